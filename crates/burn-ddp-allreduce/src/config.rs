@@ -1,0 +1,147 @@
+//! The settings of a group.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use burn::tensor::Device;
+use burn_ddp_support::config::require;
+use burn_ddp_support::{json_config, setters};
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Serialize};
+
+use crate::{Group, GroupError, startup};
+
+/// What the ranks compute on.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Hardware {
+    /// Burn's Flex backend, with the machine's cores shared out among its ranks.
+    #[default]
+    Cpu,
+    /// One NVIDIA GPU a rank. Needs the `cuda` feature.
+    Cuda,
+}
+
+/// What carries tensors between ranks.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Transport {
+    /// NCCL on GPUs. On CPUs, shared memory within a machine and MPI between machines.
+    #[default]
+    Auto,
+    /// Shared memory, on one machine. A tensor on another device passes through the host.
+    Shm,
+    /// NCCL, even for one rank. Needs the `cuda` feature.
+    Nccl,
+    /// MPI, under `mpirun` or `srun`. Needs the `mpi` feature.
+    Mpi,
+}
+
+impl FromStr for Hardware {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(name.into_deserializer())
+    }
+}
+
+impl FromStr for Transport {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(name.into_deserializer())
+    }
+}
+
+/// How to start or join a job. Timeouts are in seconds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GroupConfig {
+    pub(crate) ranks: Option<usize>,
+    pub(crate) hardware: Hardware,
+    pub(crate) share_gpus: bool,
+    pub(crate) transport: Transport,
+    pub(crate) timeout: f64,
+    pub(crate) first_step_timeout: f64,
+    pub(crate) join_timeout: f64,
+    pub(crate) heartbeat_timeout: f64,
+    pub(crate) trace: Option<PathBuf>,
+}
+json_config!(GroupConfig);
+
+impl Default for GroupConfig {
+    fn default() -> Self {
+        Self {
+            ranks: None,
+            hardware: Hardware::Cpu,
+            share_gpus: false,
+            transport: Transport::Auto,
+            timeout: 600.0,
+            first_step_timeout: 1800.0,
+            join_timeout: 300.0,
+            heartbeat_timeout: 8.0,
+            trace: None,
+        }
+    }
+}
+
+impl GroupConfig {
+    /// Joins a launcher's job if there is one, and otherwise runs as one rank on the CPU.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// The number of ranks to start. Under a launcher it must be the launcher's, or `None`.
+        with_ranks(ranks: impl Into<Option<usize>>);
+        /// What the ranks compute on. Default: the CPU.
+        with_hardware(hardware: Hardware);
+        /// Lets ranks share GPUs, which tests correctness but not speed. Default: no.
+        with_share_gpus(share_gpus: bool);
+        /// What carries tensors. Default: the best fit.
+        with_transport(transport: Transport);
+        /// The deadline of one collective. Default: 600.
+        with_timeout(timeout: f64);
+        /// The deadline until a replica's first step has ended, as it compiles kernels.
+        /// Default: 1800.
+        with_first_step_timeout(first_step_timeout: f64);
+        /// How long ranks have to arrive. Default: 300.
+        with_join_timeout(join_timeout: f64);
+        /// How long a rank's process may be silent before it counts as dead. Default: 8.
+        with_heartbeat_timeout(heartbeat_timeout: f64);
+        /// A folder where each rank writes a Perfetto trace when its group is dropped.
+        /// Default: the variable `BURN_DDP_TRACE`, if set.
+        with_trace(trace: PathBuf);
+    }
+
+    /// Joins the job, and returns once every rank has.
+    ///
+    /// With several ranks and no launcher, this process becomes the launcher: it runs the same
+    /// program once per rank, waits, and **exits** with their result. Call it early in `main`,
+    /// since everything before it runs in every process.
+    pub fn init(&self) -> Result<Group, GroupError> {
+        startup::start(self, None)
+    }
+
+    /// Like [`init`](Self::init), on another Burn backend. `device` maps a local rank to its device.
+    pub fn init_on(&self, device: impl Fn(usize) -> Device) -> Result<Group, GroupError> {
+        startup::start(self, Some(&device))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        require(self.ranks != Some(0), "ranks", 0, "at least 1")?;
+        for (key, seconds) in [
+            ("timeout", self.timeout),
+            ("first_step_timeout", self.first_step_timeout),
+            ("join_timeout", self.join_timeout),
+            ("heartbeat_timeout", self.heartbeat_timeout),
+        ] {
+            require((1.0..=1e9).contains(&seconds), key, seconds, "from 1 to 1e9 seconds")?;
+        }
+        let fits = self.transport != Transport::Nccl || self.hardware == Hardware::Cuda;
+        require(fits, "hardware", self.hardware, "Cuda for the NCCL transport")
+    }
+}

@@ -1,0 +1,43 @@
+//! Asynchronous collectives on Burn tensors, between the processes of one job.
+//!
+//! ```
+//! use burn::tensor::Tensor;
+//! use burn_ddp_allreduce::{GroupConfig, Reduce};
+//!
+//! let group = GroupConfig::new().init()?;
+//! let ones = Tensor::<1>::ones([4], &group.device());
+//! let pending = group.all_reduce(ones, Reduce::Sum);
+//! // The sum travels while this thread does other work.
+//! let sum = pending.wait()?;
+//! assert_eq!(sum.sum().into_scalar::<f32>(), 4.0 * group.world_size() as f32);
+//! # Ok::<(), burn_ddp_allreduce::GroupError>(())
+//! ```
+//!
+//! `burn-ddp` re-exports all of it.
+
+mod config;
+mod error;
+mod exchange;
+mod group;
+mod op;
+mod pending;
+mod startup;
+mod tensors;
+mod trace;
+mod transport;
+
+pub use burn_ddp_launch::{Fault, LaunchError};
+pub use config::{GroupConfig, Hardware, Transport};
+pub use error::GroupError;
+pub use group::{Counters, Group};
+pub use op::Reduce;
+pub use pending::Pending;
+
+/// What `burn-ddp` builds on, beside the hidden methods of [`Group`]. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use burn_ddp_launch::internal::StopSignal;
+
+    pub use crate::exchange::Posted;
+    pub use crate::op::even_cuts;
+}

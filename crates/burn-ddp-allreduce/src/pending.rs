@@ -1,0 +1,33 @@
+//! The result of a collective that may still be running.
+
+use crate::GroupError;
+
+/// A collective in flight.
+#[must_use = "a collective's result, and its error, come from `wait`"]
+pub struct Pending<T>(Box<dyn FnOnce() -> Result<T, GroupError> + Send>);
+
+impl<T> std::fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Pending")
+    }
+}
+
+impl<T: Send + 'static> Pending<T> {
+    /// The result. On the host this blocks until it is there. With NCCL it returns at once, and
+    /// the device's later work waits instead.
+    pub fn wait(self) -> Result<T, GroupError> {
+        self.0()
+    }
+
+    pub(crate) fn new(wait: impl FnOnce() -> Result<T, GroupError> + Send + 'static) -> Self {
+        Self(Box::new(wait))
+    }
+
+    pub(crate) fn ready(result: Result<T, GroupError>) -> Self {
+        Self::new(|| result)
+    }
+
+    pub(crate) fn map<U: Send + 'static>(self, then: impl FnOnce(T) -> U + Send + 'static) -> Pending<U> {
+        Pending::new(|| self.wait().map(then))
+    }
+}

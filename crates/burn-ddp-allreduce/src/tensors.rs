@@ -1,0 +1,88 @@
+//! Collectives on tensors: their arguments and shapes. The transports move flat buffers.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn::tensor::kind::{Autodiff, Numeric};
+use burn::tensor::{Shape, Tensor};
+
+use crate::op::{Op, even_cuts, part};
+use crate::{Group, GroupError, Pending, Reduce};
+
+/// Each call returns at once. Results are outside the autodiff graph, and on the input's device.
+/// A tensor that nothing else refers to is reused for the result.
+impl Group {
+    /// Combines every rank's tensor, and gives all ranks the same bits.
+    pub fn all_reduce<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>, reduce: Reduce) -> Pending<Tensor<D, K>> {
+        let shape = tensor.shape();
+        self.start(Op::AllReduce(reduce), tensor, &shape).map(|flat| flat.reshape(shape))
+    }
+
+    /// Gives every rank the tensor of `root`. The others pass one of the same shape and dtype.
+    pub fn broadcast<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>, root: usize) -> Pending<Tensor<D, K>> {
+        let (shape, size) = (tensor.shape(), self.world_size());
+        if root >= size {
+            return refuse(format!("broadcast from rank {root}, but the world size is {size}"));
+        }
+        self.start(Op::Broadcast(root), tensor, &shape).map(|flat| flat.reshape(shape))
+    }
+
+    /// Joins the ranks' tensors, which have one shape, along the first dimension in rank order.
+    pub fn all_gather<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>) -> Pending<Tensor<D, K>> {
+        let mut shape = tensor.shape();
+        shape[0] *= self.world_size();
+        let cuts = even_cuts(shape.num_elements(), self.world_size());
+        self.start(Op::AllGather(cuts), tensor, &shape).map(|flat| flat.reshape(shape))
+    }
+
+    /// Combines every rank's tensor, cuts the result evenly along the first dimension, and gives
+    /// each rank its part.
+    pub fn reduce_scatter<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>, reduce: Reduce) -> Pending<Tensor<D, K>> {
+        let (mut shape, size) = (tensor.shape(), self.world_size());
+        if !shape[0].is_multiple_of(size) {
+            return refuse(format!("reduce_scatter cannot cut {} rows evenly among {size} ranks", shape[0]));
+        }
+        let cuts = even_cuts(shape.num_elements(), size);
+        let own = part(&cuts, self.rank());
+        let pending = self.start(Op::ReduceScatter(reduce, cuts), tensor, &shape);
+        shape[0] /= size;
+        pending.map(|flat| if own.is_empty() { flat } else { flat.slice(own) }.reshape(shape))
+    }
+
+    /// Sums `flat` so that its part between this rank's `cuts` holds the result.
+    #[doc(hidden)]
+    pub fn reduce_parts(&self, flat: Tensor<1>, cuts: Vec<usize>) -> Pending<Tensor<1>> {
+        let shape = flat.shape();
+        self.start(Op::ReduceScatter(Reduce::Sum, cuts), flat, &shape)
+    }
+
+    /// Joins parts of unequal sizes.
+    #[doc(hidden)]
+    pub fn gather_parts(&self, own: Tensor<1>, cuts: Vec<usize>) -> Pending<Tensor<1>> {
+        assert_eq!(own.dims(), [part(&cuts, self.rank()).len()]);
+        let shape = Shape::new([cuts[self.world_size()]]);
+        self.start(Op::AllGather(cuts), own, &shape)
+    }
+
+    /// `shape` is the whole buffer's, which all ranks must agree on.
+    fn start<const D: usize, K: Numeric + Autodiff + 'static>(&self, op: Op, tensor: Tensor<D, K>, shape: &Shape) -> Pending<Tensor<1, K>> {
+        let dtype = tensor.dtype();
+        if !(dtype.is_float() || dtype.is_int() || dtype.is_uint()) {
+            return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
+        }
+        self.0.context.collectives.fetch_add(1, Relaxed);
+        let len = tensor.shape().num_elements();
+        let flat = tensor.without_autodiff().reshape(Shape::new([len]));
+        let Some(session) = &self.0.context.session else {
+            return Pending::ready(Ok(flat));
+        };
+        if let Err(fault) = session.check() {
+            return Pending::ready(Err(fault.into()));
+        }
+        let call = session.begin(op.describe(shape, dtype), self.timeout());
+        self.0.link.start(self, call, op, flat)
+    }
+}
+
+fn refuse<T: Send + 'static>(reason: String) -> Pending<T> {
+    Pending::ready(Err(GroupError::Argument(reason)))
+}

@@ -1,0 +1,95 @@
+//! Records what computed and what communicated when, and writes it for Perfetto.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use burn_ddp_support::lock;
+use serde_json::json;
+
+/// A long run keeps its first spans only.
+const MAX_SPANS: usize = 100_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Compute,
+    Communication,
+    /// Compute that stood still for a collective: the exposed part of communication.
+    Waiting,
+}
+
+/// A moment on the host's clock or on a GPU stream.
+#[derive(Clone)]
+pub(crate) enum Stamp {
+    Host(Instant),
+    #[cfg(feature = "cuda")]
+    Device(std::sync::Arc<cudarc::driver::CudaEvent>),
+}
+
+impl Stamp {
+    pub(crate) fn now() -> Self {
+        Self::Host(Instant::now())
+    }
+
+    /// Microseconds since `origin`, which may be later. `None` across different clocks.
+    fn since(&self, origin: &Self) -> Option<f64> {
+        match (self, origin) {
+            (Self::Host(at), Self::Host(origin)) => {
+                let (after, before) = (at.duration_since(*origin), origin.duration_since(*at));
+                Some((after.as_secs_f64() - before.as_secs_f64()) * 1e6)
+            }
+            #[cfg(feature = "cuda")]
+            (Self::Device(at), Self::Device(origin)) => Some(f64::from(origin.elapsed_ms(at).ok()?) * 1e3),
+            #[cfg(feature = "cuda")]
+            _ => None,
+        }
+    }
+}
+
+pub(crate) struct Trace {
+    folder: PathBuf,
+    spans: Mutex<Vec<(Lane, String, Stamp, Stamp)>>,
+}
+
+impl Trace {
+    pub(crate) fn new(folder: PathBuf) -> Self {
+        Self { folder, spans: Mutex::default() }
+    }
+
+    pub(crate) fn record(&self, lane: Lane, name: &str, start: Stamp, end: Stamp) {
+        let mut spans = lock(&self.spans);
+        if spans.len() < MAX_SPANS {
+            spans.push((lane, name.to_owned(), start, end));
+        }
+    }
+
+    /// Writes the file, and prints how much communication was exposed.
+    pub(crate) fn finish(&self, rank: usize) {
+        let spans = lock(&self.spans);
+        // Start-up's broadcasts have nothing to hide behind, so the trace starts with training.
+        let first = spans.iter().find(|span| span.0 == Lane::Compute).or(spans.first());
+        let Some((_, _, origin, _)) = first else { return };
+        let lanes = ["compute", "communication", "waiting"];
+        let name_lane = |(tid, name)| json!({"ph": "M", "name": "thread_name", "pid": rank, "tid": tid, "args": {"name": name}});
+        let mut events: Vec<_> = lanes.iter().enumerate().map(name_lane).collect();
+        let mut totals = [0.0; 3];
+        for (lane, name, start, end) in spans.iter() {
+            if let (Some(ts @ 0.0..), Some(dur)) = (start.since(origin), end.since(start)) {
+                let tid = *lane as usize;
+                totals[tid] += dur / 1e3;
+                events.push(json!({"ph": "X", "name": name, "cat": lanes[tid], "pid": rank, "tid": tid, "ts": ts, "dur": dur}));
+            }
+        }
+        let path = self.folder.join(format!("trace-rank-{rank}.json"));
+        let text = json!({"traceEvents": events}).to_string();
+        match std::fs::create_dir_all(&self.folder).and_then(|()| std::fs::write(&path, text)) {
+            Ok(()) => eprintln!(
+                "burn-ddp: {:.1} ms of communication, {:.1} ms exposed; trace in {}",
+                totals[Lane::Communication as usize],
+                totals[Lane::Waiting as usize],
+                path.display()
+            ),
+            Err(error) => eprintln!("burn-ddp: could not write {}: {error}", path.display()),
+        }
+    }
+}

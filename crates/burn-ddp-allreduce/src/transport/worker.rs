@@ -1,0 +1,194 @@
+//! The communication thread of the transports that work on host memory.
+//!
+//! Collectives run one at a time, in order. A caller that would otherwise sleep in `wait` runs the
+//! next one itself, which saves two thread switches.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use burn::tensor::kind::Numeric;
+use burn::tensor::{Bytes, DType, Tensor, TensorData};
+use burn_ddp_launch::Fault;
+use burn_ddp_launch::internal::{Call, Session};
+use burn_ddp_support::lock;
+
+use crate::group::Context;
+use crate::op::{Op, part};
+use crate::trace::{Lane, Stamp};
+use crate::{Group, Pending};
+
+/// How long collectives that nobody waited for may hold up a rank that is leaving.
+const DRAIN: Duration = Duration::from_secs(2);
+
+/// One collective, as a transport sees it.
+pub(super) struct Task<'a> {
+    pub(super) session: &'a Session,
+    pub(super) call: &'a Call,
+    pub(super) op: &'a Op,
+    pub(super) dtype: DType,
+    waiters: &'a AtomicUsize,
+}
+
+impl Task<'_> {
+    /// Whether compute is waiting, so that spinning takes no time from it.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.waiters.load(Relaxed) > 0
+    }
+
+    /// Equal on ranks that are making the same call.
+    pub(super) fn signature(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.call.number, &self.call.description).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+pub(super) trait HostTransport: Send {
+    /// Runs `task` in place on the whole buffer, and returns the bytes received.
+    fn run(&mut self, task: &Task, buffer: &mut Bytes) -> Result<usize, Fault>;
+}
+
+type Outcome = Mutex<Option<Result<TensorData, Fault>>>;
+
+struct Job {
+    call: Call,
+    op: Op,
+    data: TensorData,
+    outcome: Weak<Outcome>,
+}
+
+struct State {
+    queue: VecDeque<Job>,
+    /// `None` while a thread is running a job with it.
+    transport: Option<Box<dyn HostTransport>>,
+    simulated_speed: Option<f64>,
+    closing: bool,
+}
+
+struct Shared {
+    context: Arc<Context>,
+    state: Mutex<State>,
+    changed: Condvar,
+    waiters: AtomicUsize,
+}
+
+pub(crate) struct Worker {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    pub(super) fn spawn(transport: Box<dyn HostTransport>, context: Arc<Context>) -> Self {
+        let state = State { queue: VecDeque::new(), transport: Some(transport), simulated_speed: None, closing: false };
+        let shared = Arc::new(Shared { context, state: Mutex::new(state), changed: Condvar::new(), waiters: 0.into() });
+        let own = shared.clone();
+        let thread = std::thread::spawn(move || own.work_until(|state| state.closing && state.queue.is_empty()));
+        Self { shared, thread: Some(thread) }
+    }
+
+    pub(super) fn start<K: Numeric + 'static>(&self, group: &Group, call: Call, op: Op, flat: Tensor<1, K>) -> Pending<Tensor<1, K>> {
+        let (device, dtype) = (flat.device(), flat.dtype());
+        let data = match flat.try_into_data() {
+            Ok(data) => data,
+            Err(error) => return Pending::ready(Err(group.abort(format!("its device failed: {error}")))),
+        };
+        let outcome = Arc::new(Mutex::new(None));
+        let job = Job { call, op, data, outcome: Arc::downgrade(&outcome) };
+        lock(&self.shared.state).queue.push_back(job);
+        self.shared.changed.notify_all();
+
+        let group = group.clone();
+        Pending::new(move || {
+            let super::Link::Host(Self { shared, .. }) = &group.0.link else {
+                unreachable!("a group keeps its link")
+            };
+            shared.waiters.fetch_add(1, Relaxed);
+            group.span(Lane::Waiting, "wait", || shared.work_until(|_| lock(&outcome).is_some()));
+            shared.waiters.fetch_sub(1, Relaxed);
+            let data = lock(&outcome).take().expect("the job has run")?;
+            Ok(Tensor::from_data(data, (&device, dtype)))
+        })
+    }
+
+    pub(crate) fn simulate_link(&self, bytes_per_second: Option<f64>) {
+        lock(&self.shared.state).simulated_speed = bytes_per_second;
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        state.closing = true;
+        self.shared.changed.notify_all();
+        let busy = |state: &mut State| !state.queue.is_empty() || state.transport.is_none();
+        let stuck = self.shared.changed.wait_timeout_while(state, DRAIN, busy).is_ok_and(|(_, wait)| wait.timed_out());
+        if stuck {
+            self.shared.session().abort("it left in the middle of a collective".into());
+        }
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn session(&self) -> &Session {
+        self.context.session.as_ref().expect("a transport has a session")
+    }
+
+    fn work_until(&self, done: impl Fn(&State) -> bool) {
+        let mut state = lock(&self.state);
+        while !done(&state) {
+            state = if state.transport.is_some() && !state.queue.is_empty() {
+                self.run_next(state)
+            } else {
+                self.changed.wait(state).unwrap_or_else(|poison| poison.into_inner())
+            };
+        }
+    }
+
+    fn run_next(&self, mut state: MutexGuard<State>) -> MutexGuard<'_, State> {
+        let Job { call, op, data, outcome } = state.queue.pop_front().expect("a queued job");
+        let mut transport = state.transport.take().expect("an idle transport");
+        let speed = state.simulated_speed;
+        drop(state);
+
+        let started = Instant::now();
+        let run = std::panic::AssertUnwindSafe(|| self.run(transport.as_mut(), &call, &op, data));
+        let result = std::panic::catch_unwind(run)
+            .unwrap_or_else(|_| Err(self.session().abort(format!("{} panicked", call.description))));
+        if let Ok((_, received)) = result {
+            self.context.bytes.fetch_add(received as u64, Relaxed);
+            if let Some(speed) = speed {
+                std::thread::sleep(Duration::from_secs_f64(received as f64 / speed).saturating_sub(started.elapsed()));
+            }
+        }
+        if let Some(trace) = &self.context.trace {
+            trace.record(Lane::Communication, &call.description, Stamp::Host(started), Stamp::now());
+        }
+
+        let mut state = lock(&self.state);
+        state.transport = Some(transport);
+        if let Some(outcome) = outcome.upgrade() {
+            *lock(&outcome) = Some(result.map(|(data, _)| data));
+        }
+        self.changed.notify_all();
+        state
+    }
+
+    fn run(&self, transport: &mut dyn HostTransport, call: &Call, op: &Op, data: TensorData) -> Result<(TensorData, usize), Fault> {
+        let session = self.session();
+        session.check()?;
+        let (mut buffer, shape, dtype) = data.into_parts();
+        let len = op.output_len(shape.num_elements());
+        if let Op::AllGather(cuts) = op {
+            let mut whole = vec![0; len * dtype.size()];
+            whole[part(cuts, self.context.rank).start * dtype.size()..][..buffer.len()].copy_from_slice(&buffer);
+            buffer = Bytes::from_bytes_vec(whole);
+        }
+        let received = transport.run(&Task { session, call, op, dtype, waiters: &self.waiters }, &mut buffer)?;
+        Ok((TensorData::from_bytes(buffer, [len], dtype), received))
+    }
+}

@@ -1,0 +1,178 @@
+//! A TCP listener that hands on only the connections that prove they know the job's secret.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+use crate::{LaunchError, lock};
+
+const GREETING: &[u8; 8] = b"burnddp1";
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+/// Past this many unproven connections the oldest is dropped, so idlers cannot lock ranks out.
+const MAX_UNPROVEN: usize = 128;
+
+/// Listens until dropped.
+pub(crate) struct Gate {
+    address: SocketAddr,
+    closed: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Gate {
+    /// Runs `serve` on a thread of its own for each proven connection. Port 0 picks a free one.
+    pub(crate) fn open(
+        loopback_only: bool,
+        port: u16,
+        secret: &str,
+        serve: impl Fn(TcpStream) + Send + Sync + 'static,
+    ) -> Result<Self, LaunchError> {
+        let ip = if loopback_only { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+        let refused = |error: io::Error| match error.kind() {
+            ErrorKind::AddrInUse => LaunchError::PortTaken { port },
+            _ => LaunchError::system(format!("listen on port {port}"), error),
+        };
+        let listener = TcpListener::bind((ip, port)).map_err(refused)?;
+        let address = listener.local_addr().map_err(refused)?;
+        let closed = Arc::new(AtomicBool::new(false));
+        let (stop, secret) = (closed.clone(), Arc::<str>::from(secret));
+        let thread = std::thread::spawn(move || accept(&listener, &stop, &secret, Arc::new(serve)));
+        Ok(Self { address, closed, thread: Some(thread) })
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.address.port()
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.closed.store(true, Ordering::SeqCst);
+        // A connection is the portable way to wake a thread out of `accept`.
+        let own = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), self.port());
+        if TcpStream::connect_timeout(&own, HANDSHAKE_LIMIT).is_ok() {
+            self.thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+fn accept(
+    listener: &TcpListener,
+    closed: &AtomicBool,
+    secret: &Arc<str>,
+    serve: Arc<dyn Fn(TcpStream) + Send + Sync>,
+) {
+    let unproven = Arc::new(Mutex::new(BTreeMap::new()));
+    for (id, stream) in listener.incoming().enumerate() {
+        if closed.load(Ordering::SeqCst) {
+            return;
+        }
+        let Ok((handle, mut stream)) = stream.and_then(|stream| Ok((stream.try_clone()?, stream))) else {
+            // Out of descriptors: give the handshakes in progress time to end.
+            std::thread::sleep(Duration::from_millis(50));
+            continue;
+        };
+        let mut waiting = lock(&unproven);
+        waiting.insert(id, handle);
+        if waiting.len() > MAX_UNPROVEN
+            && let Some((_, oldest)) = waiting.pop_first()
+        {
+            let _ = oldest.shutdown(Shutdown::Both);
+        }
+        drop(waiting);
+        let (unproven, secret, serve) = (unproven.clone(), secret.clone(), serve.clone());
+        let _ = std::thread::Builder::new().spawn(move || {
+            let proven = challenge(&mut stream, &secret).is_ok();
+            lock(&unproven).remove(&id);
+            if proven {
+                serve(stream);
+            }
+        });
+    }
+}
+
+/// Each side signs the other's random number, so the secret never crosses the wire.
+fn challenge(stream: &mut TcpStream, secret: &str) -> io::Result<()> {
+    let deadline = Instant::now() + HANDSHAKE_LIMIT;
+    stream.set_nodelay(true)?;
+    let ours = nonce()?;
+    stream.write_all(&[&GREETING[..], &ours].concat())?;
+    let answer: [u8; 64] = read_by(stream, deadline)?;
+    let (proof, theirs) = answer.split_at(32);
+    if sign(secret, b"client", &ours).verify_slice(proof).is_err() {
+        stream.write_all(&[0; 32])?;
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    stream.write_all(&sign(secret, b"server", theirs).finalize().into_bytes())
+}
+
+/// Connects to a [`Gate`]. `PermissionDenied` and `InvalidData` mean that retrying is pointless.
+pub(crate) fn enter(host: &str, port: u16, secret: &str) -> io::Result<TcpStream> {
+    let mut stream = connect(host, port)?;
+    let deadline = Instant::now() + HANDSHAKE_LIMIT;
+    let greeting: [u8; 40] = read_by(&mut stream, deadline)?;
+    let Some(theirs) = greeting.strip_prefix(GREETING) else {
+        return Err(io::Error::new(ErrorKind::InvalidData, "another program holds that port"));
+    };
+    let ours = nonce()?;
+    let proof = sign(secret, b"client", theirs).finalize().into_bytes();
+    stream.write_all(&[&proof[..], &ours].concat())?;
+    let answer: [u8; 32] = read_by(&mut stream, deadline)?;
+    match sign(secret, b"server", &ours).verify_slice(&answer) {
+        Ok(()) => Ok(stream),
+        Err(_) => Err(io::Error::new(
+            ErrorKind::PermissionDenied,
+            "the job on that port has a different BURN_DDP_SECRET",
+        )),
+    }
+}
+
+pub(crate) fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+    let mut last = io::Error::other("the host name has no address");
+    for address in (host, port).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, HANDSHAKE_LIMIT) {
+            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+            Err(error) => last = error,
+        }
+    }
+    Err(last)
+}
+
+/// 256 random bits as text.
+pub(crate) fn fresh_secret() -> Result<String, LaunchError> {
+    let bytes = nonce().map_err(|error| LaunchError::system("draw a secret", error))?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+fn nonce() -> io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}
+
+fn sign(secret: &str, role: &[u8], nonce: &[u8]) -> Hmac<Sha256> {
+    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes any key length");
+    mac.chain_update(role).chain_update(nonce)
+}
+
+/// One deadline covers the whole read, so a peer cannot stay by sending a byte at a time.
+fn read_by<const N: usize>(stream: &mut TcpStream, deadline: Instant) -> io::Result<[u8; N]> {
+    let (mut bytes, mut filled) = ([0; N], 0);
+    while filled < N {
+        let left = deadline.checked_duration_since(Instant::now());
+        stream.set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;
+        match stream.read(&mut bytes[filled..]) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(count) => filled += count,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(bytes)
+}

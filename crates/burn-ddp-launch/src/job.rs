@@ -1,0 +1,260 @@
+//! Reads this process's place in a job from the variables that its launcher set.
+
+use sha2::{Digest, Sha256};
+
+use crate::{LaunchError, hostlist};
+
+pub(crate) const SECRET: &str = "BURN_DDP_SECRET";
+pub(crate) const LAUNCHER_PID: &str = "BURN_DDP_LAUNCHER_PID";
+pub(crate) const ATTEMPT: &str = "TORCHELASTIC_RESTART_COUNT";
+pub(crate) const LOOPBACK: &str = "127.0.0.1";
+/// Slurm numbers its batch and interactive pseudo-steps from here up.
+const FIRST_PSEUDO_STEP: u64 = 0xffff_fff0;
+
+/// Who serves the rendezvous store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StoreHost {
+    RankZero,
+    Torchrun,
+    OurLauncher { pid: i32, attempt: usize },
+}
+
+/// Where the ranks of a job meet.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Meeting {
+    /// Rank 0's machine.
+    pub host: String,
+    /// The store's port.
+    pub port: u16,
+    /// What a connection must prove that it knows. Empty if the job has no secret.
+    pub secret: String,
+}
+
+impl Meeting {
+    pub(crate) fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+}
+
+/// One rank's view of the job.
+#[derive(Clone)]
+pub struct Job {
+    /// This process's rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub world_size: usize,
+    pub(crate) one_machine: bool,
+    pub(crate) meeting: Meeting,
+    pub(crate) store: StoreHost,
+}
+
+/// The names under which one launcher passes the same facts.
+struct Dialect {
+    rank: &'static str,
+    world_size: &'static [&'static str],
+    local_world_size: &'static [&'static str],
+    job_id: &'static [&'static str],
+}
+
+const TORCHRUN: Dialect = Dialect {
+    rank: "RANK",
+    world_size: &["WORLD_SIZE"],
+    local_world_size: &["LOCAL_WORLD_SIZE"],
+    job_id: &[],
+};
+const OPEN_MPI: Dialect = Dialect {
+    rank: "OMPI_COMM_WORLD_RANK",
+    world_size: &["OMPI_COMM_WORLD_SIZE"],
+    local_world_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
+    job_id: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+};
+const MPICH: Dialect = Dialect {
+    rank: "PMI_RANK",
+    world_size: &["PMI_SIZE"],
+    local_world_size: &["MPI_LOCALNRANKS"],
+    job_id: &["PMI_JOBID", "PMI_KVSNAME"],
+};
+const SLURM: Dialect = Dialect {
+    rank: "SLURM_PROCID",
+    world_size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
+    local_world_size: &[],
+    job_id: &["SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID"],
+};
+
+struct Vars<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Vars<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        (self.0)(name).filter(|value| !value.trim().is_empty())
+    }
+
+    fn first_set(&self, names: &[&'static str]) -> Option<&'static str> {
+        names.iter().copied().find(|name| self.text(name).is_some())
+    }
+
+    fn number<T: std::str::FromStr>(&self, names: &[&'static str]) -> Result<Option<T>, String> {
+        let Some(name) = self.first_set(names) else {
+            return Ok(None);
+        };
+        let value = self.text(name).unwrap_or_default();
+        let parsed = value.trim().parse().map(Some);
+        parsed.map_err(|_| format!("{name} is `{value}`, which is not a whole number in range"))
+    }
+
+    fn in_slurm_step(&self) -> Result<bool, String> {
+        Ok(match self.number::<u64>(&["SLURM_STEP_ID", "SLURM_STEPID"])? {
+            Some(step) => step < FIRST_PSEUDO_STEP,
+            None => (self.first_set(&["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"])).is_some(),
+        })
+    }
+
+    /// The innermost launcher wins: torchrun and mpirun are often started by srun.
+    fn dialect(&self) -> Result<Option<(&'static Dialect, &'static str)>, String> {
+        let step = self.in_slurm_step()?;
+        let hydra = !step || self.text("MPI_LOCALRANKID").is_some();
+        let torchrun = self.first_set(&["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]);
+        let open_mpi = self.first_set(&["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"]);
+        let mpich = self.first_set(&["PMI_RANK", "PMI_SIZE"]).filter(|_| hydra);
+        let found = [
+            (&TORCHRUN, torchrun.filter(|name| *name == "RANK")),
+            (&OPEN_MPI, open_mpi),
+            (&MPICH, mpich),
+            (&SLURM, step.then_some("SLURM_STEP_ID")),
+            // Batch scripts often export WORLD_SIZE alone, which must not hide srun's variables.
+            (&TORCHRUN, torchrun),
+        ];
+        Ok(found.into_iter().find_map(|(dialect, sign)| Some((dialect, sign?))))
+    }
+}
+
+impl Job {
+    /// The job that a launcher put this process in, or `None` if there is no launcher.
+    ///
+    /// `ranks` is the world size that the program asked for, if it did.
+    pub fn from_env(ranks: Option<usize>) -> Result<Option<Self>, LaunchError> {
+        Self::detect(&Vars(&|name| std::env::var(name).ok()), ranks).map_err(LaunchError::Environment)
+    }
+
+    /// A job of one rank that still runs its control plane.
+    pub fn alone() -> Self {
+        let meeting = Meeting { host: LOOPBACK.into(), port: 0, secret: String::new() };
+        Self { rank: 0, world_size: 1, one_machine: true, meeting, store: StoreHost::RankZero }
+    }
+
+    /// The port that the user chose for a job that starts its own ranks.
+    pub fn chosen_port() -> Result<Option<u16>, LaunchError> {
+        let vars = Vars(&|name| std::env::var(name).ok());
+        vars.number(&["MASTER_PORT"]).map_err(LaunchError::Environment)
+    }
+
+    fn detect(vars: &Vars, ranks: Option<usize>) -> Result<Option<Self>, String> {
+        let Some((dialect, sign)) = vars.dialect()? else {
+            return Self::check_no_leftovers(vars, ranks).map(|()| None);
+        };
+        let missing = |name: &str| format!("{sign} is set but {name} is not");
+        let rank: usize = vars.number(&[dialect.rank])?.ok_or_else(|| missing(dialect.rank))?;
+        let world_size: usize =
+            (vars.number(dialect.world_size)?).ok_or_else(|| missing(dialect.world_size[0]))?;
+        if rank >= world_size {
+            let (name, size) = (dialect.rank, dialect.world_size[0]);
+            return Err(format!("{name} is {rank} but {size} is {world_size}"));
+        }
+        if let Some(asked) = ranks.filter(|asked| *asked != world_size) {
+            return Err(format!(
+                "the program asks for {asked} ranks but its launcher started {world_size}: leave the number to the launcher"
+            ));
+        }
+
+        let slurm = dialect.rank == SLURM.rank;
+        let nodes = vars.first_set(&["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"]);
+        let nodes = nodes.and_then(|name| vars.text(name));
+        let first_node = (nodes.as_deref())
+            .map(|list| hostlist::first_host(list).ok_or(format!("`{list}` is not a Slurm node list")))
+            .transpose()?;
+        let one_machine = if slurm {
+            let count = ["SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"];
+            let count = vars.number::<usize>(&count)?;
+            count.map(|count| count == 1).or(nodes.map(|list| Some(list) == first_node))
+        } else {
+            (vars.number::<usize>(dialect.local_world_size)?).map(|local| local == world_size)
+        };
+
+        let store = match vars.number(&[LAUNCHER_PID])? {
+            Some(pid) if sign == "RANK" => StoreHost::OurLauncher {
+                pid,
+                attempt: vars.number(&[ATTEMPT])?.unwrap_or(0),
+            },
+            _ if vars.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") => {
+                StoreHost::Torchrun
+            }
+            _ => StoreHost::RankZero,
+        };
+        let mut secret = vars.text(SECRET).unwrap_or_default();
+        let (host, port) = (vars.text("MASTER_ADDR"), vars.number::<u16>(&["MASTER_PORT"])?);
+        let (host, port) = if sign == "RANK" {
+            let host = host.ok_or_else(|| missing("MASTER_ADDR"))?;
+            (host, port.ok_or_else(|| missing("MASTER_PORT"))?)
+        } else {
+            let id = job_id(vars, dialect);
+            let host = match (host, one_machine) {
+                (_, Some(true)) | (None, None) => LOOPBACK.to_owned(),
+                (Some(host), _) => host,
+                (None, Some(false)) => first_node.ok_or(
+                    "this job spans machines, so set MASTER_ADDR to rank 0's (mpirun -x MASTER_ADDR=...)",
+                )?,
+            };
+            if port.is_none() {
+                // Two jobs whose ids give the same port must not admit each other's ranks.
+                secret.push_str(id.as_deref().unwrap_or_default());
+            }
+            (host, port.unwrap_or_else(|| derived_port(id, one_machine != Some(false))))
+        };
+        if port == 0 {
+            return Err("MASTER_PORT is 0, which the other ranks cannot find".into());
+        }
+        let one_machine = one_machine == Some(true) || is_loopback(&host);
+        let local_store = one_machine && store == StoreHost::RankZero;
+        let host = if local_store { LOOPBACK.to_owned() } else { host };
+        let meeting = Meeting { host, port, secret };
+        Ok(Some(Self { rank, world_size, one_machine, meeting, store }))
+    }
+
+    /// A process that meant to be one rank of many must not quietly train alone.
+    fn check_no_leftovers(vars: &Vars, ranks: Option<usize>) -> Result<(), String> {
+        if vars.number::<usize>(&["SLURM_PROCID"])?.is_some_and(|rank| rank > 0) {
+            return Err("SLURM_PROCID is set but SLURM_STEP_ID is not".into());
+        }
+        if ranks.is_some() {
+            return Ok(());
+        }
+        if let Some(name) = vars.first_set(&["MASTER_ADDR", "MASTER_PORT"]) {
+            return Err(format!("{name} is set but RANK and WORLD_SIZE are not"));
+        }
+        match vars.number::<usize>(&["SLURM_NTASKS"])? {
+            Some(tasks) if tasks > 1 => Err(format!(
+                "SLURM_NTASKS is {tasks} but SLURM_STEP_ID is not set: start the program with srun, or give it a number of ranks"
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+fn job_id(vars: &Vars, dialect: &Dialect) -> Option<String> {
+    let parts: Vec<_> = dialect.job_id.iter().filter_map(|name| vars.text(name)).collect();
+    (!parts.is_empty()).then(|| parts.join("/"))
+}
+
+/// A port below Linux's ephemeral range, so that no outgoing connection holds it.
+fn derived_port(id: Option<String>, one_machine: bool) -> u16 {
+    // MPICH passes no job id, but one proxy process starts all the ranks of a machine.
+    let parent = || one_machine.then(|| std::os::unix::process::parent_id().to_string());
+    let digest = Sha256::digest(id.or_else(parent).unwrap_or_default());
+    20_000 + u16::from_le_bytes([digest[0], digest[1]]) % 12_000
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,209 @@
+//! Starts this machine's ranks, waits for them, and restarts them together when one fails.
+
+pub(crate) mod cause;
+mod process;
+
+use std::ffi::OsString;
+use std::ops::Range;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use self::process::RankProcess;
+use crate::job::{self, LOOPBACK, Meeting};
+use crate::signals::StopSignal;
+use crate::store::{client::StoreClient, server::StoreServer};
+use crate::{LaunchError, gate};
+
+const POLL: Duration = Duration::from_millis(10);
+const STORE_POLL: Duration = Duration::from_millis(250);
+/// How long the survivors of a failure get to print their own errors.
+const GRACE: Duration = Duration::from_secs(3);
+const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);
+const DEFAULT_PORT: u16 = 29500;
+
+/// A job, as one machine's launcher sees it.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// Ranks on each machine.
+    pub ranks_per_node: usize,
+    /// Machines.
+    pub nodes: usize,
+    /// This machine's position.
+    pub node_rank: usize,
+    /// The first machine's address.
+    pub master_addr: String,
+    /// The store's port. One machine picks a free one.
+    pub master_port: Option<u16>,
+    /// How many times a failed job starts again.
+    pub max_restarts: usize,
+}
+
+/// The variables that tell `rank`, one of this machine's `local` ranks, its place.
+pub fn rank_environment(
+    meeting: &Meeting,
+    rank: usize,
+    local: &Range<usize>,
+    world_size: usize,
+) -> Vec<(&'static str, String)> {
+    let mut env = vec![
+        ("RANK", rank.to_string()),
+        ("LOCAL_RANK", (rank - local.start).to_string()),
+        ("WORLD_SIZE", world_size.to_string()),
+        ("LOCAL_WORLD_SIZE", local.len().to_string()),
+        ("GROUP_RANK", (local.start / local.len()).to_string()),
+        ("MASTER_ADDR", meeting.host.clone()),
+        ("MASTER_PORT", meeting.port.to_string()),
+        (job::SECRET, meeting.secret.clone()),
+        (job::LAUNCHER_PID, std::process::id().to_string()),
+    ];
+    if std::env::var_os("OMP_NUM_THREADS").is_none() {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        env.push(("OMP_NUM_THREADS", (cores / local.len()).max(1).to_string()));
+    }
+    env
+}
+
+impl Launch {
+    /// A job of `ranks` on this machine.
+    pub fn local(command: Vec<OsString>, ranks: usize) -> Self {
+        Self {
+            command,
+            ranks_per_node: ranks,
+            nodes: 1,
+            node_rank: 0,
+            master_addr: LOOPBACK.into(),
+            master_port: None,
+            max_restarts: 0,
+        }
+    }
+
+    /// Runs the job to its end, and returns the exit code for the launcher.
+    pub fn run(&self) -> Result<i32, LaunchError> {
+        let (meeting, _server) = self.meet()?;
+        let mut store = Self::reach(&meeting)?;
+        let signal = StopSignal::listen()?;
+        let mut attempt = 0;
+        loop {
+            let ranks = self.spawn(&meeting, attempt)?;
+            let Some((line, code)) = supervise(ranks, &meeting, &mut store, attempt, &signal) else {
+                return Ok(0);
+            };
+            eprintln!("burn-ddp: {line}");
+            if self.nodes > 1 && self.node_rank == 0 {
+                // The other machines learn of the failure from our store.
+                std::thread::sleep(4 * STORE_POLL);
+            }
+            let store_is_gone = cause::read(&mut store, attempt).is_err();
+            if attempt == self.max_restarts || signal.received().is_some() || store_is_gone {
+                return Ok(code);
+            }
+            attempt += 1;
+            eprintln!("burn-ddp: restart {attempt} of {}", self.max_restarts);
+        }
+    }
+
+    fn meet(&self) -> Result<(Meeting, Option<StoreServer>), LaunchError> {
+        let given = std::env::var(job::SECRET).ok();
+        let mut meeting = match self.nodes {
+            1 => Meeting {
+                host: LOOPBACK.into(),
+                port: self.master_port.unwrap_or(0),
+                secret: given.map_or_else(gate::fresh_secret, Ok)?,
+            },
+            _ => Meeting {
+                host: self.master_addr.clone(),
+                port: self.master_port.unwrap_or(DEFAULT_PORT),
+                secret: given.unwrap_or_default(),
+            },
+        };
+        if self.node_rank > 0 {
+            return Ok((meeting, None));
+        }
+        let server = StoreServer::open(job::is_loopback(&meeting.host), meeting.port, &meeting.secret)?;
+        meeting.port = server.port();
+        Ok((meeting, Some(server)))
+    }
+
+    fn reach(meeting: &Meeting) -> Result<StoreClient, LaunchError> {
+        use std::io::ErrorKind::{InvalidData, PermissionDenied};
+        let start = Instant::now();
+        loop {
+            match StoreClient::ours(meeting) {
+                Ok(store) => return Ok(store),
+                Err(error)
+                    if start.elapsed() > FIRST_NODE_WAIT
+                        || matches!(error.kind(), PermissionDenied | InvalidData) =>
+                {
+                    let (address, reason) = (meeting.address(), error.to_string());
+                    return Err(LaunchError::Rendezvous { address, reason });
+                }
+                Err(_) => std::thread::sleep(STORE_POLL),
+            }
+        }
+    }
+
+    fn spawn(&self, meeting: &Meeting, attempt: usize) -> Result<Vec<RankProcess>, LaunchError> {
+        let local = self.node_rank * self.ranks_per_node..(self.node_rank + 1) * self.ranks_per_node;
+        let spawn = |rank| {
+            let mut command = Command::new(&self.command[0]);
+            command.args(&self.command[1..]);
+            command.envs(rank_environment(meeting, rank, &local, self.nodes * self.ranks_per_node));
+            RankProcess::spawn(rank, command.env(job::ATTEMPT, attempt.to_string()))
+                .map_err(|error| LaunchError::system(format!("start {:?}", self.command[0]), error))
+        };
+        local.clone().map(spawn).collect()
+    }
+}
+
+/// Waits for one attempt. If it fails, returns a line on why, and an exit code.
+fn supervise(
+    mut ranks: Vec<RankProcess>,
+    meeting: &Meeting,
+    store: &mut StoreClient,
+    attempt: usize,
+    signal: &StopSignal,
+) -> Option<(String, i32)> {
+    let (mut first_exit, mut failed_at, mut forwarded) = (None, None, false);
+    let mut reported = None;
+    let mut polled = Instant::now();
+    loop {
+        ranks.iter_mut().for_each(RankProcess::poll);
+        first_exit = first_exit.or(ranks.iter().position(|rank| rank.failure().is_some()));
+        let over = ranks.iter().all(|rank| rank.status.is_some());
+        if reported.is_none() && (over || polled.elapsed() > STORE_POLL) {
+            reported = cause::read(store, attempt).ok().flatten();
+            polled = Instant::now();
+        }
+        if first_exit.is_some() || reported.is_some() {
+            failed_at.get_or_insert_with(Instant::now);
+        }
+        if over || failed_at.is_some_and(|at| at.elapsed() > GRACE) {
+            break;
+        }
+        if signal.received().is_some() && !std::mem::replace(&mut forwarded, true) {
+            eprintln!("burn-ddp: asking the ranks to stop; a second signal kills them");
+            ranks.iter().for_each(RankProcess::terminate);
+        }
+        std::thread::sleep(POLL);
+    }
+    if ranks.iter().all(|rank| rank.status.is_some_and(|status| status.success())) {
+        return None;
+    }
+
+    let exit_of = |rank: &RankProcess| {
+        let (how, code) = process::describe(rank.failure()?);
+        Some((format!("rank {} {how}", rank.rank), code))
+    };
+    let first_exit = first_exit.map(|index| &ranks[index]);
+    let outcome = match reported {
+        Some((blamed, line)) => {
+            let culprit = ranks.iter().find(|rank| Some(rank.rank) == blamed);
+            culprit.and_then(exit_of).unwrap_or((line, 1))
+        }
+        None => first_exit.and_then(exit_of)?,
+    };
+    cause::record(meeting, attempt, &(None, outcome.0.clone()));
+    Some(outcome)
+}

@@ -1,0 +1,90 @@
+//! One rank as a child process, with its output labelled.
+
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// A line longer than this is passed on in pieces.
+const LONGEST_LINE: u64 = 1 << 16;
+/// A grandchild can hold a pipe open for ever.
+const DRAIN: Duration = Duration::from_secs(1);
+
+pub(super) struct RankProcess {
+    pub(super) rank: usize,
+    pub(super) status: Option<ExitStatus>,
+    child: Child,
+    relays: Vec<JoinHandle<()>>,
+}
+
+impl RankProcess {
+    pub(super) fn spawn(rank: usize, command: &mut Command) -> io::Result<Self> {
+        // Rank 0 keeps a terminal, so that it can draw a progress bar.
+        let output = |terminal: bool| match rank == 0 && terminal {
+            true => Stdio::inherit(),
+            false => Stdio::piped(),
+        };
+        command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        command.stdout(output(io::stdout().is_terminal()));
+        let mut child = command.stderr(output(io::stderr().is_terminal())).spawn()?;
+        let stdout = child.stdout.take().map(|pipe| relay(rank, pipe, io::stdout()));
+        let stderr = child.stderr.take().map(|pipe| relay(rank, pipe, io::stderr()));
+        Ok(Self { rank, status: None, child, relays: stdout.into_iter().chain(stderr).collect() })
+    }
+
+    pub(super) fn poll(&mut self) {
+        self.status = self.child.try_wait().ok().flatten();
+    }
+
+    pub(super) fn failure(&self) -> Option<ExitStatus> {
+        self.status.filter(|status| !status.success())
+    }
+
+    pub(super) fn terminate(&self) {
+        if self.status.is_none() {
+            let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+        }
+    }
+}
+
+impl Drop for RankProcess {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let start = Instant::now();
+        while !self.relays.iter().all(JoinHandle::is_finished) && start.elapsed() < DRAIN {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn relay(rank: usize, from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> JoinHandle<()> {
+    std::thread::spawn(move || {
+        let mut from = BufReader::new(from);
+        loop {
+            let mut line = format!("[rank {rank}] ").into_bytes();
+            if !matches!(from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line), Ok(1..)) {
+                return;
+            }
+            if !line.ends_with(b"\n") {
+                line.push(b'\n');
+            }
+            // Keep reading even if nobody listens, or the rank would block on its pipe.
+            let _ = to.write_all(&line);
+        }
+    })
+}
+
+/// How a process ended, in words, and as the exit code that a shell would give.
+pub(super) fn describe(status: ExitStatus) -> (String, i32) {
+    match (status.signal(), status.code().unwrap_or(1)) {
+        (Some(signal), _) => {
+            let name = signal_hook::low_level::signal_name(signal).unwrap_or("unknown");
+            (format!("was killed by signal {signal} ({name})"), 128 + signal)
+        }
+        (None, code) => (format!("failed with exit code {code}"), code),
+    }
+}

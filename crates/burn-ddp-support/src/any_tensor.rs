@@ -1,0 +1,111 @@
+//! A float tensor whose number of dimensions is known only at run time.
+
+use std::ops::Range;
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
+
+/// A float tensor of any rank, outside the autodiff graph.
+#[derive(Debug, Clone)]
+pub struct AnyTensor(pub(crate) DispatchTensor);
+
+impl<const D: usize> From<Tensor<D>> for AnyTensor {
+    fn from(tensor: Tensor<D>) -> Self {
+        Self(tensor.without_autodiff().into_dispatch())
+    }
+}
+
+impl AnyTensor {
+    /// Wraps a backend's float tensor.
+    pub fn new(tensor: DispatchTensor) -> Self {
+        Self(tensor)
+    }
+
+    /// Puts `data` on `device`, keeping its dtype.
+    pub fn from_data(data: TensorData, device: &Device) -> Self {
+        let (bytes, shape, dtype) = data.into_parts();
+        let flat = TensorData::from_bytes(bytes, [shape.num_elements()], dtype);
+        Self::from(Tensor::<1>::from_data(flat, (device, dtype))).reshape(&shape)
+    }
+
+    /// The backend's tensor.
+    pub fn into_dispatch(self) -> DispatchTensor {
+        self.0
+    }
+
+    /// The tensor as what it is. `D` must be its rank.
+    pub fn typed<const D: usize>(self) -> Tensor<D> {
+        debug_assert_eq!(self.0.rank(), D);
+        Tensor::from_dispatch(self.0)
+    }
+
+    /// Its elements in row-major order.
+    pub fn flat(self) -> Tensor<1> {
+        let len = self.elements();
+        self.reshape(&[len]).typed()
+    }
+
+    /// The same elements in another shape.
+    pub fn reshape(self, shape: &[usize]) -> Self {
+        if *self.0.shape() == *shape {
+            return self;
+        }
+        Self(Dispatch::float_reshape(self.0, Shape::from(shape)))
+    }
+
+    /// The same values in another dtype.
+    pub fn cast(self, dtype: DType) -> Self {
+        if self.dtype() == dtype {
+            return self;
+        }
+        Self(Dispatch::float_cast(self.0, dtype.into()))
+    }
+
+    /// The element-wise sum.
+    pub fn plus(self, other: Self) -> Self {
+        Self(Dispatch::float_add(self.0, other.0))
+    }
+
+    /// Its shape.
+    pub fn shape(&self) -> Shape {
+        self.0.shape()
+    }
+
+    /// Its number of elements.
+    pub fn elements(&self) -> usize {
+        self.0.shape().num_elements()
+    }
+
+    /// Its dtype.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype()
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        Device::new(self.0.device())
+    }
+
+    /// Cuts `flat` into tensors of the given offsets and shapes, which share its memory where the
+    /// backend allows.
+    pub fn views(flat: &Tensor<1>, views: Vec<(usize, Shape)>) -> Vec<Self> {
+        #[cfg(feature = "cube")]
+        if crate::has_cube_kernels(&flat.device()) {
+            return crate::cube::views(flat, views);
+        }
+        let view = |(offset, shape): (usize, Shape)| {
+            Self::from(Self::section(flat, offset..offset + shape.num_elements())).reshape(&shape)
+        };
+        views.into_iter().map(view).collect()
+    }
+
+    /// `range` of `flat`, which may be empty or everything.
+    pub fn section(flat: &Tensor<1>, range: Range<usize>) -> Tensor<1> {
+        match range.len() {
+            0 => Tensor::empty([0], (&flat.device(), flat.dtype())),
+            len if len == flat.dims()[0] => flat.clone(),
+            _ => flat.clone().slice(range),
+        }
+    }
+}

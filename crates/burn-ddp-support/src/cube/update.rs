@@ -1,0 +1,118 @@
+//! The fused updates as one launch a bucket. Each element looks its parameter up in a table.
+#![allow(missing_docs, reason = "the `cube` macro makes undocumented public items")]
+
+use burn::tensor::{DType, Shape};
+use cubecl::prelude::*;
+
+use super::{CubeTensor, allocate, exclusive, flat_arg, queue, table};
+use crate::update::{Rule, Span};
+
+type Flat = burn::tensor::Tensor<1>;
+
+/// A row of `steps`: 1 if the span is updated, its rate, its decay, and Adam's two corrections.
+const ROW: usize = 5;
+
+#[cube(launch)]
+fn update_spans(
+    weights: &mut [f32],
+    first: &mut [f32],
+    second: &mut [f32],
+    gradient: &[f32],
+    ends: &[u32],
+    steps: &[f32],
+    scale: f32,
+    beta_1: f32,
+    beta_2: f32,
+    epsilon: f32,
+    #[comptime] states: usize,
+    #[comptime] nesterov: bool,
+) {
+    let at = ABSOLUTE_POS;
+    if at < ends[ends.len() - 1] as usize {
+        let mut low = 0usize;
+        let mut high = ends.len() - 1;
+        while low < high {
+            let middle = (low + high) / 2;
+            if at < ends[middle] as usize {
+                high = middle;
+            } else {
+                low = middle + 1;
+            }
+        }
+        let row = low * ROW;
+        if steps[row] != 0.0f32 {
+            let lr = steps[row + 1];
+            let decay = steps[row + 2];
+            let w = weights[at];
+            let g = gradient[at] * scale;
+            if comptime![states == 2] {
+                let m = first[at] * beta_1 + g * (1.0f32 - beta_1);
+                let v = second[at] * beta_2 + g * g * (1.0f32 - beta_2);
+                first[at] = m;
+                second[at] = v;
+                let delta = m * steps[row + 3] / ((v * steps[row + 4]).sqrt() + epsilon);
+                weights[at] = w * (1.0f32 - lr * decay) - lr * delta;
+            } else {
+                let mut delta = w * decay + g;
+                if comptime![states == 1] {
+                    let velocity = delta + first[at] * beta_1;
+                    first[at] = velocity;
+                    if nesterov {
+                        delta += velocity * beta_1;
+                    } else {
+                        delta = velocity;
+                    }
+                }
+                weights[at] = w - lr * delta;
+            }
+        }
+    }
+}
+
+pub(crate) fn run(rule: Rule, tensors: Vec<Flat>, gradient: Flat, scale: f32, spans: &[Span]) -> Vec<Flat> {
+    let [len] = gradient.dims();
+    assert!(u32::try_from(len).is_ok(), "a bucket on a CubeCL device holds under 2^32 elements");
+    let (mut ends, mut steps) = (Vec::new(), Vec::new());
+    for span in spans {
+        ends.push(ends.last().unwrap_or(&0) + span.len as u32);
+        steps.extend(span.step.map_or([0.0; ROW], |step| {
+            let [correct_1, correct_2] = rule.corrections(step.time);
+            [1.0, step.lr, step.weight_decay, correct_1, correct_2]
+        }));
+    }
+    let (beta_1, beta_2, epsilon, nesterov) = match rule {
+        Rule::Sgd { momentum, nesterov } => (momentum, 0.0, 0.0, nesterov),
+        Rule::AdamW { beta_1, beta_2, epsilon } => (beta_1, beta_2, epsilon, false),
+    };
+
+    let outputs = vec![(Shape::new([len]), DType::F32); tensors.len()];
+    let inputs = [gradient].into_iter().chain(tensors).map(Flat::into_dispatch).collect();
+    let launch = move |mut inputs: Vec<CubeTensor>| {
+        let gradient = inputs.remove(0);
+        let tensors: Vec<_> = inputs.into_iter().map(exclusive).collect();
+        let argument = |index: usize| match tensors.get(index) {
+            Some(tensor) => flat_arg(tensor),
+            None => flat_arg(&allocate(&gradient, 1, DType::F32)),
+        };
+        let dim = CubeDim::new(&gradient.client, len);
+        update_spans::launch(
+            &gradient.client,
+            cubecl::calculate_cube_count_elemwise(&gradient.client, len, dim),
+            dim,
+            argument(0),
+            argument(1),
+            argument(2),
+            flat_arg(&gradient),
+            table(&gradient, &ends, DType::U32),
+            table(&gradient, &steps, DType::F32),
+            scale,
+            beta_1,
+            beta_2,
+            epsilon,
+            tensors.len() - 1,
+            nesterov,
+        );
+        tensors
+    };
+    queue("burn_ddp_update", inputs, outputs, launch).into_iter().map(Flat::from_dispatch).collect()
+}

@@ -1,0 +1,27 @@
+//! Kernels and helpers that the burn-ddp crates share. Depend on `burn-ddp` instead: everything
+//! here may change in any release.
+#![doc(hidden)]
+
+mod any_tensor;
+pub mod config;
+mod cpu;
+#[cfg(feature = "cube")]
+pub mod cube;
+pub mod pack;
+pub mod update;
+
+pub use any_tensor::AnyTensor;
+
+/// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's.
+pub fn has_cube_kernels(device: &burn::tensor::Device) -> bool {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "cube")]
+        burn::backend::DispatchDevice::Cube(_) => true,
+        _ => false,
+    }
+}
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poison| poison.into_inner())
+}

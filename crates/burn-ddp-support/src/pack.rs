@@ -1,0 +1,88 @@
+//! Packs many tensors into one flat bucket, scaling, casting and measuring them in the same pass.
+
+use burn::tensor::{DType, Device, Tensor, TensorReadError};
+
+use crate::AnyTensor;
+
+/// A stretch of the bucket, and where it comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Piece {
+    /// The index of its source and the offset in it, or `None` for zeros.
+    pub from: Option<(usize, usize)>,
+    /// Its number of elements.
+    pub len: usize,
+}
+
+/// `bucket = keep * bucket + scale * sources`, where the pieces tile the bucket in order.
+#[derive(Debug, Clone)]
+pub struct Pack {
+    /// The tensors that pieces come from.
+    pub sources: Vec<AnyTensor>,
+    /// The bucket's layout.
+    pub pieces: Vec<Piece>,
+    /// The factor on the bucket's contents. At 0 they are not read, so they may be anything.
+    pub keep: f64,
+    /// The factor on the sources.
+    pub scale: f64,
+}
+
+/// A sum of squares, which may still be on its device.
+#[derive(Debug, Clone)]
+pub enum SquaredNorm {
+    /// Known.
+    Host(f64),
+    /// The sum of these f32 values.
+    Device(Tensor<1>),
+}
+
+impl Pack {
+    /// Copies `source` whole, times `scale`.
+    pub fn whole(source: AnyTensor, keep: f64, scale: f64) -> Self {
+        let pieces = vec![Piece { from: Some((0, 0)), len: source.elements() }];
+        Self { sources: vec![source], pieces, keep, scale }
+    }
+
+    /// Writes into `bucket`, in place unless it is shared, or else into a new one of `dtype`.
+    /// Also returns the squared norm of what was read, before scaling.
+    pub fn run(mut self, bucket: Option<Tensor<1>>, dtype: DType, device: &Device) -> (Tensor<1>, SquaredNorm) {
+        let len = self.pieces.iter().map(|piece| piece.len).sum();
+        let bucket = bucket.unwrap_or_else(|| {
+            self.keep = 0.0;
+            Tensor::empty([len], (device, dtype))
+        });
+        assert_eq!(bucket.dims(), [len], "the pieces must tile the bucket");
+        if len == 0 {
+            return (bucket, SquaredNorm::Host(0.0));
+        }
+        #[cfg(feature = "cube")]
+        if crate::has_cube_kernels(device) {
+            return crate::cube::pack::run(self, bucket);
+        }
+        crate::cpu::pack::run(self, bucket)
+    }
+}
+
+impl SquaredNorm {
+    /// The squared norm of `tensor`, accumulated in at least f32.
+    pub fn of(tensor: AnyTensor) -> Self {
+        if tensor.elements() > 0 && crate::has_cube_kernels(&tensor.device()) {
+            return Self::Device(tensor.cast(DType::F32).flat().square().sum());
+        }
+        Self::Host(crate::cpu::pack::squared_norm(tensor))
+    }
+
+    /// The sum of `norm * factor` over the terms, with at most one read from the device.
+    pub fn total(terms: impl IntoIterator<Item = (Self, f64)>) -> Result<f64, TensorReadError> {
+        let (mut total, mut pending) = (0.0, Vec::new());
+        for (norm, factor) in terms {
+            match norm {
+                Self::Host(value) => total += value * factor,
+                Self::Device(parts) => pending.push(parts.mul_scalar(factor)),
+            }
+        }
+        if !pending.is_empty() {
+            total += f64::from(Tensor::cat(pending, 0).sum().try_into_scalar::<f32>()?);
+        }
+        Ok(total)
+    }
+}

@@ -1,0 +1,85 @@
+//! Runs a test as several real processes, under a deadline.
+//!
+//! [`ranks`] starts the test binary again once per rank, filtered to the calling test. Code before
+//! the call therefore runs in every process, and code after it only in the first.
+
+mod process;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use burn_ddp_launch::internal::{Meeting, StoreServer, rank_environment};
+pub use process::{Ended, Running, is_alive, signal, wait_until};
+pub use rustix::process::Signal;
+
+const PHASE: &str = "BURN_DDP_TEST_PHASE";
+const FOLDER: &str = "BURN_DDP_TEST_FOLDER";
+
+thread_local! {
+    static NEXT_PHASE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+    static SCRATCH: tempfile::TempDir = tempfile::tempdir().expect("a temporary folder");
+}
+
+/// Runs `body` on `world_size` processes, which must all succeed. A test may call this many times.
+pub fn ranks(world_size: usize, body: impl FnOnce()) {
+    let ended = ranks_ending(world_size, body).unwrap_or_default();
+    for (rank, ended) in ended.iter().enumerate() {
+        assert!(ended.status.success(), "rank {rank} of {world_size} failed:\n{}", ended.output);
+        assert!(ended.output.contains(FINISHED), "rank {rank} did not run:\n{}", ended.output);
+    }
+}
+
+const FINISHED: &str = "the rank finished its part";
+
+/// Like [`ranks`], but returns how each rank ended. Ranks that froze themselves are killed once
+/// the others are done. Inside a rank it returns `None`, or not at all.
+pub fn ranks_ending(world_size: usize, body: impl FnOnce()) -> Option<Vec<Ended>> {
+    let phase = NEXT_PHASE.replace(NEXT_PHASE.get() + 1).to_string();
+    if let Ok(own) = std::env::var(PHASE) {
+        if own == phase {
+            body();
+            println!("{FINISHED}");
+            std::process::exit(0);
+        }
+        return None;
+    }
+    let store = StoreServer::open(true, 0, "test").expect("a loopback port");
+    let meeting = Meeting { host: "127.0.0.1".into(), port: store.port(), secret: "test".into() };
+    let start = |rank| {
+        let mut command = this_test();
+        command.envs(rank_environment(&meeting, rank, &(0..world_size), world_size));
+        Running::start(command.env(PHASE, &phase))
+    };
+    let mut running: Vec<_> = (0..world_size).map(start).collect();
+    process::poll(|| running.iter_mut().all(|rank| rank.has_ended() || rank.is_frozen()));
+    Some(running.into_iter().map(Running::kill).collect())
+}
+
+/// A command that runs the calling test alone in a new process.
+pub fn this_test() -> Command {
+    let mut command = Command::new(std::env::current_exe().expect("the test binary's path"));
+    let thread = std::thread::current();
+    command.args(["--exact", thread.name().expect("a test's thread"), "--nocapture", "--include-ignored"]);
+    command.env(FOLDER, scratch());
+    command
+}
+
+/// A folder that the test and all its ranks share. It is removed when the test ends.
+pub fn scratch() -> PathBuf {
+    std::env::var_os(FOLDER).map_or_else(|| SCRATCH.with(|folder| folder.path().into()), PathBuf::from)
+}
+
+/// Sends `which` to this process, and gives it time to arrive.
+pub fn signal_self(which: Signal) {
+    signal(std::process::id(), which);
+    std::thread::sleep(std::time::Duration::from_millis(100));
+}
+
+/// Asserts that `text` holds every one of `words`.
+#[track_caller]
+pub fn assert_mentions(text: impl ToString, words: &[&str]) {
+    let text = text.to_string();
+    for word in words {
+        assert!(text.contains(word), "`{word}` is missing from:\n{text}");
+    }
+}
