@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
-use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
+use burn::tensor::{DType, Device, Shape, Tensor, TensorData, TensorReadError};
 
 /// A float tensor of any rank, outside the autodiff graph.
 #[derive(Debug, Clone)]
@@ -52,6 +52,18 @@ impl AnyTensor {
             return self;
         }
         Self(Dispatch::float_reshape(self.0, Shape::from(shape)))
+    }
+
+    /// Its one element in every place of `shape`, without a copy.
+    pub fn spread(self, shape: &[usize]) -> Self {
+        Self(Dispatch::float_expand(self.reshape(&vec![1; shape.len()]).0, Shape::from(shape)))
+    }
+
+    /// Its values, on the host.
+    pub fn into_data(self) -> Result<TensorData, TensorReadError> {
+        let shape = self.shape();
+        let (bytes, _, dtype) = self.flat().try_into_data()?.into_parts();
+        Ok(TensorData::from_bytes(bytes, shape, dtype))
     }
 
     /// The same values in another dtype.

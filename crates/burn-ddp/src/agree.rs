@@ -1,0 +1,37 @@
+//! Makes all ranks reach one verdict, so that none goes on alone.
+
+use burn_ddp_allreduce::Group;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::DdpError;
+use crate::error::Result;
+
+/// Fails on every rank unless all have the same `settings`, a struct, and names the first difference.
+pub(crate) fn on_settings(group: &Group, name: &str, settings: &impl Serialize) -> Result<()> {
+    let own = serde_json::to_value(settings).and_then(serde_json::from_value::<Map<String, Value>>);
+    let all = group.exchange_as(&format!("{name}::init"), &own.expect("settings are a struct"))?;
+    for (rank, theirs) in all.iter().enumerate() {
+        if let Some((key, value)) = theirs.iter().find(|(key, value)| all[0].get(*key) != Some(value)) {
+            let first = all[0].get(key).unwrap_or(&Value::Null);
+            return Err(DdpError::Config(format!("{name}: `{key}` is {value} on rank {rank}, but {first} on rank 0")));
+        }
+    }
+    Ok(())
+}
+
+/// Every rank's value, or on every rank the first failure as `error` wraps it.
+pub(crate) fn on_outcome<T: Serialize + DeserializeOwned>(
+    group: &Group,
+    name: &str,
+    outcome: Result<T, String>,
+    error: impl FnOnce(String) -> DdpError,
+) -> Result<Vec<T>> {
+    let all = group.exchange_as(name, &outcome)?;
+    let local = all.iter().any(Result::is_ok);
+    let name_rank = |(rank, outcome): (usize, Result<T, String>)| {
+        outcome.map_err(|reason| if local { format!("on rank {rank}, {reason}") } else { reason })
+    };
+    all.into_iter().enumerate().map(name_rank).collect::<Result<_, _>>().map_err(error)
+}

@@ -1,0 +1,203 @@
+//! The settings of a replica.
+
+use std::str::FromStr;
+
+use burn::module::Module;
+use burn::tensor::DType;
+use burn_ddp_allreduce::Group;
+use burn_ddp_support::config::{require, require_positive};
+use burn_ddp_support::{json_config, setters};
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::{DdpError, Optimizer, Reducer, Replica};
+
+/// What each of N ranks keeps only its share of. The figures are bytes for P parameters under Adam.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Sharding {
+    /// Nothing: 16P.
+    #[default]
+    None,
+    /// Optimizer state (ZeRO 1): 8P + 8P/N.
+    Optimizer,
+    /// Gradients too (ZeRO 2): 4P + 12P/N.
+    Gradients,
+    /// Weights too (ZeRO 3, FSDP): 16P/N.
+    Parameters,
+}
+
+/// Whether sharding may cut a parameter into slices, which only element-wise optimizers allow.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Slicing {
+    /// Where a trial at start-up shows that the optimizer gives the same result on slices.
+    #[default]
+    Probe,
+    /// Everywhere. This declares that the optimizer treats each element alone.
+    Always,
+    /// Nowhere: each parameter belongs to one rank.
+    Never,
+}
+
+/// What a step does when any rank's gradient is NaN or infinite.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NonFinite {
+    /// It changes nothing, and returns [`DdpError::NonFinite`] on every rank.
+    #[default]
+    Stop,
+    /// It changes nothing, and its report says so.
+    Skip,
+    /// It does not look, which saves a GPU one scalar read a step.
+    Ignore,
+}
+
+/// What the model computes in.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Precision {
+    /// The dtypes it was built with.
+    #[default]
+    Full,
+    /// bf16, with the weights and optimizer state kept as they were built. Cast inputs to
+    /// [`Replica::dtype`].
+    Bf16,
+}
+
+impl Precision {
+    pub(crate) fn of(self, built: DType) -> DType {
+        if self == Self::Bf16 { DType::BF16 } else { built }
+    }
+}
+
+macro_rules! from_names {
+    ($($type:ty),*) => {$(
+        impl FromStr for $type {
+            type Err = serde::de::value::Error;
+
+            fn from_str(name: &str) -> Result<Self, Self::Err> {
+                Self::deserialize(name.into_deserializer())
+            }
+        }
+    )*};
+}
+from_names!(Sharding, Precision);
+
+/// How to train. All ranks must use the same settings.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DdpConfig {
+    pub(crate) sharding: Sharding,
+    pub(crate) slicing: Slicing,
+    pub(crate) keep_gathered: bool,
+    pub(crate) bucket_bytes: Option<usize>,
+    pub(crate) overlap: bool,
+    pub(crate) max_grad_norm: Option<f64>,
+    pub(crate) non_finite: NonFinite,
+    pub(crate) drift_check_every: u64,
+    pub(crate) precision: Precision,
+    pub(crate) bf16_wire: bool,
+    pub(crate) noise_scale: bool,
+    pub(crate) noise_smoothing: f64,
+    pub(crate) seed: Option<u64>,
+}
+json_config!(DdpConfig);
+
+impl Default for DdpConfig {
+    fn default() -> Self {
+        Self {
+            sharding: Sharding::None,
+            slicing: Slicing::Probe,
+            keep_gathered: false,
+            bucket_bytes: None,
+            overlap: true,
+            max_grad_norm: None,
+            non_finite: NonFinite::Stop,
+            drift_check_every: 200,
+            precision: Precision::Full,
+            bf16_wire: false,
+            noise_scale: false,
+            noise_smoothing: 0.98,
+            seed: None,
+        }
+    }
+}
+
+impl DdpConfig {
+    /// Plain data parallelism, with every check on.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// What is sharded. Default: nothing.
+        with_sharding(sharding: Sharding);
+        /// Whether sharding may cut parameters. Default: where a probe allows it.
+        with_slicing(slicing: Slicing);
+        /// Under [`Sharding::Parameters`], keeps gathered weights from forward to backward, which
+        /// trades 4P bytes for a third of the traffic. Default: no.
+        with_keep_gathered(keep_gathered: bool);
+        /// The most bytes in a bucket. Default: 25 MiB, or an eighth of a model under 200 MiB, but
+        /// at least 4 MiB. The first bucket holds at most 1 MiB.
+        with_bucket_bytes(bucket_bytes: usize);
+        /// Whether buckets leave while backward runs. Default: yes.
+        with_overlap(overlap: bool);
+        /// Clips the averaged gradient to this norm, taken over all parameters. Infinity is not
+        /// allowed; a large value reports the norm without clipping. Default: none.
+        with_max_grad_norm(max_grad_norm: impl Into<Option<f64>>);
+        /// What a NaN or infinite gradient does. Default: it stops the job.
+        with_non_finite(non_finite: NonFinite);
+        /// How many steps pass between checks that the replicas are identical, or 0 for no checks.
+        /// Default: 200.
+        with_drift_check_every(drift_check_every: u64);
+        /// What the model computes in. Default: what it was built with.
+        with_precision(precision: Precision);
+        /// Sends f32 gradients as bf16. Default: no.
+        with_bf16_wire(bf16_wire: bool);
+        /// Estimates the critical batch size. Losses must come with their sample counts. Default: no.
+        with_noise_scale(noise_scale: bool);
+        /// The share of their past that the noise meter's averages keep at each step. Default: 0.98.
+        with_noise_smoothing(noise_smoothing: f64);
+        /// Seeds lazy initialisation, and then each rank's dropout. Default: a draw from rank 0's
+        /// device generator.
+        with_seed(seed: u64);
+    }
+
+    /// Checks that all ranks built the same model, and gives them rank 0's weights. Collective.
+    ///
+    /// `optimizer` is any of Burn's, or a [`FusedOptimizer`](crate::FusedOptimizer).
+    pub fn init<M: Module>(&self, group: &Group, model: M, optimizer: impl Into<Optimizer>) -> Result<Replica<M>> {
+        self.agree(group)?;
+        Replica::new(self, group, model, optimizer.into())
+    }
+
+    /// Like [`init`](Self::init), for a loop that keeps its own model and optimizer. Collective.
+    pub fn init_reducer<M: Module>(&self, group: &Group, model: M) -> Result<(M, Reducer)> {
+        let need = "left unset for a reducer, which does not hold the weights: use `init`";
+        require(self.sharding == Sharding::None, "sharding", self.sharding, need)
+            .and(require(self.precision == Precision::Full, "precision", self.precision, need))
+            .map_err(DdpError::Config)?;
+        self.agree(group)?;
+        Reducer::new(self, group, model)
+    }
+
+    fn agree(&self, group: &Group) -> Result<()> {
+        self.validate().map_err(DdpError::Config)?;
+        // Only rank 0's seed counts, so ranks may differ in it.
+        crate::agree::on_settings(group, "DdpConfig", &Self { seed: None, ..self.clone() })
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        require(self.bucket_bytes != Some(0), "bucket_bytes", 0, "at least 1")?;
+        let smoothing = self.noise_smoothing;
+        require((0.0..1.0).contains(&smoothing), "noise_smoothing", smoothing, "at least 0 and below 1")?;
+        self.max_grad_norm.map_or(Ok(()), |norm| require_positive("max_grad_norm", norm))
+    }
+}

@@ -1,0 +1,77 @@
+//! The errors of training.
+
+use std::path::PathBuf;
+
+use burn_ddp_allreduce::GroupError;
+use burn_ddp_optim::OptimError;
+
+/// Why training could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum DdpError {
+    /// Communication failed.
+    #[error(transparent)]
+    Group(#[from] GroupError),
+    /// A schedule or an optimizer could not be built.
+    #[error(transparent)]
+    Optim(#[from] OptimError),
+    /// A setting is impossible, or differs between ranks.
+    #[error("{0}")]
+    Config(String),
+    /// The model differs between ranks, or cannot be trained as asked.
+    #[error("{0}")]
+    Model(String),
+    /// A step was given something it cannot use. Weights and optimizer state are untouched.
+    #[error("{0}")]
+    Step(String),
+    /// A gradient was NaN or infinite. Weights, buffers and optimizer state are untouched.
+    #[error("rank {rank}'s gradient is not finite at step {step}: lower the rate, or set `NonFinite::Skip`")]
+    #[non_exhaustive]
+    NonFinite {
+        /// The lowest rank that had one.
+        rank: usize,
+        /// The step, from 1.
+        step: u64,
+    },
+    /// The replicas are no longer identical.
+    #[error("rank {rank}'s `{path}` differs from rank 0's after step {step}: ranks must use the same optimizer and rates")]
+    #[non_exhaustive]
+    Drift {
+        /// The lowest rank that differs.
+        rank: usize,
+        /// Its first parameter that differs.
+        path: String,
+        /// The last step taken.
+        step: u64,
+    },
+    /// A signal asked the job to stop, and the loop went on past the step that reported it.
+    #[error("stopped by a signal")]
+    Interrupted,
+    /// The dataset failed.
+    #[error("{0}")]
+    Data(String),
+    /// A checkpoint or an export could not be written or used.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The device failed.
+    #[error("the device failed: {0}")]
+    Device(String),
+}
+
+pub(crate) type Result<T, E = DdpError> = std::result::Result<T, E>;
+
+impl DdpError {
+    pub(crate) fn device(error: impl ToString) -> Self {
+        Self::Device(error.to_string())
+    }
+
+    pub(crate) fn checkpoint(path: impl Into<PathBuf>, reason: impl ToString) -> Self {
+        Self::Checkpoint { path: path.into(), reason: reason.to_string() }
+    }
+}

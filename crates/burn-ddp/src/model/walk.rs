@@ -1,0 +1,85 @@
+//! Reads and replaces a model's float tensors by their position in the catalog.
+
+use burn::backend::{DispatchAutodiffContext, DispatchTensor};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::tensor::Tensor;
+use burn_ddp_support::AnyTensor;
+
+use super::{Catalog, Role};
+
+/// The tensors as the model holds them, with their place in the autodiff graph.
+pub(crate) fn tracked<M: Module>(model: &M) -> Vec<DispatchTensor> {
+    struct Read(Vec<DispatchTensor>);
+    impl ModuleVisitor for Read {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(param.base().into_dispatch());
+        }
+    }
+    let mut read = Read(Vec::new());
+    model.visit(&mut read);
+    read.0
+}
+
+/// The tensors' values. Lazy parameters are initialised.
+pub(crate) fn values<M: Module>(model: &M) -> Vec<AnyTensor> {
+    struct Read(Vec<AnyTensor>);
+    impl ModuleVisitor for Read {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(param.base().into());
+        }
+    }
+    let mut read = Read(Vec::new());
+    model.visit(&mut read);
+    read.0
+}
+
+/// How a new tensor enters the model.
+#[derive(Clone, Copy)]
+pub(crate) enum Install<'a> {
+    /// Outside autodiff.
+    Plain,
+    /// As a leaf of the graph, which takes a gradient if the catalog says so.
+    Training(&'a Catalog),
+}
+
+/// Passes each tensor in turn through `change`, which owns it unless the model has a clone.
+pub(crate) fn rewrite<M: Module>(model: M, install: Install, mut change: impl FnMut(usize, AnyTensor) -> AnyTensor) -> M {
+    model.map(&mut Rewrite { next: 0, install, only: &|_| true, change: &mut change })
+}
+
+/// Puts each `Some` of `tensors` in its place.
+pub(crate) fn replace<M: Module>(model: M, install: Install, tensors: &[Option<AnyTensor>]) -> M {
+    let mut change = |index: usize, old| tensors[index].clone().unwrap_or(old);
+    model.map(&mut Rewrite { next: 0, install, only: &|index| tensors[index].is_some(), change: &mut change })
+}
+
+struct Rewrite<'a> {
+    next: usize,
+    install: Install<'a>,
+    only: &'a dyn Fn(usize) -> bool,
+    change: &'a mut dyn FnMut(usize, AnyTensor) -> AnyTensor,
+}
+
+impl ModuleMapper for Rewrite<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let index = self.next;
+        self.next += 1;
+        if !(self.only)(index) {
+            return param;
+        }
+        param.map(|old| {
+            let new = (self.change)(index, old.into()).typed::<D>();
+            match self.install {
+                Install::Plain => new,
+                Install::Training(catalog) => {
+                    lift(new, catalog.autodiff).set_require_grad(catalog[index].role == Role::Trainable)
+                }
+            }
+        })
+    }
+}
+
+/// Puts `tensor` on the autodiff device that `context` stands for.
+pub(crate) fn lift<const D: usize>(tensor: Tensor<D>, context: DispatchAutodiffContext) -> Tensor<D> {
+    Tensor::from_dispatch(DispatchTensor { autodiff: context, ..Tensor::from_inner(tensor).into_dispatch() })
+}

@@ -1,0 +1,21 @@
+//! Derives independent seeds from one, so that no generator's state ever needs saving.
+
+/// What a seed is for. The numbers are part of the checkpoint format.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Step = 1,
+    Order = 2,
+    Sample = 3,
+}
+
+pub(crate) fn derive(seed: u64, purpose: Purpose, coordinates: [u64; 2]) -> u64 {
+    [purpose as u64, coordinates[0], coordinates[1]].into_iter().fold(seed, |state, word| scramble(scramble(state) ^ word))
+}
+
+/// SplitMix64's output function.
+fn scramble(state: u64) -> u64 {
+    let x = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}

@@ -1,0 +1,184 @@
+//! Applies an optimizer to the elements that this rank owns.
+
+mod parts;
+mod probe;
+mod record;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::optim::ModuleOptimizer;
+use burn::tensor::{DType, TensorData};
+use burn_ddp_optim::FusedOptimizer;
+use burn_ddp_support::AnyTensor;
+use burn_ddp_support::update::{Rule, Span, SpanStep};
+use burn_pack::Scalar;
+pub(crate) use parts::register;
+
+use crate::column::Column;
+use crate::layout::Layout;
+use crate::model::{Catalog, Role};
+use crate::reduce::{Averaged, Bucket};
+use crate::{DdpConfig, Sharding, Slicing};
+
+/// The name under which Burn's Adam counts a parameter's updates.
+const TIME: &str = "momentum.time";
+
+/// An optimizer that a replica can run. It converts from any of Burn's, and from a [`FusedOptimizer`].
+#[derive(Clone)]
+pub struct Optimizer(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Burn(ModuleOptimizer),
+    Fused(FusedOptimizer),
+}
+
+impl std::fmt::Debug for Optimizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Optimizer")
+    }
+}
+
+impl From<ModuleOptimizer> for Optimizer {
+    fn from(optimizer: ModuleOptimizer) -> Self {
+        Self(Kind::Burn(optimizer))
+    }
+}
+
+impl From<FusedOptimizer> for Optimizer {
+    fn from(optimizer: FusedOptimizer) -> Self {
+        Self(Kind::Fused(optimizer))
+    }
+}
+
+impl Optimizer {
+    /// Which parameters may be cut into slices, or why the optimizer cannot be used.
+    pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
+        let everywhere = |answer| Ok(vec![answer; catalog.len()]);
+        let mut trainable = catalog.with_role(Role::Trainable).map(|index| &catalog[index]);
+        match &self.0 {
+            Kind::Fused(_) => match trainable.find(|entry| entry.dtype != DType::F32) {
+                Some(entry) => Err(format!("a fused optimizer needs f32 weights, but `{}` is {}: use `Precision::Bf16`, or one of Burn's", entry.path, entry.dtype.name())),
+                None => everywhere(config.slicing != Slicing::Never),
+            },
+            Kind::Burn(_) if config.sharding == Sharding::None => everywhere(false),
+            Kind::Burn(burn) if !burn.to_record().is_empty() => {
+                Err("the optimizer already has state, which sharding cannot divide: pass a new one, and resume from a checkpoint".into())
+            }
+            Kind::Burn(burn) => match config.slicing {
+                Slicing::Probe if !burn.has_gradient_clipping() => Ok(probe::sliceable(burn, catalog)),
+                Slicing::Always if burn.has_gradient_clipping() => {
+                    Err("`slicing` is Always, but the optimizer clips each tensor as a whole: use `with_max_grad_norm`".into())
+                }
+                slicing => everywhere(slicing == Slicing::Always),
+            },
+        }
+    }
+}
+
+/// One parameter's optimizer state on this rank, under the names that Burn gives it.
+#[derive(Debug, Default)]
+pub(crate) struct State {
+    pub(crate) tensors: BTreeMap<String, TensorData>,
+    pub(crate) scalars: BTreeMap<String, Scalar>,
+}
+
+pub(crate) struct Updater {
+    kind: Kind,
+    layout: Arc<Layout>,
+    /// A fused optimizer's state tensors.
+    columns: Vec<Column>,
+    /// How many updates each parameter has had.
+    pub(crate) updates: Vec<u64>,
+}
+
+impl Updater {
+    pub(crate) fn new(Optimizer(kind): Optimizer, layout: &Arc<Layout>) -> Self {
+        let columns = match &kind {
+            Kind::Burn(_) => Vec::new(),
+            Kind::Fused(fused) => fused.rule().state_names().iter().map(|_| Column::new(layout)).collect(),
+        };
+        Self { kind, layout: layout.clone(), columns, updates: vec![0; layout.catalog.len()] }
+    }
+
+    pub(crate) fn update(&mut self, bucket: &Bucket, lr: &ModuleLearningRate, weights: &mut Column, averaged: &mut Averaged) {
+        let catalog = &self.layout.catalog;
+        bucket.params.iter().for_each(|index| self.updates[*index] += u64::from(averaged.present[*index]));
+        match &mut self.kind {
+            Kind::Burn(burn) => {
+                let updated = parts::step(burn, catalog, lr.clone(), weights.take_parts(bucket), averaged.take_parts(bucket));
+                updated.into_iter().for_each(|(index, part)| weights.put_part(index, Some(part)));
+            }
+            Kind::Fused(fused) => {
+                let span = |index: &usize| {
+                    let entry = &catalog[*index];
+                    let step = averaged.present[*index].then(|| SpanStep {
+                        lr: lr.lr_from_param(entry.id, Some(&entry.path)) as f32,
+                        weight_decay: fused.weight_decay(entry.id, &entry.path),
+                        time: self.updates[*index],
+                    });
+                    Span { len: self.layout.own_room(*index), step }
+                };
+                let spans: Vec<_> = bucket.params.iter().map(span).filter(|span| span.len > 0).collect();
+                let mut columns: Vec<_> = [weights].into_iter().chain(&mut self.columns).collect();
+                let flats = columns.iter_mut().map(|column| column.take_flat(bucket)).collect();
+                let flats = fused.rule().apply(flats, averaged.gradients.take_flat(bucket), averaged.scale as f32, &spans);
+                columns.into_iter().zip(flats).for_each(|(column, flat)| column.put_flat(bucket, flat));
+            }
+        }
+    }
+
+    /// The names in each parameter's state once it has had an update.
+    pub(crate) fn state_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
+        let catalog = &self.layout.catalog;
+        match &self.kind {
+            Kind::Burn(burn) => probe::state_names(burn, catalog),
+            Kind::Fused(fused) => {
+                let time = matches!(fused.rule(), Rule::AdamW { .. }).then_some(&TIME);
+                let names = fused.rule().state_names().iter().chain(time).map(|name| name.to_string());
+                Ok(vec![names.collect(); catalog.len()])
+            }
+        }
+    }
+
+    /// A host copy of the state, by parameter.
+    pub(crate) fn export(&self) -> Result<BTreeMap<usize, State>, String> {
+        let catalog = &self.layout.catalog;
+        let fused = match &self.kind {
+            Kind::Burn(burn) => return record::read(burn, catalog),
+            Kind::Fused(fused) => fused,
+        };
+        let (mut states, all) = (BTreeMap::<usize, State>::new(), Vec::from_iter(0..catalog.len()));
+        for (name, column) in fused.rule().state_names().iter().zip(&self.columns) {
+            for (index, part) in column.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0) {
+                let state = states.entry(index).or_default();
+                state.tensors.insert(name.to_string(), part.into_data().map_err(|error| error.to_string())?);
+                if let Rule::AdamW { .. } = fused.rule() {
+                    state.scalars.insert(TIME.into(), Scalar::UInt(self.updates[index]));
+                }
+            }
+        }
+        Ok(states)
+    }
+
+    /// Replaces the state. The names must be those of [`state_names`](Self::state_names).
+    pub(crate) fn import(&mut self, states: BTreeMap<usize, State>, updates: Vec<u64>) -> Result<(), String> {
+        let catalog = &self.layout.catalog;
+        match &mut self.kind {
+            Kind::Burn(burn) => *burn = record::write(burn, catalog, states)?,
+            Kind::Fused(fused) => {
+                self.columns.fill_with(|| Column::new(&self.layout));
+                for (index, mut state) in states {
+                    for (name, column) in fused.rule().state_names().iter().zip(&mut self.columns) {
+                        let data = state.tensors.remove(*name);
+                        column.put_part(index, data.map(|data| AnyTensor::from_data(data, &catalog.device)));
+                    }
+                }
+            }
+        }
+        self.updates = updates;
+        Ok(())
+    }
+}
