@@ -31,6 +31,12 @@ impl NoiseMeter {
         Self { smoothing, signal: 0.0, noise: 0.0 }
     }
 
+    /// The same averages, with another smoothing from now on.
+    #[must_use]
+    pub fn with_smoothing(self, smoothing: f64) -> Self {
+        Self { smoothing, ..self }
+    }
+
     /// Takes in the squared gradient norms at two batch sizes, as `(batch, squared norm)`.
     pub fn observe(&mut self, small: (f64, f64), big: (f64, f64)) -> NoiseScale {
         let ((micro_batch, local_norm_sq), (global_batch, global_norm_sq)) = (small, big);

@@ -1,1 +1,73 @@
-//! x
+//! Data-parallel training for [Burn](https://burn.dev). Every rank starts from the same weights,
+//! computes on its share of the batch, averages gradients while backward is still running, and
+//! takes the same step.
+//!
+//! ```
+//! use burn::{nn::LinearConfig, optim::SgdConfig, tensor::{Distribution, Tensor}};
+//! use burn_ddp::{DdpConfig, GroupConfig};
+//!
+//! // Joins a launcher's job. With `.with_ranks(2)` it starts the ranks itself.
+//! let group = GroupConfig::new().init()?;
+//! let device = group.device().autodiff();
+//! let model = LinearConfig::new(4, 1).init(&device);
+//! let mut replica = DdpConfig::new().init(&group, model, SgdConfig::new().init())?;
+//! for _ in 0..10 {
+//!     let x = Tensor::<2>::random([32, 4], Distribution::Default, &device);
+//!     let loss = (replica.model().forward(x.clone()) - x.sum_dim(1)).square().mean();
+//!     replica.step(0.1, loss)?;
+//! }
+//! # Ok::<(), burn_ddp::DdpError>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | start or join a job, and communicate | [`GroupConfig`], [`Group`] |
+//! | train, with or without [`Sharding`] | [`DdpConfig`], [`Replica`] |
+//! | keep your own loop and optimizer | [`Reducer`] |
+//! | share out data | [`ShardedLoaderConfig`], [`DistributedSampler`] |
+//! | scale and warm up the rate | [`LrScalingConfig`] |
+//! | save and resume | [`CheckpointConfig`] |
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs over NCCL |
+//! | `mpi` | CPUs on several machines |
+//! | `train` | the `train` module, for Burn's `Learner` |
+//! | `cubecl-cpu` | CubeCL's CPU runtime, which runs the GPU kernels without a GPU |
+
+mod agree;
+mod checkpoint;
+mod column;
+mod config;
+mod data;
+mod error;
+mod graph;
+mod layout;
+mod memory;
+mod model;
+mod reduce;
+mod reducer;
+mod replica;
+mod seed;
+mod shard;
+mod step;
+mod sync_batch_norm;
+#[cfg(feature = "train")]
+pub mod train;
+mod update;
+mod weights;
+
+pub use burn_ddp_allreduce::{Counters, Fault, Group, GroupConfig, GroupError, Hardware, LaunchError, Pending, Reduce, Transport};
+pub use burn_ddp_optim::{
+    BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig, NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
+};
+pub use checkpoint::{CheckpointConfig, Checkpointer, Resumable, load_checkpoint};
+pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};
+pub use data::{Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig};
+pub use error::DdpError;
+pub use memory::{MemoryEstimate, activation_bytes};
+pub use reducer::Reducer;
+pub use replica::Replica;
+pub use step::{MicroBatch, StepReport};
+pub use sync_batch_norm::SyncBatchNorm;
+pub use update::Optimizer;

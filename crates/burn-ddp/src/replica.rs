@@ -30,6 +30,8 @@ pub struct Replica<M: Module> {
     pub(crate) averager: Averager,
     pub(crate) weights: Weights,
     pub(crate) updater: Updater,
+    /// The last step's report, if it said to stop.
+    stopping: Option<StepReport>,
 }
 
 impl<M: Module> std::fmt::Debug for Replica<M> {
@@ -58,7 +60,7 @@ impl<M: Module> Replica<M> {
         }
         let seed = start::seed(config, group, &catalog)?;
         let averager = Averager::new(config, group, layout.clone(), weights.gatherer.clone(), &model, seed)?;
-        Ok(Self { model: Some(model), skeleton, averager, weights, updater: Updater::new(optimizer, &layout) })
+        Ok(Self { model: Some(model), skeleton, averager, weights, updater: Updater::new(optimizer, &layout), stopping: None })
     }
 
     /// The model, for computing a loss. Do not keep a clone across a step: it would be stale.
@@ -103,11 +105,11 @@ impl<M: Module> Replica<M> {
     }
 
     /// For ranks with unequal numbers of batches: takes part with no samples in the steps that
-    /// others still have, and returns once all are here, or at a step that says to stop. `lr` is
+    /// others still have, and returns once all are here, or once a step has said to stop. `lr` is
     /// called once for each such step, and the last one's report is returned. Collective.
     pub fn join<L: Into<ModuleLearningRate>>(&mut self, mut lr: impl FnMut() -> L) -> Result<Option<StepReport>> {
-        let mut last: Option<StepReport> = None;
-        while !last.is_some_and(|report| report.stop)
+        let mut last = self.stopping;
+        while self.stopping.is_none()
             && let Some(averaged) = self.average(MicroBatch::empty(), Intent { joining: true, ..Intent::default() })?
         {
             last = Some(self.apply(&lr().into(), averaged)?);
@@ -186,6 +188,7 @@ impl<M: Module> Replica<M> {
                 self.renew(&buckets, |bucket, weights, updater| updater.update(bucket, lr, &mut weights.own, &mut averaged))
             })?;
         }
+        self.stopping = averaged.report.stop.then_some(averaged.report);
         self.averager.check_drift(self.model(), self.steps())?;
         Ok(averaged.report)
     }

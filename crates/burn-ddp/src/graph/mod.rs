@@ -1,12 +1,15 @@
 //! The operations that this crate adds to Burn's autodiff graph. They need a concrete backend.
 
 pub(crate) mod gather;
+mod rows;
 pub(crate) mod tap;
 
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind, Flex};
 use burn_autodiff::{Autodiff, NodeId};
 use burn_ddp_support::AnyTensor;
+
+pub(crate) use self::rows::gather_rows;
 
 type Tracked<B> = FloatTensor<Autodiff<B>>;
 

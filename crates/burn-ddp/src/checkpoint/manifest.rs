@@ -1,0 +1,189 @@
+//! `manifest.json`: what a checkpoint holds, and the checksums that show it is whole.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use burn::tensor::DType;
+use burn_ddp_optim::NoiseMeter;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::model::{Catalog, Role};
+
+pub(super) const NAME: &str = "manifest.json";
+const FORMAT_VERSION: u64 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Manifest {
+    format_version: u64,
+    pub(super) run: Run,
+    /// Each writing rank's, in rank order.
+    pub(super) files: Vec<Checksum>,
+    /// Of the two fields above, as a compact JSON array.
+    sha256: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Run {
+    pub(super) step: u64,
+    pub(super) seed: u64,
+    pub(super) noise: NoiseMeter,
+    pub(super) tensors: Vec<Described>,
+    /// The paths and shapes of the integer and boolean tensors.
+    pub(super) discrete: Vec<(String, Vec<usize>)>,
+    /// Paths, in the order their gradients arrive.
+    pub(super) arrival_order: Option<Vec<String>>,
+    pub(super) extras: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Described {
+    pub(super) path: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) dtype: String,
+    pub(super) updates: u64,
+    pub(super) uses: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Checksum {
+    bytes: u64,
+    sha256: String,
+}
+
+/// Why a checkpoint cannot be used.
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
+pub(super) enum Flaw {
+    #[error("it is damaged: {0}")]
+    Damaged(String),
+    #[error("it has format version {0}, and this release reads up to {FORMAT_VERSION}: upgrade burn-ddp")]
+    Newer(u64),
+    /// It may well be whole, so it must not be passed over.
+    #[error("{0}")]
+    Unreadable(String),
+}
+
+impl Flaw {
+    fn reading(name: &str, error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::Damaged(format!("{name} is missing")),
+            _ => Self::Unreadable(format!("could not read {name}: {error}")),
+        }
+    }
+}
+
+pub(super) fn file_name(rank: usize) -> String {
+    format!("rank-{rank}.bpk")
+}
+
+impl Checksum {
+    pub(super) fn of(file: &Path) -> io::Result<Self> {
+        let mut hasher = Sha256::new();
+        let bytes = io::copy(&mut io::BufReader::with_capacity(1 << 20, File::open(file)?), &mut hasher)?;
+        Ok(Self { bytes, sha256: format!("{:x}", hasher.finalize()) })
+    }
+}
+
+impl Manifest {
+    pub(super) fn new(run: Run, files: Vec<Checksum>) -> Self {
+        let sha256 = format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
+        Self { format_version: FORMAT_VERSION, run, files, sha256 }
+    }
+
+    pub(super) fn read(checkpoint: &Path) -> Result<Self, Flaw> {
+        Self::parse(&std::fs::read(checkpoint.join(NAME)).map_err(|error| Flaw::reading(NAME, error))?)
+    }
+
+    fn parse(json: &[u8]) -> Result<Self, Flaw> {
+        #[derive(Deserialize)]
+        struct Version {
+            format_version: u64,
+        }
+        let damaged = |error| Flaw::Damaged(format!("{NAME} does not parse: {error}"));
+        let Version { format_version } = serde_json::from_slice(json).map_err(damaged)?;
+        if format_version > FORMAT_VERSION {
+            return Err(Flaw::Newer(format_version));
+        }
+        let manifest: Self = serde_json::from_slice(json).map_err(damaged)?;
+        if manifest != Self::new(manifest.run.clone(), manifest.files.clone()) {
+            return Err(Flaw::Damaged(format!("{NAME} does not match its checksum")));
+        }
+        Ok(manifest)
+    }
+
+    /// Checks every `stride`th file from `first`.
+    pub(super) fn verify(&self, checkpoint: &Path, first: usize, stride: usize) -> Result<(), Flaw> {
+        for (rank, expected) in self.files.iter().enumerate().skip(first).step_by(stride) {
+            let name = file_name(rank);
+            if Checksum::of(&checkpoint.join(&name)).map_err(|error| Flaw::reading(&name, error))? != *expected {
+                return Err(Flaw::Damaged(format!("{name} does not match its checksum")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Run {
+    /// Refuses another model. Which parameters are frozen may differ.
+    pub(super) fn check_model(&self, catalog: &Catalog) -> Result<(), String> {
+        let line = |path: &String, dtype: &str, shape: &[usize]| (path.clone(), format!("{dtype} {shape:?}"));
+        let discrete = |list: &[(String, Vec<usize>)]| list.iter().map(|(path, shape)| line(path, DType::I64.name(), shape)).collect::<Vec<_>>();
+        let saved = self.tensors.iter().map(|tensor| line(&tensor.path, &tensor.dtype, &tensor.shape));
+        let built = catalog.entries.iter().map(|entry| line(&entry.path, entry.dtype.name(), &entry.shape));
+        let (saved, built): (Vec<_>, Vec<_>) = (saved.chain(discrete(&self.discrete)).collect(), built.chain(discrete(&catalog.discrete)).collect());
+        let difference = crate::model::start::difference(&saved, &built, "in this model");
+        difference.map_or(Ok(()), |difference| Err(format!("it is of another model: {difference}")))
+    }
+
+    /// What it says of each of the catalog's tensors, once the model is known to match.
+    pub(super) fn in_order_of(&self, catalog: &Catalog) -> Vec<&Described> {
+        let by_path: std::collections::HashMap<_, _> = self.tensors.iter().map(|tensor| (&tensor.path, tensor)).collect();
+        catalog.entries.iter().map(|entry| by_path[&entry.path]).collect()
+    }
+
+    pub(super) fn order_in(&self, catalog: &Catalog) -> Option<Vec<usize>> {
+        let index = |index: usize| (&catalog[index].path, index);
+        let by_path: std::collections::HashMap<_, _> = catalog.with_role(Role::Trainable).map(index).collect();
+        Some(self.arrival_order.as_ref()?.iter().filter_map(|path| by_path.get(path).copied()).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+    use super::*;
+
+    #[test]
+    fn a_changed_manifest_is_refused_or_means_the_same() {
+        let tensor = Described { path: "a.weight".into(), shape: vec![2, 3], dtype: "f32".into(), updates: 7, uses: 1 };
+        let run = Run {
+            step: 7,
+            seed: u64::MAX,
+            noise: NoiseMeter::new(0.98),
+            arrival_order: Some(vec![tensor.path.clone()]),
+            tensors: vec![tensor],
+            discrete: Vec::new(),
+            extras: 2,
+        };
+        let manifest = Manifest::new(run, vec![Checksum { bytes: 10, sha256: "00".into() }]);
+        let json = serde_json::to_vec_pretty(&manifest).unwrap();
+        assert_eq!(Manifest::parse(&json).unwrap(), manifest);
+        let mut rng = ChaCha8Rng::seed_from_u64(4);
+        for _ in 0..3000 {
+            let (mut changed, at) = (json.clone(), rng.random_range(0..json.len()));
+            match rng.random_range(0..4) {
+                0 => changed.truncate(at),
+                1 => drop(changed.remove(at)),
+                2 => changed.insert(at, rng.random_range(b'0'..=b'9')),
+                _ => changed[at] = rng.random(),
+            }
+            assert!(Manifest::parse(&changed).map_or(true, |parsed| parsed == manifest));
+        }
+    }
+}

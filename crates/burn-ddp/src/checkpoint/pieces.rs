@@ -1,0 +1,119 @@
+//! The contents of the ranks' files: pieces of tensors, in Burn's burnpack format.
+//!
+//! A piece is named `<kind>:<start>:<path>`. It holds the tensor's elements from `start` in
+//! row-major order, or with `*` for a start, a tensor in a shape of its own. So a reader can put
+//! together any range, however the writers had divided it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use burn::tensor::{Bytes, TensorData};
+use burn_pack::{Reader, Scalar, Writer};
+
+use super::manifest::{Manifest, file_name};
+
+pub(super) const VALUES: &str = "values";
+pub(super) const EXTRA: &str = "extra";
+/// Followed by the optimizer's own name for a tensor or scalar.
+pub(super) const STATE: &str = "state.";
+
+#[derive(Default)]
+pub(super) struct Pieces {
+    tensors: Vec<(String, TensorData)>,
+    scalars: Vec<(String, Scalar)>,
+}
+
+impl Pieces {
+    pub(super) fn add(&mut self, kind: &str, start: Option<usize>, path: &str, data: TensorData) {
+        let start = start.map_or("*".into(), |start| start.to_string());
+        self.tensors.push((format!("{kind}:{start}:{path}"), data));
+    }
+
+    pub(super) fn add_scalar(&mut self, kind: &str, path: &str, value: Scalar) {
+        self.scalars.push((format!("{kind}:*:{path}"), value));
+    }
+
+    pub(super) fn write(self, file: &Path) -> io::Result<()> {
+        let pack = |(name, data): (String, TensorData)| {
+            let (bytes, shape, dtype) = data.into_parts();
+            burn_pack::Tensor::new(name, dtype, shape, None, bytes)
+        };
+        let writer = Writer::new(self.tensors.into_iter().map(pack).collect());
+        let writer = self.scalars.iter().fold(writer, |writer, (name, value)| writer.with_scalar(name, *value));
+        writer.write_to_file(file).map_err(|error| io::Error::other(error.to_string()))
+    }
+}
+
+pub(super) enum Stored {
+    /// By their start. Their bytes are read on demand.
+    Ranges(BTreeMap<usize, burn_pack::Tensor>),
+    Whole(burn_pack::Tensor),
+    Scalar(Scalar),
+}
+
+/// Every piece of a checkpoint, by path and kind.
+pub(super) struct Index(HashMap<String, BTreeMap<String, Stored>>);
+
+impl Index {
+    pub(super) fn open(checkpoint: &Path, manifest: &Manifest) -> Result<Self, String> {
+        let mut index = HashMap::<String, BTreeMap<String, Stored>>::new();
+        for name in (0..manifest.files.len()).map(file_name) {
+            let unreadable = |error| format!("could not read {name}: {error}");
+            let split = |piece: &str| match piece.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [kind, start, path] => Ok((kind.to_owned(), start.parse::<usize>().ok(), path.to_owned())),
+                _ => Err(format!("{name} has a piece named `{piece}`")),
+            };
+            let reader = Reader::from_file_exact(checkpoint.join(&name)).map_err(unreadable)?;
+            for (piece, value) in reader.scalars() {
+                let (kind, _, path) = split(piece)?;
+                index.entry(path).or_default().insert(kind, Stored::Scalar(*value));
+            }
+            for tensor in reader.into_tensors().map_err(unreadable)? {
+                let (kind, start, path) = split(&tensor.name)?;
+                let stored = index.entry(path).or_default().entry(kind).or_insert(Stored::Ranges(BTreeMap::new()));
+                match (stored, start) {
+                    (Stored::Ranges(ranges), Some(start)) => drop(ranges.insert(start, tensor)),
+                    (stored, _) => *stored = Stored::Whole(tensor),
+                }
+            }
+        }
+        Ok(Self(index))
+    }
+
+    /// The optimizer's state for a parameter, by the optimizer's names.
+    pub(super) fn state(&self, path: &str) -> impl Iterator<Item = (&str, &Stored)> {
+        self.0.get(path).into_iter().flatten().filter_map(|(kind, stored)| Some((kind.strip_prefix(STATE)?, stored)))
+    }
+
+    pub(super) fn read(&self, kind: &str, path: &str, range: Range<usize>, shape: &[usize]) -> Result<TensorData, String> {
+        let stored = self.0.get(path).and_then(|kinds| kinds.get(kind));
+        stored.ok_or(format!("it has no {kind} for `{path}`"))?.read(range, shape).map_err(|error| format!("`{path}`: {error}"))
+    }
+}
+
+impl Stored {
+    /// The elements in `range` as `shape`, or a whole tensor as it was saved.
+    pub(super) fn read(&self, range: Range<usize>, shape: &[usize]) -> Result<TensorData, String> {
+        let bytes = |tensor: &burn_pack::Tensor| tensor.to_bytes().map_err(|error| error.to_string());
+        let ranges = match self {
+            Self::Ranges(ranges) => ranges,
+            Self::Whole(tensor) => return Ok(TensorData::from_bytes(Bytes::from_bytes_vec(bytes(tensor)?.to_vec()), tensor.shape.clone(), tensor.dtype)),
+            Self::Scalar(_) => return Err("it is a scalar".into()),
+        };
+        let dtype = ranges.values().next().expect("an entry comes from a piece").dtype;
+        let (mut joined, mut at) = (Vec::with_capacity(range.len() * dtype.size()), range.start);
+        for (start, piece) in ranges {
+            let end = (start + piece.shape.num_elements()).min(range.end);
+            if (*start..end).contains(&at) {
+                joined.extend_from_slice(&bytes(piece)?[(at - start) * dtype.size()..(end - start) * dtype.size()]);
+                at = end;
+            }
+        }
+        if at < range.end {
+            return Err(format!("element {at} is in no rank's file"));
+        }
+        Ok(TensorData::from_bytes(Bytes::from_bytes_vec(joined), shape.to_vec(), dtype))
+    }
+}

@@ -1,0 +1,113 @@
+//! Estimates a rank's memory, to choose a sharding stage and a micro-batch before the job runs.
+
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
+
+use crate::error::Result;
+use crate::model::{Catalog, Role};
+use crate::reduce::bucket_cap;
+use crate::{DdpConfig, DdpError, Precision, Sharding, shard};
+
+/// Bytes on one rank, apart from activations.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryEstimate {
+    /// Weights and buffers, with their bf16 copies under mixed precision.
+    pub weights: usize,
+    /// Gradients.
+    pub gradients: usize,
+    /// Optimizer state.
+    pub optimizer: usize,
+    /// Two buckets in flight.
+    pub buckets: usize,
+}
+
+impl MemoryEstimate {
+    /// All four together.
+    pub fn total(&self) -> usize {
+        self.weights + self.gradients + self.optimizer + self.buckets
+    }
+
+    /// The largest micro-batch that fits in `budget` bytes, which is 0 if the model alone does not.
+    /// [`activation_bytes`] gives `bytes_per_sample`.
+    pub fn largest_micro_batch(&self, budget: usize, bytes_per_sample: usize) -> usize {
+        budget.saturating_sub(self.total()) / bytes_per_sample.max(1)
+    }
+}
+
+impl DdpConfig {
+    /// What each of `world_size` ranks would need for `model`, whose lazy parameters stay
+    /// uninitialised. `state_tensors` is 2 for Adam, 1 for SGD with momentum, and 0 without.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, tensor::Device};
+    /// # use burn_ddp::{DdpConfig, Sharding};
+    /// let model = LinearConfig::new(100_000, 100_000).with_bias(false).init(&Device::flex().autodiff());
+    /// let estimate = DdpConfig::new().with_sharding(Sharding::Parameters).estimate_memory(&model, 8, 2)?;
+    /// assert_eq!(estimate.optimizer, 10_000_000_000);
+    /// # Ok::<(), burn_ddp::DdpError>(())
+    /// ```
+    pub fn estimate_memory<M: Module>(&self, model: &M, world_size: usize, state_tensors: usize) -> Result<MemoryEstimate> {
+        if world_size == 0 {
+            return Err(DdpError::Config("`world_size` is 0, but must be at least 1".into()));
+        }
+        let catalog = Catalog::of(model).and_then(|catalog| catalog.check_trainable().map(|()| catalog)).map_err(DdpError::Model)?;
+        let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(world_size) } else { bytes };
+        let (mut weights, mut trained, mut largest) = (0, 0, 0);
+        for entry in &catalog.entries {
+            let gathered = self.sharding == Sharding::Parameters && shard::is_gathered(entry);
+            if gathered || self.precision != Precision::Full {
+                weights += share(entry.bytes(), self.sharding != Sharding::None);
+            }
+            if !gathered || self.keep_gathered {
+                weights += entry.len() * self.precision.of(entry.dtype).size();
+            }
+            if entry.role == Role::Trainable {
+                (trained, largest) = (trained + entry.bytes(), entry.bytes().max(largest));
+            }
+        }
+        Ok(MemoryEstimate {
+            weights,
+            gradients: share(trained, matches!(self.sharding, Sharding::Gradients | Sharding::Parameters)),
+            optimizer: share(trained * state_tensors, self.sharding != Sharding::None),
+            buckets: 2 * bucket_cap(&catalog, self.bucket_bytes).max(largest).min(trained),
+        })
+    }
+}
+
+/// Measures the bytes that one more sample adds to a forward pass's graph.
+///
+/// `loss` computes a loss on `device` for a micro-batch of the size it is given, with a plain
+/// model: it runs forward passes that no backward follows, at sizes that double until they take
+/// tens of megabytes. Backward needs room for about one layer's activations more. On a GPU this
+/// reads the memory pool, and on a CPU the resident size that Linux reports.
+pub fn activation_bytes(device: &Device, mut loss: impl FnMut(usize) -> Tensor<1>) -> Result<usize> {
+    /// Growth this large cannot have come out of what the allocator had spare.
+    const CLEAR: usize = 32 << 20;
+    // The first graph also initialises the weights. All stay alive, so that none reuses another's memory.
+    let mut graphs = vec![loss(1)];
+    let mut last = (0, 0);
+    for size in (0..=24).map(|power| 1 << power) {
+        let before = bytes_in_use(device)?;
+        graphs.push(loss(size));
+        let growth = bytes_in_use(device)?.saturating_sub(before);
+        if last.1 >= CLEAR && growth > last.1 {
+            drop(graphs);
+            // Burn frees abandoned graphs only after a backward pass.
+            Tensor::<1>::zeros([1], &device.clone().autodiff()).require_grad().sum().backward();
+            return Ok((growth - last.1) / (size - last.0));
+        }
+        last = (size, growth);
+    }
+    Err(DdpError::Config("memory did not grow with the batch: is the loss on an autodiff device?".into()))
+}
+
+fn bytes_in_use(device: &Device) -> Result<usize> {
+    device.sync().map_err(DdpError::device)?;
+    if let Some(usage) = device.memory_pool_usage() {
+        return Ok(usage.bytes_in_use as usize);
+    }
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse::<usize>().ok());
+    kilobytes.map(|kilobytes| kilobytes << 10).ok_or(DdpError::Config("this device does not report its memory".into()))
+}

@@ -1,0 +1,117 @@
+//! Batch norm over all ranks' samples.
+
+use burn::module::{Content, Module, ModuleDisplay, ModuleDisplayDefault};
+use burn::nn::BatchNorm;
+use burn::tensor::{DType, Tensor};
+use burn_ddp_allreduce::Group;
+
+use crate::graph::gather_rows;
+
+/// Burn's `BatchNorm`, with its statistics taken over the joined batch of all ranks.
+///
+/// In training each call is a collective, forward and backward, so all ranks must make the same
+/// calls, accumulated micro-batches included. Batches may differ in size. If the group fails the
+/// output is NaN, and the step returns the error. Inference does not communicate.
+///
+/// ```
+/// # use burn::{nn::BatchNormConfig, tensor::Tensor};
+/// # use burn_ddp::{GroupConfig, SyncBatchNorm};
+/// let group = GroupConfig::new().init()?;
+/// let device = group.device().autodiff();
+/// let norm = SyncBatchNorm::new(BatchNormConfig::new(3).init(&device), &group);
+/// assert_eq!(norm.forward(Tensor::<4>::ones([2, 3, 8, 8], &device)).dims(), [2, 3, 8, 8]);
+/// # Ok::<(), burn_ddp::DdpError>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct SyncBatchNorm {
+    norm: BatchNorm,
+    group: Group,
+}
+
+impl SyncBatchNorm {
+    /// Wraps `norm`. Its parameters keep their paths, so records of either load into the other.
+    pub fn new(norm: BatchNorm, group: &Group) -> Self {
+        Self { norm, group: group.clone() }
+    }
+
+    /// The plain layer.
+    pub fn into_inner(self) -> BatchNorm {
+        self.norm
+    }
+
+    /// Normalises an input of shape `[batch, channels, ..]`.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let norm = &self.norm;
+        if self.group.world_size() == 1 || !(input.device().is_autodiff() && norm.training.is_enabled()) {
+            return norm.forward(input);
+        }
+        let (shape, dtype) = (input.shape(), input.dtype());
+        let (channels, area) = (shape[1], shape[2..].iter().product::<usize>());
+        let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
+        let x = input.cast(wide).reshape([shape[0], channels, area]);
+
+        // Each rank's count, mean and variance combine without the cancellation of E[x²] - E[x]².
+        let count = shape[0] * area;
+        let average = |x: Tensor<3>| x.sum_dims(&[0, 2]).div_scalar(count.max(1) as f64);
+        let own_mean = average(x.clone());
+        let own_variance = average((x.clone() - own_mean.clone()).square());
+        let counts = Tensor::full([1, channels, 1], count as f64, (&x.device(), wide));
+        let all = gather_rows(&self.group, Tensor::cat(vec![counts, own_mean, own_variance], 2));
+        let [counts, means, variances] = [0, 1, 2].map(|column| all.clone().narrow(2, column, 1));
+        let shares = counts.clone().detach() / counts.detach().sum_dim(0);
+        let mean = (means.clone() * shares.clone()).sum_dim(0);
+        let variance = ((variances + (means - mean.clone()).square()) * shares).sum_dim(0);
+
+        for (running, batch) in [(&norm.running_mean, &mean), (&norm.running_var, &variance)] {
+            let old = running.value_sync();
+            let batch = batch.clone().detach().reshape([channels]).cast(old.dtype());
+            running.update((old.mul_scalar(1.0 - norm.momentum) + batch.mul_scalar(norm.momentum)).detach());
+        }
+        let [gamma, beta] = [&norm.gamma, &norm.beta].map(|param| param.val().cast(wide).reshape([1, channels, 1]));
+        let scale = gamma / variance.add_scalar(norm.epsilon).sqrt();
+        ((x - mean) * scale + beta).reshape(shape).cast(dtype)
+    }
+}
+
+/// Transparent, so that the wrapper adds nothing to a parameter's path.
+impl Module for SyncBatchNorm {
+    fn visit<V: burn::module::ModuleVisitor>(&self, visitor: &mut V) {
+        self.norm.visit(visitor);
+    }
+
+    fn map<M: burn::module::ModuleMapper>(self, mapper: &mut M) -> Self {
+        Self { norm: self.norm.map(mapper), ..self }
+    }
+
+    fn collect_devices(&self, devices: burn::module::Devices) -> burn::module::Devices {
+        self.norm.collect_devices(devices)
+    }
+
+    fn fork(self, device: &burn::tensor::Device) -> Self {
+        Self { norm: self.norm.fork(device), ..self }
+    }
+
+    fn to_device(self, device: &burn::tensor::Device) -> Self {
+        Self { norm: self.norm.to_device(device), ..self }
+    }
+
+    fn train(self) -> Self {
+        Self { norm: self.norm.train(), ..self }
+    }
+
+    fn valid(&self) -> Self {
+        Self::new(self.norm.valid(), &self.group)
+    }
+
+    fn materialize(self) -> Self {
+        Self { norm: self.norm.materialize(), ..self }
+    }
+}
+
+impl ModuleDisplayDefault for SyncBatchNorm {
+    fn content(&self, content: Content) -> Option<Content> {
+        content.set_top_level_type("SyncBatchNorm").add("norm", &self.norm).optional()
+    }
+}
+
+impl ModuleDisplay for SyncBatchNorm {}
