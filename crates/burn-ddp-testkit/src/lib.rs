@@ -83,3 +83,13 @@ pub fn assert_mentions(text: impl ToString, words: &[&str]) {
         assert!(text.contains(word), "`{word}` is missing from:\n{text}");
     }
 }
+
+/// Lets Open MPI run more ranks than cores, in a container too, and only over loopback TCP.
+pub const MPI_OVER_TCP: [(&str, &str); 6] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("OMPI_MCA_pml", "ob1"),
+    ("OMPI_MCA_btl", "tcp,self"),
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+];
