@@ -3,12 +3,14 @@
 //! [`ranks`] starts the test binary again once per rank, filtered to the calling test. Code before
 //! the call therefore runs in every process, and code after it only in the first.
 
+mod limits;
 mod process;
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use burn_ddp_launch::internal::{Meeting, StoreServer, rank_environment};
+pub use limits::{limit_file_size, limit_memory};
 pub use process::{Ended, Running, is_alive, signal, wait_until};
 pub use rustix::process::Signal;
 

@@ -62,7 +62,7 @@ fn choose(asked: Transport, on_gpus: bool, seats: &[Seat], has_mpi: bool) -> Res
         (Transport::Auto, _) if on_gpus => Ok(Transport::Nccl),
         (Transport::Auto | Transport::Shm, None) => Ok(Transport::Shm),
         (Transport::Auto | Transport::Mpi, _) if has_mpi => Ok(Transport::Mpi),
-        (Transport::Mpi, _) | (_, None) => Err(missing_feature("mpi")),
+        (Transport::Mpi, _) => Err(missing_feature("mpi")),
         (_, Some(rank)) => Err(GroupError::Config(format!(
             "rank 0 is on {} and rank {rank} on {}, but shared memory serves one machine: enable the `cuda` \
              feature and use GPUs, or enable the `mpi` feature and start the job with mpirun",

@@ -229,16 +229,20 @@ impl Buckets {
         if self.layout.is_divided() {
             self.land()?;
         }
+        let pending = self.group.clone().traced("send bucket", || self.start(bucket));
+        self.in_flight.push_back((bucket, pending));
+        Ok(())
+    }
+
+    fn start(&mut self, bucket: usize) -> Pending<Tensor<1>> {
         let dtype = self.plan.buckets[bucket].dtype;
         let wire = if self.bf16_wire && dtype == DType::F32 { DType::BF16 } else { dtype };
         let packed_as = self.local[bucket].as_ref().map_or(wire, |mean| mean.flat.dtype());
         let flat = AnyTensor::from(self.pack(bucket, self.tally.sent, packed_as)).cast(wire).flat();
-        let pending = match self.layout.is_divided() {
+        match self.layout.is_divided() {
             true => self.group.reduce_parts(flat, self.layout.cuts(&self.plan.buckets[bucket].params)),
             false => self.group.all_reduce(flat, Reduce::Sum),
-        };
-        self.in_flight.push_back((bucket, pending));
-        Ok(())
+        }
     }
 
     fn pack(&mut self, bucket: usize, over: f64, dtype: DType) -> Tensor<1> {

@@ -3,7 +3,7 @@
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use burn_ddp_support::AnyTensor;
 
 use crate::model::Catalog;
@@ -52,7 +52,8 @@ impl Module for Parts<'_> {
             let entry = &self.catalog[index];
             mapper.enter_module(&entry.path, "Struct");
             let weight = with_dimensions!(weight, {
-                let param = Param::initialized(entry.id, weight.typed::<D>());
+                // Optimizers take autodiff tensors only.
+                let param = Param::initialized(entry.id, Tensor::from_inner(weight.typed::<D>()));
                 AnyTensor::from(mapper.map_float(param).into_value())
             });
             mapper.exit_module(&entry.path, "Struct");

@@ -1,0 +1,222 @@
+//! Saving, resuming, and what damage does.
+
+use std::path::{Path, PathBuf};
+
+use burn::data::dataset::InMemDataset;
+use burn::lr_scheduler::LrScheduler;
+use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig};
+use burn::optim::{AdafactorConfig, LambConfig};
+use burn::prelude::*;
+use burn_ddp::*;
+use burn_ddp_testkit::{assert_mentions, ranks, scratch};
+
+use crate::common::*;
+use crate::data::Keep;
+
+fn fused() -> Optimizer {
+    FusedAdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.1).init().unwrap().into()
+}
+
+fn open(replica: &mut Replica<Net>, folder: impl AsRef<Path>) -> Result<Checkpointer, DdpError> {
+    CheckpointConfig::new(scratch().join(folder)).with_resume(true).with_keep(2).init(replica, &mut [])
+}
+
+fn save(replica: &mut Replica<Net>, checkpoints: &mut Checkpointer) -> Result<(), DdpError> {
+    checkpoints.save(replica, &[]).and_then(|()| checkpoints.wait())
+}
+
+fn names(folder: &str) -> Vec<String> {
+    let mut names: Vec<_> = scratch().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+/// A run with dropout, augmentation, batch norm, accumulation and a schedule, to `steps`.
+fn full_run(group: &Group, config: &DdpConfig, optimizer: Optimizer, folder: Option<PathBuf>, steps: u64) -> Vec<f32> {
+    let device = group.device().autodiff();
+    let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
+    let mut replica = config.clone().with_seed(3).init(group, model, optimizer).unwrap();
+    let loader = ShardedLoaderConfig::new(2).with_accumulation(2).with_shuffle(1).with_workers(2);
+    let loader = loader.init(group, InMemDataset::new((0..23).collect()), Keep).unwrap();
+    let mut loader = loader.with_augmentation(|sample: usize, rng| sample + 100 * rng.below(9));
+    let mut lr = LrScalingConfig::new(0.01, 4).with_warmup_epochs(2.0).init(loader.plan()).unwrap();
+    let config = folder.map(|folder| CheckpointConfig::new(folder).with_resume(true));
+    let mut checkpoints = config.map(|config| config.init(&mut replica, &mut [&mut loader, &mut lr]).unwrap());
+    'epochs: while replica.steps() < steps {
+        for samples in loader.iter() {
+            let x = Tensor::cat(samples.unwrap().iter().map(|seed| wave([1, 5], *seed, &device)).collect(), 0);
+            let (net, norm) = replica.model();
+            let x = DropoutConfig::new(0.3).init().forward(norm.forward(net.stem.forward(x)));
+            let loss = net.heads[0].forward(net.block.forward(net.block.forward(x).tanh())).square().mean();
+            if !loader.ends_step() {
+                replica.accumulate(loss).unwrap();
+                continue;
+            }
+            let step = replica.step(lr.step(), loss).unwrap().step;
+            checkpoints.iter_mut().for_each(|checkpoints| checkpoints.save(&mut replica, &[&loader, &lr]).unwrap());
+            if step == steps {
+                break 'epochs;
+            }
+        }
+    }
+    checkpoints.iter_mut().for_each(|checkpoints| checkpoints.wait().unwrap());
+    agreed(&mut replica)
+}
+
+#[test]
+fn resuming_mid_epoch_or_between_epochs_equals_a_run_that_never_saved() {
+    ranks(2, || {
+        let (group, _) = join();
+        let optimizers: [fn() -> Optimizer; 3] = [|| sgd().into(), fused, || AdafactorConfig::new().init().into()];
+        for sharding in STAGES {
+            for (number, optimizer) in optimizers.iter().enumerate() {
+                let (config, folder) = (config(sharding).with_max_grad_norm(0.5), scratch().join(format!("{sharding:?}-{number}")));
+                let resumed = [2, 3, 7].map(|steps| full_run(&group, &config, optimizer(), Some(folder.clone()), steps));
+                assert_eq!(resumed[2], full_run(&group, &config, optimizer(), None, 7), "{sharding:?} {number}");
+            }
+        }
+    });
+}
+
+#[test]
+fn any_stage_and_world_size_loads_into_any_other() {
+    let kinds: [(fn() -> Optimizer, fn() -> Optimizer, fn() -> burn::optim::ModuleOptimizer); 3] = [
+        (fused, || adamw().into(), adamw),
+        (|| adamw().into(), fused, adamw),
+        (|| LambConfig::new().init().into(), || LambConfig::new().init().into(), || LambConfig::new().init()),
+    ];
+    ranks(4, || {
+        let (group, device) = join();
+        for (sharding, (number, (optimizer, ..))) in STAGES.into_iter().flat_map(|stage| kinds.iter().enumerate().map(move |kind| (stage, kind))) {
+            let mut replica = config(sharding).init(&group, Net::new(&device), optimizer()).unwrap();
+            let mut checkpoints = open(&mut replica, format!("{sharding:?}-{number}")).unwrap();
+            train(&mut replica, &plain_schedule(0..2, 4));
+            save(&mut replica, &mut checkpoints).unwrap();
+            let plain = load_checkpoint(scratch().join(format!("{sharding:?}-{number}")), Net::new(&device)).unwrap();
+            assert_eq!(values(&plain), agreed(&mut replica));
+        }
+    });
+    for world_size in [3, 1] {
+        ranks(world_size, || {
+            let (group, device) = join();
+            // The second head has no state in the checkpoint.
+            let mut next = plain_schedule(2..4, world_size);
+            next[1][0][0].head = 1;
+            for (number, (_, optimizer, plain)) in kinds.iter().enumerate() {
+                let expected = reference(Net::new(&device), plain(), &[plain_schedule(0..2, 4), next.clone()].concat());
+                for (saved, sharding) in STAGES.into_iter().flat_map(|saved| STAGES.map(|sharding| (saved, sharding))) {
+                    let mut replica = config(sharding).init(&group, Net::new(&device), optimizer()).unwrap();
+                    assert!(open(&mut replica, format!("{saved:?}-{number}")).unwrap().resumed_from().is_some());
+                    assert_eq!(train(&mut replica, &next)[0].step, 3);
+                    assert_close(&agreed(&mut replica), &expected, 2e-5);
+                }
+            }
+        });
+    }
+}
+
+fn save_steps(group: &Group, folder: &str, steps: usize) {
+    let mut replica = config(Sharding::Optimizer).init(group, Net::new(&group.device().autodiff()), adamw()).unwrap();
+    let mut checkpoints = open(&mut replica, folder).unwrap();
+    for step in replica.steps() as usize..steps {
+        train(&mut replica, &plain_schedule(step..step + 1, 2));
+        save(&mut replica, &mut checkpoints).unwrap();
+    }
+}
+
+#[test]
+fn a_damaged_checkpoint_is_named_and_the_one_before_it_used() {
+    let damages: [fn(&Path); 4] = [
+        |path| std::fs::remove_file(path.join("rank-1.bpk")).unwrap(),
+        |path| std::fs::write(path.join("manifest.json"), "{\"format_ver").unwrap(),
+        |path| std::fs::File::options().write(true).open(path.join("rank-0.bpk")).unwrap().set_len(100).unwrap(),
+        |path| {
+            let mut bytes = std::fs::read(path.join("rank-1.bpk")).unwrap();
+            *bytes.last_mut().unwrap() ^= 1;
+            std::fs::write(path.join("rank-1.bpk"), bytes).unwrap();
+        },
+    ];
+    let ended = burn_ddp_testkit::ranks_ending(2, || {
+        let (group, device) = join();
+        for (folder, damage) in ["a", "b", "c", "d"].into_iter().zip(damages) {
+            save_steps(&group, folder, 4);
+            assert_eq!(names(folder), ["step-00000003", "step-00000004"]);
+            let spoil = |name: &str| {
+                group.barrier().unwrap();
+                (group.rank() == 0).then(|| damage(&scratch().join(folder).join(name)));
+                group.barrier().unwrap();
+            };
+            spoil("step-00000004");
+            let mut replica = config(Sharding::None).init(&group, Net::new(&device), adamw()).unwrap();
+            assert!(open(&mut replica, folder).unwrap().resumed_from().unwrap().ends_with("step-00000003"));
+            assert!(names(folder)[0].starts_with("damaged-step-00000004"));
+            spoil("step-00000003");
+            assert_mentions(open(&mut replica, folder).unwrap_err(), &["no checkpoint is whole", "step-00000003"]);
+        }
+    });
+    let output: String = ended.into_iter().flatten().map(|rank| rank.succeeded()).collect();
+    assert_mentions(output, &["a/step-00000004 is damaged: rank-1.bpk is missing", "d/step-00000004 is damaged: rank-1.bpk"]);
+}
+
+#[test]
+fn what_does_not_fit_is_refused_and_left_alone() {
+    ranks(2, || {
+        let (group, device) = join();
+        save_steps(&group, "run", 2);
+        let replica = |net, optimizer| config(Sharding::None).init(&group, net, optimizer).unwrap();
+        let mut fitting = replica(Net::new(&device), adamw());
+        let unasked = CheckpointConfig::new(scratch().join("run")).init(&mut fitting, &mut []);
+        assert_mentions(unasked.unwrap_err(), &["already holds step-00000002"]);
+        let smaller = Net { heads: Net::new(&device).heads[..1].to_vec(), ..Net::new(&device) };
+        assert_mentions(open(&mut replica(smaller, adamw()), "run").unwrap_err(), &["another model", "heads.1.weight"]);
+        assert_mentions(open(&mut replica(Net::new(&device), sgd()), "run").unwrap_err(), &["another optimizer", "stem.weight"]);
+
+        let mut checkpoints = open(&mut fitting, "run").unwrap();
+        fitting.accumulate((group.rank() == 1).then(|| fitting.model().loss(batch(1)))).unwrap();
+        assert_mentions(checkpoints.save(&mut fitting, &[]).unwrap_err(), &["on rank 1", "save after a step"]);
+        if group.rank() == 0 {
+            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 2}"#).unwrap();
+        }
+        assert_mentions(open(&mut replica(Net::new(&device), adamw()), "run").unwrap_err(), &["format version 2", "upgrade"]);
+        assert_eq!(names("run"), ["step-00000001", "step-00000002"]);
+    });
+}
+
+/// A limit on file size fails a write the way a full disk does, and needs no privileges.
+#[test]
+fn a_write_that_fails_on_one_rank_is_an_error_on_all_and_leaves_older_checkpoints_whole() {
+    ranks(2, || {
+        let (group, device) = join();
+        save_steps(&group, "run", 2);
+        let mut replica = config(Sharding::Gradients).init(&group, Net::new(&device), adamw()).unwrap();
+        let mut checkpoints = open(&mut replica, "run").unwrap();
+        train(&mut replica, &plain_schedule(2..3, 2));
+        burn_ddp_testkit::limit_file_size((group.rank() == 1).then_some(600));
+        let outcome = save(&mut replica, &mut checkpoints);
+        burn_ddp_testkit::limit_file_size(None);
+        assert_mentions(outcome.unwrap_err(), &["could not save step 3", "on rank 1"]);
+        group.barrier().unwrap();
+        assert_eq!(names("run"), ["step-00000001", "step-00000002"]);
+        load_checkpoint(scratch().join("run"), Net::new(&device)).unwrap();
+        group.barrier().unwrap();
+        (0..2).for_each(|_| save(&mut replica, &mut checkpoints).unwrap());
+        assert_eq!(names("run"), ["step-00000003", "step-00000003.1"]);
+    });
+}
+
+/// The fixture is the first two steps of this run, on two ranks. It must never be rewritten.
+#[test]
+fn format_version_1_still_resumes() {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1/step-00000002");
+    ranks(2, || {
+        let group = GroupConfig::new().init().unwrap();
+        let copy = scratch().join("step-00000002");
+        for file in fixture.read_dir().unwrap().flatten().filter(|_| group.rank() == 0) {
+            std::fs::create_dir_all(&copy).and_then(|()| std::fs::copy(file.path(), copy.join(file.file_name()))).unwrap();
+        }
+        let run = |folder| full_run(&group, &config(Sharding::Parameters), adamw().into(), folder, 5);
+        let resumed = run(Some(scratch()));
+        assert!(!scratch().join("step-00000001").exists());
+        assert_close(&resumed, &run(None), 1e-4);
+    });
+}

@@ -1,0 +1,90 @@
+//! Burn's `Learner`, on two ranks.
+
+use std::sync::Arc;
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
+use burn::data::dataset::InMemDataset;
+use burn::prelude::*;
+use burn::train::metric::LossMetric;
+use burn::train::{InferenceStep, Learner, LearningResult, RegressionOutput, SupervisedTraining, TrainOutput, TrainStep};
+use burn_ddp::{Group, GroupConfig, Sharding};
+use burn_ddp_testkit::{assert_mentions, ranks, scratch};
+
+use crate::common::*;
+
+/// A batch is named by its first sample and its size.
+struct Named;
+
+impl Batcher<usize, Batch> for Named {
+    fn batch(&self, samples: Vec<usize>, _: &Device) -> Batch {
+        Batch { size: samples.len(), repeats: 30, ..batch(samples[0]) }
+    }
+}
+
+impl InferenceStep for Net {
+    type Input = Batch;
+    type Output = RegressionOutput;
+
+    fn step(&self, batch: Batch) -> RegressionOutput {
+        let loss = self.loss(batch);
+        let zeros = Tensor::zeros([batch.size, 1], &loss.device());
+        RegressionOutput::new(loss, zeros.clone(), zeros)
+    }
+}
+
+const FORGETS: usize = 1000;
+
+impl TrainStep for Net {
+    type Input = Batch;
+    type Output = RegressionOutput;
+
+    fn step(&self, batch: Batch) -> TrainOutput<RegressionOutput> {
+        let item = InferenceStep::step(self, batch);
+        if batch.seed >= FORGETS {
+            return TrainOutput::new(self, item.loss.backward(), item);
+        }
+        burn_ddp::train::backward(self, item.loss.clone(), item)
+    }
+}
+
+fn learn(group: &Group, samples: std::ops::Range<usize>) -> LearningResult<Net> {
+    let loader = |samples: Vec<usize>| -> Arc<dyn DataLoader<Batch>> { DataLoaderBuilder::new(Named).batch_size(2).build(InMemDataset::new(samples)) };
+    let folder = scratch().join(format!("rank-{}", group.rank()));
+    let training = SupervisedTraining::new(folder, loader(samples.collect()), loader((0..5).collect()));
+    let training = training.metrics((LossMetric::new(),)).num_epochs(2).grads_accumulation(2).with_default_checkpointers();
+    let learner = Learner::new(Net::new(&group.device().autodiff()), sgd(), LR);
+    burn_ddp::train::distribute(training, group, config(Sharding::None)).launch(learner)
+}
+
+#[test]
+fn a_learner_equals_a_hand_written_loop_overlaps_and_leaves_its_files_to_rank_0() {
+    ranks(2, || {
+        let (group, device) = join_with(GroupConfig::new().with_trace(scratch()));
+        let learned = learn(&group, 0..17);
+        assert!(learned.error.is_none(), "{:?}", learned.error);
+
+        // Rank 0 has 8 samples and rank 1 has 9, so rank 1 takes the third step alone.
+        let named = |samples: &[usize]| Named.batch(samples.to_vec(), &device);
+        let step = |first: usize| vec![named(&[first, 0]), named(&[first + 2, 0])];
+        let epoch = vec![vec![step(0), step(8)], vec![step(4), step(12)], vec![vec![], vec![named(&[16])]]];
+        group.barrier().unwrap();
+        let mut replica = config(Sharding::None).with_overlap(false).init(&group, Net::new(&device), sgd()).unwrap();
+        train(&mut replica, &[epoch.clone(), epoch].concat());
+        assert_close(&values(&learned.model), &agreed(&mut replica), 1e-6);
+    });
+    let lines = |file: &str| std::fs::read_to_string(scratch().join("rank-0").join(file)).unwrap().lines().count();
+    assert!(lines("train/epoch-2/Loss.log") >= 9 && lines("valid/epoch-2/Loss.log") >= 3);
+    assert!(scratch().join("rank-0/checkpoint").read_dir().unwrap().count() > 0);
+    assert!(!scratch().join("rank-1/train").exists() && !scratch().join("rank-1/experiment.log").exists());
+    // The hand-written loop has overlap off, so these are the Learner's.
+    assert!((0..2).any(|rank| crate::overlap::a_bucket_left_during_backward(rank)));
+}
+
+#[test]
+fn a_train_step_that_calls_backward_itself_is_an_error() {
+    ranks(2, || {
+        let error = learn(&join().0, FORGETS..FORGETS + 8).error.unwrap();
+        assert_mentions(error, &["burn_ddp::train::backward"]);
+    });
+}

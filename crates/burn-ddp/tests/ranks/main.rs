@@ -1,0 +1,17 @@
+//! Training as users see it, on real processes. They are one program, since each link is slow.
+//!
+//! `BURN_DDP_TEST_DEVICE=cuda` runs them over NCCL on shared GPUs, and `cubecl-cpu` on CubeCL's CPU
+//! runtime. Both need their feature.
+
+mod averaging;
+mod batch_norm;
+mod checkpoints;
+mod common;
+mod data;
+mod faults;
+mod learner;
+mod noise;
+mod overlap;
+mod precision;
+mod refusals;
+mod sharding;
