@@ -1,0 +1,39 @@
+//! The example, run as a user runs it.
+
+use std::process::Command;
+
+use burn_ddp_testkit::{Ended, Running, assert_mentions, scratch};
+
+fn run(flags: &str) -> Ended {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_char-gpt"));
+    command.args("--width 32 --layers 1 --context 16".split(' ')).args(flags.split(' '));
+    Running::start(command.current_dir(scratch())).finish()
+}
+
+fn held_out_loss(flags: &str) -> f64 {
+    let output = run(flags).succeeded();
+    assert_mentions(&output, &["memory of rank 0", "sample: "]);
+    output.split_once("held-out loss ").unwrap().1.lines().next().unwrap().parse().unwrap()
+}
+
+/// The global batch has the same passages however it is cut, so only token weights make these equal.
+#[test]
+fn it_learns_the_same_at_every_stage_and_world_size() {
+    let alone = held_out_loss("--max-steps 30 --sharding none --batch-size 12 --accumulate 1");
+    assert!(alone < 3.4, "{alone}");
+    for sharding in ["none", "optimizer", "gradients", "parameters"] {
+        let loss = held_out_loss(&format!("--max-steps 30 --sharding {sharding} --ranks 3 --batch-size 2"));
+        assert!((loss - alone).abs() < 1e-3, "{sharding}: {loss}, not {alone}");
+    }
+}
+
+#[test]
+fn any_utf8_text_trains_and_anything_else_is_named() {
+    std::fs::write(scratch().join("greek.txt"), "\u{feff}αβγ δεζ 🦀\r\n".repeat(9)).unwrap();
+    assert!(held_out_loss("--max-steps 2 --ranks 2 --text greek.txt --precision bf16 --export model").is_finite());
+    assert!(scratch().join("model.bpk").exists());
+    for (bytes, cause) in [(&b"caf\xe9 au lait"[..], "UTF-8"), (b"", "too short"), (b"hello", "too short")] {
+        std::fs::write(scratch().join("bad.txt"), bytes).unwrap();
+        assert_mentions(run("--text bad.txt").failed(), &["bad.txt", cause]);
+    }
+}

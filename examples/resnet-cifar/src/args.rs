@@ -1,0 +1,82 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use burn_ddp::{Hardware, Precision, Sharding};
+use clap::builder::RangedU64ValueParser;
+use resnet_cifar::Architecture;
+
+use crate::data::Edition;
+
+fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..)
+}
+
+/// Trains a ResNet on CIFAR, or without --data on the built-in 8x8 digits, across ranks.
+#[derive(clap::Parser)]
+#[command(name = "resnet-cifar")]
+pub struct Args {
+    /// Ranks to start. Leave it out under torchrun, mpirun or srun.
+    #[arg(long, value_parser = positive())]
+    pub ranks: Option<usize>,
+    /// cpu or cuda.
+    #[arg(long, default_value = "cpu")]
+    pub device: Hardware,
+    /// Lets ranks share GPUs, for a test run.
+    #[arg(long)]
+    pub share_gpus: bool,
+    /// CIFAR-10 or CIFAR-100 in the binary format: its folder, that folder's parent, or its .tar.gz.
+    #[arg(long)]
+    pub data: Option<PathBuf>,
+    /// Fetches the data into --data, or into ./data, unless it is there.
+    #[arg(long, num_args = 0..=1, default_missing_value = "cifar10")]
+    pub download: Option<Edition>,
+    /// Where --download finds the archives.
+    #[arg(long, default_value = "https://www.cs.toronto.edu/~kriz")]
+    pub mirror: String,
+    /// [default: resnet20 for CIFAR, resnet8 for the digits]
+    #[arg(long)]
+    pub model: Option<Architecture>,
+    /// Samples in one rank's micro-batch. [default: 128 for CIFAR, 32 for the digits]
+    #[arg(long, value_parser = positive())]
+    pub batch_size: Option<usize>,
+    /// Micro-batches in a step.
+    #[arg(long, default_value_t = 1, value_parser = positive())]
+    pub accumulate: usize,
+    /// The rate drops tenfold after half and three quarters of them. [default: 164 for CIFAR, 12 for the digits]
+    #[arg(long, value_parser = positive())]
+    pub epochs: Option<usize>,
+    /// Stops at this step, without changing the schedule. 0 only evaluates.
+    #[arg(long)]
+    pub max_steps: Option<u64>,
+    /// How long the rate rises to its scaled value. [default: 5, or a fifth of a shorter run]
+    #[arg(long)]
+    pub warmup_epochs: Option<f64>,
+    /// Keeps the rate at 0.1 whatever the global batch.
+    #[arg(long)]
+    pub no_lr_scaling: bool,
+    /// Seeds the weights, the order and the augmentation.
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// none, optimizer, gradients or parameters.
+    #[arg(long, default_value = "none")]
+    pub sharding: Sharding,
+    /// full or bf16.
+    #[arg(long, default_value = "full")]
+    pub precision: Precision,
+    /// Estimates the critical batch size. Needs two ranks, or --accumulate 2.
+    #[arg(long)]
+    pub noise_scale: bool,
+    /// The folder for metrics.jsonl, summary.json, report.html, model.bpk and checkpoints.
+    #[arg(long, default_value = "runs/resnet-cifar")]
+    pub out: PathBuf,
+    /// Saves this often, and at the end. A run that is stopped by a signal always saves.
+    #[arg(long, value_name = "STEPS", value_parser = positive())]
+    pub checkpoint_every: Option<usize>,
+    /// Goes on from the newest checkpoint under --out, if there is one.
+    #[arg(long)]
+    pub resume: bool,
+    /// Seconds of silence after which a rank counts as dead.
+    #[arg(long, default_value_t = 8.0)]
+    pub heartbeat_timeout: f64,
+}

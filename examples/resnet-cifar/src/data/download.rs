@@ -1,0 +1,88 @@
+//! Fetches an archive once. A file under its final name has always passed its checksum.
+
+use std::io::{Seek, copy};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+
+use super::Edition;
+
+/// Well above either archive.
+const MOST_BYTES: u64 = 200_000_000;
+
+pub(super) fn ensure(edition: Edition, place: &Path, mirror: &str) -> Result<()> {
+    let sha256 = match edition {
+        Edition::Cifar10 => "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        Edition::Cifar100 => "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+    };
+    ensure_with_sum(edition, place, mirror, sha256)
+}
+
+fn ensure_with_sum(edition: Edition, place: &Path, mirror: &str, sha256: &str) -> Result<()> {
+    if edition.locate(place).is_some() {
+        return Ok(());
+    }
+    let target = if place.extension().is_some_and(|extension| extension == "gz") { place.into() } else { place.join(edition.archive()) };
+    let url = format!("{}/{}", mirror.trim_end_matches('/'), edition.archive());
+    println!("downloading {url}");
+    fetch(&url, &std::path::absolute(target)?, sha256).with_context(|| format!("could not download {url}"))
+}
+
+fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
+    let folder = target.parent().context("the target has no folder")?;
+    std::fs::create_dir_all(folder)?;
+    let [minute, hours] = [60, 6 * 3600].map(|seconds| Some(Duration::from_secs(seconds)));
+    let request = ureq::get(url).config().timeout_connect(minute).timeout_recv_response(minute).timeout_recv_body(hours).build();
+    let (mut file, mut hasher) = (tempfile::NamedTempFile::new_in(folder)?, Sha256::new());
+    copy(&mut request.call()?.body_mut().with_config().limit(MOST_BYTES).reader(), &mut file)?;
+    file.rewind()?;
+    copy(&mut file, &mut hasher)?;
+    let found = format!("{:x}", hasher.finalize());
+    ensure!(found == sha256, "its SHA-256 is {found}, not {sha256}");
+    file.persist(target)?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+
+    use burn_ddp_testkit::{assert_mentions, scratch};
+
+    use super::*;
+
+    /// Answers one request with each reply, and returns its address.
+    fn serve(replies: &'static [&str]) -> String {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            for (reply, mut stream) in replies.iter().zip(listener.incoming().flatten()) {
+                BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+                let (status, rest) = reply.split_once('\n').unwrap();
+                write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\n{rest}").unwrap();
+            }
+        });
+        address
+    }
+
+    #[test]
+    fn a_download_follows_redirects_happens_once_and_leaves_nothing_if_it_fails() {
+        let mirror = serve(&[
+            "404 Not Found\nContent-Length: 0\r\n\r\n",
+            "200 OK\nContent-Length: 6\r\n\r\nima",
+            "200 OK\nContent-Length: 6\r\n\r\nforged",
+            "302 Found\nLocation: /moved\r\nContent-Length: 0\r\n\r\n",
+            "200 OK\nContent-Length: 6\r\n\r\nimages",
+        ]);
+        let download = || ensure_with_sum(Edition::Cifar10, &scratch(), &mirror, &format!("{:x}", Sha256::digest("images")));
+        for cause in ["404", "could not download", "SHA-256"] {
+            assert_mentions(format!("{:#}", download().unwrap_err()), &[cause]);
+            assert_eq!(scratch().read_dir().unwrap().count(), 0);
+        }
+        // The server has no reply left for a second download.
+        download().and_then(|()| download()).unwrap();
+        assert_eq!(std::fs::read(scratch().join("cifar-10-binary.tar.gz")).unwrap(), b"images");
+    }
+}

@@ -1,0 +1,126 @@
+//! The images: where they come from, and how they become batches.
+
+mod cifar;
+mod download;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::{Dataset, DatasetError};
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_ddp::{Group, SampleRng};
+pub use cifar::Edition;
+
+use crate::args::Args;
+
+/// Labelled images as bytes, channel by channel.
+pub struct Images {
+    pub shape: [usize; 3],
+    pub classes: usize,
+    pixels: Vec<u8>,
+    labels: Vec<u8>,
+    /// Each channel's mean and deviation over the training set.
+    moments: Vec<(f32, f32)>,
+}
+
+/// One normalised image.
+#[derive(Clone)]
+pub struct Image {
+    pixels: Vec<f32>,
+    label: i32,
+}
+
+pub struct Batch {
+    pub images: Tensor<4>,
+    pub labels: Tensor<1, Int>,
+}
+
+/// The training set and the test set.
+pub fn load(args: &Args, group: &Group) -> Result<(Images, Images)> {
+    let place = args.data.clone().or(args.download.map(|_| "data".into()));
+    if let (Some(edition), Some(place)) = (args.download, &place) {
+        let fetched = if group.local_rank() == 0 { download::ensure(edition, place, &args.mirror) } else { Ok(()) };
+        group.barrier_within(Duration::from_secs(24 * 3600))?;
+        let failures = group.exchange(&fetched.err().map(|error| format!("{error:#}")))?;
+        failures.into_iter().flatten().next().map_or(Ok(()), |failure| Err(anyhow!(failure)))?;
+    }
+    let [mut train, mut test] = place.map_or_else(|| Ok(digits()), |place| cifar::read(&place, args.download))?;
+    train.moments = train.measure();
+    test.moments.clone_from(&train.moments);
+    Ok((train, test))
+}
+
+/// The UCI handwritten digits of Alpaydin and Kaynak, with every fifth held out.
+fn digits() -> [Images; 2] {
+    let digits = smartcore::dataset::digits::load_dataset();
+    let mut sets = [(); 2].map(|()| Images::new([1, 8, 8], 10));
+    for (index, (pixels, label)) in digits.data.chunks(64).zip(digits.target).enumerate() {
+        let set = &mut sets[usize::from(index % 5 == 4)];
+        set.pixels.extend(pixels.iter().map(|pixel| *pixel as u8));
+        set.labels.push(label as u8);
+    }
+    sets
+}
+
+impl Images {
+    fn new(shape: [usize; 3], classes: usize) -> Self {
+        Self { shape, classes, pixels: Vec::new(), labels: Vec::new(), moments: Vec::new() }
+    }
+
+    fn planes(&self) -> std::slice::Chunks<'_, u8> {
+        self.pixels.chunks(self.shape[1] * self.shape[2])
+    }
+
+    fn measure(&self) -> Vec<(f32, f32)> {
+        let moments = |channel| {
+            let pixels = self.planes().skip(channel).step_by(self.shape[0]).flatten().map(|pixel| u64::from(*pixel));
+            let (sum, squares) = pixels.fold((0, 0), |(sum, squares), pixel| (sum + pixel, squares + pixel * pixel));
+            let [mean, square] = [sum, squares].map(|total| total as f64 / (self.pixels.len() / self.shape[0]) as f64);
+            (mean as f32, (square - mean * mean).max(1.0).sqrt() as f32)
+        };
+        (0..self.shape[0]).map(moments).collect()
+    }
+}
+
+impl Dataset<Image> for Images {
+    fn get(&self, index: usize) -> Result<Image, DatasetError> {
+        let planes = self.planes().skip(index * self.shape[0]).zip(&self.moments);
+        let pixels = planes.flat_map(|(plane, (mean, deviation))| plane.iter().map(move |pixel| (f32::from(*pixel) - mean) / deviation));
+        Ok(Image { pixels: pixels.collect(), label: self.labels[index].into() })
+    }
+
+    fn len(&self) -> usize {
+        self.labels.len()
+    }
+}
+
+/// Pads a 32×32 image by 4, takes a random 32×32 crop, and flips half of them.
+pub fn crop_and_flip(image: Image, rng: &mut SampleRng) -> Image {
+    let (down, right, flip) = (rng.below(9), rng.below(9), rng.below(2) == 1);
+    let pixel = |at: usize| {
+        let column = if flip { 31 - at % 32 } else { at % 32 };
+        match ((at / 32 % 32 + down).wrapping_sub(4), (column + right).wrapping_sub(4)) {
+            (row @ 0..32, column @ 0..32) => image.pixels[at / 1024 * 1024 + row * 32 + column],
+            _ => 0.0,
+        }
+    };
+    Image { pixels: (0..image.pixels.len()).map(pixel).collect(), label: image.label }
+}
+
+/// Stacks images into a batch of the dtype that the model computes in.
+#[derive(Clone, Copy)]
+pub struct Stack {
+    pub shape: [usize; 3],
+    pub dtype: DType,
+}
+
+impl Batcher<Image, Batch> for Stack {
+    fn batch(&self, images: Vec<Image>, device: &Device) -> Batch {
+        let labels: Vec<_> = images.iter().map(|image| image.label).collect();
+        let pixels = images.iter().map(|image| &image.pixels[..]).collect::<Vec<_>>().concat();
+        let pixels = TensorData::new(pixels, [images.len(), self.shape[0], self.shape[1], self.shape[2]]);
+        Batch { images: Tensor::from_data(pixels, (device, self.dtype)), labels: Tensor::from_data(&labels[..], device) }
+    }
+}

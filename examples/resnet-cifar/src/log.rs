@@ -1,0 +1,156 @@
+//! What a run shows and writes. Every rank calls it, and only rank 0 has output.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::Tensor;
+use burn_ddp::{Group, NoiseScale, StepReport};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// A line of `metrics.jsonl`: one step.
+#[derive(Serialize, Deserialize)]
+pub struct Line {
+    pub step: u64,
+    /// From 1.
+    pub epoch: u64,
+    pub loss: f64,
+    pub lr: f64,
+    pub samples_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_norm_sq: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub global_norm_sq: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub noise_scale: Option<f64>,
+}
+
+pub struct Log {
+    group: Group,
+    out: PathBuf,
+    /// Rank 0's.
+    output: Option<(File, ProgressBar)>,
+    lines: Vec<Line>,
+    /// This step's losses, which stay on the device until it ends, and their samples.
+    losses: Vec<(Tensor<1>, usize)>,
+    step_began: Instant,
+    last_printed: Instant,
+    /// Samples and seconds of training, without evaluation.
+    trained: (usize, f64),
+    noise: Option<NoiseScale>,
+}
+
+impl Log {
+    /// Keeps the lines of the steps that a resumed run will not repeat.
+    pub fn start(group: &Group, out: &Path, done: u64, planned: u64) -> Result<Self> {
+        let (mut lines, mut output, path) = (Vec::<Line>::new(), None, out.join("metrics.jsonl"));
+        if group.rank() == 0 {
+            let earlier = std::fs::read_to_string(&path).unwrap_or_default();
+            let is_kept = |text: &&str| serde_json::from_str::<Line>(text).is_ok_and(|line| line.step <= done);
+            let kept: Vec<_> = earlier.split_inclusive('\n').take_while(is_kept).collect();
+            lines = kept.iter().flat_map(|text| serde_json::from_str(text)).collect();
+            let file = File::options().create(true).append(true).open(&path);
+            let file = file.and_then(|file| file.set_len(kept.concat().len() as u64).map(|()| file));
+            let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}, {eta} left")?;
+            let bar = ProgressBar::new(planned).with_style(style).with_position(done);
+            bar.reset_eta();
+            output = Some((file.with_context(|| format!("could not write {}", path.display()))?, bar));
+        }
+        let (group, out, now) = (group.clone(), out.into(), Instant::now());
+        let log = Self { group, out, output, lines, losses: Vec::new(), step_began: now, last_printed: now, trained: (0, 0.0), noise: None };
+        if done > 0 {
+            log.say(format!("resumed at step {done}"));
+        }
+        Ok(log)
+    }
+
+    pub fn say(&self, text: String) {
+        self.output.iter().for_each(|(_, bar)| bar.suspend(|| println!("{text}")));
+    }
+
+    pub fn micro_batch(&mut self, loss: &Tensor<1>, samples: usize) {
+        self.losses.push((loss.clone().without_autodiff(), samples));
+    }
+
+    pub fn measure(&mut self, epoch: u64, lr: f64, report: &StepReport) -> Result<Line> {
+        let weigh = |(loss, samples): (Tensor<1>, usize)| (loss.into_scalar::<f64>() * samples as f64, samples);
+        let all = self.group.exchange(&self.losses.drain(..).map(weigh).collect::<Vec<_>>())?.concat();
+        let (samples, seconds) = (all.iter().map(|part| part.1).sum::<usize>(), self.step_began.elapsed().as_secs_f64());
+        self.trained = (self.trained.0 + samples, self.trained.1 + seconds);
+        self.noise = report.noise;
+        Ok(Line {
+            step: report.step,
+            epoch: epoch + 1,
+            loss: all.iter().map(|part| part.0).sum::<f64>() / samples as f64,
+            lr,
+            samples_per_second: samples as f64 / seconds,
+            test_accuracy: None,
+            local_norm_sq: report.noise.map(|noise| noise.local_norm_sq),
+            global_norm_sq: report.noise.map(|noise| noise.global_norm_sq),
+            noise_scale: report.noise.and_then(|noise| noise.noise_scale),
+        })
+    }
+
+    pub fn write(&mut self, line: Line, score: Option<(f64, usize)>) -> Result<()> {
+        let line = Line { test_accuracy: score.map(|score| score.0), ..line };
+        if let Some((file, bar)) = &mut self.output {
+            file.write_all(format!("{}\n", serde_json::to_string(&line)?).as_bytes()).context("could not write metrics.jsonl")?;
+            let status = format!("loss {:.3}, rate {:.4}, {:.0} samples/s", line.loss, line.lr, line.samples_per_second);
+            bar.set_position(line.step);
+            bar.set_message(status.clone());
+            if bar.is_hidden() && (line.step == 1 || self.last_printed.elapsed() > Duration::from_secs(5)) {
+                println!("step {}/{}: {status}, {} left", line.step, bar.length().unwrap_or(0), HumanDuration(bar.eta()));
+                self.last_printed = Instant::now();
+            }
+            if let Some(accuracy) = line.test_accuracy {
+                self.say(format!("epoch {}: {status}, test accuracy {:.2}%", line.epoch, 100.0 * accuracy));
+            }
+            self.lines.push(line);
+        }
+        self.step_began = Instant::now();
+        Ok(())
+    }
+
+    pub fn finish(self, steps: u64, (accuracy, test_samples): (f64, usize), model: &impl Module) -> Result<()> {
+        let mut hash = Hash(Sha256::new());
+        model.visit(&mut hash);
+        let hashes = self.group.exchange(&format!("{:x}", hash.0.finalize()))?;
+        let Some((_, bar)) = &self.output else { return Ok(()) };
+        bar.finish_and_clear();
+        let mut summary = serde_json::json!({
+            "world_size": self.group.world_size(),
+            "steps": steps,
+            "test_samples": test_samples,
+            "test_accuracy": accuracy,
+            "samples_per_second": self.trained.0 as f64 / self.trained.1.max(f64::MIN_POSITIVE),
+            "weights_sha256": hashes,
+        });
+        if let Some(noise) = self.noise {
+            summary["noise_scale"] = noise.noise_scale.into();
+            if let (Some(scale), Some(share), Some(ranks)) = (noise.noise_scale, noise.efficiency(), noise.largest_useful_world_size()) {
+                println!("noise scale {scale:.0}: {:.0}% of the compute still helps, and up to {ranks} ranks are useful", 100.0 * share);
+            }
+        }
+        let headline = format!("{:.2}% of {test_samples} test images after {steps} steps, at a world size of {}", 100.0 * accuracy, hashes.len());
+        for (name, text) in [("summary.json", format!("{summary:#}\n")), ("report.html", crate::report::page(&headline, &self.lines)?)] {
+            std::fs::write(self.out.join(name), text).with_context(|| format!("could not write {name}"))?;
+        }
+        println!("{headline}; results are in {}", self.out.display());
+        Ok(())
+    }
+}
+
+struct Hash(Sha256);
+
+impl ModuleVisitor for Hash {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.update(param.val().into_data().as_bytes());
+    }
+}
