@@ -1,0 +1,121 @@
+//! One suite for every transport.
+
+use burn::tensor::kind::{Autodiff, Numeric};
+use burn::tensor::{DType, Float, Int, Tensor, TensorData};
+use burn_ddp_allreduce::{Group, GroupError, Reduce, Transport};
+use burn_ddp_testkit::{assert_mentions, ranks};
+
+use crate::config;
+
+fn suite(group: &Group) {
+    for len in [0, 1, 7, 1000] {
+        [DType::F32, DType::F16, DType::BF16, DType::F64].into_iter().for_each(|dtype| collectives::<Float>(group, len, dtype));
+        [DType::I32, DType::I64, DType::U32, DType::U8].into_iter().for_each(|dtype| collectives::<Int>(group, len, dtype));
+    }
+    // Several rounds of shared memory, with a ragged end.
+    collectives::<Float>(group, 300_007, DType::F32);
+    results_are_bit_identical_and_inputs_survive(group);
+    half_precision_means_do_not_overflow(group);
+    small_values(group);
+    bad_arguments_leave_the_group_usable(group);
+}
+
+/// Whole numbers so small that every dtype holds them and their sums exactly.
+fn value(rank: usize, at: usize) -> f64 {
+    ((at * 7 + rank * 5) % 11) as f64
+}
+
+fn collectives<K: Numeric + Autodiff + 'static>(group: &Group, len: usize, dtype: DType) {
+    let (rank, size) = (group.rank(), group.world_size());
+    let own = |len: usize| {
+        let data = TensorData::new((0..len).map(|at| value(rank, at)).collect(), [len]);
+        Tensor::<1, K>::from_data(data.convert_dtype(dtype), (&group.device(), dtype))
+    };
+    let sum = |at: usize| (0..size).map(|rank| value(rank, at)).sum::<f64>();
+    let mean = |at| if dtype.is_float() { sum(at) / size as f64 } else { (sum(at) / size as f64).trunc() };
+    let max = |at| (0..size).map(|rank| value(rank, at)).fold(0.0, f64::max);
+    let tolerance = if dtype.is_float() && dtype.size() == 2 { 0.1 } else { 1e-5 };
+    let cases: [(_, _, &dyn Fn(usize) -> f64); 7] = [
+        (group.all_reduce(own(len), Reduce::Sum), len, &sum),
+        (group.all_reduce(own(len), Reduce::Mean), len, &mean),
+        (group.all_reduce(own(len), Reduce::Max), len, &max),
+        (group.broadcast(own(len), size - 1), len, &|at| value(size - 1, at)),
+        (group.all_gather(own(len)), len * size, &|at| value(at / len, at % len)),
+        (group.reduce_scatter(own(len * size), Reduce::Sum), len, &|at| sum(rank * len + at)),
+        (group.reduce_scatter(own(len * size), Reduce::Mean), len, &|at| mean(rank * len + at)),
+    ];
+    // All are in flight together, and are waited for in the opposite order.
+    for (number, (pending, len, expected)) in cases.into_iter().enumerate().rev() {
+        let result = pending.wait().unwrap();
+        assert_eq!((result.dims(), result.dtype()), ([len], dtype));
+        for (at, got) in result.into_data().iter::<f64>().enumerate() {
+            assert!((got - expected(at)).abs() < tolerance, "case {number}, {dtype:?}[{at}] of {len}: {got}");
+        }
+    }
+}
+
+fn results_are_bit_identical_and_inputs_survive(group: &Group) {
+    let values: Vec<_> = (0..6000).map(|at| ((at * (group.rank() + 2)) as f32).sin() * 10f32.powi(at as i32 % 7)).collect();
+    let input = Tensor::<2>::from_data(TensorData::new(values.clone(), [60, 100]), &group.device());
+    let before = group.counters();
+    let sum = group.all_reduce(input.clone().transpose(), Reduce::Sum).wait().unwrap();
+    assert_eq!(sum.dims(), [100, 60]);
+    let after = group.counters();
+    assert_eq!(after.collectives - before.collectives, 1);
+    assert_eq!(after.bytes - before.bytes, (2 * 24_000 * (group.world_size() - 1) / group.world_size()) as u64);
+    assert_eq!(input.into_data().iter::<f32>().collect::<Vec<_>>(), values);
+    let all = group.exchange(&(values, sum.transpose().into_data().iter::<f32>().collect::<Vec<_>>())).unwrap();
+    assert!(all.iter().all(|theirs| theirs.1 == all[0].1));
+    assert!((all.iter().map(|theirs| theirs.0[701]).sum::<f32>() - all[0].1[701]).abs() < 1e-4);
+}
+
+fn half_precision_means_do_not_overflow(group: &Group) {
+    let large = Tensor::<1>::full([5], 40_000, (&group.device(), DType::F16));
+    let mean = group.all_reduce(large, Reduce::Mean).wait().unwrap();
+    assert!(mean.into_data().iter::<f32>().all(|mean| (mean - 40_000.0).abs() <= 64.0));
+}
+
+fn small_values(group: &Group) {
+    let greeting = |rank: usize| (format!("rank {rank}"), vec![Some(rank); rank]);
+    assert_eq!(group.exchange(&greeting(group.rank())).unwrap(), (0..group.world_size()).map(greeting).collect::<Vec<_>>());
+    group.barrier().unwrap();
+}
+
+fn bad_arguments_leave_the_group_usable(group: &Group) {
+    let ones = || Tensor::<1>::ones([1], &group.device());
+    assert!(matches!(group.broadcast(ones(), group.world_size()).wait(), Err(GroupError::Argument(_))));
+    if group.world_size() > 1 {
+        assert_mentions(group.reduce_scatter(ones(), Reduce::Sum).wait().unwrap_err(), &["1 rows"]);
+    }
+    assert_eq!(group.all_reduce(ones(), Reduce::Sum).wait().unwrap().into_scalar::<f32>(), group.world_size() as f32);
+}
+
+#[test]
+fn the_default_transport_conforms() {
+    for world_size in [1, 2, 3, 5] {
+        ranks(world_size, || suite(&config().init().unwrap()));
+    }
+}
+
+#[test]
+fn shared_memory_conforms_on_any_device() {
+    ranks(2, || suite(&config().with_transport(Transport::Shm).init().unwrap()));
+}
+
+#[test]
+#[cfg(feature = "mpi")]
+#[ignore = "needs mpirun"]
+fn mpi_conforms_over_tcp() {
+    use burn_ddp_testkit::{MPI_OVER_TCP, Running, this_test};
+
+    if std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
+        suite(&config().with_transport(Transport::Mpi).init().unwrap());
+        return println!("conforms");
+    }
+    for world_size in [2, 3] {
+        let (rank, mut mpirun) = (this_test(), std::process::Command::new("mpirun"));
+        mpirun.args(["-n", &world_size.to_string()]).arg(rank.get_program()).args(rank.get_args());
+        let output = Running::start(mpirun.envs(MPI_OVER_TCP)).finish().succeeded();
+        assert_eq!(output.matches("conforms\n").count(), world_size, "{output}");
+    }
+}

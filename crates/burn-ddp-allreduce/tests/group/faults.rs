@@ -1,0 +1,114 @@
+//! Every fault ends in an error that names the rank and the cause.
+
+use std::time::Duration;
+
+use burn::tensor::{DType, Tensor};
+use burn_ddp_allreduce::{Fault, Group, GroupError, Reduce};
+use burn_ddp_testkit::{Signal, assert_mentions, ranks, ranks_ending, signal_self};
+
+use crate::config;
+
+/// NCCL's faults show only once the result is needed.
+fn sum(group: &Group, len: usize, dtype: DType) -> Result<(), GroupError> {
+    let sum = group.all_reduce(Tensor::<1>::ones([len], (&group.device(), dtype)), Reduce::Sum).wait()?;
+    drop(sum.try_into_data());
+    group.barrier()
+}
+
+/// The deadline is 600 s, far beyond the test's own, so only noticing the loss can pass.
+#[test]
+fn a_rank_that_dies_or_freezes_is_named_without_waiting_for_the_deadline() {
+    for (victim, signal, cause) in [(1, Signal::KILL, "died"), (0, Signal::KILL, "died"), (2, Signal::STOP, "has been silent"), (0, Signal::STOP, "has been silent")] {
+        let ended = ranks_ending(3, || {
+            let group = config().with_heartbeat_timeout(3.0).init().unwrap();
+            sum(&group, 10, DType::F32).unwrap();
+            if group.rank() == victim {
+                std::thread::sleep(Duration::from_millis(200));
+                signal_self(signal);
+            }
+            for _ in 0..2 {
+                assert_mentions(sum(&group, 100_000, DType::F32).unwrap_err(), &[&format!("rank {victim} {cause}")]);
+            }
+        });
+        for (rank, ended) in ended.into_iter().flatten().enumerate() {
+            assert_eq!(ended.status.success(), rank != victim, "{}", ended.output);
+        }
+    }
+}
+
+#[test]
+fn calls_that_differ_in_kind_size_dtype_or_order_are_listed_by_rank() {
+    type Odd = fn(&Group) -> Result<(), GroupError>;
+    let cases: [(Odd, &str); 4] = [
+        (|group| sum(group, 5, DType::F32), "f32 [5]"),
+        (|group| sum(group, 4, DType::F16), "f16 [4]"),
+        (|group| group.broadcast(Tensor::<1>::ones([4], &group.device()), 0).wait().and(group.barrier()), "broadcast"),
+        (|group| group.barrier().and(sum(group, 4, DType::F32)), "barrier"),
+    ];
+    for (odd, words) in cases {
+        ranks(3, || {
+            let group = config().init().unwrap();
+            group.sum(1.0).unwrap();
+            let error = if group.rank() == 2 { odd(&group) } else { sum(&group, 4, DType::F32) }.unwrap_err();
+            assert!(matches!(error, GroupError::Failed(Fault::Mismatch { .. })), "{error}");
+            assert_mentions(error, &["all_reduce(Sum, f32 [4])", words, "rank 2", "last calls", "sum #"]);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_is_alive_but_absent_is_named_at_the_deadline() {
+    ranks(3, || {
+        let group = config().with_timeout(2.0).init().unwrap();
+        if group.rank() == 1 {
+            return burn_ddp_testkit::wait_until(|| group.check().is_err());
+        }
+        assert_mentions(sum(&group, 4, DType::F32).unwrap_err(), &["rank 1 did not join all_reduce", "within 2 s"]);
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named() {
+    ranks(2, || {
+        let group = config().init().unwrap();
+        if group.rank() == 0 {
+            assert_mentions(sum(&group, 4, DType::F32).unwrap_err(), &["rank 1 left the job"]);
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_never_arrives_is_named() {
+    ranks(3, || {
+        if std::env::var("RANK").unwrap() != "2" {
+            assert_mentions(config().with_join_timeout(4.0).init().unwrap_err(), &["rank 2 did not arrive"]);
+        }
+    });
+}
+
+#[test]
+fn ranks_can_wait_past_the_deadline_while_rank_0_prepares_data() {
+    ranks(2, || {
+        let group = config().with_timeout(1.0).with_heartbeat_timeout(3.0).init().unwrap();
+        std::thread::sleep(Duration::from_secs(if group.rank() == 0 { 4 } else { 0 }));
+        group.barrier_within(Duration::from_secs(3600)).unwrap();
+    });
+}
+
+#[test]
+fn an_abort_reaches_every_rank_with_its_reason() {
+    ranks(2, || {
+        let group = config().init().unwrap();
+        let error = if group.rank() == 1 { group.abort("bad shard") } else { group.barrier().unwrap_err() };
+        assert_mentions(error, &["rank 1 stopped the job: bad shard"]);
+    });
+}
+
+/// A limit on file size refuses the reservation the way a full `/dev/shm` does.
+#[test]
+fn shared_memory_that_cannot_be_reserved_is_an_error_on_every_rank() {
+    ranks(2, || {
+        burn_ddp_testkit::limit_file_size(Some(64 << 10));
+        assert_mentions(burn_ddp_allreduce::GroupConfig::new().init().unwrap_err(), &["rank 0", "/dev/shm", "--shm-size"]);
+    });
+}
