@@ -79,4 +79,7 @@ pub struct Args {
     /// Seconds of silence after which a rank counts as dead.
     #[arg(long, default_value_t = 8.0)]
     pub heartbeat_timeout: f64,
+    /// Seconds that ranks have to arrive.
+    #[arg(long, default_value_t = 300.0)]
+    pub join_timeout: f64,
 }

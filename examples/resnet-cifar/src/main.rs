@@ -20,7 +20,7 @@ use crate::log::Log;
 fn main() -> Result<()> {
     let args = Args::parse();
     let group = GroupConfig::new().with_ranks(args.ranks).with_hardware(args.device).with_share_gpus(args.share_gpus);
-    let group = group.with_heartbeat_timeout(args.heartbeat_timeout).init()?;
+    let group = group.with_heartbeat_timeout(args.heartbeat_timeout).with_join_timeout(args.join_timeout).init()?;
     ensure!(!args.noise_scale || group.world_size() * args.accumulate > 1, "--noise-scale needs two ranks, or --accumulate 2");
 
     let (train, test) = data::load(&args, &group)?;

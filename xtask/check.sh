@@ -1,0 +1,23 @@
+#!/bin/sh
+# Runs the bundle's checks on `cuda` or `cpu`, and goes on after a failure. Ranks share GPUs.
+set -u
+cd "$(dirname "$0")" || exit 1
+device=${1:-cuda}
+[ "$device" = cuda ] && export BURN_DDP_TEST_DEVICE=cuda
+failed=
+
+check() {
+    echo "== $*"
+    timeout "${CHECK_SECONDS:-3600}" "$@" || failed="$failed $1"
+}
+
+check ./test-kernels
+check ./test-group --test-threads 1
+check ./burn-ddp-parity cases --device "$device" --sharding none,optimizer,gradients,parameters
+check ./resnet-cifar --device "$device" --ranks 2 --share-gpus --out "$(mktemp -d)"
+check ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40
+# The fixture's test reads the checkout.
+check ./test-ranks --test-threads 1 --skip format_version
+
+[ -z "$failed" ] || { echo "failed:$failed"; exit 1; }
+echo "all checks passed"

@@ -1,0 +1,43 @@
+//! Packs everything that checks a GPU box into one archive.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use flate2::{Compression, write::GzEncoder};
+
+use crate::cargo::{self, Device};
+
+const PROGRAMS: [&str; 5] = ["burn-ddp-run", "burn-ddp-parity", "burn-ddp-bench", "resnet-cifar", "char-gpt"];
+const TESTS: [&str; 3] = ["kernels", "group", "ranks"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, default_value = "cuda")]
+    device: Device,
+    #[arg(long, default_value = "burn-ddp-bundle.tar.gz")]
+    out: PathBuf,
+    /// Builds without optimisation, which is quicker and does for the checks but not for timings.
+    #[arg(long)]
+    debug: bool,
+}
+
+pub fn run(Args { device, out, debug }: Args) -> Result<()> {
+    let mut targets: Vec<_> = PROGRAMS.iter().flat_map(|name| ["--bin", name]).collect();
+    targets.extend(TESTS.iter().flat_map(|name| ["--test", name]).chain((!debug).then_some("--release")));
+    let staging = tempfile::tempdir()?;
+    for (file, message) in cargo::executables(&targets, &device.features())? {
+        let name = message["target"]["name"].as_str().unwrap_or_default();
+        let copy = staging.path().join(if TESTS.contains(&name) { format!("test-{name}") } else { name.into() });
+        cargo::run(Command::new("strip").arg(file).arg("-o").arg(copy))?;
+    }
+    let file = File::create(&out).with_context(|| format!("could not write {}", out.display()))?;
+    let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
+    archive.append_dir_all("burn-ddp", staging.path())?;
+    archive.append_dir_all("burn-ddp/cases", cargo::root().join("crates/burn-ddp-parity/cases"))?;
+    archive.append_path_with_name(cargo::root().join("xtask/check.sh"), "burn-ddp/check.sh")?;
+    archive.into_inner()?.finish()?;
+    println!("wrote {}: unpack it, then run `burn-ddp/check.sh {}` and `burn-ddp/burn-ddp-bench`", out.display(), device.name());
+    Ok(())
+}

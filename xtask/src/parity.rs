@@ -1,0 +1,30 @@
+//! Builds the parity replayer with the features that the run needs, and runs it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::cargo::{self, Device};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder of cases, in the format of crates/burn-ddp-parity/README.md.
+    cases: PathBuf,
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// none, optimizer, gradients or parameters; several with commas.
+    #[arg(long, default_value = "none")]
+    sharding: String,
+    /// auto, shm, nccl or mpi.
+    #[arg(long, default_value = "auto")]
+    transport: String,
+}
+
+pub fn run(Args { cases, device, sharding, transport }: Args) -> Result<()> {
+    ensure!(cases.exists(), "{} does not exist", cases.display());
+    let mut features = device.features();
+    features.extend((transport == "mpi").then_some("burn-ddp/mpi"));
+    let mut replayer = Command::new(cargo::program("burn-ddp-parity", &features)?);
+    cargo::run(replayer.arg(cases).args(["--device", device.name(), "--sharding", &sharding, "--transport", &transport]))
+}
