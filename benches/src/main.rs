@@ -1,2 +1,93 @@
-//! x
-fn main(){}
+//! Benchmarks burn-ddp against PyTorch DDP, Gloo, Open MPI and plain Burn, taking turns in one run.
+
+mod contenders;
+mod job;
+mod pictures;
+mod request;
+mod suites;
+mod table;
+mod timeline;
+mod worker;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use burn_ddp::Hardware;
+use clap::Parser;
+
+use crate::contenders::Contenders;
+use crate::suites::Bench;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Suite {
+    Collectives,
+    Training,
+    Memory,
+}
+
+/// Benchmarks burn-ddp. A missed target is marked in the table, and is not an error.
+#[derive(Parser)]
+struct Args {
+    /// [default: all three]
+    suite: Option<Suite>,
+    /// cpu or cuda. [default: the GPUs, if there are any]
+    #[arg(long)]
+    device: Option<Hardware>,
+    /// [default: 2 on CPUs, and one for each GPU but at least 2; 4 for memory]
+    #[arg(long)]
+    ranks: Option<NonZeroUsize>,
+    /// Writes the rows, the hardware and the versions to this file.
+    #[arg(long)]
+    json: Option<PathBuf>,
+    /// The folder for pictures and traces.
+    #[arg(long, default_value = "runs/bench")]
+    out: PathBuf,
+    /// The turns that each contender gets.
+    #[arg(long, default_value = "15")]
+    rounds: NonZeroUsize,
+    /// A Python that has PyTorch. [default: the first that is found]
+    #[arg(long)]
+    python: Option<PathBuf>,
+    /// CIFAR-10, to compare the example with the same step on a resident batch.
+    #[arg(long)]
+    data: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    worker: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let has_gpus = || cfg!(feature = "cuda") && !contenders::gpus().is_empty();
+    let hardware = args.device.unwrap_or_else(|| if has_gpus() { Hardware::Cuda } else { Hardware::Cpu });
+    if args.worker {
+        return worker::serve(hardware);
+    }
+    let on_gpus = hardware == Hardware::Cuda;
+    ensure!(!on_gpus || has_gpus(), "--device cuda needs the `cuda` feature and a GPU that nvidia-smi lists");
+    for folder in args.json.iter().filter_map(|file| file.parent()).chain([args.out.as_path()]) {
+        std::fs::create_dir_all(folder).with_context(|| format!("could not create {}", folder.display()))?;
+    }
+    let contenders = Contenders::find(on_gpus, args.python)?;
+    let (machine, chosen) = (contenders.describe(), args.ranks.map(usize::from));
+    println!("{machine}");
+    let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
+    let mut bench =
+        Bench { contenders, ranks, rounds: args.rounds.into(), out: args.out, table: Default::default() };
+
+    let mut suites = [Suite::Collectives, Suite::Training, Suite::Memory]
+        .into_iter()
+        .filter(|suite| args.suite.is_none_or(|only| only == *suite));
+    let outcome = suites.try_for_each(|suite| match suite {
+        Suite::Collectives => bench.collectives(),
+        Suite::Training => bench.training(args.data.as_deref()),
+        Suite::Memory => bench.memory(chosen.unwrap_or(4)),
+    });
+    // The rows so far are kept even if a later one failed.
+    if let Some(file) = args.json {
+        let report = serde_json::json!({"machine": machine, "ranks": ranks, "rows": bench.table});
+        std::fs::write(&file, format!("{report:#}\n"))
+            .with_context(|| format!("could not write {}", file.display()))?;
+    }
+    outcome
+}

@@ -29,7 +29,8 @@ pub fn run(Args { device, out, debug }: Args) -> Result<()> {
     let staging = tempfile::tempdir()?;
     for (file, message) in cargo::executables(&targets, &device.features())? {
         let name = message["target"]["name"].as_str().unwrap_or_default();
-        let copy = staging.path().join(if TESTS.contains(&name) { format!("test-{name}") } else { name.into() });
+        let copy =
+            staging.path().join(if TESTS.contains(&name) { format!("test-{name}") } else { name.into() });
         cargo::run(Command::new("strip").arg(file).arg("-o").arg(copy))?;
     }
     let file = File::create(&out).with_context(|| format!("could not write {}", out.display()))?;
@@ -38,6 +39,10 @@ pub fn run(Args { device, out, debug }: Args) -> Result<()> {
     archive.append_dir_all("burn-ddp/cases", cargo::root().join("crates/burn-ddp-parity/cases"))?;
     archive.append_path_with_name(cargo::root().join("xtask/check.sh"), "burn-ddp/check.sh")?;
     archive.into_inner()?.finish()?;
-    println!("wrote {}: unpack it, then run `burn-ddp/check.sh {}` and `burn-ddp/burn-ddp-bench`", out.display(), device.name());
+    println!(
+        "wrote {}: unpack it, then run `burn-ddp/check.sh {}` and `burn-ddp/burn-ddp-bench`",
+        out.display(),
+        device.name()
+    );
     Ok(())
 }

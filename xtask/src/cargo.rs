@@ -24,12 +24,14 @@ impl Device {
 
 /// The GPUs that `nvidia-smi` lists.
 pub fn gpu_count() -> usize {
-    let listed = Command::new("nvidia-smi").arg("-L").output().map(|output| output.stdout).unwrap_or_default();
+    let listed =
+        Command::new("nvidia-smi").arg("-L").output().map(|output| output.stdout).unwrap_or_default();
     String::from_utf8_lossy(&listed).lines().filter(|line| line.starts_with("GPU")).count()
 }
 
 pub fn root() -> PathBuf {
-    let xtask = std::env::var_os("CARGO_MANIFEST_DIR").map_or(env!("CARGO_MANIFEST_DIR").into(), PathBuf::from);
+    let xtask =
+        std::env::var_os("CARGO_MANIFEST_DIR").map_or(env!("CARGO_MANIFEST_DIR").into(), PathBuf::from);
     xtask.parent().map(Path::to_owned).unwrap_or_default()
 }
 
@@ -45,7 +47,8 @@ pub fn cargo() -> Command {
 }
 
 pub fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("could not start {}", command.get_program().display()))?;
+    let status =
+        command.status().with_context(|| format!("could not start {}", command.get_program().display()))?;
     ensure!(status.success(), "{} failed with {status}", command.get_program().display());
     Ok(())
 }

@@ -32,11 +32,14 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let program = args.program.clone().map_or_else(|| cargo::program("resnet-cifar", &[]), Ok)?;
     let (folder, mut rng) = (tempfile::tempdir()?, ChaCha8Rng::seed_from_u64(args.seed));
-    let (disturbed, calm, log) = (folder.path().join("disturbed"), folder.path().join("calm"), folder.path().join("log"));
+    let (disturbed, calm, log) =
+        (folder.path().join("disturbed"), folder.path().join("calm"), folder.path().join("log"));
     let start = |out: &Path, flags: &str| {
         let mut command = Command::new(&program);
         command.args(["--ranks", &args.ranks.to_string(), "--sharding", &args.sharding, "--out"]).arg(out);
-        command.args("--epochs 100000 --batch-size 8 --heartbeat-timeout 2 --join-timeout 4".split(' ')).args(flags.split(' '));
+        command
+            .args("--epochs 100000 --batch-size 8 --heartbeat-timeout 2 --join-timeout 4".split(' '))
+            .args(flags.split(' '));
         let sink = std::fs::File::create(&log)?;
         anyhow::Ok(Job(command.stdout(sink.try_clone()?).stderr(sink).spawn()?))
     };
@@ -50,7 +53,8 @@ pub fn run(args: Args) -> Result<()> {
         // Most faults wait for training to be under way. The rest may hit start-up.
         let step = newest_step(&checkpoints);
         if rng.random_bool(0.8) {
-            poll(|| Ok((newest_step(&checkpoints) > step || job.0.try_wait()?.is_some()).then_some(()))).with_context(output)?;
+            poll(|| Ok((newest_step(&checkpoints) > step || job.0.try_wait()?.is_some()).then_some(())))
+                .with_context(output)?;
         }
         std::thread::sleep(Duration::from_micros(rng.random_range(0..150_000)));
         let (victim, freeze) = (rng.random_range(0..ranks.len()), rng.random_bool(0.5));
@@ -61,22 +65,39 @@ pub fn run(args: Args) -> Result<()> {
 
         let status = job.finish().with_context(output)?;
         slowest = slowest.max(struck.elapsed());
-        let verdict = output().lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default().to_owned();
-        ensure!(!status.success() && verdict.contains(&format!("rank {victim}")), "rank {victim} was not named:\n{}", output());
+        let verdict =
+            output().lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default().to_owned();
+        ensure!(
+            !status.success() && verdict.contains(&format!("rank {victim}")),
+            "rank {victim} was not named:\n{}",
+            output()
+        );
         ensure!(!output().contains("damaged") && !output().contains("panicked"), "{}", output());
-        ensure!(!ranks.iter().any(|rank| Path::new(&format!("/proc/{rank}")).exists()), "a rank outlived its launcher");
-        println!("{fault:>3} {} rank {victim} after step {}: {verdict}", if freeze { "froze " } else { "killed" }, newest_step(&checkpoints));
+        ensure!(
+            !ranks.iter().any(|rank| Path::new(&format!("/proc/{rank}")).exists()),
+            "a rank outlived its launcher"
+        );
+        println!(
+            "{fault:>3} {} rank {victim} after step {}: {verdict}",
+            if freeze { "froze " } else { "killed" },
+            newest_step(&checkpoints)
+        );
     }
 
     let steps = newest_step(&checkpoints) + 5;
     let mut hashes = Vec::new();
-    for (out, flags) in [(&disturbed, format!("--resume --max-steps {steps}")), (&calm, format!("--max-steps {steps}"))] {
+    for (out, flags) in
+        [(&disturbed, format!("--resume --max-steps {steps}")), (&calm, format!("--max-steps {steps}"))]
+    {
         ensure!(start(out, &flags)?.finish()?.success(), "{}", output());
         hashes.push(cargo::read_json(&out.join("summary.json"))?["weights_sha256"].take());
     }
     ensure!(hashes[0] == hashes[1], "the weights differ from an undisturbed run's");
     ensure!(names(&checkpoints).iter().all(|name| name.starts_with("step-")), "a draft was left behind");
-    ensure!(names(Path::new("/dev/shm")).iter().all(|name| shared_before.contains(name)), "shared memory was left behind");
+    ensure!(
+        names(Path::new("/dev/shm")).iter().all(|name| shared_before.contains(name)),
+        "shared memory was left behind"
+    );
     println!(
         "{} faults, {in_saves} of them during a save; every job ended within {:.1} s; after {steps} steps the weights equal an undisturbed run's",
         args.faults,
@@ -94,8 +115,12 @@ impl Job {
         let tasks = PathBuf::from(format!("/proc/{}/task", self.0.id()));
         poll(|| {
             ensure!(self.0.try_wait()?.is_none(), "the job ended before its fault");
-            let lists: String = names(&tasks).iter().flat_map(|task| std::fs::read_to_string(tasks.join(task).join("children"))).collect();
-            let pids: Vec<_> = lists.split_whitespace().flat_map(str::parse).flat_map(Pid::from_raw).collect();
+            let lists: String = names(&tasks)
+                .iter()
+                .flat_map(|task| std::fs::read_to_string(tasks.join(task).join("children")))
+                .collect();
+            let pids: Vec<_> =
+                lists.split_whitespace().flat_map(str::parse).flat_map(Pid::from_raw).collect();
             Ok((pids.len() == count).then_some(pids))
         })
     }
@@ -124,7 +149,13 @@ fn poll<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
 }
 
 fn names(folder: &Path) -> Vec<String> {
-    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+    folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect()
 }
 
 fn newest_step(checkpoints: &Path) -> u64 {

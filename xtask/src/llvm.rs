@@ -18,7 +18,11 @@ pub fn run(Args { prefix }: Args) -> Result<()> {
     let (prefix, home) = (prefix.canonicalize()?, std::env::home_dir().context("there is no home folder")?);
     let data = std::env::var_os("XDG_DATA_HOME").map_or(home.join(".local/share"), PathBuf::from);
     let link = data.join("tracel").join(CACHED);
-    ensure!(link.is_symlink() || !link.exists(), "{} already holds an LLVM: remove it to use another", link.display());
+    ensure!(
+        link.is_symlink() || !link.exists(),
+        "{} already holds an LLVM: remove it to use another",
+        link.display()
+    );
     let marker = prefix.join(".tracel-llvm-installed");
     if !marker.exists() {
         std::fs::write(&marker, "").with_context(|| format!("could not write {}", marker.display()))?;

@@ -26,5 +26,12 @@ pub fn run(Args { cases, device, sharding, transport }: Args) -> Result<()> {
     let mut features = device.features();
     features.extend((transport == "mpi").then_some("burn-ddp/mpi"));
     let mut replayer = Command::new(cargo::program("burn-ddp-parity", &features)?);
-    cargo::run(replayer.arg(cases).args(["--device", device.name(), "--sharding", &sharding, "--transport", &transport]))
+    cargo::run(replayer.arg(cases).args([
+        "--device",
+        device.name(),
+        "--sharding",
+        &sharding,
+        "--transport",
+        &transport,
+    ]))
 }

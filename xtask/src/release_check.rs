@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 5] = ["burn-ddp-launch", "burn-ddp-support", "burn-ddp-optim", "burn-ddp-allreduce", "burn-ddp"];
+const LIBRARIES: [&str; 5] =
+    ["burn-ddp-launch", "burn-ddp-support", "burn-ddp-optim", "burn-ddp-allreduce", "burn-ddp"];
 
 pub fn run() -> Result<()> {
     cargo::run(cargo().arg("package").args(LIBRARIES.iter().flat_map(|name| ["--package", name])))?;
@@ -17,10 +18,20 @@ pub fn run() -> Result<()> {
         let (_, rest) = readme.split_once(&format!("```{language}\n"))?;
         Some(rest.split_once("```")?.0)
     };
-    let (dependencies, program) = block("toml").zip(block("rust")).context("the README needs a toml block and a rust block")?;
+    let (dependencies, program) =
+        block("toml").zip(block("rust")).context("the README needs a toml block and a rust block")?;
     let url = serde_json::to_string(&format!("file://{}", cargo::root().display()))?;
-    let point_here = |line: &str| if line.starts_with("burn-ddp ") { format!("burn-ddp = {{ git = {url} }}\n") } else { format!("{line}\n") };
-    let manifest = format!("[package]\nname = \"newcomer\"\nedition = \"2024\"\n\n{}", dependencies.lines().map(point_here).collect::<String>());
+    let point_here = |line: &str| {
+        if line.starts_with("burn-ddp ") {
+            format!("burn-ddp = {{ git = {url} }}\n")
+        } else {
+            format!("{line}\n")
+        }
+    };
+    let manifest = format!(
+        "[package]\nname = \"newcomer\"\nedition = \"2024\"\n\n{}",
+        dependencies.lines().map(point_here).collect::<String>()
+    );
 
     let folder = tempfile::tempdir()?;
     std::fs::create_dir(folder.path().join("src"))?;
@@ -33,7 +44,10 @@ pub fn run() -> Result<()> {
     let printed = String::from_utf8_lossy(&output.stdout);
     print!("{printed}");
     ensure!(output.status.success(), "the README's program failed");
-    ensure!(printed.contains("[rank 0]") && printed.contains("[rank 1]"), "the README's program did not run on two ranks");
+    ensure!(
+        printed.contains("[rank 0]") && printed.contains("[rank 1]"),
+        "the README's program did not run on two ranks"
+    );
     println!("the release check passed");
     Ok(())
 }

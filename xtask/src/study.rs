@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use crate::cargo::{self, Device};
 
-const COLOURS: [RGBColor; 4] = [RGBColor(60, 60, 60), RGBColor(230, 159, 0), RGBColor(204, 70, 60), RGBColor(31, 102, 178)];
+const COLOURS: [RGBColor; 4] =
+    [RGBColor(60, 60, 60), RGBColor(230, 159, 0), RGBColor(204, 70, 60), RGBColor(31, 102, 178)];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +39,8 @@ struct Line {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (model, ranks, epochs) = if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 3) };
+    let (model, ranks, epochs) =
+        if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 3) };
     let (ranks, epochs) = (args.ranks.unwrap_or(ranks), args.epochs.unwrap_or(epochs));
     ensure!([1, 2, 4, 8].contains(&ranks), "--ranks is {ranks}, but must be 1, 2, 4 or 8");
     let program = cargo::program("resnet-cifar", &args.device.features())?;
@@ -49,7 +51,9 @@ pub fn run(args: Args) -> Result<()> {
         ("batch 1024, scaled", "scaled", 1024, "--warmup-epochs 0"),
         ("batch 1024, scaled with warmup", "warmup", 1024, &warmup),
     ];
-    let mut table = String::from("| Run | Steps | Final training loss | Test accuracy | Final noise scale |\n|---|---|---|---|---|\n");
+    let mut table = String::from(
+        "| Run | Steps | Final training loss | Test accuracy | Final noise scale |\n|---|---|---|---|---|\n",
+    );
     let mut curves = Vec::new();
     for (title, name, global_batch, flags) in settings {
         println!("== {title}");
@@ -71,7 +75,11 @@ pub fn run(args: Args) -> Result<()> {
         let (loss, accuracy) = (losses[losses.len() - 1].1, 100.0 * last.test_accuracy.unwrap_or(f64::NAN));
         let noise = last.noise_scale.map_or("not measured".into(), |scale| format!("{scale:.0}"));
         table += &format!("| {title} | {} | {loss:.3} | {accuracy:.2}% | {noise} |\n", lines.len());
-        let accuracies = lines.iter().filter_map(|line| line.test_accuracy).zip(1..).map(|(accuracy, epoch)| (f64::from(epoch), 100.0 * accuracy));
+        let accuracies = lines
+            .iter()
+            .filter_map(|line| line.test_accuracy)
+            .zip(1..)
+            .map(|(accuracy, epoch)| (f64::from(epoch), 100.0 * accuracy));
         curves.push((title, [losses, accuracies.collect()]));
     }
     plot(&args.out.join("study.svg"), &curves, epochs as f64)?;
@@ -87,7 +95,10 @@ fn smooth(lines: &[Line], epochs: usize) -> Curve {
     let parts = lines.len().min(30);
     let point = |part: usize| {
         let stretch = &lines[lines.len() * part / parts..lines.len() * (part + 1) / parts];
-        ((part as f64 + 0.5) / parts as f64 * epochs as f64, stretch.iter().map(|line| line.loss).sum::<f64>() / stretch.len() as f64)
+        (
+            (part as f64 + 0.5) / parts as f64 * epochs as f64,
+            stretch.iter().map(|line| line.loss).sum::<f64>() / stretch.len() as f64,
+        )
     };
     (0..parts).map(point).collect()
 }
@@ -95,19 +106,35 @@ fn smooth(lines: &[Line], epochs: usize) -> Curve {
 fn plot(file: &Path, runs: &[(&str, [Curve; 2])], epochs: f64) -> Result<()> {
     let area = SVGBackend::new(file, (1000, 400)).into_drawing_area();
     area.fill(&WHITE)?;
-    for (panel, (area, title)) in area.split_evenly((1, 2)).iter().zip(["Training loss", "Test accuracy, %"]).enumerate() {
+    for (panel, (area, title)) in
+        area.split_evenly((1, 2)).iter().zip(["Training loss", "Test accuracy, %"]).enumerate()
+    {
         let top = 1.1 * runs.iter().flat_map(|run| &run.1[panel]).map(|point| point.1).fold(0.0, f64::max);
         let mut builder = ChartBuilder::on(area);
         builder.caption(title, ("sans-serif", 20)).margin(14).x_label_area_size(40).y_label_area_size(40);
         let mut chart = builder.build_cartesian_2d(0.0..epochs, 0.0..top)?;
-        chart.configure_mesh().max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style(("sans-serif", 16)).x_desc("epoch").draw()?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .bold_line_style(BLACK.mix(0.1))
+            .label_style(("sans-serif", 16))
+            .x_desc("epoch")
+            .draw()?;
         for ((title, curves), colour) in runs.iter().zip(COLOURS) {
             let dots = if curves[panel].len() < 20 { 3 } else { 0 };
-            let series = chart.draw_series(LineSeries::new(curves[panel].clone(), colour.filled().stroke_width(2)).point_size(dots))?;
-            series.label(*title).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2)));
+            let series = chart.draw_series(
+                LineSeries::new(curves[panel].clone(), colour.filled().stroke_width(2)).point_size(dots),
+            )?;
+            series
+                .label(*title)
+                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2)));
         }
         if panel == 0 {
-            chart.configure_series_labels().position(SeriesLabelPosition::LowerLeft).label_font(("sans-serif", 16)).draw()?;
+            chart
+                .configure_series_labels()
+                .position(SeriesLabelPosition::LowerLeft)
+                .label_font(("sans-serif", 16))
+                .draw()?;
         }
     }
     Ok(area.present()?)

@@ -22,7 +22,13 @@ enum Sent {
 pub struct Posted<T>(Sent, PhantomData<fn() -> T>);
 
 impl<T: DeserializeOwned> Posted<T> {
-    pub(crate) fn send(session: Option<&Session>, name: &str, value: &T, world_size: usize, limit: Duration) -> Result<Self, GroupError>
+    pub(crate) fn send(
+        session: Option<&Session>,
+        name: &str,
+        value: &T,
+        world_size: usize,
+        limit: Duration,
+    ) -> Result<Self, GroupError>
     where
         T: Serialize,
     {
@@ -98,16 +104,29 @@ impl Group {
 
     /// An exchange that errors call `name`.
     #[doc(hidden)]
-    pub fn exchange_as<T: Serialize + DeserializeOwned>(&self, name: &str, value: &T) -> Result<Vec<T>, GroupError> {
+    pub fn exchange_as<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+    ) -> Result<Vec<T>, GroupError> {
         self.post(name, value)?.wait(self)
     }
 
     #[doc(hidden)]
-    pub fn post<T: Serialize + DeserializeOwned>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError> {
+    pub fn post<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+    ) -> Result<Posted<T>, GroupError> {
         self.post_within(name, value, self.timeout())
     }
 
-    fn post_within<T: Serialize + DeserializeOwned>(&self, name: &str, value: &T, limit: Duration) -> Result<Posted<T>, GroupError> {
+    fn post_within<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+        limit: Duration,
+    ) -> Result<Posted<T>, GroupError> {
         let context = &self.0.context;
         context.exchanges.fetch_add(1, Relaxed);
         Posted::send(context.session.as_ref(), name, value, context.world_size, limit)

@@ -1,7 +1,7 @@
 //! The handle on a job: who this rank is, and whether the job is still well.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use burn::tensor::Device;

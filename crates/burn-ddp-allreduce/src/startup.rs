@@ -25,21 +25,34 @@ impl Setup<'_> {
         Duration::from_secs_f64(self.config.join_timeout)
     }
 
-    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&self, name: &str, value: &T) -> Result<Vec<T>, GroupError> {
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+    ) -> Result<Vec<T>, GroupError> {
         let session = self.context.session.as_ref();
         Posted::send(session, name, value, self.context.world_size, self.limit())?.receive(session)
     }
 
     /// Shares the outcome of a step of set-up, so that all ranks fail with the first error.
-    pub(crate) fn agree<T: Serialize + DeserializeOwned>(&self, name: &str, outcome: Result<T, String>) -> Result<Vec<T>, GroupError> {
+    pub(crate) fn agree<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        outcome: Result<T, String>,
+    ) -> Result<Vec<T>, GroupError> {
         let outcomes = self.exchange(name, &outcome)?.into_iter().enumerate();
         outcomes
-            .map(|(rank, outcome)| outcome.map_err(|error| GroupError::Transport(format!("rank {rank}: {error}"))))
+            .map(|(rank, outcome)| {
+                outcome.map_err(|error| GroupError::Transport(format!("rank {rank}: {error}")))
+            })
             .collect()
     }
 }
 
-pub(crate) fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Device>) -> Result<Group, GroupError> {
+pub(crate) fn start(
+    config: &GroupConfig,
+    custom: Option<&dyn Fn(usize) -> Device>,
+) -> Result<Group, GroupError> {
     config.validate().map_err(GroupError::Config)?;
     if custom.is_some() && config.hardware != Hardware::Cpu {
         return Err(GroupError::Config("`init_on` chooses the device, so leave `hardware` unset".into()));
@@ -59,7 +72,8 @@ pub(crate) fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Devic
     job = job.or_else(|| forced.then(Job::alone)).filter(|job| job.world_size > 1 || forced);
 
     let seconds = Duration::from_secs_f64;
-    let timeouts = Timeouts { join: seconds(config.join_timeout), heartbeat: seconds(config.heartbeat_timeout) };
+    let timeouts =
+        Timeouts { join: seconds(config.join_timeout), heartbeat: seconds(config.heartbeat_timeout) };
     let trace = config.trace.clone().or_else(|| Some(std::env::var_os("BURN_DDP_TRACE")?.into()));
     let context = Arc::new(Context {
         rank: job.as_ref().map_or(0, |job| job.rank),
@@ -80,7 +94,8 @@ pub(crate) fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Devic
         Hardware::Cpu => None,
         Hardware::Cuda => Some(Seat::gpu(&seats, context.rank, config.share_gpus)?),
     };
-    let device = custom.map_or_else(|| transport::device(gpu), |device| device(local_rank).without_autodiff());
+    let device =
+        custom.map_or_else(|| transport::device(gpu), |device| device(local_rank).without_autodiff());
     let link = Link::connect(&setup, &seats, gpu)?;
     Ok(Group(Arc::new(Inner {
         local_rank,
@@ -95,8 +110,9 @@ pub(crate) fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Devic
 }
 
 fn launch(ranks: usize) -> Result<i32, GroupError> {
-    let program = std::env::current_exe()
-        .map_err(|error| GroupError::Config(format!("cannot find this program to start its ranks: {error}")))?;
+    let program = std::env::current_exe().map_err(|error| {
+        GroupError::Config(format!("cannot find this program to start its ranks: {error}"))
+    })?;
     let command = [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
     Ok(Launch { master_port: Job::chosen_port()?, ..Launch::local(command, ranks) }.run()?)
 }

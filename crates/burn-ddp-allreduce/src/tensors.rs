@@ -12,13 +12,21 @@ use crate::{Group, GroupError, Pending, Reduce};
 /// A tensor that nothing else refers to is reused for the result.
 impl Group {
     /// Combines every rank's tensor, and gives all ranks the same bits.
-    pub fn all_reduce<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>, reduce: Reduce) -> Pending<Tensor<D, K>> {
+    pub fn all_reduce<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        tensor: Tensor<D, K>,
+        reduce: Reduce,
+    ) -> Pending<Tensor<D, K>> {
         let shape = tensor.shape();
         self.start(Op::AllReduce(reduce), tensor, &shape).map(|flat| flat.reshape(shape))
     }
 
     /// Gives every rank the tensor of `root`. The others pass one of the same shape and dtype.
-    pub fn broadcast<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>, root: usize) -> Pending<Tensor<D, K>> {
+    pub fn broadcast<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        tensor: Tensor<D, K>,
+        root: usize,
+    ) -> Pending<Tensor<D, K>> {
         let (shape, size) = (tensor.shape(), self.world_size());
         if root >= size {
             return refuse(format!("broadcast from rank {root}, but the world size is {size}"));
@@ -27,7 +35,10 @@ impl Group {
     }
 
     /// Joins the ranks' tensors, which have one shape, along the first dimension in rank order.
-    pub fn all_gather<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>) -> Pending<Tensor<D, K>> {
+    pub fn all_gather<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        tensor: Tensor<D, K>,
+    ) -> Pending<Tensor<D, K>> {
         let mut shape = tensor.shape();
         shape[0] *= self.world_size();
         let cuts = even_cuts(shape.num_elements(), self.world_size());
@@ -36,7 +47,11 @@ impl Group {
 
     /// Combines every rank's tensor, cuts the result evenly along the first dimension, and gives
     /// each rank its part.
-    pub fn reduce_scatter<const D: usize, K: Numeric + Autodiff + 'static>(&self, tensor: Tensor<D, K>, reduce: Reduce) -> Pending<Tensor<D, K>> {
+    pub fn reduce_scatter<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        tensor: Tensor<D, K>,
+        reduce: Reduce,
+    ) -> Pending<Tensor<D, K>> {
         let (mut shape, size) = (tensor.shape(), self.world_size());
         if !shape[0].is_multiple_of(size) {
             return refuse(format!("reduce_scatter cannot cut {} rows evenly among {size} ranks", shape[0]));
@@ -64,7 +79,12 @@ impl Group {
     }
 
     /// `shape` is the whole buffer's, which all ranks must agree on.
-    fn start<const D: usize, K: Numeric + Autodiff + 'static>(&self, op: Op, tensor: Tensor<D, K>, shape: &Shape) -> Pending<Tensor<1, K>> {
+    fn start<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        op: Op,
+        tensor: Tensor<D, K>,
+        shape: &Shape,
+    ) -> Pending<Tensor<1, K>> {
         let dtype = tensor.dtype();
         if !(dtype.is_float() || dtype.is_int() || dtype.is_uint()) {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));

@@ -49,10 +49,7 @@ pub enum LaunchError {
 
 impl LaunchError {
     pub(crate) fn system(action: impl Into<String>, reason: impl ToString) -> Self {
-        Self::System {
-            action: action.into(),
-            reason: reason.to_string(),
-        }
+        Self::System { action: action.into(), reason: reason.to_string() }
     }
 }
 

@@ -180,13 +180,10 @@ impl Job {
         };
 
         let store = match vars.number(&[LAUNCHER_PID])? {
-            Some(pid) if sign == "RANK" => StoreHost::OurLauncher {
-                pid,
-                attempt: vars.number(&[ATTEMPT])?.unwrap_or(0),
-            },
-            _ if vars.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") => {
-                StoreHost::Torchrun
+            Some(pid) if sign == "RANK" => {
+                StoreHost::OurLauncher { pid, attempt: vars.number(&[ATTEMPT])?.unwrap_or(0) }
             }
+            _ if vars.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") => StoreHost::Torchrun,
             _ => StoreHost::RankZero,
         };
         let mut secret = vars.text(SECRET).unwrap_or_default();

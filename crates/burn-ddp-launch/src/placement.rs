@@ -46,9 +46,8 @@ impl Seat {
     /// own GPU gives every rank index 0.
     pub fn gpu(seats: &[Self], rank: usize, share: bool) -> Result<usize, LaunchError> {
         let own = &seats[rank];
-        let rivals = |seats: &[Self]| {
-            seats.iter().filter(|seat| seat.is_beside(own) && seat.gpus == own.gpus).count()
-        };
+        let rivals =
+            |seats: &[Self]| seats.iter().filter(|seat| seat.is_beside(own) && seat.gpus == own.gpus).count();
         check_gpu_count(rivals(seats), own.gpus.len(), share)?;
         Ok(rivals(&seats[..rank]) % own.gpus.len())
     }

@@ -87,7 +87,13 @@ json_config!(LrScalingConfig);
 impl LrScalingConfig {
     /// For a recipe that uses `base_lr` at a global batch of `reference_batch`.
     pub fn new(base_lr: f64, reference_batch: usize) -> Self {
-        Self { base_lr, reference_batch, rule: ScalingRule::Linear, warmup_epochs: 0.0, decay: Decay::Constant }
+        Self {
+            base_lr,
+            reference_batch,
+            rule: ScalingRule::Linear,
+            warmup_epochs: 0.0,
+            decay: Decay::Constant,
+        }
     }
 
     setters! {
@@ -146,14 +152,17 @@ impl LrScaling {
             true => scaled.min(base_lr + (scaled - base_lr) * epoch / warmup_epochs),
             false => scaled,
         };
-        warmed * match decay {
-            Decay::Constant => 1.0,
-            Decay::Step { epochs, factor } => factor.powi(epochs.iter().filter(|at| epoch >= **at).count() as i32),
-            Decay::Cosine { epochs } => {
-                let progress = ((epoch - warmup_epochs) / (epochs - warmup_epochs)).clamp(0.0, 1.0);
-                0.5 * (1.0 + (progress * std::f64::consts::PI).cos())
+        warmed
+            * match decay {
+                Decay::Constant => 1.0,
+                Decay::Step { epochs, factor } => {
+                    factor.powi(epochs.iter().filter(|at| epoch >= **at).count() as i32)
+                }
+                Decay::Cosine { epochs } => {
+                    let progress = ((epoch - warmup_epochs) / (epochs - warmup_epochs)).clamp(0.0, 1.0);
+                    0.5 * (1.0 + (progress * std::f64::consts::PI).cos())
+                }
             }
-        }
     }
 }
 
@@ -193,7 +202,8 @@ mod tests {
     fn warmup_rises_by_equal_amounts_from_the_base_rate_to_the_scaled_one() {
         let mut rng = ChaCha8Rng::seed_from_u64(1);
         for _ in 0..200 {
-            let (times, steps, epochs) = (rng.random_range(1..64), rng.random_range(1..30), rng.random_range(1..6));
+            let (times, steps, epochs) =
+                (rng.random_range(1..64), rng.random_range(1..30), rng.random_range(1..6));
             let config = LrScalingConfig::new(0.1, 128).with_warmup_epochs(epochs as f64);
             let mut lr = schedule(config, 128 * times, steps);
             for step in 0..steps * epochs + 3 {
@@ -210,7 +220,8 @@ mod tests {
         assert_eq!(schedule(base().with_warmup_epochs(5.0), 4, 1).step(), 0.5);
         let step = schedule(base().with_decay(Decay::Step { epochs: vec![2.0, 3.0], factor: 0.5 }), 16, 10);
         assert_eq!([19, 20, 30].map(|at| step.rate_at(at)), [2.0, 1.0, 0.5]);
-        let cosine = schedule(base().with_warmup_epochs(1.0).with_decay(Decay::Cosine { epochs: 3.0 }), 16, 10);
+        let cosine =
+            schedule(base().with_warmup_epochs(1.0).with_decay(Decay::Cosine { epochs: 3.0 }), 16, 10);
         assert_eq!([10, 20, 30, 99].map(|at| cosine.rate_at(at)), [2.0, 1.0, 0.0, 0.0]);
     }
 

@@ -73,12 +73,20 @@ impl Case {
     pub fn read(file: &Path) -> Result<Self> {
         let read = || {
             let case: Self = serde_json::from_slice(&std::fs::read(file)?)?;
-            ensure!(case.expected.grad_norms.len() == case.steps.len(), "it needs one gradient norm for each step");
+            ensure!(
+                case.expected.grad_norms.len() == case.steps.len(),
+                "it needs one gradient norm for each step"
+            );
             let inputs = if case.model == Architecture::Mlp { 7 } else { 32 };
             for (number, step) in case.steps.iter().enumerate() {
-                ensure!(step.ranks.len() == case.world_size, "step {number} does not have {} ranks", case.world_size);
+                ensure!(
+                    step.ranks.len() == case.world_size,
+                    "step {number} does not have {} ranks",
+                    case.world_size
+                );
                 for batch in step.ranks.iter().flatten() {
-                    let fits = batch.x.len() == batch.y.len() * inputs && batch.y.iter().all(|label| (0..5).contains(label));
+                    let fits = batch.x.len() == batch.y.len() * inputs
+                        && batch.y.iter().all(|label| (0..5).contains(label));
                     ensure!(fits && batch.head < 3, "a micro-batch of step {number} does not fit the model");
                 }
             }

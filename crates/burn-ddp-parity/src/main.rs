@@ -78,20 +78,30 @@ fn job(args: &Args, file: &Path) -> Result<Vec<String>> {
     let output = command.arg("--rank-of").arg(file).args(std::env::args_os().skip(1)).output();
     let output = output.with_context(|| format!("could not start {}", command.get_program().display()))?;
     let printed = String::from_utf8_lossy(&output.stdout);
-    let results: Vec<_> = printed.lines().filter_map(|line| Some(line.split_once(RESULT)?.1.to_owned())).collect();
-    ensure!(output.status.success() && results.len() == args.sharding.len(), "{}", String::from_utf8_lossy(&output.stderr));
+    let results: Vec<_> =
+        printed.lines().filter_map(|line| Some(line.split_once(RESULT)?.1.to_owned())).collect();
+    ensure!(
+        output.status.success() && results.len() == args.sharding.len(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(results)
 }
 
 fn rank(args: &Args, file: &Path) -> Result<()> {
     let case = Case::read(file)?;
-    let config = GroupConfig::new().with_ranks(case.world_size).with_hardware(args.device).with_share_gpus(true);
+    let config =
+        GroupConfig::new().with_ranks(case.world_size).with_hardware(args.device).with_share_gpus(true);
     let group = config.with_transport(args.transport).init()?;
     for sharding in &args.sharding {
         let stage = format!("{sharding:?}").to_lowercase();
-        let worst = replay::replay(&case, &group, *sharding).with_context(|| format!("under sharding {stage}"))?;
+        let worst =
+            replay::replay(&case, &group, *sharding).with_context(|| format!("under sharding {stage}"))?;
         if group.rank() == 0 {
-            println!("{RESULT}{} ranks, sharding {stage:<10} largest difference {worst:.1e}", case.world_size);
+            println!(
+                "{RESULT}{} ranks, sharding {stage:<10} largest difference {worst:.1e}",
+                case.world_size
+            );
         }
     }
     Ok(())

@@ -24,7 +24,8 @@ pub struct Net {
 
 impl Net {
     pub fn new(architecture: Architecture, device: &Device) -> Self {
-        let (mlp, linear) = (architecture == Architecture::Mlp, |from, to| LinearConfig::new(from, to).init(device));
+        let (mlp, linear) =
+            (architecture == Architecture::Mlp, |from, to| LinearConfig::new(from, to).init(device));
         let conv = Conv2dConfig::new([2, 3], [3, 3]).with_padding(PaddingConfig2d::Same).with_bias(false);
         Self {
             stem: mlp.then(|| linear(7, 11)),
@@ -51,16 +52,29 @@ impl Net {
             }
             _ => unreachable!("`new` builds one model or the other"),
         };
-        Some(CrossEntropyLossConfig::new().init(device).forward(logits, Tensor::from_data(&batch.y[..], device)))
+        Some(
+            CrossEntropyLossConfig::new()
+                .init(device)
+                .forward(logits, Tensor::from_data(&batch.y[..], device)),
+        )
     }
 
     /// Freezes `frozen`, and takes on `values` if given. Also returns the values it had.
-    pub fn translate(self, values: Option<&Parameters>, frozen: &[String]) -> Result<(Self, BTreeMap<String, Vec<f32>>)> {
-        let mut translator = Translator { path: Vec::new(), values, frozen, had: BTreeMap::new(), misfits: Vec::new() };
+    pub fn translate(
+        self,
+        values: Option<&Parameters>,
+        frozen: &[String],
+    ) -> Result<(Self, BTreeMap<String, Vec<f32>>)> {
+        let mut translator =
+            Translator { path: Vec::new(), values, frozen, had: BTreeMap::new(), misfits: Vec::new() };
         let net = self.map(&mut translator);
         let named = frozen.iter().chain(values.into_iter().flat_map(|values| values.keys()));
         translator.misfits.extend(named.filter(|name| !translator.had.contains_key(*name)).cloned());
-        ensure!(translator.misfits.is_empty(), "these parameters do not fit the model: {:?}", translator.misfits);
+        ensure!(
+            translator.misfits.is_empty(),
+            "these parameters do not fit the model: {:?}",
+            translator.misfits
+        );
         Ok((net, translator.had))
     }
 }

@@ -21,7 +21,8 @@ pub fn replay(case: &Case, group: &Group, sharding: Sharding) -> Result<f64> {
         let config = config.with_sharding(sharding).with_bucket_bytes(bucket_bytes);
         let error = train(case, group, &config, optimizer(case.optimizer, fused)?);
         let kind = if fused { "the fused" } else { "Burn's" };
-        worst = worst.max(error.with_context(|| format!("with {kind} optimizer and {bucket_bytes}-byte buckets"))?);
+        worst = worst
+            .max(error.with_context(|| format!("with {kind} optimizer and {bucket_bytes}-byte buckets"))?);
     }
     Ok(worst)
 }

@@ -27,10 +27,14 @@ fn every_case_equals_pytorch_over_mpi() {
 #[test]
 fn a_wrong_weight_a_broken_file_and_an_empty_folder_all_fail() {
     assert_mentions(parity(scratch(), &[]).failed(), &["no .json cases"]);
-    let mut case: serde_json::Value = serde_json::from_slice(&std::fs::read(format!("{CASES}/sgd.json")).unwrap()).unwrap();
+    let mut case: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(format!("{CASES}/sgd.json")).unwrap()).unwrap();
     let value = &mut case["expected"]["parameters"]["block.bias"]["values"][3];
     *value = (value.as_f64().unwrap() + 3e-5).into();
     std::fs::write(scratch().join("off.json"), case.to_string()).unwrap();
     std::fs::write(scratch().join("cut.json"), "{").unwrap();
-    assert_mentions(parity(scratch(), &[]).failed(), &["block.bias[3]", "cut.json is not a parity case", "2 of 2"]);
+    assert_mentions(
+        parity(scratch(), &[]).failed(),
+        &["block.bias[3]", "cut.json is not a parity case", "2 of 2"],
+    );
 }

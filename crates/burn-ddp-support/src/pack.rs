@@ -44,7 +44,12 @@ impl Pack {
 
     /// Writes into `bucket`, in place unless it is shared, or else into a new one of `dtype`.
     /// Also returns the squared norm of what was read, before scaling.
-    pub fn run(mut self, bucket: Option<Tensor<1>>, dtype: DType, device: &Device) -> (Tensor<1>, SquaredNorm) {
+    pub fn run(
+        mut self,
+        bucket: Option<Tensor<1>>,
+        dtype: DType,
+        device: &Device,
+    ) -> (Tensor<1>, SquaredNorm) {
         let len: usize = self.pieces.iter().map(|piece| piece.len).sum();
         let bucket = bucket.unwrap_or_else(|| {
             self.keep = 0.0;

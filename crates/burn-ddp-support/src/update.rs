@@ -49,7 +49,13 @@ impl Rule {
 
     /// Updates `tensors`, which are the weights and then the state, by `gradient * scale`.
     /// Those that are not shared change in place.
-    pub fn apply(&self, tensors: Vec<Tensor<1>>, gradient: Tensor<1>, scale: f32, spans: &[Span]) -> Vec<Tensor<1>> {
+    pub fn apply(
+        &self,
+        tensors: Vec<Tensor<1>>,
+        gradient: Tensor<1>,
+        scale: f32,
+        spans: &[Span],
+    ) -> Vec<Tensor<1>> {
         let len: usize = spans.iter().map(|span| span.len).sum();
         assert_eq!(tensors.len(), 1 + self.state_names().len());
         assert!(tensors.iter().chain([&gradient]).all(|tensor| tensor.dims() == [len]));

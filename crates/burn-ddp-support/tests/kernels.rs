@@ -41,15 +41,18 @@ fn assert_close(tensor: Tensor<1>, expected: &[f32], tolerance: f32) {
 #[test]
 fn packing_scales_casts_and_measures() {
     let mut rng = ChaCha8Rng::seed_from_u64(1);
-    let cases = [(3, 70_000, 0.0, DType::F32), (140, 9, 0.25, DType::F32), (5, 300, 0.5, DType::BF16)];
     for device in devices() {
+        // CubeCL's CPU runtime cannot link the conversion to bf16.
+        let half = if format!("{device:?}").contains("Cpu") { DType::F16 } else { DType::BF16 };
+        let cases = [(3, 70_000, 0.0, DType::F32), (140, 9, 0.25, DType::F32), (5, 300, 0.5, half)];
         for (count, longest, keep, dtype) in cases {
             let (mut pack, mut added) = (Pack { sources: vec![], pieces: vec![], keep, scale: 0.5 }, vec![]);
             for source in 0..count {
                 let (skip, len) = (source % 3, rng.random_range(longest / 2..=longest));
                 let values = draw(&mut rng, skip + len);
                 pack.sources.push(tensor(&values, &device).into());
-                pack.pieces.extend([Piece { from: Some((source, skip)), len }, Piece { from: None, len: skip }]);
+                pack.pieces
+                    .extend([Piece { from: Some((source, skip)), len }, Piece { from: None, len: skip }]);
                 added.extend(values[skip..].iter().copied().chain(vec![0.0; skip]));
             }
             let old = draw(&mut rng, added.len());
@@ -87,7 +90,9 @@ fn views_hold_the_right_elements_at_any_offset() {
     let values: Vec<_> = (0..600).map(|value| value as f32).collect();
     for device in devices() {
         let cuts = vec![(0, Shape::new([3, 5])), (256, Shape::new([7])), (301, Shape::new([2, 2, 2]))];
-        for (view, (offset, shape)) in AnyTensor::views(&tensor(&values, &device), cuts.clone()).into_iter().zip(cuts) {
+        for (view, (offset, shape)) in
+            AnyTensor::views(&tensor(&values, &device), cuts.clone()).into_iter().zip(cuts)
+        {
             assert_eq!(view.shape(), shape);
             assert_close(view.flat().add_scalar(0.0), &values[offset..][..shape.num_elements()], 0.0);
         }
@@ -106,7 +111,8 @@ fn assert_matches_burn<O: Optimizer>(rule: Rule, burn: O) {
             let step = Some(SpanStep { lr: 0.1, weight_decay: 0.01, time });
             let spans = [Span { len: 5, step: None }, Span { len: 0, step }, Span { len: 70_001, step }];
             fused = rule.apply(fused, tensor(&gradient, &device), 0.5, &spans);
-            (expected, state) = burn.step(0.1, expected, tensor(&gradient[5..], &Device::flex()) * 0.5, state);
+            (expected, state) =
+                burn.step(0.1, expected, tensor(&gradient[5..], &Device::flex()) * 0.5, state);
         }
         let expected: Vec<_> = idle.into_iter().chain(expected.into_data().iter::<f32>()).collect();
         assert_close(fused.remove(0), &expected, 1e-5);
@@ -117,7 +123,9 @@ fn assert_matches_burn<O: Optimizer>(rule: Rule, burn: O) {
 fn fused_sgd_equals_burns_and_skips_idle_spans() {
     for (momentum, nesterov) in [(0.0, false), (0.9, false), (0.9, true)] {
         let config = MomentumConfig { momentum, dampening: 0.0, nesterov };
-        let burn = SgdConfig::new().with_momentum(Some(config)).with_weight_decay(Some(WeightDecayConfig::new(0.01)));
+        let burn = SgdConfig::new()
+            .with_momentum(Some(config))
+            .with_weight_decay(Some(WeightDecayConfig::new(0.01)));
         assert_matches_burn(Rule::Sgd { momentum: momentum as f32, nesterov }, burn.build());
     }
 }

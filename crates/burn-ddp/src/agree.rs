@@ -15,7 +15,9 @@ pub(crate) fn on_settings(group: &Group, name: &str, settings: &impl Serialize) 
     for (rank, theirs) in all.iter().enumerate() {
         if let Some((key, value)) = theirs.iter().find(|(key, value)| all[0].get(*key) != Some(value)) {
             let first = all[0].get(key).unwrap_or(&Value::Null);
-            return Err(DdpError::Config(format!("{name}: `{key}` is {value} on rank {rank}, but {first} on rank 0")));
+            return Err(DdpError::Config(format!(
+                "{name}: `{key}` is {value} on rank {rank}, but {first} on rank 0"
+            )));
         }
     }
     Ok(())

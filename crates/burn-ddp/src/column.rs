@@ -28,7 +28,9 @@ impl Column {
     pub(crate) fn take_flat(&mut self, bucket: &Bucket) -> Tensor<1> {
         match self.flats.remove(&bucket.params[0]) {
             Some((_, flat)) => flat,
-            None => self.layout.run(self.layout.pack_own(&bucket.params, |index| self.parts[index].take()), bucket.dtype),
+            None => self
+                .layout
+                .run(self.layout.pack_own(&bucket.params, |index| self.parts[index].take()), bucket.dtype),
         }
     }
 

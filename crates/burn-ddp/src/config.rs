@@ -173,7 +173,12 @@ impl DdpConfig {
     /// Checks that all ranks built the same model, and gives them rank 0's weights. Collective.
     ///
     /// `optimizer` is any of Burn's, or a [`FusedOptimizer`](crate::FusedOptimizer).
-    pub fn init<M: Module>(&self, group: &Group, model: M, optimizer: impl Into<Optimizer>) -> Result<Replica<M>> {
+    pub fn init<M: Module>(
+        &self,
+        group: &Group,
+        model: M,
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<Replica<M>> {
         self.agree(group)?;
         Replica::new(self, group, model, optimizer.into())
     }

@@ -34,7 +34,9 @@ pub enum DdpError {
         step: u64,
     },
     /// The replicas are no longer identical.
-    #[error("rank {rank}'s `{path}` differs from rank 0's after step {step}: ranks must use the same optimizer and rates")]
+    #[error(
+        "rank {rank}'s `{path}` differs from rank 0's after step {step}: ranks must use the same optimizer and rates"
+    )]
     #[non_exhaustive]
     Drift {
         /// The lowest rank that differs.

@@ -41,7 +41,8 @@ impl Layout {
     /// Parameters that may not be sliced go, largest first, to the rank that has least so far.
     /// Nothing is padded, since padding for every rank would add to the traffic.
     pub(crate) fn sharded(catalog: Arc<Catalog>, rank: usize, world_size: usize, sliceable: &[bool]) -> Self {
-        let mut whole: Vec<_> = catalog.with_role(Role::Trainable).filter(|index| !sliceable[*index]).collect();
+        let mut whole: Vec<_> =
+            catalog.with_role(Role::Trainable).filter(|index| !sliceable[*index]).collect();
         whole.sort_by_key(|index| std::cmp::Reverse(catalog[*index].bytes()));
         let (mut owners, mut loads) = (vec![Owner::Sliced; catalog.len()], vec![0; world_size]);
         for index in whole {
@@ -81,7 +82,9 @@ impl Layout {
         match self.own_range(index) {
             range if range.is_empty() => None,
             range if range.len() == whole.elements() => Some(whole),
-            range => Some(AnyTensor::from(AnyTensor::section(&whole.flat(), range)).reshape(&self.own_shape(index))),
+            range => Some(
+                AnyTensor::from(AnyTensor::section(&whole.flat(), range)).reshape(&self.own_shape(index)),
+            ),
         }
     }
 
@@ -106,7 +109,11 @@ impl Layout {
     }
 
     /// Packs whole tensors into every segment. Missing ones count as zeros.
-    pub(crate) fn pack_whole(&self, params: &[usize], tensor: impl FnMut(usize) -> Option<AnyTensor>) -> Pack {
+    pub(crate) fn pack_whole(
+        &self,
+        params: &[usize],
+        tensor: impl FnMut(usize) -> Option<AnyTensor>,
+    ) -> Pack {
         self.pack(params, 0..self.segments, true, tensor)
     }
 
@@ -115,7 +122,13 @@ impl Layout {
         self.pack(params, self.own..self.own + 1, false, part)
     }
 
-    fn pack(&self, params: &[usize], segments: Range<usize>, whole: bool, mut tensor: impl FnMut(usize) -> Option<AnyTensor>) -> Pack {
+    fn pack(
+        &self,
+        params: &[usize],
+        segments: Range<usize>,
+        whole: bool,
+        mut tensor: impl FnMut(usize) -> Option<AnyTensor>,
+    ) -> Pack {
         let (mut sources, mut pieces) = (Vec::new(), Vec::new());
         let mut add = |tensor| {
             sources.push(tensor);
@@ -136,7 +149,8 @@ impl Layout {
 
     /// Views of the parts in this rank's segment, with their parameters. Empty parts are left out.
     pub(crate) fn own_views(&self, params: &[usize], segment: &Tensor<1>) -> Vec<(usize, AnyTensor)> {
-        let owned: Vec<_> = params.iter().copied().filter(|index| !self.own_range(*index).is_empty()).collect();
+        let owned: Vec<_> =
+            params.iter().copied().filter(|index| !self.own_range(*index).is_empty()).collect();
         let mut end = 0;
         let place = |index: &usize| {
             end += self.own_room(*index);
@@ -205,11 +219,17 @@ mod tests {
             let (model, catalog) = model((0..count).map(|_| rng.random_range(1..9)));
             let sliceable: Vec<bool> = (0..count).map(|_| rng.random()).collect();
             let params: Vec<_> = (0..count).rev().collect();
-            let layouts: Vec<_> = (0..world_size).map(|rank| Layout::sharded(catalog.clone(), rank, world_size, &sliceable)).collect();
+            let layouts: Vec<_> = (0..world_size)
+                .map(|rank| Layout::sharded(catalog.clone(), rank, world_size, &sliceable))
+                .collect();
             let whole = |index: usize| AnyTensor::from(model[index].val());
-            let segment = |layout: &Layout| layout.run(layout.pack_own(&params, |index| layout.own_part(index, whole(index))), DType::F32);
-            let joined = Tensor::cat(layouts.iter().map(segment).filter(|part| part.dims() != [0]).collect(), 0);
-            let packed = layouts[0].run(layouts[0].pack_whole(&params, |index| Some(whole(index))), DType::F32);
+            let segment = |layout: &Layout| {
+                layout.run(layout.pack_own(&params, |index| layout.own_part(index, whole(index))), DType::F32)
+            };
+            let joined =
+                Tensor::cat(layouts.iter().map(segment).filter(|part| part.dims() != [0]).collect(), 0);
+            let packed =
+                layouts[0].run(layouts[0].pack_whole(&params, |index| Some(whole(index))), DType::F32);
             assert_eq!(joined.to_data(), packed.to_data());
             for (index, tensor) in params.iter().zip(layouts[0].unpack(&params, joined)) {
                 assert_eq!(tensor.typed::<2>().to_data(), model[*index].to_data());

@@ -57,9 +57,12 @@ pub mod train;
 mod update;
 mod weights;
 
-pub use burn_ddp_allreduce::{Counters, Fault, Group, GroupConfig, GroupError, Hardware, LaunchError, Pending, Reduce, Transport};
+pub use burn_ddp_allreduce::{
+    Counters, Fault, Group, GroupConfig, GroupError, Hardware, LaunchError, Pending, Reduce, Transport,
+};
 pub use burn_ddp_optim::{
-    BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig, NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
+    BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig,
+    NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
 };
 pub use checkpoint::{CheckpointConfig, Checkpointer, Resumable, load_checkpoint};
 pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};

@@ -47,11 +47,18 @@ impl DdpConfig {
     /// assert_eq!(estimate.optimizer, 10_000_000_000);
     /// # Ok::<(), burn_ddp::DdpError>(())
     /// ```
-    pub fn estimate_memory<M: Module>(&self, model: &M, world_size: usize, state_tensors: usize) -> Result<MemoryEstimate> {
+    pub fn estimate_memory<M: Module>(
+        &self,
+        model: &M,
+        world_size: usize,
+        state_tensors: usize,
+    ) -> Result<MemoryEstimate> {
         if world_size == 0 {
             return Err(DdpError::Config("`world_size` is 0, but must be at least 1".into()));
         }
-        let catalog = Catalog::of(model).and_then(|catalog| catalog.check_trainable().map(|()| catalog)).map_err(DdpError::Model)?;
+        let catalog = Catalog::of(model)
+            .and_then(|catalog| catalog.check_trainable().map(|()| catalog))
+            .map_err(DdpError::Model)?;
         let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(world_size) } else { bytes };
         let (mut weights, mut trained, mut largest) = (0, 0, 0);
         for entry in &catalog.entries {
@@ -108,6 +115,10 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
         return Ok(usage.bytes_in_use as usize);
     }
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse::<usize>().ok());
-    kilobytes.map(|kilobytes| kilobytes << 10).ok_or(DdpError::Config("this device does not report its memory".into()))
+    let kilobytes = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse::<usize>().ok());
+    kilobytes
+        .map(|kilobytes| kilobytes << 10)
+        .ok_or(DdpError::Config("this device does not report its memory".into()))
 }

@@ -45,7 +45,8 @@ impl Reducer {
         let catalog = Arc::new(start::catalog(config, group, &model)?);
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
         let seed = start::seed(config, group, &catalog)?;
-        let averager = Averager::new(config, group, Arc::new(Layout::unsharded(catalog)), None, &model, seed)?;
+        let averager =
+            Averager::new(config, group, Arc::new(Layout::unsharded(catalog)), None, &model, seed)?;
         Ok((model, Self { averager, report: StepReport::default() }))
     }
 
@@ -56,7 +57,11 @@ impl Reducer {
 
     /// Runs backward, and returns the clipped mean gradient of every rank's micro-batches. A
     /// skipped step has no gradients, so the optimizer leaves everything as it is. Collective.
-    pub fn backward<M: Module>(&mut self, model: &M, micro_batch: impl Into<MicroBatch>) -> Result<GradientsParams> {
+    pub fn backward<M: Module>(
+        &mut self,
+        model: &M,
+        micro_batch: impl Into<MicroBatch>,
+    ) -> Result<GradientsParams> {
         Ok(self.finish(model, micro_batch.into(), Intent::default())?.unwrap_or_default())
     }
 
@@ -81,7 +86,12 @@ impl Reducer {
         self.averager.agree_on_buffers(model).map(drop)
     }
 
-    fn finish<M: Module>(&mut self, model: &M, micro_batch: MicroBatch, intent: Intent) -> Result<Option<GradientsParams>> {
+    fn finish<M: Module>(
+        &mut self,
+        model: &M,
+        micro_batch: MicroBatch,
+        intent: Intent,
+    ) -> Result<Option<GradientsParams>> {
         let Some(mut averaged) = self.averager.finish(model, micro_batch, intent)? else { return Ok(None) };
         self.report = averaged.report;
         // The caller has yet to apply this step.

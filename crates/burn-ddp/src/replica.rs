@@ -44,10 +44,12 @@ impl<M: Module> Replica<M> {
     pub(crate) fn new(config: &DdpConfig, group: &Group, model: M, optimizer: Optimizer) -> Result<Self> {
         group.set_in_first_step(true);
         let catalog = Arc::new(start::catalog(config, group, &model)?);
-        let fits = if config.sharding == Sharding::Parameters { shard::check_model(&catalog) } else { Ok(()) };
+        let fits =
+            if config.sharding == Sharding::Parameters { shard::check_model(&catalog) } else { Ok(()) };
         let sliceable = fits.and_then(|()| optimizer.sliceable(config, &catalog));
         let answers = agree::on_outcome(group, "optimizer check", sliceable, DdpError::Model)?;
-        let sliceable: Vec<_> = (0..catalog.len()).map(|index| answers.iter().all(|answer| answer[index])).collect();
+        let sliceable: Vec<_> =
+            (0..catalog.len()).map(|index| answers.iter().all(|answer| answer[index])).collect();
         let layout = Arc::new(match config.sharding {
             Sharding::None => Layout::unsharded(catalog.clone()),
             _ => Layout::sharded(catalog.clone(), group.rank(), group.world_size(), &sliceable),
@@ -60,7 +62,14 @@ impl<M: Module> Replica<M> {
         }
         let seed = start::seed(config, group, &catalog)?;
         let averager = Averager::new(config, group, layout.clone(), weights.gatherer.clone(), &model, seed)?;
-        Ok(Self { model: Some(model), skeleton, averager, weights, updater: Updater::new(optimizer, &layout), stopping: None })
+        Ok(Self {
+            model: Some(model),
+            skeleton,
+            averager,
+            weights,
+            updater: Updater::new(optimizer, &layout),
+            stopping: None,
+        })
     }
 
     /// The model, for computing a loss. Do not keep a clone across a step: it would be stale.
@@ -97,20 +106,29 @@ impl<M: Module> Replica<M> {
     }
 
     /// Runs backward, averages all ranks' micro-batches, and updates the weights. Collective.
-    pub fn step(&mut self, lr: impl Into<ModuleLearningRate>, micro_batch: impl Into<MicroBatch>) -> Result<StepReport> {
+    pub fn step(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        micro_batch: impl Into<MicroBatch>,
+    ) -> Result<StepReport> {
         let lr = lr.into();
         let intent = Intent { lr: Some(lr.base()), ..Intent::default() };
-        let averaged = self.average(micro_batch.into(), intent)?.expect("a rank that is not joining gets a step");
+        let averaged =
+            self.average(micro_batch.into(), intent)?.expect("a rank that is not joining gets a step");
         self.apply(&lr, averaged)
     }
 
     /// For ranks with unequal numbers of batches: takes part with no samples in the steps that
     /// others still have, and returns once all are here, or once a step has said to stop. `lr` is
     /// called once for each such step, and the last one's report is returned. Collective.
-    pub fn join<L: Into<ModuleLearningRate>>(&mut self, mut lr: impl FnMut() -> L) -> Result<Option<StepReport>> {
+    pub fn join<L: Into<ModuleLearningRate>>(
+        &mut self,
+        mut lr: impl FnMut() -> L,
+    ) -> Result<Option<StepReport>> {
         let mut last = self.stopping;
         while self.stopping.is_none()
-            && let Some(averaged) = self.average(MicroBatch::empty(), Intent { joining: true, ..Intent::default() })?
+            && let Some(averaged) =
+                self.average(MicroBatch::empty(), Intent { joining: true, ..Intent::default() })?
         {
             last = Some(self.apply(&lr().into(), averaged)?);
         }
@@ -152,8 +170,10 @@ impl<M: Module> Replica<M> {
     /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Collective.
     pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
         let (model, file) = (self.whole_model()?, file.as_ref());
-        let written = if self.group().rank() == 0 { crate::checkpoint::write_model(model, file) } else { Ok(()) };
-        agree::on_outcome(self.group(), "export", written, |reason| DdpError::checkpoint(file, reason)).map(drop)
+        let written =
+            if self.group().rank() == 0 { crate::checkpoint::write_model(model, file) } else { Ok(()) };
+        agree::on_outcome(self.group(), "export", written, |reason| DdpError::checkpoint(file, reason))
+            .map(drop)
     }
 
     /// The model without anything that sharding has attached to it.
@@ -176,7 +196,8 @@ impl<M: Module> Replica<M> {
     }
 
     fn average(&mut self, micro_batch: MicroBatch, intent: Intent) -> Result<Option<Averaged>> {
-        let averaged = self.averager.finish(self.model.as_ref().expect("an earlier step panicked"), micro_batch, intent);
+        let averaged =
+            self.averager.finish(self.model.as_ref().expect("an earlier step panicked"), micro_batch, intent);
         self.weights.gatherer.iter().for_each(shard::Gatherer::end_step);
         averaged
     }
@@ -185,7 +206,9 @@ impl<M: Module> Replica<M> {
         if !averaged.report.skipped {
             let (group, buckets) = (self.group().clone(), averaged.buckets.clone());
             group.traced("optimizer", || {
-                self.renew(&buckets, |bucket, weights, updater| updater.update(bucket, lr, &mut weights.own, &mut averaged))
+                self.renew(&buckets, |bucket, weights, updater| {
+                    updater.update(bucket, lr, &mut weights.own, &mut averaged)
+                })
             })?;
         }
         self.stopping = averaged.report.stop.then_some(averaged.report);
@@ -195,7 +218,11 @@ impl<M: Module> Replica<M> {
 
     /// Runs `change` on each bucket's own weights, and gives the model the result. A sharded
     /// bucket is gathered while the next one changes.
-    pub(crate) fn renew(&mut self, buckets: &[Bucket], mut change: impl FnMut(&Bucket, &mut Weights, &mut Updater)) -> Result<()> {
+    pub(crate) fn renew(
+        &mut self,
+        buckets: &[Bucket],
+        mut change: impl FnMut(&Bucket, &mut Weights, &mut Updater),
+    ) -> Result<()> {
         self.change_model(|model, this| this.weights.withdraw(model, buckets));
         let (mut tensors, mut travelling) = (vec![None; self.averager.layout.catalog.len()], None);
         for bucket in buckets {
@@ -206,7 +233,9 @@ impl<M: Module> Replica<M> {
         }
         travelling.map_or(Ok(()), |last| self.weights.receive(last, &mut tensors))?;
         self.weights.lend_shards();
-        self.change_model(|model, this| walk::replace(model, Install::Training(&this.averager.layout.catalog), &tensors));
+        self.change_model(|model, this| {
+            walk::replace(model, Install::Training(&this.averager.layout.catalog), &tensors)
+        });
         Ok(())
     }
 }

@@ -9,7 +9,9 @@ pub(crate) enum Purpose {
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, coordinates: [u64; 2]) -> u64 {
-    [purpose as u64, coordinates[0], coordinates[1]].into_iter().fold(seed, |state, word| scramble(scramble(state) ^ word))
+    [purpose as u64, coordinates[0], coordinates[1]]
+        .into_iter()
+        .fold(seed, |state, word| scramble(scramble(state) ^ word))
 }
 
 /// SplitMix64's output function.

@@ -67,7 +67,8 @@ impl SyncBatchNorm {
             let batch = batch.clone().detach().reshape([channels]).cast(old.dtype());
             running.update((old.mul_scalar(1.0 - norm.momentum) + batch.mul_scalar(norm.momentum)).detach());
         }
-        let [gamma, beta] = [&norm.gamma, &norm.beta].map(|param| param.val().cast(wide).reshape([1, channels, 1]));
+        let [gamma, beta] =
+            [&norm.gamma, &norm.beta].map(|param| param.val().cast(wide).reshape([1, channels, 1]));
         let scale = gamma / variance.add_scalar(norm.epsilon).sqrt();
         ((x - mean) * scale + beta).reshape(shape).cast(dtype)
     }

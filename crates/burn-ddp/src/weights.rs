@@ -41,7 +41,12 @@ pub(crate) enum Published {
 
 impl Weights {
     /// Takes over rank 0's weights. Under parameter sharding only one is whole at a time.
-    pub(crate) fn adopt<M: Module>(config: &DdpConfig, group: &Group, layout: &Arc<Layout>, model: M) -> Result<(M, Self)> {
+    pub(crate) fn adopt<M: Module>(
+        config: &DdpConfig,
+        group: &Group,
+        layout: &Arc<Layout>,
+        model: M,
+    ) -> Result<(M, Self)> {
         let (catalog, precision) = (&layout.catalog, config.precision);
         let bucket_bytes = bucket_cap(catalog, config.bucket_bytes);
         let gathers = config.sharding == Sharding::Parameters;
@@ -56,7 +61,11 @@ impl Weights {
             bucket_bytes,
             own: Column::new(layout),
             gatherer: gathers.then(|| Gatherer::new(group, layout.clone(), precision, bucket_bytes)),
-            stand_ins: catalog.entries.iter().map(|entry| (entry.role != Role::Buffer).then(|| stand_in(entry))).collect(),
+            stand_ins: catalog
+                .entries
+                .iter()
+                .map(|entry| (entry.role != Role::Buffer).then(|| stand_in(entry)))
+                .collect(),
         };
         let model = start::broadcast(group, catalog, model, |index, whole| weights.keep(index, whole))?;
         weights.lend_shards();
@@ -71,7 +80,11 @@ impl Weights {
             let mut part = layout.own_part(index, whole.clone());
             // A view would keep the whole tensor alive.
             if layout.is_divided() && (!resident || self.precision != Precision::Full) {
-                let copy = |part| AnyTensor::from(layout.run(layout.pack_own(&[index], |_| Some(AnyTensor::clone(&part))), dtype));
+                let copy = |part| {
+                    AnyTensor::from(
+                        layout.run(layout.pack_own(&[index], |_| Some(AnyTensor::clone(&part))), dtype),
+                    )
+                };
                 part = part.map(|part| copy(part).reshape(&layout.own_shape(index)));
             }
             self.own.put_part(index, part);
@@ -97,7 +110,9 @@ impl Weights {
     pub(crate) fn withdraw<M: Module>(&self, model: M, buckets: &[Bucket]) -> M {
         self.gatherer.iter().for_each(|gatherer| gatherer.set_shards(Vec::new()));
         let mut stand_ins = vec![None; self.stand_ins.len()];
-        for index in buckets.iter().flat_map(|bucket| bucket.params.iter()).filter(|index| self.is_resident(**index)) {
+        for index in
+            buckets.iter().flat_map(|bucket| bucket.params.iter()).filter(|index| self.is_resident(**index))
+        {
             stand_ins[*index].clone_from(&self.stand_ins[*index]);
         }
         walk::replace(model, Install::Plain, &stand_ins)
@@ -109,7 +124,8 @@ impl Weights {
         if bucket.params.iter().all(|index| self.is_resident(*index)) {
             return self.start_whole(bucket, dtype);
         }
-        let resident: Vec<_> = bucket.params.iter().copied().filter(|index| self.is_resident(*index)).collect();
+        let resident: Vec<_> =
+            bucket.params.iter().copied().filter(|index| self.is_resident(*index)).collect();
         let mut parts = self.own.parts(&bucket.params, None);
         parts.retain(|(index, _)| self.is_resident(*index));
         self.start_parts(Bucket { params: resident.into(), dtype: bucket.dtype }, parts, dtype)
@@ -125,7 +141,9 @@ impl Weights {
 
     fn start_parts(&self, bucket: Bucket, parts: Vec<(usize, AnyTensor)>, dtype: DType) -> Published {
         if bucket.params.is_empty() || !self.layout.is_divided() {
-            return Published::Here(parts.into_iter().map(|(index, part)| (index, part.cast(dtype))).collect());
+            return Published::Here(
+                parts.into_iter().map(|(index, part)| (index, part.cast(dtype))).collect(),
+            );
         }
         let mut parts: std::collections::HashMap<_, _> = parts.into_iter().collect();
         let own = self.layout.run(self.layout.pack_own(&bucket.params, |index| parts.remove(&index)), dtype);
@@ -135,13 +153,19 @@ impl Weights {
 
     /// Waits for a published bucket, and puts it in `tensors`.
     pub(crate) fn receive(&mut self, published: Published, tensors: &mut Tensors) -> Result<()> {
-        let gathered = if let Published::Gathering(bucket, _) = &published { Some(bucket.clone()) } else { None };
+        let gathered =
+            if let Published::Gathering(bucket, _) = &published { Some(bucket.clone()) } else { None };
         self.wait(published, tensors)?;
         // The model now has the same values, so a view of them can replace this rank's own copy.
-        if let Some(bucket) = gathered.filter(|_| self.gatherer.is_none() && self.precision == Precision::Full) {
+        if let Some(bucket) =
+            gathered.filter(|_| self.gatherer.is_none() && self.precision == Precision::Full)
+        {
             self.own.take_parts(&bucket);
             for index in bucket.params.iter() {
-                self.own.put_part(*index, tensors[*index].clone().and_then(|whole| self.layout.own_part(*index, whole)));
+                self.own.put_part(
+                    *index,
+                    tensors[*index].clone().and_then(|whole| self.layout.own_part(*index, whole)),
+                );
             }
         }
         Ok(())
@@ -150,9 +174,12 @@ impl Weights {
     fn wait(&self, published: Published, tensors: &mut Tensors) -> Result<()> {
         let whole = match published {
             Published::Here(whole) => whole,
-            Published::Gathering(bucket, pending) => {
-                bucket.params.iter().copied().zip(self.layout.unpack(&bucket.params, pending.wait()?)).collect()
-            }
+            Published::Gathering(bucket, pending) => bucket
+                .params
+                .iter()
+                .copied()
+                .zip(self.layout.unpack(&bucket.params, pending.wait()?))
+                .collect(),
         };
         whole.into_iter().for_each(|(index, tensor)| tensors[index] = Some(tensor));
         Ok(())
@@ -161,14 +188,20 @@ impl Weights {
     /// `trained`, followed by buckets for the frozen weights.
     pub(crate) fn with_frozen(&self, mut trained: Vec<Bucket>) -> Vec<Bucket> {
         let catalog = &self.layout.catalog;
-        trained.extend(Bucket::group(catalog, &catalog.with_role(Role::Frozen).collect::<Vec<_>>(), self.bucket_bytes));
+        trained.extend(Bucket::group(
+            catalog,
+            &catalog.with_role(Role::Frozen).collect::<Vec<_>>(),
+            self.bucket_bytes,
+        ));
         trained
     }
 
     /// Every weight in `buckets`, whole and in its own dtype.
     pub(crate) fn whole(&self, buckets: &[Bucket]) -> Result<Tensors> {
         let mut tensors = vec![None; self.stand_ins.len()];
-        buckets.iter().try_for_each(|bucket| self.wait(self.start_whole(bucket, bucket.dtype), &mut tensors))?;
+        buckets
+            .iter()
+            .try_for_each(|bucket| self.wait(self.start_whole(bucket, bucket.dtype), &mut tensors))?;
         Ok(tensors)
     }
 }

@@ -33,15 +33,24 @@ impl Gpt {
     pub fn new(Sizes { vocabulary, context, width, heads, layers }: Sizes, device: &Device) -> Self {
         let small = Initializer::Normal { mean: 0.0, std: 0.02 };
         let embedding = |rows| EmbeddingConfig::new(rows, width).with_initializer(small.clone()).init(device);
-        let blocks = TransformerEncoderConfig::new(width, 4 * width, heads, layers).with_norm_first(true).with_dropout(0.0);
-        Self { tokens: embedding(vocabulary), positions: embedding(context), blocks: blocks.init(device), norm: LayerNormConfig::new(width).init(device) }
+        let blocks = TransformerEncoderConfig::new(width, 4 * width, heads, layers)
+            .with_norm_first(true)
+            .with_dropout(0.0);
+        Self {
+            tokens: embedding(vocabulary),
+            positions: embedding(context),
+            blocks: blocks.init(device),
+            norm: LayerNormConfig::new(width).init(device),
+        }
     }
 
     /// The logits of the token after each of `tokens`, in f32.
     pub fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         let ([batch, length], device) = (tokens.dims(), tokens.device());
-        let x = self.tokens.forward(tokens) + self.positions.forward(Tensor::arange(0..length as i64, &device).unsqueeze());
-        let input = TransformerEncoderInput::new(x).mask_attn(generate_autoregressive_mask(batch, length, &device));
+        let x = self.tokens.forward(tokens)
+            + self.positions.forward(Tensor::arange(0..length as i64, &device).unsqueeze());
+        let input =
+            TransformerEncoderInput::new(x).mask_attn(generate_autoregressive_mask(batch, length, &device));
         // Tying is one parameter used twice. A second field holding a clone of it would be refused.
         let output = self.tokens.weight.val().transpose().unsqueeze();
         self.norm.forward(self.blocks.forward(input)).matmul(output).cast(DType::F32)

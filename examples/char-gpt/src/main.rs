@@ -9,7 +9,10 @@ use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::LrScheduler;
 use burn::module::ParamGroup;
 use burn::prelude::*;
-use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, Hardware, LrScalingConfig, Precision, ScalingRule, ShardedLoaderConfig, Sharding};
+use burn_ddp::{
+    DdpConfig, FusedAdamWConfig, GroupConfig, Hardware, LrScalingConfig, Precision, ScalingRule,
+    ShardedLoaderConfig, Sharding,
+};
 use char_gpt::{Gpt, Sizes};
 use clap::Parser;
 
@@ -64,21 +67,43 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    ensure!(args.width > 0 && args.width.is_multiple_of(32), "--width is {}, but must be a positive multiple of 32", args.width);
+    ensure!(
+        args.width > 0 && args.width.is_multiple_of(32),
+        "--width is {}, but must be a positive multiple of 32",
+        args.width
+    );
     ensure!(args.context > 0 && args.layers > 0, "--context and --layers must be at least 1");
-    let group = GroupConfig::new().with_ranks(args.ranks).with_hardware(args.device).with_share_gpus(args.share_gpus).init()?;
+    let group = GroupConfig::new()
+        .with_ranks(args.ranks)
+        .with_hardware(args.device)
+        .with_share_gpus(args.share_gpus)
+        .init()?;
     let say = |line: String| (group.rank() == 0).then(|| println!("{line}"));
 
     let Text { alphabet, train, test } = Text::read(args.text.as_deref(), args.context)?;
     let prompt = train[0][..train[0].len().min(8)].to_vec();
-    let loader = ShardedLoaderConfig::new(args.batch_size).with_accumulation(args.accumulate).with_shuffle(args.seed);
+    let loader =
+        ShardedLoaderConfig::new(args.batch_size).with_accumulation(args.accumulate).with_shuffle(args.seed);
     let loader = loader.init(&group, InMemDataset::new(train), Pad)?;
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
-    let mut lr = LrScalingConfig::new(2e-3, 16).with_rule(ScalingRule::SquareRoot).with_warmup_epochs(1.0).init(loader.plan())?;
+    let mut lr = LrScalingConfig::new(2e-3, 16)
+        .with_rule(ScalingRule::SquareRoot)
+        .with_warmup_epochs(1.0)
+        .init(loader.plan())?;
 
-    let sizes = Sizes { vocabulary: alphabet.len(), context: args.context, width: args.width, heads: args.width / 32, layers: args.layers };
+    let sizes = Sizes {
+        vocabulary: alphabet.len(),
+        context: args.context,
+        width: args.width,
+        heads: args.width / 32,
+        layers: args.layers,
+    };
     let model = Gpt::new(sizes, &group.device().autodiff());
-    let config = DdpConfig::new().with_sharding(args.sharding).with_precision(args.precision).with_max_grad_norm(1.0).with_seed(args.seed);
+    let config = DdpConfig::new()
+        .with_sharding(args.sharding)
+        .with_precision(args.precision)
+        .with_max_grad_norm(1.0)
+        .with_seed(args.seed);
     let estimate = config.estimate_memory(&model, group.world_size(), 2)?;
     say(format!("{} parameters, sharding {:?}", model.num_params(), args.sharding));
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
@@ -96,7 +121,11 @@ fn main() -> Result<()> {
         }
         let report = replica.step(lr.step(), (loss.clone(), batch.count))?;
         if report.step % 20 == 1 {
-            say(format!("step {}: loss {:.3}", report.step, group.mean(loss.into_scalar::<f64>() * batch.count as f64, batch.count)?));
+            say(format!(
+                "step {}: loss {:.3}",
+                report.step,
+                group.mean(loss.into_scalar::<f64>() * batch.count as f64, batch.count)?
+            ));
         }
         if report.stop {
             break;
@@ -106,13 +135,21 @@ fn main() -> Result<()> {
     let (total, count) = replica.evaluate(|model| {
         test.iter().try_fold((0.0, 0), |(total, count), batch| {
             let batch = batch?;
-            anyhow::Ok((total + model.loss(batch.tokens, batch.targets).into_scalar::<f64>() * batch.count as f64, count + batch.count))
+            anyhow::Ok((
+                total + model.loss(batch.tokens, batch.targets).into_scalar::<f64>() * batch.count as f64,
+                count + batch.count,
+            ))
         })
     })??;
     say(format!("held-out loss {:.4}", group.mean(total, count)?));
     // Only rank 0 runs the model here. The others serve it their shards.
-    let sample = replica.evaluate(|model| (group.rank() == 0).then(|| continue_text(model, prompt, args.context, &group.device())))?;
-    say(format!("sample: {:?}", sample.iter().flatten().map(|token| alphabet[*token as usize]).collect::<String>()));
+    let sample = replica.evaluate(|model| {
+        (group.rank() == 0).then(|| continue_text(model, prompt, args.context, &group.device()))
+    })?;
+    say(format!(
+        "sample: {:?}",
+        sample.iter().flatten().map(|token| alphabet[*token as usize]).collect::<String>()
+    ));
     for (rank, peak) in group.exchange(&peak_memory(&group.device()))?.iter().enumerate() {
         let state = (estimate.total() - estimate.buckets) as f64 / 1e6;
         say(format!("memory of rank {rank}: {state:.1} MB of model state by the estimate, {peak}"));
@@ -134,6 +171,10 @@ fn peak_memory(device: &Device) -> String {
         return format!("{:.1} MB reserved on the device", usage.bytes_reserved as f64 / 1e6);
     }
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
-    peak.map_or("peak unknown".into(), |kibibytes| format!("{:.1} MB resident at the peak", kibibytes * 1024.0 / 1e6))
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
+    peak.map_or("peak unknown".into(), |kibibytes| {
+        format!("{:.1} MB resident at the peak", kibibytes * 1024.0 / 1e6)
+    })
 }

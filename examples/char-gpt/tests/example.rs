@@ -30,7 +30,9 @@ fn it_learns_the_same_at_every_stage_and_world_size() {
 #[test]
 fn any_utf8_text_trains_and_anything_else_is_named() {
     std::fs::write(scratch().join("greek.txt"), "\u{feff}αβγ δεζ 🦀\r\n".repeat(9)).unwrap();
-    assert!(held_out_loss("--max-steps 2 --ranks 2 --text greek.txt --precision bf16 --export model").is_finite());
+    assert!(
+        held_out_loss("--max-steps 2 --ranks 2 --text greek.txt --precision bf16 --export model").is_finite()
+    );
     assert!(scratch().join("model.bpk").exists());
     for (bytes, cause) in [(&b"caf\xe9 au lait"[..], "UTF-8"), (b"", "too short"), (b"hello", "too short")] {
         std::fs::write(scratch().join("bad.txt"), bytes).unwrap();

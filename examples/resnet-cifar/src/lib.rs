@@ -106,7 +106,11 @@ mod tests {
     #[test]
     fn the_networks_have_their_published_sizes() {
         let device = Device::flex().autodiff();
-        for (architecture, size) in [(Architecture::Resnet20, 269_722), (Architecture::Resnet56, 853_018), (Architecture::Resnet18, 11_173_962)] {
+        for (architecture, size) in [
+            (Architecture::Resnet20, 269_722),
+            (Architecture::Resnet56, 853_018),
+            (Architecture::Resnet18, 11_173_962),
+        ] {
             let net = ResNet::new(architecture, 3, 10, &device);
             let estimate = burn_ddp::DdpConfig::new().estimate_memory(&net, 1, 0).unwrap();
             assert_eq!(estimate.gradients, 4 * size);

@@ -53,7 +53,8 @@ impl Log {
         let (mut lines, mut output, path) = (Vec::<Line>::new(), None, out.join("metrics.jsonl"));
         if group.rank() == 0 {
             let earlier = std::fs::read_to_string(&path).unwrap_or_default();
-            let is_kept = |text: &&str| serde_json::from_str::<Line>(text).is_ok_and(|line| line.step <= done);
+            let is_kept =
+                |text: &&str| serde_json::from_str::<Line>(text).is_ok_and(|line| line.step <= done);
             let kept: Vec<_> = earlier.split_inclusive('\n').take_while(is_kept).collect();
             lines = kept.iter().flat_map(|text| serde_json::from_str(text)).collect();
             let file = File::options().create(true).append(true).open(&path);
@@ -64,7 +65,17 @@ impl Log {
             output = Some((file.with_context(|| format!("could not write {}", path.display()))?, bar));
         }
         let (group, out, now) = (group.clone(), out.into(), Instant::now());
-        let log = Self { group, out, output, lines, losses: Vec::new(), step_began: now, last_printed: now, trained: (0, 0.0), noise: None };
+        let log = Self {
+            group,
+            out,
+            output,
+            lines,
+            losses: Vec::new(),
+            step_began: now,
+            last_printed: now,
+            trained: (0, 0.0),
+            noise: None,
+        };
         if done > 0 {
             log.say(format!("resumed at step {done}"));
         }
@@ -80,9 +91,11 @@ impl Log {
     }
 
     pub fn measure(&mut self, epoch: u64, lr: f64, report: &StepReport) -> Result<Line> {
-        let weigh = |(loss, samples): (Tensor<1>, usize)| (loss.into_scalar::<f64>() * samples as f64, samples);
+        let weigh =
+            |(loss, samples): (Tensor<1>, usize)| (loss.into_scalar::<f64>() * samples as f64, samples);
         let all = self.group.exchange(&self.losses.drain(..).map(weigh).collect::<Vec<_>>())?.concat();
-        let (samples, seconds) = (all.iter().map(|part| part.1).sum::<usize>(), self.step_began.elapsed().as_secs_f64());
+        let (samples, seconds) =
+            (all.iter().map(|part| part.1).sum::<usize>(), self.step_began.elapsed().as_secs_f64());
         self.trained = (self.trained.0 + samples, self.trained.1 + seconds);
         self.noise = report.noise;
         Ok(Line {
@@ -101,12 +114,21 @@ impl Log {
     pub fn write(&mut self, line: Line, score: Option<(f64, usize)>) -> Result<()> {
         let line = Line { test_accuracy: score.map(|score| score.0), ..line };
         if let Some((file, bar)) = &mut self.output {
-            file.write_all(format!("{}\n", serde_json::to_string(&line)?).as_bytes()).context("could not write metrics.jsonl")?;
-            let status = format!("loss {:.3}, rate {:.4}, {:.0} samples/s", line.loss, line.lr, line.samples_per_second);
+            file.write_all(format!("{}\n", serde_json::to_string(&line)?).as_bytes())
+                .context("could not write metrics.jsonl")?;
+            let status = format!(
+                "loss {:.3}, rate {:.4}, {:.0} samples/s",
+                line.loss, line.lr, line.samples_per_second
+            );
             bar.set_position(line.step);
             bar.set_message(status.clone());
             if bar.is_hidden() && (line.step == 1 || self.last_printed.elapsed() > Duration::from_secs(5)) {
-                println!("step {}/{}: {status}, {} left", line.step, bar.length().unwrap_or(0), HumanDuration(bar.eta()));
+                println!(
+                    "step {}/{}: {status}, {} left",
+                    line.step,
+                    bar.length().unwrap_or(0),
+                    HumanDuration(bar.eta())
+                );
                 self.last_printed = Instant::now();
             }
             if let Some(accuracy) = line.test_accuracy {
@@ -118,7 +140,12 @@ impl Log {
         Ok(())
     }
 
-    pub fn finish(self, steps: u64, (accuracy, test_samples): (f64, usize), model: &impl Module) -> Result<()> {
+    pub fn finish(
+        self,
+        steps: u64,
+        (accuracy, test_samples): (f64, usize),
+        model: &impl Module,
+    ) -> Result<()> {
         let mut hash = Hash(Sha256::new());
         model.visit(&mut hash);
         let hashes = self.group.exchange(&format!("{:x}", hash.0.finalize()))?;
@@ -134,12 +161,24 @@ impl Log {
         });
         if let Some(noise) = self.noise {
             summary["noise_scale"] = noise.noise_scale.into();
-            if let (Some(scale), Some(share), Some(ranks)) = (noise.noise_scale, noise.efficiency(), noise.largest_useful_world_size()) {
-                println!("noise scale {scale:.0}: {:.0}% of the compute still helps, and up to {ranks} ranks are useful", 100.0 * share);
+            if let (Some(scale), Some(share), Some(ranks)) =
+                (noise.noise_scale, noise.efficiency(), noise.largest_useful_world_size())
+            {
+                println!(
+                    "noise scale {scale:.0}: {:.0}% of the compute still helps, and up to {ranks} ranks are useful",
+                    100.0 * share
+                );
             }
         }
-        let headline = format!("{:.2}% of {test_samples} test images after {steps} steps, at a world size of {}", 100.0 * accuracy, hashes.len());
-        for (name, text) in [("summary.json", format!("{summary:#}\n")), ("report.html", crate::report::page(&headline, &self.lines)?)] {
+        let headline = format!(
+            "{:.2}% of {test_samples} test images after {steps} steps, at a world size of {}",
+            100.0 * accuracy,
+            hashes.len()
+        );
+        for (name, text) in [
+            ("summary.json", format!("{summary:#}\n")),
+            ("report.html", crate::report::page(&headline, &self.lines)?),
+        ] {
             std::fs::write(self.out.join(name), text).with_context(|| format!("could not write {name}"))?;
         }
         println!("{headline}; results are in {}", self.out.display());

@@ -9,7 +9,10 @@ use anyhow::{Result, ensure};
 use burn::lr_scheduler::LrScheduler;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::tensor::{DType, Tensor};
-use burn_ddp::{CheckpointConfig, DdpConfig, Decay, FusedSgdConfig, GroupConfig, LrScalingConfig, Replica, ShardedLoader, ShardedLoaderConfig};
+use burn_ddp::{
+    CheckpointConfig, DdpConfig, Decay, FusedSgdConfig, GroupConfig, LrScalingConfig, Replica, ShardedLoader,
+    ShardedLoaderConfig,
+};
 use clap::Parser;
 use resnet_cifar::{Architecture, ResNet};
 
@@ -19,23 +22,33 @@ use crate::log::Log;
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let group = GroupConfig::new().with_ranks(args.ranks).with_hardware(args.device).with_share_gpus(args.share_gpus);
-    let group = group.with_heartbeat_timeout(args.heartbeat_timeout).with_join_timeout(args.join_timeout).init()?;
-    ensure!(!args.noise_scale || group.world_size() * args.accumulate > 1, "--noise-scale needs two ranks, or --accumulate 2");
+    let group =
+        GroupConfig::new().with_ranks(args.ranks).with_hardware(args.device).with_share_gpus(args.share_gpus);
+    let group =
+        group.with_heartbeat_timeout(args.heartbeat_timeout).with_join_timeout(args.join_timeout).init()?;
+    ensure!(
+        !args.noise_scale || group.world_size() * args.accumulate > 1,
+        "--noise-scale needs two ranks, or --accumulate 2"
+    );
 
     let (train, test) = data::load(&args, &group)?;
-    let (shape, classes, is_cifar) = (train.shape, train.classes, args.data.is_some() || args.download.is_some());
-    let (architecture, batch_size, epochs) = if is_cifar { (Architecture::Resnet20, 128, 164) } else { (Architecture::Resnet8, 32, 12) };
+    let (shape, classes, is_cifar) =
+        (train.shape, train.classes, args.data.is_some() || args.download.is_some());
+    let (architecture, batch_size, epochs) =
+        if is_cifar { (Architecture::Resnet20, 128, 164) } else { (Architecture::Resnet8, 32, 12) };
     let (batch_size, epochs) = (args.batch_size.unwrap_or(batch_size), args.epochs.unwrap_or(epochs));
 
-    let model = ResNet::new(args.model.unwrap_or(architecture), shape[0], classes, &group.device().autodiff());
+    let model =
+        ResNet::new(args.model.unwrap_or(architecture), shape[0], classes, &group.device().autodiff());
     let optimizer = FusedSgdConfig::new().with_momentum(0.9).with_weight_decay(1e-4).init()?;
-    let config = DdpConfig::new().with_seed(args.seed).with_sharding(args.sharding).with_precision(args.precision);
+    let config =
+        DdpConfig::new().with_seed(args.seed).with_sharding(args.sharding).with_precision(args.precision);
     let mut replica = config.with_noise_scale(args.noise_scale).init(&group, model, optimizer)?;
 
     let stack = Stack { shape, dtype: replica.dtype() };
     let test = ShardedLoaderConfig::evaluation(batch_size).init(&group, test, stack)?;
-    let loader = ShardedLoaderConfig::new(batch_size).with_accumulation(args.accumulate).with_shuffle(args.seed);
+    let loader =
+        ShardedLoaderConfig::new(batch_size).with_accumulation(args.accumulate).with_shuffle(args.seed);
     let mut loader = loader.with_workers(2).init(&group, train, stack)?;
     if is_cifar {
         loader = loader.with_augmentation(data::crop_and_flip);

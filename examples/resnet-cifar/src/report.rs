@@ -48,10 +48,18 @@ fn chart(points: &[(f64, f64)], last_step: f64) -> Result<String> {
     let top = 1.05 * points.iter().map(|point| point.1).fold(1e-9, f64::max);
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (520, 280)).into_drawing_area();
-    let mut chart = ChartBuilder::on(&area).margin(12).x_label_area_size(40).y_label_area_size(55).build_cartesian_2d(0.0..last_step, 0.0..top)?;
+    let mut chart = ChartBuilder::on(&area)
+        .margin(12)
+        .x_label_area_size(40)
+        .y_label_area_size(55)
+        .build_cartesian_2d(0.0..last_step, 0.0..top)?;
     let round = |value: &f64| format!("{}", (value * 1e6).round() / 1e6);
     let mut mesh = chart.configure_mesh();
-    mesh.x_labels(6).y_labels(6).max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style(("sans-serif", 16));
+    mesh.x_labels(6)
+        .y_labels(6)
+        .max_light_lines(0)
+        .bold_line_style(BLACK.mix(0.1))
+        .label_style(("sans-serif", 16));
     mesh.x_label_formatter(&round).y_label_formatter(&round).x_desc("step").draw()?;
     let dots = if points.len() < 40 { 3 } else { 0 };
     chart.draw_series(LineSeries::new(points, INK.filled().stroke_width(2)).point_size(dots))?;

@@ -40,7 +40,13 @@ impl Link {
         }
     }
 
-    pub(crate) fn start<K: Numeric + 'static>(&self, group: &Group, call: Call, op: Op, flat: Tensor<1, K>) -> Pending<Tensor<1, K>> {
+    pub(crate) fn start<K: Numeric + 'static>(
+        &self,
+        group: &Group,
+        call: Call,
+        op: Op,
+        flat: Tensor<1, K>,
+    ) -> Pending<Tensor<1, K>> {
         match self {
             Self::Alone => Pending::ready(Ok(flat)),
             Self::Host(worker) => worker.start(group, call, op, flat),
@@ -72,7 +78,9 @@ fn choose(asked: Transport, on_gpus: bool, seats: &[Seat], has_mpi: bool) -> Res
 }
 
 fn missing_feature(name: &str) -> GroupError {
-    GroupError::Config(format!("this program was built without the `{name}` feature: add `--features {name}`"))
+    GroupError::Config(format!(
+        "this program was built without the `{name}` feature: add `--features {name}`"
+    ))
 }
 
 /// The unique ids of the GPUs that this process sees.

@@ -34,8 +34,10 @@ unsafe impl Send for Mpi {}
 impl Mpi {
     pub(super) fn connect(setup: &Setup) -> Result<Self, GroupError> {
         let context = setup.context.clone();
-        let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
-            .ok_or_else(|| GroupError::Transport("MPI can be initialised once a process, and already was".into()))?;
+        let (universe, threading) =
+            mpi::initialize_with_threading(Threading::Serialized).ok_or_else(|| {
+                GroupError::Transport("MPI can be initialised once a process, and already was".into())
+            })?;
         let place = (universe.world().rank() as usize, universe.world().size() as usize);
         let mpi = Self { universe: Some(universe), context };
         let outcome = if place != (mpi.context.rank, mpi.context.world_size) {
@@ -56,13 +58,18 @@ impl Mpi {
         start: impl FnOnce([*mut c_void; 2], ffi::MPI_Comm, *mut ffi::MPI_Request) -> c_int,
     ) -> Result<[Bytes; 2], Fault> {
         // SAFETY: these are constants of the MPI library.
-        let (world, mut request, ignore) = unsafe { (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_STATUS_IGNORE) };
-        let pointers = buffers.each_mut().map(|buffer| if buffer.is_empty() { null_mut() } else { buffer.as_mut_ptr().cast() });
+        let (world, mut request, ignore) =
+            unsafe { (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_STATUS_IGNORE) };
+        let pointers = buffers
+            .each_mut()
+            .map(|buffer| if buffer.is_empty() { null_mut() } else { buffer.as_mut_ptr().cast() });
         let mut code = start(pointers, world, &mut request);
         let (began, mut done) = (Instant::now(), 0);
         let fault = loop {
             if code != 0 {
-                break task.session.abort(format!("MPI failed in {} with code {code}", task.call.description));
+                break task
+                    .session
+                    .abort(format!("MPI failed in {} with code {code}", task.call.description));
             }
             // SAFETY: the request is live, and so are its buffers.
             code = unsafe { ffi::MPI_Test(&mut request, &mut done, ignore) };
@@ -88,15 +95,27 @@ impl Mpi {
         let [_, all] = Self::complete(task, buffers, |[own, all], world, request| unsafe {
             ffi::MPI_Iallgather(own, 8, ffi::RSMPI_UINT8_T, all, 8, ffi::RSMPI_UINT8_T, world, request)
         })?;
-        all.chunks(8).position(|theirs| theirs != own).map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, peer)))
+        all.chunks(8)
+            .position(|theirs| theirs != own)
+            .map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, peer)))
     }
 
-    fn reduce(&self, task: &Task, buffer: Bytes, reduce: Reduce, cuts: Option<&[usize]>) -> Result<Bytes, Fault> {
+    fn reduce(
+        &self,
+        task: &Task,
+        buffer: Bytes,
+        reduce: Reduce,
+        cuts: Option<&[usize]>,
+    ) -> Result<Bytes, Fault> {
         let len = buffer.len() / task.dtype.size();
         // MPI has no half-precision types, and the sum inside a mean must not overflow.
         let wide = match task.dtype {
             DType::F16 | DType::BF16 => DType::F32,
-            DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 | DType::U32 if reduce == Reduce::Mean => DType::I64,
+            DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 | DType::U32
+                if reduce == Reduce::Mean =>
+            {
+                DType::I64
+            }
             dtype => dtype,
         };
         let send = TensorData::from_bytes(buffer, [len], task.dtype).convert_dtype(wide).into_bytes();
@@ -110,7 +129,9 @@ impl Mpi {
             let (receive, datatype) = (receive.byte_add(own.start * wide.size()), datatype(wide));
             match &counts {
                 None => ffi::MPI_Iallreduce(send, receive, len as c_int, datatype, op, world, request),
-                Some(counts) => ffi::MPI_Ireduce_scatter(send, receive, counts.as_ptr(), datatype, op, world, request),
+                Some(counts) => {
+                    ffi::MPI_Ireduce_scatter(send, receive, counts.as_ptr(), datatype, op, world, request)
+                }
             }
         });
         let [_, mut result] = outcome.inspect_err(|_| std::mem::forget(counts))?;
@@ -133,7 +154,17 @@ impl Mpi {
         // SAFETY: `send` is this rank's part, and the cuts tile the whole buffer.
         let outcome = Self::complete(task, [send, buffer], |[send, whole], world, request| unsafe {
             let (datatype, counts, starts) = (datatype(task.dtype), layout.0.as_ptr(), layout.1.as_ptr());
-            ffi::MPI_Iallgatherv(send, own.len() as c_int, datatype, whole, counts, starts, datatype, world, request)
+            ffi::MPI_Iallgatherv(
+                send,
+                own.len() as c_int,
+                datatype,
+                whole,
+                counts,
+                starts,
+                datatype,
+                world,
+                request,
+            )
         });
         let [_, whole] = outcome.inspect_err(|_| std::mem::forget(layout))?;
         Ok(whole)

@@ -83,14 +83,31 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(super) fn spawn(transport: Box<dyn HostTransport>, context: Arc<Context>) -> Self {
-        let state = State { queue: VecDeque::new(), transport: Some(transport), simulated_speed: None, closing: false };
-        let shared = Arc::new(Shared { context, state: Mutex::new(state), changed: Condvar::new(), waiters: 0.into() });
+        let state = State {
+            queue: VecDeque::new(),
+            transport: Some(transport),
+            simulated_speed: None,
+            closing: false,
+        };
+        let shared = Arc::new(Shared {
+            context,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            waiters: 0.into(),
+        });
         let own = shared.clone();
-        let thread = std::thread::spawn(move || own.work_until(|state| state.closing && state.queue.is_empty()));
+        let thread =
+            std::thread::spawn(move || own.work_until(|state| state.closing && state.queue.is_empty()));
         Self { shared, thread: Some(thread) }
     }
 
-    pub(super) fn start<K: Numeric + 'static>(&self, group: &Group, call: Call, op: Op, flat: Tensor<1, K>) -> Pending<Tensor<1, K>> {
+    pub(super) fn start<K: Numeric + 'static>(
+        &self,
+        group: &Group,
+        call: Call,
+        op: Op,
+        flat: Tensor<1, K>,
+    ) -> Pending<Tensor<1, K>> {
         let (device, dtype) = (flat.device(), flat.dtype());
         let data = match flat.try_into_data() {
             Ok(data) => data,
@@ -125,7 +142,11 @@ impl Drop for Worker {
         state.closing = true;
         self.shared.changed.notify_all();
         let busy = |state: &mut State| !state.queue.is_empty() || state.transport.is_none();
-        let stuck = self.shared.changed.wait_timeout_while(state, DRAIN, busy).is_ok_and(|(_, wait)| wait.timed_out());
+        let stuck = self
+            .shared
+            .changed
+            .wait_timeout_while(state, DRAIN, busy)
+            .is_ok_and(|(_, wait)| wait.timed_out());
         if stuck {
             self.shared.session().abort("it left in the middle of a collective".into());
         }
@@ -162,7 +183,9 @@ impl Shared {
         if let Ok((_, received)) = result {
             self.context.bytes.fetch_add(received as u64, Relaxed);
             if let Some(speed) = speed {
-                std::thread::sleep(Duration::from_secs_f64(received as f64 / speed).saturating_sub(started.elapsed()));
+                std::thread::sleep(
+                    Duration::from_secs_f64(received as f64 / speed).saturating_sub(started.elapsed()),
+                );
             }
         }
         if let Some(trace) = &self.context.trace {
@@ -178,17 +201,25 @@ impl Shared {
         state
     }
 
-    fn run(&self, transport: &mut dyn HostTransport, call: &Call, op: &Op, data: TensorData) -> Result<(TensorData, usize), Fault> {
+    fn run(
+        &self,
+        transport: &mut dyn HostTransport,
+        call: &Call,
+        op: &Op,
+        data: TensorData,
+    ) -> Result<(TensorData, usize), Fault> {
         let session = self.session();
         session.check()?;
         let (mut buffer, shape, dtype) = data.into_parts();
         let len = op.output_len(shape.num_elements());
         if let Op::AllGather(cuts) = op {
             let mut whole = vec![0; len * dtype.size()];
-            whole[part(cuts, self.context.rank).start * dtype.size()..][..buffer.len()].copy_from_slice(&buffer);
+            whole[part(cuts, self.context.rank).start * dtype.size()..][..buffer.len()]
+                .copy_from_slice(&buffer);
             buffer = Bytes::from_bytes_vec(whole);
         }
-        let received = transport.run(&Task { session, call, op, dtype, waiters: &self.waiters }, &mut buffer)?;
+        let received =
+            transport.run(&Task { session, call, op, dtype, waiters: &self.waiters }, &mut buffer)?;
         Ok((TensorData::from_bytes(buffer, [len], dtype), received))
     }
 }

@@ -9,8 +9,12 @@ use crate::config;
 
 fn suite(group: &Group) {
     for len in [0, 1, 7, 1000] {
-        [DType::F32, DType::F16, DType::BF16, DType::F64].into_iter().for_each(|dtype| collectives::<Float>(group, len, dtype));
-        [DType::I32, DType::I64, DType::U32, DType::U8].into_iter().for_each(|dtype| collectives::<Int>(group, len, dtype));
+        [DType::F32, DType::F16, DType::BF16, DType::F64]
+            .into_iter()
+            .for_each(|dtype| collectives::<Float>(group, len, dtype));
+        [DType::I32, DType::I64, DType::U32, DType::U8]
+            .into_iter()
+            .for_each(|dtype| collectives::<Int>(group, len, dtype));
     }
     // Several rounds of shared memory, with a ragged end.
     collectives::<Float>(group, 300_007, DType::F32);
@@ -55,16 +59,21 @@ fn collectives<K: Numeric + Autodiff + 'static>(group: &Group, len: usize, dtype
 }
 
 fn results_are_bit_identical_and_inputs_survive(group: &Group) {
-    let values: Vec<_> = (0..6000).map(|at| ((at * (group.rank() + 2)) as f32).sin() * 10f32.powi(at as i32 % 7)).collect();
+    let values: Vec<_> =
+        (0..6000).map(|at| ((at * (group.rank() + 2)) as f32).sin() * 10f32.powi(at as i32 % 7)).collect();
     let input = Tensor::<2>::from_data(TensorData::new(values.clone(), [60, 100]), &group.device());
     let before = group.counters();
     let sum = group.all_reduce(input.clone().transpose(), Reduce::Sum).wait().unwrap();
     assert_eq!(sum.dims(), [100, 60]);
     let after = group.counters();
     assert_eq!(after.collectives - before.collectives, 1);
-    assert_eq!(after.bytes - before.bytes, (2 * 24_000 * (group.world_size() - 1) / group.world_size()) as u64);
+    assert_eq!(
+        after.bytes - before.bytes,
+        (2 * 24_000 * (group.world_size() - 1) / group.world_size()) as u64
+    );
     assert_eq!(input.into_data().iter::<f32>().collect::<Vec<_>>(), values);
-    let all = group.exchange(&(values, sum.transpose().into_data().iter::<f32>().collect::<Vec<_>>())).unwrap();
+    let all =
+        group.exchange(&(values, sum.transpose().into_data().iter::<f32>().collect::<Vec<_>>())).unwrap();
     assert!(all.iter().all(|theirs| theirs.1 == all[0].1));
     assert!((all.iter().map(|theirs| theirs.0[701]).sum::<f32>() - all[0].1[701]).abs() < 1e-4);
 }
@@ -77,7 +86,10 @@ fn half_precision_means_do_not_overflow(group: &Group) {
 
 fn small_values(group: &Group) {
     let greeting = |rank: usize| (format!("rank {rank}"), vec![Some(rank); rank]);
-    assert_eq!(group.exchange(&greeting(group.rank())).unwrap(), (0..group.world_size()).map(greeting).collect::<Vec<_>>());
+    assert_eq!(
+        group.exchange(&greeting(group.rank())).unwrap(),
+        (0..group.world_size()).map(greeting).collect::<Vec<_>>()
+    );
     group.barrier().unwrap();
 }
 
@@ -87,7 +99,10 @@ fn bad_arguments_leave_the_group_usable(group: &Group) {
     if group.world_size() > 1 {
         assert_mentions(group.reduce_scatter(ones(), Reduce::Sum).wait().unwrap_err(), &["1 rows"]);
     }
-    assert_eq!(group.all_reduce(ones(), Reduce::Sum).wait().unwrap().into_scalar::<f32>(), group.world_size() as f32);
+    assert_eq!(
+        group.all_reduce(ones(), Reduce::Sum).wait().unwrap().into_scalar::<f32>(),
+        group.world_size() as f32
+    );
 }
 
 #[test]

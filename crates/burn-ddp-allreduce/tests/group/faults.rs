@@ -18,7 +18,12 @@ fn sum(group: &Group, len: usize, dtype: DType) -> Result<(), GroupError> {
 /// The deadline is 600 s, far beyond the test's own, so only noticing the loss can pass.
 #[test]
 fn a_rank_that_dies_or_freezes_is_named_without_waiting_for_the_deadline() {
-    for (victim, signal, cause) in [(1, Signal::KILL, "died"), (0, Signal::KILL, "died"), (2, Signal::STOP, "has been silent"), (0, Signal::STOP, "has been silent")] {
+    for (victim, signal, cause) in [
+        (1, Signal::KILL, "died"),
+        (0, Signal::KILL, "died"),
+        (2, Signal::STOP, "has been silent"),
+        (0, Signal::STOP, "has been silent"),
+    ] {
         let ended = ranks_ending(3, || {
             let group = config().with_heartbeat_timeout(3.0).init().unwrap();
             sum(&group, 10, DType::F32).unwrap();
@@ -27,7 +32,10 @@ fn a_rank_that_dies_or_freezes_is_named_without_waiting_for_the_deadline() {
                 signal_self(signal);
             }
             for _ in 0..2 {
-                assert_mentions(sum(&group, 100_000, DType::F32).unwrap_err(), &[&format!("rank {victim} {cause}")]);
+                assert_mentions(
+                    sum(&group, 100_000, DType::F32).unwrap_err(),
+                    &[&format!("rank {victim} {cause}")],
+                );
             }
         });
         for (rank, ended) in ended.into_iter().flatten().enumerate() {
@@ -42,7 +50,10 @@ fn calls_that_differ_in_kind_size_dtype_or_order_are_listed_by_rank() {
     let cases: [(Odd, &str); 4] = [
         (|group| sum(group, 5, DType::F32), "f32 [5]"),
         (|group| sum(group, 4, DType::F16), "f16 [4]"),
-        (|group| group.broadcast(Tensor::<1>::ones([4], &group.device()), 0).wait().and(group.barrier()), "broadcast"),
+        (
+            |group| group.broadcast(Tensor::<1>::ones([4], &group.device()), 0).wait().and(group.barrier()),
+            "broadcast",
+        ),
         (|group| group.barrier().and(sum(group, 4, DType::F32)), "barrier"),
     ];
     for (odd, words) in cases {
@@ -63,7 +74,10 @@ fn a_rank_that_is_alive_but_absent_is_named_at_the_deadline() {
         if group.rank() == 1 {
             return burn_ddp_testkit::wait_until(|| group.check().is_err());
         }
-        assert_mentions(sum(&group, 4, DType::F32).unwrap_err(), &["rank 1 did not join all_reduce", "within 2 s"]);
+        assert_mentions(
+            sum(&group, 4, DType::F32).unwrap_err(),
+            &["rank 1 did not join all_reduce", "within 2 s"],
+        );
     });
 }
 
@@ -109,6 +123,9 @@ fn an_abort_reaches_every_rank_with_its_reason() {
 fn shared_memory_that_cannot_be_reserved_is_an_error_on_every_rank() {
     ranks(2, || {
         burn_ddp_testkit::limit_file_size(Some(64 << 10));
-        assert_mentions(burn_ddp_allreduce::GroupConfig::new().init().unwrap_err(), &["rank 0", "/dev/shm", "--shm-size"]);
+        assert_mentions(
+            burn_ddp_allreduce::GroupConfig::new().init().unwrap_err(),
+            &["rank 0", "/dev/shm", "--shm-size"],
+        );
     });
 }

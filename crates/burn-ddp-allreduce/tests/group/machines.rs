@@ -11,8 +11,13 @@ use burn_ddp_testkit::{Running, assert_mentions, ranks, this_test};
 fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
     ranks(2, || {
         let group = GroupConfig::new().init().unwrap();
-        let open: Vec<_> = std::fs::read_dir("/proc/self/fd").unwrap().flat_map(|entry| entry.ok()?.path().read_link().ok()).collect();
-        let tables = ["tcp", "tcp6"].map(|table| std::fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default()).concat();
+        let open: Vec<_> = std::fs::read_dir("/proc/self/fd")
+            .unwrap()
+            .flat_map(|entry| entry.ok()?.path().read_link().ok())
+            .collect();
+        let tables = ["tcp", "tcp6"]
+            .map(|table| std::fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default())
+            .concat();
         let rows = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         let own: Vec<_> = rows.filter(|row| open.contains(&format!("socket:[{}]", row[9]).into())).collect();
         assert!(!own.is_empty() && own.iter().all(|row| row[1].starts_with("0100007F:")), "{own:?}");
@@ -50,9 +55,22 @@ impl Network {
     /// Runs this test as the one rank of a node, behind the words of `wrapper`.
     fn start(&self, node: usize, wrapper: &[&str], secret: &str) -> Running {
         let (test, mut command) = (this_test(), Command::new("ip"));
-        command.args(["netns", "exec", &self.0[node]]).args(wrapper).arg(test.get_program()).args(test.get_args());
-        command.envs([("WORLD_SIZE", "2"), ("LOCAL_RANK", "0"), ("LOCAL_WORLD_SIZE", "1"), ("RANK", &node.to_string())]);
-        Running::start(command.envs([("MASTER_ADDR", "192.0.2.1"), ("MASTER_PORT", "29500"), ("BURN_DDP_SECRET", secret)]))
+        command
+            .args(["netns", "exec", &self.0[node]])
+            .args(wrapper)
+            .arg(test.get_program())
+            .args(test.get_args());
+        command.envs([
+            ("WORLD_SIZE", "2"),
+            ("LOCAL_RANK", "0"),
+            ("LOCAL_WORLD_SIZE", "1"),
+            ("RANK", &node.to_string()),
+        ]);
+        Running::start(command.envs([
+            ("MASTER_ADDR", "192.0.2.1"),
+            ("MASTER_PORT", "29500"),
+            ("BURN_DDP_SECRET", secret),
+        ]))
     }
 }
 

@@ -14,10 +14,20 @@ const MAX_FRAME: usize = 256 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToHub {
-    Hello { rank: usize, world_size: usize },
+    Hello {
+        rank: usize,
+        world_size: usize,
+    },
     /// The calls made since the last message, and perhaps this rank's value for the last of them.
-    Calls { new: Vec<String>, value: Option<Vec<u8>> },
-    Overdue { number: u64, call: String, seconds: f64 },
+    Calls {
+        new: Vec<String>,
+        value: Option<Vec<u8>>,
+    },
+    Overdue {
+        number: u64,
+        call: String,
+        seconds: f64,
+    },
     Abort(String),
     Bye,
 }
@@ -26,10 +36,20 @@ pub(super) enum ToHub {
 pub(super) enum FromHub {
     Admitted,
     /// `retry` is set if the refusing hub may belong to an earlier attempt.
-    Refused { reason: String, retry: bool },
+    Refused {
+        reason: String,
+        retry: bool,
+    },
     Beat,
-    Gathered { number: u64, values: Vec<Vec<u8>> },
-    Left { rank: usize, calls: u64, last_call: String },
+    Gathered {
+        number: u64,
+        values: Vec<Vec<u8>>,
+    },
+    Left {
+        rank: usize,
+        calls: u64,
+        last_call: String,
+    },
     Failed(Fault),
 }
 

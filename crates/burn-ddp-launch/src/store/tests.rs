@@ -80,10 +80,8 @@ fn garbage_oversized_and_idle_connections_are_dropped_without_harm() {
     let mut garbage = open();
     garbage.write_all(&[0xff; 200]).unwrap();
     assert!(is_dropped(garbage));
-    for oversized in [
-        Request::Get(vec![0; MAX_KEY + 1]),
-        Request::Set("key".into(), vec![0; MAX_VALUE + 1]),
-    ] {
+    for oversized in [Request::Get(vec![0; MAX_KEY + 1]), Request::Set("key".into(), vec![0; MAX_VALUE + 1])]
+    {
         let mut stream = gate::enter(LOOPBACK, server.port(), "").unwrap();
         let _ = stream.write_all(&oversized.encode());
         assert!(is_dropped(stream));

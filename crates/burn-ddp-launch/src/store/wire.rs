@@ -31,9 +31,7 @@ impl Request {
             [0] if u32::from_ne_bytes(array(input)?) == MAGIC => Ok(Self::Validate),
             [1] => Ok(Self::Set(read_string(input, MAX_KEY)?, read_string(input, MAX_VALUE)?)),
             [3] => Ok(Self::Get(read_string(input, MAX_KEY)?)),
-            [5] if u64::from_ne_bytes(array(input)?) == 1 => {
-                Ok(Self::Check(read_string(input, MAX_KEY)?))
-            }
+            [5] if u64::from_ne_bytes(array(input)?) == 1 => Ok(Self::Check(read_string(input, MAX_KEY)?)),
             _ => Err(ErrorKind::InvalidData.into()),
         }
     }

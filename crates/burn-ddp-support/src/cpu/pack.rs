@@ -48,10 +48,22 @@ real! {
 macro_rules! with_real {
     ($dtype:expr, $name:ident => $body:expr) => {
         match $dtype {
-            DType::F64 => { type $name = f64; $body }
-            DType::F16 => { type $name = f16; $body }
-            DType::BF16 => { type $name = bf16; $body }
-            _ => { type $name = f32; $body }
+            DType::F64 => {
+                type $name = f64;
+                $body
+            }
+            DType::F16 => {
+                type $name = f16;
+                $body
+            }
+            DType::BF16 => {
+                type $name = bf16;
+                $body
+            }
+            _ => {
+                type $name = f32;
+                $body
+            }
         }
     };
 }

@@ -5,7 +5,13 @@ use burn::tensor::Tensor;
 use super::{Host, spread, task_lengths};
 use crate::update::{Rule, Span, SpanStep};
 
-pub(crate) fn run(rule: Rule, tensors: Vec<Tensor<1>>, gradient: Tensor<1>, scale: f32, spans: &[Span]) -> Vec<Tensor<1>> {
+pub(crate) fn run(
+    rule: Rule,
+    tensors: Vec<Tensor<1>>,
+    gradient: Tensor<1>,
+    scale: f32,
+    spans: &[Span],
+) -> Vec<Tensor<1>> {
     let device = gradient.device();
     let gradient = Host::new(gradient);
     let mut tensors: Vec<_> = tensors.into_iter().map(Host::new).collect();

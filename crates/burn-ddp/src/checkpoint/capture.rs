@@ -19,9 +19,16 @@ impl<M: Module> Replica<M> {
     }
 }
 
-pub(super) fn capture<M: Module>(replica: &Replica<M>, buffers: Snapshot, extras: &[&dyn Resumable]) -> Result<(Run, Pieces), String> {
+pub(super) fn capture<M: Module>(
+    replica: &Replica<M>,
+    buffers: Snapshot,
+    extras: &[&dyn Resumable],
+) -> Result<(Run, Pieces), String> {
     if replica.averager.is_accumulating() {
-        return Err("micro-batches have been accumulated since the last step, and would be lost: save after a step".into());
+        return Err(
+            "micro-batches have been accumulated since the last step, and would be lost: save after a step"
+                .into(),
+        );
     }
     let (layout, rank) = (&replica.averager.layout, replica.group().rank());
     let catalog = &layout.catalog;
@@ -33,22 +40,33 @@ pub(super) fn capture<M: Module>(replica: &Replica<M>, buffers: Snapshot, extras
         }
         for (index, state) in replica.updater.export()? {
             let path = &catalog[index].path;
-            state.scalars.iter().for_each(|(name, value)| pieces.add_scalar(&format!("{STATE}{name}"), path, *value));
+            state
+                .scalars
+                .iter()
+                .for_each(|(name, value)| pieces.add_scalar(&format!("{STATE}{name}"), path, *value));
             for (name, data) in state.tensors {
                 let per_element = **data.shape() == *layout.own_shape(index);
-                pieces.add(&format!("{STATE}{name}"), per_element.then(|| layout.own_range(index).start), path, data);
+                pieces.add(
+                    &format!("{STATE}{name}"),
+                    per_element.then(|| layout.own_range(index).start),
+                    path,
+                    data,
+                );
             }
         }
     }
     if rank == 0 {
-        for (entry, buffer) in catalog.entries.iter().zip(buffers.0).filter_map(|(entry, buffer)| Some((entry, buffer?))) {
+        for (entry, buffer) in
+            catalog.entries.iter().zip(buffers.0).filter_map(|(entry, buffer)| Some((entry, buffer?)))
+        {
             pieces.add(VALUES, Some(0), &entry.path, host(buffer.cast(entry.dtype))?);
         }
         for ((path, _), data) in catalog.discrete.iter().zip(discrete::read(replica.plain())) {
             pieces.add(VALUES, None, path, data);
         }
         for (position, extra) in extras.iter().enumerate() {
-            let bytes = extra.save().map_err(|reason| format!("extra {position} cannot be saved: {reason}"))?;
+            let bytes =
+                extra.save().map_err(|reason| format!("extra {position} cannot be saved: {reason}"))?;
             pieces.add(EXTRA, None, &position.to_string(), TensorData::new(bytes.clone(), [bytes.len()]));
         }
     }
@@ -66,6 +84,7 @@ fn describe<M: Module>(replica: &Replica<M>, extras: usize) -> Run {
         uses: plan.uses[index],
     };
     let tensors = (0..catalog.len()).map(tensor).collect();
-    let arrival_order = plan.order.map(|order| order.iter().map(|index| catalog[*index].path.clone()).collect());
+    let arrival_order =
+        plan.order.map(|order| order.iter().map(|index| catalog[*index].path.clone()).collect());
     Run { step, seed, noise, tensors, discrete: catalog.discrete.clone(), arrival_order, extras }
 }

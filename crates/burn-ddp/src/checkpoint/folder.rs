@@ -62,7 +62,8 @@ impl Folder {
 
     /// Sets damaged checkpoints aside, removes dead drafts, and returns a name for this run.
     pub(super) fn prepare(&self, damaged: &[&String]) -> Result<String, String> {
-        let run = format!("{:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos());
+        let run =
+            format!("{:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos());
         let tidy = || {
             fs::create_dir_all(&self.root)?;
             for name in damaged {
@@ -107,7 +108,8 @@ impl Draft {
             return Ok(());
         }
         let write = || {
-            let (file, unfinished) = (self.path.join(manifest::file_name(rank)), self.receipt(rank).with_extension("part"));
+            let (file, unfinished) =
+                (self.path.join(manifest::file_name(rank)), self.receipt(rank).with_extension("part"));
             fs::create_dir_all(&self.path)?;
             pieces.write(&file)?;
             sync(&file)?;
@@ -129,7 +131,10 @@ impl Draft {
             return Ok(());
         }
         let _ = fs::remove_dir_all(&self.path);
-        Err(committed.map_or_else(|error| error.to_string(), |_| "rank 0 does not see every rank's file: use a folder that all machines share".into()))
+        Err(committed.map_or_else(
+            |error| error.to_string(),
+            |_| "rank 0 does not see every rank's file: use a folder that all machines share".into(),
+        ))
     }
 
     fn commit_if_whole(&self) -> io::Result<bool> {
@@ -141,7 +146,10 @@ impl Draft {
             removed => removed?,
         }
         (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
-        write_durably(&self.path.join(manifest::NAME), &serde_json::to_vec_pretty(&Manifest::new(self.run.clone(), files))?)?;
+        write_durably(
+            &self.path.join(manifest::NAME),
+            &serde_json::to_vec_pretty(&Manifest::new(self.run.clone(), files))?,
+        )?;
         sync(&self.path)?;
 
         let (folder, step) = (&self.folder, self.run.step);

@@ -91,7 +91,8 @@ impl Checksum {
 
 impl Manifest {
     pub(super) fn new(run: Run, files: Vec<Checksum>) -> Self {
-        let sha256 = format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
+        let sha256 =
+            format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
         Self { format_version: FORMAT_VERSION, run, files, sha256 }
     }
 
@@ -120,7 +121,9 @@ impl Manifest {
     pub(super) fn verify(&self, checkpoint: &Path, first: usize, stride: usize) -> Result<(), Flaw> {
         for (rank, expected) in self.files.iter().enumerate().skip(first).step_by(stride) {
             let name = file_name(rank);
-            if Checksum::of(&checkpoint.join(&name)).map_err(|error| Flaw::reading(&name, error))? != *expected {
+            if Checksum::of(&checkpoint.join(&name)).map_err(|error| Flaw::reading(&name, error))?
+                != *expected
+            {
                 return Err(Flaw::Damaged(format!("{name} does not match its checksum")));
             }
         }
@@ -132,23 +135,30 @@ impl Run {
     /// Refuses another model. Which parameters are frozen may differ.
     pub(super) fn check_model(&self, catalog: &Catalog) -> Result<(), String> {
         let line = |path: &String, dtype: &str, shape: &[usize]| (path.clone(), format!("{dtype} {shape:?}"));
-        let discrete = |list: &[(String, Vec<usize>)]| list.iter().map(|(path, shape)| line(path, DType::I64.name(), shape)).collect::<Vec<_>>();
+        let discrete = |list: &[(String, Vec<usize>)]| {
+            list.iter().map(|(path, shape)| line(path, DType::I64.name(), shape)).collect::<Vec<_>>()
+        };
         let saved = self.tensors.iter().map(|tensor| line(&tensor.path, &tensor.dtype, &tensor.shape));
         let built = catalog.entries.iter().map(|entry| line(&entry.path, entry.dtype.name(), &entry.shape));
-        let (saved, built): (Vec<_>, Vec<_>) = (saved.chain(discrete(&self.discrete)).collect(), built.chain(discrete(&catalog.discrete)).collect());
+        let (saved, built): (Vec<_>, Vec<_>) = (
+            saved.chain(discrete(&self.discrete)).collect(),
+            built.chain(discrete(&catalog.discrete)).collect(),
+        );
         let difference = crate::model::start::difference(&saved, &built, "in this model");
         difference.map_or(Ok(()), |difference| Err(format!("it is of another model: {difference}")))
     }
 
     /// What it says of each of the catalog's tensors, once the model is known to match.
     pub(super) fn in_order_of(&self, catalog: &Catalog) -> Vec<&Described> {
-        let by_path: std::collections::HashMap<_, _> = self.tensors.iter().map(|tensor| (&tensor.path, tensor)).collect();
+        let by_path: std::collections::HashMap<_, _> =
+            self.tensors.iter().map(|tensor| (&tensor.path, tensor)).collect();
         catalog.entries.iter().map(|entry| by_path[&entry.path]).collect()
     }
 
     pub(super) fn order_in(&self, catalog: &Catalog) -> Option<Vec<usize>> {
         let index = |index: usize| (&catalog[index].path, index);
-        let by_path: std::collections::HashMap<_, _> = catalog.with_role(Role::Trainable).map(index).collect();
+        let by_path: std::collections::HashMap<_, _> =
+            catalog.with_role(Role::Trainable).map(index).collect();
         Some(self.arrival_order.as_ref()?.iter().filter_map(|path| by_path.get(path).copied()).collect())
     }
 }
@@ -161,7 +171,13 @@ mod tests {
 
     #[test]
     fn a_changed_manifest_is_refused_or_means_the_same() {
-        let tensor = Described { path: "a.weight".into(), shape: vec![2, 3], dtype: "f32".into(), updates: 7, uses: 1 };
+        let tensor = Described {
+            path: "a.weight".into(),
+            shape: vec![2, 3],
+            dtype: "f32".into(),
+            updates: 7,
+            uses: 1,
+        };
         let run = Run {
             step: 7,
             seed: u64::MAX,

@@ -58,7 +58,11 @@ impl CheckpointConfig {
 
     /// Opens the folder, and if resuming restores `replica` and `extras`, which are typically the
     /// loader and the schedule. Collective.
-    pub fn init<M: Module>(&self, replica: &mut Replica<M>, extras: &mut [&mut dyn Resumable]) -> Result<Checkpointer> {
+    pub fn init<M: Module>(
+        &self,
+        replica: &mut Replica<M>,
+        extras: &mut [&mut dyn Resumable],
+    ) -> Result<Checkpointer> {
         self.validate().map_err(DdpError::Config)?;
         let (group, folder) = (replica.group().clone(), Folder::new(self.folder.clone(), self.keep));
         let fail = |reason| DdpError::checkpoint(&self.folder, reason);
@@ -74,7 +78,8 @@ impl CheckpointConfig {
             resumed_from = Some(name.clone());
         }
         // Nothing is changed until a checkpoint has loaded.
-        let damaged: Vec<_> = found.iter().rev().take_while(|name| Some(*name) != resumed_from.as_ref()).collect();
+        let damaged: Vec<_> =
+            found.iter().rev().take_while(|name| Some(*name) != resumed_from.as_ref()).collect();
         let tidied = if group.rank() == 0 { folder.prepare(&damaged) } else { Ok(String::new()) };
         let run = agree::on_outcome(&group, "checkpoint folder", tidied, fail)?.swap_remove(0);
         let resumed_from = resumed_from.map(|name| folder.path(&name));
@@ -91,10 +96,16 @@ fn newest_whole<'a>(group: &Group, folder: &Folder, found: &'a [String]) -> Resu
     let mut flaws = Vec::new();
     for name in found.iter().rev() {
         let path = folder.path(name);
-        let own = Manifest::read(&path).and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
+        let own = Manifest::read(&path)
+            .and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
         let all = group.exchange_as("checkpoint check", &own.as_ref().err().cloned())?;
-        if all[0].is_none() && !group.exchange_as("checkpoint check", &path.exists())?.iter().all(|seen| *seen) {
-            return Err(DdpError::checkpoint(path, "not every rank sees it: use a folder that all machines share"));
+        if all[0].is_none()
+            && !group.exchange_as("checkpoint check", &path.exists())?.iter().all(|seen| *seen)
+        {
+            return Err(DdpError::checkpoint(
+                path,
+                "not every rank sees it: use a folder that all machines share",
+            ));
         }
         match (all.into_iter().flatten().next(), own) {
             (None, Ok(manifest)) => return Ok((name, manifest)),
@@ -152,7 +163,12 @@ impl Checkpointer {
     /// Returns once the last save is whole and durable, or with its error on every rank. Collective.
     pub fn wait(&mut self) -> Result<()> {
         let Some((draft, writer)) = self.writing.take() else { return Ok(()) };
-        let fail = |reason| DdpError::checkpoint(self.folder.path(""), format!("could not save step {}: {reason}", draft.step()));
+        let fail = |reason| {
+            DdpError::checkpoint(
+                self.folder.path(""),
+                format!("could not save step {}: {reason}", draft.step()),
+            )
+        };
         let written = writer.join().unwrap_or_else(|_| Err("the writer panicked".into()));
         let written = agree::on_outcome(&self.group, "checkpoint write", written, fail);
         let concluded = if self.group.rank() == 0 { draft.conclude(written.is_ok()) } else { Ok(()) };

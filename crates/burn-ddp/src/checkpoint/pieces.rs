@@ -41,7 +41,8 @@ impl Pieces {
             burn_pack::Tensor::new(name, dtype, shape, None, bytes)
         };
         let writer = Writer::new(self.tensors.into_iter().map(pack).collect());
-        let writer = self.scalars.iter().fold(writer, |writer, (name, value)| writer.with_scalar(name, *value));
+        let writer =
+            self.scalars.iter().fold(writer, |writer, (name, value)| writer.with_scalar(name, *value));
         writer.write_to_file(file).map_err(|error| io::Error::other(error.to_string()))
     }
 }
@@ -72,7 +73,8 @@ impl Index {
             }
             for tensor in reader.into_tensors().map_err(unreadable)? {
                 let (kind, start, path) = split(&tensor.name)?;
-                let stored = index.entry(path).or_default().entry(kind).or_insert(Stored::Ranges(BTreeMap::new()));
+                let stored =
+                    index.entry(path).or_default().entry(kind).or_insert(Stored::Ranges(BTreeMap::new()));
                 match (stored, start) {
                     (Stored::Ranges(ranges), Some(start)) => drop(ranges.insert(start, tensor)),
                     (stored, _) => *stored = Stored::Whole(tensor),
@@ -84,12 +86,25 @@ impl Index {
 
     /// The optimizer's state for a parameter, by the optimizer's names.
     pub(super) fn state(&self, path: &str) -> impl Iterator<Item = (&str, &Stored)> {
-        self.0.get(path).into_iter().flatten().filter_map(|(kind, stored)| Some((kind.strip_prefix(STATE)?, stored)))
+        self.0
+            .get(path)
+            .into_iter()
+            .flatten()
+            .filter_map(|(kind, stored)| Some((kind.strip_prefix(STATE)?, stored)))
     }
 
-    pub(super) fn read(&self, kind: &str, path: &str, range: Range<usize>, shape: &[usize]) -> Result<TensorData, String> {
+    pub(super) fn read(
+        &self,
+        kind: &str,
+        path: &str,
+        range: Range<usize>,
+        shape: &[usize],
+    ) -> Result<TensorData, String> {
         let stored = self.0.get(path).and_then(|kinds| kinds.get(kind));
-        stored.ok_or(format!("it has no {kind} for `{path}`"))?.read(range, shape).map_err(|error| format!("`{path}`: {error}"))
+        stored
+            .ok_or(format!("it has no {kind} for `{path}`"))?
+            .read(range, shape)
+            .map_err(|error| format!("`{path}`: {error}"))
     }
 }
 
@@ -99,7 +114,13 @@ impl Stored {
         let bytes = |tensor: &burn_pack::Tensor| tensor.to_bytes().map_err(|error| error.to_string());
         let ranges = match self {
             Self::Ranges(ranges) => ranges,
-            Self::Whole(tensor) => return Ok(TensorData::from_bytes(Bytes::from_bytes_vec(bytes(tensor)?.to_vec()), tensor.shape.clone(), tensor.dtype)),
+            Self::Whole(tensor) => {
+                return Ok(TensorData::from_bytes(
+                    Bytes::from_bytes_vec(bytes(tensor)?.to_vec()),
+                    tensor.shape.clone(),
+                    tensor.dtype,
+                ));
+            }
             Self::Scalar(_) => return Err("it is a scalar".into()),
         };
         let dtype = ranges.values().next().expect("an entry comes from a piece").dtype;
@@ -107,7 +128,9 @@ impl Stored {
         for (start, piece) in ranges {
             let end = (start + piece.shape.num_elements()).min(range.end);
             if (*start..end).contains(&at) {
-                joined.extend_from_slice(&bytes(piece)?[(at - start) * dtype.size()..(end - start) * dtype.size()]);
+                joined.extend_from_slice(
+                    &bytes(piece)?[(at - start) * dtype.size()..(end - start) * dtype.size()],
+                );
                 at = end;
             }
         }

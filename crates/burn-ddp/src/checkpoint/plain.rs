@@ -21,7 +21,9 @@ use crate::model::{Catalog, discrete};
 pub fn load_checkpoint<M: Module>(path: impl AsRef<Path>, model: M) -> Result<M> {
     let mut path = path.as_ref().to_owned();
     if !path.join(manifest::NAME).exists() {
-        let newest = Folder::new(path.clone(), 1).list().and_then(|mut names| names.pop().ok_or("there is no checkpoint here".into()));
+        let newest = Folder::new(path.clone(), 1)
+            .list()
+            .and_then(|mut names| names.pop().ok_or("there is no checkpoint here".into()));
         path = path.join(newest.map_err(|reason| DdpError::checkpoint(&path, reason))?);
     }
     load(&path, model.valid()).map_err(|reason| DdpError::checkpoint(path, reason))
@@ -46,6 +48,8 @@ pub(crate) fn write_model<M: Module>(model: M, file: &Path) -> Result<(), String
     let file = if file.extension().is_none() { file.with_extension("bpk") } else { file.to_owned() };
     let draft = file.with_added_extension("draft");
     let saved = model.save_file(&draft).map_err(|error| error.to_string());
-    let placed = saved.and_then(|()| folder::sync(&draft).and_then(|()| std::fs::rename(&draft, &file)).map_err(|error| error.to_string()));
+    let placed = saved.and_then(|()| {
+        folder::sync(&draft).and_then(|()| std::fs::rename(&draft, &file)).map_err(|error| error.to_string())
+    });
     placed.inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }

@@ -82,7 +82,9 @@ impl ShardedLoaderConfig {
         let step = self.batch_size * self.accumulation;
         if self.remainder != Remainder::Exact && sampler.dealt(0, step) == 0 {
             let (len, global) = (dataset.len(), step * group.world_size());
-            return Err(DdpError::Data(format!("the dataset's {len} samples give no step at a global batch of {global}")));
+            return Err(DdpError::Data(format!(
+                "the dataset's {len} samples give no step at a global batch of {global}"
+            )));
         }
         Ok(ShardedLoader {
             config: self.clone(),
@@ -90,7 +92,11 @@ impl ShardedLoaderConfig {
             dataset: Arc::new(dataset),
             batcher: Box::new(batcher),
             augment: None,
-            device: if self.remainder == Remainder::Exact { group.device() } else { group.device().autodiff() },
+            device: if self.remainder == Remainder::Exact {
+                group.device()
+            } else {
+                group.device().autodiff()
+            },
             position: Cell::default(),
             unfinished: Cell::new(false),
             ends_step: Cell::new(true),
@@ -138,7 +144,10 @@ impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
 impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     /// Passes every sample through `augment`, on the loader's threads.
     #[must_use]
-    pub fn with_augmentation(mut self, augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static) -> Self {
+    pub fn with_augmentation(
+        mut self,
+        augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static,
+    ) -> Self {
         self.augment = Some(Arc::new(augment));
         self
     }
@@ -185,9 +194,14 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         }
         let (dataset, augment) = (self.dataset.clone(), self.augment.clone());
         let fetch = move |index: &usize| {
-            let item = dataset.get(*index).map_err(|error| DdpError::Data(format!("could not read sample {index}: {error}")))?;
+            let item = dataset
+                .get(*index)
+                .map_err(|error| DdpError::Data(format!("could not read sample {index}: {error}")))?;
             Ok(match &augment {
-                Some(augment) => augment(item, &mut SampleRng::new(seed::derive(seed, Purpose::Sample, [epoch, *index as u64]))),
+                Some(augment) => augment(
+                    item,
+                    &mut SampleRng::new(seed::derive(seed, Purpose::Sample, [epoch, *index as u64])),
+                ),
                 None => item,
             })
         };
@@ -235,7 +249,8 @@ impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
         if last {
             loader.end_epoch();
         }
-        let items = items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
+        let items =
+            items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
         Some(items.map(|items| loader.batcher.batch(items, &loader.device)))
     }
 
@@ -255,14 +270,18 @@ struct Saved {
 
 impl<I, O> Resumable for ShardedLoader<I, O> {
     fn save(&self) -> Result<Vec<u8>, String> {
-        let saved = Saved { position: self.position.get(), samples: self.sampler.len, shuffle: self.config.shuffle };
+        let saved =
+            Saved { position: self.position.get(), samples: self.sampler.len, shuffle: self.config.shuffle };
         serde_json::to_vec(&saved).map_err(|error| error.to_string())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
         let saved: Saved = serde_json::from_slice(saved).map_err(|_| "it is not a loader's position")?;
         if saved.samples != self.sampler.len {
-            return Err(format!("its dataset had {} samples, and this one has {}", saved.samples, self.sampler.len));
+            return Err(format!(
+                "its dataset had {} samples, and this one has {}",
+                saved.samples, self.sampler.len
+            ));
         }
         // The rest of the epoch exists only in the saved order.
         self.config.shuffle = saved.shuffle;

@@ -13,12 +13,18 @@ pub(super) struct Prefetch<T> {
 }
 
 impl<T: Send + 'static> Prefetch<T> {
-    pub(super) fn start(jobs: usize, threads: usize, job: impl Fn(usize) -> T + Send + Sync + 'static) -> Self {
+    pub(super) fn start(
+        jobs: usize,
+        threads: usize,
+        job: impl Fn(usize) -> T + Send + Sync + 'static,
+    ) -> Self {
         let job: Arc<dyn Fn(usize) -> T + Send + Sync> = Arc::new(job);
         let threads = threads.min(jobs);
         let spawn = |first| {
             let (job, (sender, receiver)) = (job.clone(), sync_channel(AHEAD));
-            std::thread::spawn(move || (first..jobs).step_by(threads).all(|number| sender.send(job(number)).is_ok()));
+            std::thread::spawn(move || {
+                (first..jobs).step_by(threads).all(|number| sender.send(job(number)).is_ok())
+            });
             receiver
         };
         Self { results: (0..threads).map(spawn).collect(), job }

@@ -47,7 +47,9 @@ impl DistributedSampler {
     /// A sampler over `len` samples, in order and padded.
     pub fn new(len: usize, rank: usize, world_size: usize) -> Result<Self> {
         if rank >= world_size {
-            return Err(DdpError::Config(format!("`rank` is {rank}, but must be below the world size, {world_size}")));
+            return Err(DdpError::Config(format!(
+                "`rank` is {rank}, but must be below the world size, {world_size}"
+            )));
         }
         Ok(Self { len, rank, world_size, seed: None, remainder: Remainder::Pad, next_epoch: 0 })
     }
@@ -120,7 +122,8 @@ mod tests {
             sorted.sort();
             assert_eq!(sorted, Vec::from_iter(0..len));
             for remainder in [Remainder::Pad, Remainder::Drop, Remainder::Exact] {
-                let share = |rank| sampler(rank, size).with_remainder(remainder).indices_from(2, offset, step);
+                let share =
+                    |rank| sampler(rank, size).with_remainder(remainder).indices_from(2, offset, step);
                 let shares: Vec<_> = (0..size).map(share).collect();
                 let total = shares.iter().map(Vec::len).sum();
                 let dealt: Vec<_> = (0..total).map(|at| shares[at % size][at / size]).collect();

@@ -16,10 +16,15 @@ pub(crate) type Regather = Arc<dyn Fn() -> AnyTensor + Send + Sync>;
 
 /// A node that holds `weight`. `anchor` is any leaf that takes a gradient: Burn recomputes only
 /// tracked nodes. With no `regather`, the graph keeps the weight.
-pub(crate) fn attach(anchor: &DispatchTensor, weight: AnyTensor, regather: Option<Regather>) -> DispatchTensor {
-    let attached = first_backend!(B::tracked(anchor).map(|leaf| {
-        B::from_tracked(node::<B>(leaf, weight.clone(), regather.clone()), anchor.autodiff)
-    }));
+pub(crate) fn attach(
+    anchor: &DispatchTensor,
+    weight: AnyTensor,
+    regather: Option<Regather>,
+) -> DispatchTensor {
+    let attached =
+        first_backend!(B::tracked(anchor).map(|leaf| {
+            B::from_tracked(node::<B>(leaf, weight.clone(), regather.clone()), anchor.autodiff)
+        }));
     attached.expect("start-up checked the backend")
 }
 

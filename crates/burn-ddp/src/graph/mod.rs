@@ -5,7 +5,9 @@ mod rows;
 pub(crate) mod tap;
 
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{Backend, BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind, Flex};
+use burn::backend::{
+    Backend, BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind, Flex,
+};
 use burn_autodiff::{Autodiff, NodeId};
 use burn_ddp_support::AnyTensor;
 

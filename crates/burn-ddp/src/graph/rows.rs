@@ -13,9 +13,12 @@ use super::{Concrete, Tracked, first_backend};
 /// Stacks every rank's `row`, of shape `[1, ..]`. A failed group gives NaN.
 pub(crate) fn gather_rows(group: &Group, row: Tensor<3>) -> Tensor<3> {
     let failed = || (row.clone().detach() * f32::NAN).repeat_dim(0, group.world_size());
-    let Ok(all) = group.all_gather(row.clone(), ).wait() else { return failed() };
+    let Ok(all) = group.all_gather(row.clone()).wait() else { return failed() };
     let own: DispatchTensor = row.clone().into_dispatch();
-    let node = first_backend!(B::tracked(&own).map(|row| B::from_tracked(attach::<B>(group, row, all.clone().into()), own.autodiff)));
+    let node = first_backend!(
+        B::tracked(&own)
+            .map(|row| B::from_tracked(attach::<B>(group, row, all.clone().into()), own.autodiff))
+    );
     node.map(Tensor::from_dispatch).unwrap_or_else(|| {
         group.abort("SyncBatchNorm needs the Flex or CUDA backend");
         failed()

@@ -32,7 +32,9 @@ pub(crate) fn backward<M: Module>(model: &M, loss: Tensor<1>, nodes: Nodes, sink
         return;
     }
     let (dispatch, nodes) = (loss.clone().into_dispatch(), Arc::new(nodes));
-    let tapped = first_backend!(B::tracked(&dispatch).map(|loss| run::<B>(loss, Tap { nodes: nodes.clone(), sink: sink.clone() })));
+    let tapped = first_backend!(
+        B::tracked(&dispatch).map(|loss| run::<B>(loss, Tap { nodes: nodes.clone(), sink: sink.clone() }))
+    );
     if tapped.is_none() {
         let mut collect = Collect { gradients: loss.backward(), found: Vec::new() };
         model.visit(&mut collect);

@@ -79,7 +79,9 @@ impl Catalog {
     /// Refuses a model that would not train as its author expects.
     pub(crate) fn check_trainable(&self) -> Result<(), String> {
         if self.autodiff == DispatchAutodiffContext::Disabled {
-            return Err("the model is not on an autodiff device: build it on `group.device().autodiff()`".into());
+            return Err(
+                "the model is not on an autodiff device: build it on `group.device().autodiff()`".into()
+            );
         }
         if self.with_role(Role::Trainable).next().is_none() {
             return Err("every parameter of the model is frozen".into());

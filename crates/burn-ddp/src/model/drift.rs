@@ -10,7 +10,13 @@ use crate::DdpError;
 use crate::error::Result;
 
 /// Compares the weights at `indices`. Only when their joint checksum differs is each one sent.
-pub(crate) fn check<M: Module>(group: &Group, catalog: &Catalog, model: &M, indices: &[usize], step: u64) -> Result<()> {
+pub(crate) fn check<M: Module>(
+    group: &Group,
+    catalog: &Catalog,
+    model: &M,
+    indices: &[usize],
+    step: u64,
+) -> Result<()> {
     let values = walk::values(model);
     let sum = |index: &usize| {
         let data = values[*index].clone().flat().try_into_data().map_err(DdpError::device)?;

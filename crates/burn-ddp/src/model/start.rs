@@ -21,7 +21,8 @@ pub(crate) fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M) -
     }
     let catalog = Catalog::of(model).and_then(|catalog| catalog.check_trainable().map(|()| catalog));
     let lines = catalog.as_ref().map(describe).map_err(String::clone);
-    let digest = lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
+    let digest =
+        lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
     let digests = agree::on_outcome(group, "model check", digest, DdpError::Model)?;
     if let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) {
         let mut own = lines.unwrap_or_default();
@@ -43,10 +44,16 @@ fn describe(catalog: &Catalog) -> Vec<(String, String)> {
 }
 
 /// The first path whose description differs between two lists of paths and descriptions.
-pub(crate) fn difference(there: &[(String, String)], here: &[(String, String)], place: &str) -> Option<String> {
-    let [in_there, in_here] = [there, here].map(|list| list.iter().cloned().collect::<std::collections::HashMap<_, _>>());
+pub(crate) fn difference(
+    there: &[(String, String)],
+    here: &[(String, String)],
+    place: &str,
+) -> Option<String> {
+    let [in_there, in_here] =
+        [there, here].map(|list| list.iter().cloned().collect::<std::collections::HashMap<_, _>>());
     there.iter().chain(here).find_map(|(path, _)| {
-        let [there, here] = [&in_there, &in_here].map(|list| list.get(path).map_or("missing", String::as_str));
+        let [there, here] =
+            [&in_there, &in_here].map(|list| list.get(path).map_or("missing", String::as_str));
         (there != here).then(|| format!("`{path}` is {there} there, {here} {place}"))
     })
 }
@@ -79,7 +86,8 @@ pub(crate) fn broadcast<M: Module>(
     let broadcast = |data: TensorData| {
         let (bytes, shape, dtype) = data.into_parts();
         let flat = TensorData::from_bytes(bytes, [shape.num_elements()], dtype);
-        let flat = group.broadcast(Tensor::<1, Int>::from_data(flat, (&catalog.device, DType::I64)), 0).wait()?;
+        let flat =
+            group.broadcast(Tensor::<1, Int>::from_data(flat, (&catalog.device, DType::I64)), 0).wait()?;
         Ok(TensorData::from_bytes(flat.into_data().into_parts().0, shape, dtype))
     };
     let values = discrete::read(&model).into_iter().map(broadcast).collect::<Result<_>>()?;

@@ -43,7 +43,11 @@ pub(crate) enum Install<'a> {
 }
 
 /// Passes each tensor in turn through `change`, which owns it unless the model has a clone.
-pub(crate) fn rewrite<M: Module>(model: M, install: Install, mut change: impl FnMut(usize, AnyTensor) -> AnyTensor) -> M {
+pub(crate) fn rewrite<M: Module>(
+    model: M,
+    install: Install,
+    mut change: impl FnMut(usize, AnyTensor) -> AnyTensor,
+) -> M {
     model.map(&mut Rewrite { next: 0, install, only: &|_| true, change: &mut change })
 }
 

@@ -47,13 +47,26 @@ pub(crate) struct Averager {
 }
 
 impl Averager {
-    pub(crate) fn new<M: Module>(config: &DdpConfig, group: &Group, layout: Arc<Layout>, gatherer: Option<Gatherer>, model: &M, seed: u64) -> Result<Self> {
+    pub(crate) fn new<M: Module>(
+        config: &DdpConfig,
+        group: &Group,
+        layout: Arc<Layout>,
+        gatherer: Option<Gatherer>,
+        model: &M,
+        seed: u64,
+    ) -> Result<Self> {
         let catalog = &layout.catalog;
         let plan = Plan::new(catalog, bucket_cap(catalog, config.bucket_bytes), None, vec![1; catalog.len()]);
         let mut averager = Self {
             config: config.clone(),
             group: group.clone(),
-            buckets: Arc::new(Mutex::new(Buckets::new(config, group, layout.clone(), gatherer.clone(), plan))),
+            buckets: Arc::new(Mutex::new(Buckets::new(
+                config,
+                group,
+                layout.clone(),
+                gatherer.clone(),
+                plan,
+            ))),
             layout,
             progress: Progress { step: 0, seed, noise: NoiseMeter::new(config.noise_smoothing) },
             stop_requested: false,
@@ -74,7 +87,12 @@ impl Averager {
 
     pub(crate) fn replan(&mut self, order: Option<Vec<usize>>, uses: Vec<u32>) {
         let catalog = &self.layout.catalog;
-        lock(&self.buckets).adopt(Plan::new(catalog, bucket_cap(catalog, self.config.bucket_bytes), order, uses));
+        lock(&self.buckets).adopt(Plan::new(
+            catalog,
+            bucket_cap(catalog, self.config.bucket_bytes),
+            order,
+            uses,
+        ));
     }
 
     pub(crate) fn is_accumulating(&self) -> bool {
@@ -108,13 +126,20 @@ impl Averager {
     pub(crate) fn accumulate<M: Module>(&mut self, model: &M, micro_batch: MicroBatch) -> Result<()> {
         let nodes = self.admit(model, &micro_batch)?;
         match self.config.sharding {
-            Sharding::Gradients | Sharding::Parameters => self.round(model, micro_batch, nodes, None).map(drop),
+            Sharding::Gradients | Sharding::Parameters => {
+                self.round(model, micro_batch, nodes, None).map(drop)
+            }
             _ => self.pass(model, micro_batch, nodes, None).map(drop),
         }
     }
 
     /// Ends the step. `None` means that all ranks were joining, so that there was none to take.
-    pub(crate) fn finish<M: Module>(&mut self, model: &M, micro_batch: MicroBatch, intent: Intent) -> Result<Option<Averaged>> {
+    pub(crate) fn finish<M: Module>(
+        &mut self,
+        model: &M,
+        micro_batch: MicroBatch,
+        intent: Intent,
+    ) -> Result<Option<Averaged>> {
         let nodes = self.admit(model, &micro_batch)?;
         let signalled = self.signal.received().is_some();
         let intent = Some(Intent { stop: std::mem::take(&mut self.stop_requested), signalled, ..intent });
@@ -144,8 +169,15 @@ impl Averager {
             return Ok(());
         }
         let catalog = &self.layout.catalog;
-        let resident = |index: &usize| self.gatherer.is_none() || !crate::shard::is_gathered(&catalog[*index]);
-        drift::check(&self.group, catalog, model, &catalog.weights().filter(resident).collect::<Vec<_>>(), step)
+        let resident =
+            |index: &usize| self.gatherer.is_none() || !crate::shard::is_gathered(&catalog[*index]);
+        drift::check(
+            &self.group,
+            catalog,
+            model,
+            &catalog.weights().filter(resident).collect::<Vec<_>>(),
+            step,
+        )
     }
 
     /// Checks the arguments before anything is sent, and finds the nodes whose gradients count.
@@ -164,13 +196,17 @@ impl Averager {
             return Err(DdpError::Step(format!("the loss has {} elements: pass their mean", loss.dims()[0])));
         }
         if !loss.device().is_autodiff() {
-            return Err(DdpError::Step("the loss is not on an autodiff device: compute it with the training model".into()));
+            return Err(DdpError::Step(
+                "the loss is not on an autodiff device: compute it with the training model".into(),
+            ));
         }
         let mut nodes = tap::Nodes::new();
         for (index, tensor) in tensors.iter().enumerate() {
             if catalog[index].role == Role::Frozen && graph::takes_gradient(tensor) {
                 let path = &catalog[index].path;
-                return Err(DdpError::Step(format!("`{path}` was frozen when the reducer was built: build a new one")));
+                return Err(DdpError::Step(format!(
+                    "`{path}` was frozen when the reducer was built: build a new one"
+                )));
             }
             nodes.extend(graph::node_id(tensor).map(|node| (node, index)));
         }
@@ -179,7 +215,13 @@ impl Averager {
     }
 
     /// Runs backward, and returns the buckets that need a remainder.
-    fn pass<M: Module>(&mut self, model: &M, micro_batch: MicroBatch, mut nodes: tap::Nodes, round: Option<Option<Intent>>) -> Result<Vec<usize>> {
+    fn pass<M: Module>(
+        &mut self,
+        model: &M,
+        micro_batch: MicroBatch,
+        mut nodes: tap::Nodes,
+        round: Option<Option<Intent>>,
+    ) -> Result<Vec<usize>> {
         let weight = micro_batch.weight();
         let mut buckets = lock(&self.buckets);
         let header = round.map(|intent| Header { weight: buckets.tally.held + weight, intent });
@@ -200,7 +242,13 @@ impl Averager {
     }
 
     /// Returns what all ranks said, if this was the step's last round.
-    fn round<M: Module>(&mut self, model: &M, micro_batch: MicroBatch, nodes: tap::Nodes, intent: Option<Intent>) -> Result<Option<Round>> {
+    fn round<M: Module>(
+        &mut self,
+        model: &M,
+        micro_batch: MicroBatch,
+        nodes: tap::Nodes,
+        intent: Option<Intent>,
+    ) -> Result<Option<Round>> {
         let late = self.pass(model, micro_batch, nodes, Some(intent))?;
         let mut buckets = lock(&self.buckets);
         let intents: Option<Vec<_>> = buckets.headers()?.iter().map(|header| header.intent).collect();
@@ -221,7 +269,8 @@ impl Averager {
     fn summarise(&self, buckets: &mut Buckets, late: &[usize]) -> Result<Summary> {
         let mut summary = buckets.summary();
         if self.config.non_finite != NonFinite::Ignore || self.config.noise_scale {
-            let norms = std::mem::take(&mut buckets.tally.norms).into_iter().chain(buckets.waiting_norms(late));
+            let norms =
+                std::mem::take(&mut buckets.tally.norms).into_iter().chain(buckets.waiting_norms(late));
             summary.norms_sq = SquaredNorm::total(norms.map(|norm| (norm, 1.0))).map_err(DdpError::device)?;
         }
         Ok(summary)

@@ -92,14 +92,23 @@ impl Sink for Buckets {
         pass.incomplete[bucket] -= usize::from(pass.uses[index] == self.plan.uses[index]);
         // Ranks can fill buckets in different orders, but collectives match by position, so a full
         // bucket waits for the ones before it.
-        while self.overlap && self.pass.error.is_none() && self.pass.incomplete.get(self.pass.next) == Some(&0) {
+        while self.overlap
+            && self.pass.error.is_none()
+            && self.pass.incomplete.get(self.pass.next) == Some(&0)
+        {
             self.pass.error = self.pack_next().err();
         }
     }
 }
 
 impl Buckets {
-    pub(super) fn new(config: &DdpConfig, group: &Group, layout: Arc<Layout>, gatherer: Option<Gatherer>, plan: Plan) -> Self {
+    pub(super) fn new(
+        config: &DdpConfig,
+        group: &Group,
+        layout: Arc<Layout>,
+        gatherer: Option<Gatherer>,
+        plan: Plan,
+    ) -> Self {
         let mut buckets = Self {
             group: group.clone(),
             waiting: vec![None; layout.catalog.len()],
@@ -246,7 +255,8 @@ impl Buckets {
     }
 
     fn pack(&mut self, bucket: usize, over: f64, dtype: DType) -> Tensor<1> {
-        let pack = self.layout.pack_whole(&self.plan.buckets[bucket].params, |index| self.waiting[index].take());
+        let pack =
+            self.layout.pack_whole(&self.plan.buckets[bucket].params, |index| self.waiting[index].take());
         let (flat, norm) = mix(self.local[bucket].take(), pack, self.pass.weight, over, dtype, &self.layout);
         self.tally.norms.push(norm);
         flat
@@ -283,7 +293,14 @@ impl Buckets {
 }
 
 /// Adds `weight` times the pack's sources to `mean`, and divides by `over` instead.
-fn mix(mean: Option<Mean>, pack: Pack, weight: f64, over: f64, dtype: DType, layout: &Layout) -> (Tensor<1>, SquaredNorm) {
+fn mix(
+    mean: Option<Mean>,
+    pack: Pack,
+    weight: f64,
+    over: f64,
+    dtype: DType,
+    layout: &Layout,
+) -> (Tensor<1>, SquaredNorm) {
     let keep = mean.as_ref().map_or(0.0, |mean| mean.over / over);
     Pack { keep, scale: weight / over, ..pack }.run(mean.map(|mean| mean.flat), dtype, &layout.catalog.device)
 }

@@ -40,7 +40,9 @@ impl Plan {
         let mut guess: Vec<_> = catalog.with_role(Role::Trainable).rev().collect();
         guess.sort_by_key(|index| catalog[*index].shape.len() == 1);
         let mut listed = vec![false; catalog.len()];
-        let is_new = |index: &usize| catalog[*index].role == Role::Trainable && !std::mem::replace(&mut listed[*index], true);
+        let is_new = |index: &usize| {
+            catalog[*index].role == Role::Trainable && !std::mem::replace(&mut listed[*index], true)
+        };
         let full: Vec<_> = order.iter().flatten().copied().chain(guess).filter(is_new).collect();
 
         let buckets = group(catalog, &full, FIRST_BYTES.min(cap), cap);
@@ -80,7 +82,9 @@ fn group(catalog: &Catalog, params: &[usize], first_cap: usize, cap: usize) -> V
         all[at].last = position;
     }
     all.sort_by_key(|open| open.last);
-    all.into_iter().map(|open| Bucket { dtype: catalog[open.params[0]].dtype, params: open.params.into() }).collect()
+    all.into_iter()
+        .map(|open| Bucket { dtype: catalog[open.params[0]].dtype, params: open.params.into() })
+        .collect()
 }
 
 #[cfg(test)]
@@ -110,7 +114,9 @@ mod tests {
             for bucket in &plan.buckets {
                 let entries = || bucket.params.iter().map(|index| &catalog[*index]);
                 assert!(entries().all(|entry| entry.dtype == bucket.dtype));
-                assert!(bucket.params.len() == 1 || entries().map(|entry| entry.bytes()).sum::<usize>() <= cap);
+                assert!(
+                    bucket.params.len() == 1 || entries().map(|entry| entry.bytes()).sum::<usize>() <= cap
+                );
             }
             // A checkpoint keeps the order alone.
             assert_eq!(Plan::new(&catalog, cap, plan.order.clone(), vec![1; count]).buckets, plan.buckets);

@@ -65,7 +65,8 @@ impl Averager {
         }
 
         let skipped = poisoned.is_some() || tally.sent == 0.0;
-        let mut report = StepReport { step, skipped, stop, overlapped_buckets: tally.overlapped, ..Default::default() };
+        let mut report =
+            StepReport { step, skipped, stop, overlapped_buckets: tally.overlapped, ..Default::default() };
         if skipped {
             present.fill(false);
         } else if self.config.max_grad_norm.is_some() || self.config.noise_scale {
@@ -76,12 +77,14 @@ impl Averager {
                 // belongs to the harmonic mean of the sizes.
                 let sum = |value: fn(&Summary) -> f64| summaries.iter().map(value).sum::<f64>();
                 let count = sum(|summary| summary.counted as f64);
-                let size = if count == 1.0 { tally.sent } else { count / sum(|summary| summary.inverse_weights) };
+                let size =
+                    if count == 1.0 { tally.sent } else { count / sum(|summary| summary.inverse_weights) };
                 let local = (size, sum(|summary| summary.norms_sq) / count);
                 report.noise = Some(self.progress.noise.observe(local, (tally.sent, norm_sq)));
             }
         }
-        let scale = report.grad_norm.zip(self.config.max_grad_norm).map_or(1.0, |(norm, max)| clip_factor(norm, max));
+        let scale =
+            report.grad_norm.zip(self.config.max_grad_norm).map_or(1.0, |(norm, max)| clip_factor(norm, max));
 
         let mut gradients = Column::new(&self.layout);
         self.plan().buckets.iter().zip(flats).for_each(|(bucket, flat)| gradients.put_flat(bucket, flat));
@@ -94,23 +97,31 @@ impl Averager {
         let catalog = &self.layout.catalog;
         let mut absences = vec![0; catalog.len()];
         summaries.iter().flat_map(|summary| &summary.absent).for_each(|index| absences[*index] += 1);
-        let present = |index: usize| catalog[index].role == Role::Trainable && absences[index] < summaries.len();
+        let present =
+            |index: usize| catalog[index].role == Role::Trainable && absences[index] < summaries.len();
         (0..catalog.len()).map(present).collect()
     }
 
     fn check(&self, intents: &[Intent], summaries: &[Summary], disconnected: bool) -> Result<()> {
         let refuse = |reason: String| Err(DdpError::Step(reason));
-        let rates: Vec<_> = intents.iter().enumerate().filter_map(|(rank, intent)| Some((rank, intent.lr?))).collect();
+        let rates: Vec<_> =
+            intents.iter().enumerate().filter_map(|(rank, intent)| Some((rank, intent.lr?))).collect();
         for (rank, lr) in &rates {
             if !(lr.is_finite() && *lr >= 0.0) {
                 return refuse(format!("the learning rate is {lr} on rank {rank}"));
             }
             if let Some((first, theirs)) = rates.first().filter(|first| first.1 != *lr) {
-                return refuse(format!("the learning rate is {lr} on rank {rank}, but {theirs} on rank {first}"));
+                return refuse(format!(
+                    "the learning rate is {lr} on rank {rank}, but {theirs} on rank {first}"
+                ));
             }
         }
         if let Some(rank) = summaries.iter().position(|summary| summary.uncounted > 0) {
-            let needs = |who| refuse(format!("rank {rank} gave a loss with no sample count, but {who}: pass `(loss, samples)`"));
+            let needs = |who| {
+                refuse(format!(
+                    "rank {rank} gave a loss with no sample count, but {who}: pass `(loss, samples)`"
+                ))
+            };
             if let Some(other) = summaries.iter().position(|summary| summary.counted > 0) {
                 return needs(format!("rank {other} gave one with a count in the same step"));
             }
@@ -128,7 +139,11 @@ impl Averager {
     fn global_norm_sq(&self, flats: &[Tensor<1>]) -> Result<f64> {
         let share = |flat: &Tensor<1>| {
             let (cuts, rank) = (even_cuts(flat.dims()[0], self.group.world_size()), self.group.rank());
-            let share = if self.layout.is_divided() { flat.clone() } else { AnyTensor::section(flat, cuts[rank]..cuts[rank + 1]) };
+            let share = if self.layout.is_divided() {
+                flat.clone()
+            } else {
+                AnyTensor::section(flat, cuts[rank]..cuts[rank + 1])
+            };
             (SquaredNorm::of(share.into()), 1.0)
         };
         let own = SquaredNorm::total(flats.iter().map(share)).map_err(|error| self.group.abort(error))?;

@@ -92,7 +92,9 @@ impl Gatherer {
         let mut state = lock(&self.0);
         let flat = state.fetch(index, phase);
         let catalog = &state.layout.catalog;
-        let zeros = |_| Tensor::zeros([catalog[index].len()], (&catalog.device, state.precision.of(catalog[index].dtype)));
+        let zeros = |_| {
+            Tensor::zeros([catalog[index].len()], (&catalog.device, state.precision.of(catalog[index].dtype)))
+        };
         AnyTensor::from(flat.unwrap_or_else(zeros)).reshape(&catalog[index].shape)
     }
 

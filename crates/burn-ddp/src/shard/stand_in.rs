@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer};
+use burn::module::{
+    Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
+};
 use burn::tensor::{Device, Int, Tensor};
 
 use super::gatherer::Phase;
@@ -14,7 +16,10 @@ use crate::model::{Catalog, Role};
 pub(crate) fn check_model(catalog: &Catalog) -> Result<(), String> {
     let probe = lift(Tensor::<1>::empty([1], &catalog.device), catalog.autodiff);
     if graph::node_id(&probe.into_dispatch()).is_none() {
-        return Err(format!("`Sharding::Parameters` needs the Flex or CUDA backend, not {:?}: use `Gradients`", catalog.device));
+        return Err(format!(
+            "`Sharding::Parameters` needs the Flex or CUDA backend, not {:?}: use `Gradients`",
+            catalog.device
+        ));
     }
     catalog.entries.iter().find(|entry| entry.reparameterized).map_or(Ok(()), |entry| {
         Err(format!("`{}` already has a reparameterization, such as LoRA, and `Sharding::Parameters` needs its own: use `Gradients`", entry.path))
@@ -35,13 +40,22 @@ struct Attach<'a> {
 impl Reparameterizer for Attach<'_> {
     type Reparam = Gathered;
 
-    fn reparameterize<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> (Param<Tensor<D>>, Option<Gathered>) {
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Gathered>) {
         let (index, entry) = (self.next, &self.catalog[self.next]);
         self.next += 1;
         if !is_gathered(entry) {
             return (param, None);
         }
-        let gathered = Gathered { gatherer: self.gatherer.clone(), index, keep: self.keep, frozen: entry.role == Role::Frozen };
+        let gathered = Gathered {
+            gatherer: self.gatherer.clone(),
+            index,
+            keep: self.keep,
+            frozen: entry.role == Role::Frozen,
+        };
         // A record of this model then has the wrong shapes, and costs no memory.
         (param.save_mapper(|stand_in| Tensor::zeros([1; D], &stand_in.device())), Some(gathered))
     }

@@ -41,7 +41,9 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 use burn::train::logger::InMemoryMetricLogger;
-use burn::train::{InferenceStep, LearnerModel, SupervisedTraining, TrainOutput, TrainStep, TrainingStrategy};
+use burn::train::{
+    InferenceStep, LearnerModel, SupervisedTraining, TrainOutput, TrainStep, TrainingStrategy,
+};
 pub use output::SharedOutput;
 
 use crate::{DdpConfig, Group};
@@ -73,7 +75,11 @@ fn catch_loss<T>(step: impl FnOnce() -> T) -> (T, Option<Tensor<1>>) {
 /// `Learner` holds the optimizer, so sharding and mixed precision are not available. A
 /// [`DdpError`](crate::DdpError) ends up in `LearningResult::error`, wrapped as a dataset error,
 /// which is the only kind that Burn lets other crates make.
-pub fn distribute<M: LearnerModel>(training: SupervisedTraining<M>, group: &Group, config: DdpConfig) -> SupervisedTraining<M>
+pub fn distribute<M: LearnerModel>(
+    training: SupervisedTraining<M>,
+    group: &Group,
+    config: DdpConfig,
+) -> SupervisedTraining<M>
 where
     <M as TrainStep>::Output: SharedOutput,
     <M as InferenceStep>::Output: SharedOutput,
@@ -83,5 +89,8 @@ where
     if group.rank() == 0 {
         return training;
     }
-    training.renderer(Box::new(quiet::Quiet)).with_application_logger(None).with_metric_logger(InMemoryMetricLogger::new())
+    training
+        .renderer(Box::new(quiet::Quiet))
+        .with_application_logger(None)
+        .with_metric_logger(InMemoryMetricLogger::new())
 }

@@ -26,7 +26,14 @@ where
     <M as TrainStep>::Output: SharedOutput,
     <M as InferenceStep>::Output: SharedOutput,
 {
-    fn fit(&self, mut parts: TrainingComponents<M>, mut learner: Learner<M>, train: TrainLoader<M>, valid: ValidLoader<M>, first_epoch: usize) -> (M, SupervisedTrainingEventProcessor<M>) {
+    fn fit(
+        &self,
+        mut parts: TrainingComponents<M>,
+        mut learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        first_epoch: usize,
+    ) -> (M, SupervisedTrainingEventProcessor<M>) {
         let outcome = self.config.init_reducer(&self.group, learner.model()).and_then(|(model, reducer)| {
             learner.load_model(model.into_record());
             let mut run = Run { group: &self.group, parts: &mut parts, learner: &mut learner, reducer };
@@ -87,18 +94,27 @@ where
         loader.slice(cuts[rank], cuts[rank + 1]).to_device(device)
     }
 
-    fn train(&mut self, mut batches: Box<dyn DataLoaderIterator<<M as TrainStep>::Input> + '_>, total: usize) -> Result<()> {
+    fn train(
+        &mut self,
+        mut batches: Box<dyn DataLoaderIterator<<M as TrainStep>::Input> + '_>,
+        total: usize,
+    ) -> Result<()> {
         let accumulation = self.parts.grad_accumulation.unwrap_or(1).max(1);
         let mut seen = Seen::new(total);
         while !self.reducer.report().stop {
             if self.parts.interrupter.should_stop() {
                 self.reducer.request_stop();
             }
-            let step = (0..accumulation).map_while(|_| next(batches.as_mut()).transpose()).collect::<Result<Vec<_>>>()?;
-            let (count, model, mut outputs, mut gradients) = (step.len(), self.learner.model(), Vec::new(), None);
+            let step = (0..accumulation)
+                .map_while(|_| next(batches.as_mut()).transpose())
+                .collect::<Result<Vec<_>>>()?;
+            let (count, model, mut outputs, mut gradients) =
+                (step.len(), self.learner.model(), Vec::new(), None);
             for (samples, batch) in step {
                 let (output, loss) = catch_loss(|| self.learner.train_step(batch));
-                let loss = loss.ok_or(DdpError::Step("`TrainStep::step` must end in `burn_ddp::train::backward`".into()))?;
+                let loss = loss.ok_or(DdpError::Step(
+                    "`TrainStep::step` must end in `burn_ddp::train::backward`".into(),
+                ))?;
                 if outputs.len() + 1 < count {
                     self.reducer.accumulate(&model, (loss, samples))?;
                 } else {
@@ -119,10 +135,15 @@ where
         Ok(())
     }
 
-    fn validate(&mut self, mut batches: Box<dyn DataLoaderIterator<<M as InferenceStep>::Input> + '_>, total: usize) -> Result<()> {
+    fn validate(
+        &mut self,
+        mut batches: Box<dyn DataLoaderIterator<<M as InferenceStep>::Input> + '_>,
+        total: usize,
+    ) -> Result<()> {
         let (model, mut seen) = (self.learner.model().valid(), Seen::new(total));
         loop {
-            let own = next(batches.as_mut())?.map(|(samples, batch)| (samples, InferenceStep::step(&model, batch)));
+            let own =
+                next(batches.as_mut())?.map(|(samples, batch)| (samples, InferenceStep::step(&model, batch)));
             let Some(outputs) = self.gather(own.into_iter().collect())? else { return Ok(()) };
             for output in outputs {
                 let item = seen.item(output, None)?;
@@ -133,7 +154,8 @@ where
 
     /// All ranks' outputs on rank 0 and none elsewhere, or `None` if no rank had any.
     fn gather(&self, own: Vec<(usize, impl SharedOutput)>) -> Result<Option<Vec<Output>>> {
-        let own: Vec<Output> = own.into_iter().map(|(samples, output)| (samples, output.into_parts())).collect();
+        let own: Vec<Output> =
+            own.into_iter().map(|(samples, output)| (samples, output.into_parts())).collect();
         let all = self.group.exchange_as("metrics", &own)?.concat();
         Ok((!all.is_empty()).then(|| if self.group.rank() == 0 { all } else { Vec::new() }))
     }
@@ -176,13 +198,21 @@ struct Seen {
 
 impl Seen {
     fn new(total: usize) -> Self {
-        Self { progress: Progress { items_processed: 0, items_total: total, unit: Some("items".into()) }, batches: 0 }
+        Self {
+            progress: Progress { items_processed: 0, items_total: total, unit: Some("items".into()) },
+            batches: 0,
+        }
     }
 
-    fn item<O: SharedOutput>(&mut self, (samples, parts): Output, lr: Option<ModuleLearningRate>) -> Result<TrainingItem<O>> {
+    fn item<O: SharedOutput>(
+        &mut self,
+        (samples, parts): Output,
+        lr: Option<ModuleLearningRate>,
+    ) -> Result<TrainingItem<O>> {
         self.progress.items_processed += samples;
         self.batches += 1;
-        let output = O::from_parts(parts, &Device::flex()).ok_or(DdpError::Step("`from_parts` refused what `into_parts` gave".into()))?;
+        let output = O::from_parts(parts, &Device::flex())
+            .ok_or(DdpError::Step("`from_parts` refused what `into_parts` gave".into()))?;
         Ok(TrainingItem::new(output, self.progress.clone(), Some(self.batches), lr))
     }
 }

@@ -103,12 +103,24 @@ impl Updater {
         Self { kind, layout: layout.clone(), columns, updates: vec![0; layout.catalog.len()] }
     }
 
-    pub(crate) fn update(&mut self, bucket: &Bucket, lr: &ModuleLearningRate, weights: &mut Column, averaged: &mut Averaged) {
+    pub(crate) fn update(
+        &mut self,
+        bucket: &Bucket,
+        lr: &ModuleLearningRate,
+        weights: &mut Column,
+        averaged: &mut Averaged,
+    ) {
         let catalog = &self.layout.catalog;
         bucket.params.iter().for_each(|index| self.updates[*index] += u64::from(averaged.present[*index]));
         match &mut self.kind {
             Kind::Burn(burn) => {
-                let updated = parts::step(burn, catalog, lr.clone(), weights.take_parts(bucket), averaged.take_parts(bucket));
+                let updated = parts::step(
+                    burn,
+                    catalog,
+                    lr.clone(),
+                    weights.take_parts(bucket),
+                    averaged.take_parts(bucket),
+                );
                 updated.into_iter().for_each(|(index, part)| weights.put_part(index, Some(part)));
             }
             Kind::Fused(fused) => {
@@ -124,7 +136,12 @@ impl Updater {
                 let spans: Vec<_> = bucket.params.iter().map(span).filter(|span| span.len > 0).collect();
                 let mut columns: Vec<_> = [weights].into_iter().chain(&mut self.columns).collect();
                 let flats = columns.iter_mut().map(|column| column.take_flat(bucket)).collect();
-                let flats = fused.rule().apply(flats, averaged.gradients.take_flat(bucket), averaged.scale as f32, &spans);
+                let flats = fused.rule().apply(
+                    flats,
+                    averaged.gradients.take_flat(bucket),
+                    averaged.scale as f32,
+                    &spans,
+                );
                 columns.into_iter().zip(flats).for_each(|(column, flat)| column.put_flat(bucket, flat));
             }
         }
@@ -152,7 +169,9 @@ impl Updater {
         };
         let (mut states, all) = (BTreeMap::<usize, State>::new(), Vec::from_iter(0..catalog.len()));
         for (name, column) in fused.rule().state_names().iter().zip(&self.columns) {
-            for (index, part) in column.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0) {
+            for (index, part) in
+                column.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0)
+            {
                 let state = states.entry(index).or_default();
                 state.tensors.insert(name.to_string(), part.into_data().map_err(|error| error.to_string())?);
                 if let Rule::AdamW { .. } = fused.rule() {

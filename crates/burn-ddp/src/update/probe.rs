@@ -19,10 +19,12 @@ const STEPS: usize = 3;
 
 /// A parameter may be sliced if two slices end where the whole tensor does.
 pub(super) fn sliceable(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Vec<bool> {
-    let [whole, left, right] = [0..LEN, 0..CUT, CUT..LEN].map(|range| trial(optimizer, catalog, range, STEPS).1);
+    let [whole, left, right] =
+        [0..LEN, 0..CUT, CUT..LEN].map(|range| trial(optimizer, catalog, range, STEPS).1);
     let mut sliceable = vec![false; catalog.len()];
     for (((index, whole), (_, left)), (_, right)) in whole.into_iter().zip(left).zip(right) {
-        let [whole, left, right] = [whole, left, right].map(|tensor| tensor.flat().into_data().iter().collect::<Vec<f32>>());
+        let [whole, left, right] =
+            [whole, left, right].map(|tensor| tensor.flat().into_data().iter().collect::<Vec<f32>>());
         let start = values(0..LEN, 0);
         let moved = whole.iter().zip(&start).map(|(end, start)| (end - start).abs()).fold(0.0, f32::max);
         let agrees = |(whole, sliced): (&f32, &f32)| (whole - sliced).abs() <= 1e-5 * moved;
@@ -31,7 +33,10 @@ pub(super) fn sliceable(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Vec<b
     sliceable
 }
 
-pub(super) fn state_names(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<Vec<BTreeSet<String>>, String> {
+pub(super) fn state_names(
+    optimizer: &ModuleOptimizer,
+    catalog: &Catalog,
+) -> Result<Vec<BTreeSet<String>>, String> {
     let mut names = vec![BTreeSet::new(); catalog.len()];
     for (index, state) in record::read(&trial(optimizer, catalog, 0..LEN, 1).0, catalog)? {
         names[index] = state.tensors.into_keys().chain(state.scalars.into_keys()).collect();
@@ -41,11 +46,18 @@ pub(super) fn state_names(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Res
 
 /// Irregular values whose size grows along the tensor, so that any norm or mean differs by slice.
 fn values(range: Range<usize>, step: usize) -> Vec<f32> {
-    range.map(|at| ((at * at + 7 * step + 1) as f32).sin() * (0.1 + 0.2 * at as f32) * (1 + step) as f32).collect()
+    range
+        .map(|at| ((at * at + 7 * step + 1) as f32).sin() * (0.1 + 0.2 * at as f32) * (1 + step) as f32)
+        .collect()
 }
 
 /// Steps every trainable parameter, since parameter groups may give each its own optimizer.
-fn trial(optimizer: &ModuleOptimizer, catalog: &Catalog, range: Range<usize>, steps: usize) -> (ModuleOptimizer, Vec<(usize, AnyTensor)>) {
+fn trial(
+    optimizer: &ModuleOptimizer,
+    catalog: &Catalog,
+    range: Range<usize>,
+    steps: usize,
+) -> (ModuleOptimizer, Vec<(usize, AnyTensor)>) {
     let mut optimizer = optimizer.clone().load_record(OptimizerRecord::default());
     let tensors = |step| {
         let tensor = |index: usize| {
@@ -53,10 +65,15 @@ fn trial(optimizer: &ModuleOptimizer, catalog: &Catalog, range: Range<usize>, st
             if let [.., rows, columns @ LEN] = &mut shape[..] {
                 (*rows, *columns) = (ROWS, LEN / ROWS);
             }
-            (index, AnyTensor::from_data(TensorData::new(values(range.clone(), step), shape), &Device::flex()))
+            (
+                index,
+                AnyTensor::from_data(TensorData::new(values(range.clone(), step), shape), &Device::flex()),
+            )
         };
         catalog.with_role(Role::Trainable).map(tensor).collect()
     };
-    let weights = (1..=steps).fold(tensors(0), |weights, step| parts::step(&mut optimizer, catalog, 0.1.into(), weights, tensors(step)));
+    let weights = (1..=steps).fold(tensors(0), |weights, step| {
+        parts::step(&mut optimizer, catalog, 0.1.into(), weights, tensors(step))
+    });
     (optimizer, weights)
 }

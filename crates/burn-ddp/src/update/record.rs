@@ -15,10 +15,12 @@ use crate::model::Catalog;
 const DIMENSIONS: &str = "__rank";
 
 pub(super) fn read(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<BTreeMap<usize, State>, String> {
-    let by_id: HashMap<_, _> = catalog.weights().map(|index| (catalog[index].id.val().to_string(), index)).collect();
+    let by_id: HashMap<_, _> =
+        catalog.weights().map(|index| (catalog[index].id.val().to_string(), index)).collect();
     let locate = |key: &str| {
         let (id, name) = key.split_once('.').unwrap_or((key, ""));
-        let index = by_id.get(id).ok_or("the optimizer has state for a parameter that is not in the model")?;
+        let index =
+            by_id.get(id).ok_or("the optimizer has state for a parameter that is not in the model")?;
         Ok::<_, String>((*index, name.to_owned()))
     };
     let bytes = optimizer.into_bytes().map_err(|error| error.to_string())?;
@@ -38,7 +40,11 @@ pub(super) fn read(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<BTr
     Ok(states)
 }
 
-pub(super) fn write(optimizer: &ModuleOptimizer, catalog: &Catalog, states: BTreeMap<usize, State>) -> Result<ModuleOptimizer, String> {
+pub(super) fn write(
+    optimizer: &ModuleOptimizer,
+    catalog: &Catalog,
+    states: BTreeMap<usize, State>,
+) -> Result<ModuleOptimizer, String> {
     let (mut tensors, mut scalars, mut paths) = (Vec::new(), Vec::new(), Vec::new());
     for (index, state) in states {
         let (entry, id) = (&catalog[index], catalog[index].id.val());
@@ -51,7 +57,8 @@ pub(super) fn write(optimizer: &ModuleOptimizer, catalog: &Catalog, states: BTre
             tensors.push(burn_pack::Tensor::new(key(&name), dtype, shape, Some(id), bytes));
         }
     }
-    let writer = scalars.iter().fold(Writer::new(tensors), |writer, (key, value)| writer.with_scalar(key, *value));
+    let writer =
+        scalars.iter().fold(Writer::new(tensors), |writer, (key, value)| writer.with_scalar(key, *value));
     let writer = paths.iter().fold(writer, |writer, (id, path)| writer.with_metadata(id, path));
     let bytes = writer.into_bytes().map_err(|error| error.to_string())?;
     optimizer.clone().from_bytes(bytes).map_err(|error| error.to_string())

@@ -14,7 +14,11 @@ use crate::common::*;
 fn ranks_may_take_different_branches_and_reuse_a_layer_differently() {
     ranks(3, || {
         let (group, device) = join();
-        let pick = |step: usize, rank: usize| Batch { head: (step + rank) / 3 % 2, repeats: (step * 2 + rank * step) % 4, ..batch(9 * step + rank) };
+        let pick = |step: usize, rank: usize| Batch {
+            head: (step + rank) / 3 % 2,
+            repeats: (step * 2 + rank * step) % 4,
+            ..batch(9 * step + rank)
+        };
         let schedule = (0..5).map(|step| (0..3).map(|rank| vec![pick(step, rank)]).collect()).collect();
         assert_equals_reference(&group, &device, &schedule);
         assert_equals_reference(&group, &device.gradient_checkpointing(), &schedule);
@@ -102,7 +106,9 @@ fn the_bucket_size_and_overlap_change_the_result_by_rounding_at_most() {
 fn a_reducer_drops_into_a_plain_loop() {
     ranks(2, || {
         let (group, device) = join();
-        let schedule: Schedule = (0..3).map(|step| vec![vec![batch(step), batch(step + 5)], vec![batch(9), batch(step + 20)]]).collect();
+        let schedule: Schedule = (0..3)
+            .map(|step| vec![vec![batch(step), batch(step + 5)], vec![batch(9), batch(step + 20)]])
+            .collect();
         let (mut net, mut reducer) = config(Sharding::None).init_reducer(&group, Net::new(&device)).unwrap();
         let mut optimizer = sgd();
         for step in &schedule {
@@ -118,13 +124,17 @@ fn a_reducer_drops_into_a_plain_loop() {
 fn half_precision_gradients_of_40000_have_a_finite_mean() {
     ranks(2, || {
         let (group, device) = join();
-        let model = [DType::F16, DType::F32].map(|dtype| Param::from_tensor(Tensor::<1>::zeros([1], (&device, dtype))));
+        let model = [DType::F16, DType::F32]
+            .map(|dtype| Param::from_tensor(Tensor::<1>::zeros([1], (&device, dtype))));
         let (model, mut reducer) = DdpConfig::new().init_reducer(&group, model).unwrap();
         let loss = || model[0].val().mul_scalar(40_000).cast(DType::F32) + model[1].val();
         reducer.accumulate(&model, loss()).unwrap();
         let gradients = reducer.backward(&model, loss()).unwrap();
         let [half, full] = model.map(|param| gradients.get::<1>(param.id).unwrap());
-        assert_eq!((half.dtype(), half.into_scalar::<f32>(), full.into_scalar::<f32>()), (DType::F16, 40_000.0, 1.0));
+        assert_eq!(
+            (half.dtype(), half.into_scalar::<f32>(), full.into_scalar::<f32>()),
+            (DType::F16, 40_000.0, 1.0)
+        );
     });
 }
 
@@ -167,7 +177,10 @@ fn every_kind_of_tensor_starts_from_rank_0s() {
             device.seed(group.rank() as u64);
             let model = Mixed {
                 column_major: LinearConfig::new(2, 3).with_layout(LinearLayout::Col).init(&device),
-                table: Param::initialized(ParamId::new(), Tensor::from_data([7 + group.rank() as i32], &device)),
+                table: Param::initialized(
+                    ParamId::new(),
+                    Tensor::from_data([7 + group.rank() as i32], &device),
+                ),
                 mask: Param::initialized(ParamId::new(), Tensor::from_data([group.rank() == 0], &device)),
             };
             let mut replica = config(sharding).init(&group, model, SgdConfig::new().init()).unwrap();

@@ -20,7 +20,9 @@ fn loss((linear, norm): &(Linear, BatchNorm), x: Tensor<3>) -> Tensor<1> {
 fn evaluation_sees_rank_0s_statistics_and_the_next_pass_starts_from_them() {
     ranks(2, || {
         let (group, device) = join();
-        let mean = |model: &(Linear, BatchNorm)| model.1.running_mean.value_sync().into_data().iter().collect::<Vec<f32>>();
+        let mean = |model: &(Linear, BatchNorm)| {
+            model.1.running_mean.value_sync().into_data().iter().collect::<Vec<f32>>()
+        };
         for sharding in STAGES {
             let mut replica = config(sharding).init(&group, model(&device), sgd()).unwrap();
             replica.step(LR, loss(replica.model(), wave([4, 3, 2], group.rank(), &device))).unwrap();
@@ -48,7 +50,9 @@ fn neither_a_skipped_step_nor_an_empty_micro_batch_touches_the_statistics() {
                     replica.accumulate(loss(replica.model(), x(5))).unwrap();
                     let poison = if group.rank() == 0 { f32::NAN } else { 1.0 };
                     assert!(replica.step(LR, loss(replica.model(), x(7) * poison)).unwrap().skipped);
-                    replica.accumulate(MicroBatch::from((loss(replica.model(), x(8) * f32::NAN), 0))).unwrap();
+                    replica
+                        .accumulate(MicroBatch::from((loss(replica.model(), x(8) * f32::NAN), 0)))
+                        .unwrap();
                 }
                 replica.step(LR, loss(replica.model(), x(2))).unwrap();
                 agreed(&mut replica)
@@ -62,7 +66,8 @@ fn neither_a_skipped_step_nor_an_empty_micro_batch_touches_the_statistics() {
 fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
     ranks(3, || {
         let (group, device) = join();
-        let share = |step: usize, rank: usize| wave([[1, 4, 2][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
+        let share =
+            |step: usize, rank: usize| wave([[1, 4, 2][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
         let (mut plain, mut optimizer) = (model(&device), sgd());
         for step in 0..3 {
             let joined = Tensor::cat((0..3).map(|rank| share(step, rank)).collect(), 0);

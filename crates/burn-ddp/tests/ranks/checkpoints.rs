@@ -26,13 +26,24 @@ fn save(replica: &mut Replica<Net>, checkpoints: &mut Checkpointer) -> Result<()
 }
 
 fn names(folder: &str) -> Vec<String> {
-    let mut names: Vec<_> = scratch().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = scratch()
+        .join(folder)
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
 
 /// A run with dropout, augmentation, batch norm, accumulation and a schedule, to `steps`.
-fn full_run(group: &Group, config: &DdpConfig, optimizer: Optimizer, folder: Option<PathBuf>, steps: u64) -> Vec<f32> {
+fn full_run(
+    group: &Group,
+    config: &DdpConfig,
+    optimizer: Optimizer,
+    folder: Option<PathBuf>,
+    steps: u64,
+) -> Vec<f32> {
     let device = group.device().autodiff();
     let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
     let mut replica = config.clone().with_seed(3).init(group, model, optimizer).unwrap();
@@ -41,10 +52,12 @@ fn full_run(group: &Group, config: &DdpConfig, optimizer: Optimizer, folder: Opt
     let mut loader = loader.with_augmentation(|sample: usize, rng| sample + 100 * rng.below(9));
     let mut lr = LrScalingConfig::new(0.01, 4).with_warmup_epochs(2.0).init(loader.plan()).unwrap();
     let config = folder.map(|folder| CheckpointConfig::new(folder).with_resume(true));
-    let mut checkpoints = config.map(|config| config.init(&mut replica, &mut [&mut loader, &mut lr]).unwrap());
+    let mut checkpoints =
+        config.map(|config| config.init(&mut replica, &mut [&mut loader, &mut lr]).unwrap());
     'epochs: while replica.steps() < steps {
         for samples in loader.iter() {
-            let x = Tensor::cat(samples.unwrap().iter().map(|seed| wave([1, 5], *seed, &device)).collect(), 0);
+            let x =
+                Tensor::cat(samples.unwrap().iter().map(|seed| wave([1, 5], *seed, &device)).collect(), 0);
             let (net, norm) = replica.model();
             let x = DropoutConfig::new(0.3).init().forward(norm.forward(net.stem.forward(x)));
             let loss = net.heads[0].forward(net.block.forward(net.block.forward(x).tanh())).square().mean();
@@ -53,7 +66,9 @@ fn full_run(group: &Group, config: &DdpConfig, optimizer: Optimizer, folder: Opt
                 continue;
             }
             let step = replica.step(lr.step(), loss).unwrap().step;
-            checkpoints.iter_mut().for_each(|checkpoints| checkpoints.save(&mut replica, &[&loader, &lr]).unwrap());
+            checkpoints
+                .iter_mut()
+                .for_each(|checkpoints| checkpoints.save(&mut replica, &[&loader, &lr]).unwrap());
             if step == steps {
                 break 'epochs;
             }
@@ -67,12 +82,21 @@ fn full_run(group: &Group, config: &DdpConfig, optimizer: Optimizer, folder: Opt
 fn resuming_mid_epoch_or_between_epochs_equals_a_run_that_never_saved() {
     ranks(2, || {
         let (group, _) = join();
-        let optimizers: [fn() -> Optimizer; 3] = [|| sgd().into(), fused, || AdafactorConfig::new().init().into()];
+        let optimizers: [fn() -> Optimizer; 3] =
+            [|| sgd().into(), fused, || AdafactorConfig::new().init().into()];
         for sharding in STAGES {
             for (number, optimizer) in optimizers.iter().enumerate() {
-                let (config, folder) = (config(sharding).with_max_grad_norm(0.5), scratch().join(format!("{sharding:?}-{number}")));
-                let resumed = [2, 3, 7].map(|steps| full_run(&group, &config, optimizer(), Some(folder.clone()), steps));
-                assert_eq!(resumed[2], full_run(&group, &config, optimizer(), None, 7), "{sharding:?} {number}");
+                let (config, folder) = (
+                    config(sharding).with_max_grad_norm(0.5),
+                    scratch().join(format!("{sharding:?}-{number}")),
+                );
+                let resumed = [2, 3, 7]
+                    .map(|steps| full_run(&group, &config, optimizer(), Some(folder.clone()), steps));
+                assert_eq!(
+                    resumed[2],
+                    full_run(&group, &config, optimizer(), None, 7),
+                    "{sharding:?} {number}"
+                );
             }
         }
     });
@@ -87,12 +111,15 @@ fn any_stage_and_world_size_loads_into_any_other() {
     ];
     ranks(4, || {
         let (group, device) = join();
-        for (sharding, (number, (optimizer, ..))) in STAGES.into_iter().flat_map(|stage| kinds.iter().enumerate().map(move |kind| (stage, kind))) {
+        for (sharding, (number, (optimizer, ..))) in
+            STAGES.into_iter().flat_map(|stage| kinds.iter().enumerate().map(move |kind| (stage, kind)))
+        {
             let mut replica = config(sharding).init(&group, Net::new(&device), optimizer()).unwrap();
             let mut checkpoints = open(&mut replica, format!("{sharding:?}-{number}")).unwrap();
             train(&mut replica, &plain_schedule(0..2, 4));
             save(&mut replica, &mut checkpoints).unwrap();
-            let plain = load_checkpoint(scratch().join(format!("{sharding:?}-{number}")), Net::new(&device)).unwrap();
+            let plain =
+                load_checkpoint(scratch().join(format!("{sharding:?}-{number}")), Net::new(&device)).unwrap();
             assert_eq!(values(&plain), agreed(&mut replica));
         }
     });
@@ -103,10 +130,15 @@ fn any_stage_and_world_size_loads_into_any_other() {
             let mut next = plain_schedule(2..4, world_size);
             next[1][0][0].head = 1;
             for (number, (_, optimizer, plain)) in kinds.iter().enumerate() {
-                let expected = reference(Net::new(&device), plain(), &[plain_schedule(0..2, 4), next.clone()].concat());
-                for (saved, sharding) in STAGES.into_iter().flat_map(|saved| STAGES.map(|sharding| (saved, sharding))) {
+                let expected =
+                    reference(Net::new(&device), plain(), &[plain_schedule(0..2, 4), next.clone()].concat());
+                for (saved, sharding) in
+                    STAGES.into_iter().flat_map(|saved| STAGES.map(|sharding| (saved, sharding)))
+                {
                     let mut replica = config(sharding).init(&group, Net::new(&device), optimizer()).unwrap();
-                    assert!(open(&mut replica, format!("{saved:?}-{number}")).unwrap().resumed_from().is_some());
+                    assert!(
+                        open(&mut replica, format!("{saved:?}-{number}")).unwrap().resumed_from().is_some()
+                    );
                     assert_eq!(train(&mut replica, &next)[0].step, 3);
                     assert_close(&agreed(&mut replica), &expected, 2e-5);
                 }
@@ -116,7 +148,8 @@ fn any_stage_and_world_size_loads_into_any_other() {
 }
 
 fn save_steps(group: &Group, folder: &str, steps: usize) {
-    let mut replica = config(Sharding::Optimizer).init(group, Net::new(&group.device().autodiff()), adamw()).unwrap();
+    let mut replica =
+        config(Sharding::Optimizer).init(group, Net::new(&group.device().autodiff()), adamw()).unwrap();
     let mut checkpoints = open(&mut replica, folder).unwrap();
     for step in replica.steps() as usize..steps {
         train(&mut replica, &plain_schedule(step..step + 1, 2));
@@ -129,7 +162,9 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_it_used() {
     let damages: [fn(&Path); 4] = [
         |path| std::fs::remove_file(path.join("rank-1.bpk")).unwrap(),
         |path| std::fs::write(path.join("manifest.json"), "{\"format_ver").unwrap(),
-        |path| std::fs::File::options().write(true).open(path.join("rank-0.bpk")).unwrap().set_len(100).unwrap(),
+        |path| {
+            std::fs::File::options().write(true).open(path.join("rank-0.bpk")).unwrap().set_len(100).unwrap()
+        },
         |path| {
             let mut bytes = std::fs::read(path.join("rank-1.bpk")).unwrap();
             *bytes.last_mut().unwrap() ^= 1;
@@ -151,11 +186,17 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_it_used() {
             assert!(open(&mut replica, folder).unwrap().resumed_from().unwrap().ends_with("step-00000003"));
             assert!(names(folder)[0].starts_with("damaged-step-00000004"));
             spoil("step-00000003");
-            assert_mentions(open(&mut replica, folder).unwrap_err(), &["no checkpoint is whole", "step-00000003"]);
+            assert_mentions(
+                open(&mut replica, folder).unwrap_err(),
+                &["no checkpoint is whole", "step-00000003"],
+            );
         }
     });
     let output: String = ended.into_iter().flatten().map(|rank| rank.succeeded()).collect();
-    assert_mentions(output, &["a/step-00000004 is damaged: rank-1.bpk is missing", "d/step-00000004 is damaged: rank-1.bpk"]);
+    assert_mentions(
+        output,
+        &["a/step-00000004 is damaged: rank-1.bpk is missing", "d/step-00000004 is damaged: rank-1.bpk"],
+    );
 }
 
 #[test]
@@ -168,16 +209,29 @@ fn what_does_not_fit_is_refused_and_left_alone() {
         let unasked = CheckpointConfig::new(scratch().join("run")).init(&mut fitting, &mut []);
         assert_mentions(unasked.unwrap_err(), &["already holds step-00000002"]);
         let smaller = Net { heads: Net::new(&device).heads[..1].to_vec(), ..Net::new(&device) };
-        assert_mentions(open(&mut replica(smaller, adamw()), "run").unwrap_err(), &["another model", "heads.1.weight"]);
-        assert_mentions(open(&mut replica(Net::new(&device), sgd()), "run").unwrap_err(), &["another optimizer", "stem.weight"]);
+        assert_mentions(
+            open(&mut replica(smaller, adamw()), "run").unwrap_err(),
+            &["another model", "heads.1.weight"],
+        );
+        assert_mentions(
+            open(&mut replica(Net::new(&device), sgd()), "run").unwrap_err(),
+            &["another optimizer", "stem.weight"],
+        );
 
         let mut checkpoints = open(&mut fitting, "run").unwrap();
         fitting.accumulate((group.rank() == 1).then(|| fitting.model().loss(batch(1)))).unwrap();
-        assert_mentions(checkpoints.save(&mut fitting, &[]).unwrap_err(), &["on rank 1", "save after a step"]);
+        assert_mentions(
+            checkpoints.save(&mut fitting, &[]).unwrap_err(),
+            &["on rank 1", "save after a step"],
+        );
         if group.rank() == 0 {
-            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 2}"#).unwrap();
+            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 2}"#)
+                .unwrap();
         }
-        assert_mentions(open(&mut replica(Net::new(&device), adamw()), "run").unwrap_err(), &["format version 2", "upgrade"]);
+        assert_mentions(
+            open(&mut replica(Net::new(&device), adamw()), "run").unwrap_err(),
+            &["format version 2", "upgrade"],
+        );
         assert_eq!(names("run"), ["step-00000001", "step-00000002"]);
     });
 }
@@ -212,7 +266,9 @@ fn format_version_1_still_resumes() {
         let group = GroupConfig::new().init().unwrap();
         let copy = scratch().join("step-00000002");
         for file in fixture.read_dir().unwrap().flatten().filter(|_| group.rank() == 0) {
-            std::fs::create_dir_all(&copy).and_then(|()| std::fs::copy(file.path(), copy.join(file.file_name()))).unwrap();
+            std::fs::create_dir_all(&copy)
+                .and_then(|()| std::fs::copy(file.path(), copy.join(file.file_name())))
+                .unwrap();
         }
         let run = |folder| full_run(&group, &config(Sharding::Parameters), adamw().into(), folder, 5);
         let resumed = run(Some(scratch()));

@@ -8,7 +8,8 @@ use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn_ddp::{DdpConfig, Group, GroupConfig, Hardware, MicroBatch, Replica, Sharding, StepReport};
 
-pub const STAGES: [Sharding; 4] = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
+pub const STAGES: [Sharding; 4] =
+    [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
 pub const LR: f64 = 0.05;
 
 pub fn join() -> (Group, Device) {
@@ -43,7 +44,11 @@ pub fn settled<M: Module>(model: M) -> M {
             if param.to_data().iter::<f32>().all(|value| value == 1.0) {
                 return param;
             }
-            param.map(|old| (wave(old.dims(), self.0, &old.device()) * 0.4).detach().set_require_grad(old.is_require_grad()))
+            param.map(|old| {
+                (wave(old.dims(), self.0, &old.device()) * 0.4)
+                    .detach()
+                    .set_require_grad(old.is_require_grad())
+            })
         }
     }
     model.map(&mut Settle(0))
@@ -79,7 +84,9 @@ impl Net {
         let (device, dtype) = (self.stem.weight.device(), self.stem.weight.dtype());
         let x = self.stem.forward(wave([batch.size, 5], batch.seed, &device).cast(dtype)).tanh();
         let x = (0..batch.repeats).fold(x, |x, _| self.block.forward(x).tanh());
-        (self.heads[batch.head].forward(x) - wave([batch.size, 3], batch.seed + 50, &device).cast(dtype)).square().mean()
+        (self.heads[batch.head].forward(x) - wave([batch.size, 3], batch.seed + 50, &device).cast(dtype))
+            .square()
+            .mean()
     }
 
     pub fn micro_batch(&self, batch: Batch) -> MicroBatch {
@@ -89,7 +96,10 @@ impl Net {
 
 pub fn sgd() -> ModuleOptimizer {
     let momentum = MomentumConfig::new().with_dampening(0.0);
-    SgdConfig::new().with_momentum(Some(momentum)).with_weight_decay(Some(WeightDecayConfig::new(0.01))).init()
+    SgdConfig::new()
+        .with_momentum(Some(momentum))
+        .with_weight_decay(Some(WeightDecayConfig::new(0.01)))
+        .init()
 }
 
 pub fn adamw() -> ModuleOptimizer {

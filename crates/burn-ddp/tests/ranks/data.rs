@@ -50,7 +50,8 @@ fn every_epoch_has_a_new_order_even_after_a_break_and_threads_do_not_change_it()
     ranks(2, || {
         let (group, _) = join();
         let config = ShardedLoaderConfig::new(3).with_shuffle(7);
-        let [mut threaded, inline] = [3, 0].map(|workers| loader(&group, config.clone().with_workers(workers), 40));
+        let [mut threaded, inline] =
+            [3, 0].map(|workers| loader(&group, config.clone().with_workers(workers), 40));
         let orders = [(); 3].map(|()| epoch(&inline));
         assert!(orders[0] != orders[1] && orders[1] != orders[2]);
         assert_eq!(threaded.iter().next().unwrap().unwrap(), orders[0][..3]);
@@ -68,7 +69,8 @@ fn augmentation_depends_on_the_sample_and_the_epoch_but_not_on_the_rank() {
             let loader = loader(&group, ShardedLoaderConfig::new(2).with_shuffle(7), 12);
             let loader = loader.with_augmentation(|sample, rng| sample << 32 | rng.below(1 << 32));
             let mut draws = [(); 2].map(|()| sorted(group.exchange(&epoch(&loader)).unwrap())).concat();
-            std::fs::write(scratch().join(format!("{world_size}-{}", group.rank())), format!("{draws:?}")).unwrap();
+            std::fs::write(scratch().join(format!("{world_size}-{}", group.rank())), format!("{draws:?}"))
+                .unwrap();
             draws = sorted(vec![draws.iter().map(|draw| draw & 0xffff_ffff).collect()]);
             draws.dedup();
             assert_eq!(draws.len(), 24);
@@ -84,10 +86,15 @@ fn the_schedule_ticks_once_a_step_at_any_world_size() {
         ranks(world_size, || {
             let (group, _) = join();
             for (remainder, steps) in [(Remainder::Pad, 4), (Remainder::Drop, 3)] {
-                let config = ShardedLoaderConfig::new(2).with_accumulation(accumulation).with_remainder(remainder);
+                let config =
+                    ShardedLoaderConfig::new(2).with_accumulation(accumulation).with_remainder(remainder);
                 let loader = loader(&group, config, 27);
-                let mut lr = LrScalingConfig::new(1.0, 2).with_warmup_epochs(3.0 / steps as f64).init(loader.plan()).unwrap();
-                let rates: Vec<_> = loader.iter().filter(|_| loader.ends_step()).map(|_| lr.step() as f32).collect();
+                let mut lr = LrScalingConfig::new(1.0, 2)
+                    .with_warmup_epochs(3.0 / steps as f64)
+                    .init(loader.plan())
+                    .unwrap();
+                let rates: Vec<_> =
+                    loader.iter().filter(|_| loader.ends_step()).map(|_| lr.step() as f32).collect();
                 assert_eq!(rates, [1.0, 2.0, 3.0, 4.0][..steps]);
             }
         });
@@ -100,14 +107,20 @@ fn another_world_size_finishes_the_epoch_with_no_sample_repeated_or_skipped() {
     ranks(4, || {
         let (group, _) = join();
         let loader = loader(&group, config.clone(), 41);
-        let seen = group.exchange(&loader.iter().take(2).flat_map(Result::unwrap).collect::<Vec<_>>()).unwrap();
+        let seen =
+            group.exchange(&loader.iter().take(2).flat_map(Result::unwrap).collect::<Vec<_>>()).unwrap();
         if group.rank() == 0 {
-            std::fs::write(scratch().join("saved"), serde_json::json!((seen, loader.save().unwrap())).to_string()).unwrap();
+            std::fs::write(
+                scratch().join("saved"),
+                serde_json::json!((seen, loader.save().unwrap())).to_string(),
+            )
+            .unwrap();
         }
     });
     ranks(3, || {
         let (group, _) = join();
-        let (mut seen, saved): (Vec<Vec<usize>>, Vec<u8>) = serde_json::from_slice(&std::fs::read(scratch().join("saved")).unwrap()).unwrap();
+        let (mut seen, saved): (Vec<Vec<usize>>, Vec<u8>) =
+            serde_json::from_slice(&std::fs::read(scratch().join("saved")).unwrap()).unwrap();
         assert_mentions(loader(&group, config.clone(), 40).restore(&saved).unwrap_err(), &["41 samples"]);
         let mut loader = loader(&group, config.clone(), 41);
         loader.restore(&saved).unwrap();
@@ -133,9 +146,17 @@ impl Dataset<usize> for Broken {
 fn bad_datasets_are_errors() {
     ranks(2, || {
         let (group, _) = join();
-        let init = |config: ShardedLoaderConfig, len| config.init(&group, InMemDataset::new(vec![0; len]), Keep).unwrap_err();
-        assert_mentions(init(ShardedLoaderConfig::new(2), 5 + group.rank()), &["`dataset length` is 6 on rank 1"]);
-        assert_mentions(init(ShardedLoaderConfig::new(4).with_remainder(Remainder::Drop), 7), &["7 samples", "batch of 8"]);
+        let init = |config: ShardedLoaderConfig, len| {
+            config.init(&group, InMemDataset::new(vec![0; len]), Keep).unwrap_err()
+        };
+        assert_mentions(
+            init(ShardedLoaderConfig::new(2), 5 + group.rank()),
+            &["`dataset length` is 6 on rank 1"],
+        );
+        assert_mentions(
+            init(ShardedLoaderConfig::new(4).with_remainder(Remainder::Drop), 7),
+            &["7 samples", "batch of 8"],
+        );
         let loader = ShardedLoaderConfig::evaluation(1).init(&group, Broken, Keep).unwrap();
         let error = loader.iter().find_map(Result::err).unwrap();
         assert_mentions(error, &[["panicked", "sample 1: bad sector"][group.rank()]]);

@@ -13,10 +13,14 @@ fn one_ranks_nan_is_seen_by_all_and_corrupts_nothing() {
         let (group, device) = join();
         let schedule = plain_schedule(0..3, 3);
         let expected = reference(Net::new(&device), adamw(), &schedule);
-        for (sharding, policy) in STAGES.into_iter().flat_map(|stage| [(stage, NonFinite::Stop), (stage, NonFinite::Skip)]) {
-            let mut replica = config(sharding).with_non_finite(policy).init(&group, Net::new(&device), adamw()).unwrap();
+        for (sharding, policy) in
+            STAGES.into_iter().flat_map(|stage| [(stage, NonFinite::Stop), (stage, NonFinite::Skip)])
+        {
+            let mut replica =
+                config(sharding).with_non_finite(policy).init(&group, Net::new(&device), adamw()).unwrap();
             for (step, poison) in schedule.iter().zip([f32::NAN, f32::INFINITY, f32::NAN]) {
-                let loss = replica.model().loss(Batch { repeats: 2, ..batch(3) }) * if group.rank() == 1 { poison } else { 1.0 };
+                let loss = replica.model().loss(Batch { repeats: 2, ..batch(3) })
+                    * if group.rank() == 1 { poison } else { 1.0 };
                 match (replica.step(LR, loss), policy) {
                     (Err(DdpError::NonFinite { rank: 1, .. }), NonFinite::Stop) => {}
                     (Ok(report), NonFinite::Skip) => assert!(report.skipped),
@@ -26,7 +30,10 @@ fn one_ranks_nan_is_seen_by_all_and_corrupts_nothing() {
             }
             assert_close(&agreed(&mut replica), &expected, 1e-5);
         }
-        let mut replica = config(Sharding::None).with_non_finite(NonFinite::Ignore).init(&group, Net::new(&device), sgd()).unwrap();
+        let mut replica = config(Sharding::None)
+            .with_non_finite(NonFinite::Ignore)
+            .init(&group, Net::new(&device), sgd())
+            .unwrap();
         assert!(!replica.step(LR, replica.model().loss(batch(3)) * f32::NAN).unwrap().skipped);
     });
 }
@@ -69,9 +76,14 @@ fn a_signal_to_one_rank_lets_all_save_and_ends_a_loop_that_ignores_it() {
 fn replicas_that_drift_apart_are_caught_with_the_parameter() {
     ranks(3, || {
         let (group, device) = join();
-        let decay = SgdConfig::new().with_weight_decay(Some(WeightDecayConfig::new(0.01 * (group.rank() / 2) as f32)));
-        let optimizer = sgd().with_group(burn::module::ParamGroup::from_path("block.bias"), decay.build(), None);
-        let mut replica = config(Sharding::None).with_drift_check_every(3).init(&group, Net::new(&device), optimizer).unwrap();
+        let decay = SgdConfig::new()
+            .with_weight_decay(Some(WeightDecayConfig::new(0.01 * (group.rank() / 2) as f32)));
+        let optimizer =
+            sgd().with_group(burn::module::ParamGroup::from_path("block.bias"), decay.build(), None);
+        let mut replica = config(Sharding::None)
+            .with_drift_check_every(3)
+            .init(&group, Net::new(&device), optimizer)
+            .unwrap();
         train(&mut replica, &plain_schedule(0..2, 3));
         let error = replica.step(LR, replica.model().loss(batch(1))).unwrap_err();
         assert_mentions(error, &["rank 2's `block.bias` differs", "step 3"]);
@@ -104,7 +116,10 @@ fn a_rank_that_dies_mid_training_is_named_at_every_stage() {
                 signal_self(Signal::KILL);
             }
             for _ in 0..2 {
-                assert_mentions(replica.step(LR, replica.model().loss(batch(1))).unwrap_err(), &["rank 1 died"]);
+                assert_mentions(
+                    replica.step(LR, replica.model().loss(batch(1))).unwrap_err(),
+                    &["rank 1 died"],
+                );
             }
         });
         for (rank, ended) in ended.into_iter().flatten().enumerate() {

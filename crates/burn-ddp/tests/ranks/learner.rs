@@ -7,7 +7,9 @@ use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::data::dataset::InMemDataset;
 use burn::prelude::*;
 use burn::train::metric::LossMetric;
-use burn::train::{InferenceStep, Learner, LearningResult, RegressionOutput, SupervisedTraining, TrainOutput, TrainStep};
+use burn::train::{
+    InferenceStep, Learner, LearningResult, RegressionOutput, SupervisedTraining, TrainOutput, TrainStep,
+};
 use burn_ddp::{Group, GroupConfig, Sharding};
 use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
@@ -49,10 +51,16 @@ impl TrainStep for Net {
 }
 
 fn learn(group: &Group, samples: std::ops::Range<usize>) -> LearningResult<Net> {
-    let loader = |samples: Vec<usize>| -> Arc<dyn DataLoader<Batch>> { DataLoaderBuilder::new(Named).batch_size(2).build(InMemDataset::new(samples)) };
+    let loader = |samples: Vec<usize>| -> Arc<dyn DataLoader<Batch>> {
+        DataLoaderBuilder::new(Named).batch_size(2).build(InMemDataset::new(samples))
+    };
     let folder = scratch().join(format!("rank-{}", group.rank()));
     let training = SupervisedTraining::new(folder, loader(samples.collect()), loader((0..5).collect()));
-    let training = training.metrics((LossMetric::new(),)).num_epochs(2).grads_accumulation(2).with_default_checkpointers();
+    let training = training
+        .metrics((LossMetric::new(),))
+        .num_epochs(2)
+        .grads_accumulation(2)
+        .with_default_checkpointers();
     let learner = Learner::new(Net::new(&group.device().autodiff()), sgd(), LR);
     burn_ddp::train::distribute(training, group, config(Sharding::None)).launch(learner)
 }
@@ -69,11 +77,13 @@ fn a_learner_equals_a_hand_written_loop_overlaps_and_leaves_its_files_to_rank_0(
         let step = |first: usize| vec![named(&[first, 0]), named(&[first + 2, 0])];
         let epoch = vec![vec![step(0), step(8)], vec![step(4), step(12)], vec![vec![], vec![named(&[16])]]];
         group.barrier().unwrap();
-        let mut replica = config(Sharding::None).with_overlap(false).init(&group, Net::new(&device), sgd()).unwrap();
+        let mut replica =
+            config(Sharding::None).with_overlap(false).init(&group, Net::new(&device), sgd()).unwrap();
         train(&mut replica, &[epoch.clone(), epoch].concat());
         assert_close(&values(&learned.model), &agreed(&mut replica), 1e-6);
     });
-    let lines = |file: &str| std::fs::read_to_string(scratch().join("rank-0").join(file)).unwrap().lines().count();
+    let lines =
+        |file: &str| std::fs::read_to_string(scratch().join("rank-0").join(file)).unwrap().lines().count();
     assert!(lines("train/epoch-2/Loss.log") >= 9 && lines("valid/epoch-2/Loss.log") >= 3);
     assert!(scratch().join("rank-0/checkpoint").read_dir().unwrap().count() > 0);
     assert!(!scratch().join("rank-1/train").exists() && !scratch().join("rank-1/experiment.log").exists());

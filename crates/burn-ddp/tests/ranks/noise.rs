@@ -17,7 +17,9 @@ fn measure(sharding: Sharding, group: &burn_ddp::Group, sizes: &[usize]) {
     let config = config(sharding).with_noise_scale(true).with_seed(1);
     let mut replica = config.init(group, model, SgdConfig::new().init()).unwrap();
     let loss = |model: &[Param<Tensor<2>>; 2], size: usize| {
-        let term = |w: &Param<Tensor<2>>| (w.val() * Tensor::random([size, 100], Distribution::Normal(1.0, 4.0), &device)).sum();
+        let term = |w: &Param<Tensor<2>>| {
+            (w.val() * Tensor::random([size, 100], Distribution::Normal(1.0, 4.0), &device)).sum()
+        };
         ((term(&model[0]) + term(&model[1])) / size as f32, size)
     };
     let mut step = || {
@@ -25,7 +27,8 @@ fn measure(sharding: Sharding, group: &burn_ddp::Group, sizes: &[usize]) {
         replica.step(1e-3, None).unwrap().noise.unwrap()
     };
     let noise = (0..100).map(|_| step()).last().unwrap();
-    let (scale, global) = (noise.noise_scale.unwrap(), group.sum(sizes.iter().sum::<usize>() as f64).unwrap());
+    let (scale, global) =
+        (noise.noise_scale.unwrap(), group.sum(sizes.iter().sum::<usize>() as f64).unwrap());
     assert!((scale / 16.0 - 1.0).abs() < 0.1, "{sharding:?}: {scale}");
     assert!((noise.efficiency().unwrap() - 16.0 / (16.0 + global)).abs() < 0.03);
     assert_mentions(replica.step(1e-3, loss(replica.model(), 2).0).unwrap_err(), &["noise meter"]);

@@ -21,7 +21,8 @@ fn residual(device: &Device) -> Residual {
 }
 
 fn residual_loss(model: &Residual, device: &Device) -> Tensor<1> {
-    let layer = |x: Tensor<4>, (conv, norm): &(Conv2d, BatchNorm)| relu(norm.forward(conv.forward(x.clone())) + x);
+    let layer =
+        |x: Tensor<4>, (conv, norm): &(Conv2d, BatchNorm)| relu(norm.forward(conv.forward(x.clone())) + x);
     model.layers.iter().fold(wave([2, 8, 6, 6], 1, device), layer).square().mean()
 }
 
@@ -51,7 +52,9 @@ fn a_transformers_buckets_leave_before_backward_ends() {
     ranks(2, || {
         let (group, device) = join();
         let model = || TransformerEncoderConfig::new(16, 32, 2, 3).init(&device);
-        assert_overlaps(&group, model, |model| model.forward(TransformerEncoderInput::new(wave([2, 5, 16], 1, &device))).square().mean());
+        assert_overlaps(&group, model, |model| {
+            model.forward(TransformerEncoderInput::new(wave([2, 5, 16], 1, &device))).square().mean()
+        });
     });
 }
 
@@ -59,7 +62,8 @@ fn a_transformers_buckets_leave_before_backward_ends() {
 fn the_trace_shows_a_collective_that_starts_inside_backward() {
     ranks(2, || {
         let (group, device) = join_with(GroupConfig::new().with_trace(scratch()));
-        let mut replica = DdpConfig::new().with_bucket_bytes(2500).init(&group, residual(&device), sgd()).unwrap();
+        let mut replica =
+            DdpConfig::new().with_bucket_bytes(2500).init(&group, residual(&device), sgd()).unwrap();
         for _ in 0..3 {
             replica.step(LR, residual_loss(replica.model(), &device)).unwrap();
         }
@@ -72,7 +76,11 @@ fn the_trace_shows_a_collective_that_starts_inside_backward() {
 fn spans(rank: usize, name: &str) -> Vec<(f64, f64)> {
     let trace = std::fs::read(scratch().join(format!("trace-rank-{rank}.json"))).unwrap();
     let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
-    let events = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"].as_str().unwrap().starts_with(name));
+    let events = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["name"].as_str().unwrap().starts_with(name));
     events.map(|event| (event["ts"].as_f64().unwrap(), event["dur"].as_f64().unwrap())).collect()
 }
 
@@ -80,7 +88,9 @@ fn spans(rank: usize, name: &str) -> Vec<(f64, f64)> {
 /// depend on when the communication thread gets a core.
 pub fn a_bucket_left_during_backward(rank: usize) -> bool {
     let sends = spans(rank, "send bucket");
-    spans(rank, "backward").iter().any(|(start, length)| sends.iter().any(|(at, _)| (*start..start + length).contains(at)))
+    spans(rank, "backward")
+        .iter()
+        .any(|(start, length)| sends.iter().any(|(at, _)| (*start..start + length).contains(at)))
 }
 
 #[test]
@@ -105,15 +115,20 @@ fn a_step_moves_at_most_2p_bytes_or_3p_with_sharded_parameters() {
             let cases = STAGES.map(|stage| (stage, false)).into_iter().chain([(Sharding::Parameters, true)]);
             for (sharding, keep) in cases {
                 let model: Vec<Linear> = (0..6).map(|_| LinearConfig::new(67, 67).init(&device)).collect();
-                let (bytes, passes) = (4 * model.num_params(), if sharding == Sharding::Parameters && !keep { 3 } else { 2 });
+                let (bytes, passes) =
+                    (4 * model.num_params(), if sharding == Sharding::Parameters && !keep { 3 } else { 2 });
                 let config = config(sharding).with_bucket_bytes(40_000).with_keep_gathered(keep);
                 let mut replica = config.init(&group, model, adamw()).unwrap();
                 for _ in 0..3 {
                     let before = group.counters().bytes;
-                    let output = replica.model().iter().fold(wave([2, 67], 1, &device), |x, layer| layer.forward(x));
+                    let output =
+                        replica.model().iter().fold(wave([2, 67], 1, &device), |x, layer| layer.forward(x));
                     replica.step(LR, output.mean()).unwrap();
                     let moved = (group.counters().bytes - before) as usize;
-                    assert!((bytes * 9 / 10..=passes * bytes).contains(&moved), "{sharding:?} moved {moved} bytes of {bytes}");
+                    assert!(
+                        (bytes * 9 / 10..=passes * bytes).contains(&moved),
+                        "{sharding:?} moved {moved} bytes of {bytes}"
+                    );
                 }
             }
         });

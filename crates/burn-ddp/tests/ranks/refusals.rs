@@ -16,12 +16,16 @@ fn different_models_or_settings_are_named_at_start_up() {
         let odd = usize::from(group.rank() == 2);
         for sharding in STAGES {
             let net = Net { block: LinearConfig::new(7, 7 + odd).init(&device), ..Net::new(&device) };
-            let words = ["rank 2's model differs", "`block.weight` is f32 [7, 8] there, f32 [7, 7] on rank 0"];
+            let words =
+                ["rank 2's model differs", "`block.weight` is f32 [7, 8] there, f32 [7, 7] on rank 0"];
             assert_mentions(config(sharding).init(&group, net, sgd()).unwrap_err(), &words);
         }
         let mut net = Net::new(&device);
         net.heads.truncate(2 - odd);
-        assert_mentions(DdpConfig::new().init(&group, net, sgd()).unwrap_err(), &["`heads.1.weight` is missing there"]);
+        assert_mentions(
+            DdpConfig::new().init(&group, net, sgd()).unwrap_err(),
+            &["`heads.1.weight` is missing there"],
+        );
         let error = config(STAGES[odd]).init(&group, Net::new(&device), sgd()).unwrap_err();
         assert_mentions(error, &["`sharding` is \"optimizer\" on rank 2"]);
     });
@@ -54,7 +58,8 @@ fn a_step_that_makes_no_sense_changes_nothing() {
         let (stale, schedule) = (replica.model().clone(), plain_schedule(0..2, 2));
         train(&mut replica, &schedule[..1].to_vec());
         let net = replica.model().clone();
-        let half_counted = if group.rank() == 0 { net.micro_batch(batch(1)) } else { net.loss(batch(1)).into() };
+        let half_counted =
+            if group.rank() == 0 { net.micro_batch(batch(1)) } else { net.loss(batch(1)).into() };
         for (lr, micro_batch, words) in [
             (LR, stale.loss(batch(1)).into(), "current weights"),
             (LR, half_counted, "rank 1 gave a loss with no sample count"),
@@ -73,19 +78,27 @@ fn a_step_that_makes_no_sense_changes_nothing() {
 #[test]
 fn a_reducer_notices_a_parameter_that_was_unfrozen() {
     let (group, device) = join();
-    let model = [false, true].map(|trains| Param::from_tensor(Tensor::<1>::ones([1], &device)).set_require_grad(trains));
+    let model = [false, true]
+        .map(|trains| Param::from_tensor(Tensor::<1>::ones([1], &device)).set_require_grad(trains));
     let (model, mut reducer) = DdpConfig::new().init_reducer(&group, model).unwrap();
     let model = model.unfreeze();
-    assert_mentions(reducer.backward(&model, model[0].val() * model[1].val()).unwrap_err(), &["`0` was frozen"]);
+    assert_mentions(
+        reducer.backward(&model, model[0].val() * model[1].val()).unwrap_err(),
+        &["`0` was frozen"],
+    );
 }
 
 #[test]
 fn configs_load_from_json_and_name_what_is_wrong() {
     fn check<C: Config>(good: &str, bad: &str, key: &str) {
-        let saved = serde_json::to_string(&C::load_binary(format!("{{{good}}}").as_bytes()).unwrap()).unwrap();
+        let saved =
+            serde_json::to_string(&C::load_binary(format!("{{{good}}}").as_bytes()).unwrap()).unwrap();
         assert_eq!(serde_json::to_string(&C::load_binary(saved.as_bytes()).unwrap()).unwrap(), saved);
         for (extra, word) in [(bad, key), (r#""colour": 1"#, "colour")] {
-            assert_mentions(C::load_binary(format!("{{{good}, {extra}}}").as_bytes()).err().unwrap(), &[word]);
+            assert_mentions(
+                C::load_binary(format!("{{{good}, {extra}}}").as_bytes()).err().unwrap(),
+                &[word],
+            );
         }
     }
     check::<DdpConfig>(r#""sharding": "gradients""#, r#""max_grad_norm": -1"#, "max_grad_norm");
@@ -93,7 +106,11 @@ fn configs_load_from_json_and_name_what_is_wrong() {
     check::<GroupConfig>(r#""ranks": 2"#, r#""timeout": 0"#, "timeout");
     check::<ShardedLoaderConfig>(r#""batch_size": 2"#, r#""accumulation": 0"#, "accumulation");
     check::<CheckpointConfig>(r#""folder": "x""#, r#""keep": -1"#, "keep");
-    check::<LrScalingConfig>(r#""base_lr": 0.1, "reference_batch": 8"#, r#""warmup_epochs": -1"#, "warmup_epochs");
+    check::<LrScalingConfig>(
+        r#""base_lr": 0.1, "reference_batch": 8"#,
+        r#""warmup_epochs": -1"#,
+        "warmup_epochs",
+    );
     check::<FusedSgdConfig>(r#""nesterov": true"#, r#""momentum": 1"#, "momentum");
     check::<FusedAdamWConfig>(r#""beta_1": 0.8"#, r#""epsilon": 0"#, "epsilon");
 }

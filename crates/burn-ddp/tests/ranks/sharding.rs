@@ -19,7 +19,9 @@ fn every_optimizer_equals_the_reference_at_every_stage() {
             ("RMSProp", || RmsPropConfig::new().with_epsilon(1e-2).init()),
             ("LAMB", || LambConfig::new().init()),
             ("Adafactor", || AdafactorConfig::new().init()),
-            ("Muon", || adamw().with_group(ParamGroup::from_predicate("weight"), MuonConfig::new().build(), None)),
+            ("Muon", || {
+                adamw().with_group(ParamGroup::from_predicate("weight"), MuonConfig::new().build(), None)
+            }),
             ("per-tensor clipping", || sgd().with_grad_clipping(GradientClipping::Norm(0.05))),
         ];
         let schedule = plain_schedule(0..3, 3);
@@ -42,9 +44,14 @@ fn the_fused_optimizer_follows_parameter_groups() {
         let (schedule, biases) = (plain_schedule(0..3, 2), || ParamGroup::from_predicate("bias"));
         let undecayed = burn::optim::AdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.0).build();
         let expected = reference(Net::new(&device), adamw().with_group(biases(), undecayed, None), &schedule);
-        for (sharding, slicing) in STAGES.into_iter().flat_map(|stage| [(stage, Slicing::Probe), (stage, Slicing::Never)]) {
+        for (sharding, slicing) in
+            STAGES.into_iter().flat_map(|stage| [(stage, Slicing::Probe), (stage, Slicing::Never)])
+        {
             let fused = FusedAdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.1).init().unwrap();
-            let mut replica = config(sharding).with_slicing(slicing).init(&group, Net::new(&device), fused.without_decay(biases())).unwrap();
+            let mut replica = config(sharding)
+                .with_slicing(slicing)
+                .init(&group, Net::new(&device), fused.without_decay(biases()))
+                .unwrap();
             train(&mut replica, &schedule);
             assert_close(&agreed(&mut replica), &expected, 1e-5);
         }
@@ -58,7 +65,10 @@ fn a_gradient_of_3_and_4_is_clipped_as_one_even_if_ranks_outnumber_its_elements(
             let (group, device) = join();
             for sharding in STAGES {
                 let model = Param::from_tensor(Tensor::<2>::zeros([1, 2], &device));
-                let mut replica = config(sharding).with_max_grad_norm(1.0).init(&group, model, SgdConfig::new().init()).unwrap();
+                let mut replica = config(sharding)
+                    .with_max_grad_norm(1.0)
+                    .init(&group, model, SgdConfig::new().init())
+                    .unwrap();
                 let loss = (replica.model().val() * Tensor::from_data([[3.0, 4.0]], &device)).sum();
                 assert!((replica.step(1.0, loss).unwrap().grad_norm.unwrap() - 5.0).abs() < 1e-5);
                 assert_close(&agreed(&mut replica), &[-0.6, -0.8], 1e-6);
@@ -87,8 +97,11 @@ fn a_huge_embedding_is_shared_evenly_when_the_probe_allows_slices() {
 fn frozen_layers_stay_and_pass_gradients_through() {
     ranks(2, || {
         let (group, device) = join();
-        let (net, schedule) = (|| Net::new(&device).freeze_group(ParamGroup::from_predicate("block")), plain_schedule(0..3, 2));
-        for (sharding, keep) in STAGES.map(|stage| (stage, false)).into_iter().chain([(Sharding::Parameters, true)]) {
+        let (net, schedule) =
+            (|| Net::new(&device).freeze_group(ParamGroup::from_predicate("block")), plain_schedule(0..3, 2));
+        for (sharding, keep) in
+            STAGES.map(|stage| (stage, false)).into_iter().chain([(Sharding::Parameters, true)])
+        {
             let mut replica = config(sharding).with_keep_gathered(keep).init(&group, net(), adamw()).unwrap();
             train(&mut replica, &schedule);
             assert_close(&agreed(&mut replica), &reference(net(), adamw(), &schedule), 1e-5);
@@ -106,7 +119,9 @@ fn sharded_parameters_evaluate_unevenly_and_leave_only_as_a_whole_model() {
         assert_eq!(agreed(&mut replica), values(&Net::new(&device)));
         train(&mut replica, &plain_schedule(0..2, 3));
 
-        let losses = |net: &Net| (0..2 * group.rank()).map(|seed| net.loss(batch(seed)).into_scalar()).collect::<Vec<f32>>();
+        let losses = |net: &Net| {
+            (0..2 * group.rank()).map(|seed| net.loss(batch(seed)).into_scalar()).collect::<Vec<f32>>()
+        };
         assert_eq!(replica.evaluate(losses).unwrap(), losses(&replica.whole_model().unwrap()));
 
         let refused = replica.model().clone().save_file(scratch().join(format!("shards-{}", group.rank())));
@@ -126,7 +141,8 @@ impl burn::module::ModuleMapper for Zero {
 }
 
 fn large(device: &Device) -> Vec<burn::nn::Linear> {
-    let layer = burn::nn::LinearConfig::new(1024, 1024).with_initializer(burn::module::Initializer::Constant { value: 1e-3 });
+    let layer = burn::nn::LinearConfig::new(1024, 1024)
+        .with_initializer(burn::module::Initializer::Constant { value: 1e-3 });
     (0..32).map(|_| layer.init(device)).collect()
 }
 
@@ -141,16 +157,23 @@ fn under_one_memory_cap_a_model_fails_unsharded_and_trains_sharded() {
             let (config, device) = (DdpConfig::new().with_sharding(sharding), group.device().autodiff());
             let estimate = config.estimate_memory(&large(&device), 4, 2).unwrap();
             println!("estimate fits: {}", estimate.total() < 400 << 20);
-            let mut replica = config.init(&group, large(&device), FusedAdamWConfig::new().init().unwrap()).unwrap();
+            let mut replica =
+                config.init(&group, large(&device), FusedAdamWConfig::new().init().unwrap()).unwrap();
             for _ in 0..2 {
-                let output = replica.model().iter().fold(wave([1, 1024], 1, &device), |x, layer| layer.forward(x).tanh());
+                let output = replica
+                    .model()
+                    .iter()
+                    .fold(wave([1, 1024], 1, &device), |x, layer| layer.forward(x).tanh());
                 assert!(!replica.step(1e-4, output.mean()).unwrap().skipped);
             }
         })
     };
     let (Some(unsharded), Some(sharded)) = (run(Sharding::None), run(Sharding::Parameters)) else { return };
     assert!(unsharded.iter().all(|rank| !rank.status.success()));
-    assert_mentions(unsharded.into_iter().map(|rank| rank.output).collect::<String>(), &["estimate fits: false", "memory allocation"]);
+    assert_mentions(
+        unsharded.into_iter().map(|rank| rank.output).collect::<String>(),
+        &["estimate fits: false", "memory allocation"],
+    );
     sharded.into_iter().for_each(|rank| assert_mentions(rank.succeeded(), &["estimate fits: true"]));
 }
 
@@ -160,7 +183,10 @@ fn the_estimate_follows_the_formulas_and_initialises_nothing() {
     let p = model.num_params() as f64;
     for (sharding, bytes) in STAGES.into_iter().zip([16.0, 8.0 + 8.0 / 4.0, 4.0 + 12.0 / 4.0, 16.0 / 4.0]) {
         let estimate = DdpConfig::new().with_sharding(sharding).estimate_memory(&model, 4, 2).unwrap();
-        assert!(((estimate.total() - estimate.buckets) as f64 / (bytes * p) - 1.0).abs() < 0.01, "{estimate:?}");
+        assert!(
+            ((estimate.total() - estimate.buckets) as f64 / (bytes * p) - 1.0).abs() < 0.01,
+            "{estimate:?}"
+        );
         assert_eq!(estimate.largest_micro_batch(estimate.total() + 1050, 100), 10);
         assert_eq!(estimate.largest_micro_batch(0, 100), 0);
     }
@@ -174,7 +200,8 @@ fn activations_are_measured_per_sample() {
         let (_group, device) = join();
         let gain = Param::from_tensor(Tensor::<2>::ones([1, 50_000], &device));
         // Each of the 8 products keeps its input, of 200 kB a sample.
-        let loss = |size| (0..8).fold(Tensor::<2>::ones([size, 50_000], &device), |x, _| x * gain.val()).mean();
+        let loss =
+            |size| (0..8).fold(Tensor::<2>::ones([size, 50_000], &device), |x, _| x * gain.val()).mean();
         let bytes = activation_bytes(&device, loss).unwrap();
         assert!((1_400_000..2_100_000).contains(&bytes), "{bytes}");
     });

@@ -24,7 +24,11 @@ fn ensure_with_sum(edition: Edition, place: &Path, mirror: &str, sha256: &str) -
     if edition.locate(place).is_some() {
         return Ok(());
     }
-    let target = if place.extension().is_some_and(|extension| extension == "gz") { place.into() } else { place.join(edition.archive()) };
+    let target = if place.extension().is_some_and(|extension| extension == "gz") {
+        place.into()
+    } else {
+        place.join(edition.archive())
+    };
     let url = format!("{}/{}", mirror.trim_end_matches('/'), edition.archive());
     println!("downloading {url}");
     fetch(&url, &std::path::absolute(target)?, sha256).with_context(|| format!("could not download {url}"))
@@ -34,7 +38,12 @@ fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
     let folder = target.parent().context("the target has no folder")?;
     std::fs::create_dir_all(folder)?;
     let [minute, hours] = [60, 6 * 3600].map(|seconds| Some(Duration::from_secs(seconds)));
-    let request = ureq::get(url).config().timeout_connect(minute).timeout_recv_response(minute).timeout_recv_body(hours).build();
+    let request = ureq::get(url)
+        .config()
+        .timeout_connect(minute)
+        .timeout_recv_response(minute)
+        .timeout_recv_body(hours)
+        .build();
     let (mut file, mut hasher) = (tempfile::NamedTempFile::new_in(folder)?, Sha256::new());
     copy(&mut request.call()?.body_mut().with_config().limit(MOST_BYTES).reader(), &mut file)?;
     file.rewind()?;
@@ -76,7 +85,9 @@ mod tests {
             "302 Found\nLocation: /moved\r\nContent-Length: 0\r\n\r\n",
             "200 OK\nContent-Length: 6\r\n\r\nimages",
         ]);
-        let download = || ensure_with_sum(Edition::Cifar10, &scratch(), &mirror, &format!("{:x}", Sha256::digest("images")));
+        let download = || {
+            ensure_with_sum(Edition::Cifar10, &scratch(), &mirror, &format!("{:x}", Sha256::digest("images")))
+        };
         for cause in ["404", "could not download", "SHA-256"] {
             assert_mentions(format!("{:#}", download().unwrap_err()), &[cause]);
             assert_eq!(scratch().read_dir().unwrap().count(), 0);

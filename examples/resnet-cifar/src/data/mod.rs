@@ -41,12 +41,14 @@ pub struct Batch {
 pub fn load(args: &Args, group: &Group) -> Result<(Images, Images)> {
     let place = args.data.clone().or(args.download.map(|_| "data".into()));
     if let (Some(edition), Some(place)) = (args.download, &place) {
-        let fetched = if group.local_rank() == 0 { download::ensure(edition, place, &args.mirror) } else { Ok(()) };
+        let fetched =
+            if group.local_rank() == 0 { download::ensure(edition, place, &args.mirror) } else { Ok(()) };
         group.barrier_within(Duration::from_secs(24 * 3600))?;
         let failures = group.exchange(&fetched.err().map(|error| format!("{error:#}")))?;
         failures.into_iter().flatten().next().map_or(Ok(()), |failure| Err(anyhow!(failure)))?;
     }
-    let [mut train, mut test] = place.map_or_else(|| Ok(digits()), |place| cifar::read(&place, args.download))?;
+    let [mut train, mut test] =
+        place.map_or_else(|| Ok(digits()), |place| cifar::read(&place, args.download))?;
     train.moments = train.measure();
     test.moments.clone_from(&train.moments);
     Ok((train, test))
@@ -75,9 +77,12 @@ impl Images {
 
     fn measure(&self) -> Vec<(f32, f32)> {
         let moments = |channel| {
-            let pixels = self.planes().skip(channel).step_by(self.shape[0]).flatten().map(|pixel| u64::from(*pixel));
-            let (sum, squares) = pixels.fold((0, 0), |(sum, squares), pixel| (sum + pixel, squares + pixel * pixel));
-            let [mean, square] = [sum, squares].map(|total| total as f64 / (self.pixels.len() / self.shape[0]) as f64);
+            let pixels =
+                self.planes().skip(channel).step_by(self.shape[0]).flatten().map(|pixel| u64::from(*pixel));
+            let (sum, squares) =
+                pixels.fold((0, 0), |(sum, squares), pixel| (sum + pixel, squares + pixel * pixel));
+            let [mean, square] =
+                [sum, squares].map(|total| total as f64 / (self.pixels.len() / self.shape[0]) as f64);
             (mean as f32, (square - mean * mean).max(1.0).sqrt() as f32)
         };
         (0..self.shape[0]).map(moments).collect()
@@ -87,7 +92,9 @@ impl Images {
 impl Dataset<Image> for Images {
     fn get(&self, index: usize) -> Result<Image, DatasetError> {
         let planes = self.planes().skip(index * self.shape[0]).zip(&self.moments);
-        let pixels = planes.flat_map(|(plane, (mean, deviation))| plane.iter().map(move |pixel| (f32::from(*pixel) - mean) / deviation));
+        let pixels = planes.flat_map(|(plane, (mean, deviation))| {
+            plane.iter().map(move |pixel| (f32::from(*pixel) - mean) / deviation)
+        });
         Ok(Image { pixels: pixels.collect(), label: self.labels[index].into() })
     }
 
@@ -121,6 +128,9 @@ impl Batcher<Image, Batch> for Stack {
         let labels: Vec<_> = images.iter().map(|image| image.label).collect();
         let pixels = images.iter().map(|image| &image.pixels[..]).collect::<Vec<_>>().concat();
         let pixels = TensorData::new(pixels, [images.len(), self.shape[0], self.shape[1], self.shape[2]]);
-        Batch { images: Tensor::from_data(pixels, (device, self.dtype)), labels: Tensor::from_data(&labels[..], device) }
+        Batch {
+            images: Tensor::from_data(pixels, (device, self.dtype)),
+            labels: Tensor::from_data(&labels[..], device),
+        }
     }
 }

@@ -14,8 +14,12 @@ fn assert_same_weights_as_our_launcher(out: &str) {
 #[ignore = "needs torchrun"]
 fn torchrun_gives_the_same_weights_through_a_restart() {
     let torchrun = "torchrun --no-python --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1";
-    let mut job = Running::start(&mut command(torchrun, "torch", &format!("{FLAGS} --checkpoint-every 1 --resume")));
-    burn_ddp_testkit::wait_until(|| burn_ddp_testkit::scratch().join("torch/checkpoints/step-00000002").exists() || !burn_ddp_testkit::is_alive(job.pid()));
+    let mut job =
+        Running::start(&mut command(torchrun, "torch", &format!("{FLAGS} --checkpoint-every 1 --resume")));
+    burn_ddp_testkit::wait_until(|| {
+        burn_ddp_testkit::scratch().join("torch/checkpoints/step-00000002").exists()
+            || !burn_ddp_testkit::is_alive(job.pid())
+    });
     signal(job.children()[1], Signal::KILL);
     job.wait_for("resumed at step");
     job.finish().succeeded();
@@ -34,8 +38,17 @@ fn bare_mpirun_gives_the_same_weights() {
 fn slurms_variables_are_enough() {
     let job_id = std::process::id().to_string();
     let task = |rank: &str| {
-        let shared = [("SLURM_JOB_ID", &job_id[..]), ("SLURM_STEP_ID", "0"), ("SLURM_NTASKS", "2"), ("SLURM_STEP_NUM_TASKS", "2"), ("SLURM_STEP_NODELIST", "localhost"), ("SLURM_STEP_NUM_NODES", "1")];
-        Running::start(command("", "slurm", FLAGS).envs(shared).envs([("SLURM_PROCID", rank), ("SLURM_LOCALID", rank)]))
+        let shared = [
+            ("SLURM_JOB_ID", &job_id[..]),
+            ("SLURM_STEP_ID", "0"),
+            ("SLURM_NTASKS", "2"),
+            ("SLURM_STEP_NUM_TASKS", "2"),
+            ("SLURM_STEP_NODELIST", "localhost"),
+            ("SLURM_STEP_NUM_NODES", "1"),
+        ];
+        Running::start(
+            command("", "slurm", FLAGS).envs(shared).envs([("SLURM_PROCID", rank), ("SLURM_LOCALID", rank)]),
+        )
     };
     [task("0"), task("1")].into_iter().for_each(|task| drop(task.finish().succeeded()));
     assert_same_weights_as_our_launcher("slurm");

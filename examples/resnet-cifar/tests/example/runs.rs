@@ -14,15 +14,25 @@ fn lines(out: &str) -> Vec<Value> {
 fn two_ranks_learn_the_digits_and_write_their_results() {
     let summary = run("out", "--ranks 2 --epochs 6 --noise-scale");
     assert!(summary["test_accuracy"].as_f64().unwrap() > 0.95, "{summary}");
-    assert_eq!((&summary["world_size"], &summary["steps"], &summary["test_samples"]), (&2.into(), &138.into(), &359.into()));
+    assert_eq!(
+        (&summary["world_size"], &summary["steps"], &summary["test_samples"]),
+        (&2.into(), &138.into(), &359.into())
+    );
     assert_eq!(summary["weights_sha256"][0], summary["weights_sha256"][1]);
-    assert!(summary["noise_scale"].as_f64().unwrap() > 0.0 && summary["samples_per_second"].as_f64().unwrap() > 0.0);
+    assert!(
+        summary["noise_scale"].as_f64().unwrap() > 0.0
+            && summary["samples_per_second"].as_f64().unwrap() > 0.0
+    );
     let lines = lines("out");
     assert_eq!(lines.len(), 138);
-    assert!(lines.iter().all(|line| line["local_norm_sq"].as_f64().unwrap() >= 0.999 * line["global_norm_sq"].as_f64().unwrap()));
+    assert!(
+        lines.iter().all(|line| line["local_norm_sq"].as_f64().unwrap()
+            >= 0.999 * line["global_norm_sq"].as_f64().unwrap())
+    );
     let page = std::fs::read_to_string(scratch().join("out/report.html")).unwrap();
     assert!(page.matches("<svg").count() == 5 && !page.contains("src=") && !page.contains("href="));
-    let plain = resnet_cifar::ResNet::new(resnet_cifar::Architecture::Resnet8, 1, 10, &burn::tensor::Device::flex());
+    let plain =
+        resnet_cifar::ResNet::new(resnet_cifar::Architecture::Resnet8, 1, 10, &burn::tensor::Device::flex());
     burn::module::Module::try_load_file(plain, scratch().join("out/model.bpk")).unwrap();
 }
 
@@ -35,7 +45,10 @@ fn it_still_converges_in_bf16_with_sharded_parameters() {
 #[test]
 fn evaluation_alone_scores_the_same_at_any_world_size() {
     let [one, three] = [1, 3].map(|ranks| run("out", &format!("--ranks {ranks} --max-steps 0")));
-    assert_eq!((&one["test_accuracy"], &one["test_samples"]), (&three["test_accuracy"], &three["test_samples"]));
+    assert_eq!(
+        (&one["test_accuracy"], &one["test_samples"]),
+        (&three["test_accuracy"], &three["test_samples"])
+    );
     assert_eq!(one["weights_sha256"][0], three["weights_sha256"][2]);
 }
 

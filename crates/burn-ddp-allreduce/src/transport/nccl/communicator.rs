@@ -68,7 +68,8 @@ impl Communicator {
             let mut comm = std::ptr::null_mut();
             let outcome = context.bind_to_thread().map_err(|error| error.to_string()).and_then(|()| {
                 // SAFETY: the GPU's context is current, and it writes one handle.
-                library.check(unsafe { (library.init_rank)(&mut comm, world_size as c_int, id, rank as c_int) })
+                library
+                    .check(unsafe { (library.init_rank)(&mut comm, world_size as c_int, id, rank as c_int) })
             });
             let _ = sender.send(outcome.map(|()| Handle(comm)));
         });
@@ -81,7 +82,8 @@ impl Communicator {
             }
         };
         let stream = cuda.new_stream().map_err(|error| error.to_string());
-        let (handle, stream) = outcome.and_then(|handle| Ok((handle, stream?))).map_err(|error| session.abort(error))?;
+        let (handle, stream) =
+            outcome.and_then(|handle| Ok((handle, stream?))).map_err(|error| session.abort(error))?;
         Ok(Self { library, handle, stream, rank, aborted: false.into(), in_use: RwLock::new(()) })
     }
 
@@ -103,7 +105,8 @@ impl Communicator {
             // SAFETY: the two calls bracket the group on this thread.
             nccl.check(unsafe { (nccl.group_start)() })?;
             let parts = cuts.windows(2).enumerate().filter(|(_, part)| part[0] < part[1]);
-            let codes: Vec<_> = parts.map(|(root, part)| call(root as c_int, part[0], part[1] - part[0])).collect();
+            let codes: Vec<_> =
+                parts.map(|(root, part)| call(root as c_int, part[0], part[1] - part[0])).collect();
             // SAFETY: as above.
             let end = unsafe { (nccl.group_end)() };
             codes.into_iter().chain([end]).try_for_each(|code| nccl.check(code))
@@ -112,17 +115,37 @@ impl Communicator {
         // SAFETY: the communicator is live, and the caller vouches for the buffers.
         unsafe {
             match op {
-                Op::AllReduce(reduce) => nccl.check((nccl.all_reduce)(input, output, len, datatype, operator(*reduce), comm, stream)),
-                Op::Broadcast(root) => nccl.check((nccl.broadcast)(input, output, len, datatype, *root as c_int, comm, stream)),
+                Op::AllReduce(reduce) => nccl.check((nccl.all_reduce)(
+                    input,
+                    output,
+                    len,
+                    datatype,
+                    operator(*reduce),
+                    comm,
+                    stream,
+                )),
+                Op::Broadcast(root) => {
+                    nccl.check((nccl.broadcast)(input, output, len, datatype, *root as c_int, comm, stream))
+                }
                 Op::ReduceScatter(reduce, cuts) if is_even(cuts) => {
                     let own = at(buffers.output, part(cuts, self.rank).start);
-                    nccl.check((nccl.reduce_scatter)(input, own, cuts[1], datatype, operator(*reduce), comm, stream))
+                    nccl.check((nccl.reduce_scatter)(
+                        input,
+                        own,
+                        cuts[1],
+                        datatype,
+                        operator(*reduce),
+                        comm,
+                        stream,
+                    ))
                 }
                 Op::ReduceScatter(reduce, cuts) => each_part(cuts, &|root, start, len| {
                     let (from, to) = (at(buffers.input, start), at(buffers.output, start));
                     (nccl.reduce)(from, to, len, datatype, operator(*reduce), root, comm, stream)
                 }),
-                Op::AllGather(cuts) if is_even(cuts) => nccl.check((nccl.all_gather)(input, output, cuts[1], datatype, comm, stream)),
+                Op::AllGather(cuts) if is_even(cuts) => {
+                    nccl.check((nccl.all_gather)(input, output, cuts[1], datatype, comm, stream))
+                }
                 Op::AllGather(cuts) => each_part(cuts, &|root, start, len| {
                     let to = at(buffers.output, start);
                     let from = if root as usize == self.rank { input } else { to };

@@ -33,7 +33,8 @@ impl ComputeStream {
         device.submit(move |server| {
             let run = || {
                 let resources = bindings.into_iter().map(|binding| server.get_resource(binding, stream));
-                let resources: Vec<_> = resources.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
+                let resources: Vec<_> =
+                    resources.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
                 let addresses: Vec<_> = resources.iter().map(|resource| resource.resource().ptr).collect();
                 let compute = server.write_streams().try_stream_mut(&stream);
                 work(Self(compute.ok_or("Burn has no stream for this thread")?.sys), &addresses)

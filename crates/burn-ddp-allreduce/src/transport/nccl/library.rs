@@ -58,7 +58,10 @@ impl Library {
     fn load() -> Result<Self, String> {
         let library = Self::open(NAMES[0]).or_else(|first| Self::open(NAMES[1]).map_err(|_| first));
         let library = library.map_err(|error| {
-            format!("could not load {}: {error}. Install NCCL, or add its folder to LD_LIBRARY_PATH", NAMES[0])
+            format!(
+                "could not load {}: {error}. Install NCCL, or add its folder to LD_LIBRARY_PATH",
+                NAMES[0]
+            )
         })?;
         let mut version = 0;
         // SAFETY: it writes one integer.

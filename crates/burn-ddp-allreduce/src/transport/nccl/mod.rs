@@ -68,7 +68,8 @@ struct Flight {
 
 impl Nccl {
     pub(super) fn connect(setup: &Setup, gpu: usize) -> Result<Self, GroupError> {
-        let cuda = CudaContext::new(gpu).map_err(|error| GroupError::Transport(format!("could not open GPU {gpu}: {error}")))?;
+        let cuda = CudaContext::new(gpu)
+            .map_err(|error| GroupError::Transport(format!("could not open GPU {gpu}: {error}")))?;
         let shared = Arc::new(Shared {
             context: setup.context.clone(),
             communicator: Communicator::connect(setup, &cuda)?,
@@ -77,29 +78,53 @@ impl Nccl {
             closing: false.into(),
         });
         let own = shared.clone();
-        Ok(Self { shared, device: Device::cuda(gpu), watchdog: Some(std::thread::spawn(move || own.watch())) })
+        Ok(Self {
+            shared,
+            device: Device::cuda(gpu),
+            watchdog: Some(std::thread::spawn(move || own.watch())),
+        })
     }
 
-    pub(super) fn start<K: Numeric + 'static>(&self, group: &Group, call: Call, op: Op, flat: Tensor<1, K>) -> Pending<Tensor<1, K>> {
+    pub(super) fn start<K: Numeric + 'static>(
+        &self,
+        group: &Group,
+        call: Call,
+        op: Op,
+        flat: Tensor<1, K>,
+    ) -> Pending<Tensor<1, K>> {
         let (home, dtype, [input_len]) = (flat.device(), flat.dtype(), flat.dims());
         let (len, context) = (op.output_len(input_len), &self.shared.context);
         if len == 0 {
             return Pending::ready(Ok(flat));
         }
-        let events = self.shared.event().and_then(|ready| Ok((ready, self.shared.event()?, self.shared.event()?)));
+        let events =
+            self.shared.event().and_then(|ready| Ok((ready, self.shared.event()?, self.shared.event()?)));
         let (ready, began, done) = match events {
             Ok(events) => events,
             Err(error) => return Pending::ready(Err(group.abort(error))),
         };
-        context.bytes.fetch_add((op.nominal_traffic(len, context.rank, context.world_size) * dtype.size()) as u64, Relaxed);
+        context.bytes.fetch_add(
+            (op.nominal_traffic(len, context.rank, context.world_size) * dtype.size()) as u64,
+            Relaxed,
+        );
         if let Some(trace) = &context.trace {
-            trace.record(Lane::Communication, &call.description, Stamp::Device(began.clone()), Stamp::Device(done.clone()));
+            trace.record(
+                Lane::Communication,
+                &call.description,
+                Stamp::Device(began.clone()),
+                Stamp::Device(done.clone()),
+            );
         }
         // An empty part has no buffer to take an address of.
-        let flat = if input_len == 0 { Tensor::zeros([1], (&self.device, dtype)) } else { flat.to_device(&self.device) };
+        let flat = if input_len == 0 {
+            Tensor::zeros([1], (&self.device, dtype))
+        } else {
+            flat.to_device(&self.device)
+        };
 
         let held = Arc::new(Mutex::new(Vec::new()));
-        let mut flight = Flight { shared: self.shared.clone(), output: None, held: held.clone(), done: done.clone() };
+        let mut flight =
+            Flight { shared: self.shared.clone(), output: None, held: held.clone(), done: done.clone() };
         let (shared, stream) = (self.shared.clone(), StreamId::current());
         let enqueue = move |mut inputs: Vec<CubeTensor>| {
             let input = inputs.remove(0);
@@ -108,7 +133,11 @@ impl Nccl {
             let (tensors, fail) = ([input, output.clone()], shared.failer());
             let work = move |compute: ComputeStream, addresses: &[u64]| {
                 let ours = &shared.communicator.stream;
-                compute.record(&ready).and_then(|()| ours.wait(&ready)).and_then(|()| began.record(ours)).map_err(text)?;
+                compute
+                    .record(&ready)
+                    .and_then(|()| ours.wait(&ready))
+                    .and_then(|()| began.record(ours))
+                    .map_err(text)?;
                 let buffers = Buffers { input: addresses[0], output: addresses[1], len, dtype };
                 // SAFETY: the sizes follow from `op`, and the flight holds both buffers.
                 unsafe { shared.communicator.enqueue(&op, &buffers) }?;
@@ -120,7 +149,13 @@ impl Nccl {
             lock(&held).extend(tensors);
             vec![output]
         };
-        flight.output = cube::queue("burn_ddp_start", vec![flat.into_dispatch()], vec![(Shape::new([len]), dtype)], enqueue).pop();
+        flight.output = cube::queue(
+            "burn_ddp_start",
+            vec![flat.into_dispatch()],
+            vec![(Shape::new([len]), dtype)],
+            enqueue,
+        )
+        .pop();
 
         let group = group.clone();
         Pending::new(move || {
@@ -136,7 +171,13 @@ impl Nccl {
         let (mark, stream, fail) = (event.clone(), StreamId::current(), self.shared.failer());
         let anchor = Tensor::<1>::empty([1], &self.device).into_dispatch();
         cube::queue("burn_ddp_stamp", vec![anchor], Vec::new(), move |anchor| {
-            ComputeStream::with(&anchor[0].client, stream, &anchor, move |compute, _| compute.record(&mark).map_err(text), fail);
+            ComputeStream::with(
+                &anchor[0].client,
+                stream,
+                &anchor,
+                move |compute, _| compute.record(&mark).map_err(text),
+                fail,
+            );
             Vec::new()
         });
         Stamp::Device(event)
@@ -148,12 +189,19 @@ impl Flight {
         use burn::backend::TensorMetadata;
 
         let output = self.output.take()?;
-        let (done, held, stream, fail) = (self.done.clone(), self.held.clone(), StreamId::current(), self.shared.failer());
+        let (done, held, stream, fail) =
+            (self.done.clone(), self.held.clone(), StreamId::current(), self.shared.failer());
         let outputs = vec![(output.shape(), output.dtype())];
         let wait = move |output: Vec<CubeTensor>| {
             // The device's thread keeps order, so whatever reuses the buffers runs after the wait.
             let tensors = std::mem::take(&mut *lock(&held));
-            ComputeStream::with(&output[0].client, stream, &tensors, move |compute, _| compute.wait_for(&done).map_err(text), fail);
+            ComputeStream::with(
+                &output[0].client,
+                stream,
+                &tensors,
+                move |compute, _| compute.wait_for(&done).map_err(text),
+                fail,
+            );
             output
         };
         cube::queue("burn_ddp_wait", vec![output], outputs, wait).pop()

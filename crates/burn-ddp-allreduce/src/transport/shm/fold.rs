@@ -74,7 +74,8 @@ fn fold_with<T: Lane>(
     let mut totals = [T::Total::default(); BLOCK];
     for (index, own) in own.chunks_mut(BLOCK).enumerate() {
         for (rank, part) in parts.iter().enumerate() {
-            let values = part.map_or(&*own, |bytes| &bytemuck::cast_slice(bytes)[index * BLOCK..][..own.len()]);
+            let values =
+                part.map_or(&*own, |bytes| &bytemuck::cast_slice(bytes)[index * BLOCK..][..own.len()]);
             let pairs = totals.iter_mut().zip(values);
             if rank == 0 {
                 pairs.for_each(|(total, value)| *total = value.widen());

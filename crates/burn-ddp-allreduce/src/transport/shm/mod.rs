@@ -46,7 +46,8 @@ impl HostTransport for Shm {
             Op::ReduceScatter(reduce, cuts) => self.reduce(task, buffer, &in_bytes(cuts), *reduce, false),
             Op::AllGather(cuts) => self.gather(task, buffer, &in_bytes(cuts)),
             Op::Broadcast(root) => {
-                let cuts: Vec<_> = (0..=self.world_size).map(|rank| buffer.len() * usize::from(rank > *root)).collect();
+                let cuts: Vec<_> =
+                    (0..=self.world_size).map(|rank| buffer.len() * usize::from(rank > *root)).collect();
                 self.gather(task, buffer, &cuts)
             }
         }?;
@@ -62,7 +63,14 @@ impl Shm {
 
     /// Each rank reduces its own part, a chunk a round. With `share` the results are gathered in
     /// the same round, while they are still in the cache.
-    fn reduce(&mut self, task: &Task, buffer: &mut [u8], cuts: &[usize], reduce: Reduce, share: bool) -> Result<(), Fault> {
+    fn reduce(
+        &mut self,
+        task: &Task,
+        buffer: &mut [u8],
+        cuts: &[usize],
+        reduce: Reduce,
+        share: bool,
+    ) -> Result<(), Fault> {
         let (rank, size) = (self.rank, self.segment.chunk_bytes());
         for index in 0..rounds(cuts, size) {
             let chunk = |owner| chunk(cuts, owner, index, size);
@@ -104,11 +112,17 @@ impl Shm {
     }
 
     /// Must follow the meeting that the peers wrote these chunks before.
-    fn copy_from_peers(&mut self, buffer: &mut [u8], chunk: impl Fn(usize) -> Range<usize>, offset: impl Fn(usize) -> usize) {
+    fn copy_from_peers(
+        &mut self,
+        buffer: &mut [u8],
+        chunk: impl Fn(usize) -> Range<usize>,
+        offset: impl Fn(usize) -> usize,
+    ) {
         for peer in self.peers() {
             let target = &mut buffer[chunk(peer)];
             // SAFETY: the peer wrote this chunk before the meeting, and leaves it for two rounds.
-            target.copy_from_slice(unsafe { self.segment.read(peer, self.round, offset(peer), target.len()) });
+            target
+                .copy_from_slice(unsafe { self.segment.read(peer, self.round, offset(peer), target.len()) });
             self.received += target.len();
         }
     }
@@ -138,7 +152,10 @@ impl Shm {
         }
         for peer in self.peers() {
             let flags = self.segment.flags(peer);
-            let behind = || Some(flags.meetings.load(Acquire)).filter(|seen| (seen.wrapping_sub(self.meetings) as i32) < 0);
+            let behind = || {
+                Some(flags.meetings.load(Acquire))
+                    .filter(|seen| (seen.wrapping_sub(self.meetings) as i32) < 0)
+            };
             let start = Instant::now();
             while let Some(seen) = behind() {
                 let waited = start.elapsed();

@@ -70,9 +70,13 @@ impl Segment {
             )
         });
         let path = created.as_ref().map(|created| created.as_ref().map(|(_, path)| path.clone()));
-        let path = setup.agree("create shared memory", path.map_err(String::clone))?.swap_remove(0).unwrap_or_default();
+        let path = setup
+            .agree("create shared memory", path.map_err(String::clone))?
+            .swap_remove(0)
+            .unwrap_or_default();
         let map = File::options().read(true).write(true).open(&path).and_then(|file| MmapRaw::map_raw(&file));
-        let map = map.map_err(|error| format!("could not open rank 0's shared memory at {}: {error}", path.display()));
+        let map = map
+            .map_err(|error| format!("could not open rank 0's shared memory at {}: {error}", path.display()));
         setup.agree("open shared memory", map.as_ref().map(drop).map_err(String::clone))?;
         let map = map.map_err(GroupError::Transport)?;
         assert_eq!(map.len(), bytes);
@@ -102,7 +106,10 @@ impl Segment {
     /// No process may read or write these bytes meanwhile.
     pub(super) unsafe fn write(&self, rank: usize, round: usize, offset: usize, bytes: &[u8]) {
         // SAFETY: `locate` checks the bounds, and the caller has these bytes to itself.
-        unsafe { self.locate(rank, round, offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        unsafe {
+            self.locate(rank, round, offset, bytes.len())
+                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        }
     }
 
     fn locate(&self, rank: usize, round: usize, offset: usize, len: usize) -> *mut u8 {

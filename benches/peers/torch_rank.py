@@ -1,0 +1,87 @@
+"""One rank of PyTorch's side. It answers the requests of src/request.rs, one JSON line each."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch_models import build
+
+Work = Callable[[], object]
+
+
+@functools.cache
+def all_reduce(size: int, device: torch.device) -> Work:
+    buffer = torch.zeros(size // 4, device=device)
+    return lambda: dist.all_reduce(buffer)
+
+
+@functools.cache
+def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
+    plain, loss = build(name, batch, device)
+    model: nn.Module = plain
+    if trainer != "plain":
+        model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
+
+    def run() -> None:
+        local = isinstance(model, DistributedDataParallel) and trainer == "no_sync"
+        with DistributedDataParallel.no_sync(model) if local else contextlib.nullcontext():  # type: ignore[arg-type]
+            with torch.autocast(device.type, torch.bfloat16, enabled=trainer == "bf16"):
+                value = loss(model)
+            torch.autograd.backward(value)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return run
+
+
+def seconds_each(work: Work, count: int, device: torch.device) -> float:
+    def finish() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    work()
+    finish()
+    dist.barrier()
+    start = finish()
+    for _ in range(count):
+        work()
+    return (finish() - start) / count
+
+
+def answer(request: dict[str, Any], device: torch.device) -> float:
+    if request["task"] == "all_reduce":
+        work = all_reduce(request["bytes"], device)
+    else:
+        work = step(request["model"], request["batch"], request["trainer"], device)
+    return seconds_each(work, request["count"], device)
+
+
+def main() -> None:
+    device, rank = torch.device(sys.argv[1]), int(os.environ["RANK"])
+    if device.type == "cuda":
+        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+            # NCCL lets ranks share a GPU only if they seem to be on different machines.
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    for line in sys.stdin:
+        print("answer", answer(json.loads(line), device), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+//! Finds and starts us and our peers. The peers' sources are built in, so the bundle needs no checkout.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::job::{self, Job};
+
+const SOURCES: [(&str, &str); 3] = [
+    ("torch_rank.py", include_str!("../peers/torch_rank.py")),
+    ("torch_models.py", include_str!("../peers/torch_models.py")),
+    ("all_reduce.c", include_str!("../peers/all_reduce.c")),
+];
+pub const NO_TORCH: &str = "PyTorch was not found: pass --python";
+pub const NO_MPI: &str = "mpicc and mpirun were not found";
+
+pub struct Contenders {
+    pub on_gpus: bool,
+    pub gpus: Vec<String>,
+    folder: TempDir,
+    /// The interpreter, and its PyTorch's version.
+    torch: Option<(PathBuf, String)>,
+    mpi: Option<String>,
+}
+
+fn first_lines(command: &mut Command) -> Option<Vec<String>> {
+    let output = command.stderr(Stdio::null()).output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect())
+}
+
+pub fn gpus() -> Vec<String> {
+    let mut gpus = first_lines(
+        Command::new("nvidia-smi").args(["--query-gpu=name,driver_version", "--format=csv,noheader"]),
+    )
+    .unwrap_or_default();
+    if let Ok(visible) = std::env::var("CUDA_VISIBLE_DEVICES") {
+        gpus.truncate(visible.split(',').filter(|gpu| !gpu.is_empty()).count());
+    }
+    gpus
+}
+
+impl Contenders {
+    pub fn find(on_gpus: bool, python: Option<PathBuf>) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        SOURCES.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
+        let probe = format!(
+            "import torch; assert {} or torch.cuda.is_available(); print(torch.__version__)",
+            u8::from(!on_gpus)
+        );
+        let version = |python: PathBuf| {
+            Some((first_lines(Command::new(&python).args(["-c", &probe]))?.pop()?, python))
+                .map(|(version, python)| (python, version))
+        };
+        // The last is where `.ci/run` installs it.
+        let usual = [
+            "python3".into(),
+            "python".into(),
+            std::env::home_dir().unwrap_or_default().join(".cache/burn-ddp/torch/bin/python"),
+        ];
+        let torch = match python {
+            Some(python) => Some(
+                version(python.clone())
+                    .with_context(|| format!("{} has no PyTorch for this device", python.display()))?,
+            ),
+            None => usual.into_iter().find_map(version),
+        };
+        let built = first_lines(
+            Command::new("mpicc").args(["-O2", "all_reduce.c", "-o", "all_reduce"]).current_dir(&folder),
+        );
+        let mpi = built
+            .and(first_lines(Command::new("mpirun").arg("--version")))
+            .and_then(|lines| lines.into_iter().next());
+        Ok(Self { on_gpus, gpus: gpus(), folder, torch, mpi })
+    }
+
+    fn device(&self) -> &'static str {
+        if self.on_gpus { "cuda" } else { "cpu" }
+    }
+
+    pub fn ours(&self, world_size: usize, trace: Option<&Path>) -> Result<Job> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(["--worker", "--device", self.device()])
+            .envs(trace.map(|folder| ("BURN_DDP_TRACE", folder)));
+        Job::start(command, world_size)
+    }
+
+    pub fn torch(&self, world_size: usize) -> Result<Option<Job>> {
+        let Some((python, _)) = &self.torch else { return Ok(None) };
+        let mut command = Command::new(python);
+        command.args(["-W", "ignore"]).arg(self.folder.path().join("torch_rank.py")).arg(self.device());
+        Job::start(command, world_size).map(Some)
+    }
+
+    /// Idle MPI ranks spin, so this starts them anew each time.
+    pub fn mpi_all_reduce(&self, world_size: usize, bytes: usize, count: usize) -> Result<Option<f64>> {
+        if self.mpi.is_none() {
+            return Ok(None);
+        }
+        let mut mpirun = Command::new("mpirun");
+        let allowed =
+            ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"];
+        mpirun.envs(allowed.map(|name| (name, "1"))).args(["-n", &world_size.to_string()]);
+        let output = mpirun
+            .arg(self.folder.path().join("all_reduce"))
+            .args([bytes.to_string(), count.to_string()])
+            .output()?;
+        let answers: Vec<_> =
+            String::from_utf8_lossy(&output.stdout).lines().filter_map(job::parse).collect();
+        ensure!(answers.len() == world_size, "mpirun failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(Some(answers.iter().sum::<f64>() / world_size as f64))
+    }
+
+    /// A label for rows whose ranks outnumber the GPUs or cores.
+    pub fn sharing(&self, world_size: usize) -> Option<&'static str> {
+        match self.on_gpus {
+            true => (world_size > self.gpus.len()).then_some("ranks share a GPU: this is not scaling"),
+            false => (world_size > cores()).then_some("ranks share cores: this is not scaling"),
+        }
+    }
+
+    pub fn describe(&self) -> Value {
+        let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let cpu =
+            info.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
+        json!({
+            "device": self.device(),
+            "cpu": cpu,
+            "cores": cores(),
+            "gpus": self.gpus,
+            "burn-ddp": env!("CARGO_PKG_VERSION"),
+            "burn": env!("BURN_VERSION"),
+            "optimised": !cfg!(debug_assertions),
+            "pytorch": self.torch.as_ref().map(|torch| &torch.1),
+            "mpi": self.mpi,
+        })
+    }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -1,0 +1,88 @@
+//! A contender's ranks. They live through a suite and sleep between requests, so that contenders
+//! can take turns without warming up again.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::request::{ANSWER, Request};
+
+/// Long enough for a GPU to compile and tune a model's kernels.
+const DEADLINE: Duration = Duration::from_secs(1200);
+
+pub struct Job(Vec<(Child, Receiver<f64>)>);
+
+impl Job {
+    /// Starts `command` once per rank, with torchrun's variables and one compute thread each.
+    pub fn start(mut command: Command, world_size: usize) -> Result<Self> {
+        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        command.envs([
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("GLOO_SOCKET_IFNAME", "lo"),
+            ("OMP_NUM_THREADS", "1"),
+            ("RAYON_NUM_THREADS", "1"),
+        ]);
+        command.env("MASTER_PORT", port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut job = Self(Vec::new());
+        for rank in 0..world_size {
+            let place = [
+                ("RANK", rank),
+                ("LOCAL_RANK", rank),
+                ("WORLD_SIZE", world_size),
+                ("LOCAL_WORLD_SIZE", world_size),
+            ];
+            let mut child = command.envs(place.map(|(name, value)| (name, value.to_string()))).spawn()?;
+            let (lines, (sender, answers)) =
+                (BufReader::new(child.stdout.take().context("no pipe")?).lines(), channel());
+            std::thread::spawn(move || {
+                lines
+                    .map_while(Result::ok)
+                    .filter_map(|line| parse(&line))
+                    .try_for_each(|answer| sender.send(answer))
+            });
+            job.0.push((child, answers));
+        }
+        Ok(job)
+    }
+
+    fn ask(&mut self, request: Request) -> Result<Vec<f64>> {
+        let line = serde_json::to_string(&request)? + "\n";
+        for (child, _) in &mut self.0 {
+            child
+                .stdin
+                .as_mut()
+                .context("no pipe")?
+                .write_all(line.as_bytes())
+                .context("a rank has ended")?;
+        }
+        let answers = self.0.iter().map(|(_, answers)| answers.recv_timeout(DEADLINE));
+        answers.collect::<Result<_, _>>().with_context(|| format!("a rank did not answer {request:?}"))
+    }
+
+    pub fn mean(&mut self, request: Request) -> Result<f64> {
+        Ok(self.ask(request)?.iter().sum::<f64>() / self.0.len() as f64)
+    }
+
+    pub fn max(&mut self, request: Request) -> Result<f64> {
+        Ok(self.ask(request)?.into_iter().fold(0.0, f64::max))
+    }
+}
+
+pub fn parse(line: &str) -> Option<f64> {
+    line.strip_prefix(ANSWER)?.trim().parse().ok()
+}
+
+impl Drop for Job {
+    /// Ranks end when their input does, which lets them write their traces.
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|(child, _)| drop(child.stdin.take()));
+        for (child, answers) in &mut self.0 {
+            let _ = answers.recv_timeout(Duration::from_secs(20));
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! What the driver asks of a rank. Each rank answers with a line `answer <number>`.
+
+use burn_ddp::Sharding;
+use serde::{Deserialize, Serialize};
+
+pub const ANSWER: &str = "answer ";
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(tag = "task", rename_all = "snake_case")]
+pub enum Request {
+    /// Seconds a call.
+    AllReduce { bytes: usize, count: usize },
+    /// Seconds a step.
+    Step {
+        #[serde(flatten)]
+        work: Work,
+        trainer: Trainer,
+        count: usize,
+    },
+    /// Seconds of a plain backward pass.
+    Backward { work: Work },
+    /// Bytes that a step moves.
+    Traffic { work: Work },
+    /// Slows shared memory down to this many bytes a second.
+    Link { speed: Option<f64> },
+    /// Peak bytes of training with AdamW.
+    Memory { work: Work, sharding: Sharding, fused: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Work {
+    pub model: Model,
+    pub batch: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Model {
+    Resnet20,
+    Resnet18,
+    /// 8 layers of 1024 × 1024.
+    Mlp,
+    /// 12 layers of width 768, on 256 tokens.
+    Gpt,
+    /// The same, on 8 tokens.
+    ShortGpt,
+    /// This many parameters of 16 elements.
+    Tensors(usize),
+}
+
+impl Work {
+    pub fn name(self) -> String {
+        format!("{:?}", self.model).to_lowercase()
+    }
+}
+
+/// All use SGD with momentum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trainer {
+    /// The framework alone, with no communication.
+    Plain,
+    /// Data-parallel, with the fused optimizer.
+    Parallel,
+    /// Data-parallel, with Burn's optimizer.
+    BurnOptimizer,
+    /// As `Parallel`, but buckets wait for the end of backward.
+    NoOverlap,
+    /// As `Parallel`, in bf16.
+    Bf16,
+    /// As `Parallel`, but nothing is sent.
+    NoSync,
+    /// Burn's built-in strategy, over this many GPUs of one process.
+    BuiltIn(usize),
+}

@@ -1,0 +1,143 @@
+//! Whole steps: what ranks, and the library itself, add to plain Burn.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Bench, MLP};
+use crate::pictures;
+use crate::request::{Model, Trainer, Work};
+use crate::table::{Row, Samples, interleave};
+
+impl Bench {
+    pub fn training(&mut self, data: Option<&Path>) -> Result<()> {
+        if self.contenders.on_gpus {
+            self.on_gpus()?;
+        } else {
+            self.scaling(self.resnet20(), 0.97)?;
+            self.scaling(MLP, 0.88)?;
+            self.overhead(self.resnet20(), 1.02)?;
+            self.overlap()?;
+        }
+        self.host_cost()?;
+        self.scaling_curve()?;
+        self.projection()?;
+        data.map_or(Ok(()), |data| self.example(data))
+    }
+
+    /// The independent processes are the job's own ranks, each training a plain model of its own.
+    fn scaling(&mut self, work: Work, target: f64) -> Result<()> {
+        let (mut ours, mut torch) =
+            (self.contenders.ours(self.ranks, None)?, self.contenders.torch(self.ranks)?);
+        let trainers =
+            [Trainer::Plain, Trainer::Parallel, Trainer::BurnOptimizer, Trainer::Plain, Trainer::Parallel];
+        let [plain, fused, burns, torch_plain, torch_parallel] = interleave(self.rounds, |contender| {
+            let job = if contender < 3 { Some(&mut ours) } else { torch.as_mut() };
+            job.map(|job| job.mean(self.step(work, trainers[contender]))).transpose()
+        })?;
+        let (theirs, sharing) =
+            (Row::speedup(&torch_parallel, &torch_plain), self.contenders.sharing(self.ranks));
+        let target = self.cpu_target(if work == MLP { target.max(theirs.ratio()) } else { target });
+        let name = format!("scaling/{}", work.name());
+        self.table.add(
+            &name,
+            Row::speedup(&fused, &plain).at_least(target).with("pytorch_ratio", theirs.ratio()).note(sharing),
+        );
+        self.table.add(format!("{name}/burn-optimizer"), Row::speedup(&burns, &plain).note(sharing));
+        self.table.add(
+            format!("{name}/pytorch"),
+            theirs.or_skipped(crate::contenders::NO_TORCH).note(Some("PyTorch DDP against plain PyTorch")),
+        );
+        Ok(())
+    }
+
+    fn overhead(&mut self, work: Work, target: f64) -> Result<()> {
+        let mut job = self.contenders.ours(1, None)?;
+        let [plain, ours] = interleave(2 * self.rounds, |turn| {
+            job.mean(self.step(work, [Trainer::Plain, Trainer::Parallel][turn])).map(Some)
+        })?;
+        self.table.add(format!("overhead/{}", work.name()), Row::cost(&ours, &plain).at_most(target));
+        Ok(())
+    }
+
+    /// With parameters this small, a step is all bookkeeping.
+    fn host_cost(&mut self) -> Result<()> {
+        for tensors in [100, 1000, 10_000] {
+            let (work, mut job) =
+                (Work { model: Model::Tensors(tensors), batch: 1 }, self.contenders.ours(1, None)?);
+            let times: [Samples; 2] = interleave(self.rounds.min(5), |turn| {
+                job.mean(self.step(work, [Trainer::Plain, Trainer::Parallel][turn])).map(Some)
+            })?;
+            let [plain, ours] = times.map(|time| time.map(|seconds| 1e6 * seconds / tensors as f64));
+            self.table.add(
+                format!("host/{tensors}"),
+                Row::share("µs", &ours, &plain).note(Some("for each parameter tensor")),
+            );
+        }
+        Ok(())
+    }
+
+    fn scaling_curve(&mut self) -> Result<()> {
+        let work = if self.contenders.on_gpus {
+            Work { model: Model::Resnet18, batch: 128 }
+        } else {
+            self.resnet20()
+        };
+        let sizes =
+            std::iter::successors(Some(1), |size| (*size < self.ranks).then(|| (2 * size).min(self.ranks)));
+        let mut points = Vec::new();
+        for size in sizes.collect::<Vec<_>>() {
+            let mut jobs = [Some(self.contenders.ours(size, None)?), self.contenders.torch(size)?];
+            let request = self.step(work, Trainer::Parallel);
+            let times: [Samples; 2] = interleave(self.rounds.min(5), |turn| {
+                jobs[turn].as_mut().map(|job| job.mean(request)).transpose()
+            })?;
+            let [ours, torch] = times.map(|time| time.map(|seconds| (size * work.batch) as f64 / seconds));
+            let row = Row::share("/s", &ours, &torch)
+                .or_skipped(crate::contenders::NO_TORCH)
+                .note(Some("samples, against PyTorch DDP"));
+            self.table
+                .add(format!("throughput/{}/{size}", work.name()), row.note(self.contenders.sharing(size)));
+            points.push((size, [ours.median(), torch.median()]));
+        }
+        let title = format!(
+            "{}, batch {} a rank. {}",
+            work.name(),
+            work.batch,
+            self.contenders.sharing(self.ranks).unwrap_or_default()
+        );
+        pictures::scaling_curve(&self.out.join("scaling.svg"), &title, &points)
+    }
+
+    /// The example as users run it, loader and logging included.
+    fn example(&mut self, data: &Path) -> Result<()> {
+        let (work, out, on_gpus) = (self.resnet20(), tempfile::tempdir()?, self.contenders.on_gpus);
+        let flags = format!(
+            "--model resnet20 --batch-size {} --max-steps {}",
+            work.batch,
+            if on_gpus { 300 } else { 30 }
+        );
+        let mut example = Command::new(std::env::current_exe()?.with_file_name("resnet-cifar"));
+        example
+            .args(flags.split(' '))
+            .args(["--device", if on_gpus { "cuda" } else { "cpu" }])
+            .arg("--data")
+            .arg(data);
+        let status =
+            example.arg("--out").arg(out.path()).env("OMP_NUM_THREADS", "1").stdout(Stdio::null()).status();
+        ensure!(status.context("resnet-cifar is not beside the benchmark")?.success(), "the example failed");
+        let lines = std::fs::read_to_string(out.path().join("metrics.jsonl"))?;
+        let speed =
+            |line| serde_json::from_str::<serde_json::Value>(line).ok()?["samples_per_second"].as_f64();
+        let mut job = self.contenders.ours(1, None)?;
+        let [resident] = interleave(self.rounds, |_| job.mean(self.step(work, Trainer::Parallel)).map(Some))?;
+        let row = Row::share(
+            "/s",
+            &Samples(lines.lines().skip(10).filter_map(speed).collect()),
+            &resident.map(|seconds| work.batch as f64 / seconds),
+        );
+        self.table.add("example/resnet20", row.at_least(on_gpus.then_some(0.95)));
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! One rank of our side, which answers requests from its standard input.
+
+#[cfg(feature = "cuda")]
+mod built_in;
+mod models;
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_ddp::{
+    DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce,
+    Transport,
+};
+pub use models::parameter_count;
+
+use self::models::{Input, Net};
+use crate::request::{ANSWER, Request, Trainer, Work};
+
+const LR: f64 = 1e-4;
+/// Steps before the first timing, which compile kernels and learn the bucket plan.
+const WARM_UP: usize = 2;
+
+type Step = Box<dyn FnMut() -> Result<()>>;
+
+pub fn serve(hardware: Hardware) -> Result<()> {
+    // Naming NCCL makes even one rank go through it.
+    let transport = if hardware == Hardware::Cuda { Transport::Nccl } else { Transport::Auto };
+    let group =
+        GroupConfig::new().with_hardware(hardware).with_share_gpus(true).with_transport(transport).init()?;
+    let mut steps = HashMap::new();
+    for line in std::io::stdin().lines() {
+        println!("{ANSWER}{}", answer(&group, &mut steps, serde_json::from_str(&line?)?)?);
+    }
+    Ok(())
+}
+
+fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Request) -> Result<f64> {
+    let device = group.device().autodiff();
+    match request {
+        Request::AllReduce { bytes, count } => {
+            let mut buffer = Some(Tensor::<1>::zeros([bytes / 4], &group.device()));
+            seconds_each(group, count, &mut || {
+                buffer =
+                    buffer.take().map(|buffer| group.all_reduce(buffer, Reduce::Sum).wait()).transpose()?;
+                Ok(())
+            })
+        }
+        #[cfg(feature = "cuda")]
+        Request::Step { work, trainer: Trainer::BuiltIn(gpus), count } => {
+            built_in::seconds_each(work, gpus, count)
+        }
+        Request::Step { work, trainer, count } => {
+            let step = match steps.remove(&(work, trainer)) {
+                Some(step) => step,
+                None => warm_step(group, work, trainer)?,
+            };
+            seconds_each(group, count, steps.entry((work, trainer)).or_insert(step))
+        }
+        Request::Backward { work } => {
+            let (net, input) = (Net::new(work, &device), Input::new(work, &device, DType::F32));
+            let time = |_| {
+                let (loss, start) = (net.loss(&input), Instant::now());
+                loss.backward();
+                start.elapsed().as_secs_f64()
+            };
+            Ok(crate::table::Samples((0..9).map(time).collect()).median())
+        }
+        Request::Traffic { work } => {
+            let (mut step, before) = (warm_step(group, work, Trainer::Parallel)?, group.counters().bytes);
+            step()?;
+            Ok((group.counters().bytes - before) as f64)
+        }
+        Request::Link { speed } => {
+            group.simulate_link(speed);
+            Ok(0.0)
+        }
+        Request::Memory { work, sharding, fused } => {
+            let optimizer: Optimizer =
+                if fused { FusedAdamWConfig::new().init()?.into() } else { AdamWConfig::new().init().into() };
+            let mut replica =
+                DdpConfig::new().with_sharding(sharding).init(group, Net::new(work, &device), optimizer)?;
+            let input = Input::new(work, &device, DType::F32);
+            (0..4).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
+            peak_bytes(&device)
+        }
+    }
+}
+
+fn burn_sgd() -> ModuleOptimizer {
+    SgdConfig::new().with_momentum(Some(MomentumConfig::new().with_dampening(0.0))).init()
+}
+
+fn plain_step(net: Net, input: &Input, optimizer: &mut ModuleOptimizer) -> Net {
+    let gradients = GradientsParams::from_grads(net.loss(input).backward(), &net);
+    optimizer.step(LR, net, gradients)
+}
+
+fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
+    let device = group.device().autodiff();
+    let net = Net::new(work, &device);
+    let mut step: Step = if trainer == Trainer::Plain {
+        let (mut net, mut optimizer, input) = (Some(net), burn_sgd(), Input::new(work, &device, DType::F32));
+        Box::new(move || {
+            net = net.take().map(|net| plain_step(net, &input, &mut optimizer));
+            Ok(())
+        })
+    } else {
+        let fused = FusedSgdConfig::new().with_momentum(0.9).init()?;
+        let optimizer: Optimizer =
+            if trainer == Trainer::BurnOptimizer { burn_sgd().into() } else { fused.into() };
+        let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
+        let config = DdpConfig::new().with_overlap(trainer != Trainer::NoOverlap).with_precision(precision);
+        let mut replica = config.init(group, net, optimizer)?;
+        let input = Input::new(work, &device, replica.dtype());
+        Box::new(move || {
+            let loss = replica.model().loss(&input);
+            Ok(if trainer == Trainer::NoSync {
+                replica.accumulate(loss)
+            } else {
+                replica.step(LR, loss).map(drop)
+            }?)
+        })
+    };
+    (0..WARM_UP).try_for_each(|_| step())?;
+    Ok(step)
+}
+
+/// One untimed call first refills the caches that the other contenders emptied.
+fn seconds_each(group: &Group, count: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
+    work()?;
+    group.device().sync()?;
+    group.barrier()?;
+    let start = Instant::now();
+    (0..count).try_for_each(|_| work())?;
+    group.device().sync()?;
+    Ok(start.elapsed().as_secs_f64() / count as f64)
+}
+
+/// A GPU's pool never shrinks by itself, so what it has reserved is its peak.
+fn peak_bytes(device: &Device) -> Result<f64> {
+    device.sync()?;
+    if let Some(usage) = device.memory_pool_usage() {
+        return Ok(usage.bytes_reserved as f64);
+    }
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
+    Ok(1024.0 * peak.context("the system does not report peak memory")?)
+}
