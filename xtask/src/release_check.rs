@@ -10,7 +10,7 @@ const LIBRARIES: [&str; 5] =
     ["burn-ddp-launch", "burn-ddp-support", "burn-ddp-optim", "burn-ddp-allreduce", "burn-ddp"];
 
 pub fn run() -> Result<()> {
-    cargo::run(cargo().arg("package").args(LIBRARIES.iter().flat_map(|name| ["--package", name])))?;
+    cargo::run(lean().arg("package").args(LIBRARIES.iter().flat_map(|name| ["--package", name])))?;
     cargo::run(cargo().args(["test", "--workspace", "--doc"]))?;
 
     let readme = std::fs::read_to_string(cargo::root().join("README.md"))?;
@@ -37,9 +37,8 @@ pub fn run() -> Result<()> {
     std::fs::create_dir(folder.path().join("src"))?;
     std::fs::write(folder.path().join("Cargo.toml"), manifest)?;
     std::fs::write(folder.path().join("src/main.rs"), program)?;
-    // The workspace's own setting, so that a shared target folder is reused.
-    let mut newcomer: Command = cargo();
-    newcomer.current_dir(folder.path()).env("CARGO_PROFILE_DEV_DEBUG", "false").arg("run");
+    let mut newcomer = lean();
+    newcomer.current_dir(folder.path()).arg("run");
     let output = newcomer.stderr(std::process::Stdio::inherit()).output()?;
     let printed = String::from_utf8_lossy(&output.stdout);
     print!("{printed}");
@@ -50,4 +49,11 @@ pub fn run() -> Result<()> {
     );
     println!("the release check passed");
     Ok(())
+}
+
+/// Builds outside the workspace do not get its profile, and debug information doubles their time.
+fn lean() -> Command {
+    let mut command = cargo();
+    command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    command
 }

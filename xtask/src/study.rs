@@ -23,7 +23,7 @@ pub struct Args {
     /// [default: 2 on the CPU, 1 on GPUs]
     #[arg(long)]
     ranks: Option<usize>,
-    /// [default: 3 of ResNet-8 on the CPU, 164 of ResNet-20 on GPUs]
+    /// [default: 2 of ResNet-8 on the CPU, 164 of ResNet-20 on GPUs]
     #[arg(long)]
     epochs: Option<usize>,
     /// Where the runs, study.svg and study.md go. The same command goes on with an interrupted study.
@@ -40,7 +40,7 @@ struct Line {
 
 pub fn run(args: Args) -> Result<()> {
     let (model, ranks, epochs) =
-        if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 3) };
+        if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 2) };
     let (ranks, epochs) = (args.ranks.unwrap_or(ranks), args.epochs.unwrap_or(epochs));
     ensure!([1, 2, 4, 8].contains(&ranks), "--ranks is {ranks}, but must be 1, 2, 4 or 8");
     let program = cargo::program("resnet-cifar", &args.device.features())?;
