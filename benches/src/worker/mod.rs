@@ -82,10 +82,11 @@ fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Re
         Request::Memory { work, sharding, fused } => {
             let optimizer: Optimizer =
                 if fused { FusedAdamWConfig::new().init()?.into() } else { AdamWConfig::new().init().into() };
-            let mut replica =
-                DdpConfig::new().with_sharding(sharding).init(group, Net::new(work, &device), optimizer)?;
+            let config = DdpConfig::new().with_sharding(sharding);
+            let device = config.device(group);
+            let mut replica = config.init(group, Net::new(work, &device), optimizer)?;
             let input = Input::new(work, &device, DType::F32);
-            (0..4).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
+            (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
             peak_bytes(&device)
         }
     }

@@ -1,11 +1,12 @@
 //! The handle on a job: who this rank is, and whether the job is still well.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
 use burn_ddp_launch::internal::Session;
+use burn_ddp_support::lock;
 
 use crate::GroupError;
 use crate::trace::{Lane, Stamp, Trace};
@@ -21,6 +22,7 @@ pub struct Group(pub(crate) Arc<Inner>);
 pub(crate) struct Inner {
     pub(crate) local_rank: usize,
     pub(crate) device: Device,
+    pub(crate) training_device: Mutex<Option<Device>>,
     pub(crate) timeout: Duration,
     pub(crate) first_step_timeout: Duration,
     pub(crate) in_first_step: AtomicBool,
@@ -116,6 +118,15 @@ impl Group {
             true => self.0.timeout.max(self.0.first_step_timeout),
             false => self.0.timeout,
         }
+    }
+
+    /// The newest replica's device, whose checkpointing strategy its inputs must share.
+    pub fn training_device(&self) -> Device {
+        lock(&self.0.training_device).clone().unwrap_or_else(|| self.device().autodiff())
+    }
+
+    pub fn set_training_device(&self, device: Option<Device>) {
+        *lock(&self.0.training_device) = device;
     }
 
     pub fn set_in_first_step(&self, first: bool) {

@@ -100,6 +100,7 @@ pub(crate) fn start(
     Ok(Group(Arc::new(Inner {
         local_rank,
         device,
+        training_device: Default::default(),
         timeout: seconds(config.timeout),
         first_step_timeout: seconds(config.first_step_timeout),
         in_first_step: false.into(),

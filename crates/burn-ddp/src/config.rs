@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use burn::module::Module;
-use burn::tensor::DType;
+use burn::tensor::{DType, Device};
 use burn_ddp_allreduce::Group;
 use burn_ddp_support::config::{require, require_positive};
 use burn_ddp_support::{json_config, setters};
@@ -168,6 +168,19 @@ impl DdpConfig {
         /// Seeds lazy initialisation, and then each rank's dropout. Default: a draw from rank 0's
         /// device generator.
         with_seed(seed: u64);
+    }
+
+    /// The device to build the model and its inputs on: the group's, with autodiff.
+    ///
+    /// Under [`Sharding::Parameters`] it also checkpoints gradients. Without that, Burn keeps whatever
+    /// a layer derives from a gathered weight until backward, which in a transformer is every weight.
+    pub fn device(&self, group: &Group) -> Device {
+        let device = group.device().autodiff();
+        if self.frees_weights() { device.gradient_checkpointing() } else { device }
+    }
+
+    pub(crate) fn frees_weights(&self) -> bool {
+        self.sharding == Sharding::Parameters && !self.keep_gathered
     }
 
     /// Checks that all ranks built the same model, and gives them rank 0's weights. Collective.

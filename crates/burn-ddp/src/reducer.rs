@@ -47,7 +47,13 @@ impl Reducer {
         let seed = start::seed(config, group, &catalog)?;
         let averager =
             Averager::new(config, group, Arc::new(Layout::unsharded(catalog)), None, &model, seed)?;
-        Ok((model, Self { averager, report: StepReport::default() }))
+        let reducer = Self { averager, report: StepReport::default() };
+        Ok((reducer.prepare(model), reducer))
+    }
+
+    /// Makes `model`'s gradients arrive in time to overlap.
+    pub(crate) fn prepare<M: Module>(&self, model: M) -> M {
+        self.averager.ladder.attach(model, &self.averager.layout.catalog)
     }
 
     /// Adds a micro-batch to the next [`backward`](Self::backward), without communicating.

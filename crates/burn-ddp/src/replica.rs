@@ -24,9 +24,8 @@ use crate::{DdpConfig, DdpError, MicroBatch, Optimizer, Sharding, StepReport, ag
 pub struct Replica<M: Module> {
     /// `None` only while a method has taken it to change it.
     model: Option<M>,
-    /// Under parameter sharding, the model as it was before its weights were made to gather.
-    /// The two share their buffers.
-    pub(crate) skeleton: Option<M>,
+    /// The model with nothing attached to it, and stand-ins for weights. The two share their buffers.
+    pub(crate) skeleton: M,
     pub(crate) averager: Averager,
     pub(crate) weights: Weights,
     pub(crate) updater: Updater,
@@ -54,14 +53,21 @@ impl<M: Module> Replica<M> {
             Sharding::None => Layout::unsharded(catalog.clone()),
             _ => Layout::sharded(catalog.clone(), group.rank(), group.world_size(), &sliceable),
         });
-        let (mut model, weights) = Weights::adopt(config, group, &layout, model)?;
-        let mut skeleton = None;
-        if let Some(gatherer) = &weights.gatherer {
-            skeleton = Some(model.clone());
-            model = shard::attach(model, &catalog, gatherer, config.keep_gathered);
-        }
+        let (model, weights) = Weights::adopt(config, group, &layout, model)?;
+        let skeleton = weights.skeleton(&model);
         let seed = start::seed(config, group, &catalog)?;
         let averager = Averager::new(config, group, layout.clone(), weights.gatherer.clone(), &model, seed)?;
+        let model = match &weights.gatherer {
+            Some(gatherer) => {
+                shard::attach(model, &catalog, gatherer, &averager.ladder, config.keep_gathered)
+            }
+            None => averager.ladder.attach(model, &catalog),
+        };
+        if group.rank() == 0 && config.frees_weights() && !catalog.checkpoints() {
+            eprintln!(
+                "burn-ddp: on this device Burn keeps a transformer's gathered weights until backward; build the model on `config.device(&group)`"
+            );
+        }
         Ok(Self {
             model: Some(model),
             skeleton,
@@ -164,7 +170,7 @@ impl<M: Module> Replica<M> {
             tensors[index] = buffer.map(|buffer| buffer.cast(catalog[index].dtype));
         }
         self.group().check()?;
-        Ok(walk::replace(self.plain().valid(), Install::Plain, &tensors))
+        Ok(walk::replace(self.skeleton.valid(), Install::Plain, &tensors))
     }
 
     /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Collective.
@@ -174,11 +180,6 @@ impl<M: Module> Replica<M> {
             if self.group().rank() == 0 { crate::checkpoint::write_model(model, file) } else { Ok(()) };
         agree::on_outcome(self.group(), "export", written, |reason| DdpError::checkpoint(file, reason))
             .map(drop)
-    }
-
-    /// The model without anything that sharding has attached to it.
-    pub(crate) fn plain(&self) -> &M {
-        self.skeleton.as_ref().unwrap_or(self.model())
     }
 
     pub(crate) fn settle(&self) -> Result<()> {

@@ -106,6 +106,11 @@ impl Weights {
         }
     }
 
+    /// A clone of `model` that keeps no weight alive.
+    pub(crate) fn skeleton<M: Module>(&self, model: &M) -> M {
+        walk::replace(model.clone(), Install::Plain, &self.stand_ins)
+    }
+
     /// Drops the model's and the gatherer's references to the weights in `buckets`.
     pub(crate) fn withdraw<M: Module>(&self, model: M, buckets: &[Bucket]) -> M {
         self.gatherer.iter().for_each(|gatherer| gatherer.set_shards(Vec::new()));

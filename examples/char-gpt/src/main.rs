@@ -98,12 +98,13 @@ fn main() -> Result<()> {
         heads: args.width / 32,
         layers: args.layers,
     };
-    let model = Gpt::new(sizes, &group.device().autodiff());
+
     let config = DdpConfig::new()
         .with_sharding(args.sharding)
         .with_precision(args.precision)
         .with_max_grad_norm(1.0)
         .with_seed(args.seed);
+    let model = Gpt::new(sizes, &config.device(&group));
     let estimate = config.estimate_memory(&model, group.world_size(), 2)?;
     say(format!("{} parameters, sharding {:?}", model.num_params(), args.sharding));
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);

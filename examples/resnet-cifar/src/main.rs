@@ -38,11 +38,10 @@ fn main() -> Result<()> {
         if is_cifar { (Architecture::Resnet20, 128, 164) } else { (Architecture::Resnet8, 32, 12) };
     let (batch_size, epochs) = (args.batch_size.unwrap_or(batch_size), args.epochs.unwrap_or(epochs));
 
-    let model =
-        ResNet::new(args.model.unwrap_or(architecture), shape[0], classes, &group.device().autodiff());
     let optimizer = FusedSgdConfig::new().with_momentum(0.9).with_weight_decay(1e-4).init()?;
     let config =
         DdpConfig::new().with_seed(args.seed).with_sharding(args.sharding).with_precision(args.precision);
+    let model = ResNet::new(args.model.unwrap_or(architecture), shape[0], classes, &config.device(&group));
     let mut replica = config.with_noise_scale(args.noise_scale).init(&group, model, optimizer)?;
 
     let stack = Stack { shape, dtype: replica.dtype() };

@@ -61,7 +61,7 @@ pub(super) fn capture<M: Module>(
         {
             pieces.add(VALUES, Some(0), &entry.path, host(buffer.cast(entry.dtype))?);
         }
-        for ((path, _), data) in catalog.discrete.iter().zip(discrete::read(replica.plain())) {
+        for ((path, _), data) in catalog.discrete.iter().zip(discrete::read(&replica.skeleton)) {
             pieces.add(VALUES, None, path, data);
         }
         for (position, extra) in extras.iter().enumerate() {

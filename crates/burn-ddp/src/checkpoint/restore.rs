@@ -51,7 +51,7 @@ pub(super) fn restore<M: Module>(
     replica.averager.progress = Progress { step: run.step, seed: run.seed, noise };
     replica.weights.own = weights;
     replica.renew(&replica.weights.with_frozen(replica.averager.plan().buckets), |_, _, _| ())?;
-    replica.skeleton = replica.skeleton.take().map(|skeleton| discrete::write(skeleton, discrete.clone()));
+    replica.skeleton = discrete::write(replica.skeleton.clone(), discrete.clone());
     replica.change_model(|model, _| discrete::write(model, discrete));
     let model = replica.model().clone();
     buffers.restore(&model, &catalog);

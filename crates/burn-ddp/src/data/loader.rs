@@ -66,7 +66,8 @@ impl ShardedLoaderConfig {
 
     /// Checks that all ranks have the same settings and as many samples. Collective.
     ///
-    /// The batcher gets the group's device with autodiff, or under [`Remainder::Exact`] without.
+    /// The batcher gets the device that the group's replica trains on, or under [`Remainder::Exact`]
+    /// the group's device without autodiff.
     pub fn init<I: Send + Sync + Clone + 'static, O>(
         &self,
         group: &Group,
@@ -92,11 +93,8 @@ impl ShardedLoaderConfig {
             dataset: Arc::new(dataset),
             batcher: Box::new(batcher),
             augment: None,
-            device: if self.remainder == Remainder::Exact {
-                group.device()
-            } else {
-                group.device().autodiff()
-            },
+            group: group.clone(),
+            device: (self.remainder == Remainder::Exact).then(|| group.device()),
             position: Cell::default(),
             unfinished: Cell::new(false),
             ends_step: Cell::new(true),
@@ -128,7 +126,8 @@ pub struct ShardedLoader<I, O> {
     dataset: Arc<dyn Dataset<I>>,
     batcher: Box<dyn Batcher<I, O>>,
     augment: Option<Augment<I>>,
-    device: Device,
+    group: Group,
+    device: Option<Device>,
     position: Cell<Position>,
     /// Whether the last iterator stopped before the end of its epoch.
     unfinished: Cell<bool>,
@@ -155,7 +154,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     /// Sets the device that the batcher gets.
     #[must_use]
     pub fn with_device(mut self, device: Device) -> Self {
-        self.device = device;
+        self.device = Some(device);
         self
     }
 
@@ -251,7 +250,8 @@ impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
         }
         let items =
             items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
-        Some(items.map(|items| loader.batcher.batch(items, &loader.device)))
+        let device = loader.device.clone().unwrap_or_else(|| loader.group.training_device());
+        Some(items.map(|items| loader.batcher.batch(items, &device)))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -14,22 +14,27 @@ use super::{Concrete, Tracked, first_backend};
 
 pub(crate) type Regather = Arc<dyn Fn() -> AnyTensor + Send + Sync>;
 
-/// A node that holds `weight`. `anchor` is any leaf that takes a gradient: Burn recomputes only
-/// tracked nodes. With no `regather`, the graph keeps the weight.
+/// A node that holds `weight`, deeper than `rung`. `anchor` is any leaf that takes a gradient: Burn
+/// recomputes only tracked nodes. With no `regather`, the graph keeps the weight.
 pub(crate) fn attach(
     anchor: &DispatchTensor,
+    rung: &DispatchTensor,
     weight: AnyTensor,
     regather: Option<Regather>,
 ) -> DispatchTensor {
-    let attached =
-        first_backend!(B::tracked(anchor).map(|leaf| {
-            B::from_tracked(node::<B>(leaf, weight.clone(), regather.clone()), anchor.autodiff)
-        }));
+    let attached = first_backend!(B::tracked(anchor).zip(B::tracked(rung)).map(|(leaf, rung)| {
+        B::from_tracked(node::<B>(leaf, rung, weight.clone(), regather.clone()), anchor.autodiff)
+    }));
     attached.expect("start-up checked the backend")
 }
 
-fn node<B: Concrete>(anchor: &Tracked<B>, weight: AnyTensor, regather: Option<Regather>) -> Tracked<B> {
-    let prepared = Backward::<B, 1>::prepare::<BalancedCheckpointing>(Gather, [anchor.node()]);
+fn node<B: Concrete>(
+    anchor: &Tracked<B>,
+    rung: &Tracked<B>,
+    weight: AnyTensor,
+    regather: Option<Regather>,
+) -> Tracked<B> {
+    let prepared = Backward::<B, 2>::prepare::<BalancedCheckpointing>(Gather, [anchor.node(), rung.node()]);
     let prepared = match regather {
         Some(regather) => {
             let again = Again::<B>(regather, std::marker::PhantomData);
@@ -43,11 +48,11 @@ fn node<B: Concrete>(anchor: &Tracked<B>, weight: AnyTensor, regather: Option<Re
 #[derive(Debug)]
 struct Gather;
 
-impl<B: Concrete> Backward<B, 1> for Gather {
+impl<B: Concrete> Backward<B, 2> for Gather {
     type State = ();
 
     /// The tap has already taken this node's gradient.
-    fn backward(self, _: Ops<(), 1>, _: &mut Gradients, _: &mut Checkpointer) {}
+    fn backward(self, _: Ops<(), 2>, _: &mut Gradients, _: &mut Checkpointer) {}
 }
 
 struct Again<B>(Regather, std::marker::PhantomData<B>);

@@ -1,6 +1,7 @@
 //! The operations that this crate adds to Burn's autodiff graph. They need a concrete backend.
 
 pub(crate) mod gather;
+mod ladder;
 mod rows;
 pub(crate) mod tap;
 
@@ -11,6 +12,7 @@ use burn::backend::{
 use burn_autodiff::{Autodiff, NodeId};
 use burn_ddp_support::AnyTensor;
 
+pub(crate) use self::ladder::Ladder;
 pub(crate) use self::rows::gather_rows;
 
 type Tracked<B> = FloatTensor<Autodiff<B>>;

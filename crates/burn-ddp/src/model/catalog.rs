@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use burn::backend::DispatchAutodiffContext;
+use burn::backend::{DispatchAutodiffContext, GradientCheckpointingStrategy};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use serde::{Deserialize, Serialize};
@@ -103,6 +103,11 @@ impl Catalog {
         Ok(())
     }
 
+    /// Whether the model is on a gradient-checkpointing device.
+    pub(crate) fn checkpoints(&self) -> bool {
+        self.autodiff == DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced)
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
@@ -128,7 +133,8 @@ struct Lister {
 impl ModuleVisitor for Lister {
     fn enter_module(&mut self, name: &str, container: &str) {
         if let (Some(base), "Reparameterization") = (self.entries.last_mut(), container) {
-            base.reparameterized = true;
+            // A reducer's model keeps the ladder that it was given, which another can replace.
+            base.reparameterized = name != crate::graph::Ladder::NAME;
         }
         self.path.push(name.to_owned());
     }

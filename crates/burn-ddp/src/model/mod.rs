@@ -8,3 +8,33 @@ pub(crate) mod start;
 pub(crate) mod walk;
 
 pub(crate) use catalog::{Catalog, Entry, Role, ids};
+
+/// The methods of `Module` that have nothing to do when there are no tensors to move.
+macro_rules! stateless_module {
+    () => {
+        fn collect_devices(&self, devices: burn::module::Devices) -> burn::module::Devices {
+            devices
+        }
+
+        fn fork(self, _: &burn::tensor::Device) -> Self {
+            self
+        }
+
+        fn to_device(self, _: &burn::tensor::Device) -> Self {
+            self
+        }
+
+        fn train(self) -> Self {
+            self
+        }
+
+        fn valid(&self) -> Self {
+            self.clone()
+        }
+
+        fn materialize(self) -> Self {
+            self
+        }
+    };
+}
+pub(crate) use stateless_module;

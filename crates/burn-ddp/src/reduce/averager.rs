@@ -15,7 +15,7 @@ use super::messages::{Header, Summary, Trailer};
 use super::verdict::Round;
 use super::{Averaged, Intent, Plan, bucket_cap};
 use crate::error::Result;
-use crate::graph::{self, tap};
+use crate::graph::{self, Ladder, tap};
 use crate::layout::Layout;
 use crate::model::buffers::Snapshot;
 use crate::model::{Role, drift, walk};
@@ -35,6 +35,7 @@ pub(crate) struct Averager {
     pub(crate) config: DdpConfig,
     pub(crate) group: Group,
     pub(crate) layout: Arc<Layout>,
+    pub(crate) ladder: Arc<Ladder>,
     pub(crate) progress: Progress,
     pub(crate) stop_requested: bool,
     pub(super) buckets: Arc<Mutex<Buckets>>,
@@ -57,7 +58,9 @@ impl Averager {
     ) -> Result<Self> {
         let catalog = &layout.catalog;
         let plan = Plan::new(catalog, bucket_cap(catalog, config.bucket_bytes), None, vec![1; catalog.len()]);
+        group.set_training_device(model.devices().into_iter().find(|device| device.is_autodiff()));
         let mut averager = Self {
+            ladder: Ladder::new(catalog),
             config: config.clone(),
             group: group.clone(),
             buckets: Arc::new(Mutex::new(Buckets::new(
@@ -237,6 +240,7 @@ impl Averager {
             self.group.set_loss_weight(1.0);
             buckets = lock(&self.buckets);
         }
+        self.ladder.end_pass();
         self.gatherer.iter().for_each(Gatherer::end_backward);
         Ok(buckets.end()?)
     }

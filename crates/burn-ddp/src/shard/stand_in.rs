@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use burn::module::{
-    Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
+    Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
 };
 use burn::tensor::{Device, Int, Tensor};
 
 use super::gatherer::Phase;
 use super::{Gatherer, is_gathered};
-use crate::graph::{self, gather};
+use crate::graph::{self, Ladder, gather};
 use crate::model::walk::lift;
-use crate::model::{Catalog, Role};
+use crate::model::{Catalog, Role, stateless_module};
 
 pub(crate) fn check_model(catalog: &Catalog) -> Result<(), String> {
     let probe = lift(Tensor::<1>::empty([1], &catalog.device), catalog.autodiff);
@@ -26,14 +26,21 @@ pub(crate) fn check_model(catalog: &Catalog) -> Result<(), String> {
     })
 }
 
-pub(crate) fn attach<M: Module>(model: M, catalog: &Catalog, gatherer: &Gatherer, keep: bool) -> M {
-    model.apply_reparameterization(Attach { next: 0, catalog, gatherer, keep })
+pub(crate) fn attach<M: Module>(
+    model: M,
+    catalog: &Catalog,
+    gatherer: &Gatherer,
+    ladder: &Arc<Ladder>,
+    keep: bool,
+) -> M {
+    model.apply_reparameterization(Attach { next: 0, catalog, gatherer, ladder, keep })
 }
 
 struct Attach<'a> {
     next: usize,
     catalog: &'a Catalog,
     gatherer: &'a Gatherer,
+    ladder: &'a Arc<Ladder>,
     keep: bool,
 }
 
@@ -52,6 +59,7 @@ impl Reparameterizer for Attach<'_> {
         }
         let gathered = Gathered {
             gatherer: self.gatherer.clone(),
+            ladder: self.ladder.clone(),
             index,
             keep: self.keep,
             frozen: entry.role == Role::Frozen,
@@ -64,6 +72,7 @@ impl Reparameterizer for Attach<'_> {
 #[derive(Clone)]
 struct Gathered {
     gatherer: Gatherer,
+    ladder: Arc<Ladder>,
     index: usize,
     keep: bool,
     frozen: bool,
@@ -91,7 +100,8 @@ impl Reparameterization for Gathered {
         // A frozen weight is tracked too, or the graph would keep it. The tap drops its gradient.
         let gatherer = self.gatherer.clone();
         let regather: gather::Regather = Arc::new(move || gatherer.gather(index, Phase::Backward));
-        let node = gather::attach(&anchor, weight, (!self.keep).then_some(regather));
+        let node =
+            gather::attach(&anchor, self.ladder.rung(index, D), weight, (!self.keep).then_some(regather));
         self.gatherer.note_node(graph::node_id(&node).expect("it was just attached"), index);
         Tensor::from_dispatch(node)
     }
@@ -110,27 +120,5 @@ impl Module for Gathered {
         self
     }
 
-    fn collect_devices(&self, devices: Devices) -> Devices {
-        devices
-    }
-
-    fn fork(self, _: &Device) -> Self {
-        self
-    }
-
-    fn to_device(self, _: &Device) -> Self {
-        self
-    }
-
-    fn train(self) -> Self {
-        self
-    }
-
-    fn valid(&self) -> Self {
-        self.clone()
-    }
-
-    fn materialize(self) -> Self {
-        self
-    }
+    stateless_module!();
 }

@@ -109,9 +109,9 @@ where
                 .map_while(|_| next(batches.as_mut()).transpose())
                 .collect::<Result<Vec<_>>>()?;
             let (count, model, mut outputs, mut gradients) =
-                (step.len(), self.learner.model(), Vec::new(), None);
+                (step.len(), self.reducer.prepare(self.learner.model()), Vec::new(), None);
             for (samples, batch) in step {
-                let (output, loss) = catch_loss(|| self.learner.train_step(batch));
+                let (output, loss) = catch_loss(|| TrainStep::step(&model, batch));
                 let loss = loss.ok_or(DdpError::Step(
                     "`TrainStep::step` must end in `burn_ddp::train::backward`".into(),
                 ))?;

@@ -1,12 +1,12 @@
 //! Shows loose tensors to a Burn optimizer as a module, under their parameters' ids and paths.
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Tensor;
 use burn_ddp_support::AnyTensor;
 
-use crate::model::Catalog;
+use crate::model::{Catalog, stateless_module};
 
 /// Evaluates `$body` with the tensor's number of dimensions as the constant `D`.
 macro_rules! with_dimensions {
@@ -64,27 +64,5 @@ impl Module for Parts<'_> {
 
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
-    fn collect_devices(&self, devices: Devices) -> Devices {
-        devices
-    }
-
-    fn fork(self, _: &Device) -> Self {
-        self
-    }
-
-    fn to_device(self, _: &Device) -> Self {
-        self
-    }
-
-    fn train(self) -> Self {
-        self
-    }
-
-    fn valid(&self) -> Self {
-        self.clone()
-    }
-
-    fn materialize(self) -> Self {
-        self
-    }
+    stateless_module!();
 }

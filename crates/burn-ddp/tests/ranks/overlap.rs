@@ -58,6 +58,39 @@ fn a_transformers_buckets_leave_before_backward_ends() {
     });
 }
 
+/// With 32 tokens, `Linear` reshapes its weight, and Burn would leave that for the end of backward.
+/// The gate's gradient marks the moment when backward has been through every layer.
+#[test]
+fn a_transformers_weight_gradients_arrive_layer_by_layer() {
+    ranks(2, || {
+        let (group, _) = join();
+        for sharding in STAGES {
+            let (config, folder) = (config(sharding), scratch().join(format!("{sharding:?}")));
+            let device = config.device(&group);
+            let gate = burn::module::Param::from_tensor(Tensor::<3>::ones([1, 1, 16], &device));
+            let model = (gate, TransformerEncoderConfig::new(16, 32, 2, 3).init(&device));
+            let mut replica = config.init(&group, model, sgd()).unwrap();
+            let (gate, layers) = replica.model();
+            let input = wave([2, 32, 16], 1, &device).tanh().tanh().tanh() * gate.val();
+            replica.step(LR, layers.forward(TransformerEncoderInput::new(input)).square().mean()).unwrap();
+
+            let mut checkpoints =
+                burn_ddp::CheckpointConfig::new(&folder).init(&mut replica, &mut []).unwrap();
+            checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            let manifest = std::fs::read(folder.join("step-00000001/manifest.json")).unwrap();
+            let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
+            let order = manifest["run"]["arrival_order"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|path| path.as_str().unwrap());
+            let weights = order.take_while(|path| *path != "0").filter(|path| path.ends_with("weight"));
+            let layers: String = weights.map(|path| path.split('.').nth(2).unwrap()).collect();
+            assert_eq!(layers, "222222111111000000", "{sharding:?}");
+        }
+    });
+}
+
 #[test]
 fn the_trace_shows_a_collective_that_starts_inside_backward() {
     ranks(2, || {

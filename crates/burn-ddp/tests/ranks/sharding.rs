@@ -154,7 +154,8 @@ fn under_one_memory_cap_a_model_fails_unsharded_and_trains_sharded() {
         burn_ddp_testkit::ranks_ending(4, || {
             burn_ddp_testkit::limit_memory(400 << 20);
             let group = burn_ddp::GroupConfig::new().init().unwrap();
-            let (config, device) = (DdpConfig::new().with_sharding(sharding), group.device().autodiff());
+            let config = DdpConfig::new().with_sharding(sharding);
+            let device = config.device(&group);
             let estimate = config.estimate_memory(&large(&device), 4, 2).unwrap();
             println!("estimate fits: {}", estimate.total() < 400 << 20);
             let mut replica =
@@ -163,7 +164,7 @@ fn under_one_memory_cap_a_model_fails_unsharded_and_trains_sharded() {
                 let output = replica
                     .model()
                     .iter()
-                    .fold(wave([1, 1024], 1, &device), |x, layer| layer.forward(x).tanh());
+                    .fold(wave([1, 2, 1024], 1, &device), |x, layer| layer.forward(x).tanh());
                 assert!(!replica.step(1e-4, output.mean()).unwrap().skipped);
             }
         })
