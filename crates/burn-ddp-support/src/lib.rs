@@ -11,6 +11,7 @@ pub mod pack;
 pub mod update;
 
 pub use any_tensor::AnyTensor;
+pub use cpu::heap::make_room;
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's.
 pub fn has_cube_kernels(device: &burn::tensor::Device) -> bool {

@@ -53,6 +53,9 @@ impl Pack {
         let len: usize = self.pieces.iter().map(|piece| piece.len).sum();
         let bucket = bucket.unwrap_or_else(|| {
             self.keep = 0.0;
+            if !crate::has_cube_kernels(device) {
+                crate::make_room(len * dtype.size());
+            }
             Tensor::empty([len], (device, dtype))
         });
         assert_eq!(bucket.dims(), [len], "the pieces must tile the bucket");

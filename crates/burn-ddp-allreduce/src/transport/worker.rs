@@ -1,7 +1,8 @@
 //! The communication thread of the transports that work on host memory.
 //!
 //! Collectives run one at a time, in order. A caller that would otherwise sleep in `wait` runs the
-//! next one itself, which saves two thread switches.
+//! next one itself, which saves two thread switches. While the caller keeps waiting at once, the
+//! thread is not even woken: it dozes, and looks for work by itself.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -23,6 +24,11 @@ use crate::{Group, Pending};
 
 /// How long collectives that nobody waited for may hold up a rank that is leaving.
 const DRAIN: Duration = Duration::from_secs(2);
+
+/// A caller that waits this soon after starting had nothing to overlap.
+const AT_ONCE: Duration = Duration::from_micros(100);
+/// The most that dozing delays a collective which nobody waits for.
+const DOZE: Duration = Duration::from_millis(2);
 
 /// One collective, as a transport sees it.
 pub(super) struct Task<'a> {
@@ -67,7 +73,9 @@ struct State {
     transport: Option<Box<dyn HostTransport>>,
     simulated_speed: Option<f64>,
     closing: bool,
-}
+/// Whether the last `wait` came at once.
+blocking: bool,
+dozing: bool, }
 
 struct Shared {
     context: Arc<Context>,
@@ -87,8 +95,7 @@ impl Worker {
             queue: VecDeque::new(),
             transport: Some(transport),
             simulated_speed: None,
-            closing: false,
-        };
+            closing: false, blocking: false, dozing: false };
         let shared = Arc::new(Shared {
             context,
             state: Mutex::new(state),
@@ -97,7 +104,7 @@ impl Worker {
         });
         let own = shared.clone();
         let thread =
-            std::thread::spawn(move || own.work_until(|state| state.closing && state.queue.is_empty()));
+            std::thread::spawn(move || own.serve());
         Self { shared, thread: Some(thread) }
     }
 
@@ -115,17 +122,17 @@ impl Worker {
         };
         let outcome = Arc::new(Mutex::new(None));
         let job = Job { call, op, data, outcome: Arc::downgrade(&outcome) };
-        lock(&self.shared.state).queue.push_back(job);
-        self.shared.changed.notify_all();
+        let mut state = lock(&self.shared.state);
+state.queue.push_back(job);
+if !state.dozing { self.shared.changed.notify_all(); }
+drop(state);
 
-        let group = group.clone();
+        let (group, started) = (group.clone(), Instant::now());
         Pending::new(move || {
             let super::Link::Host(Self { shared, .. }) = &group.0.link else {
                 unreachable!("a group keeps its link")
             };
-            shared.waiters.fetch_add(1, Relaxed);
-            group.span(Lane::Waiting, "wait", || shared.work_until(|_| lock(&outcome).is_some()));
-            shared.waiters.fetch_sub(1, Relaxed);
+            group.span(Lane::Waiting, "wait", || shared.wait_for(&outcome, started.elapsed() < AT_ONCE));
             let data = lock(&outcome).take().expect("the job has run")?;
             Ok(Tensor::from_data(data, (&device, dtype)))
         })
@@ -159,16 +166,33 @@ impl Shared {
         self.context.session.as_ref().expect("a transport has a session")
     }
 
-    fn work_until(&self, done: impl Fn(&State) -> bool) {
-        let mut state = lock(&self.state);
-        while !done(&state) {
+    fn serve(&self) {
+let mut state = lock(&self.state);
+while !(state.closing && state.queue.is_empty()) {
+ if state.transport.is_some() && !state.queue.is_empty() {
+  state = self.run_next(state);
+  self.changed.notify_all();
+  continue;
+ }
+ state.dozing = std::mem::take(&mut state.blocking);
+ let nap = if state.dozing { DOZE } else { Duration::MAX };
+ state = self.changed.wait_timeout(state, nap).unwrap_or_else(|poison| poison.into_inner()).0;
+ state.dozing = false;
+}
+}
+
+fn wait_for(&self, outcome: &Outcome, at_once: bool) {
+let mut state = lock(&self.state);
+state.blocking = at_once;
+self.waiters.fetch_add(1, Relaxed);
+while lock(outcome).is_none() {
             state = if state.transport.is_some() && !state.queue.is_empty() {
                 self.run_next(state)
             } else {
-                self.changed.wait(state).unwrap_or_else(|poison| poison.into_inner())
-            };
-        }
-    }
+                self.changed.wait(state).unwrap_or_else(|poison| poison.into_inner()) }; }
+let others = self.waiters.fetch_sub(1, Relaxed) > 1;
+if others || !state.queue.is_empty() { self.changed.notify_all(); }
+}
 
     fn run_next(&self, mut state: MutexGuard<State>) -> MutexGuard<'_, State> {
         let Job { call, op, data, outcome } = state.queue.pop_front().expect("a queued job");
@@ -197,9 +221,7 @@ impl Shared {
         if let Some(outcome) = outcome.upgrade() {
             *lock(&outcome) = Some(result.map(|(data, _)| data));
         }
-        self.changed.notify_all();
-        state
-    }
+        state }
 
     fn run(
         &self,
@@ -213,7 +235,8 @@ impl Shared {
         let (mut buffer, shape, dtype) = data.into_parts();
         let len = op.output_len(shape.num_elements());
         if let Op::AllGather(cuts) = op {
-            let mut whole = vec![0; len * dtype.size()];
+            burn_ddp_support::make_room(len * dtype.size());
+let mut whole = vec![0; len * dtype.size()];
             whole[part(cuts, self.context.rank).start * dtype.size()..][..buffer.len()]
                 .copy_from_slice(&buffer);
             buffer = Bytes::from_bytes_vec(whole);
