@@ -73,9 +73,10 @@ struct State {
     transport: Option<Box<dyn HostTransport>>,
     simulated_speed: Option<f64>,
     closing: bool,
-/// Whether the last `wait` came at once.
-blocking: bool,
-dozing: bool, }
+    /// Whether the last `wait` came at once.
+    blocking: bool,
+    dozing: bool,
+}
 
 struct Shared {
     context: Arc<Context>,
@@ -95,7 +96,10 @@ impl Worker {
             queue: VecDeque::new(),
             transport: Some(transport),
             simulated_speed: None,
-            closing: false, blocking: false, dozing: false };
+            closing: false,
+            blocking: false,
+            dozing: false,
+        };
         let shared = Arc::new(Shared {
             context,
             state: Mutex::new(state),
@@ -103,8 +107,7 @@ impl Worker {
             waiters: 0.into(),
         });
         let own = shared.clone();
-        let thread =
-            std::thread::spawn(move || own.serve());
+        let thread = std::thread::spawn(move || own.serve());
         Self { shared, thread: Some(thread) }
     }
 
@@ -123,9 +126,11 @@ impl Worker {
         let outcome = Arc::new(Mutex::new(None));
         let job = Job { call, op, data, outcome: Arc::downgrade(&outcome) };
         let mut state = lock(&self.shared.state);
-state.queue.push_back(job);
-if !state.dozing { self.shared.changed.notify_all(); }
-drop(state);
+        state.queue.push_back(job);
+        if !state.dozing {
+            self.shared.changed.notify_all();
+        }
+        drop(state);
 
         let (group, started) = (group.clone(), Instant::now());
         Pending::new(move || {
@@ -167,32 +172,36 @@ impl Shared {
     }
 
     fn serve(&self) {
-let mut state = lock(&self.state);
-while !(state.closing && state.queue.is_empty()) {
- if state.transport.is_some() && !state.queue.is_empty() {
-  state = self.run_next(state);
-  self.changed.notify_all();
-  continue;
- }
- state.dozing = std::mem::take(&mut state.blocking);
- let nap = if state.dozing { DOZE } else { Duration::MAX };
- state = self.changed.wait_timeout(state, nap).unwrap_or_else(|poison| poison.into_inner()).0;
- state.dozing = false;
-}
-}
+        let mut state = lock(&self.state);
+        while !(state.closing && state.queue.is_empty()) {
+            if state.transport.is_some() && !state.queue.is_empty() {
+                state = self.run_next(state);
+                self.changed.notify_all();
+                continue;
+            }
+            state.dozing = std::mem::take(&mut state.blocking);
+            let nap = if state.dozing { DOZE } else { Duration::MAX };
+            state = self.changed.wait_timeout(state, nap).unwrap_or_else(|poison| poison.into_inner()).0;
+            state.dozing = false;
+        }
+    }
 
-fn wait_for(&self, outcome: &Outcome, at_once: bool) {
-let mut state = lock(&self.state);
-state.blocking = at_once;
-self.waiters.fetch_add(1, Relaxed);
-while lock(outcome).is_none() {
+    fn wait_for(&self, outcome: &Outcome, at_once: bool) {
+        let mut state = lock(&self.state);
+        state.blocking = at_once;
+        self.waiters.fetch_add(1, Relaxed);
+        while lock(outcome).is_none() {
             state = if state.transport.is_some() && !state.queue.is_empty() {
                 self.run_next(state)
             } else {
-                self.changed.wait(state).unwrap_or_else(|poison| poison.into_inner()) }; }
-let others = self.waiters.fetch_sub(1, Relaxed) > 1;
-if others || !state.queue.is_empty() { self.changed.notify_all(); }
-}
+                self.changed.wait(state).unwrap_or_else(|poison| poison.into_inner())
+            };
+        }
+        let others = self.waiters.fetch_sub(1, Relaxed) > 1;
+        if others || !state.queue.is_empty() {
+            self.changed.notify_all();
+        }
+    }
 
     fn run_next(&self, mut state: MutexGuard<State>) -> MutexGuard<'_, State> {
         let Job { call, op, data, outcome } = state.queue.pop_front().expect("a queued job");
@@ -221,7 +230,8 @@ if others || !state.queue.is_empty() { self.changed.notify_all(); }
         if let Some(outcome) = outcome.upgrade() {
             *lock(&outcome) = Some(result.map(|(data, _)| data));
         }
-        state }
+        state
+    }
 
     fn run(
         &self,
@@ -236,7 +246,7 @@ if others || !state.queue.is_empty() { self.changed.notify_all(); }
         let len = op.output_len(shape.num_elements());
         if let Op::AllGather(cuts) = op {
             burn_ddp_support::make_room(len * dtype.size());
-let mut whole = vec![0; len * dtype.size()];
+            let mut whole = vec![0; len * dtype.size()];
             whole[part(cuts, self.context.rank).start * dtype.size()..][..buffer.len()]
                 .copy_from_slice(&buffer);
             buffer = Bytes::from_bytes_vec(whole);

@@ -71,6 +71,11 @@ fn fold_with<T: Lane>(
     combine: impl Fn(T::Total, T::Total) -> T::Total,
     finish: impl Fn(T::Total) -> T,
 ) {
+    // Two values combine alike in either order, and need no running totals.
+    if let [None, Some(other)] | [Some(other), None] = parts {
+        let pairs = own.iter_mut().zip(bytemuck::cast_slice::<u8, T>(other));
+        return pairs.for_each(|(own, other)| *own = finish(combine(own.widen(), other.widen())));
+    }
     let mut totals = [T::Total::default(); BLOCK];
     for (index, own) in own.chunks_mut(BLOCK).enumerate() {
         for (rank, part) in parts.iter().enumerate() {

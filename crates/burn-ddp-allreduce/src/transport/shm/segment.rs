@@ -15,7 +15,7 @@ use crate::GroupError;
 use crate::startup::Setup;
 
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
-const SLOT_BYTES: usize = 256 << 10;
+const SLOT_BYTES: usize = 128 << 10;
 const MIN_CHUNK_BYTES: usize = 16 << 10;
 
 #[repr(C, align(128))]
