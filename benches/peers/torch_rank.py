@@ -41,6 +41,9 @@ def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
         optimizer.step()
         optimizer.zero_grad()
 
+    # The first steps tune kernels and rebuild the buckets.
+    for _ in range(2):
+        run()
     return run
 
 
@@ -50,7 +53,8 @@ def seconds_each(work: Work, count: int, device: torch.device) -> float:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    work()
+    if count > 1:
+        work()
     finish()
     dist.barrier()
     start = finish()

@@ -23,8 +23,8 @@ pub enum Request {
     Traffic { work: Work },
     /// Slows shared memory down to this many bytes a second.
     Link { speed: Option<f64> },
-    /// Peak bytes of training with AdamW.
-    Memory { work: Work, sharding: Sharding, fused: bool },
+    /// Peak bytes of training with Burn's AdamW.
+    Memory { work: Work, sharding: Sharding },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

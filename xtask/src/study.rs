@@ -19,7 +19,7 @@ pub struct Args {
     data: PathBuf,
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// 1, 2, 4 or 8, so that batch norm sees at least 128 samples of the large batch.
+    /// 1, 2, 4 or 8, so that on GPUs batch norm sees at least 128 samples of the large batch.
     /// [default: 2 on the CPU, 1 on GPUs]
     #[arg(long)]
     ranks: Option<usize>,
@@ -58,10 +58,12 @@ pub fn run(args: Args) -> Result<()> {
     for (title, name, global_batch, flags) in settings {
         println!("== {title}");
         let out = args.out.join(format!("{model}-{epochs}-epochs-{ranks}-ranks-{name}"));
+        // On the CPU the large batch is accumulated, so that batch norm sees as many samples in every run.
+        let accumulate = if args.device == Device::Cpu { global_batch / 128 } else { 1 };
         let common = format!(
-            "--device {} --ranks {ranks} --model {model} --epochs {epochs} --batch-size {} --checkpoint-every 200 --resume {flags}",
+            "--device {} --ranks {ranks} --model {model} --epochs {epochs} --batch-size {} --accumulate {accumulate} --checkpoint-every 200 --resume {flags}",
             args.device.name(),
-            global_batch / ranks
+            global_batch / ranks / accumulate
         );
         if !out.join("summary.json").exists() {
             let mut example = Command::new(&program);

@@ -21,12 +21,8 @@ impl Bench {
             ("parameters", Sharding::Parameters, 16.0 * p / n),
         ];
         for (stage, sharding, formula) in stages {
-            let [burns, fused] = [false, true].map(|fused| {
-                self.contenders.ours(ranks, None)?.max(Request::Memory { work, sharding, fused })
-            });
-            let baseline = formula + TWO_BUCKETS;
-            let row =
-                Row::share("bytes", &burns?.into(), &baseline.into()).with("fused_ratio", fused? / baseline);
+            let peak = self.contenders.ours(ranks, None)?.max(Request::Memory { work, sharding })?;
+            let row = Row::share("bytes", &peak.into(), &(formula + TWO_BUCKETS).into());
             self.table.add(format!("memory/{stage}"), row.at_most((!self.contenders.on_gpus).then_some(1.2)));
         }
         Ok(())

@@ -35,8 +35,8 @@ impl Bench {
     fn step(&self, work: Work, trainer: Trainer) -> Request {
         let count = match work.model {
             _ if self.contenders.on_gpus => 20,
-            Model::Resnet20 => 2,
-            _ => 5,
+            Model::Resnet20 => 1,
+            _ => 3,
         };
         Request::Step { work, trainer, count }
     }

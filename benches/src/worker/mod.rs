@@ -13,8 +13,7 @@ use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{
-    DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce,
-    Transport,
+    DdpConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce, Transport,
 };
 pub use models::parameter_count;
 
@@ -79,12 +78,10 @@ fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Re
             group.simulate_link(speed);
             Ok(0.0)
         }
-        Request::Memory { work, sharding, fused } => {
-            let optimizer: Optimizer =
-                if fused { FusedAdamWConfig::new().init()?.into() } else { AdamWConfig::new().init().into() };
+        Request::Memory { work, sharding } => {
             let config = DdpConfig::new().with_sharding(sharding);
             let device = config.device(group);
-            let mut replica = config.init(group, Net::new(work, &device), optimizer)?;
+            let mut replica = config.init(group, Net::new(work, &device), AdamWConfig::new().init())?;
             let input = Input::new(work, &device, DType::F32);
             (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
             peak_bytes(&device)
@@ -131,9 +128,11 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
     Ok(step)
 }
 
-/// One untimed call first refills the caches that the other contenders emptied.
+/// Before a run of short calls, an untimed one refills the caches that the other contenders emptied.
 fn seconds_each(group: &Group, count: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
-    work()?;
+    if count > 1 {
+        work()?;
+    }
     group.device().sync()?;
     group.barrier()?;
     let start = Instant::now();

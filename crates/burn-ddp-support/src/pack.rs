@@ -28,6 +28,7 @@ pub struct Pack {
 
 /// A sum of squares, which may still be on its device.
 #[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant, reason = "there are a few for each bucket")]
 pub enum SquaredNorm {
     /// Known.
     Host(f64),

@@ -82,7 +82,7 @@ fn full_run(
 fn resuming_mid_epoch_or_between_epochs_equals_a_run_that_never_saved() {
     ranks(2, || {
         let (group, _) = join();
-        let optimizers: [fn() -> Optimizer; 3] =
+        let optimizers: [Make<Optimizer>; 3] =
             [|| sgd().into(), fused, || AdafactorConfig::new().init().into()];
         for sharding in STAGES {
             for (number, optimizer) in optimizers.iter().enumerate() {
@@ -104,7 +104,7 @@ fn resuming_mid_epoch_or_between_epochs_equals_a_run_that_never_saved() {
 
 #[test]
 fn any_stage_and_world_size_loads_into_any_other() {
-    let kinds: [(fn() -> Optimizer, fn() -> Optimizer, fn() -> burn::optim::ModuleOptimizer); 3] = [
+    let kinds: [(Make<Optimizer>, Make<Optimizer>, Make<burn::optim::ModuleOptimizer>); 3] = [
         (fused, || adamw().into(), adamw),
         (|| adamw().into(), fused, adamw),
         (|| LambConfig::new().init().into(), || LambConfig::new().init().into(), || LambConfig::new().init()),

@@ -10,6 +10,7 @@ use burn_ddp::{DdpConfig, Group, GroupConfig, Hardware, MicroBatch, Replica, Sha
 
 pub const STAGES: [Sharding; 4] =
     [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
+pub type Make<T> = fn() -> T;
 pub const LR: f64 = 0.05;
 
 pub fn join() -> (Group, Device) {

@@ -88,7 +88,7 @@ fn a_learner_equals_a_hand_written_loop_overlaps_and_leaves_its_files_to_rank_0(
     assert!(scratch().join("rank-0/checkpoint").read_dir().unwrap().count() > 0);
     assert!(!scratch().join("rank-1/train").exists() && !scratch().join("rank-1/experiment.log").exists());
     // The hand-written loop has overlap off, so these are the Learner's.
-    assert!((0..2).any(|rank| crate::overlap::a_bucket_left_during_backward(rank)));
+    assert!((0..2).any(crate::overlap::a_bucket_left_during_backward));
 }
 
 #[test]

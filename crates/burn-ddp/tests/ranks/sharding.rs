@@ -13,7 +13,7 @@ use crate::common::*;
 fn every_optimizer_equals_the_reference_at_every_stage() {
     ranks(3, || {
         let (group, device) = join();
-        let optimizers: [(&str, fn() -> ModuleOptimizer); 7] = [
+        let optimizers: [(&str, Make<ModuleOptimizer>); 7] = [
             ("SGD", sgd),
             ("AdamW", adamw),
             ("RMSProp", || RmsPropConfig::new().with_epsilon(1e-2).init()),
