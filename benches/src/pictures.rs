@@ -18,7 +18,7 @@ pub fn scaling_curve(file: &Path, title: &str, points: &[(usize, [f64; 2])]) -> 
     let curve = |speed: &dyn Fn(usize, [f64; 2]) -> f64| -> Vec<_> {
         points
             .iter()
-            .map(|(size, speeds)| (*size, speed(*size, *speeds)))
+            .map(|(size, speeds)| (*size as f64, speed(*size, *speeds)))
             .filter(|point| point.1.is_finite())
             .collect()
     };
@@ -30,11 +30,14 @@ pub fn scaling_curve(file: &Path, title: &str, points: &[(usize, [f64; 2])]) -> 
     let top = 1.1 * curves.iter().flat_map(|curve| &curve.1).map(|point| point.1).fold(0.0, f64::max);
     let mut builder = ChartBuilder::on(&area);
     builder.caption(title, FONT).margin(16).x_label_area_size(42).y_label_area_size(70);
-    let mut chart = builder.build_cartesian_2d(0..points[points.len() - 1].0, 0.0..top)?;
+    // An integer axis without light lines sends plotters into an endless loop.
+    let mut chart = builder.build_cartesian_2d(0.0..points[points.len() - 1].0 as f64 + 0.2, 0.0..top)?;
     chart
         .configure_mesh()
         .max_light_lines(0)
         .label_style(FONT)
+        .x_labels(points.len() + 2)
+        .x_label_formatter(&|size| size.to_string())
         .x_desc("ranks")
         .y_desc("samples a second")
         .draw()?;
@@ -86,4 +89,16 @@ pub fn overlap(file: &Path, timeline: &Timeline) -> Result<()> {
         }
     }
     Ok(area.present()?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_curve_is_drawn_with_or_without_the_peer() {
+        let file = burn_ddp_testkit::scratch().join("curve.svg");
+        for theirs in [30.0, f64::NAN] {
+            super::scaling_curve(&file, "mlp", &[(1, [10.0, theirs]), (2, [19.0, theirs])]).unwrap();
+            assert_eq!(std::fs::read_to_string(&file).unwrap().contains("PyTorch DDP"), theirs == 30.0);
+        }
+    }
 }
