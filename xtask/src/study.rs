@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
         ("batch 1024, scaled with warmup", "warmup", 1024, &warmup),
     ];
     let mut table = String::from(
-        "| Run | Steps | Final training loss | Test accuracy | Final noise scale |\n|---|---|---|---|---|\n",
+        "| Run | Steps | Final training loss | Test accuracy | Noise scale at half time |\n|---|---|---|---|---|\n",
     );
     let mut curves = Vec::new();
     for (title, name, global_batch, flags) in settings {
@@ -75,7 +75,9 @@ pub fn run(args: Args) -> Result<()> {
         let lines = text.lines().map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;
         let (losses, last) = (smooth(&lines, epochs), lines.last().context("the run took no step")?);
         let (loss, accuracy) = (losses[losses.len() - 1].1, 100.0 * last.test_accuracy.unwrap_or(f64::NAN));
-        let noise = last.noise_scale.map_or("not measured".into(), |scale| format!("{scale:.0}"));
+        let noise = lines[(lines.len() - 1) / 2]
+            .noise_scale
+            .map_or("not measured".into(), |scale| format!("{scale:.0}"));
         table += &format!("| {title} | {} | {loss:.3} | {accuracy:.2}% | {noise} |\n", lines.len());
         let accuracies = lines
             .iter()

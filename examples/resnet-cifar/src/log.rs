@@ -97,7 +97,8 @@ impl Log {
         let (samples, seconds) =
             (all.iter().map(|part| part.1).sum::<usize>(), self.step_began.elapsed().as_secs_f64());
         self.trained = (self.trained.0 + samples, self.trained.1 + seconds);
-        self.noise = report.noise;
+        // Noise can drown the gradient for a few steps, and then the last estimate stands.
+        self.noise = report.noise.filter(|noise| noise.noise_scale.is_some()).or(self.noise).or(report.noise);
         Ok(Line {
             step: report.step,
             epoch: epoch + 1,

@@ -7,6 +7,8 @@ use crate::log::Line;
 
 /// Longer curves are drawn as the means of equal stretches.
 const MOST_POINTS: usize = 400;
+/// It spans orders of magnitude, so its logarithm is drawn.
+const NOISE: &str = "Noise scale, samples";
 const INK: RGBColor = RGBColor(31, 102, 178);
 
 /// `headline` goes into the page as it is, so it must hold no text from the user.
@@ -17,14 +19,14 @@ pub fn page(headline: &str, lines: &[Line]) -> Result<String> {
         ("Test accuracy, %", |line| line.test_accuracy.map(|accuracy| 100.0 * accuracy)),
         ("Learning rate", |line| Some(line.lr)),
         ("Throughput, samples a second", |line| Some(line.samples_per_second)),
-        ("Noise scale, samples", |line| line.noise_scale),
+        (NOISE, |line| line.noise_scale.map(|scale| scale.max(1.0).log10())),
     ];
     let mut figures = String::new();
     for (title, pick) in curves {
         let points: Vec<_> = lines.iter().filter_map(|line| Some((line.step as f64, pick(line)?))).collect();
         let body = match lines.last() {
-            Some(last) if !points.is_empty() => chart(&points, last.step as f64)?,
-            _ if title.starts_with("Noise") => "<p>Not measured. Pass <code>--noise-scale</code>.</p>".into(),
+            Some(last) if !points.is_empty() => chart(&points, last.step as f64, title == NOISE)?,
+            _ if title == NOISE => "<p>Not measured. Pass <code>--noise-scale</code>.</p>".into(),
             _ => "<p>No steps were taken.</p>".into(),
         };
         figures += &format!("<figure><figcaption>{title}</figcaption>{body}</figure>\n");
@@ -39,7 +41,7 @@ pub fn page(headline: &str, lines: &[Line]) -> Result<String> {
     ))
 }
 
-fn chart(points: &[(f64, f64)], last_step: f64) -> Result<String> {
+fn chart(points: &[(f64, f64)], last_step: f64, logarithmic: bool) -> Result<String> {
     let mean = |stretch: &[(f64, f64)]| {
         let sum = stretch.iter().fold((0.0, 0.0), |sum, point| (sum.0 + point.0, sum.1 + point.1));
         (sum.0 / stretch.len() as f64, sum.1 / stretch.len() as f64)
@@ -54,13 +56,14 @@ fn chart(points: &[(f64, f64)], last_step: f64) -> Result<String> {
         .y_label_area_size(55)
         .build_cartesian_2d(0.0..last_step, 0.0..top)?;
     let round = |value: &f64| format!("{}", (value * 1e6).round() / 1e6);
+    let height = |value: &f64| if logarithmic { format!("{:.0}", 10f64.powf(*value)) } else { round(value) };
     let mut mesh = chart.configure_mesh();
     mesh.x_labels(6)
         .y_labels(6)
         .max_light_lines(0)
         .bold_line_style(BLACK.mix(0.1))
         .label_style(("sans-serif", 16));
-    mesh.x_label_formatter(&round).y_label_formatter(&round).x_desc("step").draw()?;
+    mesh.x_label_formatter(&round).y_label_formatter(&height).x_desc("step").draw()?;
     let dots = if points.len() < 40 { 3 } else { 0 };
     chart.draw_series(LineSeries::new(points, INK.filled().stroke_width(2)).point_size(dots))?;
     drop((chart, area));
