@@ -64,8 +64,7 @@ pub enum Trainer {
     Parallel,
     /// Data-parallel, with Burn's optimizer.
     BurnOptimizer,
-    /// As `Parallel`, but buckets wait for the end of backward.
-    NoOverlap,
+
     /// As `Parallel`, in bf16.
     Bf16,
     /// As `Parallel`, but nothing is sent.

@@ -1,8 +1,8 @@
-//! One step of a rank's Perfetto trace.
+//! The steps of a rank's Perfetto trace.
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 /// In microseconds.
@@ -40,7 +40,8 @@ impl Span {
 pub struct Timeline(pub Vec<Span>);
 
 impl Timeline {
-    pub fn of_last_step(file: &Path) -> Result<Self> {
+    /// Every step but the first.
+    pub fn steps(file: &Path) -> Result<Vec<Self>> {
         #[derive(Deserialize)]
         struct Trace {
             #[serde(rename = "traceEvents")]
@@ -49,19 +50,17 @@ impl Timeline {
         let Trace { spans } = serde_json::from_slice(
             &std::fs::read(file).with_context(|| format!("{} is missing", file.display()))?,
         )?;
-        let origin = spans
-            .iter()
-            .filter(|span| span.name == "optimizer")
-            .nth_back(1)
-            .context("the trace has no whole step")?
-            .end();
-        Ok(Self(
-            spans
-                .into_iter()
-                .filter(|span| span.ts >= origin)
-                .map(|span| Span { ts: span.ts - origin, ..span })
-                .collect(),
-        ))
+        let ends: Vec<_> = spans.iter().filter(|span| span.name == "optimizer").map(Span::end).collect();
+        ensure!(ends.len() > 1, "{} has no whole step", file.display());
+        let step = |ends: &[f64]| {
+            let within = spans.iter().filter(|span| (ends[0]..ends[1]).contains(&span.ts));
+            Self(within.map(|span| Span { ts: span.ts - ends[0], ..span.clone() }).collect())
+        };
+        Ok(ends.windows(2).map(step).collect())
+    }
+
+    pub fn seconds_in(&self, category: &str) -> f64 {
+        self.0.iter().filter(|span| span.cat == category).map(|span| span.dur / 1e6).sum()
     }
 
     pub fn named(&self, name: &'static str) -> impl Iterator<Item = &Span> {

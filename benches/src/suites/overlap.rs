@@ -3,9 +3,10 @@
 use anyhow::Result;
 
 use super::{Bench, MLP};
+use crate::job::Job;
 use crate::pictures;
 use crate::request::{Model, Request, Trainer, Work};
-use crate::table::{Row, Samples, interleave};
+use crate::table::{Row, Samples};
 use crate::timeline::Timeline;
 
 /// The projection's network: a hop's latency in seconds, and bytes a second (200 Gbit/s).
@@ -13,45 +14,60 @@ const LATENCY: f64 = 5e-6;
 const BANDWIDTH: f64 = 25e9;
 
 impl Bench {
-    /// What overlap saves of a step, as a share of the time that its buckets spend on the link.
+    /// The share of its time on the link during which compute did not wait for it, from the trace.
     pub(super) fn overlap(&mut self) -> Result<()> {
         if self.ranks == 1 {
             return Ok(());
         }
-        let mut job = self.contenders.ours(self.ranks, None)?;
-        let backward = job.mean(Request::Backward { work: MLP })?;
-        let link = Request::Link { speed: Some(job.mean(Request::Traffic { work: MLP })? / backward) };
-        job.mean(link)?;
-        let [with, without] = interleave(self.rounds, |turn| {
-            job.mean(self.step(MLP, [Trainer::Parallel, Trainer::NoOverlap][turn])).map(Some)
+        let (rounds, step) = (self.rounds, self.step(MLP, Trainer::Parallel));
+        let mut steps = self.traced("slow-link", self.ranks, |job| {
+            let bytes = job.mean(Request::Traffic { work: MLP })?;
+            // A machine's speed drifts, so the link is matched to backward anew in each round.
+            (0..rounds).try_for_each(|_| {
+                let speed = Some(bytes / job.mean(Request::Backward { work: MLP })?);
+                job.mean(Request::Link { speed }).and_then(|_| job.mean(step)).map(drop)
+            })
         })?;
-        let saved = Samples(without.0.iter().zip(&with.0).map(|(without, with)| without - with).collect());
-        let row = Row::cost(&saved, &backward.into()).at_least(self.cpu_target(0.75));
-        self.table
-            .add("overlap/mlp", row.note(Some("simulated link")).note(self.contenders.sharing(self.ranks)));
-        drop(job);
-        pictures::overlap(&self.out.join("overlap.svg"), &self.timeline(MLP, "slow-link", Some(link))?)
+        // The first steps ran on the real link, or were still learning the buckets' order.
+        steps.drain(..steps.len().saturating_sub(4 * rounds));
+        // The first of a round's four steps starts with the pause since the round before.
+        let mut position = 0..;
+        steps.retain(|_| position.next().is_some_and(|position| position % 4 > 0));
+        let sent = |step: &Timeline| step.seconds_in("communication");
+        let hidden = |step: &Timeline| sent(step) - step.seconds_in("waiting");
+        steps.sort_by(|a, b| (hidden(a) / sent(a)).total_cmp(&(hidden(b) / sent(b))));
+        let row = Row::cost(
+            &Samples(steps.iter().map(hidden).collect()),
+            &Samples(steps.iter().map(sent).collect()),
+        );
+        let row = row.at_least(self.cpu_target(0.75)).note(Some("simulated link"));
+        self.table.add("overlap/mlp", row.note(self.contenders.sharing(self.ranks)));
+        pictures::overlap(&self.out.join("overlap.svg"), &steps[steps.len() / 2])
     }
 
-    fn timeline(&self, work: Work, name: &str, link: Option<Request>) -> Result<Timeline> {
+    /// Rank 0's steps in a job that does `work`.
+    fn traced(
+        &self,
+        name: &str,
+        ranks: usize,
+        work: impl FnOnce(&mut Job) -> Result<()>,
+    ) -> Result<Vec<Timeline>> {
         let folder = self.out.join(format!("trace-{name}"));
-        let ranks = if self.contenders.on_gpus {
-            self.ranks.min(self.contenders.gpus.len())
-        } else {
-            self.ranks.max(2)
-        };
-        let mut job = self.contenders.ours(ranks, Some(&folder))?;
-        link.into_iter()
-            .chain([self.step(work, Trainer::Parallel)])
-            .try_for_each(|request| job.mean(request).map(drop))?;
-        drop(job);
-        Timeline::of_last_step(&folder.join("trace-rank-0.json"))
+        work(&mut self.contenders.ours(ranks, Some(&folder))?)?;
+        Timeline::steps(&folder.join("trace-rank-0.json"))
     }
 
     /// Not a measurement: a ring all-reduce of each bucket, from the moment it was measured to be ready.
     pub(super) fn projection(&mut self) -> Result<()> {
         let work = if self.contenders.on_gpus { Work { model: Model::Gpt, batch: 16 } } else { MLP };
-        let timeline = self.timeline(work, &work.name(), None)?;
+        let ranks = if self.contenders.on_gpus {
+            self.ranks.min(self.contenders.gpus.len())
+        } else {
+            self.ranks.max(2)
+        };
+        let steps =
+            self.traced(&work.name(), ranks, |job| job.mean(self.step(work, Trainer::Parallel)).map(drop))?;
+        let timeline = &steps[steps.len() - 1];
         let free = timeline.step_seconds(|_| 0.0);
         for ranks in [8.0, 64.0, 256.0, 1024.0] {
             let step =

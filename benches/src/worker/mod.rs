@@ -67,7 +67,7 @@ fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Re
                 loss.backward();
                 start.elapsed().as_secs_f64()
             };
-            Ok(crate::table::Samples((0..9).map(time).collect()).median())
+            Ok(crate::table::Samples((0..3).map(time).collect()).median())
         }
         Request::Traffic { work } => {
             let (mut step, before) = (warm_step(group, work, Trainer::Parallel)?, group.counters().bytes);
@@ -112,7 +112,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         let optimizer: Optimizer =
             if trainer == Trainer::BurnOptimizer { burn_sgd().into() } else { fused.into() };
         let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
-        let config = DdpConfig::new().with_overlap(trainer != Trainer::NoOverlap).with_precision(precision);
+        let config = DdpConfig::new().with_precision(precision);
         let mut replica = config.init(group, net, optimizer)?;
         let input = Input::new(work, &device, replica.dtype());
         Box::new(move || {
