@@ -120,7 +120,7 @@ impl Worker {
     ) -> Pending<Tensor<1, K>> {
         let (device, dtype) = (flat.device(), flat.dtype());
         let data = match flat.try_into_data() {
-            Ok(data) => data,
+            Ok(data) => whole_buffer(&op, group.rank(), data),
             Err(error) => return Pending::ready(Err(group.abort(format!("its device failed: {error}")))),
         };
         let outcome = Arc::new(Mutex::new(None));
@@ -243,16 +243,20 @@ impl Shared {
         let session = self.session();
         session.check()?;
         let (mut buffer, shape, dtype) = data.into_parts();
-        let len = op.output_len(shape.num_elements());
-        if let Op::AllGather(cuts) = op {
-            burn_ddp_support::make_room(len * dtype.size());
-            let mut whole = vec![0; len * dtype.size()];
-            whole[part(cuts, self.context.rank).start * dtype.size()..][..buffer.len()]
-                .copy_from_slice(&buffer);
-            buffer = Bytes::from_bytes_vec(whole);
-        }
+
         let received =
             transport.run(&Task { session, call, op, dtype, waiters: &self.waiters }, &mut buffer)?;
-        Ok((TensorData::from_bytes(buffer, [len], dtype), received))
+        Ok((TensorData::from_bytes(buffer, shape, dtype), received))
     }
+}
+
+/// The buffer that `op` works in. It is made on the caller's thread, because glibc gives each thread
+/// a heap of its own, and the communication thread's would keep what the caller frees.
+fn whole_buffer(op: &Op, rank: usize, own: TensorData) -> TensorData {
+    let Op::AllGather(cuts) = op else { return own };
+    let (len, dtype, bytes) = (op.output_len(own.num_elements()), own.dtype(), own.as_bytes());
+    burn_ddp_support::make_room(len * dtype.size());
+    let mut whole = vec![0; len * dtype.size()];
+    whole[part(cuts, rank).start * dtype.size()..][..bytes.len()].copy_from_slice(bytes);
+    TensorData::from_bytes(Bytes::from_bytes_vec(whole), [len], dtype)
 }
