@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use crate::cargo::{self, Device};
 
+const RUNS: [&str; 4] = ["small", "unscaled", "scaled", "warmup"];
 const COLOURS: [RGBColor; 4] =
     [RGBColor(60, 60, 60), RGBColor(230, 159, 0), RGBColor(204, 70, 60), RGBColor(31, 102, 178)];
 
@@ -26,6 +27,9 @@ pub struct Args {
     /// [default: 2 of ResNet-8 on the CPU, 164 of ResNet-20 on GPUs]
     #[arg(long)]
     epochs: Option<usize>,
+    /// Which runs to make, with commas.
+    #[arg(long, value_delimiter = ',', default_values = RUNS, value_parser = RUNS)]
+    runs: Vec<String>,
     /// Where the runs, study.svg and study.md go. The same command goes on with an interrupted study.
     #[arg(long, default_value = "runs/study")]
     out: PathBuf,
@@ -43,19 +47,21 @@ pub fn run(args: Args) -> Result<()> {
         if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 2) };
     let (ranks, epochs) = (args.ranks.unwrap_or(ranks), args.epochs.unwrap_or(epochs));
     ensure!([1, 2, 4, 8].contains(&ranks), "--ranks is {ranks}, but must be 1, 2, 4 or 8");
-    let program = cargo::program("resnet-cifar", &args.device.features())?;
     let warmup = format!("--warmup-epochs {}", (epochs as f64 / 3.0).min(5.0));
     let settings = [
-        ("batch 128", "small", 128, "--warmup-epochs 0"),
-        ("batch 1024, unscaled", "unscaled", 1024, "--no-lr-scaling"),
-        ("batch 1024, scaled", "scaled", 1024, "--warmup-epochs 0"),
-        ("batch 1024, scaled with warmup", "warmup", 1024, &warmup),
+        ("batch 128", 128, "--warmup-epochs 0"),
+        ("batch 1024, unscaled", 1024, "--no-lr-scaling"),
+        ("batch 1024, scaled", 1024, "--warmup-epochs 0"),
+        ("batch 1024, scaled with warmup", 1024, &warmup),
     ];
     let mut table = String::from(
         "| Run | Steps | Final training loss | Test accuracy | Noise scale at half time |\n|---|---|---|---|---|\n",
     );
     let mut curves = Vec::new();
-    for (title, name, global_batch, flags) in settings {
+    for (((title, global_batch, flags), name), colour) in settings.into_iter().zip(RUNS).zip(COLOURS) {
+        if !args.runs.iter().any(|run| run == name) {
+            continue;
+        }
         println!("== {title}");
         let out = args.out.join(format!("{model}-{epochs}-epochs-{ranks}-ranks-{name}"));
         // On the CPU the large batch is accumulated, so that batch norm sees as many samples in every run.
@@ -66,7 +72,7 @@ pub fn run(args: Args) -> Result<()> {
             global_batch / ranks / accumulate
         );
         if !out.join("summary.json").exists() {
-            let mut example = Command::new(&program);
+            let mut example = Command::new(cargo::program("resnet-cifar", &args.device.features())?);
             example.args(common.split(' ')).args((ranks > 1).then_some("--noise-scale"));
             cargo::run(example.arg("--data").arg(&args.data).arg("--download").arg("--out").arg(&out))?;
             ensure!(out.join("summary.json").exists(), "the run was stopped: repeat the command to go on");
@@ -84,7 +90,7 @@ pub fn run(args: Args) -> Result<()> {
             .filter_map(|line| line.test_accuracy)
             .zip(1..)
             .map(|(accuracy, epoch)| (f64::from(epoch), 100.0 * accuracy));
-        curves.push((title, [losses, accuracies.collect()]));
+        curves.push((title, [losses, accuracies.collect()], colour));
     }
     plot(&args.out.join("study.svg"), &curves, epochs as f64)?;
     std::fs::write(args.out.join("study.md"), &table)?;
@@ -107,7 +113,7 @@ fn smooth(lines: &[Line], epochs: usize) -> Curve {
     (0..parts).map(point).collect()
 }
 
-fn plot(file: &Path, runs: &[(&str, [Curve; 2])], epochs: f64) -> Result<()> {
+fn plot(file: &Path, runs: &[(&str, [Curve; 2], RGBColor)], epochs: f64) -> Result<()> {
     let area = SVGBackend::new(file, (1000, 400)).into_drawing_area();
     area.fill(&WHITE)?;
     for (panel, (area, title)) in
@@ -124,7 +130,7 @@ fn plot(file: &Path, runs: &[(&str, [Curve; 2])], epochs: f64) -> Result<()> {
             .label_style(("sans-serif", 16))
             .x_desc("epoch")
             .draw()?;
-        for ((title, curves), colour) in runs.iter().zip(COLOURS) {
+        for (title, curves, colour) in runs {
             let dots = if curves[panel].len() < 20 { 3 } else { 0 };
             let series = chart.draw_series(
                 LineSeries::new(curves[panel].clone(), colour.filled().stroke_width(2)).point_size(dots),

@@ -84,7 +84,7 @@ fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Re
             let mut replica = config.init(group, Net::new(work, &device), AdamWConfig::new().init())?;
             let input = Input::new(work, &device, DType::F32);
             (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
-            peak_bytes(&device)
+            Ok(burn_ddp::peak_bytes(&device).context("the system does not report peak memory")? as f64)
         }
     }
 }
@@ -139,17 +139,4 @@ fn seconds_each(group: &Group, count: usize, work: &mut dyn FnMut() -> Result<()
     (0..count).try_for_each(|_| work())?;
     group.device().sync()?;
     Ok(start.elapsed().as_secs_f64() / count as f64)
-}
-
-/// A GPU's pool never shrinks by itself, so what it has reserved is its peak.
-fn peak_bytes(device: &Device) -> Result<f64> {
-    device.sync()?;
-    if let Some(usage) = device.memory_pool_usage() {
-        return Ok(usage.bytes_reserved as f64);
-    }
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
-    Ok(1024.0 * peak.context("the system does not report peak memory")?)
 }

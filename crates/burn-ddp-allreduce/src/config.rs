@@ -1,12 +1,10 @@
 //! The settings of a group.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use burn::tensor::Device;
 use burn_ddp_support::config::require;
-use burn_ddp_support::{json_config, setters};
-use serde::de::IntoDeserializer;
+use burn_ddp_support::{from_names, json_config, setters};
 use serde::{Deserialize, Serialize};
 
 use crate::{Group, GroupError, startup};
@@ -39,21 +37,7 @@ pub enum Transport {
     Mpi,
 }
 
-impl FromStr for Hardware {
-    type Err = serde::de::value::Error;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(name.into_deserializer())
-    }
-}
-
-impl FromStr for Transport {
-    type Err = serde::de::value::Error;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(name.into_deserializer())
-    }
-}
+from_names!(Hardware, Transport);
 
 /// How to start or join a job. Timeouts are in seconds.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,6 +47,7 @@ pub struct GroupConfig {
     pub(crate) ranks: Option<usize>,
     pub(crate) hardware: Hardware,
     pub(crate) share_gpus: bool,
+    pub(crate) kernel_cache: bool,
     pub(crate) transport: Transport,
     pub(crate) timeout: f64,
     pub(crate) first_step_timeout: f64,
@@ -78,6 +63,7 @@ impl Default for GroupConfig {
             ranks: None,
             hardware: Hardware::Cpu,
             share_gpus: false,
+            kernel_cache: true,
             transport: Transport::Auto,
             timeout: 600.0,
             first_step_timeout: 1800.0,
@@ -101,6 +87,8 @@ impl GroupConfig {
         with_hardware(hardware: Hardware);
         /// Lets ranks share GPUs, which tests correctness but not speed. Default: no.
         with_share_gpus(share_gpus: bool);
+        /// Keeps a GPU's compiled kernels and autotune results on disk for later runs. Default: yes.
+        with_kernel_cache(kernel_cache: bool);
         /// What carries tensors. Default: the best fit.
         with_transport(transport: Transport);
         /// The deadline of one collective. Default: 600.

@@ -43,6 +43,13 @@ pub(crate) struct Context {
     pub(crate) trace: Option<Trace>,
 }
 
+impl Context {
+    /// The session, for a transport. Only a lone rank has none, and it has no transport.
+    pub(crate) fn transport_session(&self) -> &Session {
+        self.session.as_ref().expect("a transport has a session")
+    }
+}
+
 /// What a rank has communicated so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -19,6 +19,8 @@ mod config;
 mod error;
 mod exchange;
 mod group;
+#[cfg(feature = "cuda")]
+mod kernel_cache;
 mod op;
 mod pending;
 mod startup;

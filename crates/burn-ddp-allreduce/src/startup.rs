@@ -61,6 +61,10 @@ pub(crate) fn start(
         Hardware::Cpu => Vec::new(),
         Hardware::Cuda => transport::visible_gpus()?,
     };
+    #[cfg(feature = "cuda")]
+    if config.hardware == Hardware::Cuda {
+        crate::kernel_cache::set(config.kernel_cache);
+    }
     let mut job = Job::from_env(config.ranks)?;
     if let (None, Some(ranks @ 2..)) = (&job, config.ranks) {
         if config.hardware == Hardware::Cuda {

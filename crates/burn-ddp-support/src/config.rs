@@ -63,3 +63,17 @@ macro_rules! setters {
         }
     )*};
 }
+
+/// Implements `FromStr` for enums, with the names that they have in JSON.
+#[macro_export]
+macro_rules! from_names {
+    ($($type:ty),*) => {$(
+        impl std::str::FromStr for $type {
+            type Err = serde::de::value::Error;
+
+            fn from_str(name: &str) -> Result<Self, Self::Err> {
+                serde::Deserialize::deserialize(serde::de::IntoDeserializer::into_deserializer(name))
+            }
+        }
+    )*};
+}

@@ -8,16 +8,20 @@ mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
 pub mod pack;
+pub mod resident;
 pub mod update;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::make_room;
 
-/// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's.
+/// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
+/// one, allows a kernel far fewer buffers than packing takes.
 pub fn has_cube_kernels(device: &burn::tensor::Device) -> bool {
     match device.clone().without_autodiff().as_dispatch() {
         #[cfg(feature = "cube")]
-        burn::backend::DispatchDevice::Cube(_) => true,
+        burn::backend::DispatchDevice::Cube(cube) => {
+            matches!(cube.runtime(), cubecl::RuntimeId::Cuda | cubecl::RuntimeId::Cpu)
+        }
         _ => false,
     }
 }

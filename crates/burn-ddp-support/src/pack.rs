@@ -63,8 +63,9 @@ impl Pack {
         if len == 0 {
             return (bucket, SquaredNorm::Host(0.0));
         }
+        // The CubeCL kernel computes in f32.
         #[cfg(feature = "cube")]
-        if crate::has_cube_kernels(device) {
+        if crate::has_cube_kernels(device) && bucket.dtype() != DType::F64 {
             return crate::cube::pack::run(self, bucket);
         }
         crate::cpu::pack::run(self, bucket)

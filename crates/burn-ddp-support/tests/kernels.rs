@@ -86,6 +86,16 @@ fn packing_reads_strided_sources_ignores_old_contents_and_sees_nan() {
 }
 
 #[test]
+fn packing_keeps_every_bit_of_f64() {
+    for device in devices() {
+        let value = 1.0 + f64::EPSILON;
+        let source = Tensor::<1>::from_data([value], (&device, DType::F64));
+        let (bucket, _) = Pack::whole(source.into(), 0.0, 0.5).run(None, DType::F64, &device);
+        assert_eq!(bucket.into_scalar::<f64>(), value / 2.0);
+    }
+}
+
+#[test]
 fn views_hold_the_right_elements_at_any_offset() {
     let values: Vec<_> = (0..600).map(|value| value as f32).collect();
     for device in devices() {

@@ -1,13 +1,10 @@
 //! The settings of a replica.
 
-use std::str::FromStr;
-
 use burn::module::Module;
 use burn::tensor::{DType, Device};
 use burn_ddp_allreduce::Group;
 use burn_ddp_support::config::{require, require_positive};
-use burn_ddp_support::{json_config, setters};
-use serde::de::IntoDeserializer;
+use burn_ddp_support::{from_names, json_config, setters};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
@@ -76,17 +73,6 @@ impl Precision {
     }
 }
 
-macro_rules! from_names {
-    ($($type:ty),*) => {$(
-        impl FromStr for $type {
-            type Err = serde::de::value::Error;
-
-            fn from_str(name: &str) -> Result<Self, Self::Err> {
-                Self::deserialize(name.into_deserializer())
-            }
-        }
-    )*};
-}
 from_names!(Sharding, Precision);
 
 /// How to train. All ranks must use the same settings.

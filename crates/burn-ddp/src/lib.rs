@@ -68,7 +68,7 @@ pub use checkpoint::{CheckpointConfig, Checkpointer, Resumable, load_checkpoint}
 pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};
 pub use data::{Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig};
 pub use error::DdpError;
-pub use memory::{MemoryEstimate, activation_bytes};
+pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use reducer::Reducer;
 pub use replica::Replica;
 pub use step::{MicroBatch, StepReport};

@@ -1,7 +1,8 @@
-//! Estimates a rank's memory, to choose a sharding stage and a micro-batch before the job runs.
+//! Estimates and measures a rank's memory, to choose a sharding stage and a micro-batch.
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
+use burn_ddp_support::resident;
 
 use crate::error::Result;
 use crate::model::{Catalog, Role};
@@ -114,11 +115,13 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
     if let Some(usage) = device.memory_pool_usage() {
         return Ok(usage.bytes_in_use as usize);
     }
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kilobytes = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse::<usize>().ok());
-    kilobytes
-        .map(|kilobytes| kilobytes << 10)
-        .ok_or(DdpError::Config("this device does not report its memory".into()))
+    resident::bytes().ok_or(DdpError::Config("this device does not report its memory".into()))
+}
+
+/// The most bytes that this rank has held: what a GPU's pool has reserved, since it does not shrink
+/// by itself, or on a CPU the peak resident size that Linux reports.
+pub fn peak_bytes(device: &Device) -> Option<usize> {
+    device.sync().ok()?;
+    let reserved = device.memory_pool_usage().map(|usage| usage.bytes_reserved as usize);
+    reserved.filter(|bytes| *bytes > 0).or_else(resident::peak_bytes)
 }

@@ -151,9 +151,12 @@ fn main() -> Result<()> {
         "sample: {:?}",
         sample.iter().flatten().map(|token| alphabet[*token as usize]).collect::<String>()
     ));
-    for (rank, peak) in group.exchange(&peak_memory(&group.device()))?.iter().enumerate() {
+    for (rank, peak) in group.exchange(&burn_ddp::peak_bytes(&group.device()))?.iter().enumerate() {
         let state = (estimate.total() - estimate.buckets) as f64 / 1e6;
-        say(format!("memory of rank {rank}: {state:.1} MB of model state by the estimate, {peak}"));
+        let peak = peak.map_or("unknown".into(), |bytes| format!("{:.1} MB", bytes as f64 / 1e6));
+        say(format!(
+            "memory of rank {rank}: {state:.1} MB of model state by the estimate, {peak} at the peak"
+        ));
     }
     Ok(args.export.map_or(Ok(()), |file| replica.export(file))?)
 }
@@ -165,17 +168,4 @@ fn continue_text(model: &Gpt, mut tokens: Vec<i32>, context: usize, device: &Dev
         tokens.push(logits.narrow(1, recent.len() - 1, 1).argmax(2).into_scalar());
     }
     tokens
-}
-
-fn peak_memory(device: &Device) -> String {
-    if let Some(usage) = device.memory_pool_usage().filter(|usage| usage.bytes_reserved > 0) {
-        return format!("{:.1} MB reserved on the device", usage.bytes_reserved as f64 / 1e6);
-    }
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
-    peak.map_or("peak unknown".into(), |kibibytes| {
-        format!("{:.1} MB resident at the peak", kibibytes * 1024.0 / 1e6)
-    })
 }

@@ -168,7 +168,7 @@ impl Drop for Worker {
 
 impl Shared {
     fn session(&self) -> &Session {
-        self.context.session.as_ref().expect("a transport has a session")
+        self.context.transport_session()
     }
 
     fn serve(&self) {

@@ -20,21 +20,15 @@ pub fn make_room(bytes: usize) {
 fn trim_if_grown() {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-    const GROWTH_KIB: usize = 8 << 10;
+    const GROWTH_BYTES: usize = 8 << 20;
     // The heap belongs to the process, so this does too.
-    static LOWEST_KIB: AtomicUsize = AtomicUsize::new(0);
+    static LOWEST_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-    let resident = || {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let kib = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
-        kib.unwrap_or(0)
-    };
+    let resident = || crate::resident::bytes().unwrap_or(0);
     let now = resident();
-    if now > LOWEST_KIB.fetch_min(now, Relaxed) + GROWTH_KIB {
+    if now > LOWEST_BYTES.fetch_min(now, Relaxed) + GROWTH_BYTES {
         // SAFETY: it has no preconditions, takes the allocator's locks, and touches only free blocks.
         unsafe { libc::malloc_trim(0) };
-        LOWEST_KIB.store(resident(), Relaxed);
+        LOWEST_BYTES.store(resident(), Relaxed);
     }
 }

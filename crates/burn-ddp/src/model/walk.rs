@@ -9,28 +9,28 @@ use super::{Catalog, Role};
 
 /// The tensors as the model holds them, with their place in the autodiff graph.
 pub(crate) fn tracked<M: Module>(model: &M) -> Vec<DispatchTensor> {
-    struct Read(Vec<DispatchTensor>);
-    impl ModuleVisitor for Read {
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(param.base().into_dispatch());
-        }
-    }
-    let mut read = Read(Vec::new());
-    model.visit(&mut read);
-    read.0
+    read(model, true)
 }
 
 /// The tensors' values. Lazy parameters are initialised.
 pub(crate) fn values<M: Module>(model: &M) -> Vec<AnyTensor> {
-    struct Read(Vec<AnyTensor>);
+    read(model, false).into_iter().map(AnyTensor::new).collect()
+}
+
+fn read<M: Module>(model: &M, tracked: bool) -> Vec<DispatchTensor> {
+    struct Read {
+        tracked: bool,
+        tensors: Vec<DispatchTensor>,
+    }
     impl ModuleVisitor for Read {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(param.base().into());
+            let tensor = if self.tracked { param.base() } else { param.base().without_autodiff() };
+            self.tensors.push(tensor.into_dispatch());
         }
     }
-    let mut read = Read(Vec::new());
+    let mut read = Read { tracked, tensors: Vec::new() };
     model.visit(&mut read);
-    read.0
+    read.tensors
 }
 
 /// How a new tensor enters the model.

@@ -17,6 +17,8 @@ use crate::{GroupError, Reduce};
 const IN_PROGRESS: c_int = 7;
 /// A call that has not returned by now is stuck inside NCCL, and only the abort can free it.
 const CALL_GRACE: Duration = Duration::from_secs(1);
+/// Closing may wait for peers that are still running, so it is left behind after this long.
+const CLOSE_GRACE: Duration = Duration::from_secs(5);
 
 struct Handle(ncclComm_t);
 
@@ -46,9 +48,7 @@ pub(super) struct Buffers {
 impl Communicator {
     pub(super) fn connect(setup: &Setup, cuda: &Arc<CudaContext>) -> Result<Self, GroupError> {
         let (rank, world_size) = (setup.context.rank, setup.context.world_size);
-        if setup.config.share_gpus {
-            pose_as_a_machine(rank);
-        }
+        set_variables(rank, setup.config.share_gpus);
         let id = Library::get().and_then(|library| {
             let mut id = ncclUniqueId { internal: [0; 128] };
             if rank == 0 {
@@ -73,7 +73,7 @@ impl Communicator {
             });
             let _ = sender.send(outcome.map(|()| Handle(comm)));
         });
-        let session = setup.context.session.as_ref().expect("a transport has a session");
+        let session = setup.context.transport_session();
         let call = session.begin("connect NCCL".into(), setup.limit());
         let outcome = loop {
             match receiver.recv_timeout(Duration::from_millis(100)) {
@@ -163,6 +163,22 @@ impl Communicator {
         self.library.check(if code == IN_PROGRESS { 0 } else { code })
     }
 
+    /// Ends the communicator once nothing is in flight. Unlike an abort, this lets NCCL's threads
+    /// finish sending: a collective can be complete here while a peer still waits for its bytes.
+    pub(super) fn close(&self) {
+        if self.aborted.swap(true, SeqCst) {
+            return;
+        }
+        let (library, handle, context) = (self.library, Handle(self.handle.0), self.stream.context().clone());
+        let (sender, receiver) = mpsc::channel();
+        std::thread::spawn(move || {
+            let (handle, _) = (handle, context.bind_to_thread());
+            // SAFETY: this runs once, and `aborted` keeps any new call from using the handle.
+            let _ = sender.send(unsafe { (library.destroy)(handle.0) });
+        });
+        let _ = receiver.recv_timeout(CLOSE_GRACE);
+    }
+
     /// Ends every collective in flight, which frees the streams that wait for them.
     pub(super) fn abort(&self) {
         if self.aborted.swap(true, SeqCst) {
@@ -177,10 +193,15 @@ impl Communicator {
     }
 }
 
-/// NCCL refuses two ranks on one GPU, unless it takes them for two machines.
-fn pose_as_a_machine(rank: usize) {
+fn set_variables(rank: usize, share_gpus: bool) {
+    // Connecting on first use would block that call on its peers, where no deadline reaches it.
+    let mut defaults = vec![("NCCL_RUNTIME_CONNECT", "0")];
     let host = format!("burn-ddp-rank-{rank}");
-    for (name, value) in [("NCCL_HOSTID", &*host), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")] {
+    if share_gpus {
+        // NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+        defaults.extend([("NCCL_HOSTID", &*host), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+    }
+    for (name, value) in defaults {
         if name == "NCCL_HOSTID" || std::env::var_os(name).is_none() {
             // SAFETY: NCCL takes these from the environment alone. Its threads have not started,
             // and ours read the environment only under the standard library's lock.

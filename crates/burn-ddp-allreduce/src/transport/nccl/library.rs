@@ -39,6 +39,7 @@ library! {
     init_rank = "ncclCommInitRank"(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> c_int;
     async_error = "ncclCommGetAsyncError"(ncclComm_t, *mut c_int) -> c_int;
     abort = "ncclCommAbort"(ncclComm_t) -> c_int;
+    destroy = "ncclCommDestroy"(ncclComm_t) -> c_int;
     group_start = "ncclGroupStart"() -> c_int;
     group_end = "ncclGroupEnd"() -> c_int;
     all_reduce = "ncclAllReduce"(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> c_int;

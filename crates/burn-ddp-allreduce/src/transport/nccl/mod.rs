@@ -226,7 +226,7 @@ impl Drop for Nccl {
 
 impl Shared {
     fn session(&self) -> &Session {
-        self.context.session.as_ref().expect("a transport has a session")
+        self.context.transport_session()
     }
 
     fn event(&self) -> Result<Arc<CudaEvent>, DriverError> {
@@ -247,8 +247,11 @@ impl Shared {
             let oldest = in_flight.front().map(|(call, _)| call.clone());
             drop(in_flight);
             let health = oldest.as_ref().map_or(self.session().check(), |call| self.session().watch(call));
-            if health.is_err() || (oldest.is_none() && self.closing.load(Relaxed)) {
+            if health.is_err() {
                 break;
+            }
+            if oldest.is_none() && self.closing.load(Relaxed) {
+                return self.communicator.close();
             }
             let error = self.communicator.poll();
             std::thread::sleep(WATCH_EVERY);
