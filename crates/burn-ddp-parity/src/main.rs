@@ -1,6 +1,7 @@
 //! Replays PyTorch DDP runs on real processes, and fails on any mismatch.
 
 mod case;
+mod layers;
 mod net;
 mod replay;
 

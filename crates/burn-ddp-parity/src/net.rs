@@ -10,6 +10,7 @@ use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d
 use burn::prelude::*;
 
 use crate::case::{Architecture, Batch, Parameters};
+use crate::layers::{self, linear};
 
 /// Either model, so that both have PyTorch's paths.
 #[derive(Module, Debug)]
@@ -43,12 +44,12 @@ impl Net {
         let x = Tensor::<1>::from_data(&batch.x[..], device);
         let logits = match self {
             Self { stem: Some(stem), block: Some(block), heads, .. } => {
-                let x = stem.forward(x.reshape([size, 7])).tanh();
-                heads[batch.head].forward((0..batch.repeats).fold(x, |x, _| block.forward(x).tanh()))
+                let x = linear(stem, x.reshape([size, 7])).tanh();
+                linear(&heads[batch.head], (0..batch.repeats).fold(x, |x, _| linear(block, x).tanh()))
             }
             Self { conv: Some(conv), norm: Some(norm), head: Some(head), .. } => {
-                let x = norm.forward(conv.forward(x.reshape([size, 2, 4, 4]))).tanh();
-                head.forward(x.mean_dims(&[2, 3]).reshape([size, 3]))
+                let x = norm.forward(layers::conv(conv, x.reshape([size, 2, 4, 4]))).tanh();
+                linear(head, x.mean_dims(&[2, 3]).reshape([size, 3]))
             }
             _ => unreachable!("`new` builds one model or the other"),
         };
