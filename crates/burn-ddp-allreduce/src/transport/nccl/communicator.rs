@@ -18,7 +18,7 @@ const IN_PROGRESS: c_int = 7;
 /// A call that has not returned by now is stuck inside NCCL, and only the abort can free it.
 const CALL_GRACE: Duration = Duration::from_secs(1);
 /// Closing may wait for peers that are still running, so it is left behind after this long.
-const CLOSE_GRACE: Duration = Duration::from_secs(5);
+pub(super) const CLOSE_GRACE: Duration = Duration::from_secs(5);
 
 struct Handle(ncclComm_t);
 
@@ -161,6 +161,11 @@ impl Communicator {
         // SAFETY: the communicator is live, as this thread has not aborted it yet.
         self.library.check(unsafe { (self.library.async_error)(self.handle.0, &mut code) })?;
         self.library.check(if code == IN_PROGRESS { 0 } else { code })
+    }
+
+    /// Whether it has been closed or aborted.
+    pub(super) fn has_ended(&self) -> bool {
+        self.aborted.load(SeqCst)
     }
 
     /// Ends the communicator once nothing is in flight. Unlike an abort, this lets NCCL's threads

@@ -6,12 +6,12 @@
 mod communicator;
 mod compute_stream;
 mod library;
+mod watchdog;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use burn::backend::DispatchTensor;
 use burn::backend::fusion::custom::StreamId;
@@ -30,8 +30,6 @@ use crate::op::Op;
 use crate::startup::Setup;
 use crate::trace::{Lane, Stamp};
 use crate::{Group, GroupError, Pending};
-
-const WATCH_EVERY: Duration = Duration::from_millis(20);
 
 pub(super) fn visible_gpus() -> Result<Vec<String>, String> {
     // SAFETY: it only tries to load the driver's library, which cudarc otherwise panics without.
@@ -81,7 +79,7 @@ impl Nccl {
         Ok(Self {
             shared,
             device: Device::cuda(gpu),
-            watchdog: Some(std::thread::spawn(move || own.watch())),
+            watchdog: Some(std::thread::spawn(move || watchdog::run(own))),
         })
     }
 
@@ -237,32 +235,6 @@ impl Shared {
     fn failer(self: &Arc<Self>) -> impl FnOnce(String) + Send + use<> {
         let shared = self.clone();
         move |reason| drop(shared.session().abort(reason))
-    }
-
-    fn watch(&self) {
-        let _ = self.cuda.bind_to_thread();
-        loop {
-            let mut in_flight = lock(&self.in_flight);
-            while in_flight.pop_front_if(|(_, done)| done.is_complete()).is_some() {}
-            let oldest = in_flight.front().map(|(call, _)| call.clone());
-            drop(in_flight);
-            let health = oldest.as_ref().map_or(self.session().check(), |call| self.session().watch(call));
-            if health.is_err() {
-                break;
-            }
-            if oldest.is_none() && self.closing.load(Relaxed) {
-                return self.communicator.close();
-            }
-            let error = self.communicator.poll();
-            std::thread::sleep(WATCH_EVERY);
-            // A peer that has finished and left closes its connections, which is no error unless
-            // a collective needs it. The pause lets the control plane name a dead peer first.
-            if let (Err(error), Some(_)) = (error, oldest) {
-                self.session().abort(error);
-                break;
-            }
-        }
-        self.communicator.abort();
     }
 }
 
