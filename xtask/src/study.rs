@@ -47,6 +47,7 @@ pub fn run(args: Args) -> Result<()> {
         if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 2) };
     let (ranks, epochs) = (args.ranks.unwrap_or(ranks), args.epochs.unwrap_or(epochs));
     ensure!([1, 2, 4, 8].contains(&ranks), "--ranks is {ranks}, but must be 1, 2, 4 or 8");
+    let program = cargo::program("resnet-cifar", &args.device.features())?;
     let warmup = format!("--warmup-epochs {}", (epochs as f64 / 3.0).min(5.0));
     let settings = [
         ("batch 128", 128, "--warmup-epochs 0"),
@@ -72,7 +73,7 @@ pub fn run(args: Args) -> Result<()> {
             global_batch / ranks / accumulate
         );
         if !out.join("summary.json").exists() {
-            let mut example = Command::new(cargo::program("resnet-cifar", &args.device.features())?);
+            let mut example = Command::new(&program);
             example.args(common.split(' ')).args((ranks > 1).then_some("--noise-scale"));
             cargo::run(example.arg("--data").arg(&args.data).arg("--download").arg("--out").arg(&out))?;
             ensure!(out.join("summary.json").exists(), "the run was stopped: repeat the command to go on");

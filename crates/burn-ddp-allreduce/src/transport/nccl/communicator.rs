@@ -33,7 +33,7 @@ pub(super) struct Communicator {
     handle: Handle,
     pub(super) stream: Arc<CudaStream>,
     rank: usize,
-    aborted: AtomicBool,
+    ended: AtomicBool,
     in_use: RwLock<()>,
 }
 
@@ -84,7 +84,7 @@ impl Communicator {
         let stream = cuda.new_stream().map_err(|error| error.to_string());
         let (handle, stream) =
             outcome.and_then(|handle| Ok((handle, stream?))).map_err(|error| session.abort(error))?;
-        Ok(Self { library, handle, stream, rank, aborted: false.into(), in_use: RwLock::new(()) })
+        Ok(Self { library, handle, stream, rank, ended: false.into(), in_use: RwLock::new(()) })
     }
 
     /// Enqueues `op` on the communicator's stream.
@@ -93,7 +93,7 @@ impl Communicator {
     /// The buffers must have the sizes that `op` implies, and stay allocated until it has run.
     pub(super) unsafe fn enqueue(&self, op: &Op, buffers: &Buffers) -> Result<(), String> {
         let _in_use = self.in_use.read();
-        if self.aborted.load(SeqCst) {
+        if self.ended.load(SeqCst) {
             return Err("the NCCL communicator was aborted".into());
         }
         let (nccl, comm, stream) = (self.library, self.handle.0, self.stream.cu_stream());
@@ -165,20 +165,20 @@ impl Communicator {
 
     /// Whether it has been closed or aborted.
     pub(super) fn has_ended(&self) -> bool {
-        self.aborted.load(SeqCst)
+        self.ended.load(SeqCst)
     }
 
     /// Ends the communicator once nothing is in flight. Unlike an abort, this lets NCCL's threads
     /// finish sending: a collective can be complete here while a peer still waits for its bytes.
     pub(super) fn close(&self) {
-        if self.aborted.swap(true, SeqCst) {
+        if self.ended.swap(true, SeqCst) {
             return;
         }
         let (library, handle, context) = (self.library, Handle(self.handle.0), self.stream.context().clone());
         let (sender, receiver) = mpsc::channel();
         std::thread::spawn(move || {
             let (handle, _) = (handle, context.bind_to_thread());
-            // SAFETY: this runs once, and `aborted` keeps any new call from using the handle.
+            // SAFETY: this runs once, and `ended` keeps any new call from using the handle.
             let _ = sender.send(unsafe { (library.destroy)(handle.0) });
         });
         let _ = receiver.recv_timeout(CLOSE_GRACE);
@@ -186,14 +186,14 @@ impl Communicator {
 
     /// Ends every collective in flight, which frees the streams that wait for them.
     pub(super) fn abort(&self) {
-        if self.aborted.swap(true, SeqCst) {
+        if self.ended.swap(true, SeqCst) {
             return;
         }
         let start = Instant::now();
         while self.in_use.try_write().is_err() && start.elapsed() < CALL_GRACE {
             std::thread::sleep(Duration::from_millis(1));
         }
-        // SAFETY: this runs once, and `aborted` keeps any new call from using the handle.
+        // SAFETY: this runs once, and `ended` keeps any new call from using the handle.
         unsafe { (self.library.abort)(self.handle.0) };
     }
 }
