@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -26,10 +27,12 @@ def all_reduce(size: int, device: torch.device) -> Work:
 
 @functools.cache
 def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
-    plain, loss = build(name, batch, device)
+    plain, loss = build(name, batch, device, trainer in ("channels_last", "compiled", "bf16"))
     model: nn.Module = plain
     if trainer != "plain":
         model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
+    if trainer == "compiled":
+        model.compile()  # type: ignore[no-untyped-call]
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     def run() -> None:
@@ -63,7 +66,23 @@ def seconds_each(work: Work, count: int, device: torch.device) -> float:
     return (finish() - start) / count
 
 
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def growth(name: str, batch: int, device: torch.device) -> float:
+    # A first step imports hundreds of modules, which are no part of its memory.
+    tiny = DistributedDataParallel(nn.Linear(1, 1))
+    tiny(torch.ones(1)).backward()
+    torch.optim.SGD(tiny.parameters(), 1e-4, momentum=0.9, fused=True).step()
+    idle = peak_bytes()
+    step(name, batch, "channels_last", device)()
+    return peak_bytes() - idle
+
+
 def answer(request: dict[str, Any], device: torch.device) -> float:
+    if request["task"] == "growth":
+        return growth(request["model"], request["batch"], device)
     if request["task"] == "all_reduce":
         work = all_reduce(request["bytes"], device)
     else:

@@ -17,6 +17,12 @@ const SOURCES: [(&str, &str); 3] = [
 pub const NO_TORCH: &str = "PyTorch was not found: pass --python";
 pub const NO_MPI: &str = "mpicc and mpirun were not found";
 
+pub type Variable = (&'static str, &'static str);
+pub const ONE_THREAD: [Variable; 2] = [("OMP_NUM_THREADS", "1"), ("RAYON_NUM_THREADS", "1")];
+/// What our layers ask of glibc's allocator. PyTorch gains from it too, so it gets the same.
+pub const KEEP_FREED_MEMORY: [Variable; 2] =
+    [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "2147483647")];
+
 pub struct Contenders {
     pub on_gpus: bool,
     pub gpus: Vec<String>,
@@ -81,17 +87,33 @@ impl Contenders {
     }
 
     pub fn ours(&self, world_size: usize, trace: Option<&Path>) -> Result<Job> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command
-            .args(["--worker", "--device", self.device()])
-            .envs(trace.map(|folder| ("BURN_DDP_TRACE", folder)));
+        let mut command = self.worker()?;
+        command.envs(trace.map(|folder| ("BURN_DDP_TRACE", folder)));
         Job::start(command, world_size)
     }
 
+    pub fn ours_with(&self, world_size: usize, variables: &[Variable]) -> Result<Job> {
+        let mut command = self.worker()?;
+        command.envs(variables.iter().copied());
+        Job::start(command, world_size)
+    }
+
+    fn worker(&self) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["--worker", "--device", self.device()]).envs(ONE_THREAD);
+        Ok(command)
+    }
+
+    /// PyTorch, set up for speed.
     pub fn torch(&self, world_size: usize) -> Result<Option<Job>> {
+        self.torch_with(world_size, &KEEP_FREED_MEMORY)
+    }
+
+    pub fn torch_with(&self, world_size: usize, variables: &[Variable]) -> Result<Option<Job>> {
         let Some((python, _)) = &self.torch else { return Ok(None) };
         let mut command = Command::new(python);
         command.args(["-W", "ignore"]).arg(self.folder.path().join("torch_rank.py")).arg(self.device());
+        command.envs(ONE_THREAD).envs(variables.iter().copied());
         Job::start(command, world_size).map(Some)
     }
 

@@ -16,15 +16,10 @@ const DEADLINE: Duration = Duration::from_secs(1200);
 pub struct Job(Vec<(Child, Receiver<f64>)>);
 
 impl Job {
-    /// Starts `command` once per rank, with torchrun's variables and one compute thread each.
+    /// Starts `command` once per rank, with torchrun's variables.
     pub fn start(mut command: Command, world_size: usize) -> Result<Self> {
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        command.envs([
-            ("MASTER_ADDR", "127.0.0.1"),
-            ("GLOO_SOCKET_IFNAME", "lo"),
-            ("OMP_NUM_THREADS", "1"),
-            ("RAYON_NUM_THREADS", "1"),
-        ]);
+        command.envs([("MASTER_ADDR", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo")]);
         command.env("MASTER_PORT", port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut job = Self(Vec::new());
         for rank in 0..world_size {

@@ -52,6 +52,10 @@ struct Args {
     /// CIFAR-10, to compare the example with the same step on a resident batch.
     #[arg(long)]
     data: Option<PathBuf>,
+    /// Measures only the training rows whose names start with this, such as pytorch/gpt, and those
+    /// that come from the same runs.
+    #[arg(long, value_name = "ROW")]
+    only: Option<String>,
     #[arg(long, hide = true)]
     worker: bool,
 }
@@ -72,12 +76,13 @@ fn main() -> Result<()> {
     let (machine, chosen) = (contenders.describe(), args.ranks.map(usize::from));
     println!("{machine}");
     let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
-    let mut bench =
-        Bench { contenders, ranks, rounds: args.rounds.into(), out: args.out, table: Default::default() };
+    let suite = args.suite.or(args.only.as_ref().map(|_| Suite::Training));
+    let (rounds, only) = (args.rounds.into(), args.only.unwrap_or_default());
+    let mut bench = Bench { contenders, ranks, rounds, out: args.out, only, table: Default::default() };
 
     let mut suites = [Suite::Collectives, Suite::Training, Suite::Memory]
         .into_iter()
-        .filter(|suite| args.suite.is_none_or(|only| only == *suite));
+        .filter(|each| suite.is_none_or(|chosen| chosen == *each));
     let outcome = suites.try_for_each(|suite| match suite {
         Suite::Collectives => bench.collectives(),
         Suite::Training => bench.training(args.data.as_deref()),
@@ -89,5 +94,7 @@ fn main() -> Result<()> {
         std::fs::write(&file, format!("{report:#}\n"))
             .with_context(|| format!("could not write {}", file.display()))?;
     }
-    outcome
+    outcome?;
+    ensure!(!bench.table.is_empty(), "no training row starts with {:?}", bench.only);
+    Ok(())
 }

@@ -25,6 +25,15 @@ pub enum Request {
     Link { speed: Option<f64> },
     /// Peak bytes of training with Burn's AdamW.
     Memory { work: Work, sharding: Sharding },
+    /// Peak bytes of training, less those of the process before it. It must be a job's first request.
+    Growth {
+        #[serde(flatten)]
+        work: Work,
+    },
+    /// Floating-point operations a second of a ResNet's convolutions, forward and backward.
+    Convolutions { work: Work },
+    /// The most floating-point operations a second that a core can do.
+    Peak,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,6 +46,7 @@ pub struct Work {
 #[serde(rename_all = "snake_case")]
 pub enum Model {
     Resnet20,
+    Resnet56,
     Resnet18,
     /// 8 layers of 1024 × 1024.
     Mlp,
@@ -64,7 +74,10 @@ pub enum Trainer {
     Parallel,
     /// Data-parallel, with Burn's optimizer.
     BurnOptimizer,
-
+    /// As `Parallel`, with PyTorch's images stored channels last.
+    ChannelsLast,
+    /// As `ChannelsLast`, under `torch.compile`.
+    Compiled,
     /// As `Parallel`, in bf16.
     Bf16,
     /// As `Parallel`, but nothing is sent.

@@ -129,9 +129,13 @@ impl Row {
 pub struct Table(Map<String, Value>);
 
 impl Table {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn add(&mut self, name: impl Into<String>, row: Row) {
         let name = name.into();
-        if self.0.is_empty() {
+        if self.is_empty() {
             println!("{:<34} {:>20} {:>20} {:>7}  target", "row", "ours", "baseline", "ratio");
         }
         let (scale, unit) = if row.unit == "bytes" { (1e-6, "MB") } else { (1.0, row.unit) };

@@ -6,8 +6,14 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 5] =
-    ["burn-ddp-launch", "burn-ddp-support", "burn-ddp-optim", "burn-ddp-allreduce", "burn-ddp"];
+const LIBRARIES: [&str; 6] = [
+    "burn-ddp-launch",
+    "burn-ddp-support",
+    "burn-ddp-layers",
+    "burn-ddp-optim",
+    "burn-ddp-allreduce",
+    "burn-ddp",
+];
 
 pub fn run() -> Result<()> {
     cargo::run(lean().arg("package").args(LIBRARIES.iter().flat_map(|name| ["--package", name])))?;

@@ -12,25 +12,45 @@ const RESNET18: Work = Work { model: Model::Resnet18, batch: 128 };
 impl Bench {
     pub(super) fn on_gpus(&mut self) -> Result<()> {
         for work in [self.resnet20(), RESNET18, Work { model: Model::Gpt, batch: 16 }] {
-            self.one_gpu(work)?;
+            let names = ["overhead", "pytorch", "layers"].map(|row| format!("{row}/{}", work.name()));
+            if names.iter().any(|name| self.wants(name)) {
+                self.one_gpu(work)?;
+            }
         }
-        self.cost_of_sync()?;
+        self.rows("sync/resnet18", Self::cost_of_sync)?;
         let gpus = self.contenders.gpus.len().min(self.ranks);
-        if gpus > 1 { self.built_in(gpus) } else { Ok(()) }
+        if gpus > 1 { self.rows("burn-built-in/resnet18", |bench| bench.built_in(gpus)) } else { Ok(()) }
     }
 
-    /// One rank, with buckets, NCCL and the default checks all on.
+    /// One rank, with buckets, NCCL and the default checks all on: by default, and with the CubeCL kernels.
     fn one_gpu(&mut self, work: Work) -> Result<()> {
-        let (mut ours, mut torch) = (self.contenders.ours(1, None)?, self.contenders.torch(1)?);
-        let trainers = [Trainer::Plain, Trainer::Parallel, Trainer::Bf16, Trainer::Parallel, Trainer::Bf16];
-        let [plain, full, half, torch_full, torch_half] = interleave(self.rounds, |turn| {
-            let job = if turn < 3 { Some(&mut ours) } else { torch.as_mut() };
-            job.map(|job| job.mean(self.step(work, trainers[turn]))).transpose()
-        })?;
-        self.table.add(format!("overhead/{}", work.name()), Row::cost(&full, &plain).at_most(1.0));
-        for (precision, ours, theirs) in [("f32", full, torch_full), ("bf16", half, torch_half)] {
-            let row = Row::speedup(&ours, &theirs).at_least((work.model == Model::Resnet20).then_some(1.0));
-            self.table.add(format!("pytorch/{}/{precision}", work.name()), row.or_skipped(NO_TORCH));
+        let fused = self.contenders.ours_with(1, &[("BURN_DDP_LAYERS", "fused")])?;
+        let mut jobs = [Some(self.contenders.ours(1, None)?), Some(fused), self.contenders.torch(1)?];
+        let turns = [
+            (0, Trainer::Plain),
+            (0, Trainer::Parallel),
+            (0, Trainer::Bf16),
+            (1, Trainer::Parallel),
+            (1, Trainer::Bf16),
+            (2, Trainer::ChannelsLast),
+            (2, Trainer::Bf16),
+        ];
+        let [plain, full, half, fused_full, fused_half, torch_full, torch_half] =
+            interleave(self.rounds, |turn| {
+                let (job, trainer) = turns[turn];
+                jobs[job].as_mut().map(|job| job.mean(self.step(work, trainer))).transpose()
+            })?;
+        let name = work.name();
+        self.table.add(format!("overhead/{name}"), Row::cost(&full, &plain).at_most(1.0));
+        for (precision, ours, fused, theirs) in
+            [("f32", full, fused_full, torch_full), ("bf16", half, fused_half, torch_half)]
+        {
+            for (suffix, ours) in [("", &ours), ("/fused", &fused)] {
+                let row = Row::speedup(ours, &theirs).at_least(1.0).or_skipped(NO_TORCH);
+                self.table.add(format!("pytorch/{name}/{precision}{suffix}"), row);
+            }
+            let row = Row::speedup(&fused, &ours).note(Some("the CubeCL kernels against the default"));
+            self.table.add(format!("layers/{name}/{precision}"), row);
         }
         Ok(())
     }

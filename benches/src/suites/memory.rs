@@ -1,9 +1,10 @@
-//! The worst rank's peak memory at each stage, against the stage's formula.
+//! The worst rank's peak memory: at each stage against the stage's formula, and against PyTorch's.
 
 use anyhow::Result;
 use burn_ddp::Sharding;
 
-use super::Bench;
+use super::{Bench, CPU_MODELS};
+use crate::contenders::NO_TORCH;
 use crate::request::{Model, Request, Work};
 use crate::table::Row;
 use crate::worker::parameter_count;
@@ -24,6 +25,18 @@ impl Bench {
             let peak = self.contenders.ours(ranks, None)?.max(Request::Memory { work, sharding })?;
             let row = Row::share("bytes", &peak.into(), &(formula + TWO_BUCKETS).into());
             self.table.add(format!("memory/{stage}"), row.at_most((!self.contenders.on_gpus).then_some(1.2)));
+        }
+        if self.contenders.on_gpus { Ok(()) } else { self.growth() }
+    }
+
+    /// PyTorch keeps its allocator's defaults here, which hold less than its fastest settings do.
+    fn growth(&mut self) -> Result<()> {
+        for (work, _) in CPU_MODELS {
+            let ours = self.contenders.ours(self.ranks, None)?.max(Request::Growth { work })?;
+            let torch = self.contenders.torch_with(self.ranks, &[])?;
+            let theirs = torch.map(|mut job| job.max(Request::Growth { work })).transpose()?;
+            let row = Row::share("bytes", &ours.into(), &theirs.unwrap_or(f64::NAN).into());
+            self.table.add(format!("memory/{}/pytorch", work.name()), row.at_most(1.0).or_skipped(NO_TORCH));
         }
         Ok(())
     }

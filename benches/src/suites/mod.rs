@@ -2,11 +2,15 @@
 
 mod collectives;
 mod gpu;
+mod layers;
 mod memory;
 mod overlap;
+mod pytorch;
 mod training;
 
 use std::path::PathBuf;
+
+use anyhow::Result;
 
 use crate::contenders::Contenders;
 use crate::request::{Model, Request, Trainer, Work};
@@ -17,15 +21,34 @@ pub struct Bench {
     pub ranks: usize,
     pub rounds: usize,
     pub out: PathBuf,
+    /// The start of the names of the training rows to measure.
+    pub only: String,
     pub table: Table,
 }
 
 const MLP: Work = Work { model: Model::Mlp, batch: 64 };
 
+/// The models that are held against PyTorch on the CPU, each with the least speedup that we aim for.
+const CPU_MODELS: [(Work, f64); 4] = [
+    (Work { model: Model::Resnet20, batch: 32 }, 1.3),
+    (Work { model: Model::Resnet18, batch: 32 }, 1.0),
+    (Work { model: Model::Gpt, batch: 2 }, 1.1),
+    (MLP, 1.0),
+];
+
 impl Bench {
     /// The CPU's targets are for two ranks.
     fn cpu_target(&self, target: f64) -> Option<f64> {
         (!self.contenders.on_gpus && self.ranks == 2).then_some(target)
+    }
+
+    /// Whether `--only` lets in any of the rows whose names start with `name`.
+    fn wants(&self, name: &str) -> bool {
+        name.starts_with(&self.only) || self.only.starts_with(name)
+    }
+
+    fn rows(&mut self, name: &str, measure: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.wants(name) { measure(self) } else { Ok(()) }
     }
 
     fn resnet20(&self) -> Work {
@@ -35,7 +58,7 @@ impl Bench {
     fn step(&self, work: Work, trainer: Trainer) -> Request {
         let count = match work.model {
             _ if self.contenders.on_gpus => 20,
-            Model::Resnet20 => 1,
+            Model::Resnet18 | Model::Gpt => 1,
             _ => 3,
         };
         Request::Step { work, trainer, count }

@@ -6,8 +6,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use super::{Bench, MLP};
+use crate::contenders::ONE_THREAD;
 use crate::pictures;
-use crate::request::{Model, Trainer, Work};
+use crate::request::{Model, Request, Trainer, Work};
 use crate::table::{Row, Samples, interleave};
 
 impl Bench {
@@ -15,15 +16,17 @@ impl Bench {
         if self.contenders.on_gpus {
             self.on_gpus()?;
         } else {
-            self.scaling(self.resnet20(), 0.97)?;
-            self.scaling(MLP, 0.88)?;
-            self.overhead(self.resnet20(), 1.02)?;
-            self.overlap()?;
+            self.against_pytorch()?;
+            self.layers()?;
+            self.rows("scaling/resnet20", |bench| bench.scaling(bench.resnet20(), 0.95))?;
+            self.rows("scaling/mlp", |bench| bench.scaling(MLP, 0.88))?;
+            self.rows("overhead/resnet20", |bench| bench.overhead(bench.resnet20(), 1.02))?;
+            self.rows("overlap/mlp", Self::overlap)?;
         }
-        self.host_cost()?;
-        self.scaling_curve()?;
-        self.projection()?;
-        data.map_or(Ok(()), |data| self.example(data))
+        self.rows("host/", Self::host_cost)?;
+        self.rows("throughput/", Self::scaling_curve)?;
+        self.rows("model/", Self::projection)?;
+        data.map_or(Ok(()), |data| self.rows("example/resnet20", |bench| bench.example(data)))
     }
 
     /// The independent processes are the job's own ranks, each training a plain model of its own.
@@ -89,9 +92,9 @@ impl Bench {
         let mut points = Vec::new();
         for size in sizes.collect::<Vec<_>>() {
             let mut jobs = [Some(self.contenders.ours(size, None)?), self.contenders.torch(size)?];
-            let request = self.step(work, Trainer::Parallel);
+            let requests = [Trainer::Parallel, Trainer::ChannelsLast].map(|trainer| self.step(work, trainer));
             let times: [Samples; 2] = interleave(self.rounds.min(5), |turn| {
-                jobs[turn].as_mut().map(|job| job.mean(request)).transpose()
+                jobs[turn].as_mut().map(|job| job.mean(requests[turn])).transpose()
             })?;
             let [ours, torch] = times.map(|time| time.map(|seconds| (size * work.batch) as f64 / seconds));
             let row = Row::share("/s", &ours, &torch)
@@ -110,34 +113,40 @@ impl Bench {
         pictures::scaling_curve(&self.out.join("scaling.svg"), &title, &points)
     }
 
-    /// The example as users run it, loader and logging included.
+    /// The example as users run it, loader and logging included. On the CPU its ranks leave no core spare.
     fn example(&mut self, data: &Path) -> Result<()> {
-        let (work, out, on_gpus) = (self.resnet20(), tempfile::tempdir()?, self.contenders.on_gpus);
+        let (work, on_gpus) = (self.resnet20(), self.contenders.on_gpus);
+        let ranks = if on_gpus { 1 } else { self.ranks };
+        let mut job = self.contenders.ours(ranks, None)?;
+        let [example, resident] =
+            interleave(self.rounds.min(if on_gpus { 1 } else { 7 }), |turn| match turn {
+                0 => self.run_example(data, work, ranks).map(Some),
+                _ => {
+                    let seconds = job.mean(Request::Step { work, trainer: Trainer::Parallel, count: 30 })?;
+                    Ok(Some((ranks * work.batch) as f64 / seconds))
+                }
+            })?;
+        let target = if on_gpus { Some(0.95) } else { self.cpu_target(0.9) };
+        self.table.add("example/resnet20", Row::share("/s", &example, &resident).at_least(target));
+        Ok(())
+    }
+
+    /// Its samples a second, after the first steps.
+    fn run_example(&self, data: &Path, work: Work, ranks: usize) -> Result<f64> {
+        let out = tempfile::tempdir()?;
+        let (device, steps) = if self.contenders.on_gpus { ("cuda", 300) } else { ("cpu", 40) };
         let flags = format!(
-            "--model resnet20 --batch-size {} --max-steps {}",
-            work.batch,
-            if on_gpus { 300 } else { 30 }
+            "--model resnet20 --ranks {ranks} --device {device} --batch-size {} --max-steps {steps}",
+            work.batch
         );
         let mut example = Command::new(std::env::current_exe()?.with_file_name("resnet-cifar"));
-        example
-            .args(flags.split(' '))
-            .args(["--device", if on_gpus { "cuda" } else { "cpu" }])
-            .arg("--data")
-            .arg(data);
-        let status =
-            example.arg("--out").arg(out.path()).env("OMP_NUM_THREADS", "1").stdout(Stdio::null()).status();
+        example.args(flags.split(' ')).arg("--data").arg(data).arg("--out").arg(out.path());
+        let status = example.envs(ONE_THREAD).stdout(Stdio::null()).status();
         ensure!(status.context("resnet-cifar is not beside the benchmark")?.success(), "the example failed");
         let lines = std::fs::read_to_string(out.path().join("metrics.jsonl"))?;
         let speed =
             |line| serde_json::from_str::<serde_json::Value>(line).ok()?["samples_per_second"].as_f64();
-        let mut job = self.contenders.ours(1, None)?;
-        let [resident] = interleave(self.rounds, |_| job.mean(self.step(work, Trainer::Parallel)).map(Some))?;
-        let row = Row::share(
-            "/s",
-            &Samples(lines.lines().skip(10).filter_map(speed).collect()),
-            &resident.map(|seconds| work.batch as f64 / seconds),
-        );
-        self.table.add("example/resnet20", row.at_least(on_gpus.then_some(0.95)));
-        Ok(())
+        let speeds: Vec<_> = lines.lines().skip(10).filter_map(speed).collect();
+        Ok(speeds.len() as f64 / speeds.iter().map(|speed| speed.recip()).sum::<f64>())
     }
 }

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod built_in;
+mod convolutions;
 mod models;
 
 use std::collections::HashMap;
@@ -40,6 +41,7 @@ pub fn serve(hardware: Hardware) -> Result<()> {
 
 fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Request) -> Result<f64> {
     let device = group.device().autodiff();
+    let peak = || burn_ddp::peak_bytes(&device).context("the system does not report peak memory");
     match request {
         Request::AllReduce { bytes, count } => {
             let mut buffer = Some(Tensor::<1>::zeros([bytes / 4], &group.device()));
@@ -84,8 +86,15 @@ fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Re
             let mut replica = config.init(group, Net::new(work, &device), AdamWConfig::new().init())?;
             let input = Input::new(work, &device, DType::F32);
             (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
-            Ok(burn_ddp::peak_bytes(&device).context("the system does not report peak memory")? as f64)
+            Ok(peak()? as f64)
         }
+        Request::Growth { work } => {
+            let idle = peak()?;
+            warm_step(group, work, Trainer::Parallel)?()?;
+            Ok((peak()? - idle) as f64)
+        }
+        Request::Convolutions { work } => Ok(convolutions::flops(work, &device)),
+        Request::Peak => Ok(burn_ddp::layers::internal::peak_flops().unwrap_or(f64::NAN)),
     }
 }
 

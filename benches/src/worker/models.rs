@@ -1,11 +1,11 @@
 //! The benchmark's models, and a batch for each that stays on the device.
 
 use burn::module::Param;
-use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Distribution};
+use burn_ddp::layers;
 use char_gpt::{Gpt, Sizes};
 use resnet_cifar::{Architecture, ResNet};
 
@@ -34,7 +34,7 @@ pub struct Input {
 impl Input {
     pub fn new(Work { model, batch }: Work, device: &Device, dtype: DType) -> Self {
         let (values, labels, classes) = match model {
-            Model::Resnet20 | Model::Resnet18 => (3 * 32 * 32, 1, 10),
+            Model::Resnet20 | Model::Resnet56 | Model::Resnet18 => (3 * 32 * 32, 1, 10),
             Model::Gpt => (1, GPT.context, GPT.vocabulary),
             Model::ShortGpt => (1, 8, GPT.vocabulary),
             Model::Mlp | Model::Tensors(_) => (1024, 1, 1),
@@ -50,6 +50,7 @@ impl Net {
     pub fn new(work: Work, device: &Device) -> Self {
         match work.model {
             Model::Resnet20 => Self::ResNet(ResNet::new(Architecture::Resnet20, 3, 10, device)),
+            Model::Resnet56 => Self::ResNet(ResNet::new(Architecture::Resnet56, 3, 10, device)),
             Model::Resnet18 => Self::ResNet(ResNet::new(Architecture::Resnet18, 3, 10, device)),
             Model::Mlp => Self::Mlp((0..8).map(|_| LinearConfig::new(1024, 1024).init(device)).collect()),
             Model::Gpt | Model::ShortGpt => Self::Gpt(Gpt::new(GPT, device)),
@@ -63,12 +64,14 @@ impl Net {
         let (values, labels) = (input.values.clone(), input.labels.clone());
         match self {
             Self::ResNet(net) => {
-                let logits = net.forward(values.reshape([-1, 3, 32, 32])).cast(DType::F32);
-                CrossEntropyLossConfig::new().init(&logits.device()).forward(logits, labels.flatten(0, 1))
+                layers::cross_entropy(net.forward(values.reshape([-1, 3, 32, 32])), labels.flatten(0, 1))
             }
-            Self::Mlp(layers) => {
-                layers.iter().fold(values, |x, layer| relu(layer.forward(x))).cast(DType::F32).square().mean()
-            }
+            Self::Mlp(stack) => stack
+                .iter()
+                .fold(values, |x, layer| relu(layers::linear(layer, x)))
+                .cast(DType::F32)
+                .square()
+                .mean(),
             Self::Gpt(gpt) => gpt.loss(labels.clone(), labels),
             Self::Tensors(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
         }

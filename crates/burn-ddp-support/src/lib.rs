@@ -7,12 +7,13 @@ pub mod config;
 mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
+pub mod graph;
 pub mod pack;
 pub mod resident;
 pub mod update;
 
 pub use any_tensor::AnyTensor;
-pub use cpu::heap::make_room;
+pub use cpu::heap::{keep_freed_memory, make_room};
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
 /// one, allows a kernel far fewer buffers than packing takes.

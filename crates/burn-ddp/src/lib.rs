@@ -24,6 +24,7 @@
 //! | start or join a job, and communicate | [`GroupConfig`], [`Group`] |
 //! | train, with or without [`Sharding`] | [`DdpConfig`], [`Replica`] |
 //! | keep your own loop and optimizer | [`Reducer`] |
+//! | make a step faster | [`layers`] |
 //! | share out data | [`ShardedLoaderConfig`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
 //! | save and resume | [`CheckpointConfig`] |
@@ -60,6 +61,8 @@ mod weights;
 pub use burn_ddp_allreduce::{
     Counters, Fault, Group, GroupConfig, GroupError, Hardware, LaunchError, Pending, Reduce, Transport,
 };
+#[doc(inline)]
+pub use burn_ddp_layers as layers;
 pub use burn_ddp_optim::{
     BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig,
     NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,

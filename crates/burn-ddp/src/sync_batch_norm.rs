@@ -4,10 +4,12 @@ use burn::module::{Content, Module, ModuleDisplay, ModuleDisplayDefault};
 use burn::nn::BatchNorm;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::Group;
+use burn_ddp_layers::internal::{Peers, batch_norm_across, update_running};
 
-use crate::graph::gather_rows;
+use crate::graph::{gather_rows, sum_gradients};
 
-/// Burn's `BatchNorm`, with its statistics taken over the joined batch of all ranks.
+/// Burn's `BatchNorm`, with its statistics taken over the joined batch of all ranks. It runs the
+/// kernels of [`layers::batch_norm`](crate::layers::batch_norm).
 ///
 /// In training each call is a collective, forward and backward, so all ranks must make the same
 /// calls, accumulated micro-batches included. Batches may differ in size. If the group fails the
@@ -43,8 +45,15 @@ impl SyncBatchNorm {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let norm = &self.norm;
         if self.group.world_size() == 1 || !(input.device().is_autodiff() && norm.training.is_enabled()) {
-            return norm.forward(input);
+            return burn_ddp_layers::batch_norm(norm, input);
         }
+        batch_norm_across(norm, input.clone(), Ranks(self.group.clone()))
+            .unwrap_or_else(|| self.composed(input))
+    }
+
+    /// From Burn's operations, for what the fused kernels do not cover.
+    fn composed<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let norm = &self.norm;
         let (shape, dtype) = (input.shape(), input.dtype());
         let (channels, area) = (shape[1], shape[2..].iter().product::<usize>());
         let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
@@ -62,15 +71,24 @@ impl SyncBatchNorm {
         let mean = (means.clone() * shares.clone()).sum_dim(0);
         let variance = ((variances + (means - mean.clone()).square()) * shares).sum_dim(0);
 
-        for (running, batch) in [(&norm.running_mean, &mean), (&norm.running_var, &variance)] {
-            let old = running.value_sync();
-            let batch = batch.clone().detach().reshape([channels]).cast(old.dtype());
-            running.update((old.mul_scalar(1.0 - norm.momentum) + batch.mul_scalar(norm.momentum)).detach());
-        }
+        update_running(norm, mean.clone().reshape([channels]), variance.clone().reshape([channels]));
         let [gamma, beta] =
             [&norm.gamma, &norm.beta].map(|param| param.val().cast(wide).reshape([1, channels, 1]));
         let scale = gamma / variance.add_scalar(norm.epsilon).sqrt();
         ((x - mean) * scale + beta).reshape(shape).cast(dtype)
+    }
+}
+
+struct Ranks(Group);
+
+impl Peers for Ranks {
+    fn gather(&self, row: Tensor<3>) -> Tensor<3> {
+        let all = self.0.all_gather(row.clone()).wait();
+        all.unwrap_or_else(|_| (row * f32::NAN).repeat_dim(0, self.0.world_size()))
+    }
+
+    fn add(&self, sums: Tensor<2>) -> Tensor<2> {
+        sum_gradients(&self.0, sums)
     }
 }
 

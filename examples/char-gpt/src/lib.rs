@@ -1,12 +1,11 @@
 //! A GPT whose output layer is its embedding. Nothing here knows of ranks.
 
 use burn::module::Initializer;
-use burn::nn::attention::generate_autoregressive_mask;
-use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig};
 use burn::nn::{Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn::tensor::activation::log_softmax;
+use burn_ddp::layers;
 
 /// A GPT's sizes.
 #[derive(Debug, Clone, Copy)]
@@ -46,20 +45,23 @@ impl Gpt {
 
     /// The logits of the token after each of `tokens`, in f32.
     pub fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
-        let ([batch, length], device) = (tokens.dims(), tokens.device());
-        let x = self.tokens.forward(tokens)
-            + self.positions.forward(Tensor::arange(0..length as i64, &device).unsqueeze());
-        let input =
-            TransformerEncoderInput::new(x).mask_attn(generate_autoregressive_mask(batch, length, &device));
-        // Tying is one parameter used twice. A second field holding a clone of it would be refused.
-        let output = self.tokens.weight.val().transpose().unsqueeze();
-        self.norm.forward(self.blocks.forward(input)).matmul(output).cast(DType::F32)
+        self.features(tokens).matmul(self.output_weight().unsqueeze()).cast(DType::F32)
     }
 
     /// The mean cross-entropy over the targets that are not negative.
     pub fn loss(&self, tokens: Tensor<2, Int>, targets: Tensor<2, Int>) -> Tensor<1> {
-        let counts = targets.clone().greater_equal_elem(0).float();
-        let picked = log_softmax(self.forward(tokens), 2).gather(2, targets.clamp_min(0).unsqueeze_dim(2));
-        -(picked.squeeze_dim::<2>(2) * counts.clone()).sum() / counts.sum()
+        let features = self.features(tokens).flatten(0, 1);
+        layers::linear_cross_entropy(features, self.output_weight(), None, targets.flatten(0, 1))
+    }
+
+    fn features(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
+        let positions = Tensor::arange(0..tokens.dims()[1] as i64, &tokens.device()).unsqueeze();
+        let x = self.tokens.forward(tokens) + self.positions.forward(positions);
+        layers::layer_norm(&self.norm, layers::causal_transformer(&self.blocks, x))
+    }
+
+    /// Tying is one parameter used twice. A second field holding a clone of it would be refused.
+    fn output_weight(&self) -> Tensor<2> {
+        self.tokens.weight.val().transpose()
     }
 }

@@ -4,7 +4,7 @@ use burn::module::Initializer;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
-use burn::tensor::activation::relu;
+use burn_ddp::layers;
 
 /// Which network.
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -49,8 +49,8 @@ impl ResNet {
 
     /// The logits of a batch of images.
     pub fn forward(&self, images: Tensor<4>) -> Tensor<2> {
-        let x = self.blocks.iter().fold(relu(self.stem.forward(images)), |x, block| block.forward(x));
-        self.head.forward(x.flatten::<3>(2, 3).mean_dim(2).squeeze_dim(2))
+        let x = self.blocks.iter().fold(self.stem.forward_relu(images), |x, block| block.forward(x));
+        layers::linear(&self.head, x.flatten::<3>(2, 3).mean_dim(2).squeeze_dim(2))
     }
 }
 
@@ -63,17 +63,15 @@ struct Block {
 
 impl Block {
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
-        let y = self.second.forward(relu(self.first.forward(x.clone())));
+        let y = layers::conv2d(&self.second.conv, self.first.forward_relu(x.clone()));
         let shortcut = match &self.projection {
             Some(projection) => projection.forward(x),
-            None if x.dims() == y.dims() => x,
-            // The paper's option A: every other pixel, and zeros for the new channels.
             None => {
-                let kept = x.slice(s![.., .., ..;2, ..;2]);
-                Tensor::cat(vec![kept.clone(), kept.zeros_like()], 1)
+                let (from, to) = (x.dims()[1], y.dims()[1]);
+                layers::identity_shortcut(x, to / from, to)
             }
         };
-        relu(y + shortcut)
+        layers::batch_norm_add_relu(&self.second.norm, y, shortcut)
     }
 }
 
@@ -95,7 +93,11 @@ impl ConvNorm {
     }
 
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
-        self.norm.forward(self.conv.forward(x))
+        layers::batch_norm(&self.norm, layers::conv2d(&self.conv, x))
+    }
+
+    fn forward_relu(&self, x: Tensor<4>) -> Tensor<4> {
+        layers::batch_norm_relu(&self.norm, layers::conv2d(&self.conv, x))
     }
 }
 

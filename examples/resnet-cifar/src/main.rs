@@ -7,11 +7,10 @@ mod report;
 
 use anyhow::{Result, ensure};
 use burn::lr_scheduler::LrScheduler;
-use burn::nn::loss::CrossEntropyLossConfig;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 use burn_ddp::{
     CheckpointConfig, DdpConfig, Decay, FusedSgdConfig, GroupConfig, LrScalingConfig, Replica, ShardedLoader,
-    ShardedLoaderConfig,
+    ShardedLoaderConfig, layers,
 };
 use clap::Parser;
 use resnet_cifar::{Architecture, ResNet};
@@ -108,8 +107,7 @@ fn main() -> Result<()> {
 }
 
 fn loss(model: &ResNet, batch: Batch) -> Tensor<1> {
-    let logits = model.forward(batch.images).cast(DType::F32);
-    CrossEntropyLossConfig::new().init(&logits.device()).forward(logits, batch.labels)
+    layers::cross_entropy(model.forward(batch.images), batch.labels)
 }
 
 /// The accuracy over all ranks' shares of the test set, and its size.

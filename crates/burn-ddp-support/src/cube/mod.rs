@@ -81,7 +81,7 @@ fn table<T: bytemuck::Pod>(beside: &CubeTensor, values: &[T], dtype: DType) -> B
 }
 
 /// A contiguous tensor of any rank as a flat kernel argument.
-fn flat_arg(tensor: &CubeTensor) -> BufferArg {
+pub fn flat_arg(tensor: &CubeTensor) -> BufferArg {
     let shape = Shape::new([tensor.meta.num_elements()]);
     let (client, device) = (tensor.client.clone(), tensor.device.clone());
     CubeTensor::new_contiguous(client, device, shape, tensor.handle.clone(), tensor.dtype).into_buffer_arg()

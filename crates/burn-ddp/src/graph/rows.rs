@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, unary};
-use burn_ddp_allreduce::{Group, GroupError, Reduce};
+use burn_ddp_allreduce::{Group, Pending, Reduce};
 use burn_ddp_support::AnyTensor;
 
 use super::{Concrete, Tracked, first_backend};
@@ -33,12 +33,22 @@ fn attach<B: Concrete>(group: &Group, row: &Tracked<B>, all: AnyTensor) -> Track
 #[derive(Debug)]
 struct Rows(Group);
 
-impl Rows {
-    /// Each rank's loss counts by its weight, and this rank's gradient is later multiplied by its own.
-    fn scatter(&self, gradient: Tensor<3>) -> Result<Tensor<3>, GroupError> {
-        let weight = self.0.loss_weight();
-        Ok(self.0.reduce_scatter(gradient.mul_scalar(weight), Reduce::Sum).wait()?.div_scalar(weight))
-    }
+/// Reduces gradients from the middle of backward. `None` if the group has failed.
+///
+/// Each rank's loss counts by its weight, and this rank's gradient is later multiplied by its own.
+fn reduce_weighted<const D: usize>(
+    group: &Group,
+    gradient: Tensor<D>,
+    reduce: impl FnOnce(Tensor<D>) -> Pending<Tensor<D>>,
+) -> Option<Tensor<D>> {
+    let weight = group.loss_weight();
+    Some(reduce(gradient.mul_scalar(weight)).wait().ok()?.div_scalar(weight))
+}
+
+/// The sum of all ranks' `gradient`. A failed group gives NaN.
+pub(crate) fn sum_gradients(group: &Group, gradient: Tensor<2>) -> Tensor<2> {
+    let sum = reduce_weighted(group, gradient.clone(), |own| group.all_reduce(own, Reduce::Sum));
+    sum.unwrap_or_else(|| gradient * f32::NAN)
 }
 
 impl<B: Concrete> Backward<B, 1> for Rows {
@@ -47,8 +57,9 @@ impl<B: Concrete> Backward<B, 1> for Rows {
     fn backward(self, ops: Ops<(), 1>, gradients: &mut Gradients, _: &mut Checkpointer) {
         unary::<B, _>(ops.parents, ops.node, gradients, |gradient| {
             let gradient = B::any(gradient).typed::<3>();
-            let own = self.scatter(gradient.clone()).unwrap_or_else(|_| gradient.narrow(0, 0, 1) * f32::NAN);
-            B::primitive(own.into())
+            let own =
+                reduce_weighted(&self.0, gradient.clone(), |all| self.0.reduce_scatter(all, Reduce::Sum));
+            B::primitive(own.unwrap_or_else(|| gradient.narrow(0, 0, 1) * f32::NAN).into())
         });
     }
 }

@@ -7,7 +7,8 @@ use burn::tensor::DType;
 
 use crate::model::{Catalog, Role};
 
-const FIRST_BYTES: usize = 1 << 20;
+/// The size of the first bucket, so that traffic starts early, and of the last few, so that it ends soon.
+const SMALL_BYTES: usize = 1 << 20;
 
 /// Parameters of one dtype that travel together.
 #[derive(Debug, Clone, PartialEq)]
@@ -45,7 +46,14 @@ impl Plan {
         };
         let full: Vec<_> = order.iter().flatten().copied().chain(guess).filter(is_new).collect();
 
-        let buckets = group(catalog, &full, FIRST_BYTES.min(cap), cap);
+        let buckets = group(catalog, &full, |room| {
+            let cap = if room.bucket == 0 { SMALL_BYTES.min(cap) } else { cap };
+            // A bias would still fit, but the bucket would wait a whole layer for it.
+            let is_nearly_full = room.held >= SMALL_BYTES.max(cap - cap / 16);
+            // Whatever still travels when backward ends is waited for, so buckets shrink toward the end.
+            let outweighs_the_rest = room.held >= SMALL_BYTES.max(room.to_come);
+            room.held + room.next <= cap && !is_nearly_full && !outweighs_the_rest
+        });
         let mut bucket_of = vec![None; catalog.len()];
         for (position, bucket) in buckets.iter().enumerate() {
             bucket.params.iter().for_each(|index| bucket_of[*index] = Some(position));
@@ -57,21 +65,32 @@ impl Plan {
 impl Bucket {
     /// Buckets of at most `cap` bytes for `params`.
     pub(crate) fn group(catalog: &Catalog, params: &[usize], cap: usize) -> Vec<Self> {
-        group(catalog, params, cap, cap)
+        group(catalog, params, |room| room.held + room.next <= cap)
     }
 }
 
-/// A parameter larger than the cap gets a bucket of its own. Buckets are ordered by their last member.
-fn group(catalog: &Catalog, params: &[usize], first_cap: usize, cap: usize) -> Vec<Bucket> {
+/// What decides whether the next parameter joins the open bucket of its dtype. Sizes are in bytes.
+struct Room {
+    bucket: usize,
+    held: usize,
+    next: usize,
+    /// The next parameter and all after it.
+    to_come: usize,
+}
+
+/// A parameter that fits nowhere gets a bucket of its own. Buckets are ordered by their last member.
+fn group(catalog: &Catalog, params: &[usize], fits: impl Fn(Room) -> bool) -> Vec<Bucket> {
     struct Open {
         params: Vec<usize>,
         bytes: usize,
         last: usize,
     }
     let (mut all, mut open) = (Vec::<Open>::new(), HashMap::new());
+    let mut to_come: usize = params.iter().map(|index| catalog[*index].bytes()).sum();
     for (position, index) in params.iter().enumerate().filter(|(_, index)| catalog[**index].len() > 0) {
         let entry = &catalog[*index];
-        let fits = |at: &usize| all[*at].bytes + entry.bytes() <= if *at == 0 { first_cap } else { cap };
+        let fits =
+            |at: &usize| fits(Room { bucket: *at, held: all[*at].bytes, next: entry.bytes(), to_come });
         let at = open.get(&entry.dtype).copied().filter(fits).unwrap_or_else(|| {
             all.push(Open { params: Vec::new(), bytes: 0, last: 0 });
             all.len() - 1
@@ -80,6 +99,7 @@ fn group(catalog: &Catalog, params: &[usize], first_cap: usize, cap: usize) -> V
         all[at].params.push(*index);
         all[at].bytes += entry.bytes();
         all[at].last = position;
+        to_come -= entry.bytes();
     }
     all.sort_by_key(|open| open.last);
     all.into_iter()
@@ -94,6 +114,26 @@ mod tests {
     use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
     use super::*;
+
+    #[test]
+    fn a_nearly_full_bucket_does_not_wait_for_the_next_layers_bias() {
+        let device = Device::flex().autodiff();
+        let param = |rows| Param::from_tensor(Tensor::<2>::zeros([rows, 1024], &device));
+        let catalog = Catalog::of(&[1, 512].repeat(4).into_iter().map(param).collect::<Vec<_>>()).unwrap();
+        let plan = Plan::new(&catalog, 513 * 4096, Some((0..8).collect()), vec![1; 8]);
+        let members: Vec<_> = plan.buckets.iter().map(|bucket| &bucket.params[..]).collect();
+        assert_eq!(members, [&[0][..], &[1], &[2, 3], &[4, 5], &[6, 7]]);
+    }
+
+    #[test]
+    fn buckets_shrink_toward_the_end_of_backward() {
+        let device = Device::flex().autodiff();
+        let mebibyte = |_| Param::from_tensor(Tensor::<2>::zeros([512, 512], &device));
+        let catalog = Catalog::of(&(0..33).map(mebibyte).collect::<Vec<_>>()).unwrap();
+        let plan = Plan::new(&catalog, 8 << 20, None, vec![1; 33]);
+        let sizes: Vec<_> = plan.buckets.iter().map(|bucket| bucket.params.len()).collect();
+        assert_eq!(sizes, [1, 8, 8, 8, 4, 2, 1, 1]);
+    }
 
     #[test]
     fn every_parameter_is_in_one_bucket_of_its_dtype_within_the_cap() {

@@ -1,0 +1,67 @@
+//! GELU and SwiGLU.
+
+use burn::nn::SwiGlu;
+use burn::tensor::{Tensor, activation};
+
+use crate::engine::{Choice, Engine, run};
+use crate::linear;
+use crate::node::{Input, Node};
+use crate::shapes::require;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Curve {
+    Gelu,
+    /// `x · sigmoid(TANH_LINEAR · x + TANH_CUBIC · x³)`, which is the usual form with its tanh spelled out.
+    TanhGelu,
+    Silu,
+}
+
+pub(crate) const TANH_LINEAR: f32 = (std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::SQRT_2) as f32;
+pub(crate) const TANH_CUBIC: f32 = 0.044715 * TANH_LINEAR;
+
+/// Burn's `activation::gelu`.
+pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    match Choice::new("gelu", &input).engine() {
+        Some(engine) => fused(engine, Curve::Gelu, input, None),
+        None => activation::gelu(input),
+    }
+}
+
+/// Burn's `activation::gelu_approximate`: the form with tanh, which GPT-2 uses.
+pub fn gelu_approximate<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    match Choice::new("gelu_approximate", &input).engine() {
+        Some(engine) => fused(engine, Curve::TanhGelu, input, None),
+        None => activation::gelu_approximate(input),
+    }
+}
+
+/// `silu(gate) * factor`, for two tensors of one shape: SwiGLU after its two projections.
+#[track_caller]
+pub fn silu_mul<const D: usize>(gate: Tensor<D>, factor: Tensor<D>) -> Tensor<D> {
+    let shapes = [("gate", &gate.dims()[..]), ("factor", &factor.dims()[..])];
+    require(gate.dims() == factor.dims(), "silu_mul", shapes, "they must be equal");
+    match Choice::new("silu_mul", &gate).with(&factor).engine() {
+        Some(engine) => fused(engine, Curve::Silu, gate, Some(factor)),
+        None => activation::silu(gate) * factor,
+    }
+}
+
+/// `module.forward(input)`.
+#[track_caller]
+pub fn swiglu<const D: usize>(module: &SwiGlu, input: Tensor<D>) -> Tensor<D> {
+    silu_mul(linear(&module.linear_inner, input.clone()), linear(&module.linear_outer, input))
+}
+
+fn fused<const D: usize>(engine: Engine, curve: Curve, x: Tensor<D>, factor: Option<Tensor<D>>) -> Tensor<D> {
+    let (shape, dtype) = (x.dims(), x.dtype());
+    let node = Node::new([Some(Input::new(x)), factor.map(Input::new)]);
+    if shape.contains(&0) {
+        return node.zeros(&shape, dtype);
+    }
+    let y =
+        run!(engine, activation::forward(curve, node.input(0).value(), node.optional(1).map(Input::value)));
+    node.finish(y, [true; 2], move |dy, pass| {
+        let (dx, factor) = run!(engine, activation::backward(curve, dy, pass.take(0), pass.optional(1)));
+        pass.give_all([Some(dx), factor]);
+    })
+}

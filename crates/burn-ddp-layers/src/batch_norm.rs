@@ -1,0 +1,252 @@
+//! Batch norm, with a residual add and a ReLU in the same pass.
+
+use burn::nn::BatchNorm;
+use burn::tensor::activation::relu;
+use burn::tensor::{DType, Tensor};
+use burn_ddp_support::AnyTensor;
+
+use crate::engine::{Choice, Engine, run};
+use crate::node::{Input, Node, Pass};
+use crate::shapes::require;
+
+const LAYER: &str = "batch_norm";
+
+/// `module.forward(input)`, for an input of `[batch, channels, ..]`, with its statistics in f32.
+///
+/// An empty batch leaves the running statistics as they are.
+#[track_caller]
+pub fn batch_norm<const D: usize>(module: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
+    apply(module, input, None, false)
+}
+
+/// `relu(module.forward(input))`.
+#[track_caller]
+pub fn batch_norm_relu<const D: usize>(module: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
+    apply(module, input, None, true)
+}
+
+/// `module.forward(input) + residual`, for a residual of the input's shape.
+#[track_caller]
+pub fn batch_norm_add<const D: usize>(
+    module: &BatchNorm,
+    input: Tensor<D>,
+    residual: Tensor<D>,
+) -> Tensor<D> {
+    apply(module, input, Some(residual), false)
+}
+
+/// `relu(module.forward(input) + residual)`, for a residual of the input's shape.
+#[track_caller]
+pub fn batch_norm_add_relu<const D: usize>(
+    module: &BatchNorm,
+    input: Tensor<D>,
+    residual: Tensor<D>,
+) -> Tensor<D> {
+    apply(module, input, Some(residual), true)
+}
+
+/// The other holders of a batch. Every call is made by all of them, in one order.
+pub trait Peers: Send + 'static {
+    /// Stacks everyone's `row`, of shape `[1, ..]`.
+    fn gather(&self, row: Tensor<3>) -> Tensor<3>;
+
+    /// Adds up everyone's sums of gradients.
+    fn add(&self, sums: Tensor<2>) -> Tensor<2>;
+}
+
+/// A training pass over the batch that `peers` share. `None` if it is left to Burn's operations.
+#[track_caller]
+pub fn batch_norm_across<const D: usize>(
+    module: &BatchNorm,
+    input: Tensor<D>,
+    peers: impl Peers,
+) -> Option<Tensor<D>> {
+    let engine = choose(module, &input, None)?;
+    Some(Tensor::from_dispatch(fused(
+        engine,
+        module,
+        node(module, input, None),
+        false,
+        Mode::Shared(Box::new(peers)),
+    )))
+}
+
+#[track_caller]
+fn apply<const D: usize>(
+    module: &BatchNorm,
+    input: Tensor<D>,
+    residual: Option<Tensor<D>>,
+    rectifies: bool,
+) -> Tensor<D> {
+    let Some(engine) = choose(module, &input, residual.as_ref()) else {
+        let sum = residual.into_iter().fold(module.forward(input), Tensor::add);
+        return if rectifies { relu(sum) } else { sum };
+    };
+    let trains = input.device().is_autodiff() && module.training.is_enabled();
+    let mode = if trains { Mode::Batch } else { Mode::Running };
+    Tensor::from_dispatch(fused(engine, module, node(module, input, residual), rectifies, mode))
+}
+
+#[track_caller]
+fn choose<const D: usize>(
+    module: &BatchNorm,
+    input: &Tensor<D>,
+    residual: Option<&Tensor<D>>,
+) -> Option<Engine> {
+    let shape = input.dims();
+    let vectors = [
+        ("gamma", module.gamma.dims()),
+        ("beta", module.beta.dims()),
+        ("running mean", module.running_mean.value().dims()),
+        ("running variance", module.running_var.value().dims()),
+    ];
+    for (name, size) in vectors {
+        let rule = "the input's second size must be the number of channels";
+        require(shape.get(1) == Some(&size[0]), LAYER, [("input", &shape), (name, &size)], rule);
+    }
+    if let Some(residual) = residual.map(Tensor::dims) {
+        require(residual == shape, LAYER, [("input", &shape), ("residual", &residual)], "they must be equal");
+    }
+    Choice::new(LAYER, input).with(&*module.gamma).with(&*module.beta).with(residual).engine()
+}
+
+fn node<const D: usize>(module: &BatchNorm, input: Tensor<D>, residual: Option<Tensor<D>>) -> Node<4> {
+    let [gamma, beta] = [&module.gamma, &module.beta].map(|param| Some(Input::new(param.val())));
+    Node::new([Some(Input::new(input)), gamma, beta, residual.map(Input::new)])
+}
+
+/// Where the statistics come from.
+enum Mode {
+    Running,
+    Batch,
+    Shared(Box<dyn Peers>),
+}
+
+/// What a forward kernel is given.
+pub(crate) struct Forward {
+    pub(crate) x: AnyTensor,
+    pub(crate) gamma: Tensor<1>,
+    pub(crate) beta: Tensor<1>,
+    pub(crate) residual: Option<AnyTensor>,
+    pub(crate) relu: bool,
+    pub(crate) epsilon: f64,
+    /// In f32, for each channel an origin, the mean's offset from it, and the variance. One f32 would round
+    /// a mean that dwarfs the deviation too coarsely. `None` has the kernel measure `x`.
+    pub(crate) moments: Option<Tensor<2>>,
+}
+
+/// What a backward kernel is given.
+#[derive(Clone)]
+pub(crate) struct Backward {
+    pub(crate) dy: AnyTensor,
+    pub(crate) x: AnyTensor,
+    /// The output, if it went through a ReLU.
+    pub(crate) y: Option<AnyTensor>,
+    pub(crate) gamma: Tensor<1>,
+    pub(crate) epsilon: f64,
+    pub(crate) moments: Tensor<2>,
+    /// [`Gradients::sums`] over the whole batch, divided by its size. `None` if `x` is that batch.
+    pub(crate) means: Option<Tensor<2>>,
+    pub(crate) wants_x: bool,
+    pub(crate) wants_residual: bool,
+}
+
+pub(crate) struct Gradients {
+    pub(crate) x: Option<AnyTensor>,
+    pub(crate) residual: Option<AnyTensor>,
+    /// In f32, gamma's and beta's for each channel.
+    pub(crate) sums: Tensor<2>,
+}
+
+fn fused(
+    engine: Engine,
+    module: &BatchNorm,
+    node: Node<4>,
+    relu: bool,
+    mode: Mode,
+) -> burn::backend::DispatchTensor {
+    let (x, epsilon) = (node.input(0).value(), module.epsilon);
+    let (channels, dtype, device, is_empty) = (x.shape()[1], x.dtype(), x.device(), x.elements() == 0);
+    let zeros = move |columns: usize| Tensor::<2>::zeros([channels, columns], (&device, DType::F32));
+
+    // An empty share of a batch runs no kernel, but still answers its peers.
+    let (given, count) = match &mode {
+        Mode::Batch => (None, None),
+        Mode::Running => (Some(running_moments(module, &x)), None),
+        Mode::Shared(peers) => {
+            let own = if is_empty { zeros(3) } else { run!(engine, batch_norm::moments(x.clone())) };
+            let (moments, count) = join(peers.as_ref(), own, x.elements() / channels);
+            (Some(moments), Some(count))
+        }
+    };
+    let (y, moments) = if is_empty {
+        (x, given)
+    } else {
+        let (gamma, beta) = (node.input(1).typed(), node.input(2).typed());
+        let residual = node.optional(3).map(Input::value);
+        let pass = Forward { x, gamma, beta, residual, relu, epsilon, moments: given };
+        let (y, moments) = run!(engine, batch_norm::forward(pass));
+        (y.cast(dtype), Some(moments))
+    };
+    if let (Some(moments), Mode::Batch | Mode::Shared(_)) = (&moments, &mode) {
+        let [origin, offset, variance] = [0, 1, 2].map(|index| column(moments, index));
+        update_running(module, origin + offset, variance);
+    }
+
+    let (output, [wants_x, _, _, wants_residual]) = (relu.then(|| y.clone()), node.wanted());
+    let rule = move |dy: AnyTensor, pass: &mut Pass<4>| {
+        let (x, gamma) = (pass.take(0), pass.take(1).typed());
+        let moments = moments.unwrap_or_else(|| zeros(3));
+        let mut job =
+            Backward { dy, x, y: output, gamma, epsilon, moments, means: None, wants_x, wants_residual };
+        let backward = |job: Backward| match is_empty {
+            true => Gradients { x: Some(job.dy.clone()), residual: Some(job.dy), sums: zeros(2) },
+            false => run!(engine, batch_norm::backward(job)),
+        };
+        match (mode, count) {
+            (Mode::Running, _) => job.means = Some(zeros(2)),
+            (Mode::Shared(peers), Some(count)) if wants_x => {
+                let own = backward(Backward { wants_x: false, ..job.clone() }).sums;
+                job.means = Some(peers.add(own) / count);
+            }
+            _ => {}
+        }
+        let Gradients { x, residual, sums } = backward(job);
+        pass.give_all([x, Some(column(&sums, 0).into()), Some(column(&sums, 1).into()), residual]);
+    };
+    node.attach(y, [true, true, false, false], Box::new(rule))
+}
+
+fn column(table: &Tensor<2>, index: usize) -> Tensor<1> {
+    table.clone().narrow(1, index, 1).squeeze_dim(1)
+}
+
+fn running_moments(module: &BatchNorm, beside: &AnyTensor) -> Tensor<2> {
+    let [mean, variance] = [&module.running_mean, &module.running_var]
+        .map(|running| running.value().without_autodiff().to_device(&beside.device()).cast(DType::F32));
+    Tensor::stack(vec![mean.clone(), mean.zeros_like(), variance], 1)
+}
+
+/// The moments of all peers' values together, and each channel's number of them.
+fn join(peers: &dyn Peers, own: Tensor<2>, count: usize) -> (Tensor<2>, Tensor<2>) {
+    let counts = Tensor::full([own.dims()[0], 1], count as f64, (&own.device(), DType::F32));
+    let all = peers.gather(Tensor::cat(vec![own, counts], 1).unsqueeze());
+    let [origins, offsets, variances, counts] = [0, 1, 2, 3].map(|index| all.clone().narrow(2, index, 1));
+    let total = counts.clone().sum_dim(0).clamp_min(1.0);
+    let average = |values: Tensor<3>| (values * counts.clone() / total.clone()).sum_dim(0);
+    let origin = average(origins.clone());
+    let offsets = origins - origin.clone() + offsets;
+    let offset = average(offsets.clone());
+    let variance = average(variances + (offsets - offset.clone()).square());
+    (Tensor::cat(vec![origin, offset, variance], 2).squeeze_dim(0), total.squeeze_dim(0))
+}
+
+/// Moves the running statistics toward a batch's, as Burn's layer does, but rounding only once.
+pub fn update_running(module: &BatchNorm, mean: Tensor<1>, variance: Tensor<1>) {
+    for (running, batch) in [(&module.running_mean, mean), (&module.running_var, variance)] {
+        let old = running.value_sync();
+        let (dtype, batch) = (old.dtype(), batch.without_autodiff());
+        let kept = old.cast(batch.dtype()).mul_scalar(1.0 - module.momentum);
+        running.update((kept + batch.mul_scalar(module.momentum)).cast(dtype).detach());
+    }
+}

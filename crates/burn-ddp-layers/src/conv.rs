@@ -1,0 +1,93 @@
+//! 2-D convolution.
+
+use burn::nn::PaddingConfig2d;
+use burn::nn::conv::Conv2d;
+use burn::tensor::{DType, Tensor};
+
+use crate::cpu::conv::{self, Extent, Sizes};
+use crate::cpu::host::{self, Host};
+use crate::engine::Choice;
+use crate::node::{Input, Node};
+use crate::path::Reason;
+use crate::shapes::require;
+
+/// `module.forward(input)`, for any kernel, stride, dilation and padding. Groups take Burn's operations.
+#[track_caller]
+pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
+    let (input_shape, weight_shape) = (input.dims(), module.weight.dims());
+    let sizes = sizes(module, input_shape, weight_shape);
+    let choice = Choice::new("conv2d", &input).with(&*module.weight).with(module.bias.as_deref());
+    let is_degenerate = input_shape[1..].contains(&0) || weight_shape.contains(&0);
+    let Some(isa) = choice.unless(module.groups != 1 || is_degenerate, Reason::Module).cpu_only() else {
+        return module.forward(input);
+    };
+
+    let shape = [sizes.batch, sizes.outputs, sizes.extents[0].output, sizes.extents[1].output];
+    let (dtype, bias) = (input.dtype(), module.bias.as_ref().map(|bias| Input::new(bias.val())));
+    let node = Node::new([Some(Input::new(input)), Some(Input::new(module.weight.val())), bias]);
+    if sizes.batch == 0 {
+        return node.zeros(&shape, dtype);
+    }
+    let [x, weight] = [0, 1].map(|index| Host::new(node.input(index).value()));
+    let bias = node.optional(2).map(|bias| Host::new(bias.value()));
+    let y = host::tensor(conv::forward(isa, sizes, &x, &weight, bias.as_deref()), &shape);
+
+    let [wants_x, wants_weight, wants_bias] = node.wanted();
+    node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
+        let dy = dy.cast(DType::F32);
+        let values = Host::new(dy.clone());
+        if wants_weight {
+            let gradient = conv::weight_gradient(isa, sizes, &Host::new(pass.take(0)), &values);
+            pass.give(1, host::tensor(gradient, &weight_shape));
+        }
+        if wants_bias {
+            pass.give(2, dy.typed::<4>().flatten::<3>(2, 3).sum_dim(2).sum_dim(0));
+        }
+        if wants_x {
+            let gradient = conv::input_gradient(isa, sizes, &values, &Host::new(pass.take(1)));
+            pass.give(0, host::tensor(gradient, &input_shape));
+        }
+    })
+}
+
+#[track_caller]
+fn sizes(module: &Conv2d, input: [usize; 4], weight: [usize; 4]) -> Sizes {
+    let shapes = [("input", &input[..]), ("weight", &weight[..])];
+    let rule = format!("that weight takes {} channels", weight[1] * module.groups);
+    require(input[1] == weight[1] * module.groups, "conv2d", shapes, &rule);
+    if let Some(bias) = module.bias.as_deref().map(Tensor::dims) {
+        let rule = "the bias must be as long as the weight's first size";
+        require(bias[0] == weight[0], "conv2d", [("bias", &bias), shapes[1]], rule);
+    }
+    let mut extents = [0, 1].map(|axis| Extent {
+        input: input[2 + axis],
+        output: 0,
+        kernel: weight[2 + axis],
+        stride: module.stride[axis],
+        dilation: module.dilation[axis],
+        padding: 0,
+    });
+    for (axis, extent) in extents.iter_mut().enumerate() {
+        assert!(extent.stride > 0 && extent.dilation > 0, "conv2d: a stride or a dilation is 0");
+        let (before, after) = padding(&module.padding, axis, extent);
+        let (padded, reach) =
+            (before + extent.input + after, extent.kernel.saturating_sub(1) * extent.dilation + 1);
+        require(padded >= reach, "conv2d", shapes, "the padded image must be as large as the kernel");
+        (extent.padding, extent.output) = (before, (padded - reach) / extent.stride + 1);
+    }
+    Sizes { batch: input[0], inputs: input[1], outputs: weight[0], extents }
+}
+
+/// Before and after the image. Like Burn's, `Same` takes no notice of a dilation.
+fn padding(config: &PaddingConfig2d, axis: usize, extent: &Extent) -> (usize, usize) {
+    match *config {
+        PaddingConfig2d::Valid => (0, 0),
+        PaddingConfig2d::Explicit(top, left, bottom, right) => [(top, bottom), (left, right)][axis],
+        PaddingConfig2d::Same => {
+            let needed =
+                extent.input.div_ceil(extent.stride).saturating_sub(1) * extent.stride + extent.kernel;
+            let total = needed.saturating_sub(extent.input);
+            (total / 2, total.div_ceil(2))
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! GELU, and SiLU as a gate. Backward works in the memory of the gradient that it is given.
+
+use burn_ddp_support::AnyTensor;
+
+use super::buffer::unwritten;
+use super::host::{self, Host};
+use super::simd::{Isa, Vector, math, vectorized};
+use super::threads::{self, TASK_ELEMENTS};
+use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
+
+/// `curve(x)`, times `factor` if there is one.
+pub(crate) fn forward(isa: Isa, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
+    let (shape, x, factor) = (x.shape(), Host::new(x), factor.map(Host::new));
+    let mut y = unwritten(x.len());
+    threads::for_each(y.chunks_mut(TASK_ELEMENTS).enumerate(), |(task, y)| {
+        let range = task * TASK_ELEMENTS..task * TASK_ELEMENTS + y.len();
+        let factor = factor.as_deref().map(|factor| &factor[range.clone()]);
+        vectorized!(isa, apply(curve, &x[range], factor, y));
+    });
+    host::tensor(y, &shape)
+}
+
+/// The gradients of `x` and of `factor`.
+pub(crate) fn backward(
+    isa: Isa,
+    curve: Curve,
+    dy: AnyTensor,
+    x: AnyTensor,
+    factor: Option<AnyTensor>,
+) -> (AnyTensor, Option<AnyTensor>) {
+    let (shape, mut gradient, x, factor) = (x.shape(), Host::new(dy), Host::new(x), factor.map(Host::new));
+    let mut factor_gradient = unwritten(factor.as_deref().map_or(0, <[f32]>::len));
+    let mut factor_parts = factor
+        .iter()
+        .flat_map(|factor| factor.chunks(TASK_ELEMENTS))
+        .zip(factor_gradient.chunks_mut(TASK_ELEMENTS));
+    let tasks = gradient.make_mut().chunks_mut(TASK_ELEMENTS).zip(x.chunks(TASK_ELEMENTS));
+    threads::for_each(tasks.map(|task| (task, factor_parts.next())), |((gradient, x), factor)| {
+        vectorized!(isa, differentiate(curve, gradient, x, factor));
+    });
+    (gradient.into_tensor(), factor.is_some().then(|| host::tensor(factor_gradient, &shape)))
+}
+
+/// Each curve is `x` times a gate. This gives the gate and its derivative.
+#[inline(always)]
+fn gate<V: Vector>(curve: Curve, x: V) -> (V, V) {
+    match curve {
+        Curve::Gelu => math::normal(x),
+        Curve::Silu => math::sigmoid(x),
+        Curve::TanhGelu => {
+            let (linear, square) = (V::splat(TANH_LINEAR), x * x);
+            let (gate, slope) = math::sigmoid(x * square.mul_add(V::splat(TANH_CUBIC), linear));
+            (gate, slope * square.mul_add(V::splat(3.0 * TANH_CUBIC), linear))
+        }
+    }
+}
+
+#[inline(always)]
+fn apply<V: Vector>(curve: Curve, x: &[f32], factor: Option<&[f32]>, y: &mut [f32]) {
+    for at in V::starts(x.len()) {
+        let x = V::read(&x[at..]);
+        let mut value = x * gate(curve, x).0;
+        if let Some(factor) = factor {
+            value = value * V::read(&factor[at..]);
+        }
+        value.write(&mut y[at..]);
+    }
+}
+
+#[inline(always)]
+fn differentiate<V: Vector>(
+    curve: Curve,
+    gradient: &mut [f32],
+    x: &[f32],
+    mut factor: Option<(&[f32], &mut [f32])>,
+) {
+    for at in V::starts(x.len()) {
+        let (x, mut dy) = (V::read(&x[at..]), V::read(&gradient[at..]));
+        let (gate, slope) = gate(curve, x);
+        if let Some((factor, factor_gradient)) = &mut factor {
+            (dy * x * gate).write(&mut factor_gradient[at..]);
+            dy = dy * V::read(&factor[at..]);
+        }
+        (dy * x.mul_add(slope, gate)).write(&mut gradient[at..]);
+    }
+}

@@ -1,0 +1,282 @@
+//! Batch norm, a channel at a time, so that every pass over it but the first finds it in cache.
+
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+use burn_ddp_support::AnyTensor;
+
+use super::buffer::unwritten;
+use super::host::{self, Host};
+use super::matrix::{Mat, MatMut, ranges};
+use super::simd::math::F32_TERMS;
+use super::simd::{Isa, Vector, vectorized};
+use super::threads;
+use crate::batch_norm::{Backward, Forward, Gradients};
+
+/// How a tensor of `[batch, channels, ..]` is read as `[batch, channels, area]`.
+struct Planes {
+    shape: Vec<usize>,
+    batch: usize,
+    channels: usize,
+    area: usize,
+    /// Planes of one value would fill one lane, so such a tensor is read as `[1, channels, batch]`.
+    is_transposed: bool,
+}
+
+impl Planes {
+    fn of(x: &AnyTensor) -> Self {
+        let shape = x.shape().to_vec();
+        let (batch, channels, area) = (shape[0], shape[1], shape[2..].iter().product());
+        let is_transposed = area == 1;
+        let (batch, area) = if is_transposed { (1, batch) } else { (batch, area) };
+        Self { shape, batch, channels, area, is_transposed }
+    }
+
+    fn read(&self, tensor: AnyTensor) -> Host {
+        match self.is_transposed {
+            true => Host::new(tensor.reshape(&self.shape[..2]).typed::<2>().transpose()),
+            false => Host::new(tensor),
+        }
+    }
+
+    fn restore(&self, tensor: AnyTensor) -> AnyTensor {
+        match self.is_transposed {
+            true => {
+                let transposed = tensor.reshape(&[self.channels, self.area]).typed::<2>().transpose();
+                Host::new(transposed).into_tensor().reshape(&self.shape)
+            }
+            false => tensor.reshape(&self.shape),
+        }
+    }
+
+    /// A row for each sample.
+    fn channel<'a>(&self, values: &'a [f32], channel: usize) -> Mat<'a> {
+        Mat::new(&values[channel * self.area..], [self.batch, self.area], self.channels * self.area)
+    }
+
+    fn tasks(&self) -> impl Iterator<Item = Range<usize>> {
+        ranges(self.channels, threads::items_per_task(self.batch * self.area))
+    }
+
+    /// The part of `values` that each task writes.
+    fn parts<'a>(&self, values: &'a mut [f32]) -> impl Iterator<Item = MatMut<'a>> {
+        let (width, task) = (self.channels * self.area, threads::items_per_task(self.batch * self.area));
+        let all = MatMut::new(values, [self.batch, width], width);
+        all.into_blocks([self.batch, task * self.area]).map(|(_, _, part)| part)
+    }
+
+    /// A part's `index`th channel.
+    fn channel_mut<'a>(&self, part: &'a mut MatMut, index: usize) -> MatMut<'a> {
+        part.block(0..self.batch, index * self.area..(index + 1) * self.area)
+    }
+
+    /// Cuts one value a channel into the tasks' shares.
+    fn shares<'a, T>(&self, values: &'a mut [T]) -> impl Iterator<Item = &'a mut [T]> {
+        values.chunks_mut(threads::items_per_task(self.batch * self.area))
+    }
+}
+
+/// A channel's origin, offset and variance, as [`Forward::moments`] has them.
+type Moments = [f32; 3];
+
+fn table<const N: usize>(rows: Vec<[f32; N]>) -> Tensor<2> {
+    let shape = [rows.len(), N];
+    host::tensor(rows.into_flattened(), &shape).typed()
+}
+
+fn rows<const N: usize>(table: Tensor<2>) -> Vec<[f32; N]> {
+    Host::new(table).as_chunks().0.to_vec()
+}
+
+pub(crate) fn moments(isa: Isa, x: AnyTensor) -> Tensor<2> {
+    let planes = Planes::of(&x);
+    let (x, mut moments) = (planes.read(x), vec![Moments::default(); planes.channels]);
+    threads::for_each(planes.tasks().zip(planes.shares(&mut moments)), |(channels, moments)| {
+        for (channel, moments) in channels.zip(moments) {
+            *moments = vectorized!(isa, measure(planes.channel(&x, channel)));
+        }
+    });
+    table(moments)
+}
+
+/// The output, and the moments that it used.
+pub(crate) fn forward(isa: Isa, pass: Forward) -> (AnyTensor, Tensor<2>) {
+    let planes = Planes::of(&pass.x);
+    let (x, residual) = (planes.read(pass.x), pass.residual.map(|residual| planes.read(residual)));
+    let (gamma, beta, measures) = (Host::new(pass.gamma), Host::new(pass.beta), pass.moments.is_none());
+    let mut moments = pass.moments.map_or_else(|| vec![Moments::default(); planes.channels], rows);
+    let mut y = unwritten(x.len());
+    let tasks = planes.tasks().zip(planes.shares(&mut moments)).zip(planes.parts(&mut y));
+    threads::for_each(tasks, |((channels, moments), mut y)| {
+        for (index, (channel, moments)) in channels.zip(moments).enumerate() {
+            let x = planes.channel(&x, channel);
+            if measures {
+                *moments = vectorized!(isa, measure(x));
+            }
+            let [origin, offset, variance] = *moments;
+            let scale = f64::from(gamma[channel]) * inverse_deviation(variance, pass.epsilon);
+            let shift = f64::from(beta[channel]) - f64::from(offset) * scale;
+            let line = Line { origin, slope: scale as f32, intercept: shift as f32 };
+            let residual = residual.as_deref().map(|residual| planes.channel(residual, channel));
+            vectorized!(isa, normalize(x, line, residual, pass.relu, planes.channel_mut(&mut y, index)));
+        }
+    });
+    (planes.restore(host::tensor(y, &planes.shape)), table(moments))
+}
+
+pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
+    let planes = Planes::of(&pass.x);
+    let (mut dy, x, y) = (planes.read(pass.dy), planes.read(pass.x), pass.y.map(|y| planes.read(y)));
+    let (gamma, moments, means) = (Host::new(pass.gamma), rows::<3>(pass.moments), pass.means.map(rows::<2>));
+    let mut sums = vec![[0.0; 2]; planes.channels];
+    // The input's gradient replaces the output's, unless the residual needs that.
+    let mut apart = (pass.wants_x && pass.wants_residual).then(|| unwritten(x.len()));
+    let mut parts = apart.iter_mut().flat_map(|dx| planes.parts(dx));
+    let tasks = planes.tasks().zip(planes.shares(&mut sums)).zip(planes.parts(dy.make_mut()));
+    threads::for_each(tasks.map(move |task| (task, parts.next())), |(((channels, sums), mut dy), mut dx)| {
+        for (index, (channel, sums)) in channels.zip(sums).enumerate() {
+            let (x, y) = (planes.channel(&x, channel), y.as_deref().map(|y| planes.channel(y, channel)));
+            let [origin, offset, variance] = moments[channel];
+            let (offset, inverse) = (f64::from(offset), inverse_deviation(variance, pass.epsilon));
+            let [dot, sum] = vectorized!(isa, mask_and_sum(planes.channel_mut(&mut dy, index), x, y, origin));
+            let own = [(dot - offset * sum) * inverse, sum];
+            *sums = own.map(|sum| sum as f32);
+            if pass.wants_x {
+                let own_means = own.map(|sum| sum / (planes.batch * planes.area) as f64);
+                let [tilt, mean] = means.as_ref().map_or(own_means, |means| means[channel].map(f64::from));
+                let slope = -tilt * inverse;
+                let line = Line { origin, slope: slope as f32, intercept: (-mean - offset * slope) as f32 };
+                let scale = (f64::from(gamma[channel]) * inverse) as f32;
+                let dx = dx.as_mut().map(|dx| planes.channel_mut(dx, index));
+                vectorized!(isa, differentiate(planes.channel_mut(&mut dy, index), x, line, scale, dx));
+            }
+        }
+    });
+    let dy = planes.restore(dy.into_tensor());
+    let (x, residual) = match apart {
+        Some(dx) => (Some(planes.restore(host::tensor(dx, &planes.shape))), Some(dy)),
+        None if pass.wants_x => (Some(dy), None),
+        None => (None, Some(dy)),
+    };
+    Gradients { x, residual, sums: table(sums) }
+}
+
+fn inverse_deviation(variance: f32, epsilon: f64) -> f64 {
+    (f64::from(variance) + epsilon).sqrt().recip()
+}
+
+/// `(x - origin) * slope + intercept`.
+#[derive(Clone, Copy)]
+struct Line {
+    origin: f32,
+    slope: f32,
+    intercept: f32,
+}
+
+impl Line {
+    #[inline(always)]
+    fn at<V: Vector>(self, x: V) -> V {
+        (x - V::splat(self.origin)).mul_add(V::splat(self.slope), V::splat(self.intercept))
+    }
+}
+
+/// Two sums, which move from f32 lanes to f64 before rounding adds up.
+struct Sums<V> {
+    lanes: [V; 2],
+    terms: usize,
+    totals: [f64; 2],
+}
+
+impl<V: Vector> Sums<V> {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { lanes: [V::zero(); 2], terms: 0, totals: [0.0; 2] }
+    }
+
+    /// Adds `value * factor` to the first, and `value` to the second.
+    #[inline(always)]
+    fn add(&mut self, value: V, factor: V) {
+        self.lanes = [value.mul_add(factor, self.lanes[0]), self.lanes[1] + value];
+        self.terms += 1;
+        if self.terms == F32_TERMS {
+            *self = Self { totals: self.totals(), ..Self::new() };
+        }
+    }
+
+    #[inline(always)]
+    fn totals(&self) -> [f64; 2] {
+        [self.totals[0] + f64::from(self.lanes[0].sum()), self.totals[1] + f64::from(self.lanes[1].sum())]
+    }
+}
+
+#[inline(always)]
+fn measure<V: Vector>(x: Mat) -> Moments {
+    let around = |origin: f32, [square, sum]: [f64; 2]| {
+        let count = (x.rows * x.cols) as f64;
+        [origin, (sum / count) as f32, (square / count - (sum / count).powi(2)) as f32]
+    };
+    let first = x.row(0)[0];
+    let [_, offset, _] = around(first, sum_around::<V>(x, first));
+    around(first + offset, sum_around::<V>(x, first + offset))
+}
+
+/// The sums of the squared and the plain distances from `origin`.
+#[inline(always)]
+fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
+    let mut sums = Sums::<V>::new();
+    for sample in 0..x.rows {
+        let x = x.row(sample);
+        for at in V::starts(x.len()) {
+            let distance = V::read_or(&x[at..], origin) - V::splat(origin);
+            sums.add(distance, distance);
+        }
+    }
+    sums.totals()
+}
+
+#[inline(always)]
+fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, mut y: MatMut) {
+    for sample in 0..x.rows {
+        let (x, residual, y) = (x.row(sample), residual.map(|residual| residual.row(sample)), y.row(sample));
+        for at in V::starts(x.len()) {
+            let mut value = line.at(V::read(&x[at..]));
+            if let Some(residual) = residual {
+                value = value + V::read(&residual[at..]);
+            }
+            if relu {
+                value = value.if_below(V::zero(), V::zero(), value);
+            }
+            value.write(&mut y[at..]);
+        }
+    }
+}
+
+/// Clears the gradient where the ReLU's output `y` was 0. Returns the sums of `dy * (x - origin)` and `dy`.
+#[inline(always)]
+fn mask_and_sum<V: Vector>(mut dy: MatMut, x: Mat, y: Option<Mat>, origin: f32) -> [f64; 2] {
+    let mut sums = Sums::<V>::new();
+    for sample in 0..x.rows {
+        let (dy, x, y) = (dy.row(sample), x.row(sample), y.map(|y| y.row(sample)));
+        for at in V::starts(x.len()) {
+            let mut gradient = V::read(&dy[at..]);
+            if let Some(y) = y {
+                gradient = V::zero().if_below(V::read(&y[at..]), gradient, V::zero());
+                gradient.write(&mut dy[at..]);
+            }
+            sums.add(gradient, V::read_or(&x[at..], origin) - V::splat(origin));
+        }
+    }
+    sums.totals()
+}
+
+/// Writes `(dy + line(x)) * scale` to `dx`, or else over `dy`.
+#[inline(always)]
+fn differentiate<V: Vector>(mut dy: MatMut, x: Mat, line: Line, scale: f32, mut dx: Option<MatMut>) {
+    for sample in 0..x.rows {
+        let (dy, x, mut dx) = (dy.row(sample), x.row(sample), dx.as_mut().map(|dx| dx.row(sample)));
+        for at in V::starts(x.len()) {
+            let value = (V::read(&dy[at..]) + line.at(V::read(&x[at..]))) * V::splat(scale);
+            value.write(&mut dx.as_deref_mut().unwrap_or(dy)[at..]);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Where each pixel of a result finds its inputs.
+//!
+//! The forward pass and the input's gradient are the same kind of sum: a *target* pixel adds up *source*
+//! pixels, one for each channel and kernel tap. Sources are first copied into zero-padded planes, a
+//! *patch* at a time, so that every one lies at the pixel's offset plus the tap's.
+
+use std::ops::Range;
+
+use crate::cpu::buffer::{LINE, Scratch};
+use crate::cpu::matrix::{Mat, even_size, ranges};
+use crate::cpu::simd::{self, Vector};
+
+/// The target pixels in a patch: enough to repay reading the weights, and few enough to stay in cache.
+const PATCH_PIXELS: usize = 256;
+
+/// A convolution along its height or its width.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Extent {
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+    pub(crate) kernel: usize,
+    pub(crate) stride: usize,
+    pub(crate) dilation: usize,
+    /// Before the first pixel.
+    pub(crate) padding: usize,
+}
+
+/// Along one axis, target `phase + i * phases.len()` reads source `first + i * step + offset` for each
+/// tap and offset of its phase.
+pub(super) struct Axis {
+    source: usize,
+    pub(super) target: usize,
+    phases: Vec<Vec<Tap>>,
+    first: isize,
+    step: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Tap {
+    index: usize,
+    offset: usize,
+}
+
+impl Axis {
+    pub(super) fn forward(extent: Extent) -> Self {
+        let taps = (0..extent.kernel).map(|index| Tap { index, offset: index * extent.dilation });
+        let (source, target, first) = (extent.input, extent.output, -(extent.padding as isize));
+        Self { source, target, phases: vec![taps.collect()], first, step: extent.stride }
+    }
+
+    /// With a stride, an input pixel met only some of the taps, and its phase says which.
+    pub(super) fn backward(extent: Extent) -> Self {
+        let stride = extent.stride as isize;
+        let distance =
+            |phase: usize, tap: usize| (phase + extent.padding) as isize - (tap * extent.dilation) as isize;
+        let first = distance(0, extent.kernel - 1).div_euclid(stride);
+        let taps = |phase| {
+            let met = (0..extent.kernel).filter(|index| distance(phase, *index) % stride == 0);
+            met.map(|index| Tap { index, offset: (distance(phase, index) / stride - first) as usize })
+                .collect()
+        };
+        let phases = (0..extent.stride).map(taps).collect();
+        Self { source: extent.output, target: extent.input, phases, first, step: 1 }
+    }
+
+    /// The first source pixel that `target` spans, which is negative within the padding.
+    fn start(&self, target: usize) -> isize {
+        self.first + (target / self.phases.len() * self.step) as isize
+    }
+
+    /// Which of the `len` source pixels from the start of `target` are not padding.
+    fn inside(&self, target: usize, len: usize) -> Range<usize> {
+        let clamp = |source: usize| (source as isize - self.start(target)).clamp(0, len as isize) as usize;
+        clamp(0)..clamp(self.source)
+    }
+
+    /// How many source pixels this many targets span.
+    fn span(&self, targets: usize) -> usize {
+        let reach = self.phases.iter().flatten().map(|tap| tap.offset).max().unwrap_or(0);
+        (targets.div_ceil(self.phases.len()) - 1) * self.step + reach + 1
+    }
+}
+
+/// Some whole images, or some target rows of one.
+#[derive(Clone)]
+pub(super) struct Patch {
+    pub(super) images: Range<usize>,
+    pub(super) rows: Range<usize>,
+}
+
+/// The target pixels that use the same taps. A smaller patch has the first few of them.
+pub(super) struct Phase {
+    /// Each pixel's offset in the planes.
+    pub(super) pixels: Vec<usize>,
+    /// Each pixel's position in the patch.
+    pub(super) places: Vec<usize>,
+    /// The positions of its taps in the kernel.
+    pub(super) taps: Vec<usize>,
+    /// The offset of each channel's each tap.
+    pub(super) steps: Vec<usize>,
+}
+
+pub(super) struct Windows {
+    pub(super) down: Axis,
+    pub(super) across: Axis,
+    channels: usize,
+    /// The size of a whole patch.
+    pub(super) images: usize,
+    pub(super) rows: usize,
+    /// The size of a padded plane, and the distance between two.
+    height: usize,
+    width: usize,
+    plane: usize,
+}
+
+impl Windows {
+    /// For a target that is not empty, and a source of `channels`.
+    pub(super) fn new(batch: usize, channels: usize, [down, across]: [Axis; 2]) -> Self {
+        let pixels = PATCH_PIXELS * down.phases.len() * across.phases.len();
+        let rows = even_size(down.target, pixels.div_ceil(across.target), down.phases.len());
+        let images = even_size(batch, pixels / (down.target * across.target), 1);
+        let (height, width) = (down.span(rows), across.span(across.target));
+        // Planes that are a power of two apart would compete for the same cache sets.
+        let plane = height * width + if (height * width).is_multiple_of(4 * LINE) { LINE } else { 0 };
+        Self { down, across, channels, images, rows, height, width, plane }
+    }
+
+    pub(super) fn patch_pixels(&self) -> usize {
+        self.images * self.rows.min(self.down.target) * self.across.target
+    }
+
+    pub(super) fn phases(&self, kernel_width: usize) -> Vec<Phase> {
+        let (down, across) = (&self.down, &self.across);
+        let rows = self.rows.min(down.target);
+        let mut phases = Vec::new();
+        for (top, taps_down) in down.phases.iter().enumerate() {
+            for (left, taps_across) in across.phases.iter().enumerate() {
+                let [mut pixels, mut places] = [(); 2].map(|()| Vec::with_capacity(self.patch_pixels()));
+                for image in 0..self.images {
+                    for (i, y) in (top..rows).step_by(down.phases.len()).enumerate() {
+                        let row = image * self.channels * self.plane + i * down.step * self.width;
+                        for (j, x) in (left..across.target).step_by(across.phases.len()).enumerate() {
+                            pixels.push(row + j * across.step);
+                            places.push((image * rows + y) * across.target + x);
+                        }
+                    }
+                }
+                let pairs = taps_down.iter().flat_map(|y| taps_across.iter().map(move |x| (y, x)));
+                let (taps, offsets): (Vec<_>, Vec<_>) = pairs
+                    .map(|(y, x)| (y.index * kernel_width + x.index, y.offset * self.width + x.offset))
+                    .unzip();
+                let mut steps = Vec::with_capacity(self.channels * offsets.len());
+                for channel in 0..self.channels {
+                    steps.extend(offsets.iter().map(|offset| channel * self.plane + offset));
+                }
+                phases.push(Phase { pixels, places, taps, steps });
+            }
+        }
+        phases
+    }
+
+    /// All of a batch's patches.
+    pub(super) fn patches(&self, batch: usize) -> Vec<Patch> {
+        let bands = |images: Range<usize>| {
+            ranges(self.down.target, self.rows).map(move |rows| Patch { images: images.clone(), rows })
+        };
+        ranges(batch, self.images).flat_map(bands).collect()
+    }
+
+    /// The source rows that `patch` reads, with a row of the matrix for each plane.
+    pub(super) fn source_of<'a>(&self, patch: &Patch, source: &'a [f32]) -> Mat<'a> {
+        let (down, width) = (&self.down, self.across.source);
+        let top = down.start(patch.rows.start).clamp(0, down.source as isize) as usize;
+        let (rows, area) = (down.inside(patch.rows.start, self.height).len(), down.source * width);
+        let planes = patch.images.start * self.channels..patch.images.end * self.channels;
+        Mat::new(source, [planes.end, area], area).block(planes, top * width..(top + rows) * width)
+    }
+
+    /// Planes for [`stage`], which leaves their side margins at zero.
+    pub(super) fn planes(&self) -> Scratch {
+        Scratch::zeros(self.images * self.channels * self.plane)
+    }
+}
+
+/// Copies what `patch` reads of `source` into `planes`.
+#[inline(always)]
+pub(super) fn stage<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+    let Windows { down, across, height, width, plane, .. } = windows;
+    let (rows, cols) = (down.inside(patch.rows.start, *height), across.inside(0, *width));
+    if cols.is_empty() {
+        return;
+    }
+    let (source, left) = (windows.source_of(patch, source), across.first.max(0) as usize);
+    let is_banded = windows.rows < down.target;
+    for index in 0..source.rows {
+        let (from, to) = (source.row(index), &mut planes[index * plane..][..height * width]);
+        if is_banded {
+            // Another band may have had pixels where this one has padding.
+            to[..rows.start * width].fill(0.0);
+            to[rows.end * width..].fill(0.0);
+        }
+        for (count, row) in rows.clone().enumerate() {
+            let from = &from[count * across.source + left..][..cols.len()];
+            simd::copy::<V>(from, &mut to[row * width + cols.start..]);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Cross-entropy, a row at a time.
+
+use burn::tensor::{Int, Tensor};
+
+use super::buffer::unwritten;
+use super::host::{self, Host};
+use super::simd::{Isa, Vector, math, vectorized};
+use super::threads;
+
+/// Each row's loss, which is 0 where its target is negative.
+pub(crate) fn losses(isa: Isa, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    let ([rows, classes], logits) = (logits.dims(), Host::new(logits));
+    let (targets, mut losses) = (read_targets(targets, classes), unwritten(rows));
+    let task = threads::items_per_task(classes);
+    let tasks = logits.chunks(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));
+    threads::for_each_with(
+        tasks,
+        || unwritten(classes),
+        |scratch, ((logits, targets), losses)| {
+            for ((row, target), loss) in logits.chunks(classes).zip(targets).zip(losses) {
+                scratch.copy_from_slice(row);
+                *loss = vectorized!(isa, differentiate(scratch, *target, 1.0));
+            }
+        },
+    );
+    host::tensor(losses, &[rows]).typed()
+}
+
+/// The losses, and `scale` times the gradient of their sum, in the logits' own memory if it is not shared.
+pub(crate) fn losses_and_gradient(
+    isa: Isa,
+    logits: Tensor<2>,
+    targets: Tensor<1, Int>,
+    scale: Tensor<1>,
+) -> (Tensor<1>, Tensor<2>) {
+    let ([rows, classes], mut logits, scale) = (logits.dims(), Host::new(logits), Host::new(scale)[0]);
+    let (targets, mut losses) = (read_targets(targets, classes), unwritten(rows));
+    let task = threads::items_per_task(classes);
+    let tasks =
+        logits.make_mut().chunks_mut(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));
+    threads::for_each(tasks, |((logits, targets), losses)| {
+        for ((row, target), loss) in logits.chunks_mut(classes).zip(targets).zip(losses) {
+            *loss = vectorized!(isa, differentiate(row, *target, scale));
+        }
+    });
+    (host::tensor(losses, &[rows]).typed(), logits.into_tensor().typed())
+}
+
+fn read_targets(targets: Tensor<1, Int>, classes: usize) -> Vec<Option<usize>> {
+    let check = |target: usize| {
+        assert!(
+            target < classes,
+            "cross_entropy: a target is {target}, but there are only {classes} classes"
+        );
+        target
+    };
+    targets.into_data().iter::<i64>().map(|target| usize::try_from(target).ok().map(check)).collect()
+}
+
+/// Replaces the logits by `scale` times their gradient, and returns the loss.
+#[inline(always)]
+fn differentiate<V: Vector>(row: &mut [f32], target: Option<usize>, scale: f32) -> f32 {
+    let Some(target) = target else {
+        row.fill(0.0);
+        return 0.0;
+    };
+    let logit = row[target];
+    let largest = math::exponentiate::<V>(row, 1.0);
+    // Summed apart from the target's, the others keep their digits when it is nearly certain.
+    let own = f64::from(std::mem::take(&mut row[target]));
+    let others = math::sum::<V>(row);
+    let factor = f64::from(scale) / (own + others);
+    math::scale::<V>(row, factor as f32);
+    row[target] = (-others * factor) as f32;
+    (f64::from(largest) - f64::from(logit) + (own - 1.0 + others).ln_1p()) as f32
+}

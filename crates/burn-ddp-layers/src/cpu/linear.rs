@@ -1,0 +1,36 @@
+//! Matrix products of Burn's tensors.
+
+use burn::tensor::Tensor;
+
+use super::buffer::unwritten;
+use super::host::{self, Host, HostMatrix};
+use super::matmul::matmul;
+use super::matrix::MatMut;
+use super::product::Onto;
+use super::simd::Isa;
+
+/// `a · b + bias`.
+pub(crate) fn product(isa: Isa, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
+    let shape = [a.dims()[0], b.dims()[1]];
+    let (a, b, bias) = (HostMatrix::new(a), HostMatrix::new(b), bias.map(Host::new));
+    let mut c = unwritten(shape[0] * shape[1]);
+    let onto = bias.as_deref().map_or(Onto::Zero, Onto::Bias);
+    matmul(isa, a.view(), b.view(), onto, MatMut::new(&mut c, shape, shape[1]));
+    host::tensor(c, &shape).typed()
+}
+
+/// `total + a · b`, in the memory of `total`.
+pub(crate) fn add_product(isa: Isa, total: Option<Tensor<2>>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
+    let Some(total) = total else { return product(isa, a, b, None) };
+    let shape = total.dims();
+    let (mut total, a, b) = (Host::new(total), HostMatrix::new(a), HostMatrix::new(b));
+    matmul(isa, a.view(), b.view(), Onto::Result, MatMut::new(total.make_mut(), shape, shape[1]));
+    total.into_tensor().typed()
+}
+
+/// The weight in f32, so that a loop converts it only once, and whether it is stored by columns.
+pub(crate) fn prepare_weight(_: Isa, weight: Tensor<2>) -> (Tensor<2>, bool) {
+    let weight = weight.cast(burn::tensor::DType::F32);
+    let is_transposed = HostMatrix::new(weight.clone()).is_transposed;
+    (weight, is_transposed)
+}

@@ -1,0 +1,110 @@
+//! Matrix products: the blocking for the caches, and the split over threads.
+
+use super::buffer::{Scratch, spread_stride};
+use super::matrix::{self, Mat, MatMut, even_size, ranges};
+use super::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
+use super::simd::{Isa, vectorized};
+use super::threads;
+
+/// A block of the right factor has at most this many values, which stay in the second-level cache.
+const BLOCK: usize = DEPTH * 192;
+/// A block is as deep as it may be, since each further one reads and writes the result again.
+const DEPTH: usize = 768;
+/// The rows of the left factor that meet the whole block before the next ones start.
+const HEIGHT: usize = 12;
+/// The multiplications that are worth a thread.
+const TASK_WORK: usize = 1 << 21;
+
+/// Sets `c` to `onto + a · b`.
+pub(super) fn matmul(isa: Isa, a: Mat, b: Mat, onto: Onto, c: MatMut) {
+    // Read in place, each step of a transposed factor would touch another page.
+    let by_rows = (a.col_stride > 1).then(|| copy_by_rows(isa, a));
+    let a = by_rows.as_ref().map_or(a, |values| Mat::new(values, [a.rows, a.cols], spread_stride(a.cols)));
+
+    let threads = threads::count().min(a.rows * a.cols * b.cols / TASK_WORK).max(1);
+    let width = b.cols.div_ceil(threads).max(1).next_multiple_of(WIDEST_PANEL);
+    let row_blocks = threads.div_ceil(b.cols.div_ceil(width).max(1));
+    threads::for_each_with(
+        c.into_blocks([a.rows.div_ceil(row_blocks), width]),
+        || Multiplier { is_cold: true, ..Multiplier::new(isa) },
+        |multiplier, (rows, cols, c)| {
+            let onto = onto.columns(cols.clone());
+            multiplier.run(a.block(rows, 0..a.cols), b.block(0..b.rows, cols), onto, c);
+        },
+    );
+}
+
+fn copy_by_rows(isa: Isa, from: Mat) -> Scratch {
+    use matrix::copy;
+    let stride = spread_stride(from.cols);
+    let mut values = Scratch::unwritten(from.rows * stride);
+    let blocks = MatMut::new(&mut values, [from.rows, from.cols], stride).into_blocks([256, 256]);
+    threads::for_each(blocks, |(rows, cols, to)| vectorized!(isa, copy(from.block(rows, cols), to)));
+    values
+}
+
+/// Products on one thread, in memory that one leaves to the next.
+pub(super) struct Multiplier {
+    panels: Panels,
+    rows: Vec<usize>,
+    steps: Vec<usize>,
+    /// Whether its operands are likely to be outside the cache.
+    is_cold: bool,
+    ahead: Ahead,
+}
+
+impl Multiplier {
+    /// For operands that are in cache.
+    pub(super) fn new(isa: Isa) -> Self {
+        Self {
+            panels: Panels::new(isa, [0, 0]),
+            rows: Vec::new(),
+            steps: Vec::new(),
+            is_cold: false,
+            ahead: Ahead::default(),
+        }
+    }
+
+    /// Sets `c` to `onto + a · b`.
+    pub(super) fn run(&mut self, a: Mat, b: Mat, onto: Onto, mut c: MatMut) {
+        assert!(a.cols == b.rows && [a.rows, b.cols] == c.shape());
+        self.rows.clear();
+        self.rows.extend((0..a.rows).map(|row| row * a.row_stride));
+        let depth = even_size(a.cols, DEPTH, 1);
+        let width = BLOCK / depth.max(DEPTH / 4) / WIDEST_PANEL * WIDEST_PANEL;
+        // A sum with no terms still has to be written.
+        let depths = ranges(a.cols, depth).chain((a.cols == 0).then_some(0..0));
+        let blocks =
+            ranges(b.cols, width).flat_map(|cols| depths.clone().map(move |steps| (steps, cols.clone())));
+        let (mut blocks, parts) = (blocks.peekable(), a.rows.div_ceil(HEIGHT));
+        while let Some((steps, cols)) = blocks.next() {
+            self.steps.clear();
+            self.steps.extend(steps.clone().map(|step| step * a.col_stride));
+            self.panels.reshape([steps.len(), cols.len()]);
+            self.panels.put(0, b.block(steps.clone(), cols.clone()));
+            let onto = onto.columns(cols.clone()).at_step(steps.start);
+            let next_block = blocks.peek().cloned().map(|(steps, cols)| b.block(steps, cols));
+
+            for (part, rows) in ranges(a.rows, HEIGHT).enumerate() {
+                if self.is_cold {
+                    let next_rows = rows.end..a.rows.min(rows.end + HEIGHT);
+                    self.ahead.clear();
+                    self.ahead.add(a.block(next_rows.clone(), steps.clone()));
+                    self.ahead.add_mut(c.block(next_rows, cols.clone()));
+                    if let Some(block) = next_block {
+                        self.ahead.add(share(block, part, parts));
+                    }
+                    self.ahead.pace(rows.len() * steps.len() * cols.len());
+                }
+                let left = Gathered { values: a.values, rows: &self.rows[rows.clone()], steps: &self.steps };
+                self.panels.multiply(left, 0, onto, c.block(rows, cols.clone()), &mut self.ahead);
+            }
+        }
+    }
+}
+
+/// One of `parts` shares of a matrix, cut across the direction that it is stored in.
+fn share(matrix: Mat, part: usize, parts: usize) -> Mat {
+    let stored = matrix.as_stored();
+    stored.block(stored.rows * part / parts..stored.rows * (part + 1) / parts, 0..stored.cols)
+}

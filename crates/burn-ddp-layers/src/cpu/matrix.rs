@@ -1,0 +1,202 @@
+//! Matrices as views of a slice, and copies between them.
+#![allow(unsafe_code, reason = "blocks of columns interleave in memory, which slices cannot express")]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::simd::{self, Vector};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Mat<'a> {
+    pub(super) values: &'a [f32],
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    pub(super) row_stride: usize,
+    pub(super) col_stride: usize,
+}
+
+impl<'a> Mat<'a> {
+    /// Rows that start `stride` apart.
+    #[inline(always)]
+    pub(super) fn new(values: &'a [f32], [rows, cols]: [usize; 2], stride: usize) -> Self {
+        Self { values, rows, cols, row_stride: stride, col_stride: 1 }
+    }
+
+    #[inline(always)]
+    pub(super) fn transposed(self) -> Self {
+        let Self { values, rows, cols, row_stride, col_stride } = self;
+        Self { values, rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride }
+    }
+
+    /// Itself or its transpose, whichever has its columns adjacent.
+    pub(super) fn as_stored(self) -> Self {
+        if self.col_stride == 1 { self } else { self.transposed() }
+    }
+
+    #[inline(always)]
+    pub(super) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && cols.end <= self.cols);
+        let start = (rows.start * self.row_stride + cols.start * self.col_stride).min(self.values.len());
+        Self { values: &self.values[start..], rows: rows.len(), cols: cols.len(), ..self }
+    }
+
+    /// Only where columns are adjacent.
+    #[inline(always)]
+    pub(super) fn row(&self, row: usize) -> &'a [f32] {
+        debug_assert!(self.col_stride == 1 || self.cols <= 1);
+        &self.values[row * self.row_stride..][..self.cols]
+    }
+}
+
+/// A writable matrix whose columns are adjacent. Its blocks can go to different threads.
+pub(super) struct MatMut<'a> {
+    start: *mut f32,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: like the slice that it was made from, it is the only way to its elements.
+unsafe impl Send for MatMut<'_> {}
+
+impl<'a> MatMut<'a> {
+    #[inline(always)]
+    pub(super) fn new(values: &'a mut [f32], [rows, cols]: [usize; 2], stride: usize) -> Self {
+        assert!(cols <= stride && (rows == 0 || (rows - 1) * stride + cols <= values.len()));
+        Self { start: values.as_mut_ptr(), rows, cols, stride, borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(super) fn shape(&self) -> [usize; 2] {
+        [self.rows, self.cols]
+    }
+
+    /// Its first element, and the distance between rows.
+    #[inline(always)]
+    pub(super) fn raw(&mut self) -> (*mut f32, usize) {
+        (self.start, self.stride)
+    }
+
+    #[inline(always)]
+    pub(super) fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies within the view, which stays borrowed.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
+    }
+
+    #[inline(always)]
+    pub(super) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatMut<'_> {
+        self.alias(rows, cols)
+    }
+
+    /// Cuts it into blocks of at most this many rows and columns, in reading order, each with its ranges.
+    pub(super) fn into_blocks(
+        self,
+        [height, width]: [usize; 2],
+    ) -> impl Iterator<Item = (Range<usize>, Range<usize>, Self)> {
+        let cols = self.cols;
+        let ranges = ranges(self.rows, height)
+            .flat_map(move |rows| ranges(cols, width).map(move |cols| (rows.clone(), cols)));
+        ranges.map(move |(rows, cols)| (rows.clone(), cols.clone(), self.alias(rows, cols)))
+    }
+
+    /// Callers must keep the result apart from every other view.
+    #[inline(always)]
+    fn alias(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && cols.end <= self.cols);
+        let start = self.start.wrapping_add(rows.start * self.stride + cols.start);
+        Self { start, rows: rows.len(), cols: cols.len(), stride: self.stride, borrow: PhantomData }
+    }
+}
+
+/// `0..len` in pieces of at most `size`.
+#[inline(always)]
+pub(super) fn ranges(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let size = size.max(1);
+    (0..len).step_by(size).map(move |start| start..len.min(start.saturating_add(size)))
+}
+
+/// The size that cuts `len` into even pieces of about `most` at most, as a multiple of `unit`.
+pub(super) fn even_size(len: usize, most: usize, unit: usize) -> usize {
+    len.div_ceil(len.div_ceil(most.max(1)).max(1)).max(1).next_multiple_of(unit)
+}
+
+/// Copies between matrices of one shape, whatever the strides of `from`.
+#[inline(always)]
+pub(super) fn copy<V: Vector>(from: Mat, mut to: MatMut) {
+    assert_eq!([from.rows, from.cols], to.shape());
+    if from.col_stride == 1 {
+        for row in 0..from.rows {
+            simd::copy::<V>(from.row(row), to.row(row));
+        }
+    } else if from.row_stride == 1 && from.rows > 1 {
+        transpose::<V>(from.transposed(), to);
+    } else {
+        for row in 0..from.rows {
+            for (col, value) in to.row(row).iter_mut().enumerate() {
+                *value = from.values[row * from.row_stride + col * from.col_stride];
+            }
+        }
+    }
+}
+
+/// Works in squares of one vector's width, which are turned in registers.
+#[inline(always)]
+fn transpose<V: Vector>(from: Mat, mut to: MatMut) {
+    if from.rows == 0 || from.cols == 0 {
+        return;
+    }
+    assert!((from.rows - 1) * from.row_stride + from.cols <= from.values.len());
+    assert_eq!([from.cols, from.rows], to.shape());
+    let (start, stride) = to.raw();
+    for top in V::starts(from.rows) {
+        for left in V::starts(from.cols) {
+            let (height, width) = (V::LANES.min(from.rows - top), V::LANES.min(from.cols - left));
+            // SAFETY: the square's corners lie within both matrices, whose extents were checked above.
+            unsafe {
+                let source = (from.values.as_ptr().add(top * from.row_stride + left), from.row_stride);
+                let target = (start.add(left * stride + top), stride);
+                if height == V::LANES && width == V::LANES {
+                    // With constants for sizes, this call compiles without a branch.
+                    transpose_square::<V>(source, target, V::LANES, V::LANES);
+                } else {
+                    transpose_square::<V>(source, target, height, width);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `height` rows of `width` must be readable at the source's pointer and stride, and `width` rows of
+/// `height` writable at the target's.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds keep the square in registers")]
+unsafe fn transpose_square<V: Vector>(
+    (from, from_stride): (*const f32, usize),
+    (to, to_stride): (*mut f32, usize),
+    height: usize,
+    width: usize,
+) {
+    const MOST_LANES: usize = 16;
+    let mut square = [V::zero(); MOST_LANES];
+    for row in 0..V::LANES {
+        if row < height {
+            // SAFETY: the caller vouches for this row.
+            square[row] = V::read(unsafe { std::slice::from_raw_parts(from.add(row * from_stride), width) });
+        }
+    }
+    for _ in 0..V::LANES.ilog2() {
+        let before = square;
+        for row in 0..V::LANES / 2 {
+            (square[2 * row], square[2 * row + 1]) = before[row].zip(before[row + V::LANES / 2]);
+        }
+    }
+    for row in 0..V::LANES {
+        if row < width {
+            // SAFETY: the caller vouches for this row.
+            square[row].write(unsafe { std::slice::from_raw_parts_mut(to.add(row * to_stride), height) });
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The CPU kernels, for Flex. They compute in f32, whatever float type they are given, and return f32.
+
+pub(crate) mod activation;
+pub(crate) mod attention;
+pub(crate) mod batch_norm;
+mod buffer;
+pub(crate) mod conv;
+pub(crate) mod cross_entropy;
+pub(crate) mod host;
+pub(crate) mod linear;
+mod matmul;
+mod matrix;
+pub(crate) mod norm;
+pub(crate) mod peak;
+mod product;
+pub(crate) mod rotary;
+pub(crate) mod shortcut;
+pub(crate) mod simd;
+mod threads;

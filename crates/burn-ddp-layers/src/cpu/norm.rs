@@ -1,0 +1,123 @@
+//! Layer norm and RMS norm. A row stays in cache, so backward measures it again instead of keeping that.
+
+use burn::tensor::Tensor;
+
+use super::buffer::unwritten;
+use super::host::{self, Host};
+use super::simd::math::{self, F32_TERMS};
+use super::simd::{Isa, Vector, vectorized};
+use super::threads;
+use crate::norm::RowNorm;
+
+pub(crate) fn forward(
+    isa: Isa,
+    norm: RowNorm,
+    x: Tensor<2>,
+    gamma: Tensor<1>,
+    beta: Option<Tensor<1>>,
+) -> Tensor<2> {
+    let (shape, x, gamma, beta) = (x.dims(), Host::new(x), Host::new(gamma), beta.map(Host::new));
+    let (mut y, task) = (unwritten(x.len()), threads::items_per_task(shape[1]) * shape[1]);
+    threads::for_each(x.chunks(task).zip(y.chunks_mut(task)), |(x, y)| {
+        vectorized!(isa, normalize(norm, x, &gamma, beta.as_deref(), y));
+    });
+    host::tensor(y, &shape).typed()
+}
+
+/// The input's gradient, and gamma's and beta's as two rows.
+pub(crate) fn backward(
+    isa: Isa,
+    norm: RowNorm,
+    dy: Tensor<2>,
+    x: Tensor<2>,
+    gamma: Tensor<1>,
+) -> [Tensor<2>; 2] {
+    let ([rows, width], mut gradient, x, gamma) = (x.dims(), Host::new(dy), Host::new(x), Host::new(gamma));
+    let task = threads::items_per_task(width).max(32) * width;
+    let mut parts = vec![0.0; x.len().div_ceil(task) * 2 * width];
+    let tasks = gradient.make_mut().chunks_mut(task).zip(x.chunks(task)).zip(parts.chunks_mut(2 * width));
+    threads::for_each(tasks, |((gradient, x), sums)| {
+        vectorized!(isa, differentiate(norm, gradient, x, &gamma, sums));
+    });
+    let mut sums = vec![0.0; 2 * width];
+    for part in parts.chunks(2 * width) {
+        sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += f64::from(*value));
+    }
+    let sums = sums.into_iter().map(|sum| sum as f32).collect();
+    [gradient.into_tensor().reshape(&[rows, width]).typed(), host::tensor(sums, &[2, width]).typed()]
+}
+
+/// The mean is `origin + offset`, which is more exact than one f32 where it dwarfs the deviation.
+struct Moments {
+    origin: f32,
+    offset: f32,
+    scale: f32,
+}
+
+impl Moments {
+    #[inline(always)]
+    fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
+        let count = row.len() as f64;
+        let origin = if norm.centers { (math::sum::<V>(row) / count) as f32 } else { 0.0 };
+        let (mut total, mut total_square) = (0.0, 0.0);
+        for part in row.chunks(F32_TERMS * V::LANES) {
+            let (mut sum, mut square) = (V::zero(), V::zero());
+            for at in V::starts(part.len()) {
+                let value = V::read_or(&part[at..], origin) - V::splat(origin);
+                (sum, square) = (sum + value, value.mul_add(value, square));
+            }
+            total += f64::from(sum.sum());
+            total_square += f64::from(square.sum());
+        }
+        let offset = if norm.centers { total / count } else { 0.0 };
+        let variance = total_square / count - offset * offset;
+        Self { origin, offset: offset as f32, scale: (variance + norm.epsilon).sqrt().recip() as f32 }
+    }
+
+    #[inline(always)]
+    fn standardize<V: Vector>(&self, values: &[f32]) -> V {
+        (V::read_or(values, self.origin) - V::splat(self.origin) - V::splat(self.offset))
+            * V::splat(self.scale)
+    }
+}
+
+#[inline(always)]
+fn normalize<V: Vector>(norm: RowNorm, x: &[f32], gamma: &[f32], beta: Option<&[f32]>, y: &mut [f32]) {
+    for (x, y) in x.chunks(gamma.len()).zip(y.chunks_mut(gamma.len())) {
+        let moments = Moments::of::<V>(norm, x);
+        for at in V::starts(x.len()) {
+            let shift = match beta {
+                Some(beta) => V::read(&beta[at..]),
+                None => V::zero(),
+            };
+            moments.standardize::<V>(&x[at..]).mul_add(V::read(&gamma[at..]), shift).write(&mut y[at..]);
+        }
+    }
+}
+
+#[inline(always)]
+fn differentiate<V: Vector>(norm: RowNorm, gradient: &mut [f32], x: &[f32], gamma: &[f32], sums: &mut [f32]) {
+    let width = gamma.len();
+    let (gamma_sums, beta_sums) = sums.split_at_mut(width);
+    for (gradient, x) in gradient.chunks_mut(width).zip(x.chunks(width)) {
+        let moments = Moments::of::<V>(norm, x);
+        let (mut sum, mut dot) = (V::zero(), V::zero());
+        for at in V::starts(width) {
+            let (dy, standard) = (V::read(&gradient[at..]), moments.standardize::<V>(&x[at..]));
+            dy.mul_add(standard, V::read(&gamma_sums[at..])).write(&mut gamma_sums[at..]);
+            (dy + V::read(&beta_sums[at..])).write(&mut beta_sums[at..]);
+            let scaled = dy * V::read(&gamma[at..]);
+            (sum, dot) = (sum + scaled, scaled.mul_add(standard, dot));
+        }
+        let mean = V::splat(if norm.centers { sum.sum() / width as f32 } else { 0.0 });
+        let (slope, scale) = match norm.is_degenerate(width) {
+            true => (0.0, (norm.epsilon * f64::from(moments.scale).powi(3)) as f32),
+            false => (-dot.sum() / width as f32, moments.scale),
+        };
+        for at in V::starts(width) {
+            let centered = V::read(&gradient[at..]) * V::read(&gamma[at..]) - mean;
+            let dx = moments.standardize::<V>(&x[at..]).mul_add(V::splat(slope), centered) * V::splat(scale);
+            dx.write(&mut gradient[at..]);
+        }
+    }
+}

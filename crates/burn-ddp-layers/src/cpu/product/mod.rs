@@ -1,0 +1,144 @@
+//! The one product under matrix products, convolutions and attention.
+//!
+//! It computes `c[i][j] = Σₖ values[rows[i] + steps[k]] · b[k][j]`. The left factor is read in place,
+//! one value at a time, through two tables of offsets: so it can be a matrix, its transpose, or all the
+//! windows of an image. The right factor is packed into *panels*, each a few vectors wide.
+#![allow(unsafe_code, reason = "a bounds check for each value would cost more than its arithmetic")]
+
+mod ahead;
+mod tile;
+
+use std::ops::Range;
+
+pub(super) use self::ahead::Ahead;
+use super::buffer::Scratch;
+use super::matrix::{self, Mat, MatMut, ranges};
+use super::simd::{self, Isa, Vector, vectorized};
+
+/// The left factor.
+#[derive(Clone, Copy)]
+pub(super) struct Gathered<'a> {
+    pub(super) values: &'a [f32],
+    pub(super) rows: &'a [usize],
+    pub(super) steps: &'a [usize],
+}
+
+/// What the product is added to.
+#[derive(Clone, Copy)]
+pub(super) enum Onto<'a> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [f32]),
+    /// What the result holds already.
+    Result,
+}
+
+impl Onto<'_> {
+    pub(super) fn columns(self, cols: Range<usize>) -> Self {
+        if let Self::Bias(bias) = self { Self::Bias(&bias[cols]) } else { self }
+    }
+
+    /// For the part of a sum that starts at `step`.
+    pub(super) fn at_step(self, step: usize) -> Self {
+        if step == 0 { self } else { Self::Result }
+    }
+}
+
+/// A multiple of every instruction set's panel width.
+pub(super) const WIDEST_PANEL: usize = 64;
+
+/// Six rows of this many columns take three quarters of the registers.
+#[inline(always)]
+fn panel_width<V: Vector>() -> usize {
+    V::REGISTERS / 8 * V::LANES
+}
+
+/// The right factor. Each panel holds all its rows, and the last is padded with zeros to whole vectors.
+pub(super) struct Panels {
+    isa: Isa,
+    values: Scratch,
+    depth: usize,
+    cols: usize,
+}
+
+impl Panels {
+    /// Its rows are unwritten.
+    pub(super) fn new(isa: Isa, [depth, cols]: [usize; 2]) -> Self {
+        Self { isa, values: Scratch::unwritten(Self::room([depth, cols])), depth, cols }
+    }
+
+    fn room([depth, cols]: [usize; 2]) -> usize {
+        depth * cols.next_multiple_of(super::buffer::LINE)
+    }
+
+    /// Takes another shape, with unwritten rows, in the same memory if that is enough.
+    pub(super) fn reshape(&mut self, shape: [usize; 2]) {
+        if Self::room(shape) > self.values.len() {
+            self.values = Scratch::unwritten(Self::room(shape));
+        }
+        [self.depth, self.cols] = shape;
+    }
+
+    /// Writes the rows from `first` on.
+    pub(super) fn put(&mut self, first: usize, rows: Mat) {
+        assert!(rows.cols == self.cols && first + rows.rows <= self.depth);
+        vectorized!(self.isa, put(self, first, rows));
+    }
+
+    /// Sets `c` to `onto` plus `a` times these panels' rows from `first` on.
+    pub(super) fn multiply(&self, a: Gathered, first: usize, onto: Onto, c: MatMut, ahead: &mut Ahead) {
+        assert!([a.rows.len(), self.cols] == c.shape() && first + a.steps.len() <= self.depth);
+        vectorized!(self.isa, multiply(a, self, first, onto, c, ahead));
+    }
+
+    /// Where the panel of these columns holds its rows from `first` on, and the length of one.
+    #[inline(always)]
+    fn locate<V: Vector>(&self, cols: &Range<usize>, first: usize) -> (usize, usize) {
+        let width = cols.len().next_multiple_of(V::LANES);
+        (cols.start * self.depth + first * width, width)
+    }
+}
+
+#[inline(always)]
+fn put<V: Vector>(panels: &mut Panels, first: usize, from: Mat) {
+    // Rows that lie whole in memory are read a few at a time, across all panels, as prefetchers like it.
+    let height = if from.col_stride == 1 { 8 } else { from.rows };
+    for rows in ranges(from.rows, height) {
+        for cols in ranges(from.cols, panel_width::<V>()) {
+            let (start, width) = panels.locate::<V>(&cols, first + rows.start);
+            let panel = &mut panels.values[start..][..rows.len() * width];
+            if width > cols.len() {
+                panel.fill(0.0);
+            }
+            let to = MatMut::new(panel, [rows.len(), cols.len()], width);
+            matrix::copy::<V>(from.block(rows.clone(), cols), to);
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply<V: Vector>(a: Gathered, b: &Panels, first: usize, onto: Onto, mut c: MatMut, ahead: &mut Ahead) {
+    let (Some(last_row), Some(last_step)) = (a.rows.iter().max(), a.steps.iter().max()) else {
+        return write_onto::<V>(onto, c);
+    };
+    assert!(last_row + last_step < a.values.len());
+    for cols in ranges(b.cols, panel_width::<V>()) {
+        let (start, width) = b.locate::<V>(&cols, first);
+        let panel = &b.values[start..][..a.steps.len() * width];
+        let (onto, c) = (onto.columns(cols.clone()), c.block(0..a.rows.len(), cols));
+        // SAFETY: every offset into `a` was checked above.
+        unsafe { tile::multiply::<V>(a, panel, onto, c, ahead) };
+    }
+}
+
+/// The result of a sum with no terms.
+#[inline(always)]
+fn write_onto<V: Vector>(onto: Onto, mut c: MatMut) {
+    for row in 0..c.shape()[0] {
+        match onto {
+            Onto::Zero => c.row(row).fill(0.0),
+            Onto::Bias(bias) => simd::copy::<V>(bias, c.row(row)),
+            Onto::Result => {}
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The inner loop: a tile of the result, whose sums stay in registers.
+//!
+//! A wide panel does several multiplications for each value that it loads. A narrow one, as a convolution
+//! with few channels has, would spend its time loading. But there rows and steps both come in *runs* of
+//! adjacent offsets, pixels against taps, and a value then serves every row and step that meet at it.
+#![allow(clippy::needless_range_loop, reason = "constant bounds keep the sums in registers")]
+
+use super::ahead::{Ahead, STEPS_PER_FETCH};
+use super::{Gathered, Onto};
+use crate::cpu::buffer::LINE;
+use crate::cpu::matrix::MatMut;
+use crate::cpu::simd::Vector;
+
+/// A wide panel streams from the second-level cache, and is asked for this many values early.
+const PANEL_AHEAD: usize = 512;
+
+/// Sets `c` to `onto` plus `a` times one panel.
+///
+/// # Safety
+/// Every row's offset plus every step's must lie within `a.values`.
+#[inline(always)]
+pub(super) unsafe fn multiply<V: Vector>(
+    a: Gathered,
+    panel: &[f32],
+    onto: Onto,
+    c: MatMut,
+    ahead: &mut Ahead,
+) {
+    let vectors = c.shape()[1].div_ceil(V::LANES);
+    assert!(panel.len() == a.steps.len() * vectors * V::LANES && c.shape()[0] == a.rows.len());
+    let runs = |rows, steps| comes_in_runs(a.rows, rows) && comes_in_runs(a.steps, steps);
+    // SAFETY: the caller vouches for the offsets, and the rest was checked here.
+    unsafe {
+        match (vectors, V::REGISTERS) {
+            (4, 32) => Tile::<4, 6, 1, 1>::run::<V>(a, panel, onto, c, ahead),
+            (3, 32) => Tile::<3, 8, 1, 1>::run::<V>(a, panel, onto, c, ahead),
+            (2, 32) if runs(4, 3) => Tile::<2, 3, 4, 3>::run::<V>(a, panel, onto, c, ahead),
+            (2, 32) if runs(4, -3) => Tile::<2, 3, 4, -3>::run::<V>(a, panel, onto, c, ahead),
+            (2, 32) if runs(3, 1) => Tile::<2, 4, 3, 1>::run::<V>(a, panel, onto, c, ahead),
+            (2, 32) => Tile::<2, 8, 1, 1>::run::<V>(a, panel, onto, c, ahead),
+            (2, _) => Tile::<2, 6, 1, 1>::run::<V>(a, panel, onto, c, ahead),
+            (1, 32) if runs(8, 3) => Tile::<1, 2, 8, 3>::run::<V>(a, panel, onto, c, ahead),
+            (1, 32) if runs(8, -3) => Tile::<1, 2, 8, -3>::run::<V>(a, panel, onto, c, ahead),
+            (1, 32) if runs(3, 8) => Tile::<1, 4, 3, 8>::run::<V>(a, panel, onto, c, ahead),
+            (1, 32) if runs(8, 1) => Tile::<1, 2, 8, 1>::run::<V>(a, panel, onto, c, ahead),
+            (1, _) => Tile::<1, 8, 1, 1>::run::<V>(a, panel, onto, c, ahead),
+            _ => unreachable!("no panel is that wide"),
+        }
+    }
+}
+
+/// A run of negative length descends.
+#[inline(always)]
+fn comes_in_runs(offsets: &[usize], run: isize) -> bool {
+    let len = run.unsigned_abs();
+    let is_run = |offsets: &[usize]| {
+        (1..len).all(|index| offsets[index] == offsets[index - 1].wrapping_add_signed(run.signum()))
+    };
+    len == 1 || offsets.len().is_multiple_of(len) && offsets.chunks_exact(len).all(is_run)
+}
+
+/// `VECTORS` wide and `RUNS` runs of `ROWS` rows high, over steps that come in runs of `STEPS`.
+struct Tile<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: isize>;
+
+impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: isize>
+    Tile<VECTORS, RUNS, ROWS, STEPS>
+{
+    /// # Safety
+    /// As for [`multiply`]. The runs must be as the tile says, the panel must hold `VECTORS` vectors for
+    /// each step, and `c` must end within the last of them.
+    #[inline(always)]
+    unsafe fn run<V: Vector>(a: Gathered, panel: &[f32], onto: Onto, mut c: MatMut, ahead: &mut Ahead) {
+        let ([height, cols], (result, stride)) = (c.shape(), c.raw());
+        for top in (0..height).step_by(RUNS * ROWS) {
+            let mut starts = [a.values.as_ptr(); RUNS];
+            for run in 0..RUNS {
+                // The last tile repeats a run where it has too few, and drops those sums.
+                starts[run] = starts[run].wrapping_add(a.rows[(top + run * ROWS).min(height - ROWS)]);
+            }
+            for row in top..top + RUNS * ROWS {
+                for vector in 0..VECTORS {
+                    V::prefetch(result.wrapping_add(row * stride + vector * V::LANES));
+                }
+            }
+            let (mut sums, mut panel) = ([[[V::zero(); VECTORS]; ROWS]; RUNS], panel.as_ptr());
+            for steps in a.steps.chunks(STEPS_PER_FETCH) {
+                ahead.fetch::<V>();
+                // SAFETY: the caller vouches for the offsets and the panel.
+                panel = unsafe { Self::add::<V>(&mut sums, starts, steps, panel) };
+            }
+            for (row, sums) in (top..height).zip(sums.as_flattened()) {
+                // SAFETY: this is a row of `c`.
+                write(sums, onto, unsafe { std::slice::from_raw_parts_mut(result.add(row * stride), cols) });
+            }
+        }
+    }
+
+    /// Adds the terms of `steps`, and returns where the panel goes on.
+    ///
+    /// # Safety
+    /// Each run's rows must be readable at every step, and so must `VECTORS` vectors of `panel` a step.
+    #[inline(always)]
+    unsafe fn add<V: Vector>(
+        sums: &mut [[[V; VECTORS]; ROWS]; RUNS],
+        starts: [*const f32; RUNS],
+        steps: &[usize],
+        mut panel: *const f32,
+    ) -> *const f32 {
+        const LONGEST_RUN: usize = 8;
+        let len = STEPS.unsigned_abs();
+        for steps in steps.chunks_exact(len) {
+            // From here on a run's steps ascend.
+            let lowest = steps[if STEPS > 0 { 0 } else { len - 1 }];
+            let mut right = [[V::zero(); VECTORS]; LONGEST_RUN];
+            for step in 0..len {
+                for vector in 0..VECTORS {
+                    // SAFETY: the caller vouches for the panel.
+                    right[if STEPS > 0 { step } else { len - 1 - step }][vector] = unsafe { V::load(panel) };
+                    if len == 1 && (vector * V::LANES).is_multiple_of(LINE) {
+                        V::prefetch(panel.wrapping_add(PANEL_AHEAD));
+                    }
+                    panel = panel.wrapping_add(V::LANES);
+                }
+            }
+            for run in 0..RUNS {
+                for row in 0..ROWS {
+                    for step in 0..len {
+                        // SAFETY: the caller vouches for this row at this step.
+                        let left = V::splat(unsafe { *starts[run].add(lowest).add(row + step) });
+                        for vector in 0..VECTORS {
+                            sums[run][row][vector] =
+                                left.mul_add(right[step][vector], sums[run][row][vector]);
+                        }
+                    }
+                }
+            }
+        }
+        panel
+    }
+}
+
+#[inline(always)]
+fn write<V: Vector, const VECTORS: usize>(sums: &[V; VECTORS], onto: Onto, to: &mut [f32]) {
+    for vector in 0..VECTORS {
+        let at = vector * V::LANES;
+        let sum = match onto {
+            Onto::Zero => sums[vector],
+            Onto::Bias(bias) => sums[vector] + V::read(&bias[at..]),
+            Onto::Result => sums[vector] + V::read(&to[at..]),
+        };
+        sum.write(&mut to[at..]);
+    }
+}

@@ -1,0 +1,39 @@
+//! Rotary positions.
+
+use burn::tensor::Tensor;
+
+use super::buffer::unwritten;
+use super::host::{self, Host};
+use super::simd::{Isa, Vector, vectorized};
+use super::threads;
+
+/// Turns the pairs of `x`, `[batch, positions, heads, width]`, by `direction` times the table's angles.
+/// The table is Burn's, `[positions, width, 2]`: a cosine and a sine for each column.
+pub(crate) fn turn(isa: Isa, x: Tensor<4>, table: Tensor<3>, direction: f32) -> Tensor<4> {
+    let (shape, x, table) = (x.dims(), Host::new(x), Host::new(table));
+    let [_, positions, heads, width] = shape;
+    let (mut y, tokens) = (unwritten(x.len()), threads::items_per_task(heads * width));
+    let task = tokens * heads * width;
+    threads::for_each(x.chunks(task).zip(y.chunks_mut(task)).enumerate(), |(index, (x, y))| {
+        for (token, (x, y)) in x.chunks(heads * width).zip(y.chunks_mut(heads * width)).enumerate() {
+            let angles = &table[(index * tokens + token) % positions * 2 * width..][..2 * width];
+            vectorized!(isa, turn_token(x, angles, direction, y));
+        }
+    });
+    host::tensor(y, &shape).typed()
+}
+
+/// The compiler vectorises this loop by itself, once it may use the instruction set.
+#[inline(always)]
+#[allow(clippy::extra_unused_type_parameters)]
+fn turn_token<V: Vector>(x: &[f32], angles: &[f32], direction: f32, y: &mut [f32]) {
+    let angles = angles.as_chunks::<4>().0;
+    let heads =
+        x.as_chunks::<2>().0.chunks(angles.len()).zip(y.as_chunks_mut::<2>().0.chunks_mut(angles.len()));
+    for (x, y) in heads {
+        for (([even, odd], [cosine, sine, ..]), y) in x.iter().zip(angles).zip(y) {
+            let sine = sine * direction;
+            *y = [even.mul_add(*cosine, -odd * sine), odd.mul_add(*cosine, even * sine)];
+        }
+    }
+}

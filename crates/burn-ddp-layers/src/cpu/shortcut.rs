@@ -1,0 +1,46 @@
+//! The identity shortcut, which only moves values.
+
+use burn_ddp_support::AnyTensor;
+
+use super::buffer::unwritten;
+use super::host::{self, Host};
+use super::threads;
+
+/// None of them is zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    pub(crate) from: [usize; 4],
+    pub(crate) to: [usize; 4],
+    pub(crate) stride: usize,
+}
+
+pub(crate) fn forward(Sizes { from, to, stride }: Sizes, x: AnyTensor) -> AnyTensor {
+    by_planes(x, to, |x, y| {
+        for (x, y) in x.chunks(from[3]).step_by(stride).zip(y.chunks_mut(to[3])) {
+            y.iter_mut().zip(x.chunks(stride)).for_each(|(y, x)| *y = x[0]);
+        }
+    })
+}
+
+pub(crate) fn backward(Sizes { from, to, stride }: Sizes, dy: AnyTensor) -> AnyTensor {
+    by_planes(dy, from, |dy, dx| {
+        for (dy, dx) in dy.chunks(to[3]).zip(dx.chunks_mut(from[3]).step_by(stride)) {
+            dx.chunks_mut(stride).zip(dy).for_each(|(dx, dy)| dx[0] = *dy);
+        }
+    })
+}
+
+/// Zeros of `shape`, after `fill` has had each plane that `source` has too.
+fn by_planes(source: AnyTensor, shape: [usize; 4], fill: impl Fn(&[f32], &mut [f32]) + Sync) -> AnyTensor {
+    let [_, channels, height, width] = source.shape().dims();
+    let (source, mut target, area) =
+        (Host::new(source), unwritten(shape.iter().product()), shape[2] * shape[3]);
+    let images = source.chunks(channels * height * width).zip(target.chunks_mut(shape[1] * area));
+    threads::for_each(threads::in_lots(images), |images| {
+        for (source, target) in images {
+            target.fill(0.0);
+            source.chunks(height * width).zip(target.chunks_mut(area)).for_each(|(from, to)| fill(from, to));
+        }
+    });
+    host::tensor(target, &shape)
+}

@@ -1,0 +1,187 @@
+//! One vector type for each instruction set, and the choice between them at run time.
+//!
+//! A kernel is written once, over [`Vector`], and entered through [`vectorized!`]. Everything that it
+//! calls on vectors must be `#[inline(always)]`, closures included: a function that stays out of line
+//! is compiled without the instruction set, and is many times slower.
+#![allow(unsafe_code, reason = "vector instructions have no safe interface")]
+
+pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+/// An instruction set that this processor has. Only [`Isa::available`] makes one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Isa(Name);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "each architecture makes only its own")]
+pub(crate) enum Name {
+    Avx512,
+    Avx2,
+    Neon,
+}
+
+impl Isa {
+    /// The widest comes first.
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
+        let sets: &[(Name, fn() -> bool)] = &[
+            #[cfg(target_arch = "x86_64")]
+            (Name::Avx512, x86::has_avx512),
+            #[cfg(target_arch = "x86_64")]
+            (Name::Avx2, x86::has_avx2),
+            #[cfg(target_arch = "aarch64")]
+            (Name::Neon, || std::arch::is_aarch64_feature_detected!("neon")),
+        ];
+        sets.iter().filter(|(_, is_present)| is_present()).map(|(name, _)| Self(*name))
+    }
+
+    pub(crate) fn name(self) -> Name {
+        self.0
+    }
+}
+
+/// `vectorized!(isa, kernel(arguments))` calls `kernel::<V>` with the vector type of `isa`.
+macro_rules! vectorized {
+    ($isa:expr, $kernel:ident($($argument:expr),* $(,)?)) => {{
+        use $crate::cpu::simd::{self, Name, Vector as _};
+        match $isa.name() {
+            #[cfg(target_arch = "x86_64")]
+            Name::Avx512 => simd::x86::Avx512::enable(
+                #[inline(always)]
+                || $kernel::<simd::x86::Avx512>($($argument),*),
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Name::Avx2 => simd::x86::Avx2::enable(
+                #[inline(always)]
+                || $kernel::<simd::x86::Avx2>($($argument),*),
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Name::Neon => simd::neon::Neon::enable(
+                #[inline(always)]
+                || $kernel::<simd::neon::Neon>($($argument),*),
+            ),
+            _ => unreachable!("this architecture has no such instruction set"),
+        }
+    }};
+}
+pub(crate) use vectorized;
+
+/// A register of f32 values.
+///
+/// Its safe methods rely on one rule: only `vectorized!` names an implementation, and it does so with
+/// an [`Isa`] in hand.
+pub(crate) trait Vector:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    const LANES: usize;
+    const REGISTERS: usize;
+
+    /// Runs `kernel` in a function of its own that is compiled for this instruction set.
+    fn enable<R>(kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(value: f32) -> Self;
+
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load(from: *const f32) -> Self;
+
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store(self, to: *mut f32);
+
+    /// `values`, which are fewer than `LANES`, and then `fill`.
+    fn read_few(values: &[f32], fill: f32) -> Self;
+
+    /// Fills `values`, which are fewer than `LANES`.
+    fn write_few(self, values: &mut [f32]);
+
+    /// `self * factor + term`, rounded once.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+
+    /// `then` where `self < bound`, and `otherwise` elsewhere, as where either is NaN.
+    fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;
+
+    /// Moves each lane's lowest nine bits up into the sign and exponent.
+    fn shift_into_exponent(self) -> Self;
+
+    /// Alternates the lanes of the two: first their lower halves, then their upper halves.
+    fn zip(self, other: Self) -> (Self, Self);
+
+    fn sum(self) -> f32;
+
+    fn largest(self) -> f32;
+
+    /// Asks for the line of any address, valid or not, in the first-level cache.
+    fn prefetch(address: *const f32);
+
+    /// The same, in the second-level cache.
+    fn prefetch_far(address: *const f32);
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    /// The first `LANES` of `values`, or all of them and then `fill`.
+    #[inline(always)]
+    fn read_or(values: &[f32], fill: f32) -> Self {
+        if values.len() < Self::LANES {
+            return Self::read_few(values, fill);
+        }
+        // SAFETY: the slice is long enough.
+        unsafe { Self::load(values.as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn read(values: &[f32]) -> Self {
+        Self::read_or(values, 0.0)
+    }
+
+    /// Writes as many lanes as fit.
+    #[inline(always)]
+    fn write(self, values: &mut [f32]) {
+        if values.len() < Self::LANES {
+            return self.write_few(values);
+        }
+        // SAFETY: the slice is long enough.
+        unsafe { self.store(values.as_mut_ptr()) }
+    }
+
+    /// Where each vector of `len` values starts.
+    #[inline(always)]
+    fn starts(len: usize) -> std::iter::StepBy<std::ops::Range<usize>> {
+        (0..len).step_by(Self::LANES)
+    }
+}
+
+/// Implements the four operators with the given intrinsics.
+macro_rules! operators {
+    ($vector:ident: $add:ident, $sub:ident, $mul:ident, $div:ident) => {
+        operators!($vector, Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
+    };
+    ($vector:ident, $($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$operator for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: the processor has this instruction set, by the rule of `Vector`.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+use operators;
+
+/// A copy that is quick for a few values, where a call to `memcpy` is not.
+#[inline(always)]
+pub(crate) fn copy<V: Vector>(from: &[f32], to: &mut [f32]) {
+    let to = &mut to[..from.len()];
+    for at in V::starts(from.len()) {
+        V::read(&from[at..]).write(&mut to[at..]);
+    }
+}

@@ -1,0 +1,235 @@
+//! AVX-512 and AVX2.
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "each needs its instruction set, which the rule of `Vector` gives; those that touch memory say more"
+)]
+
+use std::arch::x86_64::*;
+
+use super::{Vector, operators};
+
+pub(super) fn has_avx512() -> bool {
+    has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl")
+}
+
+pub(super) fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(__m512);
+operators!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
+
+impl Avx512 {
+    #[inline(always)]
+    fn mask(lanes: usize) -> __mmask16 {
+        ((1u32 << lanes.min(16)) - 1) as __mmask16
+    }
+}
+
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn enable<R>(kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512vl,avx2,fma")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self(unsafe { _mm512_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        Self(unsafe { _mm512_loadu_ps(from) })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        unsafe { _mm512_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    fn read_few(values: &[f32], fill: f32) -> Self {
+        // SAFETY: the mask keeps it within the slice.
+        Self(unsafe { _mm512_mask_loadu_ps(_mm512_set1_ps(fill), Self::mask(values.len()), values.as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn write_few(self, values: &mut [f32]) {
+        // SAFETY: the mask keeps it within the slice.
+        unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr(), Self::mask(values.len()), self.0) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, term.0) })
+    }
+
+    #[inline(always)]
+    fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
+        let below = unsafe { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, bound.0) };
+        Self(unsafe { _mm512_mask_blend_ps(below, otherwise.0, then.0) })
+    }
+
+    #[inline(always)]
+    fn shift_into_exponent(self) -> Self {
+        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
+    }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> (Self, Self) {
+        unsafe {
+            let lower = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let upper = _mm512_add_epi32(lower, _mm512_set1_epi32(8));
+            (
+                Self(_mm512_permutex2var_ps(self.0, lower, other.0)),
+                Self(_mm512_permutex2var_ps(self.0, upper, other.0)),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        unsafe { _mm512_reduce_add_ps(self.0) }
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        unsafe { _mm512_reduce_max_ps(self.0) }
+    }
+
+    #[inline(always)]
+    fn prefetch(address: *const f32) {
+        Avx2::prefetch(address);
+    }
+
+    #[inline(always)]
+    fn prefetch_far(address: *const f32) {
+        Avx2::prefetch_far(address);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(__m256);
+operators!(Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
+
+impl Avx2 {
+    #[inline(always)]
+    fn mask(lanes: usize) -> __m256i {
+        let lanes = lanes.min(8) as i32;
+        unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(lanes), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+    }
+
+    #[inline(always)]
+    fn halves(self) -> (__m128, __m128) {
+        unsafe { (_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0)) }
+    }
+}
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    fn enable<R>(kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self(unsafe { _mm256_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        Self(unsafe { _mm256_loadu_ps(from) })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        unsafe { _mm256_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    fn read_few(values: &[f32], fill: f32) -> Self {
+        let mask = Self::mask(values.len());
+        // SAFETY: the mask keeps it within the slice.
+        let read = unsafe { _mm256_maskload_ps(values.as_ptr(), mask) };
+        Self(unsafe { _mm256_blendv_ps(_mm256_set1_ps(fill), read, _mm256_castsi256_ps(mask)) })
+    }
+
+    #[inline(always)]
+    fn write_few(self, values: &mut [f32]) {
+        // SAFETY: the mask keeps it within the slice.
+        unsafe { _mm256_maskstore_ps(values.as_mut_ptr(), Self::mask(values.len()), self.0) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, term.0) })
+    }
+
+    #[inline(always)]
+    fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
+        Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, bound.0)) })
+    }
+
+    #[inline(always)]
+    fn shift_into_exponent(self) -> Self {
+        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
+    }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> (Self, Self) {
+        unsafe {
+            // These two work within each half of a register.
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))
+        }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        let (low, high) = self.halves();
+        unsafe {
+            let four = _mm_add_ps(low, high);
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        let (low, high) = self.halves();
+        unsafe {
+            let four = _mm_max_ps(low, high);
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(address: *const f32) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_far(address: *const f32) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

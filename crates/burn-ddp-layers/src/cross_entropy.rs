@@ -1,0 +1,129 @@
+//! Cross-entropy, alone or joined to the output projection.
+
+use burn::tensor::activation::log_softmax;
+use burn::tensor::{DType, Int, Tensor};
+
+use crate::engine::{Choice, Engine, run};
+use crate::node::{Input, Node};
+use crate::shapes::require;
+
+/// The mean cross-entropy of `logits`, `[rows, classes]`, over the rows whose target is not negative.
+///
+/// It is f32 for half-precision logits, and 0 if no row counts. A target past the last class is a panic
+/// on the CPU, and makes the CubeCL kernel's loss NaN.
+#[track_caller]
+pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    const LAYER: &str = "cross_entropy";
+    let (shape, targets) = (logits.dims(), targets.without_autodiff());
+    check_targets(LAYER, ("logits", shape), &targets);
+    require(shape[1] > 0, LAYER, [("logits", &shape), ("targets", &targets.dims())], "there must be a class");
+    let Some(engine) = Choice::new(LAYER, &logits).engine() else { return composed(logits, targets) };
+
+    let node = Node::new([Some(Input::new(logits))]);
+    if shape[0] == 0 {
+        return node.zeros(&[1], DType::F32);
+    }
+    let count = count(&targets, DType::F32);
+    let loss =
+        run!(engine, cross_entropy::losses(node.input(0).typed(), targets.clone())).sum() / count.clone();
+    node.finish_as(loss.into(), [true], move |dy, pass| {
+        let (logits, scale) = (pass.take(0).typed(), dy.typed() / count);
+        pass.give(0, run!(engine, cross_entropy::losses_and_gradient(logits, targets, scale)).1);
+    })
+}
+
+/// [`cross_entropy`] of `input · weight + bias`, which holds only a few rows' logits at a time.
+///
+/// `weight` is `[width, classes]`: a `Linear`'s `weight.val()`, or a tied `Embedding`'s, transposed. In
+/// training the gradients are computed along with the loss, and wait for backward.
+#[track_caller]
+pub fn linear_cross_entropy(
+    input: Tensor<2>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    targets: Tensor<1, Int>,
+) -> Tensor<1> {
+    const LAYER: &str = "linear_cross_entropy";
+    let (shape, targets) = (input.dims(), targets.without_autodiff());
+    crate::linear::check(LAYER, &shape, weight.dims(), bias.as_ref());
+    check_targets(LAYER, ("input", shape), &targets);
+    let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
+    require(!weight.dims().contains(&0), LAYER, shapes, "the weight must not be empty");
+    let Some(engine) = Choice::new(LAYER, &input).with(&weight).with(bias.as_ref()).engine() else {
+        return composed(burn::tensor::module::linear(input, weight, bias), targets);
+    };
+
+    let node = Node::new([Some(Input::new(input)), Some(Input::new(weight)), bias.map(Input::new)]);
+    if shape[0] == 0 {
+        return node.zeros(&[1], DType::F32);
+    }
+    let (loss, gradients) = in_chunks(engine, &node, targets);
+    node.finish_as(loss.into(), [false; 3], move |dy, pass| {
+        let dy = dy.reshape(&[1, 1]).typed::<2>();
+        pass.give_all(gradients.map(|gradient| Some(gradient?.cast(DType::F32) * dy.clone())));
+    })
+}
+
+/// The rows in a chunk: enough to repay a pass over the weight, and more while their logits stay small.
+fn chunk_rows(engine: Engine, classes: usize) -> usize {
+    let (logits, fewest) = match engine {
+        Engine::Cpu(_) => (1 << 21, 128),
+        #[cfg(feature = "cube")]
+        Engine::Cube => (1 << 25, 512),
+    };
+    (logits / classes).max(fewest)
+}
+
+/// The loss, and as matrices the gradients that are wanted.
+fn in_chunks(engine: Engine, node: &Node<3>, targets: Tensor<1, Int>) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
+    let (input, bias) = (node.input(0).typed::<2>(), node.optional(2).map(Input::typed::<1>));
+    let (weight, is_transposed) = run!(engine, linear::prepare_weight(node.input(1).typed()));
+    let (rows, chunk) = (input.dims()[0], chunk_rows(engine, weight.dims()[1]));
+    let scale = count(&targets, DType::F32).recip();
+    let [wants_input, wants_weight, wants_bias] = node.wanted();
+
+    let (mut losses, mut input_rows, mut weight_sum, mut bias_sum) = (Vec::new(), Vec::new(), None, None);
+    for start in (0..rows).step_by(chunk) {
+        let len = chunk.min(rows - start);
+        let (x, targets) = (input.clone().narrow(0, start, len), targets.clone().narrow(0, start, len));
+        let logits = run!(engine, linear::product(x.clone(), weight.clone(), bias.clone()));
+        if !(wants_input || wants_weight || wants_bias) {
+            losses.push(run!(engine, cross_entropy::losses(logits, targets)));
+            continue;
+        }
+        let (loss, slopes) = run!(engine, cross_entropy::losses_and_gradient(logits, targets, scale.clone()));
+        losses.push(loss);
+        if wants_input {
+            input_rows.push(run!(engine, linear::product(slopes.clone(), weight.clone().transpose(), None)));
+        }
+        if wants_bias {
+            let sum = slopes.clone().cast(DType::F32).sum_dim(0);
+            bias_sum = bias_sum.into_iter().chain([sum]).reduce(Tensor::add);
+        }
+        if wants_weight {
+            // A tied embedding's gradient is summed as the embedding is stored, and so needs no transposing.
+            let (left, right) = if is_transposed { (slopes, x) } else { (x, slopes) };
+            weight_sum = Some(run!(engine, linear::add_product(weight_sum, left.transpose(), right)));
+        }
+    }
+    let weight_sum = weight_sum.map(|sum| if is_transposed { sum.transpose() } else { sum });
+    let gradients = [wants_input.then(|| Tensor::cat(input_rows, 0)), weight_sum, bias_sum];
+    (Tensor::cat(losses, 0).sum() * scale, gradients)
+}
+
+#[track_caller]
+fn check_targets(layer: &str, (name, shape): (&str, [usize; 2]), targets: &Tensor<1, Int>) {
+    let fits = shape[0] == targets.dims()[0];
+    require(fits, layer, [(name, &shape), ("targets", &targets.dims())], "each row needs one target");
+}
+
+/// The rows that count, and at least 1.
+fn count(targets: &Tensor<1, Int>, dtype: DType) -> Tensor<1> {
+    targets.clone().greater_equal_elem(0).float().cast(dtype).sum().clamp_min(1.0)
+}
+
+fn composed(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    let dtype = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let picked = log_softmax(logits.cast(dtype), 1).gather(1, targets.clone().clamp_min(0).unsqueeze_dim(1));
+    -picked.squeeze_dim::<1>(1).mask_fill(targets.clone().lower_elem(0), 0.0).sum() / count(&targets, dtype)
+}

@@ -1,0 +1,66 @@
+//! Fused layers for [Burn](https://burn.dev), forward and backward. They know nothing of ranks.
+//!
+//! Burn's own modules keep holding the weights, so records and checkpoints do not change. A layer is
+//! adopted by changing one line of `forward`:
+//!
+//! ```
+//! use burn::nn::{BatchNormConfig, conv::Conv2dConfig};
+//! use burn::tensor::{Device, Tensor};
+//! use burn_ddp_layers as layers;
+//!
+//! let device = Device::flex().autodiff();
+//! let (conv, norm) = (Conv2dConfig::new([3, 8], [3, 3]).init(&device), BatchNormConfig::new(8).init(&device));
+//! let x = Tensor::<4>::ones([2, 3, 10, 10], &device);
+//!
+//! let x = layers::conv2d(&conv, x); // was conv.forward(x)
+//! let x = layers::batch_norm_relu(&norm, x); // was relu(norm.forward(x))
+//! assert_eq!(x.dims(), [2, 8, 8, 8]);
+//! ```
+//!
+//! What the kernels do not cover takes Burn's operations, with the same result. [`paths`] tells which
+//! path each layer took, and [`Kernels`] chooses.
+//!
+//! # Panics
+//!
+//! Like Burn's own operations, a layer panics on shapes that do not fit. The message has both.
+
+mod activation;
+mod attention;
+mod batch_norm;
+mod conv;
+mod cpu;
+mod cross_entropy;
+#[cfg(feature = "cube")]
+mod cube;
+mod engine;
+mod linear;
+mod node;
+mod norm;
+mod path;
+mod rotary;
+mod shapes;
+mod shortcut;
+mod transformer;
+
+pub use activation::{gelu, gelu_approximate, silu_mul, swiglu};
+pub use attention::causal_attention;
+pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm_relu};
+pub use conv::conv2d;
+pub use cross_entropy::{cross_entropy, linear_cross_entropy};
+pub use linear::linear;
+pub use norm::{layer_norm, rms_norm};
+pub use path::{Call, Kernels, Path, Reason, paths};
+pub use rotary::rotary;
+pub use shortcut::identity_shortcut;
+pub use transformer::{causal_self_attention, causal_transformer};
+
+/// What `SyncBatchNorm` and the benchmark need. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::batch_norm::{Peers, batch_norm_across, update_running};
+
+    /// One core's floating-point operations a second, in the instruction set that layers would use.
+    pub fn peak_flops() -> Option<f64> {
+        crate::engine::instruction_set(crate::Kernels::current()).map(crate::cpu::peak::flops)
+    }
+}

@@ -1,0 +1,105 @@
+//! Layer norm and RMS norm.
+
+use burn::module::{Content, DisplaySettings, ModuleDisplay, Param};
+use burn::nn::{LayerNorm, RmsNorm};
+use burn::tensor::Tensor;
+use burn_ddp_support::AnyTensor;
+
+use crate::engine::{Choice, Engine, run};
+use crate::node::{Input, Node};
+use crate::path::Reason;
+use crate::shapes::{require, rows};
+
+/// A norm over the last dimension.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RowNorm {
+    /// Whether it subtracts the mean.
+    pub(crate) centers: bool,
+    pub(crate) epsilon: f64,
+}
+
+impl RowNorm {
+    /// Whether a row this narrow can differ from its mean in one direction only. Its gradient is then
+    /// what epsilon leaves of two terms that nearly cancel, so the kernels compute that directly.
+    pub(crate) fn is_degenerate(self, width: usize) -> bool {
+        width == 1 + usize::from(self.centers)
+    }
+}
+
+type Vector = Param<Tensor<1>>;
+
+/// `module.forward(input)`.
+#[track_caller]
+pub fn layer_norm<const D: usize>(module: &LayerNorm, input: Tensor<D>) -> Tensor<D> {
+    let (epsilon, beta) = (epsilon_of(module), module.beta.as_ref());
+    let choice = choose("layer_norm", &input, &module.gamma, beta).unless(epsilon.is_none(), Reason::Module);
+    match choice.engine().zip(epsilon) {
+        Some((engine, epsilon)) => {
+            fused(engine, RowNorm { centers: true, epsilon }, input, &module.gamma, beta)
+        }
+        None => module.forward(input),
+    }
+}
+
+/// `module.forward(input)`.
+#[track_caller]
+pub fn rms_norm<const D: usize>(module: &RmsNorm, input: Tensor<D>) -> Tensor<D> {
+    let norm = RowNorm { centers: false, epsilon: module.epsilon };
+    match choose("rms_norm", &input, &module.gamma, None).engine() {
+        Some(engine) => fused(engine, norm, input, &module.gamma, None),
+        None => module.forward(input),
+    }
+}
+
+/// The field is private, but the module's description has it with all its digits.
+fn epsilon_of(module: &LayerNorm) -> Option<f64> {
+    let description = module.custom_content(Content::new(DisplaySettings::new()))?;
+    description.attributes.iter().find(|attribute| attribute.name == "epsilon")?.value.parse().ok()
+}
+
+#[track_caller]
+fn choose<const D: usize>(
+    layer: &'static str,
+    input: &Tensor<D>,
+    gamma: &Vector,
+    beta: Option<&Vector>,
+) -> Choice {
+    let shape = input.dims();
+    for (name, size) in [("gamma", Some(gamma)), ("beta", beta)] {
+        if let Some(size) = size.map(|vector| vector.dims()) {
+            require(
+                shape[D - 1] == size[0],
+                layer,
+                [("input", &shape), (name, &size)],
+                "their last sizes must be equal",
+            );
+        }
+    }
+    Choice::new(layer, input).with(&**gamma).with(beta.map(|beta| &**beta))
+}
+
+fn fused<const D: usize>(
+    engine: Engine,
+    norm: RowNorm,
+    x: Tensor<D>,
+    gamma: &Vector,
+    beta: Option<&Vector>,
+) -> Tensor<D> {
+    let (shape, dtype) = (x.dims(), x.dtype());
+    let node = Node::new([
+        Some(Input::new(x)),
+        Some(Input::new(gamma.val())),
+        beta.map(|beta| Input::new(beta.val())),
+    ]);
+    if shape.contains(&0) {
+        return node.zeros(&shape, dtype);
+    }
+    let (x, gamma, beta) =
+        (rows(node.input(0).value()), node.input(1).typed(), node.optional(2).map(Input::typed));
+    let y = run!(engine, norm::forward(norm, x, gamma, beta));
+    node.finish(AnyTensor::from(y).reshape(&shape), [true, true, false], move |dy, pass| {
+        let [dx, sums] =
+            run!(engine, norm::backward(norm, rows(dy), rows(pass.take(0)), pass.take(1).typed()));
+        pass.give_all([dx, sums.clone().narrow(0, 0, 1), sums.narrow(0, 1, 1)].map(Some));
+    })
+}

@@ -1,0 +1,158 @@
+//! Which kernels the layers may use, and a record of those that they did use.
+
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+const VARIABLE: &str = "BURN_DDP_LAYERS";
+
+/// Which kernels the layers use. The variable `BURN_DDP_LAYERS` sets it for a whole process, as
+/// `auto`, `fused`, `burn` or `avx2`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// Those that are proved faster than Burn's operations: today, the CPU's.
+    #[default]
+    Auto,
+    /// The CubeCL kernels too, which serve GPUs.
+    Fused,
+    /// None: every layer takes Burn's operations.
+    Burn,
+    /// As `Auto`, but without AVX-512.
+    Avx2,
+}
+
+impl FromStr for Kernels {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name.trim().to_lowercase().as_str() {
+            "auto" | "" => Ok(Self::Auto),
+            "fused" => Ok(Self::Fused),
+            "burn" => Ok(Self::Burn),
+            "avx2" => Ok(Self::Avx2),
+            _ => Err(format!("{name:?} is not auto, fused, burn or avx2")),
+        }
+    }
+}
+
+thread_local! {
+    static CHOSEN: Cell<Option<Kernels>> = const { Cell::new(None) };
+    static CALLS: RefCell<Option<Vec<Call>>> = const { RefCell::new(None) };
+}
+
+/// Runs a function when it is dropped, so that a panic cannot leave a thread's setting behind.
+struct Finally<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+impl Kernels {
+    /// Uses these kernels for the layers that `run` calls on this thread, and for their backward passes.
+    pub fn scope<T>(self, run: impl FnOnce() -> T) -> T {
+        let before = CHOSEN.replace(Some(self));
+        let _restore = Finally(|| CHOSEN.set(before));
+        run()
+    }
+
+    pub(crate) fn current() -> Self {
+        static FROM_ENVIRONMENT: LazyLock<Result<Kernels, String>> =
+            LazyLock::new(|| std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().parse());
+        let default = || FROM_ENVIRONMENT.clone().unwrap_or_else(|error| panic!("{VARIABLE}: {error}"));
+        CHOSEN.get().unwrap_or_else(default)
+    }
+}
+
+/// The code that ran a layer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Path {
+    /// The CPU kernels, with AVX-512.
+    Avx512,
+    /// The CPU kernels, with AVX2 and FMA.
+    Avx2,
+    /// The CPU kernels, with NEON.
+    Neon,
+    /// The CubeCL kernels.
+    CubeCl,
+    /// Burn's own operations.
+    Burn(Reason),
+}
+
+/// Why a layer took Burn's operations.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The [`Kernels`] in force leave this device's out.
+    Setting,
+    /// The layer has no kernel for this backend or processor.
+    Device,
+    /// The tensors are not all of one type out of f32, bf16 and f16.
+    Dtype,
+    /// The kernel does not cover one of the module's settings, such as a convolution's groups.
+    Module,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Avx512 => "fused, AVX-512",
+            Self::Avx2 => "fused, AVX2",
+            Self::Neon => "fused, NEON",
+            Self::CubeCl => "fused, CubeCL",
+            Self::Burn(Reason::Setting) => "Burn's operations, unless BURN_DDP_LAYERS=fused",
+            Self::Burn(Reason::Device) => "Burn's operations, on this device",
+            Self::Burn(Reason::Dtype) => "Burn's operations, for these dtypes",
+            Self::Burn(Reason::Module) => "Burn's operations, for this module's settings",
+        })
+    }
+}
+
+/// One use of a layer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Call {
+    /// The layer's name, such as `conv2d`.
+    pub layer: &'static str,
+    /// What ran it, forward and backward.
+    pub path: Path,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.layer, self.path)
+    }
+}
+
+/// Calls `run`, and lists the layers that it used on this thread, in order.
+///
+/// ```
+/// # use burn::tensor::{DType, Device, Tensor};
+/// use burn_ddp_layers::{Path, Reason, gelu, paths};
+///
+/// let x = Tensor::<1>::ones([4], (&Device::flex(), DType::F64));
+/// let (_, calls) = paths(|| gelu(x));
+/// assert_eq!(calls[0].path, Path::Burn(Reason::Dtype));
+/// ```
+pub fn paths<T>(run: impl FnOnce() -> T) -> (T, Vec<Call>) {
+    let (mut outer, mut calls) = (CALLS.replace(Some(Vec::new())), Vec::new());
+    let restore = Finally(|| {
+        calls = CALLS.take().unwrap_or_default();
+        CALLS.set(outer.take().map(|outer| [&outer[..], &calls].concat()));
+    });
+    let result = run();
+    drop(restore);
+    (result, calls)
+}
+
+pub(crate) fn note(layer: &'static str, path: Path) {
+    CALLS.with_borrow_mut(|calls| {
+        if let Some(calls) = calls {
+            calls.push(Call { layer, path });
+        }
+    });
+}

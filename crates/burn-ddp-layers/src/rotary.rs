@@ -1,0 +1,56 @@
+//! Rotary positions.
+
+use burn::nn::RotaryEncoding;
+use burn::tensor::{DType, Tensor};
+use burn_ddp_support::AnyTensor;
+
+use crate::engine::{Choice, Engine, run};
+use crate::node::{Input, Node};
+use crate::path::Reason;
+use crate::shapes::require;
+
+/// `module.apply(input, start)`, for an input of `[.., positions, width]`. `start` is 0 in training.
+///
+/// Unlike Burn's, it takes a half-precision input while the module's table stays in f32.
+#[track_caller]
+pub fn rotary<const D: usize>(module: &RotaryEncoding, input: Tensor<D>, start: usize) -> Tensor<D> {
+    let (shape, dtype, table) = (input.dims(), input.dtype(), &module.freq_complex);
+    let [length, width, _] = table.dims();
+    let shapes = [("input", &shape[..]), ("table", &[length, width][..])];
+    require(
+        D >= 2 && shape[D - 1] == width,
+        "rotary",
+        shapes,
+        "both must end in positions and an equal width",
+    );
+    let rule = format!("the input's positions start at {start} and must lie within the table");
+    require(start.saturating_add(shape[D - 2]) <= length, "rotary", shapes, &rule);
+
+    let is_elsewhere = table.device().without_autodiff() != input.device().without_autodiff();
+    let choice = Choice::new("rotary", &input).unless(is_elsewhere, Reason::Device);
+    let Some(engine) = choice.unless(table.is_tracked(), Reason::Module).engine() else {
+        return composed(module, input, start);
+    };
+    let node = Node::new([Some(Input::new(input))]);
+    if shape.contains(&0) {
+        return node.zeros(&shape, dtype);
+    }
+    let table = table.clone().without_autodiff().narrow(0, start, shape[D - 2]).cast(DType::F32);
+    let y = turn(engine, node.input(0).value(), table.clone(), 1.0);
+    node.finish(y, [false], move |dy, pass| pass.give(0, turn(engine, dy, table, -1.0)))
+}
+
+/// Burn's layer computes in the device's default type only.
+fn composed<const D: usize>(module: &RotaryEncoding, input: Tensor<D>, start: usize) -> Tensor<D> {
+    let dtype = input.dtype();
+    module.apply(input.cast(module.freq_complex.dtype()), start).cast(dtype)
+}
+
+fn turn(engine: Engine, x: AnyTensor, table: Tensor<3>, direction: f32) -> AnyTensor {
+    let (shape, [positions, width, _]) = (x.shape(), table.dims());
+    // Heads come from a projection, and go to attention, with positions before them in memory.
+    let heads = if shape.len() == 4 { shape[1] } else { 1 };
+    let batch = x.elements() / (heads * positions * width);
+    let x = x.reshape(&[batch, heads, positions, width]).typed::<4>().swap_dims(1, 2);
+    AnyTensor::from(run!(engine, rotary::turn(x, table, direction)).swap_dims(1, 2)).reshape(&shape)
+}

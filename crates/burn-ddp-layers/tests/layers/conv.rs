@@ -1,0 +1,75 @@
+//! The layers that have CPU kernels only: convolution, the identity shortcut and the linear layer.
+
+use burn::nn::PaddingConfig2d;
+use burn::nn::conv::Conv2d;
+use burn_ddp_layers::{self as layers, Kernels};
+
+use crate::harness::{Case, check_on_the_cpu};
+
+fn convolve(case: &mut Case, input: [usize; 4], outputs: usize, kernel: [usize; 2], dilation: usize) {
+    let stride = case.pick(&[[1, 1], [1, 1], [2, 2], [2, 2], [1, 2], [3, 1]]);
+    // Enough padding for the kernel to fit, and sometimes more than any pixel needs.
+    let [down, across] =
+        [0, 1].map(|axis| ((kernel[axis] - 1) * dilation + 1).saturating_sub(input[2 + axis]));
+    let padding = match case.pick(&[0, 1, 2, 3]) {
+        0 if dilation == 1 => PaddingConfig2d::Same,
+        1 if down + across == 0 => PaddingConfig2d::Valid,
+        2 => PaddingConfig2d::Explicit(down, across + 2, 3, 0),
+        _ => {
+            let [down, across] = kernel.map(|size| size * dilation / 2);
+            PaddingConfig2d::Explicit(down, across, down, across)
+        }
+    };
+    let x = case.activation(input);
+    let weight = case.param([outputs, input[1], kernel[0], kernel[1]]);
+    let bias = case.flip().then(|| case.param([outputs]));
+    let conv =
+        Conv2d { weight, bias, stride, kernel_size: kernel, dilation: [dilation; 2], groups: 1, padding };
+    case.finish(if case.is_reference { conv.forward(x) } else { layers::conv2d(&conv, x) });
+}
+
+#[test]
+fn convolutions_of_odd_shapes_match_burn() {
+    check_on_the_cpu(150, |case| {
+        let (batch, inputs) = (case.pick(&[1, 2, 3, 5]), case.pick(&[1, 2, 3, 9, 16, 17, 33]));
+        let image = [(); 2].map(|()| case.pick(&[1, 2, 4, 5, 7, 8, 13, 18]));
+        let outputs = case.pick(&[1, 5, 8, 16, 24, 32, 47, 64, 70]);
+        let kernel = case.pick(&[[1, 1], [3, 3], [3, 3], [7, 7], [2, 5], [3, 1]]);
+        let dilation = case.pick(&[1, 1, 1, 2]);
+        convolve(case, [batch, inputs, image[0], image[1]], outputs, kernel, dilation);
+    });
+}
+
+#[test]
+fn convolutions_that_span_several_patches_and_blocks_match_burn() {
+    check_on_the_cpu(24, |case| {
+        let (input, outputs, kernel) = case.pick(&[
+            ([2, 3, 61, 45], 16, 7),
+            ([3, 16, 32, 32], 32, 3),
+            ([1, 2, 3, 700], 5, 3),
+            ([37, 70, 4, 4], 130, 3),
+            ([5, 600, 3, 2], 20, 1),
+        ]);
+        convolve(case, input, outputs, [kernel; 2], 1);
+    });
+}
+
+#[test]
+fn identity_shortcuts_match_burn() {
+    check_on_the_cpu(24, |case| {
+        let shape = [case.pick(&[1, 5]), case.pick(&[1, 3]), case.pick(&[2, 7, 8]), case.pick(&[1, 5, 8])];
+        let (x, (stride, more)) = (case.activation(shape), case.pick(&[(1, 2), (2, 0), (2, 3), (3, 1)]));
+        let shortcut = || layers::identity_shortcut(x, stride, shape[1] + more);
+        case.finish(if case.is_reference { Kernels::Burn.scope(shortcut) } else { shortcut() });
+    });
+}
+
+#[test]
+fn linear_layers_match_burn() {
+    check_on_the_cpu(90, |case| {
+        let (batch, rows) = (case.pick(&[1, 1, 3]), case.pick(&[1, 2, 7, 25, 64, 140]));
+        let [inputs, outputs] = [(); 2].map(|()| case.pick(&[1, 3, 16, 31, 48, 65, 300, 801]));
+        let (x, linear) = (case.activation([batch, rows, inputs]), case.linear(inputs, outputs));
+        case.finish(if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) });
+    });
+}

@@ -1,0 +1,57 @@
+//! Cross-entropy, alone and joined to a projection.
+
+use burn::tensor::activation::log_softmax;
+use burn::tensor::module::linear;
+use burn::tensor::{Device, Distribution, Int, Tensor};
+use burn_ddp_layers::{self as layers, Kernels};
+
+use crate::harness::{Case, check, distance, read};
+
+fn composed(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    let counts = targets.clone().greater_equal_elem(0).float().cast(logits.dtype());
+    let picked = log_softmax(logits, 1).gather(1, targets.clamp_min(0).unsqueeze_dim(1)).squeeze_dim::<1>(1);
+    -(picked * counts.clone()).sum() / counts.sum().clamp_min(1.0)
+}
+
+#[test]
+fn cross_entropy_matches_burn() {
+    check(60, |case| {
+        let (rows, classes) = (case.pick(&[1, 2, 9, 70]), case.pick(&[1, 2, 10, 16, 33, 2500]));
+        let (logits, targets) = (case.activation([rows, classes]), case.targets(rows, classes));
+        let loss = if case.is_reference { composed } else { layers::cross_entropy };
+        case.finish(loss(logits * 4.0, targets));
+    });
+}
+
+fn project(case: &mut Case, [rows, width, classes]: [usize; 3]) {
+    let (x, head, targets) =
+        (case.activation([rows, width]), case.linear(width, classes), case.targets(rows, classes));
+    let (weight, bias) = (head.weight.val(), head.bias.map(|bias| bias.val()));
+    case.finish(match case.is_reference {
+        true => composed(linear(x, weight, bias), targets),
+        false => layers::linear_cross_entropy(x, weight, bias, targets),
+    });
+}
+
+#[test]
+fn cross_entropy_joined_to_a_projection_matches_burn() {
+    check(48, |case| {
+        let sizes = [case.pick(&[1, 9, 70]), case.pick(&[1, 7, 40]), case.pick(&[1, 2, 10, 97])];
+        project(case, sizes);
+    });
+}
+
+#[test]
+fn a_large_vocabulary_in_several_chunks_matches_burn() {
+    check(3, |case| project(case, [270, 5, 17_001]));
+}
+
+#[test]
+fn cross_entropy_on_burns_path_ignores_negative_targets() {
+    let device = Device::flex();
+    let logits = Tensor::<2>::random([4, 5], Distribution::Default, &device);
+    for targets in [[0, -1, 4, -100], [-1; 4]].map(|targets| Tensor::<1, Int>::from_data(targets, &device)) {
+        let loss = Kernels::Burn.scope(|| layers::cross_entropy(logits.clone(), targets.clone()));
+        assert!(distance(&read(loss), &read(composed(logits.clone(), targets))) < 1e-6);
+    }
+}

@@ -1,0 +1,87 @@
+//! GELU, SwiGLU and rotary positions.
+
+use burn::nn::{RotaryEncoding, RotaryEncodingConfig, SwiGlu};
+use burn::tensor::{DType, Shape, Tensor, activation};
+use burn_ddp_layers as layers;
+
+use crate::harness::{Case, check};
+
+fn input(case: &mut Case) -> Tensor<2> {
+    let shape = [case.pick(&[1, 3, 70]), case.pick(&[1, 7, 16, 33, 1001])];
+    // The larger factor reaches into the tails.
+    case.activation(shape) * case.pick(&[1.0, 4.0])
+}
+
+#[test]
+fn both_gelus_match_burn() {
+    check(60, |case| {
+        let (x, is_approximate) = (input(case), case.flip());
+        case.finish(match (case.is_reference, is_approximate) {
+            (true, false) => activation::gelu(x),
+            (true, true) => activation::gelu_approximate(x),
+            (false, false) => layers::gelu(x),
+            (false, true) => layers::gelu_approximate(x),
+        });
+    });
+}
+
+#[test]
+fn a_gate_matches_burn() {
+    check(40, |case| {
+        let gate = input(case);
+        let factor = case.activation(gate.dims());
+        case.finish(if case.is_reference {
+            activation::silu(gate) * factor
+        } else {
+            layers::silu_mul(gate, factor)
+        });
+    });
+}
+
+#[test]
+fn swiglu_matches_burn() {
+    check(6, |case| {
+        let x = case.weight([2, 9, 21]);
+        let module = SwiGlu { linear_inner: case.linear(21, 35), linear_outer: case.linear(21, 35) };
+        case.finish(if case.is_reference { module.forward(x) } else { layers::swiglu(&module, x) });
+    });
+}
+
+/// Burn's layer takes f32 alone.
+fn turned<const D: usize>(module: &RotaryEncoding, x: Tensor<D>, start: usize) -> Tensor<D> {
+    if x.dtype() == DType::F32 {
+        return module.apply(x, start);
+    }
+    let (shape, positions, width) = (x.shape(), x.dims()[D - 2], x.dims()[D - 1]);
+    let table = module.freq_complex.clone().narrow(0, start, positions).cast(x.dtype());
+    let table = table.reshape([1, positions, width / 2, 4]);
+    let pairs = x.reshape(Shape::new([shape.num_elements() / positions / width, positions, width / 2, 2]));
+    let [[cosine, sine], [even, odd]] =
+        [table, pairs].map(|two| [0, 1].map(|at| two.clone().narrow(3, at, 1)));
+    let first = even.clone() * cosine.clone() - odd.clone() * sine.clone();
+    Tensor::cat(vec![first, odd * cosine + even * sine], 3).reshape(shape)
+}
+
+fn rotate<const D: usize>(case: &mut Case, shape: [usize; D]) {
+    let (x, start) = (case.activation(shape), case.pick(&[0, 0, 5]));
+    // Every device gets the same table, whatever its own sine rounds to.
+    let mut module = RotaryEncodingConfig::new(80, shape[D - 1]).init(&burn::tensor::Device::flex());
+    module.freq_complex = Tensor::from_data(module.freq_complex.to_data(), &case.device);
+    case.finish(if case.is_reference {
+        turned(&module, x, start)
+    } else {
+        layers::rotary(&module, x, start)
+    });
+}
+
+#[test]
+fn rotary_positions_match_burn() {
+    check(40, |case| {
+        let (batch, positions, width) =
+            (case.pick(&[1, 3]), case.pick(&[1, 7, 75]), case.pick(&[2, 6, 64, 70]));
+        match case.pick(&[0, 1, 5]) {
+            0 => rotate(case, [batch, positions, width]),
+            heads => rotate(case, [batch, heads, positions, width]),
+        }
+    });
+}
