@@ -12,9 +12,11 @@ check() {
 }
 
 check ./test-kernels
+check ./test-layers --test-threads 1
 check ./test-group --test-threads 1
 check ./burn-ddp-parity cases --device "$device" --sharding none,optimizer,gradients,parameters
 check ./resnet-cifar --device "$device" --ranks 2 --share-gpus --out "$(mktemp -d)"
+check env BURN_DDP_LAYERS=fused ./resnet-cifar --device "$device" --ranks 2 --share-gpus --out "$(mktemp -d)"
 check ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40
 # The fixture's test reads the checkout.
 check ./test-ranks --test-threads 1 --skip format_version

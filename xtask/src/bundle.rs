@@ -10,7 +10,7 @@ use flate2::{Compression, write::GzEncoder};
 use crate::cargo::{self, Device};
 
 const PROGRAMS: [&str; 5] = ["burn-ddp-run", "burn-ddp-parity", "burn-ddp-bench", "resnet-cifar", "char-gpt"];
-const TESTS: [&str; 3] = ["kernels", "group", "ranks"];
+const TESTS: [&str; 4] = ["kernels", "layers", "group", "ranks"];
 
 #[derive(clap::Args)]
 pub struct Args {

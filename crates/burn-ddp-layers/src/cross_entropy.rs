@@ -65,20 +65,21 @@ pub fn linear_cross_entropy(
 }
 
 /// The rows in a chunk: enough to repay a pass over the weight, and more while their logits stay small.
-fn chunk_rows(engine: Engine, classes: usize) -> usize {
+fn chunk_rows(engine: Engine, weight: &Tensor<2>) -> usize {
+    #[allow(clippy::match_single_binding, reason = "without CubeCL one arm is left")]
     let (logits, fewest) = match engine {
-        Engine::Cpu(_) => (1 << 21, 128),
         #[cfg(feature = "cube")]
-        Engine::Cube => (1 << 25, 512),
+        Engine::Cube if !crate::cube::linear::is_cpu_runtime(&weight.device()) => (1 << 25, 512),
+        _ => (1 << 21, 128),
     };
-    (logits / classes).max(fewest)
+    (logits / weight.dims()[1]).max(fewest)
 }
 
 /// The loss, and as matrices the gradients that are wanted.
 fn in_chunks(engine: Engine, node: &Node<3>, targets: Tensor<1, Int>) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
     let (input, bias) = (node.input(0).typed::<2>(), node.optional(2).map(Input::typed::<1>));
     let (weight, is_transposed) = run!(engine, linear::prepare_weight(node.input(1).typed()));
-    let (rows, chunk) = (input.dims()[0], chunk_rows(engine, weight.dims()[1]));
+    let (rows, chunk) = (input.dims()[0], chunk_rows(engine, &weight));
     let scale = count(&targets, DType::F32).recip();
     let [wants_input, wants_weight, wants_bias] = node.wanted();
 

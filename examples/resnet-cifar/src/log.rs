@@ -1,5 +1,6 @@
 //! What a run shows and writes. Every rank calls it, and only rank 0 has output.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
+use burn_ddp::layers::Call;
 use burn_ddp::{Group, NoiseScale, StepReport};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
@@ -84,6 +86,14 @@ impl Log {
 
     pub fn say(&self, text: String) {
         self.output.iter().for_each(|(_, bar)| bar.suspend(|| println!("{text}")));
+    }
+
+    /// Says which code runs each kind of layer, before the first step.
+    pub fn layers(&self, calls: &[Call]) {
+        if self.trained.0 == 0 && self.losses.is_empty() {
+            let kinds: BTreeSet<_> = calls.iter().map(Call::to_string).collect();
+            self.say(Vec::from_iter(kinds).join("\n"));
+        }
     }
 
     pub fn micro_batch(&mut self, loss: &Tensor<1>, samples: usize) {

@@ -69,7 +69,9 @@ fn main() -> Result<()> {
         let epoch = loader.epoch();
         for batch in loader.iter() {
             let batch = batch?;
-            let (samples, loss) = (batch.labels.dims()[0], loss(replica.model(), batch));
+            let samples = batch.labels.dims()[0];
+            let (loss, calls) = layers::paths(|| loss(replica.model(), batch));
+            log.layers(&calls);
             log.micro_batch(&loss, samples);
             if !loader.ends_step() {
                 replica.accumulate((loss, samples))?;

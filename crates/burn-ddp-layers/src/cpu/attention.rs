@@ -127,6 +127,8 @@ pub(crate) fn forward(isa: Isa, query: Tensor<4>, key: Tensor<4>, value: Tensor<
                 key.centered(sample, shared, centered),
                 value.head(sample, shared),
             );
+            let inputs = [key.head(sample, shared), v, q];
+            fetch_next_head(multiplier, &inputs, &mut [&mut output], queries * keys * width);
             for (block, seen) in blocks(queries, keys) {
                 weights.set(multiplier, q.block(block.clone(), 0..width), k.block(seen.clone(), 0..width));
                 vectorized!(isa, causal_softmax(weights, scale(width)));
@@ -162,8 +164,21 @@ pub(crate) fn backward(
                 dk.row(position).fill(0.0);
                 dv.row(position).fill(0.0);
             }
+            let first = shared * group;
+            let inputs = [
+                key.head(sample, shared),
+                value.head(sample, shared),
+                query.head(sample, first),
+                dy.head(sample, first),
+            ];
+            fetch_next_head(
+                multiplier,
+                &inputs,
+                &mut [&mut dk, &mut dv, &mut dq],
+                3 * queries * keys * width,
+            );
             for member in 0..group {
-                let head = shared * group + member;
+                let head = first + member;
                 for (block, seen) in blocks(queries, keys) {
                     let q = query.head(sample, head).block(block.clone(), 0..width);
                     let dy = dy.head(sample, head).block(block.clone(), 0..value_width);
@@ -192,6 +207,23 @@ pub(crate) fn backward(
         },
     );
     [dq, dk, dv].map(Output::into_tensor)
+}
+
+/// A head is a short piece of each of many rows, which no hardware prefetcher follows. Only a short one
+/// fits in the cache beside the current head, and a long one has enough arithmetic not to care.
+fn fetch_next_head(multiplier: &mut Multiplier, inputs: &[Mat], outputs: &mut [&mut MatMut], work: usize) {
+    const SHORT: usize = 1 << 15;
+    let ahead = &mut multiplier.ahead;
+    ahead.clear();
+    if inputs[0].rows * inputs[0].cols <= SHORT {
+        inputs.iter().for_each(|input| ahead.add(*input));
+        for output in outputs {
+            let [rows, cols] = output.shape();
+            ahead.add_mut(output.block(0..rows, 0..cols));
+        }
+        ahead.shift_right();
+        ahead.pace(work);
+    }
 }
 
 fn scale(width: usize) -> f32 {

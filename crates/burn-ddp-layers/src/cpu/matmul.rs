@@ -38,7 +38,7 @@ fn copy_by_rows(isa: Isa, from: Mat) -> Scratch {
     use matrix::copy;
     let stride = spread_stride(from.cols);
     let mut values = Scratch::unwritten(from.rows * stride);
-    let blocks = MatMut::new(&mut values, [from.rows, from.cols], stride).into_blocks([256, 256]);
+    let blocks = MatMut::new(&mut values, [from.rows, from.cols], stride).into_blocks([1024, 128]);
     threads::for_each(blocks, |(rows, cols, to)| vectorized!(isa, copy(from.block(rows, cols), to)));
     values
 }
@@ -48,9 +48,10 @@ pub(super) struct Multiplier {
     panels: Panels,
     rows: Vec<usize>,
     steps: Vec<usize>,
-    /// Whether its operands are likely to be outside the cache.
+    /// Whether its operands are outside the cache, so that it must fetch them ahead itself.
     is_cold: bool,
-    ahead: Ahead,
+    /// Otherwise its user can say what to fetch.
+    pub(super) ahead: Ahead,
 }
 
 impl Multiplier {
@@ -76,24 +77,18 @@ impl Multiplier {
         let depths = ranges(a.cols, depth).chain((a.cols == 0).then_some(0..0));
         let blocks =
             ranges(b.cols, width).flat_map(|cols| depths.clone().map(move |steps| (steps, cols.clone())));
-        let (mut blocks, parts) = (blocks.peekable(), a.rows.div_ceil(HEIGHT));
-        while let Some((steps, cols)) = blocks.next() {
+        for (steps, cols) in blocks {
             self.steps.clear();
             self.steps.extend(steps.clone().map(|step| step * a.col_stride));
             self.panels.reshape([steps.len(), cols.len()]);
             self.panels.put(0, b.block(steps.clone(), cols.clone()));
             let onto = onto.columns(cols.clone()).at_step(steps.start);
-            let next_block = blocks.peek().cloned().map(|(steps, cols)| b.block(steps, cols));
-
-            for (part, rows) in ranges(a.rows, HEIGHT).enumerate() {
+            for rows in ranges(a.rows, HEIGHT) {
                 if self.is_cold {
                     let next_rows = rows.end..a.rows.min(rows.end + HEIGHT);
                     self.ahead.clear();
                     self.ahead.add(a.block(next_rows.clone(), steps.clone()));
                     self.ahead.add_mut(c.block(next_rows, cols.clone()));
-                    if let Some(block) = next_block {
-                        self.ahead.add(share(block, part, parts));
-                    }
                     self.ahead.pace(rows.len() * steps.len() * cols.len());
                 }
                 let left = Gathered { values: a.values, rows: &self.rows[rows.clone()], steps: &self.steps };
@@ -101,10 +96,4 @@ impl Multiplier {
             }
         }
     }
-}
-
-/// One of `parts` shares of a matrix, cut across the direction that it is stored in.
-fn share(matrix: Mat, part: usize, parts: usize) -> Mat {
-    let stored = matrix.as_stored();
-    stored.block(stored.rows * part / parts..stored.rows * (part + 1) / parts, 0..stored.cols)
 }

@@ -28,11 +28,6 @@ impl<'a> Mat<'a> {
         Self { values, rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride }
     }
 
-    /// Itself or its transpose, whichever has its columns adjacent.
-    pub(super) fn as_stored(self) -> Self {
-        if self.col_stride == 1 { self } else { self.transposed() }
-    }
-
     #[inline(always)]
     pub(super) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);

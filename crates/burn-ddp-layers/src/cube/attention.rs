@@ -5,6 +5,7 @@ use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 
 use super::launch::{Work, element, launch};
+use super::linear::matmul;
 use super::reduce::{row_largest, total};
 use crate::attention::score_scale;
 
@@ -109,7 +110,7 @@ impl Block {
     }
 
     fn weights(self, query: Tensor<4>, key: Tensor<4>) -> Tensor<4> {
-        let (scale, scores) = (score_scale(query.dims()[3]) as f32, query.matmul(key.swap_dims(2, 3)));
+        let (scale, scores) = (score_scale(query.dims()[3]) as f32, matmul(query, key.swap_dims(2, 3)));
         let (shape, dtype, Self { queries, keys, .. }) = (scores.dims(), scores.dtype(), self);
         let [weights] = launch(
             "causal_softmax",
@@ -163,7 +164,7 @@ fn join(mut blocks: Vec<Tensor<4>>) -> Tensor<4> {
 pub(crate) fn forward(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
     let key = centered(key);
     let attend = |block: Block| {
-        block.by_head(block.weights(block.rows(&query), block.seen(&key)).matmul(block.seen(&value)))
+        block.by_head(matmul(block.weights(block.rows(&query), block.seen(&key)), block.seen(&value)))
     };
     join(Block::all(query.dims(), key.dims()).map(attend).collect())
 }
@@ -175,10 +176,10 @@ pub(crate) fn backward(dy: Tensor<4>, query: Tensor<4>, key: Tensor<4>, value: T
     for block in Block::all(query.dims(), key.dims()) {
         let (q, dy, k) = (block.rows(&query), block.rows(&dy), block.seen(&key));
         let weights = block.weights(q.clone(), k.clone());
-        let slopes = slopes(dy.clone().matmul(block.seen(&value).swap_dims(2, 3)), weights.clone(), scale);
-        dq.push(block.by_head(slopes.clone().matmul(k)));
-        dk = Some(add_to_first(dk, slopes.swap_dims(2, 3).matmul(q)));
-        dv = Some(add_to_first(dv, weights.swap_dims(2, 3).matmul(dy)));
+        let slopes = slopes(matmul(dy.clone(), block.seen(&value).swap_dims(2, 3)), weights.clone(), scale);
+        dq.push(block.by_head(matmul(slopes.clone(), k)));
+        dk = Some(add_to_first(dk, matmul(slopes.swap_dims(2, 3), q)));
+        dv = Some(add_to_first(dv, matmul(weights.swap_dims(2, 3), dy)));
     }
     [Some(join(dq)), dk, dv].map(|gradient| gradient.expect("there is at least one block"))
 }

@@ -105,6 +105,10 @@ fn differentiate<F: Float>(
         slope = 0.0f32;
         factor *= epsilon * scale * scale;
     }
+    // A lone value is its own mean. A fused multiply-add below would leave the rounding of that mean.
+    if centers && width == 1 {
+        factor = 0.0f32;
+    }
     for at in range_stepped(UNIT_POS as usize, width, units) {
         let scaled = f32::cast_from(dy[start + at]) * f32::cast_from(gamma[at]);
         let standard = (f32::cast_from(x[start + at]) - origin - offset) * scale;

@@ -195,7 +195,7 @@ pub fn distance(values: &[f64], expected: &[f64]) -> f64 {
 /// CubeCL compiles anew for most shapes, so it gets fewer cases.
 pub fn check(cases: u64, body: impl Fn(&mut Case)) {
     let mut failures = Vec::new();
-    for seed in 0..if cube_device().is_some() { cases.min(12) } else { cases } {
+    for seed in 0..if cube_device().is_some() { cases.min(30) } else { cases } {
         let reference = |dtype| {
             let mut case = Case { is_reference: true, ..Case::new(seed, &Device::flex(), dtype) };
             body(&mut case);

@@ -57,6 +57,13 @@ fn spread<T: Send, R: Send>(tasks: Vec<T>, run: impl Fn(T) -> R + Send + Sync) -
     tasks.into_iter().map(run).collect()
 }
 
+/// Runs `kernel`, which must be inlined, compiled for the widest vectors that the processor has. Those
+/// keep more of memory's requests in flight. Rust fuses no operations, so the result is the same.
+#[inline(always)]
+fn widest<R>(kernel: impl FnOnce() -> R) -> R {
+    macerator::AutoArch::new().dispatch(kernel)
+}
+
 /// Cuts `len` elements into the lengths of its tasks.
 fn task_lengths(len: usize) -> impl Iterator<Item = usize> {
     (0..len).step_by(TASK).map(move |start| TASK.min(len - start))

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 use burn::tensor::{DType, Element, Tensor};
 use half::{bf16, f16};
 
-use super::{Host, TASK, spread, task_lengths};
+use super::{Host, TASK, spread, task_lengths, widest};
 use crate::AnyTensor;
 use crate::pack::{Pack, SquaredNorm};
 
@@ -83,7 +83,8 @@ pub(crate) fn run(pack: Pack, bucket: Tensor<1>) -> (Tensor<1>, SquaredNorm) {
         }
         spread(tasks, |(out, from)| match from {
             Some((source, at)) => with_real!(source.0.dtype(), In => {
-                mix(&source.read::<In>()[at..at + out.len()], out, pack.keep, pack.scale)
+                let source = &source.read::<In>()[at..at + out.len()];
+                widest(#[inline(always)] || mix(source, out, pack.keep, pack.scale))
             }),
             None => fade(out, pack.keep),
         })
@@ -102,15 +103,14 @@ pub(crate) fn squared_norm(tensor: AnyTensor) -> f64 {
     })
 }
 
+#[inline(always)]
 fn mix<In: Real, Out: Real>(source: &[In], out: &mut [Out], keep: f64, scale: f64) -> f64 {
     let (overwrite, keep, scale) = (keep == 0.0, Out::rounded(keep), Out::rounded(scale));
     let mut sum = 0.0;
     for (source, out) in source.chunks(BLOCK).zip(out.chunks_mut(BLOCK)) {
         let pairs = out.iter_mut().zip(source.iter().map(|x| Out::rounded(x.exact()) * scale));
-        if overwrite {
-            pairs.for_each(|(out, x)| *out = Out::narrow(x));
-        } else {
-            pairs.for_each(|(out, x)| *out = Out::narrow(out.widen() * keep + x));
+        for (out, x) in pairs {
+            *out = Out::narrow(if overwrite { x } else { out.widen() * keep + x });
         }
         sum += sum_of_squares(source);
     }
@@ -127,6 +127,7 @@ fn fade<Out: Real>(out: &mut [Out], keep: f64) -> f64 {
     0.0
 }
 
+#[inline(always)]
 fn sum_of_squares<In: Real>(values: &[In]) -> f64 {
     let (rows, tail) = values.as_chunks::<LANES>();
     let mut lanes = [In::rounded(0.0); LANES];

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::{Host, spread, task_lengths};
+use super::{Host, spread, task_lengths, widest};
 use crate::update::{Rule, Span, SpanStep};
 
 pub(crate) fn run(
@@ -25,10 +25,16 @@ pub(crate) fn run(
             tasks.extend(span.step.map(|step| (parts, gradient, step)));
         }
     }
-    spread(tasks, |(mut parts, gradient, step)| update(rule, &mut parts, gradient, scale, step));
+    spread(tasks, |(mut parts, gradient, step)| {
+        widest(
+            #[inline(always)]
+            || update(rule, &mut parts, gradient, scale, step),
+        )
+    });
     tensors.into_iter().map(|tensor| tensor.into_flat(&device)).collect()
 }
 
+#[inline(always)]
 fn update(rule: Rule, parts: &mut [&mut [f32]], gradient: &[f32], scale: f32, step: SpanStep) {
     let SpanStep { lr, weight_decay, time } = step;
     let gradient = gradient.iter().map(|g| g * scale);

@@ -3,6 +3,7 @@
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
+use burn_ddp::layers::Kernels;
 use burn_ddp::{MicroBatch, NonFinite, SyncBatchNorm};
 use burn_ddp_testkit::ranks;
 
@@ -74,14 +75,17 @@ fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
             let gradients = GradientsParams::from_grads(loss(&plain, joined).backward(), &plain);
             plain = optimizer.step(0.5, plain, gradients);
         }
-        for sharding in STAGES {
+        for (sharding, kernels) in
+            STAGES.into_iter().flat_map(|stage| [(stage, Kernels::Fused), (stage, Kernels::Burn)])
+        {
             let (linear, norm) = model(&device);
             let model = (linear, SyncBatchNorm::new(norm, &group));
             let mut replica = config(sharding).with_bucket_bytes(8).init(&group, model, sgd()).unwrap();
             for step in 0..3 {
                 let ((linear, norm), x) = (replica.model(), share(step, group.rank()));
                 let samples = x.dims()[0];
-                replica.step(0.5, (norm.forward(linear.forward(x)).tanh().mean(), samples)).unwrap();
+                let y = kernels.scope(|| norm.forward(linear.forward(x)));
+                replica.step(0.5, (y.tanh().mean(), samples)).unwrap();
             }
             assert_close(&agreed(&mut replica), &values(&plain), 1e-5);
         }

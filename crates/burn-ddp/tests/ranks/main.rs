@@ -9,6 +9,7 @@ mod checkpoints;
 mod common;
 mod data;
 mod faults;
+mod layers;
 mod learner;
 mod noise;
 mod overlap;

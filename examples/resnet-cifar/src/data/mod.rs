@@ -91,11 +91,11 @@ impl Images {
 
 impl Dataset<Image> for Images {
     fn get(&self, index: usize) -> Result<Image, DatasetError> {
-        let planes = self.planes().skip(index * self.shape[0]).zip(&self.moments);
-        let pixels = planes.flat_map(|(plane, (mean, deviation))| {
-            plane.iter().map(move |pixel| (f32::from(*pixel) - mean) / deviation)
-        });
-        Ok(Image { pixels: pixels.collect(), label: self.labels[index].into() })
+        let mut pixels = Vec::with_capacity(self.shape.iter().product());
+        for (plane, (mean, deviation)) in self.planes().skip(index * self.shape[0]).zip(&self.moments) {
+            pixels.extend(plane.iter().map(|pixel| (f32::from(*pixel) - mean) / deviation));
+        }
+        Ok(Image { pixels, label: self.labels[index].into() })
     }
 
     fn len(&self) -> usize {
@@ -106,14 +106,18 @@ impl Dataset<Image> for Images {
 /// Pads a 32×32 image by 4, takes a random 32×32 crop, and flips half of them.
 pub fn crop_and_flip(image: Image, rng: &mut SampleRng) -> Image {
     let (down, right, flip) = (rng.below(9), rng.below(9), rng.below(2) == 1);
-    let pixel = |at: usize| {
-        let column = if flip { 31 - at % 32 } else { at % 32 };
-        match ((at / 32 % 32 + down).wrapping_sub(4), (column + right).wrapping_sub(4)) {
-            (row @ 0..32, column @ 0..32) => image.pixels[at / 1024 * 1024 + row * 32 + column],
-            _ => 0.0,
+    let (mut pixels, mut padded) = (vec![0.0; image.pixels.len()], [0.0; 40]);
+    for (to, from) in pixels.chunks_mut(32 * 32).zip(image.pixels.chunks(32 * 32)) {
+        let rows = to.chunks_mut(32).skip(4usize.saturating_sub(down));
+        for (to, from) in rows.zip(from.chunks(32).skip(down.saturating_sub(4))) {
+            padded[4..36].copy_from_slice(from);
+            to.copy_from_slice(&padded[right..right + 32]);
+            if flip {
+                to.reverse();
+            }
         }
-    };
-    Image { pixels: (0..image.pixels.len()).map(pixel).collect(), label: image.label }
+    }
+    Image { pixels, label: image.label }
 }
 
 /// Stacks images into a batch of the dtype that the model computes in.

@@ -7,12 +7,8 @@
 
 use super::ahead::{Ahead, STEPS_PER_FETCH};
 use super::{Gathered, Onto};
-use crate::cpu::buffer::LINE;
 use crate::cpu::matrix::MatMut;
 use crate::cpu::simd::Vector;
-
-/// A wide panel streams from the second-level cache, and is asked for this many values early.
-const PANEL_AHEAD: usize = 512;
 
 /// Sets `c` to `onto` plus `a` times one panel.
 ///
@@ -116,9 +112,6 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
                 for vector in 0..VECTORS {
                     // SAFETY: the caller vouches for the panel.
                     right[if STEPS > 0 { step } else { len - 1 - step }][vector] = unsafe { V::load(panel) };
-                    if len == 1 && (vector * V::LANES).is_multiple_of(LINE) {
-                        V::prefetch(panel.wrapping_add(PANEL_AHEAD));
-                    }
                     panel = panel.wrapping_add(V::LANES);
                 }
             }
