@@ -13,7 +13,7 @@ pub mod resident;
 pub mod update;
 
 pub use any_tensor::AnyTensor;
-pub use cpu::heap::{keep_freed_memory, make_room};
+pub use cpu::heap::{keep_freed_memory, make_room, return_freed_memory};
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
 /// one, allows a kernel far fewer buffers than packing takes.

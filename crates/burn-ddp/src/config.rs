@@ -131,7 +131,7 @@ impl DdpConfig {
         /// trades 4P bytes for a third of the traffic. Default: no.
         with_keep_gathered(keep_gathered: bool);
         /// The most bytes in a bucket. Default: 25 MiB, or an eighth of a model under 200 MiB, but
-        /// at least 4 MiB. The first bucket holds at most 1 MiB.
+        /// at least 4 MiB. The first bucket holds at most 1 MiB, and the last ones shrink toward that.
         with_bucket_bytes(bucket_bytes: usize);
         /// Whether buckets leave while backward runs. Default: yes.
         with_overlap(overlap: bool);

@@ -115,6 +115,7 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
     if let Some(usage) = device.memory_pool_usage() {
         return Ok(usage.bytes_in_use as usize);
     }
+    burn_ddp_support::return_freed_memory();
     resident::bytes().ok_or(DdpError::Config("this device does not report its memory".into()))
 }
 

@@ -34,13 +34,10 @@ const LARGE_BYTES: usize = 1 << 20;
 /// Sharding frees many large blocks: without this, a rank's peak is about a third above what it holds.
 pub fn make_room(bytes: usize) {
     if bytes >= LARGE_BYTES {
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
         trim_if_grown();
     }
 }
 
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-#[allow(unsafe_code, reason = "the allocator has no safe interface")]
 fn trim_if_grown() {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -51,8 +48,17 @@ fn trim_if_grown() {
     let resident = || crate::resident::bytes().unwrap_or(0);
     let now = resident();
     if now > LOWEST_BYTES.fetch_min(now, Relaxed) + GROWTH_BYTES {
-        // SAFETY: it has no preconditions, takes the allocator's locks, and touches only free blocks.
-        unsafe { libc::malloc_trim(0) };
+        return_freed_memory();
         LOWEST_BYTES.store(resident(), Relaxed);
+    }
+}
+
+/// Returns the heap's holes to the system, so that the resident size is what is in use.
+#[allow(unsafe_code, reason = "the allocator has no safe interface")]
+pub fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it has no preconditions, takes the allocator's locks, and touches only free blocks.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }

@@ -203,7 +203,11 @@ fn activations_are_measured_per_sample() {
         // Each of the 8 products keeps its input, of 200 kB a sample.
         let loss =
             |size| (0..8).fold(Tensor::<2>::ones([size, 50_000], &device), |x, _| x * gain.val()).mean();
-        let bytes = activation_bytes(&device, loss).unwrap();
-        assert!((1_400_000..2_100_000).contains(&bytes), "{bytes}");
+        // After a fused layer has run, the heap keeps what the first measurement frees.
+        burn_ddp::layers::gelu(gain.val());
+        for _ in 0..2 {
+            let bytes = activation_bytes(&device, loss).unwrap();
+            assert!((1_400_000..2_100_000).contains(&bytes), "{bytes}");
+        }
     });
 }

@@ -132,10 +132,11 @@ impl Windows {
     pub(super) fn phases(&self, kernel_width: usize) -> Vec<Phase> {
         let (down, across) = (&self.down, &self.across);
         let rows = self.rows.min(down.target);
+        let phase_pixels = self.patch_pixels() / (down.phases.len() * across.phases.len());
         let mut phases = Vec::new();
         for (top, taps_down) in down.phases.iter().enumerate() {
             for (left, taps_across) in across.phases.iter().enumerate() {
-                let [mut pixels, mut places] = [(); 2].map(|()| Vec::with_capacity(self.patch_pixels()));
+                let [mut pixels, mut places] = [(); 2].map(|()| Vec::with_capacity(phase_pixels));
                 for image in 0..self.images {
                     for (i, y) in (top..rows).step_by(down.phases.len()).enumerate() {
                         let row = image * self.channels * self.plane + i * down.step * self.width;

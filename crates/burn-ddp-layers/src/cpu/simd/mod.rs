@@ -28,15 +28,15 @@ pub(crate) enum Name {
 impl Isa {
     /// The widest comes first.
     pub(crate) fn available() -> impl Iterator<Item = Self> {
-        let sets: &[(Name, fn() -> bool)] = &[
+        let sets: [Option<Name>; _] = [
             #[cfg(target_arch = "x86_64")]
-            (Name::Avx512, x86::has_avx512),
+            x86::has_avx512().then_some(Name::Avx512),
             #[cfg(target_arch = "x86_64")]
-            (Name::Avx2, x86::has_avx2),
+            x86::has_avx2().then_some(Name::Avx2),
             #[cfg(target_arch = "aarch64")]
-            (Name::Neon, || std::arch::is_aarch64_feature_detected!("neon")),
+            std::arch::is_aarch64_feature_detected!("neon").then_some(Name::Neon),
         ];
-        sets.iter().filter(|(_, is_present)| is_present()).map(|(name, _)| Self(*name))
+        sets.into_iter().flatten().map(Self)
     }
 
     pub(crate) fn name(self) -> Name {
