@@ -151,6 +151,14 @@ pub(crate) struct Backward {
     pub(crate) wants_residual: bool,
 }
 
+impl Backward {
+    /// Whether the batch has two values a channel. Their gradient is what epsilon leaves of two terms that
+    /// nearly cancel, so the kernels compute that directly.
+    pub(crate) fn is_degenerate(&self) -> bool {
+        self.means.is_none() && self.x.elements() == 2 * self.x.shape()[1]
+    }
+}
+
 pub(crate) struct Gradients {
     pub(crate) x: Option<AnyTensor>,
     pub(crate) residual: Option<AnyTensor>,

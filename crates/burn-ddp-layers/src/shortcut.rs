@@ -21,8 +21,11 @@ pub fn identity_shortcut(input: Tensor<4>, stride: usize, channels: usize) -> Te
     }
     if Choice::new(LAYER, &input).cpu_only().is_none() {
         let kept = input.slice(s![.., .., ..;stride as isize, ..;stride as isize]);
+        if own == channels {
+            return kept;
+        }
         let zeros = Tensor::zeros([batch, channels - own, to[2], to[3]], (&kept.device(), dtype));
-        return if own == channels { kept } else { Tensor::cat(vec![kept, zeros], 1) };
+        return Tensor::cat(vec![kept, zeros], 1);
     }
     let node = Node::new([Some(Input::new(input))]);
     if from.contains(&0) {

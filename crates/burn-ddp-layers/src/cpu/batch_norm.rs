@@ -125,7 +125,7 @@ pub(crate) fn forward(isa: Isa, pass: Forward) -> (AnyTensor, Tensor<2>) {
 }
 
 pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
-    let planes = Planes::of(&pass.x);
+    let (planes, is_degenerate) = (Planes::of(&pass.x), pass.is_degenerate());
     let (mut dy, x, y) = (planes.read(pass.dy), planes.read(pass.x), pass.y.map(|y| planes.read(y)));
     let (gamma, moments, means) = (Host::new(pass.gamma), rows::<3>(pass.moments), pass.means.map(rows::<2>));
     let mut sums = vec![[0.0; 2]; planes.channels];
@@ -144,9 +144,12 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
             if pass.wants_x {
                 let own_means = own.map(|sum| sum / (planes.batch * planes.area) as f64);
                 let [tilt, mean] = means.as_ref().map_or(own_means, |means| means[channel].map(f64::from));
-                let slope = -tilt * inverse;
+                let (slope, factor) = match is_degenerate {
+                    true => (0.0, pass.epsilon * inverse.powi(3)),
+                    false => (-tilt * inverse, inverse),
+                };
                 let line = Line { origin, slope: slope as f32, intercept: (-mean - offset * slope) as f32 };
-                let scale = (f64::from(gamma[channel]) * inverse) as f32;
+                let scale = (f64::from(gamma[channel]) * factor) as f32;
                 let dx = dx.as_mut().map(|dx| planes.channel_mut(dx, index));
                 vectorized!(isa, differentiate(planes.channel_mut(&mut dy, index), x, line, scale, dx));
             }

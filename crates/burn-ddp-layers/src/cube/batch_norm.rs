@@ -162,6 +162,7 @@ fn differentiate<F: Float>(
     count: f32,
     #[comptime] relu: bool,
     #[comptime] writes_residual: bool,
+    #[comptime] is_degenerate: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let at = ABSOLUTE_POS;
@@ -169,7 +170,12 @@ fn differentiate<F: Float>(
         let channel = at % gamma.len();
         let gradient = masked::<F>(dy, y, at, relu);
         let (standard, inverse) = standardize(f32::cast_from(x[at]), moments, channel, epsilon);
-        let centered = gradient - sums[2 * channel + 1] / count - standard * (sums[2 * channel] / count);
+        let mut centered = gradient - sums[2 * channel + 1] / count;
+        if is_degenerate {
+            centered *= epsilon * inverse * inverse;
+        } else {
+            centered -= standard * (sums[2 * channel] / count);
+        }
         dx[at] = F::cast_from(centered * f32::cast_from(gamma[channel]) * inverse);
         if writes_residual {
             residual_gradient[at] = F::cast_from(gradient);
@@ -266,6 +272,7 @@ pub(crate) fn forward(pass: Forward) -> (AnyTensor, Tensor<2>) {
 }
 
 pub(crate) fn backward(pass: Backward) -> Gradients {
+    let is_degenerate = pass.is_degenerate();
     let (dy, x, relu) = (channels_last(pass.dy.clone()), channels_last(pass.x), pass.y.is_some());
     let (y, moments) = (pass.y.map_or_else(|| x.clone(), channels_last), AnyTensor::from(pass.moments));
     let (shape, dtype, epsilon, [rows, channels]) =
@@ -322,6 +329,7 @@ pub(crate) fn backward(pass: Backward) -> Gradients {
                 count,
                 relu,
                 writes_residual,
+                is_degenerate,
                 dtype,
             );
         },

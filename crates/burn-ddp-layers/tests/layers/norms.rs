@@ -43,7 +43,7 @@ fn batch_norm_of_images_matches_burn() {
 #[test]
 fn batch_norm_of_vectors_matches_burn() {
     check(30, |case| {
-        let shape = [case.pick(&[1, 4, 37, 3000]), case.pick(&[1, 5, 40])];
+        let shape = [case.pick(&[1, 2, 4, 37, 3000]), case.pick(&[1, 5, 40])];
         normalize(case, shape);
     });
 }

@@ -118,10 +118,10 @@ fn put<V: Vector>(panels: &mut Panels, first: usize, from: Mat) {
 
 #[inline(always)]
 fn multiply<V: Vector>(a: Gathered, b: &Panels, first: usize, onto: Onto, mut c: MatMut, ahead: &mut Ahead) {
-    let (Some(last_row), Some(last_step)) = (a.rows.iter().max(), a.steps.iter().max()) else {
+    if a.rows.is_empty() || a.steps.is_empty() {
         return write_onto::<V>(onto, c);
-    };
-    assert!(last_row + last_step < a.values.len());
+    }
+    assert!(largest(a.rows) + largest(a.steps) < a.values.len());
     for cols in ranges(b.cols, panel_width::<V>()) {
         let (start, width) = b.locate::<V>(&cols, first);
         let panel = &b.values[start..][..a.steps.len() * width];
@@ -129,6 +129,12 @@ fn multiply<V: Vector>(a: Gathered, b: &Panels, first: usize, onto: Onto, mut c:
         // SAFETY: every offset into `a` was checked above.
         unsafe { tile::multiply::<V>(a, panel, onto, c, ahead) };
     }
+}
+
+/// Unlike `Iterator::max`, this vectorises.
+#[inline(always)]
+fn largest(offsets: &[usize]) -> usize {
+    offsets.iter().fold(0, |largest, offset| largest.max(*offset))
 }
 
 /// The result of a sum with no terms.
