@@ -32,7 +32,7 @@ def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
     if trainer != "plain":
         model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
     if trainer == "compiled":
-        model.compile()  # type: ignore[no-untyped-call]
+        model.compile()
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     def run() -> None:
