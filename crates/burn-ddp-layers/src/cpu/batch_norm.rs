@@ -183,6 +183,18 @@ impl Line {
     }
 }
 
+/// How far on in memory a channel goes on, a page's worth of its values later. Its planes lie too far
+/// apart for the hardware's prefetcher.
+#[inline(always)]
+fn distance_ahead(channel: Mat) -> usize {
+    1024usize.div_ceil(channel.cols) * channel.row_stride
+}
+
+#[inline(always)]
+fn prefetch<V: Vector>(plane: &[f32], at: usize) {
+    V::prefetch_far(plane.as_ptr().wrapping_add(at));
+}
+
 /// Two sums, which move from f32 lanes to f64 before rounding adds up.
 struct Sums<V> {
     lanes: [V; 2],
@@ -226,10 +238,11 @@ fn measure<V: Vector>(x: Mat) -> Moments {
 /// The sums of the squared and the plain distances from `origin`.
 #[inline(always)]
 fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
-    let mut sums = Sums::<V>::new();
+    let (mut sums, ahead) = (Sums::<V>::new(), distance_ahead(x));
     for sample in 0..x.rows {
         let x = x.row(sample);
         for at in V::starts(x.len()) {
+            prefetch::<V>(x, at + ahead);
             let distance = V::read_or(&x[at..], origin) - V::splat(origin);
             sums.add(distance, distance);
         }
@@ -239,11 +252,14 @@ fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
 
 #[inline(always)]
 fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, mut y: MatMut) {
+    let ahead = distance_ahead(x);
     for sample in 0..x.rows {
         let (x, residual, y) = (x.row(sample), residual.map(|residual| residual.row(sample)), y.row(sample));
         for at in V::starts(x.len()) {
+            prefetch::<V>(y, at + ahead);
             let mut value = line.at(V::read(&x[at..]));
             if let Some(residual) = residual {
+                prefetch::<V>(residual, at + ahead);
                 value = value + V::read(&residual[at..]);
             }
             if relu {
@@ -257,12 +273,15 @@ fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, m
 /// Clears the gradient where the ReLU's output `y` was 0. Returns the sums of `dy * (x - origin)` and `dy`.
 #[inline(always)]
 fn mask_and_sum<V: Vector>(mut dy: MatMut, x: Mat, y: Option<Mat>, origin: f32) -> [f64; 2] {
-    let mut sums = Sums::<V>::new();
+    let (mut sums, ahead) = (Sums::<V>::new(), distance_ahead(x));
     for sample in 0..x.rows {
         let (dy, x, y) = (dy.row(sample), x.row(sample), y.map(|y| y.row(sample)));
         for at in V::starts(x.len()) {
+            prefetch::<V>(dy, at + ahead);
+            prefetch::<V>(x, at + ahead);
             let mut gradient = V::read(&dy[at..]);
             if let Some(y) = y {
+                prefetch::<V>(y, at + ahead);
                 gradient = V::zero().if_below(V::read(&y[at..]), gradient, V::zero());
                 gradient.write(&mut dy[at..]);
             }
@@ -275,11 +294,14 @@ fn mask_and_sum<V: Vector>(mut dy: MatMut, x: Mat, y: Option<Mat>, origin: f32) 
 /// Writes `(dy + line(x)) * scale` to `dx`, or else over `dy`.
 #[inline(always)]
 fn differentiate<V: Vector>(mut dy: MatMut, x: Mat, line: Line, scale: f32, mut dx: Option<MatMut>) {
+    let ahead = distance_ahead(x);
     for sample in 0..x.rows {
         let (dy, x, mut dx) = (dy.row(sample), x.row(sample), dx.as_mut().map(|dx| dx.row(sample)));
         for at in V::starts(x.len()) {
             let value = (V::read(&dy[at..]) + line.at(V::read(&x[at..]))) * V::splat(scale);
-            value.write(&mut dx.as_deref_mut().unwrap_or(dy)[at..]);
+            let to = dx.as_deref_mut().unwrap_or(dy);
+            prefetch::<V>(to, at + ahead);
+            value.write(&mut to[at..]);
         }
     }
 }
