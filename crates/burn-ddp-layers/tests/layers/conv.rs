@@ -6,8 +6,17 @@ use burn_ddp_layers::{self as layers, Kernels};
 
 use crate::harness::{Case, check_on_the_cpu};
 
-fn convolve(case: &mut Case, input: [usize; 4], outputs: usize, kernel: [usize; 2], dilation: usize) {
-    let stride = case.pick(&[[1, 1], [1, 1], [2, 2], [2, 2], [1, 2], [3, 1]]);
+const STRIDES: [[usize; 2]; 6] = [[1, 1], [1, 1], [2, 2], [2, 2], [1, 2], [3, 1]];
+
+fn convolve(
+    case: &mut Case,
+    input: [usize; 4],
+    outputs: usize,
+    kernel: [usize; 2],
+    dilation: usize,
+    strides: &[[usize; 2]],
+) {
+    let stride = case.pick(strides);
     // Enough padding for the kernel to fit, and sometimes more than any pixel needs.
     let [down, across] =
         [0, 1].map(|axis| ((kernel[axis] - 1) * dilation + 1).saturating_sub(input[2 + axis]));
@@ -36,7 +45,7 @@ fn convolutions_of_odd_shapes_match_burn() {
         let outputs = case.pick(&[1, 5, 8, 16, 24, 32, 47, 64, 70]);
         let kernel = case.pick(&[[1, 1], [3, 3], [3, 3], [7, 7], [2, 5], [3, 1]]);
         let dilation = case.pick(&[1, 1, 1, 2]);
-        convolve(case, [batch, inputs, image[0], image[1]], outputs, kernel, dilation);
+        convolve(case, [batch, inputs, image[0], image[1]], outputs, kernel, dilation, &STRIDES);
     });
 }
 
@@ -50,7 +59,17 @@ fn convolutions_that_span_several_patches_and_blocks_match_burn() {
             ([37, 70, 4, 4], 130, 3),
             ([5, 600, 3, 2], 20, 1),
         ]);
-        convolve(case, input, outputs, [kernel; 2], 1);
+        convolve(case, input, outputs, [kernel; 2], 1, &STRIDES);
+    });
+}
+
+#[test]
+fn convolutions_by_winograds_method_match_burn() {
+    check_on_the_cpu(40, |case| {
+        let input =
+            case.pick(&[[1, 16, 4, 1], [3, 17, 7, 7], [11, 20, 8, 8], [2, 16, 30, 19], [2, 33, 14, 5]]);
+        let (outputs, width) = (case.pick(&[16, 24, 47, 70]), case.pick(&[3, 3, 3, 1, 4]));
+        convolve(case, input, outputs, [3, width], 1, &[[1, 1]]);
     });
 }
 

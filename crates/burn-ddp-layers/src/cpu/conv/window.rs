@@ -6,9 +6,10 @@
 
 use std::ops::Range;
 
-use crate::cpu::buffer::{LINE, Scratch};
+use super::winograd::{self, POINTS, STRIP, mix_rows};
+use crate::cpu::buffer::{LINE, Scratch, spread_stride};
 use crate::cpu::matrix::{Mat, even_size, ranges};
-use crate::cpu::simd::{self, Vector};
+use crate::cpu::simd::{self, Isa, Vector, vectorized};
 
 /// The target pixels in a patch: enough to repay reading the weights, and few enough to stay in cache.
 const PATCH_PIXELS: usize = 256;
@@ -103,42 +104,57 @@ pub(super) struct Phase {
 pub(super) struct Windows {
     pub(super) down: Axis,
     pub(super) across: Axis,
-    channels: usize,
+    pub(super) channels: usize,
     /// The size of a whole patch.
     pub(super) images: usize,
     pub(super) rows: usize,
-    /// The size of a padded plane, and the distance between two.
+    /// The padded source pixels that a patch reads of one channel.
     height: usize,
     width: usize,
+    /// The distance between two planes.
     plane: usize,
+    /// Whether there are planes for each of [Winograd's](winograd) points, with a row for each strip.
+    pub(super) in_strips: bool,
 }
 
 impl Windows {
     /// For a target that is not empty, and a source of `channels`.
-    pub(super) fn new(batch: usize, channels: usize, [down, across]: [Axis; 2]) -> Self {
-        let pixels = PATCH_PIXELS * down.phases.len() * across.phases.len();
-        let rows = even_size(down.target, pixels.div_ceil(across.target), down.phases.len());
+    pub(super) fn new(batch: usize, channels: usize, [down, across]: [Axis; 2], in_strips: bool) -> Self {
+        // A patch's pixels are divided among its products.
+        let pixels = PATCH_PIXELS * if in_strips { 2 } else { down.phases.len() * across.phases.len() };
+        let unit = if in_strips { STRIP } else { down.phases.len() };
+        let rows = even_size(down.target, pixels.div_ceil(across.target), unit);
         let images = even_size(batch, pixels / (down.target * across.target), 1);
         let (height, width) = (down.span(rows), across.span(across.target));
+        let area = width * if in_strips { rows / STRIP } else { height };
         // Planes that are a power of two apart would compete for the same cache sets.
-        let plane = height * width + if (height * width).is_multiple_of(4 * LINE) { LINE } else { 0 };
-        Self { down, across, channels, images, rows, height, width, plane }
+        let plane = area + if area.is_multiple_of(4 * LINE) { LINE } else { 0 };
+        Self { down, across, channels, images, rows, height, width, plane, in_strips }
+    }
+
+    /// The pixels that are summed for this many rows of one image, which in strips fill the last.
+    pub(super) fn summed_pixels(&self, rows: usize) -> usize {
+        self.across.target * if self.in_strips { rows.next_multiple_of(STRIP) } else { rows }
     }
 
     pub(super) fn patch_pixels(&self) -> usize {
-        self.images * self.rows.min(self.down.target) * self.across.target
+        self.images * self.summed_pixels(self.rows.min(self.down.target))
     }
 
+    /// In strips there is one phase, which every point goes by.
     pub(super) fn phases(&self, kernel_width: usize) -> Vec<Phase> {
         let (down, across) = (&self.down, &self.across);
         let rows = self.rows.min(down.target);
-        let phase_pixels = self.patch_pixels() / (down.phases.len() * across.phases.len());
+        let one_row = [vec![Tap { index: 0, offset: 0 }]];
+        let (phases_down, every) =
+            if self.in_strips { (&one_row[..], STRIP) } else { (&down.phases[..], down.phases.len()) };
+        let phase_pixels = self.patch_pixels() / (every * across.phases.len());
         let mut phases = Vec::new();
-        for (top, taps_down) in down.phases.iter().enumerate() {
+        for (top, taps_down) in phases_down.iter().enumerate() {
             for (left, taps_across) in across.phases.iter().enumerate() {
                 let [mut pixels, mut places] = [(); 2].map(|()| Vec::with_capacity(phase_pixels));
                 for image in 0..self.images {
-                    for (i, y) in (top..rows).step_by(down.phases.len()).enumerate() {
+                    for (i, y) in (top..rows).step_by(every).enumerate() {
                         let row = image * self.channels * self.plane + i * down.step * self.width;
                         for (j, x) in (left..across.target).step_by(across.phases.len()).enumerate() {
                             pixels.push(row + j * across.step);
@@ -177,15 +193,32 @@ impl Windows {
         Mat::new(source, [planes.end, area], area).block(planes, top * width..(top + rows) * width)
     }
 
-    /// Planes for [`stage`], which leaves their side margins at zero.
+    /// Planes for [`Self::stage`], which leaves their side margins at zero.
     pub(super) fn planes(&self) -> Scratch {
-        Scratch::zeros(self.images * self.channels * self.plane)
+        Scratch::zeros(self.point_size() * self.points())
+    }
+
+    /// How many sets of planes there are.
+    pub(super) fn points(&self) -> usize {
+        if self.in_strips { POINTS } else { 1 }
+    }
+
+    /// The distance between two points' planes.
+    pub(super) fn point_size(&self) -> usize {
+        spread_stride(self.images * self.channels * self.plane)
+    }
+
+    /// Puts what `patch` reads of `source` into `planes`.
+    pub(super) fn stage(&self, isa: Isa, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+        match self.in_strips {
+            true => vectorized!(isa, mix_strips(self, source, patch, planes)),
+            false => vectorized!(isa, copy_rows(self, source, patch, planes)),
+        }
     }
 }
 
-/// Copies what `patch` reads of `source` into `planes`.
 #[inline(always)]
-pub(super) fn stage<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+fn copy_rows<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
     let (rows, cols) = (down.inside(patch.rows.start, *height), across.inside(0, *width));
     if cols.is_empty() {
@@ -203,6 +236,26 @@ pub(super) fn stage<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch,
         for (count, row) in rows.clone().enumerate() {
             let from = &from[count * across.source + left..][..cols.len()];
             simd::copy::<V>(from, &mut to[row * width + cols.start..]);
+        }
+    }
+}
+
+#[inline(always)]
+fn mix_strips<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+    let Windows { down, across, height, width, plane, .. } = windows;
+    let (inside, cols) = (down.inside(patch.rows.start, *height), across.inside(0, *width));
+    let (source, left) = (windows.source_of(patch, source), across.first.max(0) as usize);
+    let padding = Mat::new(&[0.0; LINE], [source.rows, LINE], 0);
+    // One vector's width of a strip goes through all the planes, since a row has few vectors.
+    for strip in 0..patch.rows.len().div_ceil(STRIP) {
+        for at in V::starts(cols.len()) {
+            let mut from = [padding; POINTS];
+            for (row, from) in (strip * STRIP..).zip(&mut from).filter(|(row, _)| inside.contains(row)) {
+                let start = (row - inside.start) * across.source + left + at;
+                *from = source.block(0..source.rows, start..source.cols);
+            }
+            let (to, lanes) = (&mut planes[strip * width + cols.start + at..], V::LANES.min(cols.len() - at));
+            mix_rows::<V, _, _>(&winograd::Source, from, lanes, to, [*plane, windows.point_size()]);
         }
     }
 }

@@ -85,6 +85,21 @@ impl Panels {
         vectorized!(self.isa, put(self, first, rows));
     }
 
+    /// Each panel's values, and the length of its rows.
+    #[inline(always)]
+    pub(super) fn each<V: Vector>(&mut self) -> impl Iterator<Item = (&mut [f32], usize)> {
+        let (depth, len) = (self.depth, self.depth * self.cols.next_multiple_of(V::LANES));
+        let panels = self.values[..len].chunks_mut(depth * panel_width::<V>());
+        panels.map(move |panel| {
+            let width = panel.len() / depth;
+            (panel, width)
+        })
+    }
+
+    pub(super) fn shape(&self) -> [usize; 2] {
+        [self.depth, self.cols]
+    }
+
     /// Sets `c` to `onto` plus `a` times these panels' rows from `first` on.
     pub(super) fn multiply(&self, a: Gathered, first: usize, onto: Onto, c: MatMut, ahead: &mut Ahead) {
         assert!([a.rows.len(), self.cols] == c.shape() && first + a.steps.len() <= self.depth);

@@ -46,23 +46,23 @@ impl Isa {
 
 /// `vectorized!(isa, kernel(arguments))` calls `kernel::<V>` with the vector type of `isa`.
 macro_rules! vectorized {
-    ($isa:expr, $kernel:ident($($argument:expr),* $(,)?)) => {{
+    ($isa:expr, $kernel:ident$(::<$size:ident>)?($($argument:expr),* $(,)?)) => {{
         use $crate::cpu::simd::{self, Name, Vector as _};
         match $isa.name() {
             #[cfg(target_arch = "x86_64")]
             Name::Avx512 => simd::x86::Avx512::enable(
                 #[inline(always)]
-                || $kernel::<simd::x86::Avx512>($($argument),*),
+                || $kernel::<simd::x86::Avx512 $(, $size)?>($($argument),*),
             ),
             #[cfg(target_arch = "x86_64")]
             Name::Avx2 => simd::x86::Avx2::enable(
                 #[inline(always)]
-                || $kernel::<simd::x86::Avx2>($($argument),*),
+                || $kernel::<simd::x86::Avx2 $(, $size)?>($($argument),*),
             ),
             #[cfg(target_arch = "aarch64")]
             Name::Neon => simd::neon::Neon::enable(
                 #[inline(always)]
-                || $kernel::<simd::neon::Neon>($($argument),*),
+                || $kernel::<simd::neon::Neon $(, $size)?>($($argument),*),
             ),
             _ => unreachable!("this architecture has no such instruction set"),
         }

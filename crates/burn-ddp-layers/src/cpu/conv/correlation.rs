@@ -1,0 +1,155 @@
+//! The sum that the forward pass and the input's gradient have in common.
+
+use std::ops::Range;
+
+use super::window::{Patch, Phase, Windows};
+use super::winograd::{self, KERNEL, Mixture, PLAIN_POINT, POINTS, STRIP, from_points, panels_to_points};
+use super::{Sizes, multiply};
+use crate::cpu::buffer::{Scratch, unwritten};
+use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
+use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
+use crate::cpu::simd::{self, Isa, Vector, vectorized};
+use crate::cpu::threads;
+
+pub(super) struct Correlation {
+    isa: Isa,
+    batch: usize,
+    /// Of the target.
+    channels: usize,
+    windows: Windows,
+    phases: Vec<Phase>,
+    /// For each block of target channels, each phase's weights. In strips, they hold one point after another.
+    weights: Vec<Vec<Panels>>,
+}
+
+/// What a thread works in.
+struct Workspace {
+    planes: Scratch,
+    /// A row for each pixel, with a block of channels.
+    sums: Scratch,
+    /// The same for one phase, or for all points.
+    parts: Scratch,
+    ahead: Ahead,
+}
+
+impl Correlation {
+    /// `pack` writes the given taps of every source channel, for some target channels.
+    pub(super) fn new(
+        isa: Isa,
+        sizes: Sizes,
+        windows: Windows,
+        channels: usize,
+        pack: impl Fn(&[usize], Range<usize>, &mut Panels) + Sync,
+        mixture: impl Mixture<KERNEL, POINTS> + Sync,
+    ) -> Self {
+        let kernel_width = sizes.extents[1].kernel;
+        let (phases, all_taps) = (windows.phases(kernel_width), Vec::from_iter(0..sizes.taps()));
+        let weights_of = |phase: &Phase, block: Range<usize>| {
+            let taps = if windows.in_strips { &all_taps } else { &phase.taps };
+            let mut panels = Panels::new(isa, [windows.channels * taps.len(), block.len()]);
+            pack(taps, block, &mut panels);
+            if !windows.in_strips {
+                return panels;
+            }
+            let mut points = Panels::new(isa, [0, 0]);
+            vectorized!(isa, panels_to_points::<KERNEL>(&mixture, &mut panels, kernel_width, &mut points));
+            points
+        };
+        let mut weights: Vec<_> = ranges(channels, WIDEST_PANEL).map(|_| Vec::new()).collect();
+        threads::for_each(ranges(channels, WIDEST_PANEL).zip(&mut weights), |(block, weights)| {
+            weights.extend(phases.iter().map(|phase| weights_of(phase, block.clone())));
+        });
+        Self { isa, batch: sizes.batch, channels, windows, phases, weights }
+    }
+
+    pub(super) fn run(&self, source: &[f32], onto: Onto) -> Vec<f32> {
+        let (windows, channels) = (&self.windows, self.channels);
+        let area = windows.down.target * windows.across.target;
+        let mut target = unwritten(self.batch * channels * area);
+        let patches = windows.patches(self.batch);
+        let parts = MatMut::new(&mut target, [self.batch * channels, area], area)
+            .into_blocks([windows.images * channels, windows.rows * windows.across.target]);
+        let terms: usize = self.phases.iter().map(|phase| phase.pixels.len() * phase.steps.len()).sum();
+        let len = windows.patch_pixels() * channels.min(WIDEST_PANEL);
+        let space = || Workspace {
+            planes: windows.planes(),
+            sums: Scratch::unwritten(len),
+            parts: Scratch::unwritten(len.div_ceil(STRIP) * POINTS),
+            ahead: Ahead::default(),
+        };
+        threads::for_each_with(threads::in_lots(patches.iter().zip(parts)), space, |space, lot| {
+            let mut lot = lot.into_iter().peekable();
+            while let Some((patch, (_, pixels, mut target))) = lot.next() {
+                windows.stage(self.isa, source, patch, &mut space.planes);
+                space.ahead.clear();
+                space.ahead.add_mut(target.block(0..patch.images.len() * channels, 0..pixels.len()));
+                if let Some((next, _)) = lot.peek() {
+                    space.ahead.add(windows.source_of(next, source));
+                }
+                space.ahead.pace(windows.points() * terms * channels);
+                self.sum_patch(patch, onto, space, target);
+            }
+        });
+        target
+    }
+
+    /// `target` has a row for each of the patch's planes.
+    fn sum_patch(&self, patch: &Patch, onto: Onto, space: &mut Workspace, mut target: MatMut) {
+        let (area, summed) = (target.shape()[1], self.windows.summed_pixels(patch.rows.len()));
+        for (block, weights) in ranges(self.channels, WIDEST_PANEL).zip(&self.weights) {
+            let (shape, onto) = ([patch.images.len() * summed, block.len()], onto.columns(block.clone()));
+            match self.windows.in_strips {
+                true => self.sum_points(shape, &weights[0], onto, space),
+                false => self.sum_phases(shape, weights, onto, space),
+            }
+            for (image, sums) in space.sums.chunks(summed * block.len()).take(patch.images.len()).enumerate()
+            {
+                let from = Mat::new(sums, [area, block.len()], block.len()).transposed();
+                let first = image * self.channels + block.start;
+                vectorized!(self.isa, copy(from, target.block(first..first + block.len(), 0..area)));
+            }
+        }
+    }
+
+    fn sum_phases(&self, [pixels, cols]: [usize; 2], weights: &[Panels], onto: Onto, space: &mut Workspace) {
+        let Workspace { planes, sums, parts, ahead } = space;
+        for (phase, weights) in self.phases.iter().zip(weights) {
+            let count = phase.places.partition_point(|place| *place < pixels);
+            let left = Gathered { values: planes, rows: &phase.pixels[..count], steps: &phase.steps };
+            let is_whole = self.phases.len() == 1;
+            let result = if is_whole { &mut *sums } else { &mut *parts };
+            multiply(left, weights, 0, onto, MatMut::new(result, [count, cols], cols), ahead);
+            if !is_whole {
+                vectorized!(self.isa, scatter(parts, &phase.places[..count], cols, sums));
+            }
+        }
+    }
+
+    fn sum_points(&self, [pixels, cols]: [usize; 2], weights: &Panels, onto: Onto, space: &mut Workspace) {
+        let Workspace { planes, sums, parts, ahead } = space;
+        let (Phase { pixels: rows, steps, .. }, count) = (&self.phases[0], pixels / STRIP);
+        let points = planes.chunks(self.windows.point_size()).zip(parts.chunks_mut(count * cols));
+        for (point, (values, result)) in points.enumerate() {
+            let left = Gathered { values, rows: &rows[..count], steps };
+            let onto = if point == PLAIN_POINT { onto } else { Onto::Zero };
+            multiply(
+                left,
+                weights,
+                point * steps.len(),
+                onto,
+                MatMut::new(result, [count, cols], cols),
+                ahead,
+            );
+        }
+        let (row, sums) = (self.windows.across.target * cols, &mut sums[..pixels * cols]);
+        vectorized!(self.isa, from_points::<STRIP>(&winograd::Target, parts, row, sums));
+    }
+}
+
+/// Moves each row of `len` values to its place.
+#[inline(always)]
+fn scatter<V: Vector>(rows: &[f32], places: &[usize], len: usize, to: &mut [f32]) {
+    for (place, row) in places.iter().zip(rows.chunks(len)) {
+        simd::copy::<V>(row, &mut to[place * len..]);
+    }
+}
