@@ -70,6 +70,8 @@ impl Work {
 pub enum Trainer {
     /// The framework alone, with no communication.
     Plain,
+    /// As `Plain`, but the processes wait for each other after each step.
+    Lockstep,
     /// Data-parallel, with the fused optimizer.
     Parallel,
     /// Data-parallel, with Burn's optimizer.

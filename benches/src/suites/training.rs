@@ -33,11 +33,11 @@ impl Bench {
     fn scaling(&mut self, work: Work, target: f64) -> Result<()> {
         let (mut ours, mut torch) =
             (self.contenders.ours(self.ranks, None)?, self.contenders.torch(self.ranks)?);
-        let trainers =
-            [Trainer::Plain, Trainer::Parallel, Trainer::BurnOptimizer, Trainer::Plain, Trainer::Parallel];
-        let [plain, fused, burns, torch_plain, torch_parallel] = interleave(self.rounds, |contender| {
-            let job = if contender < 3 { Some(&mut ours) } else { torch.as_mut() };
-            job.map(|job| job.mean(self.step(work, trainers[contender]))).transpose()
+        let own = [Trainer::Plain, Trainer::Lockstep, Trainer::Parallel, Trainer::BurnOptimizer];
+        let trainers = [&own[..], &[Trainer::Plain, Trainer::Parallel]].concat();
+        let [plain, lockstep, fused, burns, torch_plain, torch_parallel] = interleave(self.rounds, |turn| {
+            let job = if turn < own.len() { Some(&mut ours) } else { torch.as_mut() };
+            job.map(|job| job.mean(self.step(work, trainers[turn]))).transpose()
         })?;
         let (theirs, sharing) =
             (Row::speedup(&torch_parallel, &torch_plain), self.contenders.sharing(self.ranks));
@@ -47,6 +47,9 @@ impl Bench {
             &name,
             Row::speedup(&fused, &plain).at_least(target).with("pytorch_ratio", theirs.ratio()).note(sharing),
         );
+        let waiting =
+            Row::speedup(&lockstep, &plain).note(Some("plain processes that only wait for each other"));
+        self.table.add(format!("{name}/lockstep"), waiting.note(sharing));
         self.table.add(format!("{name}/burn-optimizer"), Row::speedup(&burns, &plain).note(sharing));
         self.table.add(
             format!("{name}/pytorch"),

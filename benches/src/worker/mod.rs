@@ -110,10 +110,14 @@ fn plain_step(net: Net, input: &Input, optimizer: &mut ModuleOptimizer) -> Net {
 fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
     let device = group.device().autodiff();
     let net = Net::new(work, &device);
-    let mut step: Step = if trainer == Trainer::Plain {
+    let mut step: Step = if matches!(trainer, Trainer::Plain | Trainer::Lockstep) {
         let (mut net, mut optimizer, input) = (Some(net), burn_sgd(), Input::new(work, &device, DType::F32));
+        let group = group.clone();
         Box::new(move || {
             net = net.take().map(|net| plain_step(net, &input, &mut optimizer));
+            if trainer == Trainer::Lockstep {
+                group.barrier()?;
+            }
             Ok(())
         })
     } else {

@@ -54,15 +54,19 @@ impl Planes {
         Mat::new(&values[channel * self.area..], [self.batch, self.area], self.channels * self.area)
     }
 
+    fn channels_per_task(&self) -> usize {
+        threads::items_per_task(self.batch * self.area)
+    }
+
     fn tasks(&self) -> impl Iterator<Item = Range<usize>> {
-        ranges(self.channels, threads::items_per_task(self.batch * self.area))
+        ranges(self.channels, self.channels_per_task())
     }
 
     /// The part of `values` that each task writes.
     fn parts<'a>(&self, values: &'a mut [f32]) -> impl Iterator<Item = MatMut<'a>> {
-        let (width, task) = (self.channels * self.area, threads::items_per_task(self.batch * self.area));
+        let width = self.channels * self.area;
         let all = MatMut::new(values, [self.batch, width], width);
-        all.into_blocks([self.batch, task * self.area]).map(|(_, _, part)| part)
+        all.into_blocks([self.batch, self.channels_per_task() * self.area]).map(|(_, _, part)| part)
     }
 
     /// A part's `index`th channel.
@@ -72,7 +76,7 @@ impl Planes {
 
     /// Cuts one value a channel into the tasks' shares.
     fn shares<'a, T>(&self, values: &'a mut [T]) -> impl Iterator<Item = &'a mut [T]> {
-        values.chunks_mut(threads::items_per_task(self.batch * self.area))
+        values.chunks_mut(self.channels_per_task())
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 
 use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{DType, Tensor, TensorData};
 use burn_ddp_support::AnyTensor;
 use burn_ddp_support::graph::Concrete;
 
@@ -63,6 +63,11 @@ impl HostMatrix {
         let is_transposed = !tensor.is_contiguous() && transposed.is_contiguous();
         let stored = if is_transposed { transposed } else { tensor };
         Self { stored: stored.layout().shape().dims(), values: Host::packed(stored), is_transposed }
+    }
+
+    pub(super) fn into_tensor(self) -> Tensor<2> {
+        let stored = self.values.into_tensor().typed();
+        if self.is_transposed { stored.transpose() } else { stored }
     }
 
     pub(super) fn view(&self) -> Mat<'_> {

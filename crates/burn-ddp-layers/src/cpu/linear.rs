@@ -28,9 +28,9 @@ pub(crate) fn add_product(isa: Isa, total: Option<Tensor<2>>, a: Tensor<2>, b: T
     total.into_tensor().typed()
 }
 
-/// The weight in f32, so that a loop converts it only once, and whether it is stored by columns.
+/// The weight in f32 and in one piece, so that a loop converts it only once, and whether it is stored by columns.
 pub(crate) fn prepare_weight(_: Isa, weight: Tensor<2>) -> (Tensor<2>, bool) {
-    let weight = weight.cast(burn::tensor::DType::F32);
-    let is_transposed = HostMatrix::new(weight.clone()).is_transposed;
-    (weight, is_transposed)
+    let weight = HostMatrix::new(weight);
+    let is_transposed = weight.is_transposed;
+    (weight.into_tensor(), is_transposed)
 }
