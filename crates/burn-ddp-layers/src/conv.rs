@@ -35,18 +35,14 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let [wants_x, wants_weight, wants_bias] = node.wanted();
     node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
         let dy = dy.cast(DType::F32);
-        let values = Host::new(dy.clone());
-        if wants_weight {
-            let gradient = conv::weight_gradient(isa, sizes, &Host::new(pass.take(0)), &values);
-            pass.give(1, host::tensor(gradient, &weight_shape));
-        }
-        if wants_bias {
-            pass.give(2, dy.typed::<4>().flatten::<3>(2, 3).sum_dim(2).sum_dim(0));
-        }
-        if wants_x {
-            let gradient = conv::input_gradient(isa, sizes, &values, &Host::new(pass.take(1)));
-            pass.give(0, host::tensor(gradient, &input_shape));
-        }
+        let [x, weight] = [0, 1].map(|index| pass.optional(index).map(Host::new));
+        let [of_x, of_weight] =
+            conv::backward(isa, sizes, &Host::new(dy.clone()), x.as_deref(), weight.as_deref());
+        pass.give_all([
+            of_x.map(|gradient| host::tensor(gradient, &input_shape)),
+            of_weight.map(|gradient| host::tensor(gradient, &weight_shape)),
+            wants_bias.then(|| dy.typed::<4>().flatten::<3>(2, 3).sum_dim(2).sum_dim(0).into()),
+        ]);
     })
 }
 

@@ -7,13 +7,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 /// The elements that make a pass over memory worth handing to another thread.
-pub(super) const TASK_ELEMENTS: usize = 1 << 15;
+pub(super) const TASK_ELEMENTS: usize = 1 << 14;
 
 /// How long an idle thread stays awake. A kernel takes about this long, and waking takes a tenth of it.
 const SPIN: Duration = Duration::from_millis(1);
 
 /// The pool's threads that are in [`linger`].
 static LINGERING: AtomicUsize = AtomicUsize::new(0);
+
+/// A task of another kernel, which shares the threads with one that has smaller tasks to even it out.
+pub(super) type Chore<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 pub(super) fn count() -> usize {
     rayon::current_num_threads()
@@ -44,13 +47,25 @@ pub(super) fn for_each_with<T: Send, S>(
     scratch: impl Fn() -> S + Sync,
     run: impl Fn(&mut S, T) + Sync,
 ) {
+    for_each_after(Vec::new(), tasks, scratch, run);
+}
+
+/// As [`for_each_with`], but `chores` are handed out first.
+pub(super) fn for_each_after<T: Send, S>(
+    chores: Vec<Chore>,
+    tasks: impl IntoIterator<Item = T>,
+    scratch: impl Fn() -> S + Sync,
+    run: impl Fn(&mut S, T) + Sync,
+) {
     let tasks: Vec<_> = tasks.into_iter().collect();
-    let helpers = count().min(tasks.len()).saturating_sub(1);
-    let queue = Mutex::new(tasks.into_iter());
-    let next = || burn_ddp_support::lock(&queue).next();
+    let helpers = count().min(chores.len() + tasks.len()).saturating_sub(1);
+    let (chores, tasks) = (Mutex::new(chores.into_iter()), Mutex::new(tasks.into_iter()));
     let work = || {
+        while let Some(chore) = next(&chores) {
+            chore();
+        }
         let mut own = None;
-        while let Some(task) = next() {
+        while let Some(task) = next(&tasks) {
             run(own.get_or_insert_with(&scratch), task);
         }
     };
@@ -77,6 +92,10 @@ pub(super) fn for_each_with<T: Send, S>(
             std::thread::yield_now();
         }
     });
+}
+
+fn next<T>(queue: &Mutex<impl Iterator<Item = T>>) -> Option<T> {
+    burn_ddp_support::lock(queue).next()
 }
 
 /// Keeps one of the pool's threads taking work, where it would sleep between one kernel and the next.

@@ -9,7 +9,7 @@ use crate::cpu::buffer::{Scratch, unwritten};
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{self, Isa, Vector, vectorized};
-use crate::cpu::threads;
+use crate::cpu::threads::{self, Chore};
 
 pub(super) struct Correlation {
     isa: Isa,
@@ -62,7 +62,7 @@ impl Correlation {
         Self { isa, batch: sizes.batch, channels, windows, phases, weights }
     }
 
-    pub(super) fn run(&self, source: &[f32], onto: Onto) -> Vec<f32> {
+    pub(super) fn run(&self, source: &[f32], onto: Onto, chores: Vec<Chore>) -> Vec<f32> {
         let (windows, channels) = (&self.windows, self.channels);
         let area = windows.down.target * windows.across.target;
         let mut target = unwritten(self.batch * channels * area);
@@ -77,7 +77,7 @@ impl Correlation {
             parts: Scratch::unwritten(len.div_ceil(STRIP) * POINTS),
             ahead: Ahead::default(),
         };
-        threads::for_each_with(threads::in_lots(patches.iter().zip(parts)), space, |space, lot| {
+        threads::for_each_after(chores, threads::in_lots(patches.iter().zip(parts)), space, |space, lot| {
             let mut lot = lot.into_iter().peekable();
             while let Some((patch, (_, pixels, mut target))) = lot.next() {
                 windows.stage(self.isa, source, patch, &mut space.planes);

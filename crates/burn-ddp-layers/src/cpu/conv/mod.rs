@@ -11,12 +11,13 @@ mod winograd;
 use std::ops::Range;
 
 use self::correlation::Correlation;
-pub(crate) use self::weight_gradient::weight_gradient;
+use self::weight_gradient::weight_gradient;
 pub(crate) use self::window::Extent;
 use self::window::{Axis, Windows};
 use super::matrix::{Mat, MatMut, even_size, ranges};
 use super::product::{Ahead, Gathered, Onto, Panels};
 use super::simd::Isa;
+use super::threads::{self, Chore};
 
 /// The terms that are summed in one go, so that their weights stay in cache.
 const DEPTH: usize = 576;
@@ -49,11 +50,36 @@ pub(crate) fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: O
     let depth = sizes.inputs * sizes.taps();
     let weight = Mat::new(weight, [sizes.outputs, depth], depth).transposed();
     let pack = |_: &[usize], outputs, panels: &mut Panels| panels.put(0, weight.block(0..depth, outputs));
-    Correlation::new(isa, sizes, sizes.forward_windows(), sizes.outputs, pack, winograd::Kernel)
-        .run(x, bias.map_or(Onto::Zero, Onto::Bias))
+    Correlation::new(isa, sizes, sizes.forward_windows(), sizes.outputs, pack, winograd::Kernel).run(
+        x,
+        bias.map_or(Onto::Zero, Onto::Bias),
+        Vec::new(),
+    )
 }
 
-pub(crate) fn input_gradient(isa: Isa, sizes: Sizes, dy: &[f32], weight: &[f32]) -> Vec<f32> {
+/// The input's gradient if `weight` is given, and the weight's if `x` is.
+///
+/// The weight's has one fixed share for each thread, and the input's patches fill the time by which those differ.
+pub(crate) fn backward(
+    isa: Isa,
+    sizes: Sizes,
+    dy: &[f32],
+    x: Option<&[f32]>,
+    weight: Option<&[f32]>,
+) -> [Option<Vec<f32>>; 2] {
+    let mut of_input = None;
+    let mut run = |chores: Vec<Chore>| match weight {
+        Some(weight) => of_input = Some(input_gradient(isa, sizes, dy, weight, chores)),
+        None => threads::for_each(chores, |chore| chore()),
+    };
+    let of_weight = x.map(|x| weight_gradient(isa, sizes, x, dy, &mut run));
+    if of_weight.is_none() {
+        run(Vec::new());
+    }
+    [of_input, of_weight]
+}
+
+fn input_gradient(isa: Isa, sizes: Sizes, dy: &[f32], weight: &[f32], chores: Vec<Chore>) -> Vec<f32> {
     let all = sizes.taps();
     let pack = |taps: &[usize], inputs: Range<usize>, panels: &mut Panels| {
         for (output, filter) in weight.chunks(sizes.inputs * all).enumerate() {
@@ -67,8 +93,11 @@ pub(crate) fn input_gradient(isa: Isa, sizes: Sizes, dy: &[f32], weight: &[f32])
             }
         }
     };
-    Correlation::new(isa, sizes, sizes.backward_windows(), sizes.inputs, pack, winograd::UpturnedKernel)
-        .run(dy, Onto::Zero)
+    Correlation::new(isa, sizes, sizes.backward_windows(), sizes.inputs, pack, winograd::UpturnedKernel).run(
+        dy,
+        Onto::Zero,
+        chores,
+    )
 }
 
 /// Sets `result` to `onto` plus `left` times the rows of `right` from `first` on.

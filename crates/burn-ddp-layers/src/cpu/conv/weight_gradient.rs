@@ -9,14 +9,21 @@ use crate::cpu::buffer::{Scratch, unwritten};
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{Isa, vectorized};
-use crate::cpu::threads;
+use crate::cpu::threads::{self, Chore};
 
-pub(crate) fn weight_gradient(isa: Isa, sizes: Sizes, x: &[f32], dy: &[f32]) -> Vec<f32> {
+/// `run` must have all the chores done.
+pub(super) fn weight_gradient(
+    isa: Isa,
+    sizes: Sizes,
+    x: &[f32],
+    dy: &[f32],
+    run: impl FnOnce(Vec<Chore>),
+) -> Vec<f32> {
     let windows = sizes.forward_windows();
     let (phase, patches) = (windows.phases(sizes.extents[1].kernel).remove(0), windows.patches(sizes.batch));
     let (depth, area) = (sizes.inputs * sizes.taps(), windows.down.target * windows.across.target);
     let dy = Mat::new(dy, [sizes.batch * sizes.outputs, area], area);
-    let sum = Sum { isa, sizes, windows, phase, x, dy };
+    let sum = &Sum { isa, sizes, windows, phase, x, dy };
 
     // Threads take different output channels. Any that are left over split the patches, and their sums
     // are added in order, so that an equal thread count gives an equal result.
@@ -28,13 +35,16 @@ pub(crate) fn weight_gradient(isa: Isa, sizes: Sizes, x: &[f32], dy: &[f32]) -> 
         let shares = ranges(sizes.outputs, share).zip(gradient.chunks_mut(share * depth));
         shares.map(move |(outputs, gradient)| (patches, outputs, gradient))
     });
-    threads::for_each(tasks, |(patches, outputs, gradient)| {
-        let sums = sum.over(patches, outputs);
-        for (sums, gradient) in sums.into_iter().zip(gradient.chunks_mut(WIDEST_PANEL * depth)) {
-            let shape = [gradient.len() / depth, depth];
-            sum.write(sums, MatMut::new(gradient, shape, depth));
-        }
+    let chores = tasks.map(|(patches, outputs, gradient)| -> Chore {
+        Box::new(move || {
+            let sums = sum.over(patches, outputs);
+            for (sums, gradient) in sums.into_iter().zip(gradient.chunks_mut(WIDEST_PANEL * depth)) {
+                let shape = [gradient.len() / depth, depth];
+                sum.write(sums, MatMut::new(gradient, shape, depth));
+            }
+        })
     });
+    run(chores.collect());
     let add = |mut total: Vec<f32>, lot: Vec<f32>| {
         total.iter_mut().zip(lot).for_each(|(total, value)| *total += value);
         total
