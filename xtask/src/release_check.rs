@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 6] = [
+const LIBRARIES: [&str; 7] = [
     "burn-ddp-launch",
-    "burn-ddp-support",
+    "burn-ddp-config",
+    "burn-ddp-kernels",
     "burn-ddp-layers",
     "burn-ddp-optim",
     "burn-ddp-allreduce",

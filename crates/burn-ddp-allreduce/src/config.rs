@@ -2,12 +2,9 @@
 
 use std::path::PathBuf;
 
-use burn::tensor::Device;
-use burn_ddp_support::config::require;
-use burn_ddp_support::{from_names, json_config, setters};
+use burn_ddp_config::require;
+use burn_ddp_config::{from_names, json_config, setters};
 use serde::{Deserialize, Serialize};
-
-use crate::{Group, GroupError, startup};
 
 /// What the ranks compute on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,20 +100,6 @@ impl GroupConfig {
         /// A folder where each rank writes a Perfetto trace when its group is dropped.
         /// Default: the variable `BURN_DDP_TRACE`, if set.
         with_trace(trace: PathBuf);
-    }
-
-    /// Joins the job, and returns once every rank has.
-    ///
-    /// With several ranks and no launcher, this process becomes the launcher: it runs the same
-    /// program once per rank, waits, and **exits** with their result. Call it early in `main`,
-    /// since everything before it runs in every process.
-    pub fn init(&self) -> Result<Group, GroupError> {
-        startup::start(self, None)
-    }
-
-    /// Like [`init`](Self::init), on another Burn backend. `device` maps a local rank to its device.
-    pub fn init_on(&self, device: impl Fn(usize) -> Device) -> Result<Group, GroupError> {
-        startup::start(self, Some(&device))
     }
 
     pub(crate) fn validate(&self) -> Result<(), String> {

@@ -1,76 +1,12 @@
 //! Collectives on small host values. They travel on the control plane and never wait for a device.
 
-use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use burn_ddp_launch::internal::{Call, Session};
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::context::Posted;
 use crate::{Group, GroupError};
-
-/// All ranks' values together must fit in one message of the control plane.
-const MAX_TOTAL_BYTES: usize = 255 << 20;
-
-enum Sent {
-    Alone(Vec<u8>),
-    Call(Call),
-}
-
-/// An exchange that has been started.
-#[must_use]
-pub struct Posted<T>(Sent, PhantomData<fn() -> T>);
-
-impl<T: DeserializeOwned> Posted<T> {
-    pub(crate) fn send(
-        session: Option<&Session>,
-        name: &str,
-        value: &T,
-        world_size: usize,
-        limit: Duration,
-    ) -> Result<Self, GroupError>
-    where
-        T: Serialize,
-    {
-        let bytes = rmp_serde::to_vec_named(value)
-            .map_err(|error| GroupError::Argument(format!("{name} cannot serialise its value: {error}")))?;
-        let most = MAX_TOTAL_BYTES / world_size;
-        if bytes.len() > most {
-            return Err(GroupError::Argument(format!(
-                "{name} was given {} bytes, and the limit on {world_size} ranks is {most}: use all_gather",
-                bytes.len()
-            )));
-        }
-        let sent = match session {
-            Some(session) => {
-                session.check()?;
-                Sent::Call(session.post(name.to_owned(), bytes, limit))
-            }
-            None => Sent::Alone(bytes),
-        };
-        Ok(Self(sent, PhantomData))
-    }
-
-    pub(crate) fn receive(self, session: Option<&Session>) -> Result<Vec<T>, GroupError> {
-        let values = match (self.0, session) {
-            (Sent::Call(call), Some(session)) => session.collect(&call)?,
-            (Sent::Alone(bytes), _) => vec![bytes],
-            (Sent::Call(_), None) => unreachable!("a call belongs to a session"),
-        };
-        let decode = |(rank, bytes): (usize, &Vec<u8>)| {
-            rmp_serde::from_slice(bytes).map_err(|error| {
-                let expected = std::any::type_name::<T>();
-                GroupError::Argument(format!("rank {rank} sent a value that is not a {expected}: {error}"))
-            })
-        };
-        values.iter().enumerate().map(decode).collect()
-    }
-
-    /// Every rank's value, in rank order.
-    pub fn wait(self, group: &Group) -> Result<Vec<T>, GroupError> {
-        self.receive(group.0.context.session.as_ref())
-    }
-}
 
 impl Group {
     /// Gives every rank's `value` to every rank, in rank order.
@@ -99,7 +35,7 @@ impl Group {
     /// A barrier with a deadline of its own, for waiting while one rank prepares data. A rank that
     /// dies meanwhile is still noticed at once.
     pub fn barrier_within(&self, limit: Duration) -> Result<(), GroupError> {
-        self.post_within("barrier", &(), limit)?.wait(self).map(drop)
+        self.post_within("barrier", &(), limit)?.wait().map(drop)
     }
 
     /// An exchange that errors call `name`.
@@ -109,7 +45,7 @@ impl Group {
         name: &str,
         value: &T,
     ) -> Result<Vec<T>, GroupError> {
-        self.post(name, value)?.wait(self)
+        self.post(name, value)?.wait()
     }
 
     #[doc(hidden)]
@@ -127,8 +63,8 @@ impl Group {
         value: &T,
         limit: Duration,
     ) -> Result<Posted<T>, GroupError> {
-        let context = &self.0.context;
+        let context = &self.inner.context;
         context.exchanges.fetch_add(1, Relaxed);
-        Posted::send(context.session.as_ref(), name, value, context.world_size, limit)
+        context.post(self.describe(name.into()), value, limit)
     }
 }

@@ -1,15 +1,17 @@
 //! The handle on a job: who this rank is, and whether the job is still well.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::Session;
-use burn_ddp_support::lock;
+use burn_ddp_launch::internal::{Session, lock};
 
 use crate::GroupError;
-use crate::trace::{Lane, Stamp, Trace};
+use crate::context::Context;
+use crate::trace::{Lane, Stamp};
 use crate::transport::Link;
 
 /// The ranks of a job, as one of them sees it. Clones are handles on the same group.
@@ -17,37 +19,25 @@ use crate::transport::Link;
 /// All ranks must make the same collective calls in the same order. If they do not, or if a rank
 /// dies or a deadline passes, every rank gets an error that says so, and the group stays failed.
 #[derive(Clone)]
-pub struct Group(pub(crate) Arc<Inner>);
+pub struct Group {
+    pub(crate) inner: Arc<Inner>,
+    /// What this handle's calls are for. Calls match only if their labels do.
+    label: Option<Arc<str>>,
+}
+
+/// While one lives, calls get the longer deadline that compiling kernels needs.
+pub struct Patience(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
 pub(crate) struct Inner {
     pub(crate) local_rank: usize,
     pub(crate) device: Device,
-    pub(crate) training_device: Mutex<Option<Device>>,
     pub(crate) timeout: Duration,
-    pub(crate) first_step_timeout: Duration,
-    pub(crate) in_first_step: AtomicBool,
-    pub(crate) loss_weight: AtomicU64,
+    pub(crate) long_timeout: Duration,
+    /// Each [`Patience`] has a clone.
+    pub(crate) patience: Arc<()>,
+    pub(crate) attachments: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) link: Link,
     pub(crate) context: Arc<Context>,
-}
-
-/// What a group shares with its transport's threads.
-pub(crate) struct Context {
-    pub(crate) rank: usize,
-    pub(crate) world_size: usize,
-    /// A lone rank has none.
-    pub(crate) session: Option<Session>,
-    pub(crate) collectives: AtomicU64,
-    pub(crate) exchanges: AtomicU64,
-    pub(crate) bytes: AtomicU64,
-    pub(crate) trace: Option<Trace>,
-}
-
-impl Context {
-    /// The session, for a transport. Only a lone rank has none, and it has no transport.
-    pub(crate) fn transport_session(&self) -> &Session {
-        self.session.as_ref().expect("a transport has a session")
-    }
 }
 
 /// What a rank has communicated so far.
@@ -72,27 +62,27 @@ impl std::fmt::Debug for Group {
 impl Group {
     /// This process's rank, from 0.
     pub fn rank(&self) -> usize {
-        self.0.context.rank
+        self.inner.context.rank
     }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.0.context.world_size
+        self.inner.context.world_size
     }
 
     /// This process's position among the ranks of its machine.
     pub fn local_rank(&self) -> usize {
-        self.0.local_rank
+        self.inner.local_rank
     }
 
     /// This rank's device, without autodiff.
     pub fn device(&self) -> Device {
-        self.0.device.clone()
+        self.inner.device.clone()
     }
 
     /// The calls and bytes so far.
     pub fn counters(&self) -> Counters {
-        let context = &self.0.context;
+        let context = &self.inner.context;
         Counters {
             collectives: context.collectives.load(Relaxed),
             exchanges: context.exchanges.load(Relaxed),
@@ -105,48 +95,47 @@ impl Group {
     /// NCCL's collectives finish after their `wait` has returned. Check after reading such a
     /// result on the host, unless another call on the group follows anyway.
     pub fn check(&self) -> Result<(), GroupError> {
-        self.0.context.session.as_ref().map_or(Ok(()), |session| Ok(session.check()?))
+        self.inner.context.session.as_ref().map_or(Ok(()), |session| Ok(session.check()?))
     }
 
     /// Fails the job on every rank with `reason`, and returns the error that they all get.
     pub fn abort(&self, reason: impl std::fmt::Display) -> GroupError {
-        match &self.0.context.session {
-            Some(session) => session.abort(reason.to_string()).into(),
-            None => GroupError::Argument(reason.to_string()),
-        }
+        self.inner.context.abort(reason)
     }
 }
 
 #[doc(hidden)]
 impl Group {
+    pub(crate) fn new(inner: Inner) -> Self {
+        Self { inner: Arc::new(inner), label: None }
+    }
+
     /// The deadline that a call made now gets.
     pub fn timeout(&self) -> Duration {
-        match self.0.in_first_step.load(Relaxed) {
-            true => self.0.timeout.max(self.0.first_step_timeout),
-            false => self.0.timeout,
+        if Arc::strong_count(&self.inner.patience) > 1 { self.inner.long_timeout } else { self.inner.timeout }
+    }
+
+    pub fn be_patient(&self) -> Patience {
+        Patience(self.inner.patience.clone())
+    }
+
+    /// A handle whose calls match only those with the same `label`.
+    pub fn labelled(&self, label: &str) -> Self {
+        Self { inner: self.inner.clone(), label: Some(label.into()) }
+    }
+
+    pub(crate) fn describe(&self, call: String) -> String {
+        match &self.label {
+            Some(label) => format!("{call} of {label}"),
+            None => call,
         }
     }
 
-    /// The newest replica's device, whose checkpointing strategy its inputs must share.
-    pub fn training_device(&self) -> Device {
-        lock(&self.0.training_device).clone().unwrap_or_else(|| self.device().autodiff())
-    }
-
-    pub fn set_training_device(&self, device: Option<Device>) {
-        *lock(&self.0.training_device) = device;
-    }
-
-    pub fn set_in_first_step(&self, first: bool) {
-        self.0.in_first_step.store(first, Relaxed);
-    }
-
-    /// The weight of the loss whose backward pass is running, for operations that mix ranks.
-    pub fn loss_weight(&self) -> f64 {
-        f64::from_bits(self.0.loss_weight.load(Relaxed))
-    }
-
-    pub fn set_loss_weight(&self, weight: f64) {
-        self.0.loss_weight.store(weight.to_bits(), Relaxed);
+    /// The one value of type `T` that all handles on this group share.
+    pub fn attached<T: Default + Send + 'static>(&self) -> Arc<Mutex<T>> {
+        let mut all = lock(&self.inner.attachments);
+        let value = all.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(Mutex::new(T::default())));
+        value.clone().downcast().expect("each value is filed under its type")
     }
 
     /// Runs `work`, as a span of the trace if there is one.
@@ -156,13 +145,13 @@ impl Group {
 
     /// For benchmarks: makes shared memory take as long as a link of this speed would.
     pub fn simulate_link(&self, bytes_per_second: Option<f64>) {
-        if let Link::Host(worker) = &self.0.link {
+        if let Link::Host(worker) = &self.inner.link {
             worker.simulate_link(bytes_per_second);
         }
     }
 
     pub(crate) fn span<T>(&self, lane: Lane, name: &str, work: impl FnOnce() -> T) -> T {
-        let Some(trace) = &self.0.context.trace else { return work() };
+        let Some(trace) = &self.inner.context.trace else { return work() };
         let start = self.stamp();
         let result = work();
         trace.record(lane, name, start, self.stamp());
@@ -171,7 +160,7 @@ impl Group {
 
     fn stamp(&self) -> Stamp {
         #[cfg(feature = "cuda")]
-        if let Link::Nccl(nccl) = &self.0.link {
+        if let Link::Nccl(nccl) = &self.inner.link {
             return nccl.stamp();
         }
         Stamp::now()

@@ -16,6 +16,7 @@
 //! `burn-ddp` re-exports all of it.
 
 mod config;
+mod context;
 mod error;
 mod exchange;
 mod group;
@@ -38,8 +39,7 @@ pub use pending::Pending;
 /// What `burn-ddp` builds on, beside the hidden methods of [`Group`]. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use burn_ddp_launch::internal::StopSignal;
-
-    pub use crate::exchange::Posted;
+    pub use crate::context::Posted;
+    pub use crate::group::Patience;
     pub use crate::op::even_cuts;
 }

@@ -5,54 +5,31 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::{Job, Launch, Seat, Session, Timeouts, check_gpu_count};
-use serde::{Serialize, de::DeserializeOwned};
+use burn_ddp_launch::internal::{Job, Launch, Placement, Session, Timeouts, check_gpu_count};
 
-use crate::exchange::Posted;
-use crate::group::{Context, Inner};
+use crate::context::{Context, Setup};
+use crate::group::Inner;
 use crate::trace::Trace;
 use crate::transport::{self, Link};
 use crate::{Group, GroupConfig, GroupError, Hardware, Transport};
 
-/// The group while it is being set up.
-pub(crate) struct Setup<'a> {
-    pub(crate) config: &'a GroupConfig,
-    pub(crate) context: &'a Arc<Context>,
-}
-
-impl Setup<'_> {
-    pub(crate) fn limit(&self) -> Duration {
-        Duration::from_secs_f64(self.config.join_timeout)
+impl GroupConfig {
+    /// Joins the job, and returns once every rank has.
+    ///
+    /// With several ranks and no launcher, this process becomes the launcher: it runs the same
+    /// program once per rank, waits, and **exits** with their result. Call it early in `main`,
+    /// since everything before it runs in every process.
+    pub fn init(&self) -> Result<Group, GroupError> {
+        start(self, None)
     }
 
-    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-    ) -> Result<Vec<T>, GroupError> {
-        let session = self.context.session.as_ref();
-        Posted::send(session, name, value, self.context.world_size, self.limit())?.receive(session)
-    }
-
-    /// Shares the outcome of a step of set-up, so that all ranks fail with the first error.
-    pub(crate) fn agree<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        outcome: Result<T, String>,
-    ) -> Result<Vec<T>, GroupError> {
-        let outcomes = self.exchange(name, &outcome)?.into_iter().enumerate();
-        outcomes
-            .map(|(rank, outcome)| {
-                outcome.map_err(|error| GroupError::Transport(format!("rank {rank}: {error}")))
-            })
-            .collect()
+    /// Like [`init`](Self::init), on another Burn backend. `device` maps a local rank to its device.
+    pub fn init_on(&self, device: impl Fn(usize) -> Device) -> Result<Group, GroupError> {
+        start(self, Some(&device))
     }
 }
 
-pub(crate) fn start(
-    config: &GroupConfig,
-    custom: Option<&dyn Fn(usize) -> Device>,
-) -> Result<Group, GroupError> {
+fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Device>) -> Result<Group, GroupError> {
     config.validate().map_err(GroupError::Config)?;
     if custom.is_some() && config.hardware != Hardware::Cpu {
         return Err(GroupError::Config("`init_on` chooses the device, so leave `hardware` unset".into()));
@@ -91,27 +68,26 @@ pub(crate) fn start(
 
     let setup = Setup { config, context: &context };
     let arrival = format!("start-up({:?}, {:?})", config.hardware, config.transport);
-    let seats = setup.exchange(&arrival, &Seat::here(gpus))?;
-    let local_rank = Seat::local_rank(&seats, context.rank);
-    share_cores(seats[context.rank].core_sharers(&seats));
+    let placements = setup.exchange(&arrival, &Placement::here(gpus))?;
+    let local_rank = Placement::local_rank(&placements, context.rank);
+    share_cores(placements[context.rank].core_sharers(&placements));
     let gpu = match config.hardware {
         Hardware::Cpu => None,
-        Hardware::Cuda => Some(Seat::gpu(&seats, context.rank, config.share_gpus)?),
+        Hardware::Cuda => Some(Placement::gpu(&placements, context.rank, config.share_gpus)?),
     };
     let device =
         custom.map_or_else(|| transport::device(gpu), |device| device(local_rank).without_autodiff());
-    let link = Link::connect(&setup, &seats, gpu)?;
-    Ok(Group(Arc::new(Inner {
+    let link = Link::connect(&setup, &placements, gpu)?;
+    Ok(Group::new(Inner {
         local_rank,
         device,
-        training_device: Default::default(),
         timeout: seconds(config.timeout),
-        first_step_timeout: seconds(config.first_step_timeout),
-        in_first_step: false.into(),
-        loss_weight: 1f64.to_bits().into(),
+        long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
+        patience: Arc::new(()),
+        attachments: Default::default(),
         link,
         context,
-    })))
+    }))
 }
 
 fn launch(ranks: usize) -> Result<i32, GroupError> {

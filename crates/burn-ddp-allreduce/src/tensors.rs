@@ -6,6 +6,7 @@ use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{Shape, Tensor};
 
 use crate::op::{Op, even_cuts, part};
+use crate::trace::Lane;
 use crate::{Group, GroupError, Pending, Reduce};
 
 /// Each call returns at once. Results are outside the autodiff graph, and on the input's device.
@@ -89,17 +90,30 @@ impl Group {
         if !(dtype.is_float() || dtype.is_int() || dtype.is_uint()) {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
         }
-        self.0.context.collectives.fetch_add(1, Relaxed);
+        self.inner.context.collectives.fetch_add(1, Relaxed);
         let len = tensor.shape().num_elements();
         let flat = tensor.without_autodiff().reshape(Shape::new([len]));
-        let Some(session) = &self.0.context.session else {
+        let Some(session) = &self.inner.context.session else {
             return Pending::ready(Ok(flat));
         };
         if let Err(fault) = session.check() {
             return Pending::ready(Err(fault.into()));
         }
-        let call = session.begin(op.describe(shape, dtype), self.timeout());
-        self.0.link.start(self, call, op, flat)
+        let call = session.begin(self.describe(op.describe(shape, dtype)), self.timeout());
+        let started = Started { result: self.inner.link.start(call, op, flat), group: self.clone() };
+        Pending::new(move || started.wait())
+    }
+}
+
+/// A collective that keeps its group, and so its transport, alive.
+struct Started<T> {
+    result: Pending<T>,
+    group: Group,
+}
+
+impl<T: Send + 'static> Started<T> {
+    fn wait(self) -> Result<T, GroupError> {
+        self.group.span(Lane::Waiting, "wait", || self.result.wait())
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use burn_ddp_support::lock;
+use burn_ddp_launch::internal::{lock, say};
 use serde_json::json;
 
 /// A long run keeps its first spans only.
@@ -83,13 +83,13 @@ impl Trace {
         let path = self.folder.join(format!("trace-rank-{rank}.json"));
         let text = json!({"traceEvents": events}).to_string();
         match std::fs::create_dir_all(&self.folder).and_then(|()| std::fs::write(&path, text)) {
-            Ok(()) => eprintln!(
-                "burn-ddp: {:.1} ms of communication, {:.1} ms exposed; trace in {}",
+            Ok(()) => say::info(format!(
+                "{:.1} ms of communication, {:.1} ms exposed; trace in {}",
                 totals[Lane::Communication as usize],
                 totals[Lane::Waiting as usize],
                 path.display()
-            ),
-            Err(error) => eprintln!("burn-ddp: could not write {}: {error}", path.display()),
+            )),
+            Err(error) => say::warn(format!("could not write {}: {error}", path.display())),
         }
     }
 }

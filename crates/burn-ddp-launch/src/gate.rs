@@ -56,8 +56,10 @@ impl Drop for Gate {
         self.closed.store(true, Ordering::SeqCst);
         // A connection is the portable way to wake a thread out of `accept`.
         let own = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), self.port());
-        if TcpStream::connect_timeout(&own, HANDSHAKE_LIMIT).is_ok() {
-            self.thread.take().map(JoinHandle::join);
+        if TcpStream::connect_timeout(&own, HANDSHAKE_LIMIT).is_ok()
+            && let Some(thread) = self.thread.take()
+        {
+            let _ = thread.join();
         }
     }
 }

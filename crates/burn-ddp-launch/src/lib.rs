@@ -9,25 +9,29 @@ mod hostlist;
 mod job;
 mod orphan;
 mod placement;
+mod say;
 mod signals;
 mod store;
 mod supervisor;
+mod sync;
 
 pub use error::{Fault, LaunchError};
+use sync::lock;
 
 /// What the other burn-ddp crates build on. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::control::session::{Call, Session, Timeouts};
+    pub use crate::control::join::Timeouts;
+    pub use crate::control::session::{Call, Session};
     pub use crate::job::{Job, Meeting};
     pub use crate::orphan::die_with_parent;
-    pub use crate::placement::{Seat, check_gpu_count};
+    pub use crate::placement::{Placement, check_gpu_count};
     pub use crate::signals::StopSignal;
     pub use crate::store::server::StoreServer;
     pub use crate::supervisor::{Launch, rank_environment};
-}
+    pub use crate::sync::lock;
 
-/// Locks a mutex whose data stays valid even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poison| poison.into_inner())
+    pub mod say {
+        pub use crate::say::*;
+    }
 }

@@ -6,7 +6,7 @@ use crate::LaunchError;
 
 /// Where one rank runs, and what it can use there.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Placement {
     /// The machine's name.
     pub host: String,
     /// Equal for ranks that can open each other's memory.
@@ -15,8 +15,8 @@ pub struct Seat {
     gpus: Vec<String>,
 }
 
-impl Seat {
-    /// This process's seat, given the unique ids of the GPUs it sees.
+impl Placement {
+    /// This process's placement, given the unique ids of the GPUs it sees.
     pub fn here(gpus: Vec<String>) -> Self {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -33,23 +33,30 @@ impl Seat {
     }
 
     /// The position of `rank` among the ranks of its machine.
-    pub fn local_rank(seats: &[Self], rank: usize) -> usize {
-        seats[..rank].iter().filter(|seat| seat.is_beside(&seats[rank])).count()
+    pub fn local_rank(placements: &[Self], rank: usize) -> usize {
+        placements[..rank].iter().filter(|placement| placement.is_beside(&placements[rank])).count()
     }
 
     /// How many ranks, this one included, may run on the same cores.
-    pub fn core_sharers(&self, seats: &[Self]) -> usize {
-        seats.iter().filter(|seat| seat.is_beside(self) && seat.cores == self.cores).count()
+    pub fn core_sharers(&self, placements: &[Self]) -> usize {
+        placements
+            .iter()
+            .filter(|placement| placement.is_beside(self) && placement.cores == self.cores)
+            .count()
     }
 
     /// The index of `rank`'s GPU among those it sees. A scheduler that shows each task only its
     /// own GPU gives every rank index 0.
-    pub fn gpu(seats: &[Self], rank: usize, share: bool) -> Result<usize, LaunchError> {
-        let own = &seats[rank];
-        let rivals =
-            |seats: &[Self]| seats.iter().filter(|seat| seat.is_beside(own) && seat.gpus == own.gpus).count();
-        check_gpu_count(rivals(seats), own.gpus.len(), share)?;
-        Ok(rivals(&seats[..rank]) % own.gpus.len())
+    pub fn gpu(placements: &[Self], rank: usize, share: bool) -> Result<usize, LaunchError> {
+        let own = &placements[rank];
+        let rivals = |placements: &[Self]| {
+            placements
+                .iter()
+                .filter(|placement| placement.is_beside(own) && placement.gpus == own.gpus)
+                .count()
+        };
+        check_gpu_count(rivals(placements), own.gpus.len(), share)?;
+        Ok(rivals(&placements[..rank]) % own.gpus.len())
     }
 }
 
@@ -65,13 +72,13 @@ pub fn check_gpu_count(ranks: usize, gpus: usize, share: bool) -> Result<(), Lau
 mod tests {
     use super::*;
 
-    fn gpus(seats: &[(&str, &str)], share: bool) -> Result<Vec<usize>, LaunchError> {
-        let seat = |(machine, gpus): &(&str, &str)| Seat {
+    fn gpus(placements: &[(&str, &str)], share: bool) -> Result<Vec<usize>, LaunchError> {
+        let placement = |(machine, gpus): &(&str, &str)| Placement {
             machine: machine.to_string(),
-            ..Seat::here(gpus.chars().map(String::from).collect())
+            ..Placement::here(gpus.chars().map(String::from).collect())
         };
-        let seats: Vec<_> = seats.iter().map(seat).collect();
-        (0..seats.len()).map(|rank| Seat::gpu(&seats, rank, share)).collect()
+        let placements: Vec<_> = placements.iter().map(placement).collect();
+        (0..placements.len()).map(|rank| Placement::gpu(&placements, rank, share)).collect()
     }
 
     #[test]
@@ -83,9 +90,9 @@ mod tests {
 
     #[test]
     fn more_ranks_than_gpus_is_an_error_with_both_counts() {
-        let seats = [("m", "ab"); 4];
-        let error = gpus(&seats, false).unwrap_err().to_string();
+        let placements = [("m", "ab"); 4];
+        let error = gpus(&placements, false).unwrap_err().to_string();
         assert!(error.starts_with("4 ranks on this machine but 2 GPUs"), "{error}");
-        assert_eq!(gpus(&seats, true).unwrap(), [0, 1, 0, 1]);
+        assert_eq!(gpus(&placements, true).unwrap(), [0, 1, 0, 1]);
     }
 }

@@ -3,7 +3,7 @@
 use burn::nn::BatchNorm;
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Tensor};
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
 use crate::node::{Input, Node, Pass};

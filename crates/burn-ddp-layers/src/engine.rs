@@ -94,7 +94,7 @@ fn engine_on(device: &Device) -> Result<Engine, Reason> {
         return if kernels == Kernels::Fused { Ok(Engine::Cube) } else { Err(Reason::Setting) };
     }
     let isa = instruction_set(kernels).filter(|_| *device == Device::flex()).ok_or(Reason::Device)?;
-    burn_ddp_support::keep_freed_memory();
+    burn_ddp_kernels::keep_freed_memory();
     Ok(Engine::Cpu(isa))
 }
 

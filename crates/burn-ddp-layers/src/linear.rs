@@ -2,7 +2,7 @@
 
 use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use crate::cpu::linear::product;
 use crate::engine::Choice;

@@ -9,8 +9,8 @@ use burn_autodiff::NodeId;
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
-use burn_ddp_support::graph::{Concrete, Tracked};
-use burn_ddp_support::{AnyTensor, first_backend};
+use burn_ddp_kernels::graph::{Concrete, Tracked};
+use burn_ddp_kernels::{AnyTensor, first_backend};
 
 /// One operand of a layer.
 pub(crate) struct Input {

@@ -3,7 +3,7 @@
 use burn::module::{Content, DisplaySettings, ModuleDisplay, Param};
 use burn::nn::{LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
 use crate::node::{Input, Node};

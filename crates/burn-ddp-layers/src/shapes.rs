@@ -1,7 +1,7 @@
 //! Checks and views that several layers need.
 
 use burn::tensor::Tensor;
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 /// Panics unless `fits`, with both named shapes and what `rule` they break.
 #[track_caller]

@@ -3,8 +3,8 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
-use burn_ddp_support::config::require_positive;
-use burn_ddp_support::pack::SquaredNorm;
+use burn_ddp_config::require_positive;
+use burn_ddp_kernels::pack::SquaredNorm;
 
 use crate::OptimError;
 

@@ -1,9 +1,9 @@
 //! Settings for SGD and AdamW that update a whole bucket in one pass.
 
 use burn::module::{ParamGroup, ParamId};
-use burn_ddp_support::config::{require, require_not_negative, require_positive};
-use burn_ddp_support::update::Rule;
-use burn_ddp_support::{json_config, setters};
+use burn_ddp_config::{json_config, setters};
+use burn_ddp_config::{require, require_not_negative, require_positive};
+use burn_ddp_kernels::update::Rule;
 use serde::{Deserialize, Serialize};
 
 use crate::OptimError;

@@ -1,4 +1,4 @@
-//! Makes all ranks reach one verdict, so that none goes on alone.
+//! Makes all ranks reach one outcome, so that none goes on alone.
 
 use burn_ddp_allreduce::Group;
 use serde::Serialize;
@@ -36,4 +36,15 @@ pub(crate) fn on_outcome<T: Serialize + DeserializeOwned>(
         outcome.map_err(|reason| if local { format!("on rank {rank}, {reason}") } else { reason })
     };
     all.into_iter().enumerate().map(name_rank).collect::<Result<_, _>>().map_err(error)
+}
+
+/// This rank's value if every rank has one, or else on every rank the first failure as `error` wraps it.
+pub(crate) fn on_success<T>(
+    group: &Group,
+    name: &str,
+    outcome: Result<T, String>,
+    error: impl Fn(String) -> DdpError,
+) -> Result<T> {
+    on_outcome(group, name, outcome.as_ref().map(drop).map_err(String::clone), &error)?;
+    outcome.map_err(error)
 }

@@ -1,14 +1,12 @@
 //! The settings of a replica.
 
-use burn::module::Module;
 use burn::tensor::{DType, Device};
 use burn_ddp_allreduce::Group;
-use burn_ddp_support::config::{require, require_positive};
-use burn_ddp_support::{from_names, json_config, setters};
+use burn_ddp_config::{from_names, json_config, setters};
+use burn_ddp_config::{require, require_positive};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
-use crate::{DdpError, Optimizer, Reducer, Replica};
+use crate::error::{DdpError, Result};
 
 /// What each of N ranks keeps only its share of. The figures are bytes for P parameters under Adam.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,7 +61,7 @@ pub enum Precision {
     #[default]
     Full,
     /// bf16, with the weights and optimizer state kept as they were built. Cast inputs to
-    /// [`Replica::dtype`].
+    /// [`Replica::dtype`](crate::Replica::dtype).
     Bf16,
 }
 
@@ -169,30 +167,7 @@ impl DdpConfig {
         self.sharding == Sharding::Parameters && !self.keep_gathered
     }
 
-    /// Checks that all ranks built the same model, and gives them rank 0's weights. Collective.
-    ///
-    /// `optimizer` is any of Burn's, or a [`FusedOptimizer`](crate::FusedOptimizer).
-    pub fn init<M: Module>(
-        &self,
-        group: &Group,
-        model: M,
-        optimizer: impl Into<Optimizer>,
-    ) -> Result<Replica<M>> {
-        self.agree(group)?;
-        Replica::new(self, group, model, optimizer.into())
-    }
-
-    /// Like [`init`](Self::init), for a loop that keeps its own model and optimizer. Collective.
-    pub fn init_reducer<M: Module>(&self, group: &Group, model: M) -> Result<(M, Reducer)> {
-        let need = "left unset for a reducer, which does not hold the weights: use `init`";
-        require(self.sharding == Sharding::None, "sharding", self.sharding, need)
-            .and(require(self.precision == Precision::Full, "precision", self.precision, need))
-            .map_err(DdpError::Config)?;
-        self.agree(group)?;
-        Reducer::new(self, group, model)
-    }
-
-    fn agree(&self, group: &Group) -> Result<()> {
+    pub(crate) fn agree(&self, group: &Group) -> Result<()> {
         self.validate().map_err(DdpError::Config)?;
         // Only rank 0's seed counts, so ranks may differ in it.
         crate::agree::on_settings(group, "DdpConfig", &Self { seed: None, ..self.clone() })

@@ -36,27 +36,35 @@
 //! | `train` | the `train` module, for Burn's `Learner` |
 //! | `cubecl-cpu` | CubeCL's CPU runtime, which runs the GPU kernels without a GPU |
 
-mod agree;
-mod checkpoint;
-mod column;
-mod config;
-mod data;
-mod error;
-mod graph;
-mod layout;
-mod memory;
-mod model;
-mod reduce;
-mod reducer;
-mod replica;
-mod seed;
-mod shard;
-mod step;
-mod sync_batch_norm;
+// Each module may use only those that are listed in a later group.
 #[cfg(feature = "train")]
 pub mod train;
+
+mod checkpointer;
+mod memory;
+mod reducer;
+mod sync_batch_norm;
+
+mod replica;
+
+mod checkpoint;
+mod step;
+
 mod update;
-mod weights;
+
+mod comm;
+
+mod autodiff;
+
+mod data;
+mod params;
+
+mod agree;
+mod config;
+mod resumable;
+mod seed;
+
+mod error;
 
 pub use burn_ddp_allreduce::{
     Counters, Fault, Group, GroupConfig, GroupError, Hardware, LaunchError, Pending, Reduce, Transport,
@@ -67,13 +75,15 @@ pub use burn_ddp_optim::{
     BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig,
     NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
 };
-pub use checkpoint::{CheckpointConfig, Checkpointer, Resumable, load_checkpoint};
+pub use checkpoint::load_checkpoint;
+pub use checkpointer::{CheckpointConfig, Checkpointer};
 pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};
 pub use data::{Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig};
 pub use error::DdpError;
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use reducer::Reducer;
 pub use replica::Replica;
+pub use resumable::Resumable;
 pub use step::{MicroBatch, StepReport};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use update::Optimizer;

@@ -2,12 +2,11 @@
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
-use burn_ddp_support::resident;
+use burn_ddp_kernels::resident;
 
 use crate::error::Result;
-use crate::model::{Catalog, Role};
-use crate::reduce::bucket_cap;
-use crate::{DdpConfig, DdpError, Precision, Sharding, shard};
+use crate::params::{Catalog, Role, bucket_cap};
+use crate::{DdpConfig, DdpError, Precision, Sharding};
 
 /// Bytes on one rank, apart from activations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,7 +62,7 @@ impl DdpConfig {
         let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(world_size) } else { bytes };
         let (mut weights, mut trained, mut largest) = (0, 0, 0);
         for entry in &catalog.entries {
-            let gathered = self.sharding == Sharding::Parameters && shard::is_gathered(entry);
+            let gathered = self.sharding == Sharding::Parameters && entry.is_gathered();
             if gathered || self.precision != Precision::Full {
                 weights += share(entry.bytes(), self.sharding != Sharding::None);
             }
@@ -115,7 +114,7 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
     if let Some(usage) = device.memory_pool_usage() {
         return Ok(usage.bytes_in_use as usize);
     }
-    burn_ddp_support::return_freed_memory();
+    burn_ddp_kernels::return_freed_memory();
     resident::bytes().ok_or(DdpError::Config("this device does not report its memory".into()))
 }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn_ddp_allreduce::Group;
+use burn_ddp_config::require;
 
+use crate::comm::{Comm, start};
 use crate::error::Result;
-use crate::layout::Layout;
-use crate::model::start;
-use crate::reduce::{Averager, Intent};
+use crate::params::{self, Layout};
+use crate::step::{Driver, Intent};
 use crate::update::register;
-use crate::{DdpConfig, MicroBatch, StepReport};
+use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport, data};
 
 /// A drop-in for `GradientsParams::from_grads(loss.backward(), &model)` that averages over ranks.
 ///
@@ -29,36 +30,50 @@ use crate::{DdpConfig, MicroBatch, StepReport};
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
 pub struct Reducer {
-    averager: Averager,
+    driver: Driver,
     report: StepReport,
 }
 
 impl std::fmt::Debug for Reducer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Reducer({:?}, step {})", self.averager.group, self.report.step)
+        write!(f, "Reducer({:?}, step {})", self.driver.comm().group(), self.report.step)
+    }
+}
+
+impl DdpConfig {
+    /// Like [`init`](Self::init), for a loop that keeps its own model and optimizer. Collective.
+    pub fn init_reducer<M: Module>(&self, group: &Group, model: M) -> Result<(M, Reducer)> {
+        let need = "left unset for a reducer, which does not hold the weights: use `init`";
+        require(self.sharding == Sharding::None, "sharding", self.sharding, need)
+            .and(require(self.precision == Precision::Full, "precision", self.precision, need))
+            .map_err(DdpError::Config)?;
+        self.agree(group)?;
+        Reducer::new(self, group, model)
     }
 }
 
 impl Reducer {
-    pub(crate) fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
-        group.set_in_first_step(true);
+    fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
+        let _patience = group.be_patient();
         let catalog = Arc::new(start::catalog(config, group, &model)?);
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
+        data::train_on(group, model.devices());
         let seed = start::seed(config, group, &catalog)?;
-        let averager =
-            Averager::new(config, group, Arc::new(Layout::unsharded(catalog)), None, &model, seed)?;
-        let reducer = Self { averager, report: StepReport::default() };
+        let comm = Comm::new(config, group, Arc::new(Layout::unsharded(catalog)));
+        let reducer =
+            Self { driver: Driver::new(config, comm, &model, seed)?, report: StepReport::default() };
         Ok((reducer.prepare(model), reducer))
     }
 
     /// Makes `model`'s gradients arrive in time to overlap.
     pub(crate) fn prepare<M: Module>(&self, model: M) -> M {
-        self.averager.ladder.attach(model, &self.averager.layout.catalog)
+        self.driver.hints().attach(model, &self.driver.layout().catalog)
     }
 
     /// Adds a micro-batch to the next [`backward`](Self::backward), without communicating.
     pub fn accumulate<M: Module>(&mut self, model: &M, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        self.averager.accumulate(model, micro_batch.into())
+        let micro_batch = self.driver.admit(model, micro_batch.into())?;
+        self.driver.accumulate(micro_batch)
     }
 
     /// Runs backward, and returns the clipped mean gradient of every rank's micro-batches. A
@@ -68,13 +83,13 @@ impl Reducer {
         model: &M,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<GradientsParams> {
-        Ok(self.finish(model, micro_batch.into(), Intent::default())?.unwrap_or_default())
+        Ok(self.finish(model, micro_batch.into(), Intent::to_step(None))?.unwrap_or_default())
     }
 
     /// For a rank that is out of data: the gradient of the next step that others take, or `None`
     /// once all ranks are here. Collective.
     pub fn join<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
-        self.finish(model, MicroBatch::empty(), Intent { joining: true, ..Intent::default() })
+        self.finish(model, MicroBatch::empty(), Intent::to_join())
     }
 
     /// The report on the last step.
@@ -84,12 +99,12 @@ impl Reducer {
 
     /// Sets `stop` in every rank's report on the next step.
     pub fn request_stop(&mut self) {
-        self.averager.stop_requested = true;
+        self.driver.request_stop();
     }
 
     /// Gives `model` rank 0's batch-norm statistics. Call it before evaluating or saving. Collective.
     pub fn broadcast_buffers<M: Module>(&mut self, model: &M) -> Result<()> {
-        self.averager.agree_on_buffers(model).map(drop)
+        self.driver.agree_on_buffers(model).map(drop)
     }
 
     fn finish<M: Module>(
@@ -98,18 +113,21 @@ impl Reducer {
         micro_batch: MicroBatch,
         intent: Intent,
     ) -> Result<Option<GradientsParams>> {
-        let Some(mut averaged) = self.averager.finish(model, micro_batch, intent)? else { return Ok(None) };
-        self.report = averaged.report;
+        let micro_batch = self.driver.admit(model, micro_batch)?;
+        let Some(averaged) = self.driver.average(micro_batch, intent)? else { return Ok(None) };
+        let (report, gradients) = self.driver.commit(model, averaged);
+        self.report = report;
         // The caller has yet to apply this step.
-        self.averager.check_drift(model, self.report.step - 1)?;
+        self.driver.check_drift(model, report.step - 1)?;
+        let mut params = GradientsParams::new();
+        let Some(mut gradients) = gradients else { return Ok(Some(params)) };
         // Loading a record changes a model's ids, so they are read anew.
-        let ids = crate::model::ids(model);
-        let mut gradients = GradientsParams::new();
-        for bucket in averaged.buckets.clone() {
-            for (index, gradient) in averaged.take_parts(&bucket) {
-                register(&mut gradients, ids[index], gradient);
+        let ids = params::ids(model);
+        for bucket in &gradients.plan.clone().buckets {
+            for (index, gradient) in gradients.take_parts(bucket) {
+                register(&mut params, ids[index], gradient);
             }
         }
-        Ok(Some(gradients))
+        Ok(Some(params))
     }
 }

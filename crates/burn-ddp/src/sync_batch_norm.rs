@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::Group;
 use burn_ddp_layers::internal::{Peers, batch_norm_across, update_running};
 
-use crate::graph::{gather_rows, sum_gradients};
+use crate::comm::mixing::{gather_rows, sum_gradients};
 
 /// Burn's `BatchNorm`, with its statistics taken over the joined batch of all ranks. It runs the
 /// kernels of [`layers::batch_norm`](crate::layers::batch_norm).

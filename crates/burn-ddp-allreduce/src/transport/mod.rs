@@ -10,12 +10,12 @@ mod worker;
 
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Device, Tensor};
-use burn_ddp_launch::internal::{Call, Seat};
+use burn_ddp_launch::internal::{Call, Placement};
 
 use self::worker::Worker;
+use crate::context::Setup;
 use crate::op::Op;
-use crate::startup::Setup;
-use crate::{Group, GroupError, Pending, Transport};
+use crate::{GroupError, Pending, Transport};
 
 pub(crate) enum Link {
     /// One rank, for which every collective is the identity.
@@ -26,12 +26,16 @@ pub(crate) enum Link {
 }
 
 impl Link {
-    pub(crate) fn connect(setup: &Setup, seats: &[Seat], gpu: Option<usize>) -> Result<Self, GroupError> {
+    pub(crate) fn connect(
+        setup: &Setup,
+        placements: &[Placement],
+        gpu: Option<usize>,
+    ) -> Result<Self, GroupError> {
         if setup.context.session.is_none() {
             return Ok(Self::Alone);
         }
         let host = |transport| Self::Host(Worker::spawn(transport, setup.context.clone()));
-        match choose(setup.config.transport, gpu.is_some(), seats, cfg!(feature = "mpi"))? {
+        match choose(setup.config.transport, gpu.is_some(), placements, cfg!(feature = "mpi"))? {
             #[cfg(feature = "cuda")]
             Transport::Nccl => nccl::Nccl::connect(setup, gpu.unwrap_or(0)).map(Self::Nccl),
             #[cfg(feature = "mpi")]
@@ -42,16 +46,15 @@ impl Link {
 
     pub(crate) fn start<K: Numeric + 'static>(
         &self,
-        group: &Group,
         call: Call,
         op: Op,
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
         match self {
             Self::Alone => Pending::ready(Ok(flat)),
-            Self::Host(worker) => worker.start(group, call, op, flat),
+            Self::Host(worker) => worker.start(call, op, flat),
             #[cfg(feature = "cuda")]
-            Self::Nccl(nccl) => nccl.start(group, call, op, flat),
+            Self::Nccl(nccl) => nccl.start(call, op, flat),
         }
     }
 
@@ -61,8 +64,13 @@ impl Link {
     }
 }
 
-fn choose(asked: Transport, on_gpus: bool, seats: &[Seat], has_mpi: bool) -> Result<Transport, GroupError> {
-    let afar = seats.iter().position(|seat| !seat.is_beside(&seats[0]));
+fn choose(
+    asked: Transport,
+    on_gpus: bool,
+    placements: &[Placement],
+    has_mpi: bool,
+) -> Result<Transport, GroupError> {
+    let afar = placements.iter().position(|placement| !placement.is_beside(&placements[0]));
     match (asked, afar) {
         (Transport::Nccl, _) => Ok(Transport::Nccl),
         (Transport::Auto, _) if on_gpus => Ok(Transport::Nccl),
@@ -72,7 +80,7 @@ fn choose(asked: Transport, on_gpus: bool, seats: &[Seat], has_mpi: bool) -> Res
         (_, Some(rank)) => Err(GroupError::Config(format!(
             "rank 0 is on {} and rank {rank} on {}, but shared memory serves one machine: enable the `cuda` \
              feature and use GPUs, or enable the `mpi` feature and start the job with mpirun",
-            seats[0].host, seats[rank].host
+            placements[0].host, placements[rank].host
         ))),
     }
 }

@@ -15,9 +15,8 @@ use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 
 use super::worker::{HostTransport, Task};
-use crate::group::Context;
+use crate::context::{Context, Setup};
 use crate::op::{Op, part};
-use crate::startup::Setup;
 use crate::{GroupError, Reduce};
 
 const SPIN: Duration = Duration::from_micros(200);

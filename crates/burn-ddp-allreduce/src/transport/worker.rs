@@ -14,13 +14,12 @@ use std::time::{Duration, Instant};
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Bytes, DType, Tensor, TensorData};
 use burn_ddp_launch::Fault;
-use burn_ddp_launch::internal::{Call, Session};
-use burn_ddp_support::lock;
+use burn_ddp_launch::internal::{Call, Session, lock};
 
-use crate::group::Context;
+use crate::Pending;
+use crate::context::Context;
 use crate::op::{Op, part};
 use crate::trace::{Lane, Stamp};
-use crate::{Group, Pending};
 
 /// How long collectives that nobody waited for may hold up a rank that is leaving.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -113,15 +112,14 @@ impl Worker {
 
     pub(super) fn start<K: Numeric + 'static>(
         &self,
-        group: &Group,
         call: Call,
         op: Op,
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
-        let (device, dtype) = (flat.device(), flat.dtype());
+        let (device, dtype, context) = (flat.device(), flat.dtype(), &self.shared.context);
         let data = match flat.try_into_data() {
-            Ok(data) => whole_buffer(&op, group.rank(), data),
-            Err(error) => return Pending::ready(Err(group.abort(format!("its device failed: {error}")))),
+            Ok(data) => whole_buffer(&op, context.rank, data),
+            Err(error) => return Pending::ready(Err(context.abort(format!("its device failed: {error}")))),
         };
         let outcome = Arc::new(Mutex::new(None));
         let job = Job { call, op, data, outcome: Arc::downgrade(&outcome) };
@@ -132,12 +130,9 @@ impl Worker {
         }
         drop(state);
 
-        let (group, started) = (group.clone(), Instant::now());
+        let (shared, started) = (self.shared.clone(), Instant::now());
         Pending::new(move || {
-            let super::Link::Host(Self { shared, .. }) = &group.0.link else {
-                unreachable!("a group keeps its link")
-            };
-            group.span(Lane::Waiting, "wait", || shared.wait_for(&outcome, started.elapsed() < AT_ONCE));
+            shared.wait_for(&outcome, started.elapsed() < AT_ONCE);
             let data = lock(&outcome).take().expect("the job has run")?;
             Ok(Tensor::from_data(data, (&device, dtype)))
         })
@@ -162,7 +157,9 @@ impl Drop for Worker {
         if stuck {
             self.shared.session().abort("it left in the middle of a collective".into());
         }
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -255,7 +252,7 @@ impl Shared {
 fn whole_buffer(op: &Op, rank: usize, own: TensorData) -> TensorData {
     let Op::AllGather(cuts) = op else { return own };
     let (len, dtype, bytes) = (op.output_len(own.num_elements()), own.dtype(), own.as_bytes());
-    burn_ddp_support::make_room(len * dtype.size());
+    burn_ddp_kernels::make_room(len * dtype.size());
     let mut whole = vec![0; len * dtype.size()];
     whole[part(cuts, rank).start * dtype.size()..][..bytes.len()].copy_from_slice(bytes);
     TensorData::from_bytes(Bytes::from_bytes_vec(whole), [len], dtype)

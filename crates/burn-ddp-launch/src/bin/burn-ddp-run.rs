@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{Command, exit};
 
-use burn_ddp_launch::internal::{Launch, die_with_parent};
+use burn_ddp_launch::internal::{Launch, die_with_parent, say};
 use clap::Parser;
 
 /// Each rank starts as this program, binds itself to the launcher's life, and becomes the user's.
@@ -49,12 +49,12 @@ fn main() {
         die_with_parent();
         if *launcher == *parent_id().to_string() {
             let error = Command::new(program).args(args).exec();
-            eprintln!("could not start {program:?}: {error}");
+            say::error(format!("could not start {program:?}: {error}"));
         }
         exit(127);
     }
     exit(launch(Args::parse()).unwrap_or_else(|error| {
-        eprintln!("burn-ddp: {error}");
+        say::error(error);
         2
     }));
 }

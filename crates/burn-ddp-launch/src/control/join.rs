@@ -9,13 +9,21 @@ use std::time::{Duration, Instant};
 
 use super::hub::Hub;
 use super::message::{self, FromHub, Inbox, ToHub};
-use super::session::Timeouts;
 use crate::job::{Job, LOOPBACK, StoreHost};
 use crate::store::{client::StoreClient, server::StoreServer};
 use crate::{LaunchError, gate};
 
 const HUB_KEY: &str = "burn-ddp/hub";
 const RETRY: Duration = Duration::from_millis(20);
+
+/// The limits that apply before any call is made.
+#[derive(Debug, Clone, Copy)]
+pub struct Timeouts {
+    /// For all ranks to arrive.
+    pub join: Duration,
+    /// For a sign of life from a rank.
+    pub heartbeat: Duration,
+}
 
 /// The servers that rank 0 keeps for the life of the job.
 #[derive(Default)]

@@ -5,22 +5,13 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::join::{self, Servers};
+use super::join::{self, Servers, Timeouts};
 use super::message::{self, BEAT, FromHub, Inbox, ToHub};
 use crate::job::{Job, StoreHost};
 use crate::{Fault, LaunchError, lock, orphan, supervisor};
 
 /// How long a rank waits for the hub's view of a problem before it settles for its own.
-const VERDICT_WAIT: Duration = Duration::from_secs(3);
-
-/// The limits that apply before any call is made.
-#[derive(Debug, Clone, Copy)]
-pub struct Timeouts {
-    /// For all ranks to arrive.
-    pub join: Duration,
-    /// For a sign of life from a rank.
-    pub heartbeat: Duration,
-}
+const HUB_WAIT: Duration = Duration::from_secs(3);
 
 /// One collective call. All ranks must make the same calls in the same order.
 #[derive(Debug, Clone)]
@@ -148,7 +139,7 @@ impl Session {
         let report = format!("{} #{number} did not finish within {seconds} s", call.description);
         let overdue = ToHub::Overdue { number, call: call.description.clone(), seconds };
         lock(&self.shared.outbox).say(&overdue);
-        Err(self.verdict(Fault::Timeout { missing: Vec::new(), report }))
+        Err(self.hubs_view_or(Fault::Timeout { missing: Vec::new(), report }))
     }
 
     /// The job's fault, if it has failed. A failed job stays failed.
@@ -160,13 +151,13 @@ impl Session {
     pub fn mismatch(&self, call: &Call, peer: usize) -> Fault {
         lock(&self.shared.outbox).flush(None);
         let report = format!("rank {peer} is not calling {} #{}", call.description, call.number);
-        self.verdict(Fault::Mismatch { report })
+        self.hubs_view_or(Fault::Mismatch { report })
     }
 
     /// Fails the job on every rank.
     pub fn abort(&self, reason: String) -> Fault {
         lock(&self.shared.outbox).say(&ToHub::Abort(reason.clone()));
-        self.verdict(Fault::Aborted { rank: self.shared.job.rank, reason })
+        self.hubs_view_or(Fault::Aborted { rank: self.shared.job.rank, reason })
     }
 
     fn deserter(heard: &Heard, call: &Call) -> Option<Fault> {
@@ -174,8 +165,8 @@ impl Session {
         Some(Fault::Left { rank, call: format!("{} #{}", call.description, call.number), last_call })
     }
 
-    fn verdict(&self, own_view: Fault) -> Fault {
-        drop(self.shared.wait(VERDICT_WAIT, |heard| heard.hung_up));
+    fn hubs_view_or(&self, own_view: Fault) -> Fault {
+        drop(self.shared.wait(HUB_WAIT, |heard| heard.hung_up));
         self.shared.fail(own_view)
     }
 }
@@ -183,7 +174,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         lock(&self.shared.outbox).say(&ToHub::Bye);
-        drop(self.shared.wait(VERDICT_WAIT, |heard| heard.hung_up));
+        drop(self.shared.wait(HUB_WAIT, |heard| heard.hung_up));
         let _ = lock(&self.shared.outbox).stream.shutdown(Shutdown::Both);
     }
 }

@@ -12,7 +12,7 @@ use self::process::RankProcess;
 use crate::job::{self, LOOPBACK, Meeting};
 use crate::signals::StopSignal;
 use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, gate};
+use crate::{LaunchError, gate, say};
 
 const POLL: Duration = Duration::from_millis(10);
 const STORE_POLL: Duration = Duration::from_millis(250);
@@ -90,7 +90,7 @@ impl Launch {
             let Some((line, code)) = supervise(ranks, &meeting, &mut store, attempt, &signal) else {
                 return Ok(0);
             };
-            eprintln!("burn-ddp: {line}");
+            say::error(line);
             if self.nodes > 1 && self.node_rank == 0 {
                 // The other machines learn of the failure from our store.
                 std::thread::sleep(4 * STORE_POLL);
@@ -100,7 +100,7 @@ impl Launch {
                 return Ok(code);
             }
             attempt += 1;
-            eprintln!("burn-ddp: restart {attempt} of {}", self.max_restarts);
+            say::warn(format!("restart {attempt} of {}", self.max_restarts));
         }
     }
 
@@ -183,7 +183,7 @@ fn supervise(
             break;
         }
         if signal.received().is_some() && !std::mem::replace(&mut forwarded, true) {
-            eprintln!("burn-ddp: asking the ranks to stop; a second signal kills them");
+            say::info("asking the ranks to stop; a second signal kills them");
             ranks.iter().for_each(RankProcess::terminate);
         }
         std::thread::sleep(POLL);

@@ -1,6 +1,6 @@
 //! GELU, and SiLU as a gate. Backward works in the memory of the gradient that it is given.
 
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::unwritten;
 use super::host::{self, Host};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::Tensor;
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::unwritten;
 use super::host::{self, Host};

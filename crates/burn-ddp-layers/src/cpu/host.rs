@@ -5,8 +5,8 @@ use std::ops::{Deref, Range};
 use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
 use burn::tensor::{DType, Tensor, TensorData};
-use burn_ddp_support::AnyTensor;
-use burn_ddp_support::graph::Concrete;
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::graph::Concrete;
 
 use super::matrix::Mat;
 

@@ -1,6 +1,6 @@
 //! The identity shortcut, which only moves values.
 
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::unwritten;
 use super::host::{self, Host};

@@ -2,8 +2,8 @@
 //!
 //! Each task writes its own part of the result, so the result does not depend on who ran which.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// The elements that make a pass over memory worth handing to another thread.
@@ -95,7 +95,7 @@ pub(super) fn for_each_after<T: Send, S>(
 }
 
 fn next<T>(queue: &Mutex<impl Iterator<Item = T>>) -> Option<T> {
-    burn_ddp_support::lock(queue).next()
+    queue.lock().unwrap_or_else(PoisonError::into_inner).next()
 }
 
 /// Keeps one of the pool's threads taking work, where it would sleep between one kernel and the next.

@@ -1,6 +1,6 @@
 //! GELU, and SiLU as a gate.
 
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 use cubecl::prelude::*;
 
 use super::launch::{Work, element, launch};

@@ -3,7 +3,7 @@
 use burn::backend::Dispatch;
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::{DType, Tensor};
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 use cubecl::prelude::*;
 
 use super::launch::{Work, element, launch};

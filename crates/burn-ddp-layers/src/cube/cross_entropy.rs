@@ -1,7 +1,7 @@
 //! Cross-entropy, with a cube for each row.
 
 use burn::tensor::{DType, Int, IntDType, Tensor};
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 use cubecl::prelude::*;
 
 use super::launch::{Work, element, launch};

@@ -1,8 +1,8 @@
 //! Launches one kernel through Burn's fusion layer.
 
 use burn::tensor::{DType, Shape};
-use burn_ddp_support::AnyTensor;
-use burn_ddp_support::cube::{CubeTensor, allocate, flat_arg, queue};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::{CubeTensor, allocate, flat_arg, queue};
 use cubecl::prelude::*;
 
 pub(super) use burn::backend::cubecl::dtype_to_storage_type as element;

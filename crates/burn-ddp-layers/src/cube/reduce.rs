@@ -1,7 +1,7 @@
 //! Sums along rows, within a cube, and down columns, in two launches.
 
 use burn::tensor::{DType, Tensor};
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 use cubecl::prelude::*;
 
 use super::launch::{Work, launch};

@@ -14,7 +14,7 @@ use super::pieces::Pieces;
 const DRAFT: &str = ".draft-";
 
 #[derive(Debug, Clone)]
-pub(super) struct Folder {
+pub(crate) struct Folder {
     root: PathBuf,
     keep: usize,
 }
@@ -44,16 +44,16 @@ fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Folder {
-    pub(super) fn new(root: PathBuf, keep: usize) -> Self {
+    pub(crate) fn new(root: PathBuf, keep: usize) -> Self {
         Self { root, keep }
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }
 
     /// The checkpoints' names, oldest first.
-    pub(super) fn list(&self) -> Result<Vec<String>, String> {
+    pub(crate) fn list(&self) -> Result<Vec<String>, String> {
         let mut names = names_in(&self.root).map_err(|error| error.to_string())?;
         names.retain(|name| parse_name(name).is_some());
         names.sort_by_key(|name| parse_name(name));
@@ -61,7 +61,7 @@ impl Folder {
     }
 
     /// Sets damaged checkpoints aside, removes dead drafts, and returns a name for this run.
-    pub(super) fn prepare(&self, damaged: &[&String]) -> Result<String, String> {
+    pub(crate) fn prepare(&self, damaged: &[&String]) -> Result<String, String> {
         let run =
             format!("{:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos());
         let tidy = || {
@@ -79,14 +79,14 @@ impl Folder {
         Ok(run)
     }
 
-    pub(super) fn draft(&self, name: &str, run: Run, writers: usize) -> Draft {
+    pub(crate) fn draft(&self, name: &str, run: Run, writers: usize) -> Draft {
         Draft { path: self.path(&format!("{DRAFT}{name}")), folder: self.clone(), run, writers }
     }
 }
 
 /// A checkpoint that is being written.
 #[derive(Debug, Clone)]
-pub(super) struct Draft {
+pub(crate) struct Draft {
     folder: Folder,
     path: PathBuf,
     run: Run,
@@ -94,7 +94,7 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn step(&self) -> u64 {
+    pub(crate) fn step(&self) -> u64 {
         self.run.step
     }
 
@@ -103,7 +103,7 @@ impl Draft {
     }
 
     /// Writes this rank's file, and commits the draft if that was the last.
-    pub(super) fn contribute(&self, rank: usize, pieces: Pieces) -> Result<(), String> {
+    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Result<(), String> {
         if rank >= self.writers {
             return Ok(());
         }
@@ -122,7 +122,7 @@ impl Draft {
 
     /// Rank 0's last word, once all ranks have finished writing. A network file system may have
     /// hidden each rank's receipt from the others until now.
-    pub(super) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
+    pub(crate) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
         if !self.path.exists() {
             return Ok(());
         }

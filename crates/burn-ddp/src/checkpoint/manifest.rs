@@ -9,14 +9,14 @@ use burn_ddp_optim::NoiseMeter;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::model::{Catalog, Role};
+use crate::params::{Catalog, Role, difference};
 
 pub(super) const NAME: &str = "manifest.json";
 const FORMAT_VERSION: u64 = 1;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Manifest {
+pub(crate) struct Manifest {
     format_version: u64,
     pub(super) run: Run,
     /// Each writing rank's, in rank order.
@@ -27,7 +27,7 @@ pub(super) struct Manifest {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Run {
+pub(crate) struct Run {
     pub(super) step: u64,
     pub(super) seed: u64,
     pub(super) noise: NoiseMeter,
@@ -144,7 +144,7 @@ impl Run {
             saved.chain(discrete(&self.discrete)).collect(),
             built.chain(discrete(&catalog.discrete)).collect(),
         );
-        let difference = crate::model::start::difference(&saved, &built, "in this model");
+        let difference = difference(&saved, &built, "in this model");
         difference.map_or(Ok(()), |difference| Err(format!("it is of another model: {difference}")))
     }
 

@@ -20,7 +20,7 @@ pub(super) const EXTRA: &str = "extra";
 pub(super) const STATE: &str = "state.";
 
 #[derive(Default)]
-pub(super) struct Pieces {
+pub(crate) struct Pieces {
     tensors: Vec<(String, TensorData)>,
     scalars: Vec<(String, Scalar)>,
 }

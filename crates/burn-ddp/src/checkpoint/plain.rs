@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use burn::module::Module;
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use super::folder::{self, Folder};
 use super::manifest::{self, Manifest};
@@ -11,8 +11,8 @@ use super::pieces::{Index, VALUES};
 use super::restore::load_discrete;
 use crate::DdpError;
 use crate::error::Result;
-use crate::model::walk::{self, Install};
-use crate::model::{Catalog, discrete};
+use crate::params::walk::{self, Install};
+use crate::params::{Catalog, discrete};
 
 /// Loads a checkpoint's weights and buffers into a plain model, with no group.
 ///

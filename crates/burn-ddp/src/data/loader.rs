@@ -10,11 +10,12 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
+use burn_ddp_config::require;
+use burn_ddp_config::{json_config, setters};
 use burn_ddp_optim::BatchPlan;
-use burn_ddp_support::config::require;
-use burn_ddp_support::{json_config, setters};
 use serde::{Deserialize, Serialize};
 
+use super::device::training_device;
 use super::prefetch::Prefetch;
 use super::{DistributedSampler, Remainder, SampleRng};
 use crate::error::Result;
@@ -250,7 +251,7 @@ impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
         }
         let items =
             items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
-        let device = loader.device.clone().unwrap_or_else(|| loader.group.training_device());
+        let device = loader.device.clone().unwrap_or_else(|| training_device(&loader.group));
         Some(items.map(|items| loader.batcher.batch(items, &device)))
     }
 

@@ -1,26 +1,29 @@
 //! Applies an optimizer to the elements that this rank owns.
 
+mod gradients;
 mod parts;
 mod probe;
+mod rates;
 mod record;
+mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::DType;
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::update::{Rule, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
-use burn_ddp_support::AnyTensor;
-use burn_ddp_support::update::{Rule, Span, SpanStep};
 use burn_pack::Scalar;
-pub(crate) use parts::register;
 
-use crate::column::Column;
-use crate::layout::Layout;
-use crate::model::{Catalog, Role};
-use crate::reduce::{Averaged, Bucket};
-use crate::{DdpConfig, Sharding, Slicing};
+pub(crate) use self::gradients::Gradients;
+pub(crate) use self::parts::register;
+pub(crate) use self::rates::Rates;
+pub(crate) use self::weights::Weights;
+use crate::config::{DdpConfig, Sharding, Slicing};
+use crate::params::{Bucket, Catalog, Layout, OptimizerState, OwnedTensors, Role};
 
 /// The name under which Burn's Adam counts a parameter's updates.
 const TIME: &str = "momentum.time";
@@ -78,40 +81,39 @@ impl Optimizer {
     }
 }
 
-/// One parameter's optimizer state on this rank, under the names that Burn gives it.
-#[derive(Debug, Default)]
-pub(crate) struct State {
-    pub(crate) tensors: BTreeMap<String, TensorData>,
-    pub(crate) scalars: BTreeMap<String, Scalar>,
-}
-
 pub(crate) struct Updater {
     kind: Kind,
     layout: Arc<Layout>,
     /// A fused optimizer's state tensors.
-    columns: Vec<Column>,
+    moments: Vec<OwnedTensors>,
     /// How many updates each parameter has had.
-    pub(crate) updates: Vec<u64>,
+    updates: Vec<u64>,
 }
 
 impl Updater {
     pub(crate) fn new(Optimizer(kind): Optimizer, layout: &Arc<Layout>) -> Self {
-        let columns = match &kind {
+        let moments = match &kind {
             Kind::Burn(_) => Vec::new(),
-            Kind::Fused(fused) => fused.rule().state_names().iter().map(|_| Column::new(layout)).collect(),
+            Kind::Fused(fused) => {
+                fused.rule().state_names().iter().map(|_| OwnedTensors::new(layout)).collect()
+            }
         };
-        Self { kind, layout: layout.clone(), columns, updates: vec![0; layout.catalog.len()] }
+        Self { kind, layout: layout.clone(), moments, updates: vec![0; layout.catalog.len()] }
+    }
+
+    pub(crate) fn updates(&self) -> &[u64] {
+        &self.updates
     }
 
     pub(crate) fn update(
         &mut self,
         bucket: &Bucket,
         lr: &ModuleLearningRate,
-        weights: &mut Column,
-        averaged: &mut Averaged,
+        weights: &mut OwnedTensors,
+        gradients: &mut Gradients,
     ) {
         let catalog = &self.layout.catalog;
-        bucket.params.iter().for_each(|index| self.updates[*index] += u64::from(averaged.present[*index]));
+        bucket.params.iter().for_each(|index| self.updates[*index] += u64::from(gradients.present[*index]));
         match &mut self.kind {
             Kind::Burn(burn) => {
                 let updated = parts::step(
@@ -119,14 +121,14 @@ impl Updater {
                     catalog,
                     lr.clone(),
                     weights.take_parts(bucket),
-                    averaged.take_parts(bucket),
+                    gradients.take_parts(bucket),
                 );
                 updated.into_iter().for_each(|(index, part)| weights.put_part(index, Some(part)));
             }
             Kind::Fused(fused) => {
                 let span = |index: &usize| {
                     let entry = &catalog[*index];
-                    let step = averaged.present[*index].then(|| SpanStep {
+                    let step = gradients.present[*index].then(|| SpanStep {
                         lr: lr.lr_from_param(entry.id, Some(&entry.path)) as f32,
                         weight_decay: fused.weight_decay(entry.id, &entry.path),
                         time: self.updates[*index],
@@ -134,15 +136,15 @@ impl Updater {
                     Span { len: self.layout.own_room(*index), step }
                 };
                 let spans: Vec<_> = bucket.params.iter().map(span).filter(|span| span.len > 0).collect();
-                let mut columns: Vec<_> = [weights].into_iter().chain(&mut self.columns).collect();
-                let flats = columns.iter_mut().map(|column| column.take_flat(bucket)).collect();
+                let mut all: Vec<_> = [weights].into_iter().chain(&mut self.moments).collect();
+                let flats = all.iter_mut().map(|tensors| tensors.take_flat(bucket)).collect();
                 let flats = fused.rule().apply(
                     flats,
-                    averaged.gradients.take_flat(bucket),
-                    averaged.scale as f32,
+                    gradients.values.take_flat(bucket),
+                    gradients.scale as f32,
                     &spans,
                 );
-                columns.into_iter().zip(flats).for_each(|(column, flat)| column.put_flat(bucket, flat));
+                all.into_iter().zip(flats).for_each(|(tensors, flat)| tensors.put_flat(bucket, flat));
             }
         }
     }
@@ -161,16 +163,16 @@ impl Updater {
     }
 
     /// A host copy of the state, by parameter.
-    pub(crate) fn export(&self) -> Result<BTreeMap<usize, State>, String> {
+    pub(crate) fn export(&self) -> Result<BTreeMap<usize, OptimizerState>, String> {
         let catalog = &self.layout.catalog;
         let fused = match &self.kind {
             Kind::Burn(burn) => return record::read(burn, catalog),
             Kind::Fused(fused) => fused,
         };
-        let (mut states, all) = (BTreeMap::<usize, State>::new(), Vec::from_iter(0..catalog.len()));
-        for (name, column) in fused.rule().state_names().iter().zip(&self.columns) {
+        let (mut states, all) = (BTreeMap::<usize, OptimizerState>::new(), Vec::from_iter(0..catalog.len()));
+        for (name, tensors) in fused.rule().state_names().iter().zip(&self.moments) {
             for (index, part) in
-                column.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0)
+                tensors.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0)
             {
                 let state = states.entry(index).or_default();
                 state.tensors.insert(name.to_string(), part.into_data().map_err(|error| error.to_string())?);
@@ -183,16 +185,20 @@ impl Updater {
     }
 
     /// Replaces the state. The names must be those of [`state_names`](Self::state_names).
-    pub(crate) fn import(&mut self, states: BTreeMap<usize, State>, updates: Vec<u64>) -> Result<(), String> {
+    pub(crate) fn import(
+        &mut self,
+        states: BTreeMap<usize, OptimizerState>,
+        updates: Vec<u64>,
+    ) -> Result<(), String> {
         let catalog = &self.layout.catalog;
         match &mut self.kind {
             Kind::Burn(burn) => *burn = record::write(burn, catalog, states)?,
             Kind::Fused(fused) => {
-                self.columns.fill_with(|| Column::new(&self.layout));
+                self.moments.fill_with(|| OwnedTensors::new(&self.layout));
                 for (index, mut state) in states {
-                    for (name, column) in fused.rule().state_names().iter().zip(&mut self.columns) {
+                    for (name, tensors) in fused.rule().state_names().iter().zip(&mut self.moments) {
                         let data = state.tensors.remove(*name);
-                        column.put_part(index, data.map(|data| AnyTensor::from_data(data, &catalog.device)));
+                        tensors.put_part(index, data.map(|data| AnyTensor::from_data(data, &catalog.device)));
                     }
                 }
             }

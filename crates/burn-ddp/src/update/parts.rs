@@ -4,9 +4,9 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
-use crate::model::{Catalog, stateless_module};
+use crate::params::{Catalog, stateless_module};
 
 /// Evaluates `$body` with the tensor's number of dimensions as the constant `D`.
 macro_rules! with_dimensions {

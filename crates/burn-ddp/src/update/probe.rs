@@ -5,11 +5,10 @@ use std::ops::Range;
 
 use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Device, TensorData};
-use burn_ddp_support::AnyTensor;
+use burn_ddp_kernels::AnyTensor;
 
 use super::{parts, record};
-use crate::layout::slice_shape;
-use crate::model::{Catalog, Role};
+use crate::params::{Catalog, Role, slice_shape};
 
 const ROWS: usize = 4;
 const LEN: usize = 24;

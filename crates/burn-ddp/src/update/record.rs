@@ -9,12 +9,14 @@ use burn::optim::ModuleOptimizer;
 use burn::tensor::TensorData;
 use burn_pack::{Reader, Scalar, Writer};
 
-use super::State;
-use crate::model::Catalog;
+use crate::params::{Catalog, OptimizerState};
 
 const DIMENSIONS: &str = "__rank";
 
-pub(super) fn read(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<BTreeMap<usize, State>, String> {
+pub(super) fn read(
+    optimizer: &ModuleOptimizer,
+    catalog: &Catalog,
+) -> Result<BTreeMap<usize, OptimizerState>, String> {
     let by_id: HashMap<_, _> =
         catalog.weights().map(|index| (catalog[index].id.val().to_string(), index)).collect();
     let locate = |key: &str| {
@@ -25,7 +27,7 @@ pub(super) fn read(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<BTr
     };
     let bytes = optimizer.into_bytes().map_err(|error| error.to_string())?;
     let reader = Reader::from_bytes(bytes).map_err(|error| error.to_string())?;
-    let mut states = BTreeMap::<usize, State>::new();
+    let mut states = BTreeMap::<usize, OptimizerState>::new();
     for (key, value) in reader.scalars() {
         let (index, name) = locate(key)?;
         if name != DIMENSIONS {
@@ -43,7 +45,7 @@ pub(super) fn read(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<BTr
 pub(super) fn write(
     optimizer: &ModuleOptimizer,
     catalog: &Catalog,
-    states: BTreeMap<usize, State>,
+    states: BTreeMap<usize, OptimizerState>,
 ) -> Result<ModuleOptimizer, String> {
     let (mut tensors, mut scalars, mut paths) = (Vec::new(), Vec::new(), Vec::new());
     for (index, state) in states {

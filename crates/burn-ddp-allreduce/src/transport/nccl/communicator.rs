@@ -10,8 +10,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
 use super::library::Library;
+use crate::context::Setup;
 use crate::op::{Op, part};
-use crate::startup::Setup;
 use crate::{GroupError, Reduce};
 
 const IN_PROGRESS: c_int = 7;

@@ -1,7 +1,7 @@
 //! Reaches the CUDA stream that Burn computes on. All use of CubeCL's server is in this file.
 
 use burn::backend::fusion::custom::StreamId;
-use burn_ddp_support::cube::CubeTensor;
+use burn_ddp_kernels::cube::CubeTensor;
 use cubecl::client::Client;
 use cubecl::cuda::CudaRuntime;
 use cubecl::server::ServerStorage;

@@ -6,10 +6,10 @@
 mod communicator;
 mod compute_stream;
 mod library;
+mod shared;
 mod watchdog;
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
@@ -17,19 +17,17 @@ use burn::backend::DispatchTensor;
 use burn::backend::fusion::custom::StreamId;
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Device, Shape, Tensor};
-use burn_ddp_launch::internal::{Call, Session};
-use burn_ddp_support::cube::{self, CubeTensor};
-use burn_ddp_support::lock;
-use cudarc::driver::sys::CUevent_flags;
+use burn_ddp_kernels::cube::{self, CubeTensor};
+use burn_ddp_launch::internal::{Call, lock};
 use cudarc::driver::{CudaContext, CudaEvent, DriverError, result};
 
 use self::communicator::{Buffers, Communicator};
 use self::compute_stream::ComputeStream;
-use crate::group::Context;
+use self::shared::Shared;
+use crate::context::Setup;
 use crate::op::Op;
-use crate::startup::Setup;
 use crate::trace::{Lane, Stamp};
-use crate::{Group, GroupError, Pending};
+use crate::{GroupError, Pending};
 
 pub(super) fn visible_gpus() -> Result<Vec<String>, String> {
     // SAFETY: it only tries to load the driver's library, which cudarc otherwise panics without.
@@ -41,15 +39,6 @@ pub(super) fn visible_gpus() -> Result<Vec<String>, String> {
     ids.map_err(|error: DriverError| format!("could not list the GPUs: {error}"))
 }
 
-struct Shared {
-    context: Arc<Context>,
-    cuda: Arc<CudaContext>,
-    communicator: Communicator,
-    /// Enqueued collectives, oldest first, each with the event that marks its end.
-    in_flight: Mutex<VecDeque<(Call, Arc<CudaEvent>)>>,
-    closing: AtomicBool,
-}
-
 pub(crate) struct Nccl {
     shared: Arc<Shared>,
     device: Device,
@@ -57,7 +46,7 @@ pub(crate) struct Nccl {
 }
 
 /// A started collective. Its buffers stay allocated until Burn's stream has waited for it.
-struct Flight {
+struct InFlight {
     shared: Arc<Shared>,
     output: Option<DispatchTensor>,
     held: Arc<Mutex<Vec<CubeTensor>>>,
@@ -85,7 +74,6 @@ impl Nccl {
 
     pub(super) fn start<K: Numeric + 'static>(
         &self,
-        group: &Group,
         call: Call,
         op: Op,
         flat: Tensor<1, K>,
@@ -99,7 +87,7 @@ impl Nccl {
             self.shared.event().and_then(|ready| Ok((ready, self.shared.event()?, self.shared.event()?)));
         let (ready, began, done) = match events {
             Ok(events) => events,
-            Err(error) => return Pending::ready(Err(group.abort(error))),
+            Err(error) => return Pending::ready(Err(context.abort(error))),
         };
         context.bytes.fetch_add(
             (op.nominal_traffic(len, context.rank, context.world_size) * dtype.size()) as u64,
@@ -121,8 +109,8 @@ impl Nccl {
         };
 
         let held = Arc::new(Mutex::new(Vec::new()));
-        let mut flight =
-            Flight { shared: self.shared.clone(), output: None, held: held.clone(), done: done.clone() };
+        let mut started =
+            InFlight { shared: self.shared.clone(), output: None, held: held.clone(), done: done.clone() };
         let (shared, stream) = (self.shared.clone(), StreamId::current());
         let enqueue = move |mut inputs: Vec<CubeTensor>| {
             let input = inputs.remove(0);
@@ -137,7 +125,7 @@ impl Nccl {
                     .and_then(|()| began.record(ours))
                     .map_err(text)?;
                 let buffers = Buffers { input: addresses[0], output: addresses[1], len, dtype };
-                // SAFETY: the sizes follow from `op`, and the flight holds both buffers.
+                // SAFETY: the sizes follow from `op`, and `InFlight` holds both buffers.
                 unsafe { shared.communicator.enqueue(&op, &buffers) }?;
                 done.record(ours).map_err(text)?;
                 lock(&shared.in_flight).push_back((call, done));
@@ -147,7 +135,7 @@ impl Nccl {
             lock(&held).extend(tensors);
             vec![output]
         };
-        flight.output = cube::queue(
+        started.output = cube::queue(
             "burn_ddp_start",
             vec![flat.into_dispatch()],
             vec![(Shape::new([len]), dtype)],
@@ -155,10 +143,9 @@ impl Nccl {
         )
         .pop();
 
-        let group = group.clone();
         Pending::new(move || {
-            let output = group.span(Lane::Waiting, "wait", || flight.land()).expect("a flight lands once");
-            group.check()?;
+            let output = started.wait().expect("it is waited for once");
+            started.shared.session().check()?;
             Ok(Tensor::from_dispatch(output).to_device(&home))
         })
     }
@@ -182,8 +169,8 @@ impl Nccl {
     }
 }
 
-impl Flight {
-    fn land(&mut self) -> Option<DispatchTensor> {
+impl InFlight {
+    fn wait(&mut self) -> Option<DispatchTensor> {
         use burn::backend::TensorMetadata;
 
         let output = self.output.take()?;
@@ -206,9 +193,9 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for InFlight {
     fn drop(&mut self) {
-        self.land();
+        self.wait();
     }
 }
 
@@ -218,23 +205,9 @@ impl Drop for Nccl {
         // still there to end this wait.
         let _ = self.device.sync();
         self.shared.closing.store(true, Relaxed);
-        self.watchdog.take().map(JoinHandle::join);
-    }
-}
-
-impl Shared {
-    fn session(&self) -> &Session {
-        self.context.transport_session()
-    }
-
-    fn event(&self) -> Result<Arc<CudaEvent>, DriverError> {
-        let timed = self.context.trace.as_ref().map(|_| CUevent_flags::CU_EVENT_DEFAULT);
-        self.cuda.new_event(timed).map(Arc::new)
-    }
-
-    fn failer(self: &Arc<Self>) -> impl FnOnce(String) + Send + use<> {
-        let shared = self.clone();
-        move |reason| drop(shared.session().abort(reason))
+        if let Some(watchdog) = self.watchdog.take() {
+            let _ = watchdog.join();
+        }
     }
 }
 

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use burn_ddp_support::lock;
+use burn_ddp_launch::internal::lock;
 
-use super::Shared;
 use super::communicator::CLOSE_GRACE;
+use super::shared::Shared;
 
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 /// How long NCCL's own error waits for the control plane to name the rank. One that is leaving

@@ -15,8 +15,8 @@ use burn_ddp_launch::Fault;
 
 use self::segment::Segment;
 use super::worker::{HostTransport, Task};
+use crate::context::Setup;
 use crate::op::{Op, even_cuts};
-use crate::startup::Setup;
 use crate::{GroupError, Reduce};
 
 /// Spinning longer than a thread switch costs would take time from backward.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 
 use crate::GroupError;
-use crate::startup::Setup;
+use crate::context::Setup;
 
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
 const SLOT_BYTES: usize = 128 << 10;

@@ -1,0 +1,27 @@
+//! The kernels that pack buckets and update weights, and the way to a backend's buffers and graph that
+//! all of burn-ddp's kernels take. Depend on `burn-ddp` instead: everything here may change in any release.
+#![doc(hidden)]
+
+mod any_tensor;
+mod cpu;
+#[cfg(feature = "cube")]
+pub mod cube;
+pub mod graph;
+pub mod pack;
+pub mod resident;
+pub mod update;
+
+pub use any_tensor::AnyTensor;
+pub use cpu::heap::{keep_freed_memory, make_room, return_freed_memory};
+
+/// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
+/// one, allows a kernel far fewer buffers than packing takes.
+pub fn has_cube_kernels(device: &burn::tensor::Device) -> bool {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "cube")]
+        burn::backend::DispatchDevice::Cube(cube) => {
+            matches!(cube.runtime(), cubecl::RuntimeId::Cuda | cubecl::RuntimeId::Cpu)
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,147 @@
+//! The kernels against plain arithmetic and Burn's optimizers, on every device that is compiled in.
+
+use burn::optim::decay::WeightDecayConfig;
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{AdamWConfig, Optimizer, SgdConfig};
+use burn::tensor::{DType, Device, Shape, Tensor};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
+use burn_ddp_kernels::update::{Rule, Span, SpanStep};
+use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+fn devices() -> Vec<Device> {
+    #[cfg(feature = "cuda")]
+    if std::env::var("BURN_DDP_TEST_DEVICE").as_deref() == Ok("cuda") {
+        return vec![Device::cuda(0)];
+    }
+    vec![
+        Device::flex(),
+        #[cfg(feature = "cubecl-cpu")]
+        Device::cpu(),
+    ]
+}
+
+fn draw(rng: &mut ChaCha8Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.random_range(-1.0..1.0)).collect()
+}
+
+fn tensor(values: &[f32], device: &Device) -> Tensor<1> {
+    Tensor::from_data(values, device)
+}
+
+#[track_caller]
+fn assert_close(tensor: Tensor<1>, expected: &[f32], tolerance: f32) {
+    let values: Vec<f32> = tensor.into_data().iter().collect();
+    assert_eq!(values.len(), expected.len());
+    for (value, expected) in values.iter().zip(expected) {
+        assert!((value - expected).abs() <= tolerance, "{value} is not {expected}");
+    }
+}
+
+#[test]
+fn packing_scales_casts_and_measures() {
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    for device in devices() {
+        // CubeCL's CPU runtime cannot link the conversion to bf16.
+        let half = if format!("{device:?}").contains("Cpu") { DType::F16 } else { DType::BF16 };
+        let cases = [(3, 70_000, 0.0, DType::F32), (140, 9, 0.25, DType::F32), (5, 300, 0.5, half)];
+        for (count, longest, keep, dtype) in cases {
+            let (mut pack, mut added) = (Pack { sources: vec![], pieces: vec![], keep, scale: 0.5 }, vec![]);
+            for source in 0..count {
+                let (skip, len) = (source % 3, rng.random_range(longest / 2..=longest));
+                let values = draw(&mut rng, skip + len);
+                pack.sources.push(tensor(&values, &device).into());
+                pack.pieces
+                    .extend([Piece { from: Some((source, skip)), len }, Piece { from: None, len: skip }]);
+                added.extend(values[skip..].iter().copied().chain(vec![0.0; skip]));
+            }
+            let old = draw(&mut rng, added.len());
+            let shared = tensor(&old, &device).cast(dtype);
+            let (bucket, norm) = pack.run(Some(shared.clone()), dtype, &device);
+
+            let tolerance = if dtype == DType::F32 { 1e-6 } else { 2e-2 };
+            let mixed: Vec<_> = old.iter().zip(&added).map(|(old, x)| keep as f32 * old + 0.5 * x).collect();
+            assert_eq!(bucket.dtype(), dtype);
+            assert_close(bucket, &mixed, tolerance);
+            assert_close(shared, &old, tolerance);
+            let squares: f64 = added.iter().map(|x| f64::from(x * x)).sum();
+            assert!((SquaredNorm::total([(norm, 2.0)]).unwrap() / squares - 2.0).abs() < 1e-3);
+        }
+    }
+}
+
+#[test]
+fn packing_reads_strided_sources_ignores_old_contents_and_sees_nan() {
+    for device in devices() {
+        let matrix = tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &device).reshape([2, 3]).transpose();
+        let stale = tensor(&[f32::NAN; 6], &device);
+        let (bucket, _) = Pack::whole(matrix.into(), 0.0, 1.0).run(Some(stale), DType::F32, &device);
+        assert_close(bucket, &[1.0, 4.0, 2.0, 5.0, 3.0, 6.0], 0.0);
+        for bad in [f32::NAN, f32::INFINITY] {
+            let pack = Pack::whole(tensor(&[1.0, bad], &device).into(), 0.0, 1.0);
+            let (_, norm) = pack.run(None, DType::F32, &device);
+            assert!(!SquaredNorm::total([(norm, 1.0)]).unwrap().is_finite());
+        }
+    }
+}
+
+#[test]
+fn packing_keeps_every_bit_of_f64() {
+    for device in devices() {
+        let value = 1.0 + f64::EPSILON;
+        let source = Tensor::<1>::from_data([value], (&device, DType::F64));
+        let (bucket, _) = Pack::whole(source.into(), 0.0, 0.5).run(None, DType::F64, &device);
+        assert_eq!(bucket.into_scalar::<f64>(), value / 2.0);
+    }
+}
+
+#[test]
+fn views_hold_the_right_elements_at_any_offset() {
+    let values: Vec<_> = (0..600).map(|value| value as f32).collect();
+    for device in devices() {
+        let cuts = vec![(0, Shape::new([3, 5])), (256, Shape::new([7])), (301, Shape::new([2, 2, 2]))];
+        for (view, (offset, shape)) in
+            AnyTensor::views(&tensor(&values, &device), cuts.clone()).into_iter().zip(cuts)
+        {
+            assert_eq!(view.shape(), shape);
+            assert_close(view.flat().add_scalar(0.0), &values[offset..][..shape.num_elements()], 0.0);
+        }
+    }
+}
+
+fn assert_matches_burn<O: Optimizer>(rule: Rule, burn: O) {
+    for device in devices() {
+        let mut rng = ChaCha8Rng::seed_from_u64(2);
+        let (idle, busy) = (draw(&mut rng, 5), draw(&mut rng, 70_001));
+        let mut fused = vec![tensor(&[&idle[..], &busy].concat(), &device)];
+        fused.extend(rule.state_names().iter().map(|_| Tensor::zeros([70_006], &device)));
+        let (mut expected, mut state) = (tensor(&busy, &Device::flex()), None);
+        for time in 1..=3 {
+            let gradient = draw(&mut rng, 70_006);
+            let step = Some(SpanStep { lr: 0.1, weight_decay: 0.01, time });
+            let spans = [Span { len: 5, step: None }, Span { len: 0, step }, Span { len: 70_001, step }];
+            fused = rule.apply(fused, tensor(&gradient, &device), 0.5, &spans);
+            (expected, state) =
+                burn.step(0.1, expected, tensor(&gradient[5..], &Device::flex()) * 0.5, state);
+        }
+        let expected: Vec<_> = idle.into_iter().chain(expected.into_data().iter::<f32>()).collect();
+        assert_close(fused.remove(0), &expected, 1e-5);
+    }
+}
+
+#[test]
+fn fused_sgd_equals_burns_and_skips_idle_spans() {
+    for (momentum, nesterov) in [(0.0, false), (0.9, false), (0.9, true)] {
+        let config = MomentumConfig { momentum, dampening: 0.0, nesterov };
+        let burn = SgdConfig::new()
+            .with_momentum(Some(config))
+            .with_weight_decay(Some(WeightDecayConfig::new(0.01)));
+        assert_matches_burn(Rule::Sgd { momentum: momentum as f32, nesterov }, burn.build());
+    }
+}
+
+#[test]
+fn fused_adamw_equals_burns_and_skips_idle_spans() {
+    let rule = Rule::AdamW { beta_1: 0.9, beta_2: 0.999, epsilon: 1e-5 };
+    assert_matches_burn(rule, AdamWConfig::new().with_weight_decay(0.01).build());
+}

@@ -1,0 +1,25 @@
+//! The operations that this crate adds to Burn's autodiff graph. They need a concrete backend.
+
+mod depth;
+mod gather;
+mod rule;
+pub(crate) mod stand_in;
+pub(crate) mod tap;
+
+use burn::backend::DispatchTensor;
+use burn_autodiff::NodeId;
+use burn_ddp_kernels::first_backend;
+use burn_ddp_kernels::graph::Concrete;
+
+pub(crate) use self::depth::DepthHints;
+pub(crate) use self::rule::with_rule;
+
+/// `None` outside autodiff, and on a backend whose graph cannot be reached.
+pub(crate) fn node_id(tensor: &DispatchTensor) -> Option<NodeId> {
+    first_backend!(B::tracked(tensor).map(|tensor| tensor.id()))
+}
+
+pub(crate) fn takes_gradient(tensor: &DispatchTensor) -> bool {
+    use burn::backend::ops::FloatTensorOps;
+    burn::backend::Dispatch::float_is_require_grad(tensor)
+}

@@ -1,0 +1,95 @@
+//! Start-up: checks that ranks built the same model, and gives them rank 0's values.
+
+use burn::module::Module;
+use burn::tensor::{DType, Distribution, Int, Tensor, TensorData};
+use burn_ddp_allreduce::Group;
+use burn_ddp_kernels::AnyTensor;
+use sha2::{Digest, Sha256};
+
+use crate::error::Result;
+use crate::params::walk::{self, Install};
+use crate::params::{Catalog, Entry, Role, difference, discrete};
+use crate::{DdpConfig, DdpError, Sharding, agree};
+
+/// The catalog, once it is known to be the same on every rank.
+pub(crate) fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M) -> Result<Catalog> {
+    if let (Some(seed), Some(device)) = (config.seed, model.devices().first()) {
+        device.seed(seed);
+    }
+    if config.sharding != Sharding::Parameters {
+        walk::values(model);
+    }
+    let catalog = Catalog::of(model).and_then(|catalog| catalog.check_trainable().map(|()| catalog));
+    let lines = catalog.as_ref().map(describe).map_err(String::clone);
+    let digest =
+        lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
+    let digests = agree::on_outcome(group, "model check", digest, DdpError::Model)?;
+    if let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) {
+        let mut own = lines.unwrap_or_default();
+        own.retain(|_| [0, rank].contains(&group.rank()));
+        let all = group.exchange_as("model comparison", &own)?;
+        let difference = difference(&all[rank], &all[0], "on rank 0").unwrap_or("their order differs".into());
+        return Err(DdpError::Model(format!("rank {rank}'s model differs from rank 0's: {difference}")));
+    }
+    catalog.map_err(DdpError::Model)
+}
+
+fn describe(catalog: &Catalog) -> Vec<(String, String)> {
+    let float = |entry: &Entry| {
+        let role = if entry.role == Role::Frozen { "frozen " } else { "" };
+        (entry.path.clone(), format!("{role}{} {:?}", entry.dtype.name(), entry.shape))
+    };
+    let discrete = catalog.discrete.iter().map(|(path, shape)| (path.clone(), format!("{shape:?}")));
+    catalog.entries.iter().map(float).chain(discrete).collect()
+}
+
+/// The parameters that every rank's optimizer allows to be sliced, or the first rank's objection.
+pub(crate) fn sliceable(group: &Group, own: Result<Vec<bool>, String>) -> Result<Vec<bool>> {
+    let answers = agree::on_outcome(group, "optimizer check", own, DdpError::Model)?;
+    Ok((0..answers[0].len()).map(|index| answers.iter().all(|answer| answer[index])).collect())
+}
+
+/// Broadcasts the tensors one at a time, and leaves in the model what `keep` makes of each.
+pub(crate) fn broadcast<M: Module>(
+    group: &Group,
+    catalog: &Catalog,
+    model: M,
+    mut keep: impl FnMut(usize, AnyTensor) -> AnyTensor,
+) -> Result<M> {
+    let mut outcome = Ok(());
+    let model = walk::rewrite(model, Install::Training(catalog), |index, own| {
+        let Entry { path, shape, dtype, .. } = &catalog[index];
+        if outcome.is_ok() && (*own.shape() != **shape || own.dtype() != *dtype) {
+            let reason = format!("the lazy parameter `{path}` has another shape or dtype than it declares");
+            outcome = Err(group.abort(reason));
+        }
+        let stand_in = Tensor::<1>::zeros([1], &catalog.device);
+        let received = outcome.clone().and_then(|()| group.broadcast(own.flat(), 0).wait());
+        match received {
+            Ok(flat) => keep(index, AnyTensor::from(flat).reshape(shape)),
+            Err(error) => {
+                outcome = Err(error);
+                AnyTensor::from(stand_in).reshape(&vec![1; shape.len()])
+            }
+        }
+    });
+    outcome?;
+    let broadcast = |data: TensorData| {
+        let (bytes, shape, dtype) = data.into_parts();
+        let flat = TensorData::from_bytes(bytes, [shape.num_elements()], dtype);
+        let flat =
+            group.broadcast(Tensor::<1, Int>::from_data(flat, (&catalog.device, DType::I64)), 0).wait()?;
+        Ok(TensorData::from_bytes(flat.into_data().into_parts().0, shape, dtype))
+    };
+    let values = discrete::read(&model).into_iter().map(broadcast).collect::<Result<_>>()?;
+    Ok(discrete::write(model, values))
+}
+
+/// The job's seed: rank 0's setting, or a draw from its device so that `Device::seed` decides it.
+pub(crate) fn seed(config: &DdpConfig, group: &Group, catalog: &Catalog) -> Result<u64> {
+    let draw = || {
+        let random = Tensor::<1>::random([4], Distribution::Default, &catalog.device).into_data();
+        random.iter::<f32>().fold(0, |seed, value| seed << 16 | (value * 65536.0) as u64)
+    };
+    Ok(group.exchange_as("seed", &config.seed.unwrap_or_else(draw))?[0])
+}

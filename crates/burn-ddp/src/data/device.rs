@@ -1,0 +1,17 @@
+//! The device that loaders put training batches on.
+
+use burn::tensor::Device;
+use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::lock;
+
+/// That of the group's newest replica, whose checkpointing strategy its inputs must share.
+#[derive(Default)]
+struct TrainingDevice(Option<Device>);
+
+pub(crate) fn train_on(group: &Group, devices: Vec<Device>) {
+    lock(&group.attached::<TrainingDevice>()).0 = devices.into_iter().find(Device::is_autodiff);
+}
+
+pub(super) fn training_device(group: &Group) -> Device {
+    lock(&group.attached::<TrainingDevice>()).0.clone().unwrap_or_else(|| group.device().autodiff())
+}

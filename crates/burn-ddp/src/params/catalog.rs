@@ -1,0 +1,226 @@
+//! Lists a model's float tensors in visiting order. That position is a tensor's name within the
+//! process, and its path is its name between processes.
+
+use std::collections::HashMap;
+
+use burn::backend::{DispatchAutodiffContext, GradientCheckpointingStrategy};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Bool, DType, Device, Int, Tensor};
+use serde::{Deserialize, Serialize};
+
+/// The name of a weight's depth hint in a module's tree.
+pub(crate) const DEPTH_HINT: &str = "burn_ddp_depth_hint";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Trainable,
+    Frozen,
+    /// A running statistic, which forward passes change on each rank.
+    Buffer,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Entry {
+    pub(crate) path: String,
+    pub(crate) id: ParamId,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) dtype: DType,
+    pub(crate) role: Role,
+    pub(crate) reparameterized: bool,
+}
+
+impl Entry {
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
+    /// Under parameter sharding. Vectors stay on every rank: they are small, and layers read their sizes
+    /// without `val()`.
+    pub(crate) fn is_gathered(&self) -> bool {
+        self.role != Role::Buffer && self.shape.len() > 1 && self.len() > 0
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Catalog {
+    pub(crate) entries: Vec<Entry>,
+    /// The paths and shapes of the integer and boolean tensors.
+    pub(crate) discrete: Vec<(String, Vec<usize>)>,
+    /// Without autodiff.
+    pub(crate) device: Device,
+    pub(crate) autodiff: DispatchAutodiffContext,
+}
+
+impl std::ops::Index<usize> for Catalog {
+    type Output = Entry;
+
+    fn index(&self, index: usize) -> &Entry {
+        &self.entries[index]
+    }
+}
+
+impl Catalog {
+    /// Lists `model` without initialising its lazy parameters.
+    pub(crate) fn of<M: Module>(model: &M) -> Result<Self, String> {
+        let mut lister = Lister::default();
+        model.visit(&mut lister);
+        let Lister { mut entries, discrete, devices, .. } = lister;
+        let Some(device) = devices.first() else { return Err("the model has no float parameters".into()) };
+        if let Some(index) = devices.iter().position(|other| other != device) {
+            let (first, other) = (&entries[0].path, &entries[index].path);
+            return Err(format!("`{first}` and `{other}` are on different devices, but a rank has one"));
+        }
+
+        // A visitor sees running statistics as parameters. Only they keep their id through a map.
+        let renamed = ids(&model.clone().map(&mut Rename));
+        for (entry, _) in entries.iter_mut().zip(renamed).filter(|(entry, id)| entry.id == *id) {
+            entry.role = Role::Buffer;
+        }
+        let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
+        let autodiff = Tensor::<1>::empty([1], &devices[trained]).into_dispatch().autodiff;
+        Ok(Self { entries, discrete, device: device.clone().without_autodiff(), autodiff })
+    }
+
+    /// A model of `count` trainable scalars.
+    #[cfg(test)]
+    pub(crate) fn of_scalars(count: usize) -> Self {
+        let scalar = |_| Param::from_tensor(Tensor::<1>::zeros([1], &Device::flex().autodiff()));
+        Self::of(&Vec::from_iter((0..count).map(scalar))).unwrap()
+    }
+
+    /// Refuses a model that would not train as its author expects.
+    pub(crate) fn check_trainable(&self) -> Result<(), String> {
+        if self.autodiff == DispatchAutodiffContext::Disabled {
+            return Err(
+                "the model is not on an autodiff device: build it on `group.device().autodiff()`".into()
+            );
+        }
+        if self.with_role(Role::Trainable).next().is_none() {
+            return Err("every parameter of the model is frozen".into());
+        }
+        let mut seen = HashMap::new();
+        for entry in &self.entries {
+            if !entry.dtype.is_float() {
+                return Err(format!("`{}` is quantized, which is not supported", entry.path));
+            }
+            let twin: Option<&Entry> = seen.insert(entry.id, entry);
+            if let Some(twin) = twin.filter(|twin| [twin.role, entry.role].contains(&Role::Trainable)) {
+                return Err(format!(
+                    "`{}` and `{}` are clones of one parameter, and Burn would update only the first: \
+                     keep one field and use it twice",
+                    twin.path, entry.path
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the model is on a gradient-checkpointing device.
+    pub(crate) fn checkpoints(&self) -> bool {
+        self.autodiff == DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn with_role(&self, role: Role) -> impl DoubleEndedIterator<Item = usize> + '_ {
+        (0..self.len()).filter(move |index| self[*index].role == role)
+    }
+
+    /// Everything but the buffers.
+    pub(crate) fn weights(&self) -> impl Iterator<Item = usize> + '_ {
+        (0..self.len()).filter(|index| self[*index].role != Role::Buffer)
+    }
+}
+
+/// The first path whose description differs between two lists of paths and descriptions.
+pub(crate) fn difference(
+    there: &[(String, String)],
+    here: &[(String, String)],
+    place: &str,
+) -> Option<String> {
+    let [in_there, in_here] = [there, here].map(|list| list.iter().cloned().collect::<HashMap<_, _>>());
+    there.iter().chain(here).find_map(|(path, _)| {
+        let [there, here] =
+            [&in_there, &in_here].map(|list| list.get(path).map_or("missing", String::as_str));
+        (there != here).then(|| format!("`{path}` is {there} there, {here} {place}"))
+    })
+}
+
+#[derive(Default)]
+struct Lister {
+    path: Vec<String>,
+    entries: Vec<Entry>,
+    discrete: Vec<(String, Vec<usize>)>,
+    devices: Vec<Device>,
+}
+
+impl ModuleVisitor for Lister {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        if let (Some(base), "Reparameterization") = (self.entries.last_mut(), container) {
+            // A reducer's model keeps the depth hints that it was given, which others can replace.
+            base.reparameterized = name != DEPTH_HINT;
+        }
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let device = param.lazy_device();
+        // Loading a stand-in into a clone reveals a lazy parameter's layout and whether it trains.
+        let tensor = if param.is_initialized() {
+            param.base()
+        } else {
+            let stand_in = Tensor::<D>::zeros([1; D], &device).expand(param.lazy_shape());
+            param.clone().transform_for_load(stand_in, param.id).base()
+        };
+        self.devices.push(device);
+        self.entries.push(Entry {
+            path: self.path.join("."),
+            id: param.id,
+            shape: tensor.dims().to_vec(),
+            dtype: tensor.dtype(),
+            role: if tensor.is_require_grad() { Role::Trainable } else { Role::Frozen },
+            reparameterized: false,
+        });
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.discrete.push((self.path.join("."), param.dims().to_vec()));
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.discrete.push((self.path.join("."), param.dims().to_vec()));
+    }
+}
+
+struct Rename;
+
+impl ModuleMapper for Rename {
+    fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.id = ParamId::from(!param.id.val());
+        param
+    }
+}
+
+pub(crate) fn ids<M: Module>(model: &M) -> Vec<ParamId> {
+    let mut ids = Ids(Vec::new());
+    model.visit(&mut ids);
+    ids.0
+}
+
+struct Ids(Vec<ParamId>);
+
+impl ModuleVisitor for Ids {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.push(param.id);
+    }
+}

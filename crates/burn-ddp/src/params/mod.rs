@@ -1,0 +1,46 @@
+//! The user's model, seen as a numbered list of tensors, and who owns which of their elements.
+
+pub(crate) mod buffers;
+mod catalog;
+pub(crate) mod discrete;
+mod layout;
+mod owned;
+mod plan;
+mod state;
+pub(crate) mod walk;
+
+pub(crate) use catalog::{Catalog, DEPTH_HINT, Entry, Role, difference, ids};
+pub(crate) use layout::{Layout, slice_shape};
+pub(crate) use owned::OwnedTensors;
+pub(crate) use plan::{Bucket, Plan, bucket_cap};
+pub(crate) use state::{OptimizerState, Progress, State};
+
+/// The methods of `Module` that have nothing to do when there are no tensors to move.
+macro_rules! stateless_module {
+    () => {
+        fn collect_devices(&self, devices: burn::module::Devices) -> burn::module::Devices {
+            devices
+        }
+
+        fn fork(self, _: &burn::tensor::Device) -> Self {
+            self
+        }
+
+        fn to_device(self, _: &burn::tensor::Device) -> Self {
+            self
+        }
+
+        fn train(self) -> Self {
+            self
+        }
+
+        fn valid(&self) -> Self {
+            self.clone()
+        }
+
+        fn materialize(self) -> Self {
+            self
+        }
+    };
+}
+pub(crate) use stateless_module;

@@ -1,0 +1,105 @@
+//! One value for each element that this rank owns: weights, gradients, or a fused optimizer's state.
+//!
+//! Kernels want flat buckets and Burn wants parameters. This converts only when the form that is asked
+//! for changes, or the buckets do.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::tensor::{DType, Tensor};
+use burn_ddp_kernels::AnyTensor;
+
+use super::{Bucket, Layout};
+
+pub(crate) struct OwnedTensors {
+    layout: Arc<Layout>,
+    parts: Vec<Option<AnyTensor>>,
+    /// By their first parameter. A parameter is here or in `parts`, never in both.
+    flats: HashMap<usize, (Bucket, Tensor<1>)>,
+    /// For each parameter in `flats`, its key there.
+    homes: Vec<Option<usize>>,
+}
+
+impl OwnedTensors {
+    pub(crate) fn new(layout: &Arc<Layout>) -> Self {
+        let len = layout.catalog.len();
+        Self { layout: layout.clone(), parts: vec![None; len], flats: HashMap::new(), homes: vec![None; len] }
+    }
+
+    /// Removes the bucket as one buffer. Missing parts are zeros.
+    pub(crate) fn take_flat(&mut self, bucket: &Bucket) -> Tensor<1> {
+        if self.held(bucket).is_some() {
+            return self.remove(bucket.params[0]).1;
+        }
+        self.loosen(&bucket.params);
+        self.layout.run(self.layout.pack_own(&bucket.params, |index| self.parts[index].take()), bucket.dtype)
+    }
+
+    /// Nothing of the bucket may be here.
+    pub(crate) fn put_flat(&mut self, bucket: &Bucket, flat: Tensor<1>) {
+        bucket.params.iter().for_each(|index| self.homes[*index] = Some(bucket.params[0]));
+        self.flats.insert(bucket.params[0], (bucket.clone(), flat));
+    }
+
+    /// The bucket as one buffer of `dtype`, leaving everything as it is.
+    pub(crate) fn flat(&self, bucket: &Bucket, dtype: DType) -> Tensor<1> {
+        if let Some(flat) = self.held(bucket) {
+            return AnyTensor::from(flat.clone()).cast(dtype).flat();
+        }
+        let mut parts: HashMap<_, _> = self.parts(&bucket.params, None).into_iter().collect();
+        self.layout.run(self.layout.pack_own(&bucket.params, |index| parts.remove(&index)), dtype)
+    }
+
+    /// The parts that exist of `params`, as `dtype` if one is given, leaving everything as it is.
+    pub(crate) fn parts(&self, params: &[usize], dtype: Option<DType>) -> Vec<(usize, AnyTensor)> {
+        let cast = |tensor: AnyTensor| match dtype {
+            Some(dtype) => tensor.cast(dtype),
+            None => tensor,
+        };
+        let (mut views, mut parts) = (HashMap::<usize, HashMap<_, _>>::new(), Vec::new());
+        for index in params.iter().copied() {
+            let part = match self.homes[index] {
+                None => self.parts[index].clone().map(cast),
+                Some(home) => {
+                    let (bucket, flat) = &self.flats[&home];
+                    let cut = || self.layout.own_views(&bucket.params, &cast(flat.clone().into()).flat());
+                    views.entry(home).or_insert_with(|| cut().into_iter().collect()).remove(&index)
+                }
+            };
+            parts.extend(part.map(|part| (index, part)));
+        }
+        parts
+    }
+
+    /// Removes the parts that exist of the bucket.
+    pub(crate) fn take_parts(&mut self, bucket: &Bucket) -> Vec<(usize, AnyTensor)> {
+        self.loosen(&bucket.params);
+        bucket.params.iter().filter_map(|index| Some((*index, self.parts[*index].take()?))).collect()
+    }
+
+    pub(crate) fn put_part(&mut self, index: usize, part: Option<AnyTensor>) {
+        self.loosen(&[index]);
+        self.parts[index] = part;
+    }
+
+    fn held(&self, bucket: &Bucket) -> Option<&Tensor<1>> {
+        self.flats.get(&bucket.params[0]).filter(|(held, _)| held == bucket).map(|(_, flat)| flat)
+    }
+
+    fn remove(&mut self, home: usize) -> (Bucket, Tensor<1>) {
+        let (bucket, flat) = self.flats.remove(&home).expect("a home is a key");
+        bucket.params.iter().for_each(|index| self.homes[*index] = None);
+        (bucket, flat)
+    }
+
+    /// Turns the flat buckets that hold any of `params` into parts.
+    fn loosen(&mut self, params: &[usize]) {
+        for index in params {
+            let Some(home) = self.homes[*index] else { continue };
+            let (bucket, flat) = self.remove(home);
+            for (index, view) in self.layout.own_views(&bucket.params, &flat) {
+                self.parts[index] = Some(view);
+            }
+        }
+    }
+}

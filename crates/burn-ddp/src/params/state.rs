@@ -1,0 +1,40 @@
+//! Everything that a replica needs to go on, as this rank holds it. A checkpoint stores exactly this.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::TensorData;
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_optim::NoiseMeter;
+use burn_pack::Scalar;
+
+use super::buffers::Snapshot;
+
+/// Parameters go by their position in the catalog.
+pub(crate) struct State {
+    pub(crate) progress: Progress,
+    /// The plan's order of arrival and expected uses.
+    pub(crate) order: Option<Vec<usize>>,
+    pub(crate) uses: Vec<u32>,
+    /// This rank's elements.
+    pub(crate) weights: Vec<(usize, AnyTensor)>,
+    pub(crate) optimizer: BTreeMap<usize, OptimizerState>,
+    /// How many updates each parameter has had.
+    pub(crate) updates: Vec<u64>,
+    pub(crate) buffers: Snapshot,
+    /// The integer and boolean tensors.
+    pub(crate) discrete: Vec<TensorData>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Progress {
+    pub(crate) step: u64,
+    pub(crate) seed: u64,
+    pub(crate) noise: NoiseMeter,
+}
+
+/// One parameter's optimizer state on this rank, under the names that Burn gives it.
+#[derive(Debug, Default)]
+pub(crate) struct OptimizerState {
+    pub(crate) tensors: BTreeMap<String, TensorData>,
+    pub(crate) scalars: BTreeMap<String, Scalar>,
+}

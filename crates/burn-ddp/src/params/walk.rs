@@ -1,0 +1,146 @@
+//! Reads and replaces a model's float tensors by their position in the catalog.
+
+use burn::backend::{DispatchAutodiffContext, DispatchTensor};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::tensor::{Gradients, Tensor};
+use burn_ddp_kernels::AnyTensor;
+
+use super::{Catalog, Role};
+
+/// A model of any type, as a step needs it. Tensors go by their position.
+pub(crate) trait AnyModel {
+    /// The tensors as the model holds them, with their place in the autodiff graph.
+    fn tracked(&self) -> Vec<DispatchTensor>;
+
+    /// Their values, with the latest update of each buffer.
+    fn values(&self) -> Vec<AnyTensor>;
+
+    /// Clones of a model share their buffers, so a shared reference is enough to write them.
+    fn write_buffers(&self, catalog: &Catalog, buffers: &[Option<AnyTensor>]);
+
+    /// Removes the gradients that its parameters have.
+    fn take_gradients(&self, gradients: &mut Gradients) -> Vec<Option<AnyTensor>>;
+}
+
+impl<M: Module> AnyModel for M {
+    fn tracked(&self) -> Vec<DispatchTensor> {
+        read(self, true)
+    }
+
+    fn values(&self) -> Vec<AnyTensor> {
+        // Burn holds each update back until the next forward pass, or until `valid`.
+        values(&self.valid())
+    }
+
+    fn write_buffers(&self, catalog: &Catalog, buffers: &[Option<AnyTensor>]) {
+        // An update still held back would later overwrite what is written here.
+        self.valid();
+        replace(self.clone(), Install::Training(catalog), buffers);
+    }
+
+    fn take_gradients(&self, gradients: &mut Gradients) -> Vec<Option<AnyTensor>> {
+        struct Take<'a>(&'a mut Gradients, Vec<Option<AnyTensor>>);
+        impl ModuleVisitor for Take<'_> {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                let gradient = param.is_require_grad().then(|| param.base().grad_remove(self.0));
+                self.1.push(gradient.flatten().map(AnyTensor::from));
+            }
+        }
+        let mut take = Take(gradients, Vec::new());
+        self.visit(&mut take);
+        take.1
+    }
+}
+
+/// Holds a model that Burn's methods take and give back by value.
+pub(crate) struct Held<M>(Option<M>);
+
+impl<M> Held<M> {
+    pub(crate) fn new(model: M) -> Self {
+        Self(Some(model))
+    }
+
+    pub(crate) fn get(&self) -> &M {
+        self.0.as_ref().expect("an earlier step panicked")
+    }
+
+    pub(crate) fn change(&mut self, change: impl FnOnce(M) -> M) {
+        self.0 = Some(change(self.0.take().expect("an earlier step panicked")));
+    }
+}
+
+/// The tensors' values. Lazy parameters are initialised.
+pub(crate) fn values<M: Module>(model: &M) -> Vec<AnyTensor> {
+    read(model, false).into_iter().map(AnyTensor::new).collect()
+}
+
+fn read<M: Module>(model: &M, tracked: bool) -> Vec<DispatchTensor> {
+    struct Read {
+        tracked: bool,
+        tensors: Vec<DispatchTensor>,
+    }
+    impl ModuleVisitor for Read {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let tensor = if self.tracked { param.base() } else { param.base().without_autodiff() };
+            self.tensors.push(tensor.into_dispatch());
+        }
+    }
+    let mut read = Read { tracked, tensors: Vec::new() };
+    model.visit(&mut read);
+    read.tensors
+}
+
+/// How a new tensor enters the model.
+#[derive(Clone, Copy)]
+pub(crate) enum Install<'a> {
+    /// Outside autodiff.
+    Plain,
+    /// As a leaf of the graph, which takes a gradient if the catalog says so.
+    Training(&'a Catalog),
+}
+
+/// Passes each tensor in turn through `change`, which owns it unless the model has a clone.
+pub(crate) fn rewrite<M: Module>(
+    model: M,
+    install: Install,
+    mut change: impl FnMut(usize, AnyTensor) -> AnyTensor,
+) -> M {
+    model.map(&mut Rewrite { next: 0, install, only: &|_| true, change: &mut change })
+}
+
+/// Puts each `Some` of `tensors` in its place.
+pub(crate) fn replace<M: Module>(model: M, install: Install, tensors: &[Option<AnyTensor>]) -> M {
+    let mut change = |index: usize, old| tensors[index].clone().unwrap_or(old);
+    model.map(&mut Rewrite { next: 0, install, only: &|index| tensors[index].is_some(), change: &mut change })
+}
+
+struct Rewrite<'a> {
+    next: usize,
+    install: Install<'a>,
+    only: &'a dyn Fn(usize) -> bool,
+    change: &'a mut dyn FnMut(usize, AnyTensor) -> AnyTensor,
+}
+
+impl ModuleMapper for Rewrite<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let index = self.next;
+        self.next += 1;
+        if !(self.only)(index) {
+            return param;
+        }
+        param.map(|old| {
+            let new = (self.change)(index, old.into()).typed::<D>();
+            match self.install {
+                Install::Plain => new,
+                Install::Training(catalog) => {
+                    lift(new, catalog.autodiff).set_require_grad(catalog[index].role == Role::Trainable)
+                }
+            }
+        })
+    }
+}
+
+/// Puts `tensor` on the autodiff device that `context` stands for.
+pub(crate) fn lift<const D: usize>(tensor: Tensor<D>, context: DispatchAutodiffContext) -> Tensor<D> {
+    Tensor::from_dispatch(DispatchTensor { autodiff: context, ..Tensor::from_inner(tensor).into_dispatch() })
+}

@@ -1,0 +1,242 @@
+//! One rank's copy of the model, with its optimizer.
+
+mod state;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
+use burn::tensor::DType;
+use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::say;
+
+use crate::autodiff::stand_in::{self, Source};
+use crate::comm::{Comm, start};
+use crate::error::Result;
+use crate::params::buffers::Snapshot;
+use crate::params::walk::{self, Held, Install};
+use crate::params::{Layout, Role};
+use crate::step::{Averaged, Driver, Intent};
+use crate::update::{Rates, Updater, Weights};
+use crate::{
+    DdpConfig, DdpError, MicroBatch, Optimizer, Precision, Sharding, StepReport, agree, checkpoint, data,
+};
+
+/// A model that trains in step with the other ranks' replicas. [`DdpConfig::init`] builds it.
+///
+/// All ranks must call the methods marked *collective* together. While a replica lives, the first
+/// SIGTERM or Ctrl-C sets [`StepReport::stop`], and the second kills the process.
+pub struct Replica<M: Module> {
+    model: Held<M>,
+    /// The model with nothing attached to it, and stand-ins for weights. The two share their buffers.
+    skeleton: M,
+    driver: Driver,
+    weights: Weights,
+    updater: Updater,
+    /// The last step's report, if it said to stop.
+    stopping: Option<StepReport>,
+}
+
+impl<M: Module> std::fmt::Debug for Replica<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Replica({:?}, step {})", self.group(), self.steps())
+    }
+}
+
+impl DdpConfig {
+    /// Checks that all ranks built the same model, and gives them rank 0's weights. Collective.
+    ///
+    /// `optimizer` is any of Burn's, or a [`FusedOptimizer`](crate::FusedOptimizer).
+    pub fn init<M: Module>(
+        &self,
+        group: &Group,
+        model: M,
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<Replica<M>> {
+        self.agree(group)?;
+        Replica::new(self, group, model, optimizer.into())
+    }
+}
+
+impl<M: Module> Replica<M> {
+    fn new(config: &DdpConfig, group: &Group, model: M, optimizer: Optimizer) -> Result<Self> {
+        let _patience = group.be_patient();
+        let catalog = Arc::new(start::catalog(config, group, &model)?);
+        let fits =
+            if config.sharding == Sharding::Parameters { stand_in::check_model(&catalog) } else { Ok(()) };
+        let sliceable = start::sliceable(group, fits.and_then(|()| optimizer.sliceable(config, &catalog)))?;
+        let layout = Arc::new(match config.sharding {
+            Sharding::None => Layout::unsharded(catalog.clone()),
+            _ => Layout::sharded(catalog.clone(), group.rank(), group.world_size(), &sliceable),
+        });
+        let comm = Comm::new(config, group, layout.clone());
+        let (model, weights) = Weights::adopt(config, &comm, model)?;
+        data::train_on(group, model.devices());
+        let driver = Driver::new(config, comm, &model, start::seed(config, group, &catalog)?)?;
+        if group.rank() == 0 && config.frees_weights() && !catalog.checkpoints() {
+            say::warn(
+                "on this device Burn keeps a transformer's gathered weights until backward; build the model on `config.device(&group)`",
+            );
+        }
+        let (skeleton, updater) = (weights.skeleton(&model), Updater::new(optimizer, &layout));
+        let mut replica =
+            Self { model: Held::new(model), skeleton, driver, weights, updater, stopping: None };
+        replica.attach();
+        Ok(replica)
+    }
+
+    /// Gives the weights what their `val()` needs: a way to gather, or a depth hint.
+    fn attach(&mut self) {
+        let (driver, catalog) = (&self.driver, &self.driver.layout().catalog);
+        self.model.change(|model| match driver.comm().gatherer() {
+            Some(gatherer) => {
+                let source: Arc<dyn Source> = Arc::new(gatherer.clone());
+                stand_in::attach(model, catalog, &source, driver.hints(), driver.config().keep_gathered)
+            }
+            None => driver.hints().attach(model, catalog),
+        });
+    }
+
+    /// The model, for computing a loss. Do not keep a clone across a step: it would be stale.
+    ///
+    /// Under [`Sharding::Parameters`] its forward passes communicate, so follow each with
+    /// [`accumulate`](Self::accumulate) or [`step`](Self::step), and use
+    /// [`evaluate`](Self::evaluate) for the rest.
+    pub fn model(&self) -> &M {
+        self.model.get()
+    }
+
+    /// The group that it trains in.
+    pub fn group(&self) -> &Group {
+        self.driver.comm().group()
+    }
+
+    /// The number of steps so far, skipped ones included.
+    pub fn steps(&self) -> u64 {
+        self.driver.steps()
+    }
+
+    /// The dtype that the model computes in, which its inputs must have.
+    pub fn dtype(&self) -> DType {
+        let catalog = &self.layout().catalog;
+        let first = catalog.with_role(Role::Trainable).next().expect("start-up checked that one trains");
+        self.driver.config().precision.of(catalog[first].dtype)
+    }
+
+    /// Runs backward, and keeps the gradient for the next [`step`](Self::step).
+    ///
+    /// It does not communicate, unless gradients are sharded. Ranks need not make equally many calls.
+    pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
+        let micro_batch = self.driver.admit(self.model.get(), micro_batch.into())?;
+        self.driver.accumulate(micro_batch)
+    }
+
+    /// Runs backward, averages all ranks' micro-batches, and updates the weights. Collective.
+    pub fn step(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        micro_batch: impl Into<MicroBatch>,
+    ) -> Result<StepReport> {
+        let lr = lr.into();
+        let intent = Intent::to_step(Some(Rates::of(&lr, &self.driver.layout().catalog)));
+        let averaged =
+            self.average(micro_batch.into(), intent)?.expect("a rank that is not joining gets a step");
+        self.apply(&lr, averaged)
+    }
+
+    /// For ranks with unequal numbers of batches: takes part with no samples in the steps that
+    /// others still have, and returns once all are here, or once a step has said to stop. `lr` is
+    /// called once for each such step, and the last one's report is returned. Collective.
+    pub fn join<L: Into<ModuleLearningRate>>(
+        &mut self,
+        mut lr: impl FnMut() -> L,
+    ) -> Result<Option<StepReport>> {
+        let mut last = self.stopping;
+        while self.stopping.is_none()
+            && let Some(averaged) = self.average(MicroBatch::empty(), Intent::to_join())?
+        {
+            last = Some(self.apply(&lr().into(), averaged)?);
+        }
+        Ok(last)
+    }
+
+    /// Sets `stop` in every rank's report on the next step.
+    pub fn request_stop(&mut self) {
+        self.driver.request_stop();
+    }
+
+    /// Calls `run` with the model in inference mode and with rank 0's buffers. Collective.
+    ///
+    /// Ranks may run different numbers of batches. Combine their metrics after this returns.
+    pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
+        self.agree_on_buffers()?;
+        let result = run(&self.model().valid());
+        self.serve_pending_gathers()?;
+        if !self.driver.is_accumulating() {
+            self.driver.reseed();
+        }
+        self.group().check()?;
+        Ok(result)
+    }
+
+    /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
+    /// Collective.
+    pub fn whole_model(&mut self) -> Result<M> {
+        let buffers = self.agree_on_buffers()?;
+        let mut tensors = self.weights.whole(&self.weights.with_frozen(self.driver.plan()))?;
+        let catalog = &self.layout().catalog;
+        for (index, buffer) in buffers.0.into_iter().enumerate().filter(|(_, buffer)| buffer.is_some()) {
+            tensors[index] = buffer.map(|buffer| buffer.cast(catalog[index].dtype));
+        }
+        self.group().check()?;
+        Ok(walk::replace(self.skeleton.valid(), Install::Plain, &tensors))
+    }
+
+    /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Collective.
+    pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
+        let (model, file) = (self.whole_model()?, file.as_ref());
+        let written = if self.group().rank() == 0 { checkpoint::write_model(model, file) } else { Ok(()) };
+        agree::on_outcome(self.group(), "export", written, |reason| DdpError::checkpoint(file, reason))
+            .map(drop)
+    }
+
+    pub(crate) fn layout(&self) -> &Arc<Layout> {
+        self.driver.layout()
+    }
+
+    pub(crate) fn precision(&self) -> Precision {
+        self.driver.config().precision
+    }
+
+    pub(crate) fn serve_pending_gathers(&self) -> Result<()> {
+        Ok(self.driver.comm().serve_pending_gathers()?)
+    }
+
+    pub(crate) fn agree_on_buffers(&mut self) -> Result<Snapshot> {
+        self.driver.agree_on_buffers(self.model.get())
+    }
+
+    fn average(&mut self, micro_batch: MicroBatch, intent: Intent) -> Result<Option<Averaged>> {
+        let micro_batch = self.driver.admit(self.model.get(), micro_batch)?;
+        self.driver.average(micro_batch, intent)
+    }
+
+    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
+        let (report, gradients) = self.driver.commit(self.model.get(), averaged);
+        if let Some(mut gradients) = gradients {
+            let (plan, catalog) = (gradients.plan.clone(), &self.driver.layout().catalog);
+            // A rank that joins has had its rates compared with no one's.
+            let others = gradients.rates.take().filter(|rates| *rates != Rates::of(lr, catalog));
+            let lr = &others.map_or_else(|| lr.clone(), |rates| rates.for_model(catalog));
+            self.driver.comm().traced("optimizer", || {
+                self.weights.update(&mut self.model, &plan.buckets, |bucket, weights| {
+                    self.updater.update(bucket, lr, weights, &mut gradients);
+                })
+            })?;
+        }
+        self.stopping = report.stop.then_some(report);
+        self.driver.check_drift(self.model.get(), report.step)?;
+        Ok(report)
+    }
+}

@@ -1,0 +1,52 @@
+//! A replica's way to and from the one state that checkpoints store.
+
+use std::collections::BTreeSet;
+
+use burn::module::Module;
+
+use super::Replica;
+use crate::error::Result;
+use crate::params::buffers::Snapshot;
+use crate::params::{State, discrete};
+use crate::{DdpError, agree};
+
+impl<M: Module> Replica<M> {
+    /// With `buffers`, which the ranks have agreed on. Only a rank that `has_tensors` copies any.
+    pub(crate) fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
+        if self.driver.is_accumulating() {
+            return Err(
+                "micro-batches have been accumulated since the last step, and would be lost: save after a step"
+                    .into(),
+            );
+        }
+        let plan = self.driver.plan();
+        Ok(State {
+            progress: self.driver.progress().clone(),
+            order: plan.order.clone(),
+            uses: plan.uses.clone(),
+            weights: if has_tensors { self.weights.own_parts() } else { Vec::new() },
+            optimizer: if has_tensors { self.updater.export()? } else { Default::default() },
+            updates: self.updater.updates().to_vec(),
+            buffers,
+            discrete: if has_tensors { discrete::read(&self.skeleton) } else { Vec::new() },
+        })
+    }
+
+    /// The names in each parameter's optimizer state once it has had an update.
+    pub(crate) fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
+        self.updater.state_names()
+    }
+
+    /// Goes on from `state`. `error` wraps the optimizer's refusal of it. Collective.
+    pub(crate) fn set_state(&mut self, state: State, error: impl FnOnce(String) -> DdpError) -> Result<()> {
+        let imported = self.updater.import(state.optimizer, state.updates);
+        agree::on_outcome(self.group(), "optimizer load", imported, error)?;
+        self.skeleton = discrete::write(self.skeleton.clone(), state.discrete.clone());
+        self.model.change(|model| discrete::write(model, state.discrete));
+        state.buffers.restore(self.model.get(), &self.driver.layout().catalog);
+        self.driver.resume(self.model.get(), state.progress, state.order, state.uses);
+        self.weights.set_own_parts(state.weights);
+        let buckets = self.weights.with_frozen(self.driver.plan());
+        self.weights.update(&mut self.model, &buckets, |_, _| ())
+    }
+}

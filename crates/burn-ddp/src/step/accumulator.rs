@@ -1,0 +1,127 @@
+//! A step's gradients on this rank, from their arrival to their average.
+//!
+//! A bucket always holds a weighted *mean*, never a sum, so half precision cannot overflow and no
+//! pass over the result is needed to divide it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::tensor::{DType, Tensor};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
+
+use crate::params::{Layout, Plan};
+
+/// A weighted sum of gradients, divided by `over`. At 0 it is only memory to reuse.
+struct Mean {
+    flat: Tensor<1>,
+    over: f64,
+}
+
+/// How gradients enter a mean: multiplied by `weight`, and divided, with what it holds, by `over`.
+#[derive(Clone, Copy)]
+pub(super) struct Share {
+    pub(super) weight: f64,
+    pub(super) over: f64,
+}
+
+pub(super) struct Accumulator {
+    layout: Arc<Layout>,
+    plan: Arc<Plan>,
+    /// Gradients that are not packed yet.
+    waiting: Vec<Option<AnyTensor>>,
+    /// This rank's micro-batches, over all segments.
+    local: Vec<Option<Mean>>,
+    /// All ranks' micro-batches, over this rank's segment.
+    reduced: Vec<Option<Mean>>,
+    /// Of everything packed so far.
+    norms: Vec<SquaredNorm>,
+}
+
+impl Accumulator {
+    /// `spare` has an earlier step's buckets, or nothing.
+    pub(super) fn new(layout: Arc<Layout>, plan: Arc<Plan>, spare: Vec<Tensor<1>>) -> Self {
+        let mut spare = spare.into_iter().map(|flat| Mean { flat, over: 0.0 });
+        Self {
+            waiting: vec![None; layout.catalog.len()],
+            local: plan.buckets.iter().map(|_| spare.next()).collect(),
+            reduced: plan.buckets.iter().map(|_| None).collect(),
+            norms: Vec::new(),
+            layout,
+            plan,
+        }
+    }
+
+    pub(super) fn add(&mut self, index: usize, gradient: AnyTensor) {
+        let slot = &mut self.waiting[index];
+        *slot = Some(match slot.take() {
+            Some(earlier) => earlier.plus(gradient),
+            None => gradient,
+        });
+    }
+
+    /// The buckets that have gradients waiting.
+    pub(super) fn unpacked(&self) -> Vec<usize> {
+        (0..self.plan.buckets.len()).filter(|bucket| self.has_waiting(*bucket)).collect()
+    }
+
+    fn has_waiting(&self, bucket: usize) -> bool {
+        self.plan.buckets[bucket].params.iter().any(|index| self.waiting[*index].is_some())
+    }
+
+    /// Adds the bucket's waiting gradients to its local mean.
+    pub(super) fn hold(&mut self, bucket: usize, share: Share) {
+        if self.has_waiting(bucket) {
+            let flat = self.pack(bucket, share, self.plan.buckets[bucket].dtype);
+            self.local[bucket] = Some(Mean { flat, over: share.over });
+        }
+    }
+
+    /// Removes the bucket's local mean and waiting gradients, as `wire`.
+    pub(super) fn take(&mut self, bucket: usize, share: Share, wire: DType) -> Tensor<1> {
+        let packed_as = self.local[bucket].as_ref().map_or(wire, |mean| mean.flat.dtype());
+        AnyTensor::from(self.pack(bucket, share, packed_as)).cast(wire).flat()
+    }
+
+    fn pack(&mut self, bucket: usize, share: Share, dtype: DType) -> Tensor<1> {
+        let pack =
+            self.layout.pack_whole(&self.plan.buckets[bucket].params, |index| self.waiting[index].take());
+        let (flat, norm) = mix(self.local[bucket].take(), pack, share, dtype, &self.layout);
+        self.norms.push(norm);
+        flat
+    }
+
+    /// Adds `kept` of a reduced bucket, which is divided by `over`, to the step's average.
+    pub(super) fn receive(&mut self, bucket: usize, mut flat: Tensor<1>, kept: Range<usize>, over: f64) {
+        let (earlier, dtype) = (self.reduced[bucket].take(), self.plan.buckets[bucket].dtype);
+        if earlier.is_some() || flat.dims() != [kept.len()] || flat.dtype() != dtype {
+            let pieces = vec![Piece { from: Some((0, kept.start)), len: kept.len() }];
+            let pack = Pack { sources: vec![flat.into()], pieces, keep: 0.0, scale: 1.0 };
+            flat = mix(earlier, pack, Share { weight: over, over }, dtype, &self.layout).0;
+        }
+        self.reduced[bucket] = Some(Mean { flat, over });
+    }
+
+    /// The squared norms of all the gradients that have arrived.
+    pub(super) fn take_norms(&mut self) -> impl Iterator<Item = SquaredNorm> {
+        let waiting = self.waiting.iter().flatten().cloned().map(SquaredNorm::of);
+        std::mem::take(&mut self.norms).into_iter().chain(waiting)
+    }
+
+    /// This rank's segment of each bucket's average, or nothing if no rank had a loss.
+    pub(super) fn into_buckets(self) -> Vec<Tensor<1>> {
+        self.reduced.into_iter().flatten().map(|mean| mean.flat).collect()
+    }
+}
+
+fn mix(
+    mean: Option<Mean>,
+    pack: Pack,
+    share: Share,
+    dtype: DType,
+    layout: &Layout,
+) -> (Tensor<1>, SquaredNorm) {
+    let keep = mean.as_ref().map_or(0.0, |mean| mean.over / share.over);
+    let pack = Pack { keep, scale: share.weight / share.over, ..pack };
+    pack.run(mean.map(|mean| mean.flat), dtype, &layout.catalog.device)
+}

@@ -1,0 +1,88 @@
+//! One pass while backward runs: it takes each gradient, and lets each bucket go when it is full.
+
+use burn_ddp_allreduce::GroupError;
+use burn_ddp_kernels::AnyTensor;
+
+use super::accumulator::Share;
+use super::open::OpenStep;
+use super::readiness::Readiness;
+use crate::autodiff::tap::Sink;
+
+/// Where a pass's buckets go.
+pub(super) trait Outlet: Send + 'static {
+    /// Takes a bucket whose waiting gradients have this `weight`.
+    fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<(), GroupError>;
+}
+
+/// Keeps the buckets on this rank.
+pub(super) struct Hold;
+
+impl Outlet for Hold {
+    fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<(), GroupError> {
+        step.gradients.hold(bucket, Share { weight, over: step.held });
+        Ok(())
+    }
+}
+
+pub(super) struct Backward<O> {
+    step: OpenStep,
+    outlet: O,
+    readiness: Readiness,
+    weight: f64,
+    overlaps: bool,
+    /// Backward cannot be told to stop, so an error waits here until it ends.
+    outcome: Result<(), GroupError>,
+}
+
+/// A pass whose every bucket has left once.
+pub(super) struct Ended<O> {
+    pub(super) step: OpenStep,
+    pub(super) outlet: O,
+    pub(super) weight: f64,
+    /// The buckets that left while a gradient was still to come.
+    pub(super) overlapped: usize,
+}
+
+impl<O: Outlet> Sink for Backward<O> {
+    fn arrive(&mut self, index: usize, gradient: AnyTensor) {
+        if self.outcome.is_err() || !self.readiness.arrive(index) {
+            return;
+        }
+        self.step.gradients.add(index, gradient);
+        while self.overlaps
+            && self.outcome.is_ok()
+            && let Some(bucket) = self.readiness.next_if_full()
+        {
+            self.outcome = self.outlet.take(&mut self.step, bucket, self.weight);
+        }
+    }
+}
+
+impl<O: Outlet> Backward<O> {
+    pub(super) fn new(step: OpenStep, outlet: O, weight: f64, overlaps: bool) -> Self {
+        Self { readiness: Readiness::new(step.plan.clone()), step, outlet, weight, overlaps, outcome: Ok(()) }
+    }
+
+    /// Lets the buckets go that are still here.
+    pub(super) fn end(self) -> Result<Ended<O>, GroupError> {
+        let Self { mut step, mut outlet, mut readiness, weight, outcome, .. } = self;
+        outcome?;
+        while let Some(bucket) = readiness.next_as_it_is() {
+            outlet.take(&mut step, bucket, weight)?;
+        }
+        let arrivals = readiness.into_arrivals();
+        step.tally.note_uses(arrivals.uses);
+        Ok(Ended { step, outlet, weight, overlapped: arrivals.overlapped })
+    }
+}
+
+impl Ended<Hold> {
+    /// Adds the gradients that came after their buckets had left.
+    pub(super) fn close(self) -> OpenStep {
+        let Self { mut step, weight, .. } = self;
+        for bucket in step.gradients.unpacked() {
+            step.gradients.hold(bucket, Share { weight, over: step.held });
+        }
+        step
+    }
+}

@@ -1,0 +1,196 @@
+//! What decides a step. One rank's facts and many ranks' have the same form, and merge associatively.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::comm::Merge;
+use crate::params::{Catalog, Plan, Role};
+use crate::update::Rates;
+
+/// What a rank wants of the step.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Intent {
+    /// `None` if it joins, or applies the step itself.
+    pub(crate) rates: Option<Rates>,
+    /// It is out of data, and takes part only if another rank has some.
+    pub(crate) joining: bool,
+    pub(super) stop: bool,
+    pub(super) signalled: bool,
+}
+
+impl Intent {
+    pub(crate) fn to_step(rates: Option<Rates>) -> Self {
+        Self { rates, ..Self::default() }
+    }
+
+    pub(crate) fn to_join() -> Self {
+        Self { joining: true, ..Self::default() }
+    }
+}
+
+/// This rank's micro-batches of a step.
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    /// How many came with a sample count, and how many without.
+    counted: usize,
+    uncounted: usize,
+    /// The sum of one over their counts.
+    inverse_samples: f64,
+    /// The parameters that had gradients, and how many, pass after pass.
+    uses: Vec<(usize, u32)>,
+}
+
+impl Tally {
+    pub(super) fn note_loss(&mut self, samples: Option<usize>) {
+        match samples {
+            Some(samples) => {
+                self.counted += 1;
+                self.inverse_samples += 1.0 / samples as f64;
+            }
+            None => self.uncounted += 1,
+        }
+    }
+
+    pub(super) fn note_uses(&mut self, uses: Vec<(usize, u32)>) {
+        self.uses.extend(uses);
+    }
+}
+
+/// A rank, with its rates.
+pub(super) type RatesOf = (usize, Rates);
+
+/// Where a field names a rank, it is the lowest that fits.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Facts {
+    /// Whether any rank asked for the step, and was not just joining.
+    pub(super) is_asked_for: bool,
+    pub(super) stop: bool,
+    pub(super) signalled: bool,
+    /// The first rank that gave rates, and the first that gave others.
+    pub(super) rates: Option<RatesOf>,
+    pub(super) other_rates: Option<RatesOf>,
+    /// A rank that gave a loss with a sample count, and one that gave one without.
+    pub(super) counts: Option<usize>,
+    pub(super) does_not_count: Option<usize>,
+    /// A rank whose gradient is not finite.
+    pub(super) non_finite: Option<usize>,
+    /// Over the micro-batches with counts: their number, one over their counts, and their squared norms.
+    pub(super) micro_batches: usize,
+    pub(super) inverse_samples: f64,
+    pub(super) norms_sq: f64,
+    /// Trainable parameters that had no gradient.
+    pub(super) absent: BTreeSet<usize>,
+    /// Parameters with more gradients in one pass than the plan expects, and that number.
+    pub(super) overused: BTreeMap<usize, u32>,
+    /// The order in which gradients were complete, until the plan has learned one.
+    pub(super) order: Vec<usize>,
+}
+
+impl Facts {
+    pub(super) fn of_rank(
+        rank: usize,
+        intent: &Intent,
+        tally: &Tally,
+        norms_sq: f64,
+        catalog: &Catalog,
+        plan: &Plan,
+    ) -> Self {
+        let (mut uses, mut order) = (vec![0; catalog.len()], Vec::new());
+        for (index, count) in tally.uses.iter().copied() {
+            if uses[index] == 0 && plan.order.is_none() {
+                order.push(index);
+            }
+            uses[index] = uses[index].max(count);
+        }
+        let trainable = || catalog.with_role(Role::Trainable).map(|index| (index, uses[index]));
+        Self {
+            is_asked_for: !intent.joining,
+            stop: intent.stop,
+            signalled: intent.signalled,
+            rates: intent.rates.clone().map(|rates| (rank, rates)),
+            other_rates: None,
+            counts: (tally.counted > 0).then_some(rank),
+            does_not_count: (tally.uncounted > 0).then_some(rank),
+            non_finite: (!norms_sq.is_finite()).then_some(rank),
+            micro_batches: tally.counted,
+            inverse_samples: tally.inverse_samples,
+            norms_sq,
+            absent: trainable().filter(|(_, uses)| *uses == 0).map(|(index, _)| index).collect(),
+            overused: trainable().filter(|(index, uses)| *uses > plan.uses[*index]).collect(),
+            order,
+        }
+    }
+}
+
+impl Merge for Facts {
+    fn merge(mut self, later: Self) -> Self {
+        let mut given = [self.rates, self.other_rates, later.rates, later.other_rates].into_iter().flatten();
+        let rates = given.next();
+        let other_rates = given.find(|(_, other)| rates.as_ref().is_some_and(|(_, first)| first != other));
+        for (index, uses) in later.overused {
+            self.overused.entry(index).and_modify(|most| *most = uses.max(*most)).or_insert(uses);
+        }
+        let listed: BTreeSet<_> = self.order.iter().copied().collect();
+        self.order.extend(later.order.into_iter().filter(|index| !listed.contains(index)));
+        Self {
+            is_asked_for: self.is_asked_for || later.is_asked_for,
+            stop: self.stop || later.stop,
+            signalled: self.signalled || later.signalled,
+            rates,
+            other_rates,
+            counts: self.counts.or(later.counts),
+            does_not_count: self.does_not_count.or(later.does_not_count),
+            non_finite: self.non_finite.or(later.non_finite),
+            micro_batches: self.micro_batches + later.micro_batches,
+            inverse_samples: self.inverse_samples + later.inverse_samples,
+            norms_sq: self.norms_sq + later.norms_sq,
+            absent: &self.absent & &later.absent,
+            overused: self.overused,
+            order: self.order,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+    use super::*;
+
+    /// Its numbers are powers of two, whose sums are exact.
+    fn draw(rank: usize, catalog: &Catalog, plan: &Plan, rng: &mut ChaCha8Rng) -> Facts {
+        let mut tally = Tally::default();
+        for _ in 0..rng.random_range(0..3) {
+            tally.note_loss(rng.random_bool(0.8).then(|| 1 << rng.random_range(0..4)));
+            tally.note_uses((0..3).map(|_| (rng.random_range(0..4), rng.random_range(1..5))).collect());
+        }
+        let rates =
+            rng.random_bool(0.7).then(|| Rates::of(&f64::from(rng.random_range(1..4)).into(), catalog));
+        let intent = Intent { rates, joining: rng.random(), stop: rng.random(), signalled: rng.random() };
+        Facts::of_rank(
+            rank,
+            &intent,
+            &tally,
+            [0.5, 2.0, f64::INFINITY][rng.random_range(0..3)],
+            catalog,
+            plan,
+        )
+    }
+
+    #[test]
+    fn ranks_may_be_merged_in_any_grouping() {
+        let (mut rng, catalog) = (ChaCha8Rng::seed_from_u64(6), Catalog::of_scalars(4));
+        let plan = Plan::new(&catalog, 8, None, vec![1, 2, 3, 3]);
+        for _ in 0..500 {
+            let mut parts: Vec<_> = (0..6).map(|rank| draw(rank, &catalog, &plan, &mut rng)).collect();
+            let in_turn = parts.iter().cloned().reduce(Merge::merge).unwrap();
+            while parts.len() > 1 {
+                let at = rng.random_range(1..parts.len());
+                let later = parts.remove(at);
+                parts[at - 1] = parts[at - 1].clone().merge(later);
+            }
+            assert_eq!(parts[0], in_turn);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! From a loss to the averaged gradient, and the decision on what becomes of it.
+//!
+//! A *pass* is one micro-batch's backward. A *round* is a pass whose buckets are reduced, between a header
+//! exchange and a trailer exchange. A step has one round, or one for each pass when gradients are sharded.
+
+mod accumulator;
+mod admit;
+mod averaged;
+mod backward;
+mod decide;
+mod driver;
+mod facts;
+mod open;
+mod readiness;
+mod report;
+mod round;
+mod seeds;
+mod stop;
+
+pub(crate) use averaged::Averaged;
+pub(crate) use driver::Driver;
+pub(crate) use facts::Intent;
+pub use report::{MicroBatch, StepReport};

@@ -1,0 +1,105 @@
+//! Turns "gradient i arrived" into "bucket b may leave", for one pass.
+
+use std::sync::Arc;
+
+use crate::params::Plan;
+
+pub(super) struct Readiness {
+    plan: Arc<Plan>,
+    /// How many gradients each parameter has had.
+    uses: Vec<u32>,
+    /// For each bucket, how many of its parameters still expect a gradient.
+    incomplete: Vec<usize>,
+    /// The buckets before this one have left.
+    next: usize,
+    arrivals: Vec<usize>,
+    overlapped: usize,
+}
+
+/// What a pass showed of its graph.
+pub(super) struct Arrivals {
+    /// The parameters that had gradients, and how many, in the order of their last.
+    pub(super) uses: Vec<(usize, u32)>,
+    /// The buckets that left while a gradient was still to come.
+    pub(super) overlapped: usize,
+}
+
+impl Readiness {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
+        Self {
+            uses: vec![0; plan.uses.len()],
+            incomplete: plan.buckets.iter().map(|bucket| bucket.params.len()).collect(),
+            next: 0,
+            arrivals: Vec::new(),
+            overlapped: 0,
+            plan,
+        }
+    }
+
+    /// Notes a gradient, and says whether any bucket takes it.
+    pub(super) fn arrive(&mut self, index: usize) -> bool {
+        let Some(bucket) = self.plan.bucket_of[index] else { return false };
+        self.overlapped = self.next;
+        self.arrivals.push(index);
+        self.uses[index] += 1;
+        if self.uses[index] == self.plan.uses[index] {
+            self.incomplete[bucket] -= 1;
+        }
+        true
+    }
+
+    /// Ranks can fill buckets in different orders, but collectives match by position, so a full bucket
+    /// waits for the ones before it.
+    pub(super) fn next_if_full(&mut self) -> Option<usize> {
+        if self.incomplete.get(self.next) == Some(&0) { self.next_as_it_is() } else { None }
+    }
+
+    /// For after backward.
+    pub(super) fn next_as_it_is(&mut self) -> Option<usize> {
+        let bucket = self.next;
+        if bucket == self.incomplete.len() {
+            return None;
+        }
+        self.next += 1;
+        Some(bucket)
+    }
+
+    pub(super) fn into_arrivals(mut self) -> Arrivals {
+        let counts = self.arrivals.iter().rev().map(|index| (*index, std::mem::take(&mut self.uses[*index])));
+        let mut uses: Vec<_> = counts.filter(|(_, count)| *count > 0).collect();
+        uses.reverse();
+        Arrivals { uses, overlapped: self.overlapped }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::seq::SliceRandom;
+    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+    use super::*;
+    use crate::params::Catalog;
+
+    #[test]
+    fn buckets_leave_in_order_as_soon_as_they_and_those_before_are_full() {
+        let mut rng = ChaCha8Rng::seed_from_u64(5);
+        for _ in 0..200 {
+            let count = rng.random_range(1..12);
+            let uses: Vec<u32> = (0..count).map(|_| rng.random_range(1..4)).collect();
+            let plan = Arc::new(Plan::new(&Catalog::of_scalars(count), 12, None, uses.clone()));
+            let mut to_come: Vec<_> =
+                (0..count).flat_map(|index| vec![index; uses[index] as usize]).collect();
+            to_come.shuffle(&mut rng);
+            let (mut readiness, mut left) = (Readiness::new(plan.clone()), Vec::new());
+            while let Some(index) = to_come.pop() {
+                assert!(readiness.arrive(index));
+                left.extend(std::iter::from_fn(|| readiness.next_if_full()));
+                let first_unfilled = to_come.iter().flat_map(|index| plan.bucket_of[*index]).min();
+                assert_eq!(left, Vec::from_iter(0..first_unfilled.unwrap_or(plan.buckets.len())));
+            }
+            let mut counted = readiness.into_arrivals().uses;
+            counted.sort();
+            assert_eq!(counted, Vec::from_iter(uses.into_iter().enumerate()));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! What goes into a step, and what comes out.
+
+use burn::tensor::Tensor;
+use burn_ddp_optim::NoiseScale;
+
+/// One backward pass's loss, which is a mean over its samples.
+///
+/// | From | The step's gradient is that of |
+/// |---|---|
+/// | `loss` | the mean of all micro-batches' losses |
+/// | `(loss, samples)` | the mean over all samples or tokens; a count of 0 is an empty micro-batch |
+/// | `None` | the other micro-batches: this one is empty |
+#[derive(Debug, Clone)]
+pub struct MicroBatch {
+    pub(crate) loss: Option<Tensor<1>>,
+    pub(crate) samples: Option<usize>,
+}
+
+impl MicroBatch {
+    /// A micro-batch with no samples.
+    pub fn empty() -> Self {
+        None.into()
+    }
+}
+
+impl From<Tensor<1>> for MicroBatch {
+    fn from(loss: Tensor<1>) -> Self {
+        Some(loss).into()
+    }
+}
+
+impl From<Option<Tensor<1>>> for MicroBatch {
+    fn from(loss: Option<Tensor<1>>) -> Self {
+        Self { loss, samples: None }
+    }
+}
+
+impl From<(Tensor<1>, usize)> for MicroBatch {
+    fn from((loss, samples): (Tensor<1>, usize)) -> Self {
+        Self { loss: (samples > 0).then_some(loss), samples: Some(samples) }
+    }
+}
+
+/// What a step did. All but `overlapped_buckets` is the same on every rank.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The number of steps so far, this one included.
+    pub step: u64,
+    /// Whether the update was left out, because a gradient was not finite or no rank had a loss.
+    pub skipped: bool,
+    /// Whether a rank or a signal has asked the job to stop. Save, and leave the loop.
+    pub stop: bool,
+    /// The averaged gradient's norm before clipping, if clipping or the noise meter is on.
+    pub grad_norm: Option<f64>,
+    /// The noise meter's reading, if it is on. A step has none if a parameter was used more often
+    /// than ever before, because its gradient was then measured in parts.
+    pub noise: Option<NoiseScale>,
+    /// How many buckets left this rank while backward still had gradients to produce.
+    pub overlapped_buckets: usize,
+}

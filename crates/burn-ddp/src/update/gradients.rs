@@ -1,0 +1,33 @@
+//! A step's averaged gradient, over the elements that this rank owns.
+
+use std::sync::Arc;
+
+use burn_ddp_kernels::AnyTensor;
+
+use super::Rates;
+use crate::params::{Bucket, OwnedTensors, Plan};
+
+pub(crate) struct Gradients {
+    /// The buckets to update in.
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) values: OwnedTensors,
+    /// Which parameters had a gradient on any rank.
+    pub(crate) present: Vec<bool>,
+    /// What clipping multiplies the gradients by. It is not applied yet.
+    pub(crate) scale: f64,
+    /// Those of the ranks that gave any.
+    pub(crate) rates: Option<Rates>,
+}
+
+impl Gradients {
+    /// Removes the bucket's clipped gradients, without those that no rank had.
+    pub(crate) fn take_parts(&mut self, bucket: &Bucket) -> Vec<(usize, AnyTensor)> {
+        if self.scale != 1.0 {
+            let clipped = self.values.take_flat(bucket).mul_scalar(self.scale);
+            self.values.put_flat(bucket, clipped);
+        }
+        let mut parts = self.values.take_parts(bucket);
+        parts.retain(|(index, _)| self.present[*index]);
+        parts
+    }
+}

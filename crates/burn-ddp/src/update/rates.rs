@@ -1,0 +1,82 @@
+//! A step's learning rates, in a form that ranks can compare.
+
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
+use burn::module::ParamGroup;
+use serde::{Deserialize, Serialize};
+
+use crate::params::{Catalog, Role};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Rates {
+    base: f64,
+    /// Each trainable parameter whose rate is not that of the one before it, or at first the base rate.
+    changes: Vec<(usize, f64)>,
+}
+
+/// By bits, so that a NaN equals itself.
+impl PartialEq for Rates {
+    fn eq(&self, other: &Self) -> bool {
+        self.bits().eq(other.bits())
+    }
+}
+
+impl Rates {
+    pub(crate) fn of(lr: &ModuleLearningRate, catalog: &Catalog) -> Self {
+        // Adding zero drops the sign of a negative zero.
+        let (base, mut changes) = (lr.base() + 0.0, Vec::<(usize, f64)>::new());
+        for index in catalog.with_role(Role::Trainable) {
+            let rate = lr.lr_from_param(catalog[index].id, Some(&catalog[index].path)) + 0.0;
+            if rate.to_bits() != changes.last().map_or(base, |change| change.1).to_bits() {
+                changes.push((index, rate));
+            }
+        }
+        Self { base, changes }
+    }
+
+    /// The same rates, for this rank's parameters.
+    pub(crate) fn for_model(&self, catalog: &Catalog) -> ModuleLearningRate {
+        let ends = self.changes.iter().skip(1).map(|change| change.0).chain([catalog.len()]);
+        let add = |rates: ModuleLrScheduler, ((start, rate), end): (&(usize, f64), usize)| {
+            rates.with_group(
+                ParamGroup::from_ids((*start..end).map(|index| catalog[index].id).collect()),
+                *rate,
+            )
+        };
+        self.changes.iter().zip(ends).fold(ModuleLrScheduler::new(self.base), add).step()
+    }
+
+    /// Refuses a rate that is negative or not finite.
+    pub(crate) fn check(&self, rank: usize, catalog: &Catalog) -> Result<(), String> {
+        match self.listed().find(|(_, rate)| !(rate.is_finite() && *rate >= 0.0)) {
+            Some((index, rate)) => Err(format!("{} is {rate} on rank {rank}", name(index, catalog))),
+            None => Ok(()),
+        }
+    }
+
+    /// The name of the first rate in which the two differ, and its value in each.
+    pub(crate) fn difference(&self, other: &Self, catalog: &Catalog) -> (String, [f64; 2]) {
+        let places = self.listed().chain(other.listed()).map(|(index, _)| index);
+        let index = places.filter(|index| self.at(*index) != other.at(*index)).min().flatten();
+        (name(index, catalog), [self.at(index), other.at(index)])
+    }
+
+    /// `None` stands for the base rate.
+    fn listed(&self) -> impl Iterator<Item = (Option<usize>, f64)> {
+        [(None, self.base)].into_iter().chain(self.changes.iter().map(|(index, rate)| (Some(*index), *rate)))
+    }
+
+    fn bits(&self) -> impl Iterator<Item = (Option<usize>, u64)> {
+        self.listed().map(|(index, rate)| (index, rate.to_bits()))
+    }
+
+    fn at(&self, index: Option<usize>) -> f64 {
+        self.listed().take_while(|(start, _)| *start <= index).last().map_or(self.base, |(_, rate)| rate)
+    }
+}
+
+fn name(index: Option<usize>, catalog: &Catalog) -> String {
+    match index {
+        Some(index) => format!("the learning rate of `{}`", catalog[index].path),
+        None => "the learning rate".into(),
+    }
+}

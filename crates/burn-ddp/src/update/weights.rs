@@ -1,0 +1,232 @@
+//! The weights that this rank owns, and how the model gets its copy of them.
+//!
+//! The model holds views or casts of what is here. They are taken out of it during an update, so
+//! that the update can work in place and old weights are freed as new ones appear.
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor};
+use burn_ddp_allreduce::Pending;
+use burn_ddp_kernels::AnyTensor;
+
+use crate::comm::{Comm, start};
+use crate::config::{DdpConfig, Precision};
+use crate::error::Result;
+use crate::params::walk::{self, Held, Install};
+use crate::params::{Bucket, Entry, OwnedTensors, Plan, Role, bucket_cap};
+
+/// Whole tensors by position, on their way into a model.
+pub(crate) type Tensors = Vec<Option<AnyTensor>>;
+
+pub(crate) struct Weights {
+    comm: Comm,
+    precision: Precision,
+    bucket_bytes: usize,
+    own: OwnedTensors,
+    /// For each weight, a NaN in its shape that takes no memory.
+    stand_ins: Tensors,
+}
+
+/// A bucket's whole weights, as they travel.
+enum Published {
+    Here(Vec<(usize, AnyTensor)>),
+    Gathering(Bucket, Pending<Tensor<1>>),
+}
+
+impl Weights {
+    /// Takes over rank 0's weights. Under parameter sharding only one is whole at a time.
+    pub(crate) fn adopt<M: Module>(config: &DdpConfig, comm: &Comm, model: M) -> Result<(M, Self)> {
+        let (catalog, precision) = (&comm.layout().catalog, config.precision);
+        let stand_in = |entry: &Entry| {
+            let nan = Tensor::<1>::full([1], f32::NAN, (&catalog.device, precision.of(entry.dtype)));
+            AnyTensor::from(nan).spread(&entry.shape)
+        };
+        let mut weights = Self {
+            comm: comm.clone(),
+            precision,
+            bucket_bytes: bucket_cap(catalog, config.bucket_bytes),
+            own: OwnedTensors::new(comm.layout()),
+            stand_ins: catalog
+                .entries
+                .iter()
+                .map(|entry| (entry.role != Role::Buffer).then(|| stand_in(entry)))
+                .collect(),
+        };
+        let model =
+            start::broadcast(comm.group(), catalog, model, |index, whole| weights.keep(index, whole))?;
+        weights.lend_shards();
+        Ok((model, weights))
+    }
+
+    /// Keeps this rank's part of `whole`, and returns what the model holds for it.
+    fn keep(&mut self, index: usize, whole: AnyTensor) -> AnyTensor {
+        let (layout, dtype) = (self.comm.layout(), whole.dtype());
+        let resident = self.comm.is_resident(index);
+        if layout.catalog[index].role != Role::Buffer {
+            let mut part = layout.own_part(index, whole.clone());
+            // A view would keep the whole tensor alive.
+            if layout.is_divided() && (!resident || self.precision != Precision::Full) {
+                let copy = |part| {
+                    AnyTensor::from(
+                        layout.run(layout.pack_own(&[index], |_| Some(AnyTensor::clone(&part))), dtype),
+                    )
+                };
+                part = part.map(|part| copy(part).reshape(&layout.own_shape(index)));
+            }
+            self.own.put_part(index, part);
+        }
+        match &self.stand_ins[index] {
+            Some(stand_in) if !resident => stand_in.clone(),
+            _ => whole.cast(self.precision.of(dtype)),
+        }
+    }
+
+    /// Lets the gatherer serve the current shards.
+    fn lend_shards(&self) {
+        if let Some(gatherer) = self.comm.gatherer() {
+            gatherer.set_shards(self.own_parts());
+        }
+    }
+
+    /// This rank's elements of every weight.
+    pub(crate) fn own_parts(&self) -> Vec<(usize, AnyTensor)> {
+        self.own.parts(&Vec::from_iter(self.comm.layout().catalog.weights()), None)
+    }
+
+    /// The model keeps its weights until the next [`Self::update`].
+    pub(crate) fn set_own_parts(&mut self, parts: Vec<(usize, AnyTensor)>) {
+        self.own = OwnedTensors::new(self.comm.layout());
+        parts.into_iter().for_each(|(index, part)| self.own.put_part(index, Some(part)));
+    }
+
+    /// Runs `change` on each bucket's own weights, and gives the model the result. A sharded bucket is
+    /// gathered while the next one changes.
+    pub(crate) fn update<M: Module>(
+        &mut self,
+        model: &mut Held<M>,
+        buckets: &[Bucket],
+        mut change: impl FnMut(&Bucket, &mut OwnedTensors),
+    ) -> Result<()> {
+        model.change(|model| self.withdraw(model, buckets));
+        let (mut tensors, mut travelling) = (vec![None; self.stand_ins.len()], None);
+        for bucket in buckets {
+            change(bucket, &mut self.own);
+            if let Some(earlier) = travelling.replace(self.publish(bucket)) {
+                self.receive(earlier, &mut tensors)?;
+            }
+        }
+        travelling.map_or(Ok(()), |last| self.receive(last, &mut tensors))?;
+        self.lend_shards();
+        model.change(|model| walk::replace(model, Install::Training(&self.comm.layout().catalog), &tensors));
+        Ok(())
+    }
+
+    /// A clone of `model` that keeps no weight alive.
+    pub(crate) fn skeleton<M: Module>(&self, model: &M) -> M {
+        walk::replace(model.clone(), Install::Plain, &self.stand_ins)
+    }
+
+    /// Drops the model's and the gatherer's references to the weights in `buckets`.
+    fn withdraw<M: Module>(&self, model: M, buckets: &[Bucket]) -> M {
+        self.comm.gatherer().iter().for_each(|gatherer| gatherer.set_shards(Vec::new()));
+        let mut stand_ins = vec![None; self.stand_ins.len()];
+        for index in buckets
+            .iter()
+            .flat_map(|bucket| bucket.params.iter())
+            .filter(|index| self.comm.is_resident(**index))
+        {
+            stand_ins[*index].clone_from(&self.stand_ins[*index]);
+        }
+        walk::replace(model, Install::Plain, &stand_ins)
+    }
+
+    /// Starts making the model's copy of the bucket's resident weights.
+    fn publish(&self, bucket: &Bucket) -> Published {
+        let dtype = self.precision.of(bucket.dtype);
+        if bucket.params.iter().all(|index| self.comm.is_resident(*index)) {
+            return self.start_whole(bucket, dtype);
+        }
+        let resident: Vec<_> =
+            bucket.params.iter().copied().filter(|index| self.comm.is_resident(*index)).collect();
+        let mut parts = self.own.parts(&bucket.params, None);
+        parts.retain(|(index, _)| self.comm.is_resident(*index));
+        self.start_parts(Bucket { params: resident.into(), dtype: bucket.dtype }, parts, dtype)
+    }
+
+    fn start_whole(&self, bucket: &Bucket, dtype: DType) -> Published {
+        if !self.comm.layout().is_divided() {
+            return Published::Here(self.own.parts(&bucket.params, Some(dtype)));
+        }
+        let pending = self.comm.gather_bucket(bucket, self.own.flat(bucket, dtype));
+        Published::Gathering(bucket.clone(), pending)
+    }
+
+    fn start_parts(&self, bucket: Bucket, parts: Vec<(usize, AnyTensor)>, dtype: DType) -> Published {
+        if bucket.params.is_empty() || !self.comm.layout().is_divided() {
+            return Published::Here(
+                parts.into_iter().map(|(index, part)| (index, part.cast(dtype))).collect(),
+            );
+        }
+        let mut parts: std::collections::HashMap<_, _> = parts.into_iter().collect();
+        let own = self
+            .comm
+            .layout()
+            .run(self.comm.layout().pack_own(&bucket.params, |index| parts.remove(&index)), dtype);
+        let pending = self.comm.gather_bucket(&bucket, own);
+        Published::Gathering(bucket, pending)
+    }
+
+    /// Waits for a published bucket, and puts it in `tensors`.
+    fn receive(&mut self, published: Published, tensors: &mut Tensors) -> Result<()> {
+        let gathered =
+            if let Published::Gathering(bucket, _) = &published { Some(bucket.clone()) } else { None };
+        self.wait(published, tensors)?;
+        // The model now has the same values, so a view of them can replace this rank's own copy.
+        if let Some(bucket) =
+            gathered.filter(|_| self.comm.gatherer().is_none() && self.precision == Precision::Full)
+        {
+            self.own.take_parts(&bucket);
+            for index in bucket.params.iter() {
+                self.own.put_part(
+                    *index,
+                    tensors[*index].clone().and_then(|whole| self.comm.layout().own_part(*index, whole)),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn wait(&self, published: Published, tensors: &mut Tensors) -> Result<()> {
+        let whole = match published {
+            Published::Here(whole) => whole,
+            Published::Gathering(bucket, pending) => bucket
+                .params
+                .iter()
+                .copied()
+                .zip(self.comm.layout().unpack(&bucket.params, pending.wait()?))
+                .collect(),
+        };
+        whole.into_iter().for_each(|(index, tensor)| tensors[index] = Some(tensor));
+        Ok(())
+    }
+
+    /// The plan's buckets, followed by some for the frozen weights.
+    pub(crate) fn with_frozen(&self, plan: &Plan) -> Vec<Bucket> {
+        let mut trained = plan.buckets.clone();
+        let catalog = &self.comm.layout().catalog;
+        trained.extend(Bucket::group(
+            catalog,
+            &catalog.with_role(Role::Frozen).collect::<Vec<_>>(),
+            self.bucket_bytes,
+        ));
+        trained
+    }
+
+    /// Every weight in `buckets`, whole and in its own dtype.
+    pub(crate) fn whole(&self, buckets: &[Bucket]) -> Result<Tensors> {
+        let mut tensors = vec![None; self.stand_ins.len()];
+        buckets
+            .iter()
+            .try_for_each(|bucket| self.wait(self.start_whole(bucket, bucket.dtype), &mut tensors))?;
+        Ok(tensors)
+    }
+}
