@@ -119,6 +119,11 @@ impl Group {
         Patience(self.inner.patience.clone())
     }
 
+    /// Has the launcher name `rank`, if the job ends before its next call.
+    pub fn suspect(&self, rank: usize, reason: &str) {
+        self.inner.context.session.iter().for_each(|session| session.suspect(rank, reason));
+    }
+
     /// A handle whose calls match only those with the same `label`.
     pub fn labelled(&self, label: &str) -> Self {
         Self { inner: self.inner.clone(), label: Some(label.into()) }

@@ -1,9 +1,11 @@
 //! Collectives on tensors: their arguments and shapes. The transports move flat buffers.
 
+use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{Shape, Tensor};
+use burn_ddp_launch::internal::{lock, say};
 
 use crate::op::{Op, even_cuts, part};
 use crate::trace::Lane;
@@ -90,6 +92,7 @@ impl Group {
         if !(dtype.is_float() || dtype.is_int() || dtype.is_uint()) {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
         }
+        self.warn_if_tracked(&tensor);
         self.inner.context.collectives.fetch_add(1, Relaxed);
         let len = tensor.shape().num_elements();
         let flat = tensor.without_autodiff().reshape(Shape::new([len]));
@@ -103,7 +106,20 @@ impl Group {
         let started = Started { result: self.inner.link.start(call, op, flat), group: self.clone() };
         Pending::new(move || started.wait())
     }
+
+    fn warn_if_tracked<const D: usize>(&self, tensor: &Tensor<D, impl Numeric + 'static>) {
+        let is_tracked = (tensor as &dyn Any).downcast_ref::<Tensor<D>>().is_some_and(Tensor::is_tracked);
+        if is_tracked && !std::mem::replace(&mut lock(&self.attached::<HasWarned>()).0, true) {
+            say::warn(
+                "a collective was given a tracked tensor, and no gradient will flow back through it: \
+                 call its form in `burn_ddp::differentiable`, or pass `tensor.without_autodiff()`",
+            );
+        }
+    }
 }
+
+#[derive(Default)]
+struct HasWarned(bool);
 
 /// A collective that keeps its group, and so its transport, alive.
 struct Started<T> {

@@ -9,10 +9,12 @@ pub mod cube;
 pub mod graph;
 pub mod pack;
 pub mod resident;
+mod unreadable;
 pub mod update;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{keep_freed_memory, make_room, return_freed_memory};
+pub use unreadable::unreadable;
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
 /// one, allows a kernel far fewer buffers than packing takes.

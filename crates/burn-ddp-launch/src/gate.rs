@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -33,12 +33,11 @@ impl Gate {
         secret: &str,
         serve: impl Fn(TcpStream) + Send + Sync + 'static,
     ) -> Result<Self, LaunchError> {
-        let ip = if loopback_only { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
         let refused = |error: io::Error| match error.kind() {
             ErrorKind::AddrInUse => LaunchError::PortTaken { port },
             _ => LaunchError::system(format!("listen on port {port}"), error),
         };
-        let listener = TcpListener::bind((ip, port)).map_err(refused)?;
+        let listener = listen(loopback_only, port).map_err(refused)?;
         let address = listener.local_addr().map_err(refused)?;
         let closed = Arc::new(AtomicBool::new(false));
         let (stop, secret) = (closed.clone(), Arc::<str>::from(secret));
@@ -62,6 +61,18 @@ impl Drop for Gate {
             let _ = thread.join();
         }
     }
+}
+
+fn listen(loopback_only: bool, port: u16) -> io::Result<TcpListener> {
+    if loopback_only {
+        return TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    }
+    // One IPv6 socket takes both families, unless the machine has no IPv6 or is set to keep them apart.
+    let takes_ipv4 = |both: &TcpListener| {
+        both.local_addr().and_then(|own| TcpStream::connect((Ipv4Addr::LOCALHOST, own.port()))).is_ok()
+    };
+    let both = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).ok().filter(takes_ipv4);
+    both.map_or_else(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)), Ok)
 }
 
 fn accept(

@@ -8,8 +8,8 @@ pub(crate) const SECRET: &str = "BURN_DDP_SECRET";
 pub(crate) const LAUNCHER_PID: &str = "BURN_DDP_LAUNCHER_PID";
 pub(crate) const ATTEMPT: &str = "TORCHELASTIC_RESTART_COUNT";
 pub(crate) const LOOPBACK: &str = "127.0.0.1";
-/// Slurm numbers its batch and interactive pseudo-steps from here up.
-const FIRST_PSEUDO_STEP: u64 = 0xffff_fff0;
+/// Slurm numbers its batch and interactive pseudo-steps from here up, which some versions print as negative.
+const FIRST_PSEUDO_STEP: i64 = 0xffff_fff0;
 
 /// Who serves the rendezvous store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,7 +32,8 @@ pub struct Meeting {
 
 impl Meeting {
     pub(crate) fn address(&self) -> String {
-        format!("{}:{}", self.host, self.port)
+        let Self { host, port, .. } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 }
 
@@ -46,6 +47,8 @@ pub struct Job {
     pub(crate) one_machine: bool,
     pub(crate) meeting: Meeting,
     pub(crate) store: StoreHost,
+    /// The variables that gave its rank and world size.
+    variables: [&'static str; 2],
 }
 
 /// The names under which one launcher passes the same facts.
@@ -102,8 +105,8 @@ impl Vars<'_> {
     }
 
     fn in_slurm_step(&self) -> Result<bool, String> {
-        Ok(match self.number::<u64>(&["SLURM_STEP_ID", "SLURM_STEPID"])? {
-            Some(step) => step < FIRST_PSEUDO_STEP,
+        Ok(match self.number::<i64>(&["SLURM_STEP_ID", "SLURM_STEPID"])? {
+            Some(step) => (0..FIRST_PSEUDO_STEP).contains(&step),
             None => (self.first_set(&["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"])).is_some(),
         })
     }
@@ -138,7 +141,26 @@ impl Job {
     /// A job of one rank that still runs its control plane.
     pub fn alone() -> Self {
         let meeting = Meeting { host: LOOPBACK.into(), port: 0, secret: String::new() };
-        Self { rank: 0, world_size: 1, one_machine: true, meeting, store: StoreHost::RankZero }
+        Self {
+            rank: 0,
+            world_size: 1,
+            one_machine: true,
+            meeting,
+            store: StoreHost::RankZero,
+            variables: [""; 2],
+        }
+    }
+
+    /// A line on a wait for `whom`. Variables left over from another job are a common cause.
+    pub(crate) fn waiting_for(&self, whom: &str) -> String {
+        let Self { rank, world_size, variables: [rank_name, size_name], .. } = self;
+        let line = format!("rank {rank} of {world_size} is waiting for {whom} at {}", self.meeting.address());
+        match self.store {
+            StoreHost::OurLauncher { .. } => line,
+            _ => format!(
+                "{line}, because {rank_name} is {rank} and {size_name} is {world_size}: unset them to run alone"
+            ),
+        }
     }
 
     /// The port that the user chose for a job that starts its own ranks.
@@ -158,6 +180,17 @@ impl Job {
         if rank >= world_size {
             let (name, size) = (dialect.rank, dialect.world_size[0]);
             return Err(format!("{name} is {rank} but {size} is {world_size}"));
+        }
+        let store = match vars.number(&[LAUNCHER_PID])? {
+            Some(pid) if sign == "RANK" => {
+                StoreHost::OurLauncher { pid, attempt: vars.number(&[ATTEMPT])?.unwrap_or(0) }
+            }
+            _ if vars.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") => StoreHost::Torchrun,
+            _ => StoreHost::RankZero,
+        };
+        // A scheduler's single task may start ranks of its own.
+        if world_size == 1 && store == StoreHost::RankZero && ranks.is_some_and(|asked| asked > 1) {
+            return Ok(None);
         }
         if let Some(asked) = ranks.filter(|asked| *asked != world_size) {
             return Err(format!(
@@ -179,15 +212,11 @@ impl Job {
             (vars.number::<usize>(dialect.local_world_size)?).map(|local| local == world_size)
         };
 
-        let store = match vars.number(&[LAUNCHER_PID])? {
-            Some(pid) if sign == "RANK" => {
-                StoreHost::OurLauncher { pid, attempt: vars.number(&[ATTEMPT])?.unwrap_or(0) }
-            }
-            _ if vars.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") => StoreHost::Torchrun,
-            _ => StoreHost::RankZero,
-        };
         let mut secret = vars.text(SECRET).unwrap_or_default();
-        let (host, port) = (vars.text("MASTER_ADDR"), vars.number::<u16>(&["MASTER_PORT"])?);
+        let (host, port) = (
+            vars.text("MASTER_ADDR").map(|host| bare(&host).to_owned()),
+            vars.number::<u16>(&["MASTER_PORT"])?,
+        );
         let (host, port) = if sign == "RANK" {
             let host = host.ok_or_else(|| missing("MASTER_ADDR"))?;
             (host, port.ok_or_else(|| missing("MASTER_PORT"))?)
@@ -213,7 +242,8 @@ impl Job {
         let local_store = one_machine && store == StoreHost::RankZero;
         let host = if local_store { LOOPBACK.to_owned() } else { host };
         let meeting = Meeting { host, port, secret };
-        Ok(Some(Self { rank, world_size, one_machine, meeting, store }))
+        let variables = [dialect.rank, vars.first_set(dialect.world_size).unwrap_or_default()];
+        Ok(Some(Self { rank, world_size, one_machine, meeting, store, variables }))
     }
 
     /// A process that meant to be one rank of many must not quietly train alone.
@@ -236,8 +266,14 @@ impl Job {
     }
 }
 
+/// Without the brackets that an IPv6 address is often written in.
+pub(crate) fn bare(host: &str) -> &str {
+    host.trim().trim_start_matches('[').trim_end_matches(']')
+}
+
 pub(crate) fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    let host = bare(host);
+    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
 }
 
 fn job_id(vars: &Vars, dialect: &Dialect) -> Option<String> {

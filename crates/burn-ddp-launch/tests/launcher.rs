@@ -75,3 +75,25 @@ fn a_taken_port_and_impossible_flags_are_named() {
     assert_mentions(run("--node-rank 2", "true").finish().failed(), &["--nnodes is 1"]);
     assert_mentions(run("--nproc-per-node 0", "true").finish().failed(), &["--nproc-per-node"]);
 }
+
+#[test]
+fn machines_meet_at_any_spelling_of_loopback() {
+    for address in ["::1", "[::1]", "127.0.0.2"] {
+        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let done = burn_ddp_testkit::scratch().join(address);
+        let flags =
+            |node| format!("--nnodes 2 --node-rank {node} --master-addr {address} --master-port {port}");
+        let first = run(&flags(0), &format!("until [ -e '{}' ]; do sleep 0.05; done", done.display()));
+        run(&flags(1), &format!("touch '{}'", done.display())).finish().succeeded();
+        first.finish().succeeded();
+    }
+}
+
+#[test]
+fn a_closed_pipe_stops_no_restart() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-run"));
+    command.args(["--max-restarts", "1", "sh", "-c", "echo up; [ $TORCHELASTIC_RESTART_COUNT = 1 ]"]);
+    assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
+}

@@ -2,7 +2,7 @@
 
 use burn::nn::BatchNorm;
 use burn::tensor::activation::relu;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Tensor, module as ops};
 use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
@@ -13,7 +13,7 @@ const LAYER: &str = "batch_norm";
 
 /// `module.forward(input)`, for an input of `[batch, channels, ..]`, with its statistics in f32.
 ///
-/// An empty batch leaves the running statistics as they are.
+/// An empty batch leaves the running statistics as they are. Half-precision ones become f32 at their first update.
 #[track_caller]
 pub fn batch_norm<const D: usize>(module: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
     apply(module, input, None, false)
@@ -79,12 +79,29 @@ fn apply<const D: usize>(
     rectifies: bool,
 ) -> Tensor<D> {
     let Some(engine) = choose(module, &input, residual.as_ref()) else {
-        let sum = residual.into_iter().fold(module.forward(input), Tensor::add);
+        let sum = residual.into_iter().fold(composed(module, input), Tensor::add);
         return if rectifies { relu(sum) } else { sum };
     };
     let trains = input.device().is_autodiff() && module.training.is_enabled();
     let mode = if trains { Mode::Batch } else { Mode::Running };
     Tensor::from_dispatch(fused(engine, module, node(module, input, residual), rectifies, mode))
+}
+
+/// Burn's layer needs its running statistics in the input's type, which half precision is too coarse for.
+fn composed<const D: usize>(module: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
+    let (dtype, device) = (input.dtype(), input.device());
+    if dtype.size() >= 4 {
+        return module.forward(input);
+    }
+    let (gamma, beta) = (module.gamma.val(), module.beta.val());
+    if device.is_autodiff() && module.training.is_enabled() {
+        let batch = ops::batch_norm_train(input, gamma, beta, module.epsilon);
+        update_running(module, batch.mean.cast(DType::F32), batch.variance.cast(DType::F32));
+        return batch.output;
+    }
+    let [mean, variance] = [&module.running_mean, &module.running_var]
+        .map(|running| running.value().to_device(&device).cast(dtype));
+    ops::batch_norm(input, gamma, beta, mean, variance, module.epsilon)
 }
 
 #[track_caller]
@@ -249,11 +266,12 @@ fn join(peers: &dyn Peers, own: Tensor<2>, count: usize) -> (Tensor<2>, Tensor<2
     (Tensor::cat(vec![origin, offset, variance], 2).squeeze_dim(0), total.squeeze_dim(0))
 }
 
-/// Moves the running statistics toward a batch's, as Burn's layer does, but rounding only once.
+/// Moves the running statistics toward a batch's, as Burn's layer does, but in f32 at the least.
 pub fn update_running(module: &BatchNorm, mean: Tensor<1>, variance: Tensor<1>) {
     for (running, batch) in [(&module.running_mean, mean), (&module.running_var, variance)] {
         let old = running.value_sync();
-        let (dtype, batch) = (old.dtype(), batch.without_autodiff());
+        let dtype = if old.dtype().size() < 4 { DType::F32 } else { old.dtype() };
+        let batch = batch.without_autodiff();
         let kept = old.cast(batch.dtype()).mul_scalar(1.0 - module.momentum);
         running.update((kept + batch.mul_scalar(module.momentum)).cast(dtype).detach());
     }

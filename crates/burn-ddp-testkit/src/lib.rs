@@ -26,7 +26,12 @@ thread_local! {
 pub fn ranks(world_size: usize, body: impl FnOnce()) {
     let ended = ranks_ending(world_size, body).unwrap_or_default();
     for (rank, ended) in ended.iter().enumerate() {
-        assert!(ended.status.success(), "rank {rank} of {world_size} failed:\n{}", ended.output);
+        assert!(
+            ended.status.success(),
+            "rank {rank} of {world_size} failed, {}:\n{}",
+            ended.status,
+            ended.output
+        );
         assert!(ended.output.contains(FINISHED), "rank {rank} did not run:\n{}", ended.output);
     }
 }

@@ -31,11 +31,16 @@ pub(crate) fn on_outcome<T: Serialize + DeserializeOwned>(
     error: impl FnOnce(String) -> DdpError,
 ) -> Result<Vec<T>> {
     let all = group.exchange_as(name, &outcome)?;
-    let local = all.iter().any(Result::is_ok);
-    let name_rank = |(rank, outcome): (usize, Result<T, String>)| {
-        outcome.map_err(|reason| if local { format!("on rank {rank}, {reason}") } else { reason })
+    let Some((rank, reason)) =
+        all.iter().enumerate().find_map(|(rank, own)| Some((rank, own.as_ref().err()?)))
+    else {
+        return Ok(all.into_iter().flatten().collect());
     };
-    all.into_iter().enumerate().map(name_rank).collect::<Result<_, _>>().map_err(error)
+    if all.iter().all(|own| own.as_ref().err() == Some(reason)) {
+        return Err(error(reason.clone()));
+    }
+    group.suspect(rank, reason);
+    Err(error(format!("on rank {rank}, {reason}")))
 }
 
 /// This rank's value if every rank has one, or else on every rank the first failure as `error` wraps it.

@@ -10,7 +10,8 @@ use burn_ddp_config::{json_config, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, Draft, Folder};
+use crate::checkpoint::{self, Claim, Draft, Extras, Folder, Saved};
+use crate::comm::serve_pending_gathers;
 use crate::error::Result;
 use crate::{DdpError, Replica, Resumable, agree};
 
@@ -32,7 +33,7 @@ fn default_keep() -> usize {
 }
 
 impl CheckpointConfig {
-    /// Checkpoints in `folder`, which all ranks must see.
+    /// Checkpoints in `folder`, which all ranks must see, and which one job has at a time.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self { folder: folder.into(), keep: default_keep(), resume: false }
     }
@@ -52,34 +53,51 @@ impl CheckpointConfig {
         replica: &mut Replica<M>,
         extras: &mut [&mut dyn Resumable],
     ) -> Result<Checkpointer> {
-        self.validate().map_err(DdpError::Config)?;
-        let (group, folder) = (replica.group().clone(), Folder::new(self.folder.clone(), self.keep));
-        let fail = |reason| DdpError::checkpoint(&self.folder, reason);
-        replica.serve_pending_gathers()?;
-        let found = agree::on_outcome(&group, "checkpoint search", folder.list(), fail)?.swap_remove(0);
-        let mut resumed_from = None;
-        if let Some(newest) = found.last() {
-            if !self.resume {
-                return Err(fail(format!("it already holds {newest}: resume, or choose another folder")));
+        let group = replica.group().clone();
+        let (folder, claim) = self.claim(&group)?;
+        let found = checkpoint::list(&group, &folder, self.resume)?;
+        let Some(newest) = found.last() else {
+            if self.resume && group.rank() == 0 {
+                let hint = folder.nested().map(|nested| format!("; there are some in {}", nested.display()));
+                let (folder, step) = (self.folder.display(), replica.steps());
+                say::info(format!(
+                    "no checkpoint in {folder}, so training starts at step {step}{}",
+                    hint.unwrap_or_default()
+                ));
             }
-            let (name, manifest) = checkpoint::newest_whole(&group, &folder, &found)?;
-            let path = folder.path(name);
-            let fail = |reason| DdpError::checkpoint(&path, reason);
-            // Everything is read and checked on all ranks before the replica changes.
-            let state = replica.optimizer_names().and_then(|names| {
-                checkpoint::load(&path, &manifest, replica.layout(), replica.precision(), &names, extras)
-            });
-            let state = agree::on_success(&group, "checkpoint read", state, fail)?;
-            replica.set_state(state, fail)?;
-            resumed_from = Some(name.clone());
+            return Checkpointer::start(&group, folder, claim, &[], None);
+        };
+        if !self.resume {
+            let reason = format!("it already holds {newest}: resume, or choose another folder");
+            return Err(DdpError::checkpoint(&self.folder, reason));
         }
+        let (name, manifest) = checkpoint::newest_whole(&group, &folder, &found)?;
+        let path = folder.path(name);
+        let saved = Saved::open(&path, manifest, &replica.layout().catalog, extras.len());
+        restore(replica, extras, saved, &path)?;
         // Nothing is changed until a checkpoint has loaded.
-        let damaged: Vec<_> =
-            found.iter().rev().take_while(|name| Some(*name) != resumed_from.as_ref()).collect();
-        let tidied = if group.rank() == 0 { folder.prepare(&damaged) } else { Ok(String::new()) };
-        let run = agree::on_outcome(&group, "checkpoint folder", tidied, fail)?.swap_remove(0);
-        let resumed_from = resumed_from.map(|name| folder.path(&name));
-        Ok(Checkpointer { group, folder, run, saves: 0, writing: None, resumed_from })
+        let damaged: Vec<_> = found.iter().rev().take_while(|found| *found != name).collect();
+        Checkpointer::start(&group, folder, claim, &damaged, Some(path))
+    }
+
+    /// Opens the folder only to save in it, whatever it holds. This is for a second folder, such as that of
+    /// the best model so far. Collective.
+    pub fn open(&self, group: &Group) -> Result<Checkpointer> {
+        let (folder, claim) = self.claim(group)?;
+        Checkpointer::start(group, folder, claim, &[], None)
+    }
+
+    /// Rank 0 gets the claim.
+    fn claim(&self, group: &Group) -> Result<(Folder, Option<Claim>)> {
+        self.validate().map_err(DdpError::Config)?;
+        serve_pending_gathers(group)?;
+        let folder = Folder::new(self.folder.clone(), self.keep);
+        let take =
+            || folder.check().and_then(|()| Claim::take(&self.folder).map_err(|error| error.to_string()));
+        let claim = (group.rank() == 0).then(take).transpose();
+        let fail = |reason| DdpError::checkpoint(&self.folder, reason);
+        let claim = agree::on_success(group, "checkpoint lock", claim, fail)?;
+        Ok((folder, claim))
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -87,11 +105,43 @@ impl CheckpointConfig {
     }
 }
 
+/// Everything is read and checked on all ranks before a weight changes.
+fn restore<M: Module>(
+    replica: &mut Replica<M>,
+    extras: &mut [&mut dyn Resumable],
+    saved: Result<Saved, String>,
+    path: &Path,
+) -> Result<()> {
+    let (group, before) = (replica.group().clone(), replica.steps());
+    let fail = |reason| DdpError::checkpoint(path, reason);
+    let saved = agree::on_success(&group, "checkpoint open", saved, fail)?;
+    if !saved.switches().is_empty() {
+        replica.switch(saved.switches())?;
+    }
+    let state = replica
+        .optimizer_names()
+        .and_then(|names| saved.state(replica.layout(), replica.precision(), &names));
+    let state = state.and_then(|state| saved.restore_extras(&group, extras).map(|()| state));
+    replica.set_state(agree::on_success(&group, "checkpoint read", state, fail)?, fail)?;
+    if before != 0 && before != replica.steps() && group.rank() == 0 {
+        let verb = if replica.steps() < before { "rewinds" } else { "moves" };
+        say::warn(format!(
+            "resuming from {} {verb} training from step {before} to step {}: \
+             to save there without restoring, use `CheckpointConfig::open`",
+            path.display(),
+            replica.steps()
+        ));
+    }
+    Ok(())
+}
+
 /// Writes a run's checkpoints in the background. Call [`wait`](Self::wait) before the program ends.
 #[derive(Debug)]
 pub struct Checkpointer {
     group: Group,
     folder: Folder,
+    /// On rank 0.
+    claim: Option<Claim>,
     /// Tells this run's drafts from those of one that was killed.
     run: String,
     saves: u64,
@@ -100,27 +150,42 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
+    fn start(
+        group: &Group,
+        folder: Folder,
+        claim: Option<Claim>,
+        damaged: &[&String],
+        resumed_from: Option<PathBuf>,
+    ) -> Result<Self> {
+        let tidied = if group.rank() == 0 { folder.prepare(damaged) } else { Ok(String::new()) };
+        let fail = |reason| DdpError::checkpoint(folder.path(""), reason);
+        let run = agree::on_outcome(group, "checkpoint folder", tidied, fail)?.swap_remove(0);
+        Ok(Self { group: group.clone(), folder, claim, run, saves: 0, writing: None, resumed_from })
+    }
+
     /// The checkpoint that the run went on from, if any.
     pub fn resumed_from(&self) -> Option<&Path> {
         self.resumed_from.as_deref()
     }
 
     /// Copies the state to host memory, and writes it on another thread. It first waits for the
-    /// save before, and returns that one's error. `extras` are saved from rank 0. Collective.
+    /// save before, and returns that one's error. Each rank's `extras` are saved, as their
+    /// [`per_rank`](Resumable::per_rank) says. Collective.
     pub fn save<M: Module>(&mut self, replica: &mut Replica<M>, extras: &[&dyn Resumable]) -> Result<()> {
         replica.serve_pending_gathers()?;
         self.group.exchange_as("checkpoint save", &())?;
         self.wait()?;
-        let buffers = replica.agree_on_buffers()?;
-        let (layout, rank) = (replica.layout(), self.group.rank());
-        let writers = checkpoint::writers(layout, self.group.world_size());
-        let state = replica.state(buffers, rank < writers);
-        let captured = state.and_then(|state| checkpoint::capture(state, layout, rank, extras));
         let fail = |reason| DdpError::checkpoint(self.folder.path(""), reason);
+        let (buffers, extras) = (replica.settle()?, Extras::save(&self.group, extras, fail)?);
+        let (layout, rank) = (replica.layout(), self.group.rank());
+        let writers = checkpoint::writers(layout, &extras, self.group.world_size());
+        let captured = (self.claim.as_ref().map_or(Ok(()), Claim::note_save))
+            .and_then(|()| replica.state(buffers, rank == 0 || layout.is_divided()))
+            .and_then(|state| checkpoint::capture(state, layout, replica.precision(), rank, extras));
         let (run, pieces) = agree::on_success(&self.group, "checkpoint copy", captured, fail)?;
 
         self.saves += 1;
-        let draft = self.folder.draft(&format!("{}-{}", self.run, self.saves), run, writers);
+        let draft = Draft::new(&self.folder, &format!("{}-{}", self.run, self.saves), run, writers);
         let own = draft.clone();
         self.writing = Some((draft, std::thread::spawn(move || own.contribute(rank, pieces))));
         Ok(())

@@ -163,6 +163,10 @@ impl DdpConfig {
         if self.frees_weights() { device.gradient_checkpointing() } else { device }
     }
 
+    pub(crate) fn shards_gradients(&self) -> bool {
+        matches!(self.sharding, Sharding::Gradients | Sharding::Parameters)
+    }
+
     pub(crate) fn frees_weights(&self) -> bool {
         self.sharding == Sharding::Parameters && !self.keep_gathered
     }

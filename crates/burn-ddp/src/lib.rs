@@ -24,6 +24,7 @@
 //! | start or join a job, and communicate | [`GroupConfig`], [`Group`] |
 //! | train, with or without [`Sharding`] | [`DdpConfig`], [`Replica`] |
 //! | keep your own loop and optimizer | [`Reducer`] |
+//! | compute a loss over all ranks' samples | [`differentiable`], [`SyncBatchNorm`] |
 //! | make a step faster | [`layers`] |
 //! | share out data | [`ShardedLoaderConfig`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
@@ -41,6 +42,7 @@
 pub mod train;
 
 mod checkpointer;
+pub mod differentiable;
 mod memory;
 mod reducer;
 mod sync_batch_norm;
@@ -82,8 +84,8 @@ pub use data::{Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader,
 pub use error::DdpError;
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use reducer::Reducer;
-pub use replica::Replica;
-pub use resumable::Resumable;
+pub use replica::{Replica, Together};
+pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use step::{MicroBatch, StepReport};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use update::Optimizer;

@@ -73,7 +73,7 @@ impl Reducer {
     /// Adds a micro-batch to the next [`backward`](Self::backward), without communicating.
     pub fn accumulate<M: Module>(&mut self, model: &M, micro_batch: impl Into<MicroBatch>) -> Result<()> {
         let micro_batch = self.driver.admit(model, micro_batch.into())?;
-        self.driver.accumulate(micro_batch)
+        self.driver.accumulate(micro_batch).map(drop)
     }
 
     /// Runs backward, and returns the clipped mean gradient of every rank's micro-batches. A
@@ -114,8 +114,8 @@ impl Reducer {
         intent: Intent,
     ) -> Result<Option<GradientsParams>> {
         let micro_batch = self.driver.admit(model, micro_batch)?;
-        let Some(averaged) = self.driver.average(micro_batch, intent)? else { return Ok(None) };
-        let (report, gradients) = self.driver.commit(model, averaged);
+        let Some(averaged) = self.driver.average(micro_batch, intent, None)? else { return Ok(None) };
+        let (report, gradients) = self.driver.commit(model, averaged)?;
         self.report = report;
         // The caller has yet to apply this step.
         self.driver.check_drift(model, report.step - 1)?;

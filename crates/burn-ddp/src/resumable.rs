@@ -1,25 +1,98 @@
 //! State beside the replica that a checkpoint keeps.
 
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn::tensor::Bytes;
 
-/// Something that is saved with a checkpoint. Loaders and all of Burn's `LrScheduler`s are.
+/// Something that is saved with a checkpoint. Loaders and Burn's `LrScheduler`s are, and a
+/// [`ResumableSchedule`] wraps what Burn's scheduler configs build.
 pub trait Resumable {
     /// Its state, or why that cannot be had.
     fn save(&self) -> Result<Vec<u8>, String>;
 
     /// Takes on a state that `save` gave, or says why it does not fit.
     fn restore(&mut self, saved: &[u8]) -> Result<(), String>;
+
+    /// Whether each rank has a state of its own.
+    fn per_rank(&self) -> PerRank {
+        PerRank::IfItDiffers
+    }
+}
+
+/// What becomes of a [`Resumable`] whose state differs by rank. One that does not resumes at any world size.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PerRank {
+    /// Each rank gets its own back. At another world size all get rank 0's, with a warning.
+    IfItDiffers,
+    /// Each rank gets its own back. Another world size is an error.
+    Always,
+    /// All get rank 0's.
+    Never,
 }
 
 impl<S: LrScheduler> Resumable for S {
     fn save(&self) -> Result<Vec<u8>, String> {
-        Ok(self.to_record().into_bytes().map_err(|error| error.to_string())?.to_vec())
+        to_bytes(self.to_record())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
-        let record = LrSchedulerRecord::from_bytes(Bytes::from_bytes_vec(saved.to_vec()));
-        self.load_record(record.map_err(|_| "it is not a schedule's state")?);
+        self.load_record(from_bytes(saved)?);
         Ok(())
     }
+}
+
+/// Burn's `ModuleLrScheduler`, in a form that a checkpoint can keep.
+///
+/// ```
+/// # use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
+/// # use burn_ddp::ResumableSchedule;
+/// let mut schedule = ResumableSchedule::new(CosineAnnealingLrSchedulerConfig::new(0.1, 100).init()?);
+/// assert_eq!(schedule.step().base(), 0.1);
+/// # Ok::<(), String>(())
+/// ```
+#[derive(Clone)]
+pub struct ResumableSchedule(ModuleLrScheduler);
+
+impl std::fmt::Debug for ResumableSchedule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("ResumableSchedule")
+    }
+}
+
+impl ResumableSchedule {
+    /// Wraps what a scheduler config's `init` returns.
+    pub fn new(scheduler: impl Into<ModuleLrScheduler>) -> Self {
+        Self(scheduler.into())
+    }
+
+    /// The rates for the next step.
+    pub fn step(&mut self) -> ModuleLearningRate {
+        self.0.step()
+    }
+}
+
+impl Resumable for ResumableSchedule {
+    fn save(&self) -> Result<Vec<u8>, String> {
+        to_bytes(self.0.to_record())
+    }
+
+    fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
+        // Burn passes over what it does not recognise.
+        let restored = Self(self.0.clone().load_record(from_bytes(saved)?));
+        if restored.save()? != saved {
+            return Err("it is the state of another kind of schedule, or of other groups".into());
+        }
+        *self = restored;
+        Ok(())
+    }
+}
+
+fn to_bytes(record: LrSchedulerRecord) -> Result<Vec<u8>, String> {
+    Ok(record.into_bytes().map_err(|error| error.to_string())?.to_vec())
+}
+
+fn from_bytes(saved: &[u8]) -> Result<LrSchedulerRecord, String> {
+    LrSchedulerRecord::from_bytes(Bytes::from_bytes_vec(saved.to_vec()))
+        .map_err(|_| "it is not a schedule's state".into())
 }

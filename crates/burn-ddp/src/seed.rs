@@ -1,17 +1,28 @@
 //! Derives independent seeds from one, so that no generator's state ever needs saving.
 
+use burn::tensor::{Device, Distribution, Tensor};
+
 /// What a seed is for. The numbers are part of the checkpoint format.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Step = 1,
     Order = 2,
     Sample = 3,
+    Restart = 4,
+    Evaluation = 5,
+    Turns = 6,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, coordinates: [u64; 2]) -> u64 {
     [purpose as u64, coordinates[0], coordinates[1]]
         .into_iter()
         .fold(seed, |state, word| scramble(scramble(state) ^ word))
+}
+
+/// A seed from the device's generator.
+pub(crate) fn draw(device: &Device) -> u64 {
+    let random = Tensor::<1>::random([4], Distribution::Default, device).into_data();
+    random.iter::<f32>().fold(0, |seed, value| seed << 16 | (value * 65536.0) as u64)
 }
 
 /// SplitMix64's output function.

@@ -1,19 +1,21 @@
 //! Batch norm over all ranks' samples.
 
-use burn::module::{Content, Module, ModuleDisplay, ModuleDisplayDefault};
+use burn::module::{Content, Module, ModuleDisplay, ModuleDisplayDefault, RunningState};
 use burn::nn::BatchNorm;
 use burn::tensor::{DType, Tensor};
-use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::{Group, Reduce};
 use burn_ddp_layers::internal::{Peers, batch_norm_across, update_running};
 
-use crate::comm::mixing::{gather_rows, sum_gradients};
+use crate::comm::{Mixer, number_layer};
+use crate::params;
 
 /// Burn's `BatchNorm`, with its statistics taken over the joined batch of all ranks. It runs the
 /// kernels of [`layers::batch_norm`](crate::layers::batch_norm).
 ///
 /// In training each call is a collective, forward and backward, so all ranks must make the same
-/// calls, accumulated micro-batches included. Batches may differ in size. If the group fails the
-/// output is NaN, and the step returns the error. Inference does not communicate.
+/// calls, accumulated micro-batches included. Batches may differ in size: a rank with no samples
+/// runs a batch of no rows, and passes `(loss, 0)`. If the group fails the output is NaN, and the step
+/// returns the error. Inference does not communicate.
 ///
 /// ```
 /// # use burn::{nn::BatchNormConfig, tensor::Tensor};
@@ -28,16 +30,24 @@ use crate::comm::mixing::{gather_rows, sum_gradients};
 pub struct SyncBatchNorm {
     norm: BatchNorm,
     group: Group,
+    number: u64,
 }
 
 impl SyncBatchNorm {
     /// Wraps `norm`. Its parameters keep their paths, so records of either load into the other.
     pub fn new(norm: BatchNorm, group: &Group) -> Self {
-        Self { norm, group: group.clone() }
+        Self { norm, group: group.clone(), number: number_layer(group) }
     }
 
-    /// The plain layer.
-    pub fn into_inner(self) -> BatchNorm {
+    /// The plain layer, with its running statistics in its weights' dtype, as Burn needs them.
+    pub fn into_inner(mut self) -> BatchNorm {
+        let dtype = self.norm.gamma.dtype();
+        for running in [&mut self.norm.running_mean, &mut self.norm.running_var] {
+            let value = running.value_sync();
+            if value.dtype() != dtype {
+                *running = RunningState::with_id(params::ids(running)[0], value.cast(dtype));
+            }
+        }
         self.norm
     }
 
@@ -47,12 +57,13 @@ impl SyncBatchNorm {
         if self.group.world_size() == 1 || !(input.device().is_autodiff() && norm.training.is_enabled()) {
             return burn_ddp_layers::batch_norm(norm, input);
         }
-        batch_norm_across(norm, input.clone(), Ranks(self.group.clone()))
-            .unwrap_or_else(|| self.composed(input))
+        let statistics = [params::ids(&norm.running_mean), params::ids(&norm.running_var)].concat();
+        let ranks = Ranks(Mixer::for_layer(&self.group, self.number, &statistics), self.group.world_size());
+        batch_norm_across(norm, input.clone(), ranks.clone()).unwrap_or_else(|| self.composed(input, &ranks))
     }
 
     /// From Burn's operations, for what the fused kernels do not cover.
-    fn composed<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+    fn composed<const D: usize>(&self, input: Tensor<D>, ranks: &Ranks) -> Tensor<D> {
         let norm = &self.norm;
         let (shape, dtype) = (input.shape(), input.dtype());
         let (channels, area) = (shape[1], shape[2..].iter().product::<usize>());
@@ -65,9 +76,9 @@ impl SyncBatchNorm {
         let own_mean = average(x.clone());
         let own_variance = average((x.clone() - own_mean.clone()).square());
         let counts = Tensor::full([1, channels, 1], count as f64, (&x.device(), wide));
-        let all = gather_rows(&self.group, Tensor::cat(vec![counts, own_mean, own_variance], 2));
+        let all = ranks.gather_tracked(Tensor::cat(vec![counts, own_mean, own_variance], 2));
         let [counts, means, variances] = [0, 1, 2].map(|column| all.clone().narrow(2, column, 1));
-        let shares = counts.clone().detach() / counts.detach().sum_dim(0);
+        let shares = counts.clone().detach() / counts.detach().sum_dim(0).clamp_min(1.0);
         let mean = (means.clone() * shares.clone()).sum_dim(0);
         let variance = ((variances + (means - mean.clone()).square()) * shares).sum_dim(0);
 
@@ -79,16 +90,30 @@ impl SyncBatchNorm {
     }
 }
 
-struct Ranks(Group);
+/// All ranks, and their number.
+#[derive(Clone)]
+struct Ranks(Mixer, usize);
+
+impl Ranks {
+    fn gather_tracked(&self, row: Tensor<3>) -> Tensor<3> {
+        let all = self.gather(row.clone().without_autodiff());
+        let own_part = |ranks: &Group, gradient| ranks.reduce_scatter(gradient, Reduce::Sum).wait();
+        self.0.attach(row.clone(), all, own_part).unwrap_or_else(|_| self.failed(row))
+    }
+
+    fn failed(&self, row: Tensor<3>) -> Tensor<3> {
+        (row * f32::NAN).repeat_dim(0, self.1)
+    }
+}
 
 impl Peers for Ranks {
     fn gather(&self, row: Tensor<3>) -> Tensor<3> {
-        let all = self.0.all_gather(row.clone()).wait();
-        all.unwrap_or_else(|_| (row * f32::NAN).repeat_dim(0, self.0.world_size()))
+        let all = self.0.ranks().and_then(|ranks| ranks.all_gather(row.clone()).wait());
+        all.unwrap_or_else(|_| self.failed(row))
     }
 
     fn add(&self, sums: Tensor<2>) -> Tensor<2> {
-        sum_gradients(&self.0, sums)
+        self.0.sum_gradients(sums)
     }
 }
 
@@ -119,7 +144,7 @@ impl Module for SyncBatchNorm {
     }
 
     fn valid(&self) -> Self {
-        Self::new(self.norm.valid(), &self.group)
+        Self { norm: self.norm.valid(), group: self.group.clone(), number: self.number }
     }
 
     fn materialize(self) -> Self {

@@ -2,6 +2,7 @@
 
 mod text;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -78,7 +79,8 @@ fn main() -> Result<()> {
         .with_hardware(args.device)
         .with_share_gpus(args.share_gpus)
         .init()?;
-    let say = |line: String| (group.rank() == 0).then(|| println!("{line}"));
+    // A closed pipe must not end the run before it has saved.
+    let say = |line: String| (group.rank() == 0).then(|| drop(writeln!(std::io::stdout(), "{line}")));
 
     let Text { alphabet, train, test } = Text::read(args.text.as_deref(), args.context)?;
     let prompt = train[0][..train[0].len().min(8)].to_vec();

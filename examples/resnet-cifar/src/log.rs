@@ -6,32 +6,19 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
 use burn_ddp::layers::Call;
 use burn_ddp::{Group, NoiseScale, StepReport};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// A line of `metrics.jsonl`: one step.
-#[derive(Serialize, Deserialize)]
-pub struct Line {
-    pub step: u64,
-    /// From 1.
-    pub epoch: u64,
-    pub loss: f64,
-    pub lr: f64,
-    pub samples_per_second: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub test_accuracy: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub local_norm_sq: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub global_norm_sq: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub noise_scale: Option<f64>,
+use crate::metrics::{self, Line};
+
+/// Unlike `println!`, it survives a closed pipe, so that the run can still save.
+pub fn print(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
 }
 
 pub struct Log {
@@ -50,21 +37,17 @@ pub struct Log {
 }
 
 impl Log {
-    /// Keeps the lines of the steps that a resumed run will not repeat.
+    /// For a run that has `done` steps behind it.
     pub fn start(group: &Group, out: &Path, done: u64, planned: u64) -> Result<Self> {
         let (mut lines, mut output, path) = (Vec::<Line>::new(), None, out.join("metrics.jsonl"));
         if group.rank() == 0 {
-            let earlier = std::fs::read_to_string(&path).unwrap_or_default();
-            let is_kept =
-                |text: &&str| serde_json::from_str::<Line>(text).is_ok_and(|line| line.step <= done);
-            let kept: Vec<_> = earlier.split_inclusive('\n').take_while(is_kept).collect();
-            lines = kept.iter().flat_map(|text| serde_json::from_str(text)).collect();
-            let file = File::options().create(true).append(true).open(&path);
-            let file = file.and_then(|file| file.set_len(kept.concat().len() as u64).map(|()| file));
+            let file;
+            (file, lines) = metrics::reopen(&path, done)
+                .with_context(|| format!("could not reopen {}", path.display()))?;
             let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}, {eta} left")?;
             let bar = ProgressBar::new(planned).with_style(style).with_position(done);
             bar.reset_eta();
-            output = Some((file.with_context(|| format!("could not write {}", path.display()))?, bar));
+            output = Some((file, bar));
         }
         let (group, out, now) = (group.clone(), out.into(), Instant::now());
         let log = Self {
@@ -85,7 +68,7 @@ impl Log {
     }
 
     pub fn say(&self, text: String) {
-        self.output.iter().for_each(|(_, bar)| bar.suspend(|| println!("{text}")));
+        self.output.iter().for_each(|(_, bar)| bar.suspend(|| print(&text)));
     }
 
     /// Says which code runs each kind of layer, before the first step.
@@ -134,12 +117,8 @@ impl Log {
             bar.set_position(line.step);
             bar.set_message(status.clone());
             if bar.is_hidden() && (line.step == 1 || self.last_printed.elapsed() > Duration::from_secs(5)) {
-                println!(
-                    "step {}/{}: {status}, {} left",
-                    line.step,
-                    bar.length().unwrap_or(0),
-                    HumanDuration(bar.eta())
-                );
+                let (planned, left) = (bar.length().unwrap_or(0), HumanDuration(bar.eta()));
+                print(format!("step {}/{planned}: {status}, {left} left", line.step));
                 self.last_printed = Instant::now();
             }
             if let Some(accuracy) = line.test_accuracy {
@@ -175,10 +154,10 @@ impl Log {
             if let (Some(scale), Some(share), Some(ranks)) =
                 (noise.noise_scale, noise.efficiency(), noise.largest_useful_world_size())
             {
-                println!(
+                print(format!(
                     "noise scale {scale:.0}: {:.0}% of the compute still helps, and up to {ranks} ranks are useful",
                     100.0 * share
-                );
+                ));
             }
         }
         let headline = format!(
@@ -192,9 +171,25 @@ impl Log {
         ] {
             std::fs::write(self.out.join(name), text).with_context(|| format!("could not write {name}"))?;
         }
-        println!("{headline}; results are in {}", self.out.display());
+        print(format!("{headline}; results are in {}", self.out.display()));
         Ok(())
     }
+}
+
+/// Refuses a run that would put a model of only `steps` in the place of a better trained one.
+pub fn protect_model(group: &Group, out: &Path, steps: u64) -> Result<()> {
+    let model = out.join("model.bpk");
+    let summary = std::fs::read(out.join("summary.json")).unwrap_or_default();
+    let trained = serde_json::from_slice::<serde_json::Value>(&summary)
+        .ok()
+        .and_then(|summary| summary["steps"].as_u64());
+    let trained = if model.exists() { trained.unwrap_or(1) } else { 0 };
+    ensure!(
+        group.exchange(&trained)?[0] <= steps,
+        "{} is a trained model, and this run would replace it after {steps} steps: move it, or choose another --out",
+        model.display()
+    );
+    Ok(())
 }
 
 struct Hash(Sha256);

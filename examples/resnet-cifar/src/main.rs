@@ -3,6 +3,7 @@
 mod args;
 mod data;
 mod log;
+mod metrics;
 mod report;
 
 use anyhow::{Result, ensure};
@@ -62,6 +63,9 @@ fn main() -> Result<()> {
     let mut checkpoints = checkpoints.init(&mut replica, &mut [&mut loader, &mut lr])?;
     let max_steps = args.max_steps.unwrap_or(u64::MAX);
     let planned = max_steps.min(epochs.saturating_mul(plan.steps_per_epoch) as u64);
+    if planned <= replica.steps() || (args.resume && replica.steps() == 0) {
+        log::protect_model(&group, &args.out, planned.max(replica.steps()))?;
+    }
     let mut log = Log::start(&group, &args.out, replica.steps(), planned)?;
 
     let (mut stopped, mut saved, mut score) = (false, replica.steps(), None);

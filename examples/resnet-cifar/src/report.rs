@@ -3,7 +3,7 @@
 use anyhow::Result;
 use plotters::prelude::*;
 
-use crate::log::Line;
+use crate::metrics::Line;
 
 /// Longer curves are drawn as the means of equal stretches.
 const MOST_POINTS: usize = 400;

@@ -2,17 +2,21 @@
 
 use std::time::Duration;
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn_ddp_allreduce::{Fault, Group, GroupError, Reduce};
 use burn_ddp_testkit::{Signal, assert_mentions, ranks, ranks_ending, signal_self};
 
 use crate::config;
 
-/// NCCL's faults show only once the result is needed.
+/// NCCL's faults show only once the result is needed. Elsewhere, a sum that returns must be right.
 fn sum(group: &Group, len: usize, dtype: DType) -> Result<(), GroupError> {
     let sum = group.all_reduce(Tensor::<1>::ones([len], (&group.device(), dtype)), Reduce::Sum).wait()?;
-    drop(sum.try_into_data());
-    group.barrier()
+    let sum = sum.try_into_data();
+    if group.device() != Device::flex() {
+        group.barrier()?;
+    }
+    assert!(sum.unwrap().iter::<f32>().all(|value| value == group.world_size() as f32));
+    Ok(())
 }
 
 /// The deadline is 600 s, far beyond the test's own, so only noticing the loss can pass.

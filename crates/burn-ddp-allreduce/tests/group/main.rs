@@ -2,6 +2,7 @@
 
 mod conformance;
 mod faults;
+mod launched;
 mod machines;
 
 use burn_ddp_allreduce::{GroupConfig, Hardware};

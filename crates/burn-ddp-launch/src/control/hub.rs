@@ -51,6 +51,17 @@ impl Hub {
     pub(super) fn port(&self) -> u16 {
         self.gate.port()
     }
+
+    /// A way to ask which ranks have yet to arrive.
+    pub(super) fn absentees(&self) -> impl Fn() -> Vec<usize> + Send + use<> {
+        let state = self.state.clone();
+        move || {
+            let state = lock(&state);
+            (0..state.seats.len())
+                .filter(|rank| !state.ended && matches!(state.seats[*rank], Seat::Empty))
+                .collect()
+        }
+    }
 }
 
 impl Drop for Hub {

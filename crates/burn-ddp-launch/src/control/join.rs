@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::hub::Hub;
 use super::message::{self, FromHub, Inbox, ToHub};
 use crate::job::{Job, LOOPBACK, StoreHost};
+use crate::reminder::Reminder;
 use crate::store::{client::StoreClient, server::StoreServer};
 use crate::{LaunchError, gate};
 
@@ -28,6 +29,7 @@ pub struct Timeouts {
 /// The servers that rank 0 keeps for the life of the job.
 #[derive(Default)]
 pub(super) struct Servers {
+    reminder: Option<Reminder>,
     hub: Option<Hub>,
     store: Option<StoreServer>,
 }
@@ -49,8 +51,12 @@ pub(super) fn join(job: &Job, timeouts: Timeouts) -> Result<(TcpStream, Inbox, S
         let token = gate::fresh_secret()?;
         let secret = format!("{}{token}", job.meeting.secret);
         let hub = Hub::open(job.one_machine, &secret, job.world_size, timeouts.heartbeat)?;
+        let (absentees, job) = (hub.absentees(), job.clone());
+        servers.reminder = Some(Reminder::start(move || Some(job.waiting_for(&name_ranks(&absentees())?))));
         entry = Some(format!("{} {token}", servers.hub.insert(hub).port()));
     }
+    let line = (job.rank > 0).then(|| job.waiting_for("rank 0"));
+    let _reminder = Reminder::start(move || line.clone());
     let start = Instant::now();
     let reason = loop {
         match attempt(&job, entry.as_deref(), timeouts.heartbeat) {
@@ -66,6 +72,11 @@ pub(super) fn join(job: &Job, timeouts: Timeouts) -> Result<(TcpStream, Inbox, S
         }
     };
     Err(LaunchError::Rendezvous { address: job.meeting.address(), reason })
+}
+
+fn name_ranks(ranks: &[usize]) -> Option<String> {
+    let first = format!("rank {}", ranks.first()?);
+    Some(if ranks.len() == 1 { first } else { format!("{first} and {} more", ranks.len() - 1) })
 }
 
 fn attempt(job: &Job, own: Option<&str>, patience: Duration) -> Result<(TcpStream, Inbox), Setback> {

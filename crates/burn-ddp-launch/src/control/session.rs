@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::join::{self, Servers, Timeouts};
 use super::message::{self, BEAT, FromHub, Inbox, ToHub};
 use crate::job::{Job, StoreHost};
-use crate::{Fault, LaunchError, lock, orphan, supervisor};
+use crate::notices::Notices;
+use crate::stopwatch::Stopwatch;
+use crate::{Fault, LaunchError, lock, orphan};
 
 /// How long a rank waits for the hub's view of a problem before it settles for its own.
 const HUB_WAIT: Duration = Duration::from_secs(3);
@@ -20,7 +23,8 @@ pub struct Call {
     pub number: u64,
     /// Its kind, size and dtype, as errors show them.
     pub description: String,
-    started: Instant,
+    /// By the session's clock.
+    started: Duration,
     limit: Duration,
 }
 
@@ -42,10 +46,10 @@ impl Outbox {
         let _ = message::send(&self.stream, message);
     }
 
-    fn log(&mut self, description: String, limit: Duration) -> Call {
+    fn log(&mut self, description: String, started: Duration, limit: Duration) -> Call {
         self.calls += 1;
         self.unsent.push(description.clone());
-        Call { number: self.calls, description, started: Instant::now(), limit }
+        Call { number: self.calls, description, started, limit }
     }
 }
 
@@ -63,11 +67,14 @@ struct Shared {
     outbox: Mutex<Outbox>,
     heard: Mutex<Heard>,
     news: Condvar,
+    /// A job that is suspended as a whole misses no deadline.
+    clock: Mutex<Stopwatch>,
 }
 
 /// A rank's membership of a job. Dropping it says goodbye.
 pub struct Session {
     shared: Arc<Shared>,
+    has_suspect: AtomicBool,
     _servers: Servers,
 }
 
@@ -77,33 +84,40 @@ impl Session {
         if let StoreHost::OurLauncher { pid, .. } = job.store {
             orphan::watch_launcher(pid);
         }
+        if let Some(mut notices) = Notices::of_job(job) {
+            notices.record_presence(job.rank, timeouts.heartbeat);
+        }
         let (stream, inbox, servers) = join::join(job, timeouts)?;
         let shared = Arc::new(Shared {
             job: job.clone(),
             outbox: Mutex::new(Outbox { stream, calls: 0, unsent: Vec::new() }),
             heard: Mutex::default(),
             news: Condvar::new(),
+            clock: Mutex::new(Stopwatch::start()),
         });
         let (listener, beater) = (shared.clone(), shared.clone());
         std::thread::spawn(move || listener.listen(inbox, timeouts.heartbeat));
         std::thread::spawn(move || {
             while !lock(&beater.heard).hung_up {
                 lock(&beater.outbox).flush(None);
+                beater.now();
                 std::thread::sleep(BEAT);
             }
         });
-        Ok(Self { shared, _servers: servers })
+        Ok(Self { shared, has_suspect: false.into(), _servers: servers })
     }
 
     /// Logs a call whose data travels elsewhere. It is overdue after `limit`.
     pub fn begin(&self, description: String, limit: Duration) -> Call {
-        lock(&self.shared.outbox).log(description, limit)
+        self.clear_suspect();
+        lock(&self.shared.outbox).log(description, self.shared.now(), limit)
     }
 
     /// Logs a call and contributes `value` to it, without waiting.
     pub fn post(&self, description: String, value: Vec<u8>, limit: Duration) -> Call {
+        self.clear_suspect();
         let mut outbox = lock(&self.shared.outbox);
-        let call = outbox.log(description, limit);
+        let call = outbox.log(description, self.shared.now(), limit);
         outbox.flush(Some(value));
         call
     }
@@ -132,7 +146,7 @@ impl Session {
         if let Some(fault) = deserter {
             return Err(self.shared.fail(fault));
         }
-        if call.started.elapsed() <= call.limit {
+        if self.shared.now() - call.started <= call.limit {
             return Ok(());
         }
         let (number, seconds) = (call.number, call.limit.as_secs_f64());
@@ -160,6 +174,22 @@ impl Session {
         self.hubs_view_or(Fault::Aborted { rank: self.shared.job.rank, reason })
     }
 
+    /// All ranks are about to return an error of `rank`. If they make no other call, the launcher names it.
+    pub fn suspect(&self, rank: usize, reason: &str) {
+        if let Some(mut notices) = Notices::of_job(&self.shared.job).filter(|_| self.shared.job.rank == 0) {
+            notices.set_suspect(Some((rank, reason)));
+            self.has_suspect.store(true, Relaxed);
+        }
+    }
+
+    fn clear_suspect(&self) {
+        if self.has_suspect.swap(false, Relaxed)
+            && let Some(mut notices) = Notices::of_job(&self.shared.job)
+        {
+            notices.set_suspect(None);
+        }
+    }
+
     fn deserter(heard: &Heard, call: &Call) -> Option<Fault> {
         let (_, rank, last_call) = heard.left.clone().filter(|(calls, ..)| *calls < call.number)?;
         Some(Fault::Left { rank, call: format!("{} #{}", call.description, call.number), last_call })
@@ -180,6 +210,10 @@ impl Drop for Session {
 }
 
 impl Shared {
+    fn now(&self) -> Duration {
+        lock(&self.clock).elapsed()
+    }
+
     fn wait(&self, limit: Duration, done: impl Fn(&Heard) -> bool) -> MutexGuard<'_, Heard> {
         let waited = self.news.wait_timeout_while(lock(&self.heard), limit, |heard| !done(heard));
         waited.unwrap_or_else(|poison| poison.into_inner()).0
@@ -188,9 +222,11 @@ impl Shared {
     /// Keeps the first fault and returns it.
     fn fail(&self, fault: Fault) -> Fault {
         let mut heard = lock(&self.heard);
-        if heard.fault.is_none() {
+        if heard.fault.is_none()
+            && let Some(mut notices) = Notices::of_job(&self.job)
+        {
             // Under the lock, so that the launcher knows the cause before this rank can exit.
-            supervisor::cause::report(&self.job, &fault);
+            notices.record_fault(&fault);
         }
         let fault = heard.fault.get_or_insert(fault).clone();
         self.news.notify_all();

@@ -49,6 +49,19 @@ fn a_batch_script_may_start_its_own_ranks() {
 }
 
 #[test]
+fn a_slurm_shell_or_a_single_task_may_start_its_own_ranks() {
+    for line in [
+        "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=-5",
+        "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_ID=0 PMI_RANK=0 PMI_SIZE=1",
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1",
+    ] {
+        assert!(detect(line, Some(4)).unwrap().is_none(), "{line}");
+        let child = job(&format!("{line} RANK=3 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 MASTER_PORT=1"));
+        assert_eq!((child.rank, child.world_size), (3, 4));
+    }
+}
+
+#[test]
 fn srun_meets_on_the_first_node_at_a_port_of_its_step() {
     let srun = |rank: usize, step: usize| {
         job(&format!(

@@ -97,3 +97,13 @@ fn a_taken_port_is_named() {
     let error = StoreServer::open(true, first.port(), "").err().unwrap();
     assert!(matches!(error, LaunchError::PortTaken { port } if port == first.port()));
 }
+
+#[test]
+fn a_store_for_many_machines_answers_on_both_address_families() {
+    let server = StoreServer::open(false, 0, "secret").unwrap();
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    for host in ["127.0.0.1"].into_iter().chain(has_ipv6.then_some("::1")) {
+        let meeting = Meeting { host: host.into(), port: server.port(), secret: "secret".into() };
+        assert_eq!(StoreClient::ours(&meeting).unwrap().get("key").unwrap(), None);
+    }
+}

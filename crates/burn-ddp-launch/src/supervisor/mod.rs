@@ -1,6 +1,6 @@
 //! Starts this machine's ranks, waits for them, and restarts them together when one fails.
 
-pub(crate) mod cause;
+mod attempt;
 mod process;
 
 use std::ffi::OsString;
@@ -8,16 +8,16 @@ use std::ops::Range;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use self::attempt::supervise;
 use self::process::RankProcess;
 use crate::job::{self, LOOPBACK, Meeting};
+use crate::notices::Notices;
+use crate::reminder::Reminder;
 use crate::signals::StopSignal;
 use crate::store::{client::StoreClient, server::StoreServer};
 use crate::{LaunchError, gate, say};
 
-const POLL: Duration = Duration::from_millis(10);
 const STORE_POLL: Duration = Duration::from_millis(250);
-/// How long the survivors of a failure get to print their own errors.
-const GRACE: Duration = Duration::from_secs(3);
 const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);
 const DEFAULT_PORT: u16 = 29500;
 
@@ -82,12 +82,12 @@ impl Launch {
     /// Runs the job to its end, and returns the exit code for the launcher.
     pub fn run(&self) -> Result<i32, LaunchError> {
         let (meeting, _server) = self.meet()?;
-        let mut store = Self::reach(&meeting)?;
+        self.reach(&meeting)?;
         let signal = StopSignal::listen()?;
         let mut attempt = 0;
         loop {
-            let ranks = self.spawn(&meeting, attempt)?;
-            let Some((line, code)) = supervise(ranks, &meeting, &mut store, attempt, &signal) else {
+            let (ranks, mut notices) = (self.spawn(&meeting, attempt)?, Notices::new(&meeting, attempt));
+            let Some((line, code)) = supervise(ranks, &mut notices, &signal) else {
                 return Ok(0);
             };
             say::error(line);
@@ -95,7 +95,7 @@ impl Launch {
                 // The other machines learn of the failure from our store.
                 std::thread::sleep(4 * STORE_POLL);
             }
-            let store_is_gone = cause::read(&mut store, attempt).is_err();
+            let store_is_gone = notices.cause().is_err();
             if attempt == self.max_restarts || signal.received().is_some() || store_is_gone {
                 return Ok(code);
             }
@@ -113,7 +113,12 @@ impl Launch {
                 secret: given.map_or_else(gate::fresh_secret, Ok)?,
             },
             _ => Meeting {
-                host: self.master_addr.clone(),
+                host: if job::is_loopback(&self.master_addr) {
+                    LOOPBACK
+                } else {
+                    job::bare(&self.master_addr)
+                }
+                .into(),
                 port: self.master_port.unwrap_or(DEFAULT_PORT),
                 secret: given.unwrap_or_default(),
             },
@@ -126,12 +131,17 @@ impl Launch {
         Ok((meeting, Some(server)))
     }
 
-    fn reach(meeting: &Meeting) -> Result<StoreClient, LaunchError> {
+    fn reach(&self, meeting: &Meeting) -> Result<(), LaunchError> {
         use std::io::ErrorKind::{InvalidData, PermissionDenied};
-        let start = Instant::now();
+        let line = format!(
+            "machine {} is waiting for machine 0 at {}, as --nnodes, --node-rank and --master-addr say",
+            self.node_rank,
+            meeting.address()
+        );
+        let (_reminder, start) = (Reminder::start(move || Some(line.clone())), Instant::now());
         loop {
             match StoreClient::ours(meeting) {
-                Ok(store) => return Ok(store),
+                Ok(_) => return Ok(()),
                 Err(error)
                     if start.elapsed() > FIRST_NODE_WAIT
                         || matches!(error.kind(), PermissionDenied | InvalidData) =>
@@ -155,55 +165,4 @@ impl Launch {
         };
         local.clone().map(spawn).collect()
     }
-}
-
-/// Waits for one attempt. If it fails, returns a line on why, and an exit code.
-fn supervise(
-    mut ranks: Vec<RankProcess>,
-    meeting: &Meeting,
-    store: &mut StoreClient,
-    attempt: usize,
-    signal: &StopSignal,
-) -> Option<(String, i32)> {
-    let (mut first_exit, mut failed_at, mut forwarded) = (None, None, false);
-    let mut reported = None;
-    let mut polled = Instant::now();
-    loop {
-        ranks.iter_mut().for_each(RankProcess::poll);
-        first_exit = first_exit.or(ranks.iter().position(|rank| rank.failure().is_some()));
-        let over = ranks.iter().all(|rank| rank.status.is_some());
-        if reported.is_none() && (over || polled.elapsed() > STORE_POLL) {
-            reported = cause::read(store, attempt).ok().flatten();
-            polled = Instant::now();
-        }
-        if first_exit.is_some() || reported.is_some() {
-            failed_at.get_or_insert_with(Instant::now);
-        }
-        if over || failed_at.is_some_and(|at| at.elapsed() > GRACE) {
-            break;
-        }
-        if signal.received().is_some() && !std::mem::replace(&mut forwarded, true) {
-            say::info("asking the ranks to stop; a second signal kills them");
-            ranks.iter().for_each(RankProcess::terminate);
-        }
-        std::thread::sleep(POLL);
-    }
-    if ranks.iter().all(|rank| rank.status.is_some_and(|status| status.success())) {
-        return None;
-    }
-
-    let exit_of = |rank: &RankProcess| {
-        let (how, code) = process::describe(rank.failure()?);
-        Some((format!("rank {} {how}", rank.rank), code))
-    };
-    let first_exit = first_exit.map(|index| &ranks[index]);
-    let outcome = match reported {
-        Some((blamed, line)) => {
-            let culprit = ranks.iter().find(|rank| Some(rank.rank) == blamed);
-            culprit.and_then(exit_of).unwrap_or((line, 1))
-        }
-        None => first_exit.and_then(exit_of)?,
-    };
-    cause::record(meeting, attempt, &(None, outcome.0.clone()));
-    Some(outcome)
 }

@@ -8,14 +8,20 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::notices::Presence;
+
 /// A line longer than this is passed on in pieces.
 const LONGEST_LINE: u64 = 1 << 16;
 /// A grandchild can hold a pipe open for ever.
 const DRAIN: Duration = Duration::from_secs(1);
+/// For a rank that never said how long it may be frozen.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct RankProcess {
     pub(super) rank: usize,
     pub(super) status: Option<ExitStatus>,
+    pub(super) presence: Option<Presence>,
+    frozen_since: Option<Duration>,
     child: Child,
     relays: Vec<JoinHandle<()>>,
 }
@@ -32,7 +38,14 @@ impl RankProcess {
         let mut child = command.stderr(output(io::stderr().is_terminal())).spawn()?;
         let stdout = child.stdout.take().map(|pipe| relay(rank, pipe, io::stdout()));
         let stderr = child.stderr.take().map(|pipe| relay(rank, pipe, io::stderr()));
-        Ok(Self { rank, status: None, child, relays: stdout.into_iter().chain(stderr).collect() })
+        Ok(Self {
+            rank,
+            status: None,
+            presence: None,
+            frozen_since: None,
+            child,
+            relays: stdout.into_iter().chain(stderr).collect(),
+        })
     }
 
     pub(super) fn poll(&mut self) {
@@ -41,6 +54,29 @@ impl RankProcess {
 
     pub(super) fn failure(&self) -> Option<ExitStatus> {
         self.status.filter(|status| !status.success())
+    }
+
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.status.is_some_and(|status| status.success())
+    }
+
+    pub(super) fn was_killed(&self) -> bool {
+        self.status.is_some_and(|status| status.signal().is_some())
+    }
+
+    /// The limit, if a signal has kept it stopped for longer. A debugger's stop does not count.
+    pub(super) fn frozen_too_long(&mut self, now: Duration) -> Option<Duration> {
+        let pids = [Some(self.child.id()), self.presence.as_ref().map(|presence| presence.pid)];
+        if !pids.into_iter().flatten().any(is_stopped) {
+            self.forgive();
+            return None;
+        }
+        let patience = self.presence.as_ref().map_or(DEFAULT_PATIENCE, |presence| presence.patience);
+        (now - *self.frozen_since.get_or_insert(now) > patience).then_some(patience)
+    }
+
+    pub(super) fn forgive(&mut self) {
+        self.frozen_since = None;
     }
 
     pub(super) fn terminate(&self) {
@@ -59,6 +95,11 @@ impl Drop for RankProcess {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
+}
+
+fn is_stopped(pid: u32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'))
 }
 
 fn relay(

@@ -2,6 +2,7 @@
 
 mod depth;
 mod gather;
+pub(crate) mod lost;
 mod rule;
 pub(crate) mod stand_in;
 pub(crate) mod tap;

@@ -23,7 +23,10 @@ pub(crate) enum Need {
 
 /// Where a stand-in gets its weight.
 pub(crate) trait Source: Send + Sync + 'static {
-    fn gather(&self, index: usize, need: Need) -> AnyTensor;
+    fn gather(&self, index: usize, version: u64, need: Need) -> AnyTensor;
+
+    /// While the weights are changing, the version that this one will have.
+    fn coming_version(&self, index: usize) -> Option<u64>;
 
     /// The gradient of `node` is that of this weight.
     fn note_node(&self, node: NodeId, index: usize);
@@ -77,11 +80,11 @@ impl Reparameterizer for Attach<'_> {
             source: self.source.clone(),
             hints: self.hints.clone(),
             index,
+            version: 0,
             keep: self.keep,
             frozen: entry.role == Role::Frozen,
         };
-        // A record of this model then has the wrong shapes, and costs no memory.
-        (param.save_mapper(|stand_in| Tensor::zeros([1; D], &stand_in.device())), Some(gathered))
+        (unsaveable(param), Some(gathered))
     }
 }
 
@@ -90,6 +93,8 @@ struct Gathered {
     source: Arc<dyn Source>,
     hints: Arc<DepthHints>,
     index: usize,
+    /// Of the weight that it stands for. A copy of the model falls behind.
+    version: u64,
     keep: bool,
     frozen: bool,
 }
@@ -104,18 +109,18 @@ impl Reparameterization for Gathered {
     const NAME: &'static str = "is sharded: save `replica.whole_model()`, or call `replica.export`";
 
     fn apply<const D: usize>(&self, stand_in: Tensor<D>) -> Tensor<D> {
-        let (device, index) = (stand_in.device(), self.index);
+        let (device, index, version) = (stand_in.device(), self.index, self.version);
         if !device.is_autodiff() {
-            return self.source.gather(index, Need::Evaluation).typed();
+            return self.source.gather(index, version, Need::Evaluation).typed();
         }
-        let weight = self.source.gather(index, Need::Forward);
+        let weight = self.source.gather(index, version, Need::Forward);
         let anchor = Tensor::<1>::empty([1], &device).require_grad().into_dispatch();
         if self.frozen && self.keep {
             return lift(weight.typed(), anchor.autodiff);
         }
         // A frozen weight is tracked too, or the graph would keep it. The tap drops its gradient.
         let source = self.source.clone();
-        let regather: gather::Regather = Arc::new(move || source.gather(index, Need::Backward));
+        let regather: gather::Regather = Arc::new(move || source.gather(index, version, Need::Backward));
         let node =
             gather::attach(&anchor, self.hints.hint(index, D), weight, (!self.keep).then_some(regather));
         self.source.note_node(node_id(&node).expect("it was just attached"), index);
@@ -124,17 +129,27 @@ impl Reparameterization for Gathered {
 }
 
 impl Module for Gathered {
-    /// Burn's writer refuses a name that comes twice, and quotes it. That turns an ordinary save of
-    /// a sharded model into an error that says what to do.
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        let marker = Param::initialized(ParamId::from(0), Tensor::<1, Int>::empty([0], &Device::flex()));
-        visitor.visit_int(&marker);
-        visitor.visit_int(&marker);
+        refuse_saving(visitor);
     }
 
+    /// An update maps the replica's own model, and no copy of it.
     fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
-        self
+        Self { version: self.source.coming_version(self.index).unwrap_or(self.version), ..self }
     }
 
     stateless_module!();
+}
+
+/// A record of the model then has the wrong shapes, and costs no memory.
+pub(super) fn unsaveable<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+    param.save_mapper(|stand_in| Tensor::zeros([1; D], &stand_in.device()))
+}
+
+/// Burn's writer refuses a name that comes twice, and quotes it. That turns an ordinary save into an error
+/// with the name of the reparameterization, which says what to do.
+pub(super) fn refuse_saving(visitor: &mut impl ModuleVisitor) {
+    let marker = Param::initialized(ParamId::from(0), Tensor::<1, Int>::empty([0], &Device::flex()));
+    visitor.visit_int(&marker);
+    visitor.visit_int(&marker);
 }

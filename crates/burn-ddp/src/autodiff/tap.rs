@@ -28,25 +28,64 @@ pub(crate) trait Sink: Send + 'static {
 /// The graph's nodes whose gradients are wanted, with their positions in the catalog.
 pub(crate) type Nodes = HashMap<NodeId, usize>;
 
-/// Returns `sink` once it has had every gradient. On a backend whose graph cannot be reached, they arrive
-/// after backward.
-pub(crate) fn backward<S: Sink>(model: &dyn AnyModel, loss: Tensor<1>, nodes: Nodes, sink: S) -> S {
+/// A model whose gradients are wanted.
+pub(crate) struct Target<'a> {
+    pub(crate) model: &'a dyn AnyModel,
+    pub(crate) nodes: Nodes,
+}
+
+/// A model's gradients, in the order of their arrival.
+pub(crate) type Kept = Vec<(usize, AnyTensor)>;
+
+/// Returns `sink` once it has had every gradient of the first target, and those of the others. On a backend
+/// whose graph cannot be reached, they arrive after backward.
+pub(crate) fn backward<S: Sink>(loss: Tensor<1>, targets: &[Target], sink: S) -> (S, Vec<Kept>) {
+    let fork = Fork { first: sink, others: vec![Kept::new(); targets.len() - 1] };
     if !loss.is_tracked() {
-        return sink;
+        return (fork.first, fork.others);
+    }
+    let mut nodes = HashMap::new();
+    for (number, target) in targets.iter().enumerate() {
+        nodes.extend(target.nodes.iter().map(|(node, index)| (*node, (number, *index))));
     }
     // Burn's graph takes only what it can own.
-    let sink = Arc::new(Mutex::new(sink));
+    let fork = Arc::new(Mutex::new(fork));
     let (dispatch, nodes) = (loss.clone().into_dispatch(), Arc::new(nodes));
     let tapped = first_backend!(
-        B::tracked(&dispatch).map(|loss| run::<B>(loss, Tap { nodes: nodes.clone(), sink: sink.clone() }))
+        B::tracked(&dispatch).map(|loss| run::<B>(loss, Tap { nodes: nodes.clone(), sinks: fork.clone() }))
     );
     if tapped.is_none() {
-        for (index, gradient) in model.take_gradients(&mut loss.backward()).into_iter().enumerate().rev() {
-            gradient.into_iter().for_each(|gradient| lock(&sink).arrive(index, gradient));
+        let mut all = loss.backward();
+        for (number, target) in targets.iter().enumerate() {
+            for (index, gradient) in target.model.take_gradients(&mut all).into_iter().enumerate().rev() {
+                gradient.into_iter().for_each(|gradient| lock(&fork).arrive((number, index), gradient));
+            }
         }
     }
-    let sink = Arc::into_inner(sink).expect("the graph has dropped the tap");
-    sink.into_inner().unwrap_or_else(PoisonError::into_inner)
+    let fork = Arc::into_inner(fork).expect("the graph has dropped the tap");
+    let fork = fork.into_inner().unwrap_or_else(PoisonError::into_inner);
+    (fork.first, fork.others)
+}
+
+/// A target's number, and a position in its catalog.
+type Place = (usize, usize);
+
+trait Sinks: Send {
+    fn arrive(&mut self, place: Place, gradient: AnyTensor);
+}
+
+struct Fork<S> {
+    first: S,
+    others: Vec<Kept>,
+}
+
+impl<S: Sink> Sinks for Fork<S> {
+    fn arrive(&mut self, (target, index): Place, gradient: AnyTensor) {
+        match target {
+            0 => self.first.arrive(index, gradient),
+            _ => self.others[target - 1].push((index, gradient)),
+        }
+    }
 }
 
 fn run<B: Concrete>(loss: &Tracked<B>, tap: Tap) {
@@ -55,8 +94,8 @@ fn run<B: Concrete>(loss: &Tracked<B>, tap: Tap) {
 }
 
 struct Tap {
-    nodes: Arc<Nodes>,
-    sink: Arc<Mutex<dyn Sink>>,
+    nodes: Arc<HashMap<NodeId, Place>>,
+    sinks: Arc<Mutex<dyn Sinks>>,
 }
 
 impl std::fmt::Debug for Tap {
@@ -82,10 +121,10 @@ struct Listener<B>(Tap, std::marker::PhantomData<B>);
 
 impl<B: Concrete> DistributedRegistration for Listener<B> {
     fn on_register(&mut self, id: &NodeId, container: &mut TensorContainer<u64>) {
-        if let Some(index) = self.0.nodes.get(id)
+        if let Some(place) = self.0.nodes.get(id)
             && let Some(gradient) = container.remove::<TensorPrimitive<B>>(&id.value)
         {
-            lock(&self.0.sink).arrive(*index, B::any(gradient.tensor()));
+            lock(&self.0.sinks).arrive(*place, B::any(gradient.tensor()));
         }
     }
 }

@@ -1,23 +1,25 @@
 //! Copies what this rank saves to host memory, so that training can go on while it is written.
 
-use burn::tensor::TensorData;
 use burn_ddp_kernels::AnyTensor;
 
+use super::extras::Extras;
 use super::manifest::{Described, Run};
-use super::pieces::{EXTRA, Pieces, STATE, VALUES};
+use super::notes::Notes;
+use super::pieces::{Pieces, STATE, VALUES, WIDE};
+use crate::config::Precision;
 use crate::params::{Catalog, Layout, Progress, State};
-use crate::resumable::Resumable;
 
-/// How many ranks write a file. Without sharding, rank 0 has everything.
-pub(crate) fn writers(layout: &Layout, world_size: usize) -> usize {
-    if layout.is_divided() { world_size } else { 1 }
+/// How many ranks write a file. Without sharding, rank 0 has everything but extras that differ.
+pub(crate) fn writers(layout: &Layout, extras: &Extras, world_size: usize) -> usize {
+    if layout.is_divided() || extras.differ { world_size } else { 1 }
 }
 
 pub(crate) fn capture(
     state: State,
     layout: &Layout,
+    precision: Precision,
     rank: usize,
-    extras: &[&dyn Resumable],
+    extras: Extras,
 ) -> Result<(Run, Pieces), String> {
     let catalog = &layout.catalog;
     let host = |tensor: AnyTensor| tensor.into_data().map_err(|error| format!("the device failed: {error}"));
@@ -43,23 +45,26 @@ pub(crate) fn capture(
     if rank == 0 {
         for (entry, buffer) in catalog.entries.iter().zip(state.buffers.0) {
             if let Some(buffer) = buffer {
+                if buffer.dtype() != precision.of(entry.dtype) {
+                    pieces.add(WIDE, Some(0), &entry.path, host(buffer.clone())?);
+                }
                 pieces.add(VALUES, Some(0), &entry.path, host(buffer.cast(entry.dtype))?);
             }
         }
         for ((path, _), data) in catalog.discrete.iter().zip(state.discrete) {
             pieces.add(VALUES, None, path, data);
         }
-        for (position, extra) in extras.iter().enumerate() {
-            let bytes =
-                extra.save().map_err(|reason| format!("extra {position} cannot be saved: {reason}"))?;
-            pieces.add(EXTRA, None, &position.to_string(), TensorData::new(bytes.clone(), [bytes.len()]));
-        }
+        let fewer_uses =
+            state.progress.fewer_uses.iter().map(|(index, uses)| (catalog[*index].path.clone(), *uses));
+        Notes { draws: state.draws, fewer_uses: fewer_uses.collect(), trains: catalog.switches() }
+            .add_to(&mut pieces);
     }
+    extras.add_to(&mut pieces, rank);
     Ok((run, pieces))
 }
 
 fn describe(state: &State, catalog: &Catalog, extras: usize) -> Run {
-    let Progress { step, seed, noise } = state.progress.clone();
+    let Progress { step, seed, noise, .. } = state.progress.clone();
     let tensor = |index: usize| Described {
         path: catalog[index].path.clone(),
         shape: catalog[index].shape.clone(),

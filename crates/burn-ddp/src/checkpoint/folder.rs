@@ -1,15 +1,11 @@
-//! The folder of checkpoints. One appears whole, by a rename, or not at all.
-//!
-//! Ranks write into a draft folder without talking to each other. Each leaves a receipt, and the
-//! one that finds all receipts there commits the draft.
+//! The folder of checkpoints: their names, and which are kept. What the user keeps there is left alone.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::manifest::{self, Checksum, Manifest, Run};
-use super::pieces::Pieces;
+use super::manifest::{self, Flaw, Manifest};
 
 const DRAFT: &str = ".draft-";
 
@@ -37,10 +33,24 @@ pub(super) fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    file.write_all(bytes)?;
-    file.sync_all()
+fn name_of((step, repeat): (u64, u64)) -> String {
+    if repeat == 0 { format!("step-{step:08}") } else { format!("step-{step:08}.{repeat}") }
+}
+
+/// Whether a save gives such a name.
+fn is_our_name(name: &str) -> bool {
+    parse_name(name).is_some_and(|numbers| name_of(numbers) == name)
+}
+
+fn is_draft_name(name: &str) -> bool {
+    let is_a_runs =
+        |rest: &str| rest.len() > 12 && rest.chars().all(|sign| sign.is_ascii_hexdigit() || sign == '-');
+    name.strip_prefix(DRAFT).is_some_and(|rest| is_a_runs(rest) || is_our_name(rest))
+}
+
+/// Whether `path` has a manifest of any release.
+fn is_checkpoint(path: &Path) -> bool {
+    matches!(Manifest::read(path), Ok(_) | Err(Flaw::Newer(_)))
 }
 
 impl Folder {
@@ -52,10 +62,17 @@ impl Folder {
         self.root.join(name)
     }
 
-    /// The checkpoints' names, oldest first.
+    /// The checkpoints' names, oldest first. Damaged ones are among them.
     pub(crate) fn list(&self) -> Result<Vec<String>, String> {
         let mut names = names_in(&self.root).map_err(|error| error.to_string())?;
-        names.retain(|name| parse_name(name).is_some());
+        // One that cannot be looked into may be a checkpoint, and must not be passed over.
+        let has = |name: &str, file: &str| self.path(name).join(file).try_exists().unwrap_or(true);
+        names.retain(|name| match is_our_name(name) {
+            true => {
+                self.path(name).is_dir() && (has(name, manifest::NAME) || has(name, &manifest::file_name(0)))
+            }
+            false => parse_name(name).is_some() && is_checkpoint(&self.path(name)),
+        });
         names.sort_by_key(|name| parse_name(name));
         Ok(names)
     }
@@ -65,11 +82,10 @@ impl Folder {
         let run =
             format!("{:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos());
         let tidy = || {
-            fs::create_dir_all(&self.root)?;
             for name in damaged {
                 fs::rename(self.path(name), self.path(&format!("damaged-{name}-{run}")))?;
             }
-            let drafts = names_in(&self.root)?.into_iter().filter(|name| name.starts_with(DRAFT));
+            let drafts = names_in(&self.root)?.into_iter().filter(|name| is_draft_name(name));
             drafts.map(|name| self.path(&name)).try_for_each(fs::remove_dir_all)?;
             // A folder that cannot be written should fail now, not hours in.
             let trial = self.path(&format!("{DRAFT}{run}"));
@@ -79,92 +95,53 @@ impl Folder {
         Ok(run)
     }
 
-    pub(crate) fn draft(&self, name: &str, run: Run, writers: usize) -> Draft {
-        Draft { path: self.path(&format!("{DRAFT}{name}")), folder: self.clone(), run, writers }
-    }
-}
-
-/// A checkpoint that is being written.
-#[derive(Debug, Clone)]
-pub(crate) struct Draft {
-    folder: Folder,
-    path: PathBuf,
-    run: Run,
-    writers: usize,
-}
-
-impl Draft {
-    pub(crate) fn step(&self) -> u64 {
-        self.run.step
+    pub(super) fn draft_path(&self, name: &str) -> PathBuf {
+        self.path(&format!("{DRAFT}{name}"))
     }
 
-    fn receipt(&self, rank: usize) -> PathBuf {
-        self.path.join(format!("rank-{rank}.receipt"))
+    /// Gives a whole draft its name, and removes the checkpoints that are too old.
+    pub(super) fn admit(&self, draft: &Path, step: u64) -> io::Result<()> {
+        let mut older = self.list().map_err(io::Error::other)?;
+        let last = older.iter().flat_map(|name| parse_name(name)).rfind(|(saved, _)| *saved == step);
+        let mut names = (last.map_or(0, |(_, repeat)| repeat + 1)..).map(|repeat| name_of((step, repeat)));
+        let free =
+            names.find(|name| self.path(name).symlink_metadata().is_err()).expect("numbers do not end");
+        fs::rename(draft, self.path(&free))?;
+        sync(&self.root)?;
+        older.retain(|name| is_our_name(name) && !self.path(name).is_symlink());
+        older.iter().rev().skip(self.keep - 1).try_for_each(|name| self.remove(name))
     }
 
-    /// Writes this rank's file, and commits the draft if that was the last.
-    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Result<(), String> {
-        if rank >= self.writers {
+    fn remove(&self, name: &str) -> io::Result<()> {
+        let path = self.path(name);
+        let Ok(manifest) = Manifest::read(&path) else { return Ok(()) };
+        let ours: Vec<_> =
+            (0..manifest.files.len()).map(manifest::file_name).chain([manifest::NAME.into()]).collect();
+        let present = names_in(&path)?;
+        if present.iter().any(|file| !ours.contains(file)) {
+            let mut ours = ours.iter().filter(|file| present.contains(file));
+            return ours.try_for_each(|file| fs::remove_file(path.join(file)));
+        }
+        // Renamed first, so that a kill cannot leave half a checkpoint under its name.
+        let doomed = self.draft_path(name);
+        fs::rename(path, &doomed).and_then(|()| fs::remove_dir_all(&doomed))
+    }
+
+    /// Refuses one checkpoint in the place of the folder that holds them.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if !is_checkpoint(&self.root) {
             return Ok(());
         }
-        let write = || {
-            let (file, unfinished) =
-                (self.path.join(manifest::file_name(rank)), self.receipt(rank).with_extension("part"));
-            fs::create_dir_all(&self.path)?;
-            pieces.write(&file)?;
-            sync(&file)?;
-            fs::write(&unfinished, serde_json::to_vec(&Checksum::of(&file)?)?)?;
-            fs::rename(unfinished, self.receipt(rank))?;
-            self.commit_if_whole().map(drop)
-        };
-        write().map_err(|error| error.to_string())
-    }
-
-    /// Rank 0's last word, once all ranks have finished writing. A network file system may have
-    /// hidden each rank's receipt from the others until now.
-    pub(crate) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
-        if !self.path.exists() {
-            return Ok(());
-        }
-        let committed = if all_wrote { self.commit_if_whole() } else { Ok(false) };
-        if let Ok(true) = committed {
-            return Ok(());
-        }
-        let _ = fs::remove_dir_all(&self.path);
-        Err(committed.map_or_else(
-            |error| error.to_string(),
-            |_| "rank 0 does not see every rank's file: use a folder that all machines share".into(),
+        let parent = std::path::absolute(&self.root).map_err(|error| error.to_string())?;
+        Err(format!(
+            "this is one checkpoint, not a folder of them: use {}, after moving any newer ones out of it",
+            parent.parent().unwrap_or(&parent).display()
         ))
     }
 
-    fn commit_if_whole(&self) -> io::Result<bool> {
-        let read = |rank| serde_json::from_slice(&fs::read(self.receipt(rank)).ok()?).ok();
-        let Some(files) = (0..self.writers).map(read).collect() else { return Ok(false) };
-        // Two ranks may get this far. Only one can remove the receipt.
-        match fs::remove_file(self.receipt(0)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            removed => removed?,
-        }
-        (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
-        write_durably(
-            &self.path.join(manifest::NAME),
-            &serde_json::to_vec_pretty(&Manifest::new(self.run.clone(), files))?,
-        )?;
-        sync(&self.path)?;
-
-        let (folder, step) = (&self.folder, self.run.step);
-        let older = folder.list().map_err(io::Error::other)?;
-        let name = match older.iter().flat_map(|name| parse_name(name)).rfind(|(saved, _)| *saved == step) {
-            Some((_, repeat)) => format!("step-{step:08}.{}", repeat + 1),
-            None => format!("step-{step:08}"),
-        };
-        fs::rename(&self.path, folder.path(&name))?;
-        sync(&folder.root)?;
-        for name in older.iter().rev().skip(folder.keep - 1) {
-            // Renamed first, so that a kill cannot leave half a checkpoint under its name.
-            let doomed = folder.path(&format!("{DRAFT}{name}"));
-            fs::rename(folder.path(name), &doomed).and_then(|()| fs::remove_dir_all(&doomed))?;
-        }
-        Ok(true)
+    /// A folder inside this one that has checkpoints.
+    pub(crate) fn nested(&self) -> Option<PathBuf> {
+        let mut inside = names_in(&self.root).ok()?.into_iter().map(|name| Self::new(self.path(&name), 1));
+        inside.find(|folder| folder.list().is_ok_and(|names| !names.is_empty())).map(|folder| folder.root)
     }
 }

@@ -22,7 +22,7 @@ pub(crate) struct Manifest {
     /// Each writing rank's, in rank order.
     pub(super) files: Vec<Checksum>,
     /// Of the two fields above, as a compact JSON array.
-    sha256: String,
+    pub(super) sha256: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

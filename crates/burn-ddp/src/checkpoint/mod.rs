@@ -1,16 +1,23 @@
 //! Stores a [`State`](crate::params::State) on disk, and finds it again. `docs/checkpoints.md` describes the format.
 
 mod capture;
+mod claim;
+mod draft;
+mod extras;
 mod folder;
 mod manifest;
+mod notes;
 mod pieces;
 mod plain;
 mod restore;
 mod search;
 
 pub(crate) use capture::{capture, writers};
-pub(crate) use folder::{Draft, Folder};
+pub(crate) use claim::Claim;
+pub(crate) use draft::Draft;
+pub(crate) use extras::Extras;
+pub(crate) use folder::Folder;
 pub use plain::load_checkpoint;
 pub(crate) use plain::write_model;
-pub(crate) use restore::load;
-pub(crate) use search::newest_whole;
+pub(crate) use restore::Saved;
+pub(crate) use search::{list, newest_whole};

@@ -15,6 +15,9 @@ use burn_pack::{Reader, Scalar, Writer};
 use super::manifest::{Manifest, file_name};
 
 pub(super) const VALUES: &str = "values";
+/// A buffer that layers have moved to f32.
+pub(super) const WIDE: &str = "wide";
+pub(super) const NOTES: &str = "notes";
 pub(super) const EXTRA: &str = "extra";
 /// Followed by the optimizer's own name for a tensor or scalar.
 pub(super) const STATE: &str = "state.";
@@ -82,6 +85,10 @@ impl Index {
             }
         }
         Ok(Self(index))
+    }
+
+    pub(super) fn has(&self, kind: &str, path: &str) -> bool {
+        self.0.get(path).is_some_and(|kinds| kinds.contains_key(kind))
     }
 
     /// The optimizer's state for a parameter, by the optimizer's names.

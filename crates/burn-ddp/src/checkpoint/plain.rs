@@ -47,6 +47,7 @@ fn load<M: Module>(checkpoint: &Path, model: M) -> Result<M, String> {
 pub(crate) fn write_model<M: Module>(model: M, file: &Path) -> Result<(), String> {
     let file = if file.extension().is_none() { file.with_extension("bpk") } else { file.to_owned() };
     let draft = file.with_added_extension("draft");
+    std::fs::create_dir_all(file.parent().unwrap_or(&file)).map_err(|error| error.to_string())?;
     let saved = model.save_file(&draft).map_err(|error| error.to_string());
     let placed = saved.and_then(|()| {
         folder::sync(&draft).and_then(|()| std::fs::rename(&draft, &file)).map_err(|error| error.to_string())

@@ -4,71 +4,100 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use burn::tensor::TensorData;
+use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::AnyTensor;
 
+use super::extras;
 use super::manifest::{Manifest, Run};
-use super::pieces::{EXTRA, Index, Stored, VALUES};
+use super::notes::Notes;
+use super::pieces::{Index, Stored, VALUES, WIDE};
 use crate::config::Precision;
 use crate::params::buffers::Snapshot;
-use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State};
+use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Switches};
 use crate::resumable::Resumable;
 
-/// `optimizer` has the names that each parameter's state must have. It also restores `extras`.
-pub(crate) fn load(
-    checkpoint: &Path,
-    manifest: &Manifest,
-    layout: &Layout,
-    precision: Precision,
-    optimizer: &[BTreeSet<String>],
-    extras: &mut [&mut dyn Resumable],
-) -> Result<State, String> {
-    let run = &manifest.run;
-    let catalog = &layout.catalog;
-    run.check_model(catalog)?;
-    if run.extras != extras.len() {
-        return Err(format!(
-            "it was saved with {} extras, such as a loader and a schedule, but {} were given",
-            run.extras,
-            extras.len()
-        ));
-    }
-    let index = Index::open(checkpoint, manifest)?;
-    let optimizer = load_states(layout, optimizer, run, &index)?;
-    let (mut weights, mut buffers) = (Vec::new(), vec![None; catalog.len()]);
-    for (position, entry) in catalog.entries.iter().enumerate() {
-        let read = |range, shape| {
-            Ok::<_, String>(AnyTensor::from_data(
-                index.read(VALUES, &entry.path, range, shape)?,
-                &catalog.device,
-            ))
-        };
-        let (range, shape) = (layout.own_range(position), layout.own_shape(position));
-        if entry.role == Role::Buffer {
-            buffers[position] = Some(read(0..entry.len(), &entry.shape)?.cast(precision.of(entry.dtype)));
-        } else if !range.is_empty() {
-            weights.push((position, read(range, &shape)?));
+/// A checkpoint that is known to be of this model.
+pub(crate) struct Saved {
+    manifest: Manifest,
+    index: Index,
+    notes: Notes,
+}
+
+impl Saved {
+    pub(crate) fn open(
+        checkpoint: &Path,
+        manifest: Manifest,
+        catalog: &Catalog,
+        extras: usize,
+    ) -> Result<Self, String> {
+        manifest.run.check_model(catalog)?;
+        if manifest.run.extras != extras {
+            return Err(format!(
+                "it was saved with {} extras, such as a loader and a schedule, but {extras} were given",
+                manifest.run.extras,
+            ));
         }
+        let index = Index::open(checkpoint, &manifest)?;
+        Ok(Self { notes: Notes::read(&index)?, manifest, index })
     }
-    let discrete = load_discrete(catalog, &index)?;
-    for (position, extra) in extras.iter_mut().enumerate() {
-        let saved = index.read(EXTRA, &position.to_string(), 0..0, &[])?;
-        extra
-            .restore(saved.as_bytes())
-            .map_err(|reason| format!("extra {position} does not fit: {reason}"))?;
+
+    /// What the run had frozen and unfrozen. A layout must have it before [`Self::state`].
+    pub(crate) fn switches(&self) -> &Switches {
+        &self.notes.trains
     }
-    let described = run.in_order_of(catalog);
-    let updates =
-        |index: usize| if catalog[index].role == Role::Trainable { described[index].updates } else { 0 };
-    Ok(State {
-        progress: Progress { step: run.step, seed: run.seed, noise: run.noise.clone() },
-        order: run.order_in(catalog),
-        uses: described.iter().map(|tensor| tensor.uses.max(1)).collect(),
-        weights,
-        optimizer,
-        updates: (0..catalog.len()).map(updates).collect(),
-        buffers: Snapshot(buffers),
-        discrete,
-    })
+
+    pub(crate) fn restore_extras(
+        &self,
+        group: &Group,
+        extras: &mut [&mut dyn Resumable],
+    ) -> Result<(), String> {
+        extras::restore(&self.index, self.manifest.files.len(), group, extras)
+    }
+
+    /// `optimizer` has the names that each parameter's state must have.
+    pub(crate) fn state(
+        &self,
+        layout: &Layout,
+        precision: Precision,
+        optimizer: &[BTreeSet<String>],
+    ) -> Result<State, String> {
+        let (run, index, catalog) = (&self.manifest.run, &self.index, &layout.catalog);
+        let optimizer = load_states(layout, optimizer, run, index)?;
+        let (mut weights, mut buffers) = (Vec::new(), vec![None; catalog.len()]);
+        for (position, entry) in catalog.entries.iter().enumerate() {
+            let read = |kind, range, shape| {
+                Ok::<_, String>(AnyTensor::from_data(
+                    index.read(kind, &entry.path, range, shape)?,
+                    &catalog.device,
+                ))
+            };
+            let (range, shape) = (layout.own_range(position), layout.own_shape(position));
+            if entry.role == Role::Buffer && index.has(WIDE, &entry.path) {
+                buffers[position] = Some(read(WIDE, 0..entry.len(), &entry.shape)?);
+            } else if entry.role == Role::Buffer {
+                buffers[position] =
+                    Some(read(VALUES, 0..entry.len(), &entry.shape)?.cast(precision.of(entry.dtype)));
+            } else if !range.is_empty() {
+                weights.push((position, read(VALUES, range, &shape)?));
+            }
+        }
+        let discrete = load_discrete(catalog, index)?;
+        let (described, mut updates) = (run.in_order_of(catalog), vec![0; catalog.len()]);
+        catalog.optimized().for_each(|index| updates[index] = described[index].updates);
+        let fewer = |index: usize| Some((index, *self.notes.fewer_uses.get(&catalog[index].path)?));
+        let fewer_uses = catalog.weights().filter_map(fewer).collect();
+        Ok(State {
+            progress: Progress { step: run.step, seed: run.seed, noise: run.noise.clone(), fewer_uses },
+            draws: self.notes.draws,
+            order: run.order_in(catalog),
+            uses: described.iter().map(|tensor| tensor.uses.max(1)).collect(),
+            weights,
+            optimizer,
+            updates,
+            buffers: Snapshot(buffers),
+            discrete,
+        })
+    }
 }
 
 pub(super) fn load_discrete(catalog: &Catalog, index: &Index) -> Result<Vec<TensorData>, String> {
@@ -84,9 +113,7 @@ fn load_states(
 ) -> Result<BTreeMap<usize, OptimizerState>, String> {
     let described = run.in_order_of(&layout.catalog);
     let mut states = BTreeMap::<usize, OptimizerState>::new();
-    for position in
-        layout.catalog.with_role(Role::Trainable).filter(|position| described[*position].updates > 0)
-    {
+    for position in layout.catalog.optimized().filter(|position| described[*position].updates > 0) {
         let (entry, range) = (&layout.catalog[position], layout.own_range(position));
         let (saved, expected): (BTreeSet<_>, _) =
             (index.state(&entry.path).map(|(name, _)| name.to_owned()).collect(), &expected[position]);

@@ -5,7 +5,22 @@ use burn_ddp_launch::internal::say;
 
 use super::folder::Folder;
 use super::manifest::{Flaw, Manifest};
+use crate::agree;
 use crate::error::{DdpError, Result};
+
+const SHARE: &str = "use a folder that all machines share";
+
+/// The checkpoints that rank 0 sees, oldest first. To `resume`, no rank may see a newer one.
+pub(crate) fn list(group: &Group, folder: &Folder, resume: bool) -> Result<Vec<String>> {
+    let fail = |reason| DdpError::checkpoint(folder.path(""), reason);
+    let mut all = agree::on_outcome(group, "checkpoint search", folder.list(), fail)?;
+    for (rank, names) in all.iter().enumerate().filter(|_| resume) {
+        if let Some(newest) = names.last().filter(|newest| !all[0].contains(newest)) {
+            return Err(fail(format!("rank {rank} sees {newest} there, and rank 0 does not: {SHARE}")));
+        }
+    }
+    Ok(all.swap_remove(0))
+}
 
 /// Ranks share out the checksums. A newer format is refused, and not passed over as damaged.
 pub(crate) fn newest_whole<'a>(
@@ -16,17 +31,22 @@ pub(crate) fn newest_whole<'a>(
     let mut flaws = Vec::new();
     for name in found.iter().rev() {
         let path = folder.path(name);
-        let own = Manifest::read(&path)
-            .and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
-        let all = group.exchange_as("checkpoint check", &own.as_ref().err().cloned())?;
-        if all[0].is_none()
-            && !group.exchange_as("checkpoint check", &path.exists())?.iter().all(|seen| *seen)
-        {
+        let manifest = Manifest::read(&path);
+        // Machines' own disks can hold different checkpoints of one name.
+        let seen = (path.exists(), manifest.as_ref().ok().map(|manifest| manifest.sha256.clone()));
+        let seen = group.exchange_as("checkpoint check", &seen)?;
+        let differs = |(exists, sum): &(bool, Option<String>)| {
+            !exists || sum.as_ref().zip(seen[0].1.as_ref()).is_some_and(|(theirs, first)| theirs != first)
+        };
+        if let Some(rank) = seen.iter().position(differs) {
             return Err(DdpError::checkpoint(
                 path,
-                "not every rank sees it: use a folder that all machines share",
+                format!("rank {rank} does not see what rank 0 does: {SHARE}"),
             ));
         }
+        let own = manifest
+            .and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
+        let all = group.exchange_as("checkpoint check", &own.as_ref().err().cloned())?;
         match (all.into_iter().flatten().next(), own) {
             (None, Ok(manifest)) => return Ok((name, manifest)),
             (Some(Flaw::Damaged(reason)), _) => {

@@ -1,20 +1,35 @@
 //! Gives every rank one rank's buffers.
 
+use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_kernels::AnyTensor;
 
 use crate::params::buffers::Snapshot;
 
+/// Buffers widen as they are used, so rank 0 first tells their dtypes.
 pub(super) fn of_rank_0(group: &Group, own: Snapshot) -> Result<Snapshot, GroupError> {
-    group.exchange_as("buffer broadcast", &())?;
-    let start = |value: AnyTensor| (value.shape(), group.broadcast(value.flat(), 0));
-    let pending: Vec<_> = own.0.into_iter().map(|value| value.map(start)).collect();
-    let mut agreed = Vec::new();
-    for pending in pending {
-        agreed.push(match pending {
-            Some((shape, pending)) => Some(AnyTensor::from(pending.wait()?).reshape(&shape)),
-            None => None,
-        });
+    let dtypes: Vec<_> = own.0.iter().map(|value| value.as_ref().map(AnyTensor::dtype)).collect();
+    let told = if group.rank() == 0 { dtypes } else { Vec::new() };
+    let dtypes = group.exchange_as("buffer broadcast", &told)?.swap_remove(0);
+    let cast = |(value, dtype): (Option<AnyTensor>, Option<DType>)| Some(value?.cast(dtype?));
+    broadcast(group, Snapshot(own.0.into_iter().zip(dtypes).map(cast).collect()), 0)
+}
+
+/// One collective for each dtype.
+pub(super) fn broadcast(group: &Group, own: Snapshot, root: usize) -> Result<Snapshot, GroupError> {
+    let mut values = own.0;
+    let mut left: Vec<_> =
+        values.iter().cloned().enumerate().filter_map(|(at, value)| Some((at, value?))).collect();
+    left.retain(|(_, value)| value.elements() > 0);
+    while let Some(dtype) = left.first().map(|(_, value)| value.dtype()) {
+        let batch: Vec<_> = left.extract_if(.., |(_, value)| value.dtype() == dtype).collect();
+        let flat = Tensor::cat(batch.iter().map(|(_, value)| value.clone().flat()).collect(), 0);
+        let (flat, mut start) = (group.broadcast(flat, root).wait()?, 0);
+        for (index, value) in batch {
+            let part = AnyTensor::section(&flat, start..start + value.elements());
+            values[index] = Some(AnyTensor::from(part).reshape(&value.shape()));
+            start += value.elements();
+        }
     }
-    Ok(Snapshot(agreed))
+    Ok(Snapshot(values))
 }

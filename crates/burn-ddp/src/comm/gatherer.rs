@@ -1,10 +1,6 @@
-//! Gathers weights on demand, for ranks that need not agree on which they want.
-//!
-//! Every gather starts with an exchange of requests, and all ranks then gather their union. A rank that
-//! wants to make any other collective call first sends empty requests, and serves the others, until all
-//! are empty. So control flow and batch counts may differ by rank.
+//! Gathers one replica's weights as its passes need them, and a little ahead.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::Tensor;
@@ -13,18 +9,23 @@ use burn_ddp_allreduce::{Group, GroupError, Pending};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
+use super::pass::Board;
 use super::prefetch::PrefetchOrder;
+use super::shards::{self, Shards};
 use crate::autodiff::stand_in::{Need, Source};
 use crate::autodiff::tap::Nodes;
 use crate::config::Precision;
-use crate::params::Layout;
+use crate::params::{Catalog, Layout};
 
 struct State {
     group: Group,
-    layout: Arc<Layout>,
-    precision: Precision,
+    replica: usize,
+    catalog: Arc<Catalog>,
     window_bytes: usize,
-    shards: Vec<Option<AnyTensor>>,
+    shards: Arc<Mutex<Shards>>,
+    /// How often each weight has changed.
+    versions: Vec<u64>,
+    is_changing: bool,
     /// Forward's, which evaluation follows too, and backward's.
     orders: [PrefetchOrder; 2],
     prefetched: HashMap<usize, Pending<Tensor<1>>>,
@@ -36,13 +37,24 @@ struct State {
 pub(crate) struct Gatherer(Arc<Mutex<State>>);
 
 impl Gatherer {
-    pub(crate) fn new(group: &Group, layout: Arc<Layout>, precision: Precision, window_bytes: usize) -> Self {
+    pub(super) fn new(
+        group: &Group,
+        replica: usize,
+        layout: Arc<Layout>,
+        precision: Precision,
+        window_bytes: usize,
+    ) -> Self {
+        let catalog = layout.catalog.clone();
+        let shards = Arc::new(Mutex::new(Shards { layout, precision, parts: vec![None; catalog.len()] }));
+        shards::offer(group, replica, &shards);
         Self(Arc::new(Mutex::new(State {
             group: group.clone(),
-            shards: vec![None; layout.catalog.len()],
-            layout,
-            precision,
+            replica,
+            versions: vec![0; catalog.len()],
+            catalog,
             window_bytes,
+            shards,
+            is_changing: false,
             orders: Default::default(),
             prefetched: HashMap::new(),
             prefetched_bytes: 0,
@@ -50,49 +62,60 @@ impl Gatherer {
         })))
     }
 
-    /// Replaces all of this rank's shards.
-    pub(crate) fn set_shards(&self, shards: Vec<(usize, AnyTensor)>) {
+    /// Lets go of all shards, because those that are `changing` are about to.
+    pub(crate) fn withdraw(&self, changing: impl Iterator<Item = usize>) {
         let mut state = lock(&self.0);
         state.forget_prefetched();
-        state.shards.fill(None);
-        shards.into_iter().for_each(|(index, shard)| state.shards[index] = Some(shard));
+        state.is_changing = true;
+        changing.for_each(|index| state.versions[index] += 1);
+        lock(&state.shards).parts.fill(None);
+    }
+
+    pub(crate) fn lend(&self, parts: Vec<(usize, AnyTensor)>) {
+        let mut state = lock(&self.0);
+        state.is_changing = false;
+        let mut shards = lock(&state.shards);
+        parts.into_iter().for_each(|(index, part)| shards.parts[index] = Some(part));
     }
 
     /// The nodes of the weights gathered since the last step. Any may be in the next loss's graph.
-    pub(crate) fn end_forward(&self) -> Nodes {
+    pub(super) fn end_forward(&self) -> Nodes {
         let mut state = lock(&self.0);
         state.orders[0].end();
         state.forget_prefetched();
         state.nodes.clone()
     }
 
-    pub(crate) fn end_backward(&self) {
+    pub(super) fn end_backward(&self) {
         let mut state = lock(&self.0);
         state.orders[1].end();
         state.forget_prefetched();
     }
 
-    pub(crate) fn end_step(&self) {
+    pub(super) fn end_step(&self) {
         lock(&self.0).nodes.clear();
-    }
-
-    pub(crate) fn serve_pending(&self) -> Result<(), GroupError> {
-        let mut state = lock(&self.0);
-        while state.ask(Vec::new())? {}
-        Ok(())
     }
 }
 
 impl Source for Gatherer {
     /// `val()` cannot fail, so a failed group gives zeros here and its error at the next call.
-    fn gather(&self, index: usize, need: Need) -> AnyTensor {
+    fn gather(&self, index: usize, version: u64, need: Need) -> AnyTensor {
         let mut state = lock(&self.0);
-        let flat = state.fetch(index, need);
-        let catalog = &state.layout.catalog;
-        let zeros = |_| {
-            Tensor::zeros([catalog[index].len()], (&catalog.device, state.precision.of(catalog[index].dtype)))
+        let catalog = state.catalog.clone();
+        let flat = if version == state.versions[index] {
+            state.fetch(index, need).ok()
+        } else {
+            state.object_to_stale(index, need);
+            None
         };
+        let dtype = lock(&state.shards).precision.of(catalog[index].dtype);
+        let zeros = || Tensor::zeros([catalog[index].len()], (&catalog.device, dtype));
         AnyTensor::from(flat.unwrap_or_else(zeros)).reshape(&catalog[index].shape)
+    }
+
+    fn coming_version(&self, index: usize) -> Option<u64> {
+        let state = lock(&self.0);
+        state.is_changing.then(|| state.versions[index])
     }
 
     fn note_node(&self, node: NodeId, index: usize) {
@@ -102,7 +125,7 @@ impl Source for Gatherer {
 
 impl State {
     fn fetch(&mut self, index: usize, need: Need) -> Result<Tensor<1>, GroupError> {
-        let catalog = self.layout.catalog.clone();
+        let catalog = self.catalog.clone();
         let order = &mut self.orders[usize::from(need == Need::Backward)];
         if need != Need::Evaluation {
             order.note(index);
@@ -125,34 +148,34 @@ impl State {
             }
         }
         if !wanted.is_empty() {
-            self.ask(wanted)?;
+            for (index, pending) in shards::ask(&self.group, self.replica, &wanted)?.into_iter().flatten() {
+                self.prefetched_bytes += catalog[index].bytes();
+                self.prefetched.insert(index, pending);
+            }
         }
         self.prefetched_bytes -= catalog[index].bytes();
         self.prefetched.remove(&index).expect("it was asked for").wait()
     }
 
-    /// Starts what any rank has asked for, and says whether there were any.
-    fn ask(&mut self, wanted: Vec<usize>) -> Result<bool, GroupError> {
-        let mut started = HashSet::new();
-        let requests = self.group.exchange_as("parameter gather", &wanted)?;
-        let mut served = Vec::new();
-        for index in requests.into_iter().flatten().filter(|index| started.insert(*index)) {
-            let entry = &self.layout.catalog[index];
-            let dtype = self.precision.of(entry.dtype);
-            let own = match &self.shards[index] {
-                Some(shard) => shard.clone().cast(dtype).flat(),
-                None => Tensor::empty([0], (&self.layout.catalog.device, dtype)),
-            };
-            let pending = self.group.gather_parts(own, self.layout.cuts(&[index]));
-            if wanted.contains(&index) {
-                self.prefetched_bytes += entry.bytes();
-                self.prefetched.insert(index, pending);
-            } else {
-                served.push(pending);
-            }
+    /// The weight that is wanted no longer exists. Only a step's backward pass can return an error.
+    fn object_to_stale(&self, index: usize, need: Need) {
+        if self.group.check().is_err() {
+            return;
         }
-        served.into_iter().try_for_each(|pending| pending.wait().map(drop))?;
-        Ok(!started.is_empty())
+        let path = &self.catalog[index].path;
+        assert!(
+            need == Need::Backward,
+            "`{path}` is sharded, and has changed since this copy of the model was made: \
+             keep `replica.whole_model()` instead"
+        );
+        let reason = format!(
+            "`{path}` is sharded, and has changed since the forward pass of this loss: step the replicas \
+             with `Replica::with`, or set `with_keep_gathered`"
+        );
+        match &mut lock(&self.group.attached::<Board>()).backward {
+            Some(pass) => drop(pass.objection.get_or_insert(reason)),
+            None => panic!("{reason}"),
+        }
     }
 
     fn forget_prefetched(&mut self) {

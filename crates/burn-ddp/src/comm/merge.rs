@@ -16,6 +16,18 @@ impl Merge for f64 {
     }
 }
 
+impl Merge for bool {
+    fn merge(self, later: Self) -> Self {
+        self || later
+    }
+}
+
+impl<A: Merge, B: Merge> Merge for (A, B) {
+    fn merge(self, later: Self) -> Self {
+        (self.0.merge(later.0), self.1.merge(later.1))
+    }
+}
+
 /// A value that this rank has contributed to.
 #[must_use]
 pub(crate) struct Merging<T>(pub(super) Posted<T>);

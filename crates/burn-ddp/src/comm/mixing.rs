@@ -1,56 +1,99 @@
 //! Collectives that gradients flow back through.
 
+use burn::module::ParamId;
 use burn::tensor::Tensor;
-use burn_ddp_allreduce::{Group, Pending, Reduce};
+use burn_ddp_allreduce::{Group, GroupError, Reduce};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
+use super::pass::Board;
+use super::serve_pending_gathers;
 use crate::autodiff::with_rule;
 
-/// The weight of the loss whose backward pass a replica is running.
-#[derive(Default)]
-struct LossWeight(Option<f64>);
+type Result<T> = std::result::Result<T, GroupError>;
 
-pub(super) fn with_loss_weight<T>(group: &Group, weight: f64, backward: impl FnOnce() -> T) -> T {
-    let slot = group.attached::<LossWeight>();
-    lock(&slot).0 = Some(weight);
-    let result = backward();
-    lock(&slot).0 = None;
-    result
+/// The other ranks, as one operation of a model meets them. Its calls match only their own on those ranks.
+#[derive(Clone)]
+pub(crate) struct Mixer {
+    group: Group,
+    calls: Group,
+    holds_buckets: bool,
 }
 
-/// Stacks every rank's `row`, of shape `[1, ..]`. A failed group gives NaN.
-pub(crate) fn gather_rows(group: &Group, row: Tensor<3>) -> Tensor<3> {
-    let failed = || (row.clone().detach() * f32::NAN).repeat_dim(0, group.world_size());
-    let Ok(all) = group.all_gather(row.clone().without_autodiff()).wait() else { return failed() };
-    let ranks = group.clone();
-    let rule = move |gradient: AnyTensor| {
-        let gradient = gradient.typed::<3>();
-        let own = reduce_weighted(&ranks, gradient.clone(), |all| ranks.reduce_scatter(all, Reduce::Sum));
-        own.unwrap_or_else(|| gradient.narrow(0, 0, 1) * f32::NAN).into()
-    };
-    with_rule(&row.clone().into_dispatch(), all.into(), rule).map(Tensor::from_dispatch).unwrap_or_else(
-        || {
-            group.abort("SyncBatchNorm needs the Flex or CUDA backend");
-            failed()
-        },
-    )
+/// The next number for a synchronised layer.
+pub(crate) fn number_layer(group: &Group) -> u64 {
+    let board = group.attached::<Board>();
+    let mut board = lock(&board);
+    board.layers += 1;
+    board.layers
 }
 
-/// Reduces gradients from the middle of backward. `None` if the group has failed.
-///
-/// Each rank's loss counts by its weight, and this rank's gradient is later multiplied by its own.
-fn reduce_weighted<const D: usize>(
-    group: &Group,
-    gradient: Tensor<D>,
-    reduce: impl FnOnce(Tensor<D>) -> Pending<Tensor<D>>,
-) -> Option<Tensor<D>> {
-    let weight = lock(&group.attached::<LossWeight>()).0.unwrap_or(1.0);
-    Some(reduce(gradient.mul_scalar(weight)).wait().ok()?.div_scalar(weight))
-}
+impl Mixer {
+    /// For a layer with these running `statistics`. Outside a replica it goes by its `number`.
+    pub(crate) fn for_layer(group: &Group, number: u64, statistics: &[ParamId]) -> Self {
+        let board = group.attached::<Board>();
+        let mut board = lock(&board);
+        board.forward.get_or_insert_default().statistics.extend(statistics);
+        let name = board.names.get(&statistics[0]).cloned().unwrap_or_else(|| format!("number {number}"));
+        let calls = group.labelled(&format!("the SyncBatchNorm {name}"));
+        Self { group: group.clone(), calls, holds_buckets: false }
+    }
 
-/// The sum of all ranks' `gradient`. A failed group gives NaN.
-pub(crate) fn sum_gradients(group: &Group, gradient: Tensor<2>) -> Tensor<2> {
-    let sum = reduce_weighted(group, gradient.clone(), |own| group.all_reduce(own, Reduce::Sum));
-    sum.unwrap_or_else(|| gradient * f32::NAN)
+    pub(crate) fn for_collective(group: &Group) -> Self {
+        let board = group.attached::<Board>();
+        let mut board = lock(&board);
+        board.collectives += 1;
+        let calls = group.labelled(&format!("differentiable collective {}", board.collectives));
+        Self { group: group.clone(), calls, holds_buckets: true }
+    }
+
+    /// The handle to call, once no rank still waits for a weight.
+    pub(crate) fn ranks(&self) -> Result<&Group> {
+        serve_pending_gathers(&self.group)?;
+        Ok(&self.calls)
+    }
+
+    /// `output`, in the graph of `input`. `rule` makes the input's gradient of all ranks' for the output.
+    /// If the group fails, that gradient is NaN.
+    pub(crate) fn attach<const D: usize>(
+        &self,
+        input: Tensor<D>,
+        output: Tensor<D>,
+        rule: impl FnOnce(&Group, Tensor<D>) -> Result<Tensor<D>> + Send + 'static,
+    ) -> Result<Tensor<D>> {
+        let (mixer, shape) = (self.clone(), input.shape());
+        let rule = move |gradient: AnyTensor| {
+            let place = (&gradient.device(), gradient.dtype());
+            let own = mixer.backward(gradient.typed(), rule);
+            own.unwrap_or_else(|_| Tensor::full(shape, f32::NAN, place)).into()
+        };
+        let attached = with_rule(&input.into_dispatch(), output.into(), rule)
+            .ok_or_else(|| self.group.abort("gradients cross ranks only on the Flex and CUDA backends"))?;
+        lock(&self.group.attached::<Board>()).forward.get_or_insert_default().collectives +=
+            usize::from(self.holds_buckets);
+        Ok(Tensor::from_dispatch(attached))
+    }
+
+    /// The sum of all ranks' `gradient`. A failed group gives NaN.
+    pub(crate) fn sum_gradients(&self, gradient: Tensor<2>) -> Tensor<2> {
+        let sum = self.backward(gradient.clone(), |ranks, own| ranks.all_reduce(own, Reduce::Sum).wait());
+        sum.unwrap_or_else(|_| gradient * f32::NAN)
+    }
+
+    /// Each rank's loss counts by its weight, and this rank's gradient is later multiplied by its own.
+    fn backward<const D: usize>(
+        &self,
+        gradient: Tensor<D>,
+        reduce: impl FnOnce(&Group, Tensor<D>) -> Result<Tensor<D>>,
+    ) -> Result<Tensor<D>> {
+        let mut scale = 1.0;
+        if let Some(pass) = &mut lock(&self.group.attached::<Board>()).backward {
+            pass.collectives_to_come = pass.collectives_to_come.saturating_sub(self.holds_buckets.into());
+            scale = pass.scale;
+        }
+        // A count of tokens can overflow half precision.
+        let dtype = gradient.dtype();
+        let wide = if dtype.size() < 4 { burn::tensor::DType::F32 } else { dtype };
+        Ok(reduce(self.ranks()?, gradient.cast(wide).mul_scalar(scale))?.div_scalar(scale).cast(dtype))
+    }
 }

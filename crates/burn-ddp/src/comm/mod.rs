@@ -4,32 +4,44 @@ mod buffers;
 mod drift;
 mod gatherer;
 mod merge;
-pub(crate) mod mixing;
+mod mixing;
+mod pass;
 mod prefetch;
 mod route;
+mod shards;
 pub(crate) mod start;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupError, Pending};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::SquaredNorm;
+use burn_ddp_launch::internal::lock;
 
 pub(crate) use self::gatherer::Gatherer;
 pub(crate) use self::merge::{Merge, Merging};
+pub(crate) use self::mixing::{Mixer, number_layer};
+pub(crate) use self::pass::Mixed;
+use self::pass::{Board, RunningPass};
 use self::route::{AllReduce, ReduceScatter, Route};
+pub(crate) use self::shards::serve_pending_gathers;
 use crate::autodiff::tap::Nodes;
 use crate::config::{DdpConfig, Sharding};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::walk::AnyModel;
-use crate::params::{Bucket, Layout, bucket_cap};
+use crate::params::{Bucket, Layout, Role, bucket_cap};
 
 #[derive(Clone)]
 pub(crate) struct Comm {
     group: Group,
+    /// The group, under this replica's name.
+    calls: Group,
+    /// From 1, in the order that the group's replicas were built.
+    replica: usize,
+    board: Arc<Mutex<Board>>,
     layout: Arc<Layout>,
     route: &'static dyn Route,
     bf16_wire: bool,
@@ -37,13 +49,41 @@ pub(crate) struct Comm {
     gatherer: Option<Gatherer>,
 }
 
+/// How many replicas a group has had.
+#[derive(Default)]
+struct Replicas(usize);
+
 impl Comm {
     pub(crate) fn new(config: &DdpConfig, group: &Group, layout: Arc<Layout>) -> Self {
-        let window = bucket_cap(&layout.catalog, config.bucket_bytes);
+        let replicas = group.attached::<Replicas>();
+        lock(&replicas).0 += 1;
+        let replica = lock(&replicas).0;
+        Self::of_replica(config, group, replica, layout)
+    }
+
+    /// For the same replica, after freezing or unfreezing.
+    pub(crate) fn with_layout(&self, config: &DdpConfig, layout: Arc<Layout>) -> Self {
+        Self::of_replica(config, &self.group, self.replica, layout)
+    }
+
+    fn of_replica(config: &DdpConfig, group: &Group, replica: usize, layout: Arc<Layout>) -> Self {
+        let (catalog, name) = (&layout.catalog, format!("replica {replica}"));
+        let board = group.attached::<Board>();
+        for buffer in catalog.with_role(Role::Buffer).map(|index| &catalog[index]) {
+            let layer = buffer.path.rsplit_once('.').map_or("", |(layer, _)| layer);
+            lock(&board).names.insert(buffer.id, format!("`{layer}` of {name}"));
+        }
+        let window = bucket_cap(catalog, config.bucket_bytes);
         let gatherer = (config.sharding == Sharding::Parameters)
-            .then(|| Gatherer::new(group, layout.clone(), config.precision, window));
+            .then(|| Gatherer::new(group, replica, layout.clone(), config.precision, window));
         let route: &dyn Route = if layout.is_divided() { &ReduceScatter } else { &AllReduce };
-        Self { group: group.clone(), layout, route, bf16_wire: config.bf16_wire, gatherer }
+        let calls = if replica == 1 { group.clone() } else { group.labelled(&name) };
+        let bf16_wire = config.bf16_wire;
+        Self { group: group.clone(), calls, replica, board, layout, route, bf16_wire, gatherer }
+    }
+
+    pub(crate) fn replica(&self) -> usize {
+        self.replica
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -74,7 +114,12 @@ impl Comm {
     /// Starts merging every rank's `value`.
     pub(crate) fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Merging<T>, GroupError> {
         self.serve_pending_gathers()?;
-        self.group.post(name, value).map(Merging)
+        self.calls.post(name, value).map(Merging)
+    }
+
+    /// Whether `own` is true on any rank.
+    pub(crate) fn any(&self, name: &str, own: bool) -> Result<bool, GroupError> {
+        self.post(name, &own)?.wait()
     }
 }
 
@@ -87,7 +132,7 @@ impl Comm {
         pack: impl FnOnce(DType) -> Tensor<1>,
     ) -> Pending<Tensor<1>> {
         let wire = if self.bf16_wire && bucket.dtype == DType::F32 { DType::BF16 } else { bucket.dtype };
-        self.traced("send bucket", || self.route.start(&self.group, &self.layout, bucket, pack(wire)))
+        self.traced("send bucket", || self.route.start(&self.calls, &self.layout, bucket, pack(wire)))
     }
 
     pub(crate) fn most_in_flight(&self) -> usize {
@@ -106,12 +151,17 @@ impl Comm {
             (SquaredNorm::of(share.into()), 1.0)
         };
         let own = SquaredNorm::total(kept.iter().map(share)).map_err(|error| self.abort(error))?;
-        Merging(self.group.post("gradient norm", &own)?).wait()
+        Merging(self.calls.post("gradient norm", &own)?).wait()
     }
 
     /// Starts joining the ranks' segments of a bucket.
     pub(crate) fn gather_bucket(&self, bucket: &Bucket, own: Tensor<1>) -> Pending<Tensor<1>> {
-        self.group.gather_parts(own, self.layout.cuts(&bucket.params))
+        self.calls.gather_parts(own, self.layout.cuts(&bucket.params))
+    }
+
+    /// The whole bucket that `root` has.
+    pub(crate) fn broadcast_bucket(&self, flat: Tensor<1>, root: usize) -> Result<Tensor<1>, GroupError> {
+        self.calls.broadcast(flat, root).wait()
     }
 }
 
@@ -128,7 +178,7 @@ impl Comm {
 
     /// Serves other ranks' gathers until all are at the next collective.
     pub(crate) fn serve_pending_gathers(&self) -> Result<(), GroupError> {
-        self.gatherer.as_ref().map_or(Ok(()), Gatherer::serve_pending)
+        serve_pending_gathers(&self.group)
     }
 
     /// The nodes of the weights gathered since the last step.
@@ -136,9 +186,27 @@ impl Comm {
         self.gatherer.as_ref().map(Gatherer::end_forward).unwrap_or_default()
     }
 
-    /// Runs the backward pass of a loss of this `weight`.
-    pub(crate) fn during_backward<T>(&self, weight: f64, backward: impl FnOnce() -> T) -> T {
-        mixing::with_loss_weight(&self.group, weight, || self.traced("backward", backward))
+    /// What the forward passes since the last call did with other ranks, if anything.
+    pub(crate) fn take_mixed(&self) -> Option<Mixed> {
+        lock(&self.board).forward.take()
+    }
+
+    /// Runs a backward pass whose gradients will be multiplied by `scale`, and which has `collectives` of
+    /// its own. Beside its result comes any reason why the gradients are wrong.
+    pub(crate) fn during_backward<T>(
+        &self,
+        scale: f64,
+        collectives: usize,
+        backward: impl FnOnce() -> T,
+    ) -> (T, Option<String>) {
+        lock(&self.board).backward =
+            Some(RunningPass { scale, collectives_to_come: collectives, objection: None });
+        let result = self.traced("backward", backward);
+        (result, lock(&self.board).backward.take().and_then(|pass| pass.objection))
+    }
+
+    pub(crate) fn holds_buckets(&self) -> bool {
+        lock(&self.board).backward.as_ref().is_some_and(|pass| pass.collectives_to_come > 0)
     }
 
     pub(crate) fn end_backward(&self) {
@@ -155,7 +223,12 @@ impl Comm {
     /// Rank 0's buffers.
     pub(crate) fn agree_on_buffers(&self, own: Snapshot) -> Result<Snapshot, GroupError> {
         self.serve_pending_gathers()?;
-        buffers::of_rank_0(&self.group, own)
+        buffers::of_rank_0(&self.calls, own)
+    }
+
+    /// The buffers of `root`. Ranks must have the same ones, in the same dtypes.
+    pub(crate) fn broadcast_buffers(&self, own: Snapshot, root: usize) -> Result<Snapshot, GroupError> {
+        buffers::broadcast(&self.calls, own, root)
     }
 
     /// Compares the weights that every rank holds.
@@ -165,6 +238,6 @@ impl Comm {
         }
         let catalog = &self.layout.catalog;
         let resident: Vec<_> = catalog.weights().filter(|index| self.is_resident(*index)).collect();
-        drift::check(&self.group, catalog, &model.values(), &resident, step)
+        drift::check(&self.calls, catalog, &model.values(), &resident, step)
     }
 }

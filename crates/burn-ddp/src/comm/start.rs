@@ -1,7 +1,7 @@
 //! Start-up: checks that ranks built the same model, and gives them rank 0's values.
 
 use burn::module::Module;
-use burn::tensor::{DType, Distribution, Int, Tensor, TensorData};
+use burn::tensor::{DType, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::AnyTensor;
 use sha2::{Digest, Sha256};
@@ -87,9 +87,6 @@ pub(crate) fn broadcast<M: Module>(
 
 /// The job's seed: rank 0's setting, or a draw from its device so that `Device::seed` decides it.
 pub(crate) fn seed(config: &DdpConfig, group: &Group, catalog: &Catalog) -> Result<u64> {
-    let draw = || {
-        let random = Tensor::<1>::random([4], Distribution::Default, &catalog.device).into_data();
-        random.iter::<f32>().fold(0, |seed, value| seed << 16 | (value * 65536.0) as u64)
-    };
-    Ok(group.exchange_as("seed", &config.seed.unwrap_or_else(draw))?[0])
+    let own = config.seed.unwrap_or_else(|| crate::seed::draw(&catalog.device));
+    Ok(group.exchange_as("seed", &own)?[0])
 }

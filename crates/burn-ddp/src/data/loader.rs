@@ -20,7 +20,7 @@ use super::prefetch::Prefetch;
 use super::{DistributedSampler, Remainder, SampleRng};
 use crate::error::Result;
 use crate::seed::{self, Purpose};
-use crate::{DdpError, Resumable, agree};
+use crate::{DdpError, PerRank, Resumable, agree};
 
 /// How to cut a dataset into each rank's micro-batches.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -159,10 +159,11 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         self
     }
 
-    /// The global batch and the steps in an epoch, for a schedule.
+    /// The global batch and the steps in an epoch, for a schedule. That batch is never larger than an epoch.
     pub fn plan(&self) -> BatchPlan {
-        let global_batch = self.step_samples() * self.sampler.world_size;
-        BatchPlan::new(global_batch, self.sampler.dealt(0, self.step_samples()).div_ceil(global_batch))
+        let epoch = self.sampler.dealt(0, self.step_samples());
+        let global_batch = (self.step_samples() * self.sampler.world_size).min(epoch.max(1));
+        BatchPlan::new(global_batch, epoch.div_ceil(global_batch))
     }
 
     /// The number of epochs whose last batch has been handed out.
@@ -289,5 +290,10 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
         self.sampler = self.sampler.clone().with_shuffle(saved.shuffle);
         self.go_to(saved.position);
         Ok(())
+    }
+
+    /// A position counts all ranks' samples, and rank 0 is the last to run out.
+    fn per_rank(&self) -> PerRank {
+        PerRank::Never
     }
 }

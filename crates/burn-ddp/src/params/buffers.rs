@@ -1,9 +1,12 @@
 //! Running statistics, and undoing the forward passes that must not count.
 
+use std::collections::HashSet;
+
+use burn::module::ParamId;
 use burn_ddp_kernels::AnyTensor;
 
 use super::walk::AnyModel;
-use super::{Catalog, Role};
+use super::{Catalog, Entry, Role};
 
 /// The buffers' values by position, with `None` for weights. Empty if the model has no buffers.
 #[derive(Clone, Default)]
@@ -16,6 +19,12 @@ impl Snapshot {
         }
         let values = model.values().into_iter().zip(&catalog.entries);
         Self(values.map(|(value, entry)| (entry.role == Role::Buffer).then_some(value)).collect())
+    }
+
+    /// Only the buffers that are `wanted`.
+    pub(crate) fn only(&self, catalog: &Catalog, wanted: impl Fn(&Entry) -> bool) -> Self {
+        let values = self.0.iter().zip(&catalog.entries);
+        Self(values.map(|(value, entry)| value.clone().filter(|_| wanted(entry))).collect())
     }
 
     pub(crate) fn restore(&self, model: &dyn AnyModel, catalog: &Catalog) {
@@ -40,8 +49,25 @@ impl Rollback {
         self.at_pass = Snapshot::take(model, catalog);
     }
 
-    pub(crate) fn undo_pass(&self, model: &dyn AnyModel, catalog: &Catalog) {
-        self.at_pass.restore(model, catalog);
+    /// The `spared` buffers keep what the pass made of them.
+    pub(crate) fn undo_pass(&mut self, model: &dyn AnyModel, catalog: &Catalog, spared: &HashSet<ParamId>) {
+        self.at_pass.only(catalog, |entry| !spared.contains(&entry.id)).restore(model, catalog);
+        if !spared.is_empty() {
+            self.keep_pass(model, catalog);
+        }
+    }
+
+    pub(crate) fn at_pass(&self) -> &Snapshot {
+        &self.at_pass
+    }
+
+    /// A running statistic that this step has moved in half precision.
+    pub(crate) fn coarse_statistic(&self, catalog: &Catalog) -> Option<usize> {
+        let bytes = |value: &AnyTensor| value.clone().into_data().ok().map(|data| data.as_bytes().to_vec());
+        catalog.with_role(Role::Buffer).filter(|index| catalog[*index].is_statistic).find(|index| {
+            let values = self.at_step.0[*index].as_ref().zip(self.at_pass.0[*index].as_ref());
+            values.is_some_and(|(before, now)| now.dtype().size() < 4 && bytes(before) != bytes(now))
+        })
     }
 
     pub(crate) fn keep_step(&mut self) {
@@ -50,6 +76,6 @@ impl Rollback {
 
     pub(crate) fn undo_step(&mut self, model: &dyn AnyModel, catalog: &Catalog) {
         self.at_pass = self.at_step.clone();
-        self.undo_pass(model, catalog);
+        self.at_pass.restore(model, catalog);
     }
 }

@@ -1,10 +1,10 @@
 //! Lists a model's float tensors in visiting order. That position is a tensor's name within the
 //! process, and its path is its name between processes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use burn::backend::{DispatchAutodiffContext, GradientCheckpointingStrategy};
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,23 @@ pub(crate) struct Entry {
     pub(crate) dtype: DType,
     pub(crate) role: Role,
     pub(crate) reparameterized: bool,
+    /// Whether it is one of batch norm's buffers, which training never reads.
+    pub(crate) is_statistic: bool,
+    /// Whether it has been frozen or unfrozen since the replica was built.
+    pub(crate) is_switched: bool,
 }
+
+/// Says whether a layer, such as dropout or batch norm, behaves as in training.
+#[derive(Debug, Clone)]
+pub(crate) struct TrainingFlag {
+    path: String,
+    id: ParamId,
+    is_on: bool,
+    is_switched: bool,
+}
+
+/// Whether the weight or the flag at each path trains.
+pub(crate) type Switches = BTreeMap<String, bool>;
 
 impl Entry {
     pub(crate) fn len(&self) -> usize {
@@ -45,9 +61,10 @@ impl Entry {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Catalog {
     pub(crate) entries: Vec<Entry>,
+    flags: Vec<TrainingFlag>,
     /// The paths and shapes of the integer and boolean tensors.
     pub(crate) discrete: Vec<(String, Vec<usize>)>,
     /// Without autodiff.
@@ -68,7 +85,7 @@ impl Catalog {
     pub(crate) fn of<M: Module>(model: &M) -> Result<Self, String> {
         let mut lister = Lister::default();
         model.visit(&mut lister);
-        let Lister { mut entries, discrete, devices, .. } = lister;
+        let Lister { mut entries, flags, discrete, devices, .. } = lister;
         let Some(device) = devices.first() else { return Err("the model has no float parameters".into()) };
         if let Some(index) = devices.iter().position(|other| other != device) {
             let (first, other) = (&entries[0].path, &entries[index].path);
@@ -82,7 +99,7 @@ impl Catalog {
         }
         let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
         let autodiff = Tensor::<1>::empty([1], &devices[trained]).into_dispatch().autodiff;
-        Ok(Self { entries, discrete, device: device.clone().without_autodiff(), autodiff })
+        Ok(Self { entries, flags, discrete, device: device.clone().without_autodiff(), autodiff })
     }
 
     /// A model of `count` trainable scalars.
@@ -136,6 +153,43 @@ impl Catalog {
     pub(crate) fn weights(&self) -> impl Iterator<Item = usize> + '_ {
         (0..self.len()).filter(|index| self[*index].role != Role::Buffer)
     }
+
+    /// The weights that may have optimizer state.
+    pub(crate) fn optimized(&self) -> impl Iterator<Item = usize> + '_ {
+        self.weights().filter(|index| self[*index].role == Role::Trainable || self[*index].is_switched)
+    }
+}
+
+/// Freezing and unfreezing.
+impl Catalog {
+    /// Each weight's and flag's path and id, whether it trains, and whether it was ever switched.
+    pub(crate) fn switchable(&self) -> impl Iterator<Item = (&String, ParamId, bool, bool)> {
+        let weights = self.weights().map(|index| &self[index]);
+        let weights =
+            weights.map(|entry| (&entry.path, entry.id, entry.role == Role::Trainable, entry.is_switched));
+        weights.chain(self.flags.iter().map(|flag| (&flag.path, flag.id, flag.is_on, flag.is_switched)))
+    }
+
+    /// What makes this catalog of the one that the model was built with.
+    pub(crate) fn switches(&self) -> Switches {
+        let switched = self.switchable().filter(|(.., is_switched)| *is_switched);
+        switched.map(|(path, _, trains, _)| (path.clone(), trains)).collect()
+    }
+
+    pub(crate) fn switched(mut self, switches: &Switches) -> Self {
+        for entry in self.entries.iter_mut().filter(|entry| entry.role != Role::Buffer) {
+            if let Some(trains) = switches.get(&entry.path) {
+                entry.role = if *trains { Role::Trainable } else { Role::Frozen };
+                entry.is_switched = true;
+            }
+        }
+        for flag in &mut self.flags {
+            if let Some(trains) = switches.get(&flag.path) {
+                (flag.is_on, flag.is_switched) = (*trains, true);
+            }
+        }
+        self
+    }
 }
 
 /// The first path whose description differs between two lists of paths and descriptions.
@@ -155,7 +209,9 @@ pub(crate) fn difference(
 #[derive(Default)]
 struct Lister {
     path: Vec<String>,
+    is_in_statistic: bool,
     entries: Vec<Entry>,
+    flags: Vec<TrainingFlag>,
     discrete: Vec<(String, Vec<usize>)>,
     devices: Vec<Device>,
 }
@@ -166,6 +222,7 @@ impl ModuleVisitor for Lister {
             // A reducer's model keeps the depth hints that it was given, which others can replace.
             base.reparameterized = name != DEPTH_HINT;
         }
+        self.is_in_statistic = container == "Struct:BatchNorm" && name.starts_with("running_");
         self.path.push(name.to_owned());
     }
 
@@ -190,7 +247,14 @@ impl ModuleVisitor for Lister {
             dtype: tensor.dtype(),
             role: if tensor.is_require_grad() { Role::Trainable } else { Role::Frozen },
             reparameterized: false,
+            is_statistic: self.is_in_statistic,
+            is_switched: false,
         });
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        let (path, is_on) = (self.path.join("."), flag.is_enabled());
+        self.flags.push(TrainingFlag { path, id: flag.id, is_on, is_switched: false });
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {

@@ -53,6 +53,24 @@ impl Layout {
         Self { catalog, owners, segments: world_size, own: rank, alignment: 1 }
     }
 
+    /// The layout after freezing or unfreezing. Optimizer state stays where it is: only a weight that was
+    /// built frozen can move, and its owner does not depend on what else has.
+    pub(crate) fn switched(&self, catalog: Arc<Catalog>, sliceable: &[bool]) -> Self {
+        let mut owners = self.owners.clone();
+        for index in catalog.optimized().filter(|index| !sliceable[*index]) {
+            if owners[index] == Owner::Sliced {
+                let alike =
+                    catalog.entries[..index].iter().filter(|entry| entry.shape == catalog[index].shape);
+                owners[index] = Owner::Segment(alike.count() % self.segments);
+            }
+        }
+        Self { catalog, owners, ..*self }
+    }
+
+    pub(crate) fn has_other_owners_in(&self, other: &Self, index: usize) -> bool {
+        self.owners[index] != other.owners[index]
+    }
+
     /// Whether other ranks own elements that this one does not.
     pub(crate) fn is_divided(&self) -> bool {
         self.segments > 1
@@ -86,6 +104,13 @@ impl Layout {
                 AnyTensor::from(AnyTensor::section(&whole.flat(), range)).reshape(&self.own_shape(index)),
             ),
         }
+    }
+
+    /// A part in memory of its own, since a view keeps all that it was cut from alive.
+    pub(crate) fn copy_part(&self, index: usize, part: AnyTensor) -> AnyTensor {
+        let pieces = vec![Piece { from: Some((0, 0)), len: part.elements() }];
+        let (dtype, pack) = (part.dtype(), Pack { sources: vec![part], pieces, keep: 0.0, scale: 1.0 });
+        AnyTensor::from(self.run(pack, dtype)).reshape(&self.own_shape(index))
     }
 
     /// What this rank's part of a parameter takes up in its segment.

@@ -9,11 +9,11 @@ mod plan;
 mod state;
 pub(crate) mod walk;
 
-pub(crate) use catalog::{Catalog, DEPTH_HINT, Entry, Role, difference, ids};
+pub(crate) use catalog::{Catalog, DEPTH_HINT, Entry, Role, Switches, difference, ids};
 pub(crate) use layout::{Layout, slice_shape};
 pub(crate) use owned::OwnedTensors;
 pub(crate) use plan::{Bucket, Plan, bucket_cap};
-pub(crate) use state::{OptimizerState, Progress, State};
+pub(crate) use state::{Draws, OptimizerState, Progress, State};
 
 /// The methods of `Module` that have nothing to do when there are no tensors to move.
 macro_rules! stateless_module {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_kernels::AnyTensor;
 
-use super::{Bucket, Layout};
+use super::{Bucket, Layout, Role};
 
 pub(crate) struct OwnedTensors {
     layout: Arc<Layout>,
@@ -24,6 +24,16 @@ impl OwnedTensors {
     pub(crate) fn new(layout: &Arc<Layout>) -> Self {
         let len = layout.catalog.len();
         Self { layout: layout.clone(), parts: vec![None; len], flats: HashMap::new(), homes: vec![None; len] }
+    }
+
+    /// The same parts under `layout`. Frozen ones leave their buckets, which they would keep alive.
+    pub(crate) fn moved_to(&self, layout: &Arc<Layout>) -> Self {
+        let mut moved = Self::new(layout);
+        for (index, part) in self.parts(&Vec::from_iter(0..self.parts.len()), None) {
+            let leaves = layout.catalog[index].role == Role::Frozen && self.homes[index].is_some();
+            moved.parts[index] = Some(if leaves { self.layout.copy_part(index, part) } else { part });
+        }
+        moved
     }
 
     /// Removes the bucket as one buffer. Missing parts are zeros.

@@ -6,12 +6,14 @@ use burn::tensor::TensorData;
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_optim::NoiseMeter;
 use burn_pack::Scalar;
+use serde::{Deserialize, Serialize};
 
 use super::buffers::Snapshot;
 
 /// Parameters go by their position in the catalog.
 pub(crate) struct State {
     pub(crate) progress: Progress,
+    pub(crate) draws: Draws,
     /// The plan's order of arrival and expected uses.
     pub(crate) order: Option<Vec<usize>>,
     pub(crate) uses: Vec<u32>,
@@ -30,6 +32,17 @@ pub(crate) struct Progress {
     pub(crate) step: u64,
     pub(crate) seed: u64,
     pub(crate) noise: NoiseMeter,
+    /// The parameters that last had fewer gradients than the plan expects, and how many.
+    pub(crate) fewer_uses: BTreeMap<usize, u32>,
+}
+
+/// Which random streams have been used up since the last step.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Draws {
+    pub(crate) restarts: u64,
+    pub(crate) evaluations: u64,
+    /// Whether the replica's steps alternate with another's.
+    pub(crate) takes_turns: bool,
 }
 
 /// One parameter's optimizer state on this rank, under the names that Burn gives it.

@@ -1,16 +1,19 @@
 //! One rank's copy of the model, with its optimizer.
 
+mod alter;
 mod state;
+mod together;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::Module;
+use burn::module::{Module, ModuleMapper};
 use burn::tensor::DType;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
+pub use self::together::Together;
 use crate::autodiff::stand_in::{self, Source};
 use crate::comm::{Comm, start};
 use crate::error::Result;
@@ -18,7 +21,7 @@ use crate::params::buffers::Snapshot;
 use crate::params::walk::{self, Held, Install};
 use crate::params::{Layout, Role};
 use crate::step::{Averaged, Driver, Intent};
-use crate::update::{Rates, Updater, Weights};
+use crate::update::{Change, Rates, Updater, Weights};
 use crate::{
     DdpConfig, DdpError, MicroBatch, Optimizer, Precision, Sharding, StepReport, agree, checkpoint, data,
 };
@@ -98,7 +101,7 @@ impl<M: Module> Replica<M> {
         });
     }
 
-    /// The model, for computing a loss. Do not keep a clone across a step: it would be stale.
+    /// The model, for computing a loss. For a copy to keep, take [`whole_model`](Self::whole_model).
     ///
     /// Under [`Sharding::Parameters`] its forward passes communicate, so follow each with
     /// [`accumulate`](Self::accumulate) or [`step`](Self::step), and use
@@ -129,7 +132,7 @@ impl<M: Module> Replica<M> {
     /// It does not communicate, unless gradients are sharded. Ranks need not make equally many calls.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
         let micro_batch = self.driver.admit(self.model.get(), micro_batch.into())?;
-        self.driver.accumulate(micro_batch)
+        self.driver.accumulate(micro_batch).map(drop)
     }
 
     /// Runs backward, averages all ranks' micro-batches, and updates the weights. Collective.
@@ -138,11 +141,21 @@ impl<M: Module> Replica<M> {
         lr: impl Into<ModuleLearningRate>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<StepReport> {
-        let lr = lr.into();
-        let intent = Intent::to_step(Some(Rates::of(&lr, &self.driver.layout().catalog)));
-        let averaged =
-            self.average(micro_batch.into(), intent)?.expect("a rank that is not joining gets a step");
-        self.apply(&lr, averaged)
+        self.take_step(&lr.into(), micro_batch.into(), None)
+    }
+
+    /// A [`step`](Self::step) in which `gradients` may change each averaged gradient before it is clipped.
+    /// Collective.
+    ///
+    /// The mapper sees them as it would weights in [`change_weights`](Self::change_weights), without those
+    /// that no rank had. It is not called in a step that is skipped.
+    pub fn step_with(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        micro_batch: impl Into<MicroBatch>,
+        gradients: &mut impl ModuleMapper,
+    ) -> Result<StepReport> {
+        self.take_step(&lr.into(), micro_batch.into(), Some(gradients))
     }
 
     /// For ranks with unequal numbers of batches: takes part with no samples in the steps that
@@ -153,12 +166,35 @@ impl<M: Module> Replica<M> {
         mut lr: impl FnMut() -> L,
     ) -> Result<Option<StepReport>> {
         let mut last = self.stopping;
-        while self.stopping.is_none()
-            && let Some(averaged) = self.average(MicroBatch::empty(), Intent::to_join())?
-        {
-            last = Some(self.apply(&lr().into(), averaged)?);
+        while let Some(report) = self.join_step(&mut lr)? {
+            last = Some(report);
         }
         Ok(last)
+    }
+
+    /// One step of [`join`](Self::join), for a loop that has more to do after each, such as saving or
+    /// averaging a metric. `None` means that `join` would return, and `lr` is then not called. Collective.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, optim::SgdConfig};
+    /// # let group = burn_ddp::GroupConfig::new().init()?;
+    /// # let model = LinearConfig::new(4, 1).init(&group.device().autodiff());
+    /// # let mut replica = burn_ddp::DdpConfig::new().init(&group, model, SgdConfig::new().init())?;
+    /// while let Some(report) = replica.join_step(|| 0.1)? {
+    ///     // The calls that the other ranks make after their step, with no samples.
+    ///     println!("step {}: loss {}", report.step, group.mean(0.0, 0)?);
+    /// }
+    /// # Ok::<(), burn_ddp::DdpError>(())
+    /// ```
+    pub fn join_step<L: Into<ModuleLearningRate>>(
+        &mut self,
+        lr: impl FnOnce() -> L,
+    ) -> Result<Option<StepReport>> {
+        if self.stopping.is_some() {
+            return Ok(None);
+        }
+        let averaged = self.average(MicroBatch::empty(), Intent::to_join(), None)?;
+        averaged.map(|averaged| self.apply(&lr().into(), averaged)).transpose()
     }
 
     /// Sets `stop` in every rank's report on the next step.
@@ -168,16 +204,11 @@ impl<M: Module> Replica<M> {
 
     /// Calls `run` with the model in inference mode and with rank 0's buffers. Collective.
     ///
-    /// Ranks may run different numbers of batches. Combine their metrics after this returns.
+    /// Ranks may run different numbers of batches. Combine their metrics after this returns. Its
+    /// random numbers are its own, so evaluating does not change training.
     pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
         self.agree_on_buffers()?;
-        let result = run(&self.model().valid());
-        self.serve_pending_gathers()?;
-        if !self.driver.is_accumulating() {
-            self.driver.reseed();
-        }
-        self.group().check()?;
-        Ok(result)
+        self.driver.evaluate(|| run(&self.model.get().valid()))
     }
 
     /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
@@ -217,20 +248,42 @@ impl<M: Module> Replica<M> {
         self.driver.agree_on_buffers(self.model.get())
     }
 
-    fn average(&mut self, micro_batch: MicroBatch, intent: Intent) -> Result<Option<Averaged>> {
+    fn take_step(
+        &mut self,
+        lr: &ModuleLearningRate,
+        micro_batch: MicroBatch,
+        change: Option<Change>,
+    ) -> Result<StepReport> {
+        let intent = Intent::to_step(Some(Rates::of(lr, &self.layout().catalog)));
+        let averaged = self.average(micro_batch, intent, change)?;
+        self.apply(lr, averaged.expect("a rank that is not joining gets a step"))
+    }
+
+    fn average(
+        &mut self,
+        micro_batch: MicroBatch,
+        intent: Intent,
+        change: Option<Change>,
+    ) -> Result<Option<Averaged>> {
         let micro_batch = self.driver.admit(self.model.get(), micro_batch)?;
-        self.driver.average(micro_batch, intent)
+        self.driver.average(micro_batch, intent, change)
+    }
+
+    /// Gives the model all the weights anew.
+    fn install_weights(&mut self) -> Result<()> {
+        let buckets = self.weights.with_frozen(self.driver.plan());
+        self.weights.update(&mut self.model, &self.skeleton, &buckets, |_, _| ())
     }
 
     fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
-        let (report, gradients) = self.driver.commit(self.model.get(), averaged);
+        let (report, gradients) = self.driver.commit(self.model.get(), averaged)?;
         if let Some(mut gradients) = gradients {
             let (plan, catalog) = (gradients.plan.clone(), &self.driver.layout().catalog);
             // A rank that joins has had its rates compared with no one's.
             let others = gradients.rates.take().filter(|rates| *rates != Rates::of(lr, catalog));
             let lr = &others.map_or_else(|| lr.clone(), |rates| rates.for_model(catalog));
             self.driver.comm().traced("optimizer", || {
-                self.weights.update(&mut self.model, &plan.buckets, |bucket, weights| {
+                self.weights.update(&mut self.model, &self.skeleton, &plan.buckets, |bucket, weights| {
                     self.updater.update(bucket, lr, weights, &mut gradients);
                 })
             })?;

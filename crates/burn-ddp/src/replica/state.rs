@@ -11,6 +11,12 @@ use crate::params::{State, discrete};
 use crate::{DdpError, agree};
 
 impl<M: Module> Replica<M> {
+    /// Brings ranks to a point that a state can describe, and gives the buffers that they agree on. Collective.
+    pub(crate) fn settle(&mut self) -> Result<Snapshot> {
+        self.driver.settle_generator()?;
+        self.agree_on_buffers()
+    }
+
     /// With `buffers`, which the ranks have agreed on. Only a rank that `has_tensors` copies any.
     pub(crate) fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
         if self.driver.is_accumulating() {
@@ -22,6 +28,7 @@ impl<M: Module> Replica<M> {
         let plan = self.driver.plan();
         Ok(State {
             progress: self.driver.progress().clone(),
+            draws: self.driver.draws(),
             order: plan.order.clone(),
             uses: plan.uses.clone(),
             weights: if has_tensors { self.weights.own_parts() } else { Vec::new() },
@@ -44,9 +51,8 @@ impl<M: Module> Replica<M> {
         self.skeleton = discrete::write(self.skeleton.clone(), state.discrete.clone());
         self.model.change(|model| discrete::write(model, state.discrete));
         state.buffers.restore(self.model.get(), &self.driver.layout().catalog);
-        self.driver.resume(self.model.get(), state.progress, state.order, state.uses);
+        self.driver.resume(self.model.get(), state.progress, state.draws, state.order, state.uses);
         self.weights.set_own_parts(state.weights);
-        let buckets = self.weights.with_frozen(self.driver.plan());
-        self.weights.update(&mut self.model, &buckets, |_, _| ())
+        self.install_weights()
     }
 }

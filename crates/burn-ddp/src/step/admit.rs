@@ -1,53 +1,130 @@
 //! Checks a micro-batch before anything is sent, and finds the nodes whose gradients count.
 
+use std::collections::HashSet;
+
+use burn::module::ParamId;
 use burn::tensor::Tensor;
 
 use super::report::MicroBatch;
-use crate::autodiff::{self, tap};
+use crate::autodiff;
+use crate::autodiff::tap::{Kept, Nodes, Target};
+use crate::comm::Comm;
 use crate::error::{DdpError, Result};
+use crate::params::Role;
 use crate::params::walk::AnyModel;
-use crate::params::{Catalog, Role};
 
-/// A micro-batch that a pass can take.
+/// A micro-batch that a step can take.
 pub(crate) struct Admitted<'a> {
     pub(super) model: &'a dyn AnyModel,
-    pub(super) loss: Option<Tensor<1>>,
-    pub(super) samples: Option<usize>,
-    pub(super) nodes: tap::Nodes,
+    pub(super) count: Count,
+    /// The buffers that other ranks' samples have moved.
+    pub(super) mixed_statistics: HashSet<ParamId>,
+    pub(super) origin: Origin<'a>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Count {
+    Empty,
+    Uncounted,
+    Samples(usize),
+}
+
+impl Count {
+    pub(super) fn weight(self) -> f64 {
+        match self {
+            Self::Empty => 0.0,
+            Self::Uncounted => 1.0,
+            Self::Samples(samples) => samples as f64,
+        }
+    }
+
+    /// What the pass's gradients are multiplied by. An empty one's are other ranks', and come weighted.
+    pub(super) fn scale(self) -> f64 {
+        self.weight().max(1.0)
+    }
+}
+
+/// Where a pass's gradients come from.
+#[derive(Default)]
+pub(super) enum Origin<'a> {
+    #[default]
+    Nowhere,
+    /// The first target is the pass's own model. Buckets wait for the graph's `collectives`.
+    Loss { loss: Tensor<1>, targets: Vec<Target<'a>>, collectives: usize },
+    /// Another replica's pass.
+    Kept(Kept),
 }
 
 impl<'a> Admitted<'a> {
-    pub(super) fn empty(model: &'a dyn AnyModel) -> Self {
-        Self { model, loss: None, samples: None, nodes: tap::Nodes::new() }
-    }
+    /// The loss is for each of `replicas`, and the result for the first. It communicates if the forward
+    /// pass did.
+    pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Comm)], micro_batch: MicroBatch) -> Result<Self> {
+        let (model, comm) = replicas[0];
+        comm.check()?;
+        let count = match (&micro_batch.loss, micro_batch.samples) {
+            (None, _) | (_, Some(0)) => Count::Empty,
+            (_, None) => Count::Uncounted,
+            (_, Some(samples)) => Count::Samples(samples),
+        };
+        let is_empty = count == Count::Empty;
+        if let Some(loss) = micro_batch.loss.as_ref().filter(|_| !is_empty) {
+            check_loss(loss)?;
+        }
+        let target = |(model, comm): &(&'a dyn AnyModel, &Comm)| find_nodes(*model, comm, !is_empty);
+        let targets = replicas.iter().map(target).collect::<Result<_>>()?;
+        let mut admitted = Self { model, count, mixed_statistics: HashSet::new(), origin: Origin::Nowhere };
 
-    pub(super) fn check(model: &'a dyn AnyModel, catalog: &Catalog, micro_batch: MicroBatch) -> Result<Self> {
-        let refuse = |reason: &str| Err(DdpError::Step(reason.into()));
-        let tensors = model.tracked();
-        if tensors.len() != catalog.len() {
-            return refuse("this is not the model that the reducer was built for");
-        }
-        let Some(loss) = micro_batch.loss else { return Ok(Self::empty(model)) };
-        if loss.dims() != [1] {
-            return refuse(&format!("the loss has {} elements: pass their mean", loss.dims()[0]));
-        }
-        if !loss.device().is_autodiff() {
-            return refuse("the loss is not on an autodiff device: compute it with the training model");
-        }
-        let mut nodes = tap::Nodes::new();
-        for ((index, tensor), entry) in tensors.iter().enumerate().zip(&catalog.entries) {
-            if entry.role == Role::Frozen && autodiff::takes_gradient(tensor) {
-                return refuse(&format!(
-                    "`{}` was frozen when the reducer was built: build a new one",
-                    entry.path
-                ));
+        let (mut loss, mut collectives) = (micro_batch.loss, 0);
+        if let Some(mixed) = comm.take_mixed() {
+            let (any_is_empty, any_is_not) = comm.post("micro-batch", &(is_empty, !is_empty))?.wait()?;
+            // Burn may build another graph over no rows.
+            collectives = if any_is_empty { usize::MAX } else { mixed.collectives };
+            if any_is_not {
+                admitted.mixed_statistics = mixed.statistics;
             }
-            nodes.extend(autodiff::node_id(tensor).map(|node| (node, index)));
+            if is_empty {
+                loss = loss.filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
+            }
+        } else if is_empty {
+            loss = None;
         }
-        Ok(Self { model, loss: Some(loss), samples: micro_batch.samples, nodes })
+        if let Some(loss) = loss {
+            admitted.origin = Origin::Loss { loss, targets, collectives };
+        }
+        Ok(admitted)
     }
 
-    pub(super) fn weight(&self) -> f64 {
-        self.loss.as_ref().map_or(0.0, |_| self.samples.unwrap_or(1) as f64)
+    /// The same micro-batch, for a replica that was given to [`Self::check`] after the first.
+    pub(super) fn for_follower<'b>(&self, model: &'b dyn AnyModel) -> Admitted<'b> {
+        let mixed_statistics = self.mixed_statistics.clone();
+        Admitted { model, count: self.count, mixed_statistics, origin: Origin::Nowhere }
     }
+}
+
+fn check_loss(loss: &Tensor<1>) -> Result<()> {
+    let refuse = |reason: &str| Err(DdpError::Step(reason.into()));
+    if loss.dims() != [1] {
+        return refuse(&format!("the loss has {} elements: pass their mean", loss.dims()[0]));
+    }
+    if !loss.device().is_autodiff() {
+        return refuse("the loss is not on an autodiff device: compute it with the training model");
+    }
+    Ok(())
+}
+
+fn find_nodes<'a>(model: &'a dyn AnyModel, comm: &Comm, has_loss: bool) -> Result<Target<'a>> {
+    let (tensors, catalog) = (model.tracked(), &comm.layout().catalog);
+    if tensors.len() != catalog.len() {
+        return Err(DdpError::Step("this is not the model that the reducer was built for".into()));
+    }
+    let mut nodes = Nodes::new();
+    for ((index, tensor), entry) in tensors.iter().enumerate().zip(&catalog.entries) {
+        if has_loss && entry.role == Role::Frozen && autodiff::takes_gradient(tensor) {
+            let reason = format!("`{}` was frozen when the reducer was built: build a new one", entry.path);
+            return Err(DdpError::Step(reason));
+        }
+        nodes.extend(autodiff::node_id(tensor).map(|node| (node, index)));
+    }
+    nodes.extend(comm.end_forward());
+    Ok(Target { model, nodes })
 }

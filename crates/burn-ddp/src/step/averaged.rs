@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 
 use super::decide::Decision;
 use super::facts::Facts;
+use crate::autodiff::tap::Kept;
 
 /// It must go back to its driver, to be committed or abandoned.
 #[must_use]
@@ -14,4 +15,6 @@ pub(crate) struct Averaged {
     pub(super) decision: Decision,
     pub(super) norm_sq: Option<f64>,
     pub(super) overlapped: usize,
+    /// The last pass's gradients for other replicas.
+    pub(super) kept: Vec<Kept>,
 }

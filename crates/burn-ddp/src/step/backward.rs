@@ -12,6 +12,11 @@ use crate::autodiff::tap::Sink;
 pub(super) trait Outlet: Send + 'static {
     /// Takes a bucket whose waiting gradients have this `weight`.
     fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<(), GroupError>;
+
+    /// Whether it takes buckets while backward is at this point.
+    fn is_open(&self) -> bool {
+        true
+    }
 }
 
 /// Keeps the buckets on this rank.
@@ -19,7 +24,7 @@ pub(super) struct Hold;
 
 impl Outlet for Hold {
     fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<(), GroupError> {
-        step.gradients.hold(bucket, Share { weight, over: step.held });
+        step.gradients.hold(bucket, Share { weight, over: step.held_over });
         Ok(())
     }
 }
@@ -51,6 +56,7 @@ impl<O: Outlet> Sink for Backward<O> {
         self.step.gradients.add(index, gradient);
         while self.overlaps
             && self.outcome.is_ok()
+            && self.outlet.is_open()
             && let Some(bucket) = self.readiness.next_if_full()
         {
             self.outcome = self.outlet.take(&mut self.step, bucket, self.weight);
@@ -81,7 +87,7 @@ impl Ended<Hold> {
     pub(super) fn close(self) -> OpenStep {
         let Self { mut step, weight, .. } = self;
         for bucket in step.gradients.unpacked() {
-            step.gradients.hold(bucket, Share { weight, over: step.held });
+            step.gradients.hold(bucket, Share { weight, over: step.held_over });
         }
         step
     }

@@ -19,6 +19,8 @@ pub(super) struct Setting<'a> {
     pub(super) weight: f64,
     /// The averaged gradient's squared norm, if the config needs it.
     pub(super) norm_sq: Option<f64>,
+    /// The same after the caller's change to it, if there was one.
+    pub(super) changed_norm_sq: Option<f64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,7 +34,7 @@ pub(super) enum Action {
     /// All ranks were joining, so there is no step.
     None,
     /// The step counts, and changes nothing.
-    Skip,
+    Skip { is_non_finite: bool },
     Update {
         /// What clipping multiplies the gradients by.
         scale: f64,
@@ -53,19 +55,24 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
     check_rates(facts, setting.catalog).map_err(DdpError::Step)?;
     check_counts(facts, config).map_err(DdpError::Step)?;
     if weight == 0.0 {
-        return decision(Action::Skip);
+        return decision(Action::Skip { is_non_finite: false });
     }
     if facts.absent.len() == setting.catalog.with_role(Role::Trainable).count() {
         return Err(DdpError::Step(DISCONNECTED.into()));
     }
-    match (facts.non_finite, config.non_finite) {
+    if let Some((rank, reason)) = &facts.objection {
+        return Err(DdpError::Step(format!("on rank {rank}, {reason}")));
+    }
+    let spoiler = facts.changer.filter(|_| setting.changed_norm_sq.is_some_and(|sq| !sq.is_finite()));
+    match (facts.non_finite.or(spoiler), config.non_finite) {
         (Some(rank), NonFinite::Stop) => return Err(DdpError::NonFinite { rank, step: setting.step }),
-        (Some(_), NonFinite::Skip) => return decision(Action::Skip),
+        (Some(_), NonFinite::Skip) => return decision(Action::Skip { is_non_finite: true }),
         _ => {}
     }
-    let scale = norm_sq.zip(config.max_grad_norm).map_or(1.0, |(sq, most)| clip_factor(sq.sqrt(), most));
+    let clipped = setting.changed_norm_sq.or(norm_sq);
+    let scale = clipped.zip(config.max_grad_norm).map_or(1.0, |(sq, most)| clip_factor(sq.sqrt(), most));
     // A gradient that came in parts was measured in parts.
-    let is_measured = config.noise_scale && facts.overused.is_empty();
+    let is_measured = config.noise_scale && !facts.is_overused;
     let noise = norm_sq.filter(|_| is_measured).map(|sq| [mean_micro_batch(facts, weight), (weight, sq)]);
     decision(Action::Update { scale, noise })
 }
@@ -110,7 +117,18 @@ mod tests {
         facts: &Facts,
     ) -> Result<Decision> {
         let catalog = &Catalog::of_scalars(2);
-        decide(&Setting { config, catalog, step: 7, has_reported_signal, weight, norm_sq: Some(25.0) }, facts)
+        decide(
+            &Setting {
+                config,
+                catalog,
+                step: 7,
+                has_reported_signal,
+                weight,
+                norm_sq: Some(25.0),
+                changed_norm_sq: None,
+            },
+            facts,
+        )
     }
 
     fn asked() -> Facts {
@@ -122,7 +140,7 @@ mod tests {
         let facts = Facts { non_finite: Some(3), ..asked() };
         let action = |policy| outcome(&DdpConfig::new().with_non_finite(policy), 4.0, false, &facts);
         assert!(matches!(action(NonFinite::Stop), Err(DdpError::NonFinite { rank: 3, step: 7 })));
-        assert_eq!(action(NonFinite::Skip).unwrap().action, Action::Skip);
+        assert_eq!(action(NonFinite::Skip).unwrap().action, Action::Skip { is_non_finite: true });
         assert_eq!(action(NonFinite::Ignore).unwrap().action, Action::Update { scale: 1.0, noise: None });
     }
 
@@ -138,7 +156,10 @@ mod tests {
     #[test]
     fn without_samples_a_step_is_skipped_unless_all_were_joining() {
         let action = |facts| outcome(&DdpConfig::new(), 0.0, false, &facts).unwrap().action;
-        assert_eq!([action(asked()), action(Facts::default())], [Action::Skip, Action::None]);
+        assert_eq!(
+            [action(asked()), action(Facts::default())],
+            [Action::Skip { is_non_finite: false }, Action::None]
+        );
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::admit::Count;
 use crate::comm::Merge;
 use crate::params::{Catalog, Plan, Role};
 use crate::update::Rates;
@@ -15,6 +16,8 @@ pub(crate) struct Intent {
     pub(crate) rates: Option<Rates>,
     /// It is out of data, and takes part only if another rank has some.
     pub(crate) joining: bool,
+    /// It has a change to make to the averaged gradient.
+    pub(super) changes: bool,
     pub(super) stop: bool,
     pub(super) signalled: bool,
 }
@@ -39,17 +42,24 @@ pub(super) struct Tally {
     inverse_samples: f64,
     /// The parameters that had gradients, and how many, pass after pass.
     uses: Vec<(usize, u32)>,
+    /// Why a pass's gradients are wrong.
+    objection: Option<String>,
 }
 
 impl Tally {
-    pub(super) fn note_loss(&mut self, samples: Option<usize>) {
-        match samples {
-            Some(samples) => {
+    pub(super) fn note_loss(&mut self, count: Count) {
+        match count {
+            Count::Samples(samples) => {
                 self.counted += 1;
                 self.inverse_samples += 1.0 / samples as f64;
             }
-            None => self.uncounted += 1,
+            Count::Uncounted => self.uncounted += 1,
+            Count::Empty => {}
         }
+    }
+
+    pub(super) fn note_objection(&mut self, objection: Option<String>) {
+        self.objection = self.objection.take().or(objection);
     }
 
     pub(super) fn note_uses(&mut self, uses: Vec<(usize, u32)>) {
@@ -75,14 +85,20 @@ pub(super) struct Facts {
     pub(super) does_not_count: Option<usize>,
     /// A rank whose gradient is not finite.
     pub(super) non_finite: Option<usize>,
+    /// A rank whose gradient is wrong, and why.
+    pub(super) objection: Option<(usize, String)>,
+    /// A rank that changes the averaged gradient.
+    pub(super) changer: Option<usize>,
     /// Over the micro-batches with counts: their number, one over their counts, and their squared norms.
     pub(super) micro_batches: usize,
     pub(super) inverse_samples: f64,
     pub(super) norms_sq: f64,
     /// Trainable parameters that had no gradient.
     pub(super) absent: BTreeSet<usize>,
-    /// Parameters with more gradients in one pass than the plan expects, and that number.
-    pub(super) overused: BTreeMap<usize, u32>,
+    /// Parameters with several gradients in one pass, and the most that they had.
+    pub(super) reused: BTreeMap<usize, u32>,
+    /// Whether any had more than the plan expects.
+    pub(super) is_overused: bool,
     /// The order in which gradients were complete, until the plan has learned one.
     pub(super) order: Vec<usize>,
 }
@@ -113,13 +129,20 @@ impl Facts {
             counts: (tally.counted > 0).then_some(rank),
             does_not_count: (tally.uncounted > 0).then_some(rank),
             non_finite: (!norms_sq.is_finite()).then_some(rank),
+            objection: tally.objection.clone().map(|reason| (rank, reason)),
+            changer: intent.changes.then_some(rank),
             micro_batches: tally.counted,
             inverse_samples: tally.inverse_samples,
             norms_sq,
             absent: trainable().filter(|(_, uses)| *uses == 0).map(|(index, _)| index).collect(),
-            overused: trainable().filter(|(index, uses)| *uses > plan.uses[*index]).collect(),
+            reused: trainable().filter(|(_, uses)| *uses > 1).collect(),
+            is_overused: trainable().any(|(index, uses)| uses > plan.uses[index]),
             order,
         }
+    }
+
+    pub(super) fn first_rank_with_samples(&self) -> Option<usize> {
+        self.counts.into_iter().chain(self.does_not_count).min()
     }
 }
 
@@ -128,8 +151,8 @@ impl Merge for Facts {
         let mut given = [self.rates, self.other_rates, later.rates, later.other_rates].into_iter().flatten();
         let rates = given.next();
         let other_rates = given.find(|(_, other)| rates.as_ref().is_some_and(|(_, first)| first != other));
-        for (index, uses) in later.overused {
-            self.overused.entry(index).and_modify(|most| *most = uses.max(*most)).or_insert(uses);
+        for (index, uses) in later.reused {
+            self.reused.entry(index).and_modify(|most| *most = uses.max(*most)).or_insert(uses);
         }
         let listed: BTreeSet<_> = self.order.iter().copied().collect();
         self.order.extend(later.order.into_iter().filter(|index| !listed.contains(index)));
@@ -142,11 +165,14 @@ impl Merge for Facts {
             counts: self.counts.or(later.counts),
             does_not_count: self.does_not_count.or(later.does_not_count),
             non_finite: self.non_finite.or(later.non_finite),
+            objection: self.objection.or(later.objection),
+            changer: self.changer.or(later.changer),
             micro_batches: self.micro_batches + later.micro_batches,
             inverse_samples: self.inverse_samples + later.inverse_samples,
             norms_sq: self.norms_sq + later.norms_sq,
             absent: &self.absent & &later.absent,
-            overused: self.overused,
+            reused: self.reused,
+            is_overused: self.is_overused || later.is_overused,
             order: self.order,
         }
     }
@@ -162,12 +188,20 @@ mod tests {
     fn draw(rank: usize, catalog: &Catalog, plan: &Plan, rng: &mut ChaCha8Rng) -> Facts {
         let mut tally = Tally::default();
         for _ in 0..rng.random_range(0..3) {
-            tally.note_loss(rng.random_bool(0.8).then(|| 1 << rng.random_range(0..4)));
+            let samples = Count::Samples(1 << rng.random_range(0..4));
+            tally.note_loss(if rng.random_bool(0.8) { samples } else { Count::Uncounted });
+            tally.note_objection(rng.random_bool(0.2).then(|| rank.to_string()));
             tally.note_uses((0..3).map(|_| (rng.random_range(0..4), rng.random_range(1..5))).collect());
         }
         let rates =
             rng.random_bool(0.7).then(|| Rates::of(&f64::from(rng.random_range(1..4)).into(), catalog));
-        let intent = Intent { rates, joining: rng.random(), stop: rng.random(), signalled: rng.random() };
+        let intent = Intent {
+            rates,
+            joining: rng.random(),
+            changes: rng.random(),
+            stop: rng.random(),
+            signalled: rng.random(),
+        };
         Facts::of_rank(
             rank,
             &intent,

@@ -16,6 +16,8 @@ mod report;
 mod round;
 mod seeds;
 mod stop;
+pub(crate) mod together;
+mod uses;
 
 pub(crate) use averaged::Averaged;
 pub(crate) use driver::Driver;

@@ -16,6 +16,8 @@ pub(super) struct OpenStep {
     pub(super) tally: Tally,
     /// The weight of this rank's passes since the last round.
     pub(super) held: f64,
+    /// What their gradients are kept divided by.
+    pub(super) held_over: f64,
     /// The weight, over all ranks, of the rounds so far.
     pub(super) sent: f64,
     pub(super) overlapped: usize,
@@ -29,6 +31,7 @@ impl OpenStep {
             gradients: Accumulator::new(layout.clone(), plan.clone(), spare),
             tally: Tally::default(),
             held: 0.0,
+            held_over: 0.0,
             sent: 0.0,
             overlapped: 0,
         }

@@ -10,6 +10,9 @@ use burn_ddp_optim::NoiseScale;
 /// | `loss` | the mean of all micro-batches' losses |
 /// | `(loss, samples)` | the mean over all samples or tokens; a count of 0 is an empty micro-batch |
 /// | `None` | the other micro-batches: this one is empty |
+///
+/// Where the model mixes ranks' samples, as [`SyncBatchNorm`](crate::SyncBatchNorm) does, an empty
+/// micro-batch must be `(loss, 0)`: its backward pass carries the other ranks' gradients.
 #[derive(Debug, Clone)]
 pub struct MicroBatch {
     pub(crate) loss: Option<Tensor<1>>,
@@ -37,7 +40,7 @@ impl From<Option<Tensor<1>>> for MicroBatch {
 
 impl From<(Tensor<1>, usize)> for MicroBatch {
     fn from((loss, samples): (Tensor<1>, usize)) -> Self {
-        Self { loss: (samples > 0).then_some(loss), samples: Some(samples) }
+        Self { loss: Some(loss), samples: Some(samples) }
     }
 }
 
@@ -54,7 +57,7 @@ pub struct StepReport {
     /// The averaged gradient's norm before clipping, if clipping or the noise meter is on.
     pub grad_norm: Option<f64>,
     /// The noise meter's reading, if it is on. A step has none if a parameter was used more often
-    /// than ever before, because its gradient was then measured in parts.
+    /// than in the steps before, because its gradient was then measured in parts.
     pub noise: Option<NoiseScale>,
     /// How many buckets left this rank while backward still had gradients to produce.
     pub overlapped_buckets: usize,

@@ -66,11 +66,16 @@ impl Outlet for Round {
         self.in_flight.push_back((bucket, pending));
         Ok(())
     }
+
+    fn is_open(&self) -> bool {
+        !self.comm.holds_buckets()
+    }
 }
 
 impl Round {
     pub(super) fn open(comm: &Comm, step: &mut OpenStep, is_last: bool) -> Result<Self> {
         let header = Header { weight: std::mem::take(&mut step.held), is_last };
+        step.held_over = 0.0;
         let posted = Some(comm.post("step", &header)?);
         Ok(Self { comm: comm.clone(), posted, header, in_flight: VecDeque::new() })
     }

@@ -1,10 +1,142 @@
-//! Seeds the device's generator. Its state cannot be saved, so each step starts it afresh.
+//! Seeds the device's generator. Its state cannot be saved, so it is only ever at the start of a stream,
+//! or on its way from one, and no stream starts twice unless nothing was drawn from it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
+use burn_ddp_allreduce::GroupError;
+use burn_ddp_launch::internal::lock;
 
-use crate::params::Progress;
+use crate::comm::Comm;
+use crate::params::{Draws, Progress};
 use crate::seed::{self, Purpose};
 
-pub(super) fn start_step(device: &Device, rank: usize, progress: &Progress) {
-    device.seed(seed::derive(progress.seed, Purpose::Step, [rank as u64, progress.step]));
+/// A device has one generator, which all of a group's replicas share.
+#[derive(Default)]
+struct Generator {
+    /// The live ones, by number.
+    replicas: BTreeMap<usize, Position>,
+    /// The seed of the stream that is running.
+    stream: u64,
+}
+
+#[derive(Default)]
+struct Position {
+    seed: u64,
+    /// The replicas that have stepped since this one last did, or was built or restored.
+    overtaken_by: Vec<usize>,
+    takes_turns: bool,
+}
+
+pub(super) struct Seeds {
+    generator: Arc<Mutex<Generator>>,
+    replica: usize,
+    rank: usize,
+    device: Device,
+    restarts: u64,
+    evaluations: u64,
+}
+
+impl Seeds {
+    pub(super) fn new(comm: &Comm, progress: &Progress) -> Self {
+        let (generator, device) = (comm.group().attached(), comm.layout().catalog.device.clone());
+        let (replica, rank) = (comm.replica(), comm.rank());
+        let mut seeds = Self { generator, replica, rank, device, restarts: 0, evaluations: 0 };
+        seeds.resume(progress, Draws::default());
+        seeds
+    }
+
+    pub(super) fn draws(&self) -> Draws {
+        let takes_turns = lock(&self.generator).replicas[&self.replica].takes_turns;
+        Draws { restarts: self.restarts, evaluations: self.evaluations, takes_turns }
+    }
+
+    pub(super) fn resume(&mut self, progress: &Progress, draws: Draws) {
+        let position = Position { takes_turns: draws.takes_turns, ..Position::default() };
+        lock(&self.generator).replicas.insert(self.replica, position);
+        (self.restarts, self.evaluations) = (draws.restarts, draws.evaluations);
+        self.start_stream(progress);
+    }
+
+    pub(super) fn start_step(&mut self, progress: &Progress) {
+        let (own, mut generator) = (self.replica, lock(&self.generator));
+        let others = std::mem::take(&mut generator.replicas.entry(own).or_default().overtaken_by);
+        for (number, position) in &mut generator.replicas {
+            position.takes_turns |= others.contains(number) || (*number == own && !others.is_empty());
+            if *number != own && !position.overtaken_by.contains(&own) {
+                position.overtaken_by.push(own);
+            }
+        }
+        drop(generator);
+        (self.restarts, self.evaluations) = (0, 0);
+        self.start_stream(progress);
+    }
+
+    /// Puts the generator at the start of a stream, where a checkpoint can put it again. Collective.
+    pub(super) fn settle(&mut self, comm: &Comm, progress: &Progress) -> Result<(), GroupError> {
+        self.settle_and_tell(comm, progress).map(drop)
+    }
+
+    /// Gives an evaluation a stream of its own, so that training does not depend on it. Collective.
+    pub(super) fn start_evaluation(&mut self, comm: &Comm, progress: &Progress) -> Result<(), GroupError> {
+        self.evaluations += 1;
+        let seed = match self.settle_and_tell(comm, progress)? {
+            // A program that has just seeded the device itself gets the same draws each time.
+            Some(drawn) => drawn,
+            None => {
+                let generator = lock(&self.generator);
+                // Which replica it is counts only where two could be at the same stream.
+                let own = &generator.replicas[&self.replica];
+                let is_alone = !own.takes_turns && own.seed == generator.stream;
+                let place = if is_alone { 0 } else { generator.replicas.range(..=self.replica).count() };
+                let which = [self.evaluations, place as u64];
+                seed::derive(generator.stream, Purpose::Evaluation, which)
+            }
+        };
+        self.device.seed(seed);
+        Ok(())
+    }
+
+    pub(super) fn end_evaluation(&self) {
+        self.device.seed(lock(&self.generator).stream);
+    }
+
+    /// The generator's next draw, if this rank had used it.
+    fn settle_and_tell(&mut self, comm: &Comm, progress: &Progress) -> Result<Option<u64>, GroupError> {
+        let (next, stream) = (seed::draw(&self.device), lock(&self.generator).stream);
+        self.device.seed(stream);
+        let drawn = (next != seed::draw(&self.device)).then_some(next);
+        if comm.any("use of the generator", drawn.is_some())? {
+            self.restarts += 1;
+            self.start_stream(progress);
+        } else {
+            self.device.seed(stream);
+        }
+        Ok(drawn)
+    }
+
+    /// Replicas that take turns seed from all their positions, so it does not matter which did so last.
+    fn start_stream(&self, progress: &Progress) {
+        let mut seed = seed::derive(progress.seed, Purpose::Step, [self.rank as u64, progress.step]);
+        if self.restarts > 0 {
+            seed = seed::derive(seed, Purpose::Restart, [self.restarts, 0]);
+        }
+        let mut generator = lock(&self.generator);
+        let own = generator.replicas.entry(self.replica).or_default();
+        own.seed = seed;
+        if own.takes_turns {
+            let all = generator.replicas.values().filter(|position| position.takes_turns);
+            let join = |earlier, later| seed::derive(earlier, Purpose::Turns, [later, 0]);
+            seed = all.map(|position| position.seed).reduce(join).unwrap_or(seed);
+        }
+        generator.stream = seed;
+        self.device.seed(seed);
+    }
+}
+
+impl Drop for Seeds {
+    fn drop(&mut self) {
+        lock(&self.generator).replicas.remove(&self.replica);
+    }
 }

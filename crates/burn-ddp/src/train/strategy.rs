@@ -108,13 +108,15 @@ where
             let step = (0..accumulation)
                 .map_while(|_| next(batches.as_mut()).transpose())
                 .collect::<Result<Vec<_>>>()?;
+            let factors = self.factors(&step, accumulation)?;
             let (count, model, mut outputs, mut gradients) =
                 (step.len(), self.reducer.prepare(self.learner.model()), Vec::new(), None);
-            for (samples, batch) in step {
+            for ((samples, batch), factor) in step.into_iter().zip(factors) {
                 let (output, loss) = catch_loss(|| TrainStep::step(&model, batch));
                 let loss = loss.ok_or(DdpError::Step(
                     "`TrainStep::step` must end in `burn_ddp::train::backward`".into(),
                 ))?;
+                let loss = if factor == 1.0 { loss } else { loss * factor };
                 if outputs.len() + 1 < count {
                     self.reducer.accumulate(&model, (loss, samples))?;
                 } else {
@@ -133,6 +135,19 @@ where
             }
         }
         Ok(())
+    }
+
+    /// Burn sums accumulated gradients, and the reducer takes the mean over all samples. With each loss
+    /// multiplied by its factor, that mean is the sum of each round's mean.
+    fn factors<O>(&self, step: &[(usize, O)], accumulation: usize) -> Result<Vec<f64>> {
+        if accumulation == 1 {
+            return Ok(vec![1.0]);
+        }
+        let own: Vec<_> = step.iter().map(|(samples, _)| *samples).collect();
+        let all = self.group.exchange_as("batch sizes", &own)?;
+        let total = all.iter().flatten().sum::<usize>() as f64;
+        let in_round = |round| all.iter().filter_map(|sizes| sizes.get(round)).sum::<usize>() as f64;
+        Ok((0..own.len()).map(|round| total / in_round(round)).collect())
     }
 
     fn validate(

@@ -1,5 +1,6 @@
 //! Applies an optimizer to the elements that this rank owns.
 
+pub(crate) mod change;
 mod gradients;
 mod parts;
 mod probe;
@@ -18,6 +19,7 @@ use burn_ddp_kernels::update::{Rule, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
 use burn_pack::Scalar;
 
+pub(crate) use self::change::Change;
 pub(crate) use self::gradients::Gradients;
 pub(crate) use self::parts::register;
 pub(crate) use self::rates::Rates;
@@ -59,17 +61,25 @@ impl From<FusedOptimizer> for Optimizer {
 impl Optimizer {
     /// Which parameters may be cut into slices, or why the optimizer cannot be used.
     pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
+        match &self.0 {
+            Kind::Burn(burn) if config.sharding != Sharding::None && !burn.to_record().is_empty() => {
+                Err("the optimizer already has state, which sharding cannot divide: pass a new one, and resume from a checkpoint".into())
+            }
+            kind => kind.sliceable(config, catalog),
+        }
+    }
+}
+
+impl Kind {
+    fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
         let everywhere = |answer| Ok(vec![answer; catalog.len()]);
         let mut trainable = catalog.with_role(Role::Trainable).map(|index| &catalog[index]);
-        match &self.0 {
+        match self {
             Kind::Fused(_) => match trainable.find(|entry| entry.dtype != DType::F32) {
                 Some(entry) => Err(format!("a fused optimizer needs f32 weights, but `{}` is {}: use `Precision::Bf16`, or one of Burn's", entry.path, entry.dtype.name())),
                 None => everywhere(config.slicing != Slicing::Never),
             },
             Kind::Burn(_) if config.sharding == Sharding::None => everywhere(false),
-            Kind::Burn(burn) if !burn.to_record().is_empty() => {
-                Err("the optimizer already has state, which sharding cannot divide: pass a new one, and resume from a checkpoint".into())
-            }
             Kind::Burn(burn) => match config.slicing {
                 Slicing::Probe if !burn.has_gradient_clipping() => Ok(probe::sliceable(burn, catalog)),
                 Slicing::Always if burn.has_gradient_clipping() => {
@@ -99,6 +109,23 @@ impl Updater {
             }
         };
         Self { kind, layout: layout.clone(), moments, updates: vec![0; layout.catalog.len()] }
+    }
+
+    /// As [`Optimizer::sliceable`], for the catalog after freezing or unfreezing.
+    pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
+        self.kind.sliceable(config, catalog)
+    }
+
+    /// The weights that have state must keep their owners.
+    pub(crate) fn switch_to(&mut self, layout: &Arc<Layout>) {
+        let has_state = |index: &usize| self.updates[*index] > 0;
+        for tensors in &mut self.moments {
+            *tensors = tensors.moved_to(layout);
+            (0..self.updates.len())
+                .filter(|index| !has_state(index))
+                .for_each(|index| tensors.put_part(index, None));
+        }
+        self.layout = layout.clone();
     }
 
     pub(crate) fn updates(&self) -> &[u64] {

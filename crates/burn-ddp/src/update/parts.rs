@@ -1,11 +1,11 @@
-//! Shows loose tensors to a Burn optimizer as a module, under their parameters' ids and paths.
+//! Shows loose tensors to a Burn optimizer or mapper, under their parameters' ids and paths.
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
-use burn::tensor::Tensor;
 use burn_ddp_kernels::AnyTensor;
 
+use crate::params::walk::lift;
 use crate::params::{Catalog, stateless_module};
 
 /// Evaluates `$body` with the tensor's number of dimensions as the constant `D`.
@@ -39,6 +39,23 @@ pub(super) fn step(
     optimizer.step(lr, Parts { catalog, weights }, params).weights
 }
 
+/// Shows one tensor to `mapper`, on the training device. Optimizers take autodiff tensors only.
+pub(super) fn map(
+    mapper: &mut impl ModuleMapper,
+    catalog: &Catalog,
+    index: usize,
+    tensor: AnyTensor,
+) -> AnyTensor {
+    let entry = &catalog[index];
+    mapper.enter_module(&entry.path, "Struct");
+    let tensor = with_dimensions!(tensor, {
+        let param = Param::initialized(entry.id, lift(tensor.typed::<D>(), catalog.autodiff));
+        AnyTensor::from(mapper.map_float(param).into_value())
+    });
+    mapper.exit_module(&entry.path, "Struct");
+    tensor
+}
+
 #[derive(Debug, Clone)]
 struct Parts<'a> {
     catalog: &'a Catalog,
@@ -48,17 +65,7 @@ struct Parts<'a> {
 /// An optimizer calls `map` and nothing else.
 impl Module for Parts<'_> {
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let map = |(index, weight): (usize, AnyTensor)| {
-            let entry = &self.catalog[index];
-            mapper.enter_module(&entry.path, "Struct");
-            let weight = with_dimensions!(weight, {
-                // Optimizers take autodiff tensors only.
-                let param = Param::initialized(entry.id, Tensor::from_inner(weight.typed::<D>()));
-                AnyTensor::from(mapper.map_float(param).into_value())
-            });
-            mapper.exit_module(&entry.path, "Struct");
-            (index, weight)
-        };
+        let map = |(index, weight)| (index, map(mapper, self.catalog, index, weight));
         Self { catalog: self.catalog, weights: self.weights.into_iter().map(map).collect() }
     }
 

@@ -8,7 +8,7 @@ use burn::tensor::{Device, TensorData};
 use burn_ddp_kernels::AnyTensor;
 
 use super::{parts, record};
-use crate::params::{Catalog, Role, slice_shape};
+use crate::params::{Catalog, slice_shape};
 
 const ROWS: usize = 4;
 const LEN: usize = 24;
@@ -69,7 +69,7 @@ fn trial(
                 AnyTensor::from_data(TensorData::new(values(range.clone(), step), shape), &Device::flex()),
             )
         };
-        catalog.with_role(Role::Trainable).map(tensor).collect()
+        catalog.optimized().map(tensor).collect()
     };
     let weights = (1..=steps).fold(tensors(0), |weights, step| {
         parts::step(&mut optimizer, catalog, 0.1.into(), weights, tensors(step))

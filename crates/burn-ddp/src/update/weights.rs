@@ -6,8 +6,10 @@
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::Pending;
-use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::{AnyTensor, unreadable};
 
+use super::change::{self, Change};
+use crate::autodiff::lost;
 use crate::comm::{Comm, start};
 use crate::config::{DdpConfig, Precision};
 use crate::error::Result;
@@ -22,7 +24,7 @@ pub(crate) struct Weights {
     precision: Precision,
     bucket_bytes: usize,
     own: OwnedTensors,
-    /// For each weight, a NaN in its shape that takes no memory.
+    /// For each weight, a tensor in its shape that takes no memory, and has no values.
     stand_ins: Tensors,
 }
 
@@ -37,8 +39,12 @@ impl Weights {
     pub(crate) fn adopt<M: Module>(config: &DdpConfig, comm: &Comm, model: M) -> Result<(M, Self)> {
         let (catalog, precision) = (&comm.layout().catalog, config.precision);
         let stand_in = |entry: &Entry| {
-            let nan = Tensor::<1>::full([1], f32::NAN, (&catalog.device, precision.of(entry.dtype)));
-            AnyTensor::from(nan).spread(&entry.shape)
+            let why = format!(
+                "`{}` has no values here, because the model is sharded or its job failed in mid-update: \
+                 read or keep `replica.whole_model()`",
+                entry.path
+            );
+            unreadable(&catalog.device, precision.of(entry.dtype), why).spread(&entry.shape)
         };
         let mut weights = Self {
             comm: comm.clone(),
@@ -63,14 +69,8 @@ impl Weights {
         let resident = self.comm.is_resident(index);
         if layout.catalog[index].role != Role::Buffer {
             let mut part = layout.own_part(index, whole.clone());
-            // A view would keep the whole tensor alive.
             if layout.is_divided() && (!resident || self.precision != Precision::Full) {
-                let copy = |part| {
-                    AnyTensor::from(
-                        layout.run(layout.pack_own(&[index], |_| Some(AnyTensor::clone(&part))), dtype),
-                    )
-                };
-                part = part.map(|part| copy(part).reshape(&layout.own_shape(index)));
+                part = part.map(|part| layout.copy_part(index, part));
             }
             self.own.put_part(index, part);
         }
@@ -83,7 +83,7 @@ impl Weights {
     /// Lets the gatherer serve the current shards.
     fn lend_shards(&self) {
         if let Some(gatherer) = self.comm.gatherer() {
-            gatherer.set_shards(self.own_parts());
+            gatherer.lend(self.own_parts());
         }
     }
 
@@ -98,15 +98,57 @@ impl Weights {
         parts.into_iter().for_each(|(index, part)| self.own.put_part(index, Some(part)));
     }
 
-    /// Runs `change` on each bucket's own weights, and gives the model the result. A sharded bucket is
-    /// gathered while the next one changes.
+    /// Has `change` make new values of all weights, which the model gets at the next [`Self::update`].
+    pub(crate) fn change(&mut self, change: Change) -> Result<()> {
+        let indices = Vec::from_iter(self.comm.layout().catalog.weights());
+        self.own = change::apply(&self.comm, &self.own, &indices, 0, Some(change))?;
+        Ok(())
+    }
+
+    /// Takes on the owners that `comm` has, after freezing or unfreezing.
+    pub(crate) fn switch_to(&mut self, comm: &Comm) -> Result<()> {
+        let (old, new) = (self.comm.layout(), comm.layout());
+        let moving: Vec<_> =
+            new.catalog.weights().filter(|index| old.has_other_owners_in(new, *index)).collect();
+        let mut own = self.own.moved_to(new);
+        for bucket in Bucket::group(&new.catalog, &moving, self.bucket_bytes) {
+            let whole = self.whole(std::slice::from_ref(&bucket))?;
+            for index in bucket.params.iter().copied() {
+                let part = whole[index].clone().and_then(|whole| new.own_part(index, whole));
+                own.put_part(index, part.map(|part| new.copy_part(index, part)));
+            }
+        }
+        if let Some(gatherer) = self.comm.gatherer() {
+            gatherer.withdraw(new.catalog.weights());
+            gatherer.lend(Vec::new());
+        }
+        (self.own, self.comm) = (own, comm.clone());
+        Ok(())
+    }
+
+    /// Runs `change` on each bucket's own weights, and gives the model the result. If that breaks off, the
+    /// model becomes `skeleton`, marked as lost.
     pub(crate) fn update<M: Module>(
         &mut self,
         model: &mut Held<M>,
+        skeleton: &M,
         buckets: &[Bucket],
-        mut change: impl FnMut(&Bucket, &mut OwnedTensors),
+        change: impl FnMut(&Bucket, &mut OwnedTensors),
     ) -> Result<()> {
         model.change(|model| self.withdraw(model, buckets));
+        let tensors =
+            self.run(buckets, change).inspect_err(|_| model.change(|_| lost::mark(self.hollow(skeleton))))?;
+        model.change(|model| walk::replace(model, Install::Training(&self.comm.layout().catalog), &tensors));
+        self.lend_shards();
+        Ok(())
+    }
+
+    /// A sharded bucket is gathered while the next one changes.
+    fn run(
+        &mut self,
+        buckets: &[Bucket],
+        mut change: impl FnMut(&Bucket, &mut OwnedTensors),
+    ) -> Result<Tensors> {
         let (mut tensors, mut travelling) = (vec![None; self.stand_ins.len()], None);
         for bucket in buckets {
             change(bucket, &mut self.own);
@@ -115,9 +157,12 @@ impl Weights {
             }
         }
         travelling.map_or(Ok(()), |last| self.receive(last, &mut tensors))?;
-        self.lend_shards();
-        model.change(|model| walk::replace(model, Install::Training(&self.comm.layout().catalog), &tensors));
-        Ok(())
+        Ok(tensors)
+    }
+
+    /// A training model that has yet to get its weights.
+    pub(crate) fn hollow<M: Module>(&self, skeleton: &M) -> M {
+        walk::replace(skeleton.clone(), Install::Training(&self.comm.layout().catalog), &self.stand_ins)
     }
 
     /// A clone of `model` that keeps no weight alive.
@@ -127,14 +172,11 @@ impl Weights {
 
     /// Drops the model's and the gatherer's references to the weights in `buckets`.
     fn withdraw<M: Module>(&self, model: M, buckets: &[Bucket]) -> M {
-        self.comm.gatherer().iter().for_each(|gatherer| gatherer.set_shards(Vec::new()));
+        let changing = || buckets.iter().flat_map(|bucket| bucket.params.iter().copied());
+        self.comm.gatherer().iter().for_each(|gatherer| gatherer.withdraw(changing()));
         let mut stand_ins = vec![None; self.stand_ins.len()];
-        for index in buckets
-            .iter()
-            .flat_map(|bucket| bucket.params.iter())
-            .filter(|index| self.comm.is_resident(**index))
-        {
-            stand_ins[*index].clone_from(&self.stand_ins[*index]);
+        for index in changing().filter(|index| self.comm.is_resident(*index)) {
+            stand_ins[index].clone_from(&self.stand_ins[index]);
         }
         walk::replace(model, Install::Plain, &stand_ins)
     }

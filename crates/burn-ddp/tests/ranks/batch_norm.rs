@@ -5,7 +5,7 @@ use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn_ddp::layers::Kernels;
 use burn_ddp::{MicroBatch, NonFinite, SyncBatchNorm};
-use burn_ddp_testkit::ranks;
+use burn_ddp_testkit::{assert_mentions, ranks};
 
 use crate::common::*;
 
@@ -65,29 +65,50 @@ fn neither_a_skipped_step_nor_an_empty_micro_batch_touches_the_statistics() {
 
 #[test]
 fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
+    // Each step's rows, by rank.
+    let rows = [[1, 4, 2], [0, 3, 2], [2, 0, 0], [3, 1, 0]];
     ranks(3, || {
         let (group, device) = join();
         let share =
-            |step: usize, rank: usize| wave([[1, 4, 2][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
-        let (mut plain, mut optimizer) = (model(&device), sgd());
-        for step in 0..3 {
-            let joined = Tensor::cat((0..3).map(|rank| share(step, rank)).collect(), 0);
-            let gradients = GradientsParams::from_grads(loss(&plain, joined).backward(), &plain);
+            |step: usize, rank: usize| wave([rows[step][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
+        let (mut plain, mut optimizer) = ((model(&device), model(&device).1), sgd());
+        for (step, rows) in rows.iter().enumerate() {
+            let joined =
+                Tensor::cat((0..3).filter(|rank| rows[*rank] > 0).map(|rank| share(step, rank)).collect(), 0);
+            let ((linear, first), second) = &plain;
+            let loss = second.forward(first.forward(linear.forward(joined)).tanh()).tanh().mean();
+            let gradients = GradientsParams::from_grads(loss.backward(), &plain);
             plain = optimizer.step(0.5, plain, gradients);
         }
         for (sharding, kernels) in
             STAGES.into_iter().flat_map(|stage| [(stage, Kernels::Fused), (stage, Kernels::Burn)])
         {
-            let (linear, norm) = model(&device);
-            let model = (linear, SyncBatchNorm::new(norm, &group));
+            println!("{sharding:?} {kernels:?}");
+            let sync = || SyncBatchNorm::new(model(&device).1, &group);
+            let model = ((model(&device).0, sync()), sync());
             let mut replica = config(sharding).with_bucket_bytes(8).init(&group, model, sgd()).unwrap();
-            for step in 0..3 {
-                let ((linear, norm), x) = (replica.model(), share(step, group.rank()));
-                let samples = x.dims()[0];
-                let y = kernels.scope(|| norm.forward(linear.forward(x)));
-                replica.step(0.5, (y.tanh().mean(), samples)).unwrap();
+            for (step, rows) in rows.iter().enumerate() {
+                let (((linear, first), second), x) = (replica.model(), share(step, group.rank()));
+                // Flex crashes on a batched product of no rows.
+                let x = linear.forward(x.flatten::<2>(0, 1)).reshape([rows[group.rank()], 3, 2]);
+                let y = kernels.scope(|| second.forward(first.forward(x).tanh()));
+                replica.step(0.5, (y.tanh().mean(), rows[group.rank()])).unwrap();
             }
             assert_close(&agreed(&mut replica), &values(&plain), 1e-5);
         }
     });
+}
+
+#[test]
+fn ranks_that_run_different_synchronised_layers_get_an_error() {
+    for kernels in [Kernels::Fused, Kernels::Burn] {
+        ranks(2, || {
+            let (group, device) = join();
+            let layers = Vec::from([(); 2].map(|()| SyncBatchNorm::new(model(&device).1, &group)));
+            let mut replica = config(STAGES[0]).init(&group, layers, sgd()).unwrap();
+            let y = kernels.scope(|| replica.model()[group.rank()].forward(wave([4, 3, 2], 1, &device)));
+            let words = ["different collective calls", "SyncBatchNorm `0`", "SyncBatchNorm `1`"];
+            assert_mentions(replica.step(LR, y.mean()).unwrap_err(), &words);
+        });
+    }
 }

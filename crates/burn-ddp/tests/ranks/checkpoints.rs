@@ -12,20 +12,21 @@ use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
 use crate::common::*;
 use crate::data::Keep;
+use crate::extras::Number;
 
 fn fused() -> Optimizer {
     FusedAdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.1).init().unwrap().into()
 }
 
-fn open(replica: &mut Replica<Net>, folder: impl AsRef<Path>) -> Result<Checkpointer, DdpError> {
+pub fn open(replica: &mut Replica<Net>, folder: impl AsRef<Path>) -> Result<Checkpointer, DdpError> {
     CheckpointConfig::new(scratch().join(folder)).with_resume(true).with_keep(2).init(replica, &mut [])
 }
 
-fn save(replica: &mut Replica<Net>, checkpoints: &mut Checkpointer) -> Result<(), DdpError> {
+pub fn save(replica: &mut Replica<Net>, checkpoints: &mut Checkpointer) -> Result<(), DdpError> {
     checkpoints.save(replica, &[]).and_then(|()| checkpoints.wait())
 }
 
-fn names(folder: &str) -> Vec<String> {
+pub fn names(folder: &str) -> Vec<String> {
     let mut names: Vec<_> = scratch()
         .join(folder)
         .read_dir()
@@ -36,14 +37,15 @@ fn names(folder: &str) -> Vec<String> {
     names
 }
 
-/// A run with dropout, augmentation, batch norm, accumulation and a schedule, to `steps`.
+/// A run with dropout, augmentation, batch norm, accumulation and a schedule, to `steps`. It gives the step that
+/// it started from, and its weights.
 fn full_run(
     group: &Group,
     config: &DdpConfig,
     optimizer: Optimizer,
     folder: Option<PathBuf>,
     steps: u64,
-) -> Vec<f32> {
+) -> (u64, Vec<f32>) {
     let device = group.device().autodiff();
     let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
     let mut replica = config.clone().with_seed(3).init(group, model, optimizer).unwrap();
@@ -54,6 +56,7 @@ fn full_run(
     let config = folder.map(|folder| CheckpointConfig::new(folder).with_resume(true));
     let mut checkpoints =
         config.map(|config| config.init(&mut replica, &mut [&mut loader, &mut lr]).unwrap());
+    let first = replica.steps();
     'epochs: while replica.steps() < steps {
         for samples in loader.iter() {
             let x =
@@ -75,7 +78,7 @@ fn full_run(
         }
     }
     checkpoints.iter_mut().for_each(|checkpoints| checkpoints.wait().unwrap());
-    agreed(&mut replica)
+    (first, agreed(&mut replica))
 }
 
 #[test]
@@ -92,11 +95,9 @@ fn resuming_mid_epoch_or_between_epochs_equals_a_run_that_never_saved() {
                 );
                 let resumed = [2, 3, 7]
                     .map(|steps| full_run(&group, &config, optimizer(), Some(folder.clone()), steps));
-                assert_eq!(
-                    resumed[2],
-                    full_run(&group, &config, optimizer(), None, 7),
-                    "{sharding:?} {number}"
-                );
+                assert_eq!(resumed.each_ref().map(|run| run.0), [0, 2, 3]);
+                let undisturbed = full_run(&group, &config, optimizer(), None, 7);
+                assert_eq!(resumed[2].1, undisturbed.1, "{sharding:?} {number}");
             }
         }
     });
@@ -147,7 +148,7 @@ fn any_stage_and_world_size_loads_into_any_other() {
     }
 }
 
-fn save_steps(group: &Group, folder: &str, steps: usize) {
+pub fn save_steps(group: &Group, folder: &str, steps: usize) {
     let mut replica =
         config(Sharding::Optimizer).init(group, Net::new(&group.device().autodiff()), adamw()).unwrap();
     let mut checkpoints = open(&mut replica, folder).unwrap();
@@ -258,21 +259,64 @@ fn a_write_that_fails_on_one_rank_is_an_error_on_all_and_leaves_older_checkpoint
     });
 }
 
+fn copy_fixture(group: &Group, folder: &str, name: &str) {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(folder).join(name);
+    let copy = scratch().join(name);
+    for file in fixture.read_dir().unwrap().flatten().filter(|_| group.rank() == 0) {
+        std::fs::create_dir_all(&copy).unwrap();
+        std::fs::copy(file.path(), copy.join(file.file_name())).unwrap();
+    }
+}
+
 /// The fixture is the first two steps of this run, on two ranks. It must never be rewritten.
 #[test]
 fn format_version_1_still_resumes() {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1/step-00000002");
     ranks(2, || {
         let group = GroupConfig::new().init().unwrap();
-        let copy = scratch().join("step-00000002");
-        for file in fixture.read_dir().unwrap().flatten().filter(|_| group.rank() == 0) {
-            std::fs::create_dir_all(&copy)
-                .and_then(|()| std::fs::copy(file.path(), copy.join(file.file_name())))
-                .unwrap();
-        }
+        copy_fixture(&group, "format-1", "step-00000002");
         let run = |folder| full_run(&group, &config(Sharding::Parameters), adamw().into(), folder, 5);
-        let resumed = run(Some(scratch()));
-        assert!(!scratch().join("step-00000001").exists());
-        assert_close(&resumed, &run(None), 1e-4);
+        let (first, resumed) = run(Some(scratch()));
+        assert_eq!(first, 2);
+        assert_close(&resumed, &run(None).1, 1e-4);
+    });
+}
+
+/// A run that writes every optional piece, from its third step on.
+fn with_optional_pieces(group: &Group, folder: &Path, steps: u64) -> (u64, u8, Vec<f32>) {
+    let device = group.device().autodiff();
+    let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
+    let config = config(Sharding::None).with_seed(3).with_precision(Precision::Bf16);
+    let (mut replica, mut extra) = (config.init(group, model, sgd()).unwrap(), Number(0, PerRank::Always));
+    let checkpoints = CheckpointConfig::new(folder).with_resume(true).init(&mut replica, &mut [&mut extra]);
+    let (mut checkpoints, first) = (checkpoints.unwrap(), replica.steps());
+    for step in first..steps {
+        if step == 1 {
+            replica.freeze(burn::module::ParamGroup::from_predicate("stem")).unwrap();
+        }
+        let (net, norm) = replica.model();
+        let x = net.stem.forward(wave([4, 5], step as usize + group.rank(), &device).cast(replica.dtype()));
+        let x = DropoutConfig::new(0.3).init().forward(layers::batch_norm(norm, x));
+        let x = (0..if step < 2 { 3 } else { 2 }).fold(x, |x, _| net.block.forward(x).tanh());
+        replica.step(0.3, x.square().mean()).unwrap();
+        extra.0 += 1 + group.rank() as u8;
+        // A draw between the step and the save.
+        Tensor::<1>::random([1], burn::tensor::Distribution::Default, &device).into_data();
+        checkpoints.save(&mut replica, &[&extra]).and_then(|()| checkpoints.wait()).unwrap();
+    }
+    (first, extra.0, agreed(&mut replica))
+}
+
+/// The fixture is the first three steps of that run, on two ranks. It must never be rewritten.
+#[test]
+fn the_optional_pieces_of_format_version_1_still_resume() {
+    ranks(2, || {
+        let group = GroupConfig::new().init().unwrap();
+        copy_fixture(&group, "format-1-optional", "step-00000003");
+        let (first, extra, resumed) = with_optional_pieces(&group, &scratch(), 6);
+        assert_eq!((first, extra), (3, [6, 12][group.rank()]));
+        let undisturbed = with_optional_pieces(&group, &scratch().join("undisturbed"), 6).2;
+        assert_close(&resumed, &undisturbed, 5e-3);
+        with_optional_pieces(&group, &scratch().join("own"), 3);
+        assert_eq!(with_optional_pieces(&group, &scratch().join("own"), 6), (3, extra, undisturbed));
     });
 }

@@ -7,6 +7,7 @@ use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn_ddp::{DdpConfig, Group, GroupConfig, Hardware, MicroBatch, Replica, Sharding, StepReport};
+use burn_ddp_testkit::{Ended, ranks_ending};
 
 pub const STAGES: [Sharding; 4] =
     [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
@@ -28,6 +29,11 @@ pub fn join_with(config: GroupConfig) -> (Group, Device) {
     let group = group.unwrap();
     let device = group.device().autodiff();
     (group, device)
+}
+
+/// What all ranks of a job printed, which must succeed. Inside a rank it is `None`.
+pub fn outputs(world_size: usize, body: impl FnOnce()) -> Option<String> {
+    Some(ranks_ending(world_size, body)?.into_iter().map(Ended::succeeded).collect())
 }
 
 /// Repeatable values that use no generator.

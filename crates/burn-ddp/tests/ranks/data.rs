@@ -162,3 +162,15 @@ fn bad_datasets_are_errors() {
         assert_mentions(error, &[["panicked", "sample 1: bad sector"][group.rank()]]);
     });
 }
+
+#[test]
+fn a_batch_larger_than_the_data_is_planned_as_the_data() {
+    ranks(2, || {
+        let (group, _) = join();
+        for (size, accumulation, expected) in [(8000, 1, (100, 1)), (10, 800, (100, 1)), (30, 1, (60, 2))] {
+            let config = ShardedLoaderConfig::new(size).with_accumulation(accumulation);
+            let plan = config.init(&group, InMemDataset::new((0..100).collect()), Keep).unwrap().plan();
+            assert_eq!((plan.global_batch, plan.steps_per_epoch), expected);
+        }
+    });
+}

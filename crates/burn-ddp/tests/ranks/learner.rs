@@ -5,6 +5,7 @@ use std::sync::Arc;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::data::dataset::InMemDataset;
+use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::train::metric::LossMetric;
 use burn::train::{
@@ -50,23 +51,22 @@ impl TrainStep for Net {
     }
 }
 
-fn learn(group: &Group, samples: std::ops::Range<usize>) -> LearningResult<Net> {
+fn training(group: &Group, samples: std::ops::Range<usize>) -> SupervisedTraining<Net> {
     let loader = |samples: Vec<usize>| -> Arc<dyn DataLoader<Batch>> {
         DataLoaderBuilder::new(Named).batch_size(2).build(InMemDataset::new(samples))
     };
     let folder = scratch().join(format!("rank-{}", group.rank()));
     let training = SupervisedTraining::new(folder, loader(samples.collect()), loader((0..5).collect()));
-    let training = training
-        .metrics((LossMetric::new(),))
-        .num_epochs(2)
-        .grads_accumulation(2)
-        .with_default_checkpointers();
+    training.metrics((LossMetric::new(),)).num_epochs(2).grads_accumulation(2).with_default_checkpointers()
+}
+
+fn learn(group: &Group, samples: std::ops::Range<usize>) -> LearningResult<Net> {
     let learner = Learner::new(Net::new(&group.device().autodiff()), sgd(), LR);
-    burn_ddp::train::distribute(training, group, config(Sharding::None)).launch(learner)
+    burn_ddp::train::distribute(training(group, samples), group, config(Sharding::None)).launch(learner)
 }
 
 #[test]
-fn a_learner_equals_a_hand_written_loop_overlaps_and_leaves_its_files_to_rank_0() {
+fn a_learner_sums_each_rounds_mean_overlaps_and_leaves_its_files_to_rank_0() {
     ranks(2, || {
         let (group, device) = join_with(GroupConfig::new().with_trace(scratch()));
         let learned = learn(&group, 0..17);
@@ -74,21 +74,35 @@ fn a_learner_equals_a_hand_written_loop_overlaps_and_leaves_its_files_to_rank_0(
 
         // Rank 0 has 8 samples and rank 1 has 9, so rank 1 takes the third step alone.
         let named = |samples: &[usize]| Named.batch(samples.to_vec(), &device);
-        let step = |first: usize| vec![named(&[first, 0]), named(&[first + 2, 0])];
-        let epoch = vec![vec![step(0), step(8)], vec![step(4), step(12)], vec![vec![], vec![named(&[16])]]];
-        group.barrier().unwrap();
-        let mut replica =
-            config(Sharding::None).with_overlap(false).init(&group, Net::new(&device), sgd()).unwrap();
-        train(&mut replica, &[epoch.clone(), epoch].concat());
-        assert_close(&values(&learned.model), &agreed(&mut replica), 1e-6);
+        let round = |first: usize| vec![named(&[first, 0]), named(&[first + 8, 0])];
+        let epoch = [vec![round(0), round(2)], vec![round(4), round(6)], vec![vec![named(&[16])]]];
+        let (mut net, mut optimizer) = (Net::new(&device), sgd());
+        for step in [epoch.clone(), epoch].concat() {
+            let mean = |round: &Vec<Batch>| {
+                Tensor::cat(round.iter().map(|batch| net.loss(*batch)).collect(), 0).mean()
+            };
+            let sum = Tensor::cat(step.iter().map(mean).collect(), 0).sum();
+            let gradients = GradientsParams::from_grads(sum.backward(), &net);
+            net = optimizer.step(LR, net, gradients);
+        }
+        assert_close(&values(&learned.model), &values(&net), 1e-5);
     });
     let lines =
         |file: &str| std::fs::read_to_string(scratch().join("rank-0").join(file)).unwrap().lines().count();
     assert!(lines("train/epoch-2/Loss.log") >= 9 && lines("valid/epoch-2/Loss.log") >= 3);
     assert!(scratch().join("rank-0/checkpoint").read_dir().unwrap().count() > 0);
     assert!(!scratch().join("rank-1/train").exists() && !scratch().join("rank-1/experiment.log").exists());
-    // The hand-written loop has overlap off, so these are the Learner's.
-    assert!((0..2).any(crate::overlap::a_bucket_left_during_backward));
+    assert!((0..2).all(crate::overlap::a_bucket_left_during_backward));
+}
+
+#[test]
+fn on_one_rank_accumulation_equals_burns_own_learner() {
+    ranks(1, || {
+        let group = GroupConfig::new().init().unwrap();
+        let plain =
+            training(&group, 0..7).launch(Learner::new(Net::new(&group.device().autodiff()), sgd(), LR));
+        assert_close(&values(&learn(&group, 0..7).model), &values(&plain.model), 1e-5);
+    });
 }
 
 #[test]

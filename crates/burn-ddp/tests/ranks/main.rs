@@ -3,16 +3,24 @@
 //! `BURN_DDP_TEST_DEVICE=cuda` runs them over NCCL on shared GPUs, and `cubecl-cpu` on CubeCL's CPU
 //! runtime. Both need their feature.
 
+mod altering;
 mod averaging;
 mod batch_norm;
+mod buffers;
 mod checkpoints;
 mod common;
 mod data;
+mod differentiable;
+mod extras;
 mod faults;
+mod folders;
 mod layers;
 mod learner;
 mod noise;
 mod overlap;
 mod precision;
+mod random;
 mod refusals;
 mod sharding;
+mod stale;
+mod together;

@@ -92,6 +92,24 @@ fn a_transformers_weight_gradients_arrive_layer_by_layer() {
 }
 
 #[test]
+fn overlap_comes_back_after_one_step_that_reused_a_cell_more_often() {
+    ranks(2, || {
+        let (group, device) = join();
+        let run = |repeats: &[usize]| {
+            let mut replica =
+                config(Sharding::None).with_bucket_bytes(8).init(&group, Net::new(&device), sgd()).unwrap();
+            let mut checkpoints = crate::checkpoints::open(&mut replica, "run").unwrap();
+            let step = |repeats: &usize| vec![vec![Batch { repeats: *repeats, ..batch(1) }]; 2];
+            let reports = train(&mut replica, &repeats.iter().map(step).collect());
+            crate::checkpoints::save(&mut replica, &mut checkpoints).unwrap();
+            Vec::from_iter(reports.iter().map(|report| report.overlapped_buckets))
+        };
+        let (before, resumed) = (run(&[4, 4, 4, 5, 4]), run(&[4, 4]));
+        assert!(before[4] < before[2] && resumed == [before[4], before[2]], "{before:?} {resumed:?}");
+    });
+}
+
+#[test]
 fn the_trace_shows_a_collective_that_starts_inside_backward() {
     ranks(2, || {
         let (group, device) = join_with(GroupConfig::new().with_trace(scratch()));

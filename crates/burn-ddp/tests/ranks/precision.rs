@@ -1,10 +1,12 @@
 //! bf16 compute over f32 master weights.
 
 use burn::module::Param;
+use burn::nn::{BatchNorm, BatchNormConfig, LinearConfig, RotaryEncodingConfig};
 use burn::optim::SgdConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_ddp::{FusedSgdConfig, Optimizer, Precision};
+use burn_ddp::layers::{self, Kernels};
+use burn_ddp::{FusedSgdConfig, Group, Optimizer, Precision, Sharding, SyncBatchNorm};
 use burn_ddp_testkit::ranks;
 
 use crate::common::*;
@@ -53,6 +55,64 @@ fn bf16_tracks_the_reference_and_halves_the_gradient_traffic() {
                 moved
             });
             assert_eq!(moved[0], 2 * moved[1], "{sharding:?}");
+        }
+    });
+}
+
+/// The running mean after 600 steps on the values 96 and 104, which f32 takes to 99.76.
+fn running_mean<M: Module>(
+    group: &Group,
+    wrap: impl Fn(BatchNorm) -> M,
+    forward: impl Fn(&M, Tensor<2>) -> Tensor<2>,
+) -> f32 {
+    let device = group.device().autodiff();
+    let model = wrap(BatchNormConfig::new(1).with_momentum(0.01).init(&device));
+    let mut replica =
+        config(Sharding::None).with_precision(Precision::Bf16).init(group, model, sgd()).unwrap();
+    let x = |device: &Device| Tensor::<2>::from_floats([[96.0], [104.0]], device).cast(DType::BF16);
+    for _ in 0..600 {
+        replica.step(0.0, forward(replica.model(), x(&device)).mean()).unwrap();
+    }
+    assert_eq!(replica.evaluate(|model| forward(model, x(&group.device())).dtype()).unwrap(), DType::BF16);
+    agreed(&mut replica)[2]
+}
+
+#[test]
+fn running_statistics_stay_in_f32_and_burns_own_layer_warns_that_they_cannot() {
+    let ours = outputs(2, || {
+        let (group, _) = join();
+        for kernels in [Kernels::Fused, Kernels::Burn] {
+            let fused = kernels.scope(|| running_mean(&group, |norm| norm, layers::batch_norm));
+            let shared = kernels.scope(|| {
+                running_mean(&group, |norm| SyncBatchNorm::new(norm, &group), SyncBatchNorm::forward)
+            });
+            assert_close(&[fused, shared], &[99.76; 2], 0.01);
+        }
+    });
+    assert!(ours.is_none_or(|output| !output.contains("half precision")));
+    let burns = outputs(2, || assert!(running_mean(&join().0, |norm| norm, BatchNorm::forward) > 50.0));
+    assert!(burns.is_none_or(|output| output.matches("keeps `running_mean` in half precision").count() == 1));
+}
+
+#[test]
+fn rotary_positions_work_in_bf16_by_our_layer_or_by_a_cast_around_burns() {
+    ranks(2, || {
+        let (group, device) = join();
+        let model = || {
+            (settled(LinearConfig::new(8, 8).init(&device)), RotaryEncodingConfig::new(300, 8).init(&device))
+        };
+        let (x, (linear, rotary)) = (wave([1, 2, 300, 8], 1, &device), model());
+        let floats = |y: Tensor<4>| y.into_data().iter().collect::<Vec<f32>>();
+        let expected = floats(rotary.forward(linear.forward(x.clone())));
+        for sharding in STAGES {
+            let mut replica =
+                config(sharding).with_precision(Precision::Bf16).init(&group, model(), sgd()).unwrap();
+            let (linear, rotary) = replica.model();
+            let hidden = linear.forward(x.clone().cast(DType::BF16));
+            let ours = layers::rotary(rotary, hidden.clone(), 0);
+            let burns = rotary.forward(hidden.cast(DType::F32)).cast(DType::BF16);
+            [&ours, &burns].into_iter().for_each(|y| assert_close(&floats(y.clone()), &expected, 0.02));
+            replica.step(LR, (ours + burns).square().mean()).unwrap();
         }
     });
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -98,7 +99,8 @@ pub(super) fn read(place: &Path, wanted: Option<Edition>) -> Result<[Images; 2]>
     }
     let sizes = sets.each_ref().map(|set| set.labels.len());
     if sizes != [50_000, 10_000] {
-        eprintln!(
+        let _ = writeln!(
+            std::io::stderr(),
             "note: {} has {} training and {} test images, where CIFAR has 50000 and 10000",
             source.display(),
             sizes[0],

@@ -30,7 +30,7 @@ fn ensure_with_sum(edition: Edition, place: &Path, mirror: &str, sha256: &str) -
         place.join(edition.archive())
     };
     let url = format!("{}/{}", mirror.trim_end_matches('/'), edition.archive());
-    println!("downloading {url}");
+    crate::log::print(format!("downloading {url}"));
     fetch(&url, &std::path::absolute(target)?, sha256).with_context(|| format!("could not download {url}"))
 }
 

@@ -2,6 +2,7 @@
 
 mod data;
 mod launchers;
+mod mishaps;
 mod runs;
 
 use std::process::Command;

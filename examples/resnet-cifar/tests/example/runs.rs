@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{run, start, summary};
 
-fn lines(out: &str) -> Vec<Value> {
+pub fn lines(out: &str) -> Vec<Value> {
     let text = std::fs::read_to_string(scratch().join(out).join("metrics.jsonl")).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }

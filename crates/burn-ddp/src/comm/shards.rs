@@ -1,0 +1,75 @@
+//! Gathers weights for ranks that need not agree on which they want.
+//!
+//! Every gather starts with an exchange of requests, and all ranks then gather their union. A rank that
+//! wants to make any other collective call first sends empty requests, and serves the others, until all
+//! are empty. So control flow and batch counts may differ by rank, over all the replicas of a group.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, Weak};
+
+use burn::tensor::Tensor;
+use burn_ddp_allreduce::{Group, GroupError, Pending};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_launch::internal::lock;
+
+use crate::config::Precision;
+use crate::params::Layout;
+
+/// This rank's parts of one replica's weights.
+pub(super) struct Shards {
+    pub(super) layout: Arc<Layout>,
+    pub(super) precision: Precision,
+    pub(super) parts: Vec<Option<AnyTensor>>,
+}
+
+impl Shards {
+    fn start_gather(&self, group: &Group, index: usize) -> Pending<Tensor<1>> {
+        let catalog = &self.layout.catalog;
+        let dtype = self.precision.of(catalog[index].dtype);
+        let own = match &self.parts[index] {
+            Some(part) => part.clone().cast(dtype).flat(),
+            None => Tensor::empty([0], (&catalog.device, dtype)),
+        };
+        group.gather_parts(own, self.layout.cuts(&[index]))
+    }
+}
+
+/// By replica. Entries stay for good, so that all ranks agree on whether there is anything to serve.
+#[derive(Default)]
+struct Offered(HashMap<usize, Weak<Mutex<Shards>>>);
+
+pub(super) fn offer(group: &Group, replica: usize, shards: &Arc<Mutex<Shards>>) {
+    lock(&group.attached::<Offered>()).0.insert(replica, Arc::downgrade(shards));
+}
+
+/// Serves other ranks' gathers until all are at the next collective.
+pub(crate) fn serve_pending_gathers(group: &Group) -> Result<(), GroupError> {
+    if lock(&group.attached::<Offered>()).0.is_empty() {
+        return Ok(());
+    }
+    while ask(group, 0, &[])?.is_some() {}
+    Ok(())
+}
+
+type Gathering = Vec<(usize, Pending<Tensor<1>>)>;
+
+/// Starts what any rank has asked for, and gives this rank's share of that. `None` if no rank asked.
+pub(super) fn ask(group: &Group, replica: usize, wanted: &[usize]) -> Result<Option<Gathering>, GroupError> {
+    let requests = group.exchange_as("parameter gather", &(replica, wanted.to_vec()))?;
+    let (mut started, mut own, mut served) = (HashSet::new(), Vec::new(), Vec::new());
+    for (owner, indices) in requests.into_iter().filter(|(_, indices)| !indices.is_empty()) {
+        let shards = lock(&group.attached::<Offered>()).0.get(&owner).and_then(Weak::upgrade);
+        let shards = shards
+            .ok_or_else(|| group.abort("another rank uses a sharded model that this one has dropped"))?;
+        for index in indices.into_iter().filter(|index| started.insert((owner, *index))) {
+            let pending = lock(&shards).start_gather(group, index);
+            if owner == replica && wanted.contains(&index) {
+                own.push((index, pending));
+            } else {
+                served.push(pending);
+            }
+        }
+    }
+    served.into_iter().try_for_each(|pending| pending.wait().map(drop))?;
+    Ok((!started.is_empty()).then_some(own))
+}

@@ -1,0 +1,141 @@
+//! The driver between steps: building, asking, evaluating and resuming.
+
+use std::sync::Arc;
+
+use burn_ddp_optim::NoiseMeter;
+
+use super::{Driver, Phase};
+use crate::autodiff::DepthHints;
+use crate::comm::Comm;
+use crate::config::DdpConfig;
+use crate::error::Result;
+use crate::params::buffers::{Rollback, Snapshot};
+use crate::params::walk::AnyModel;
+use crate::params::{Draws, Layout, Plan, Progress, bucket_cap};
+use crate::step::seeds::Seeds;
+use crate::step::stop::Stop;
+
+impl Driver {
+    pub(crate) fn new(config: &DdpConfig, comm: Comm, model: &dyn AnyModel, seed: u64) -> Result<Self> {
+        let catalog = &comm.layout().catalog;
+        let plan = Plan::new(catalog, bucket_cap(catalog, config.bucket_bytes), None, vec![1; catalog.len()]);
+        let noise = NoiseMeter::new(config.noise_smoothing);
+        let progress = Progress { step: 0, seed, noise, fewer_uses: Default::default() };
+        Ok(Self {
+            config: config.clone(),
+            hints: DepthHints::new(catalog),
+            plan: Arc::new(plan),
+            seeds: Seeds::new(&comm, &progress),
+            progress,
+            phase: Phase::Between(Vec::new()),
+            buffers: Rollback::new(Snapshot::take(model, catalog)),
+            stop: Stop::listen()?,
+            has_checked_statistics: false,
+            patience: Some(comm.group().be_patient()),
+            comm,
+        })
+    }
+
+    pub(crate) fn config(&self) -> &DdpConfig {
+        &self.config
+    }
+
+    pub(crate) fn comm(&self) -> &Comm {
+        &self.comm
+    }
+
+    pub(crate) fn layout(&self) -> &Arc<Layout> {
+        self.comm.layout()
+    }
+
+    pub(crate) fn hints(&self) -> &Arc<DepthHints> {
+        &self.hints
+    }
+
+    pub(crate) fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
+    pub(crate) fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    pub(crate) fn steps(&self) -> u64 {
+        self.progress.step
+    }
+
+    pub(crate) fn is_accumulating(&self) -> bool {
+        matches!(&self.phase, Phase::Accumulating(step) if step.has_samples())
+    }
+
+    pub(crate) fn request_stop(&mut self) {
+        self.stop.is_requested = true;
+    }
+
+    /// Goes on from a checkpoint, whose buffers `model` has.
+    pub(crate) fn resume(
+        &mut self,
+        model: &dyn AnyModel,
+        progress: Progress,
+        draws: Draws,
+        order: Option<Vec<usize>>,
+        uses: Vec<u32>,
+    ) {
+        let noise = progress.noise.with_smoothing(self.config.noise_smoothing);
+        self.progress = Progress { noise, ..progress };
+        self.replan(order, uses);
+        self.buffers = Rollback::new(Snapshot::take(model, &self.layout().catalog));
+        self.seeds.resume(&self.progress, draws);
+    }
+
+    /// Goes on with other weights frozen, whose order of arrival is yet to be learned.
+    pub(crate) fn switch_to(&mut self, comm: Comm) {
+        self.comm = comm;
+        self.patience = Some(self.comm.group().be_patient());
+        self.replan(None, self.plan.uses.clone());
+    }
+
+    pub(super) fn replan(&mut self, order: Option<Vec<usize>>, uses: Vec<u32>) {
+        let catalog = &self.layout().catalog;
+        self.plan = Arc::new(Plan::new(catalog, bucket_cap(catalog, self.config.bucket_bytes), order, uses));
+        self.phase = Phase::Between(Vec::new());
+    }
+
+    pub(crate) fn draws(&self) -> Draws {
+        self.seeds.draws()
+    }
+
+    /// Makes [`Self::draws`] tell where the device's generator is. Collective.
+    pub(crate) fn settle_generator(&mut self) -> Result<()> {
+        Ok(self.seeds.settle(&self.comm, &self.progress)?)
+    }
+
+    /// Runs an evaluation on random numbers of its own. Collective.
+    pub(crate) fn evaluate<T>(&mut self, run: impl FnOnce() -> T) -> Result<T> {
+        self.seeds.start_evaluation(&self.comm, &self.progress)?;
+        let result = run();
+        self.seeds.end_evaluation();
+        self.comm.serve_pending_gathers()?;
+        self.comm.check()?;
+        Ok(result)
+    }
+
+    /// Gives every rank rank 0's buffers.
+    pub(crate) fn agree_on_buffers(&mut self, model: &dyn AnyModel) -> Result<Snapshot> {
+        let catalog = &self.comm.layout().catalog;
+        let agreed = self.comm.agree_on_buffers(Snapshot::take(model, catalog))?;
+        agreed.restore(model, catalog);
+        self.buffers.keep_pass(model, catalog);
+        if !self.is_accumulating() {
+            self.buffers.keep_step();
+        }
+        Ok(agreed)
+    }
+
+    /// Runs the drift check if one is due after `step`.
+    pub(crate) fn check_drift(&self, model: &dyn AnyModel, step: u64) -> Result<()> {
+        let every = self.config.drift_check_every;
+        let is_due = every > 0 && step > 0 && step.is_multiple_of(every);
+        if is_due { self.comm.check_drift(model, step) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,73 @@
+//! Lets a program change weights or gradients as whole tensors, however they are divided.
+
+use std::collections::HashMap;
+
+use burn::module::ModuleMapper;
+use burn_ddp_kernels::AnyTensor;
+
+use super::parts;
+use crate::agree;
+use crate::comm::Comm;
+use crate::error::{DdpError, Result};
+use crate::params::{Bucket, Catalog, OwnedTensors, bucket_cap};
+
+/// Takes a whole tensor and its position in the catalog.
+pub(crate) type Change<'a> = &'a mut dyn Changer;
+
+pub(crate) trait Changer {
+    fn change(&mut self, catalog: &Catalog, index: usize, whole: AnyTensor) -> AnyTensor;
+}
+
+impl<M: ModuleMapper> Changer for M {
+    fn change(&mut self, catalog: &Catalog, index: usize, whole: AnyTensor) -> AnyTensor {
+        parts::map(self, catalog, index, whole)
+    }
+}
+
+/// This rank's parts of what `root` makes of the tensors at `indices`. Only a bucket is whole at a time.
+/// Collective.
+pub(crate) fn apply(
+    comm: &Comm,
+    values: &OwnedTensors,
+    indices: &[usize],
+    root: usize,
+    mut change: Option<Change>,
+) -> Result<OwnedTensors> {
+    let (layout, catalog) = (comm.layout(), &comm.layout().catalog);
+    let (mut changed, mut outcome) = (OwnedTensors::new(layout), Ok(()));
+    // Runs of one dtype keep the model's order.
+    let runs = indices.chunk_by(|one, next| catalog[*one].dtype == catalog[*next].dtype);
+    for bucket in runs.flat_map(|run| Bucket::group(catalog, run, bucket_cap(catalog, None))) {
+        let own = values.flat(&bucket, bucket.dtype);
+        let mut whole: Vec<_> = match layout.is_divided() {
+            true => {
+                let all = layout.unpack(&bucket.params, comm.gather_bucket(&bucket, own).wait()?);
+                bucket.params.iter().copied().zip(all).collect()
+            }
+            false => layout.own_views(&bucket.params, &own),
+        };
+        for (index, tensor) in &mut whole {
+            let Some(change) = &mut change else { break };
+            let new = change.change(catalog, *index, tensor.clone());
+            if (new.shape(), new.dtype()) == (tensor.shape(), tensor.dtype()) {
+                *tensor = new;
+            } else {
+                let [old, new] =
+                    [&*tensor, &new].map(|one| format!("{} {:?}", one.dtype().name(), &one.shape()[..]));
+                outcome = outcome
+                    .and(Err(format!("the mapper turned `{}` from {old} into {new}", catalog[*index].path)));
+            }
+        }
+        let mut whole: HashMap<_, _> = whole.into_iter().collect();
+        let flat = layout.run(layout.pack_whole(&bucket.params, |index| whole.remove(&index)), bucket.dtype);
+        let own = AnyTensor::section(&comm.broadcast_bucket(flat, root)?, layout.own_segment(&bucket.params));
+        for (index, part) in layout.own_views(&bucket.params, &own) {
+            changed.put_part(
+                index,
+                Some(if layout.is_divided() { layout.copy_part(index, part) } else { part }),
+            );
+        }
+    }
+    agree::on_success(comm.group(), "change", outcome, DdpError::Step)?;
+    Ok(changed)
+}
