@@ -64,7 +64,7 @@ fn a_job_that_is_suspended_past_its_deadlines_goes_on() {
     (0..3).for_each(|rank| job.wait_for(&format!("[rank {rank}] running\n")));
     let all = [job.children(), vec![job.pid()]].concat();
     all.iter().for_each(|pid| signal(*pid, Signal::STOP));
-    std::thread::sleep(Duration::from_secs(std::env::var("SUSPEND").map_or(7, |s| s.parse().unwrap())));
+    std::thread::sleep(Duration::from_secs(7));
     all.iter().for_each(|pid| signal(*pid, Signal::CONT));
     std::thread::sleep(Duration::from_secs(1));
     std::fs::write(done, "").unwrap();

@@ -12,15 +12,15 @@ use crate::{LaunchError, lock};
 
 const LINGER: Duration = Duration::from_secs(1);
 
-enum Seat {
-    Empty,
-    Taken(TcpStream),
-    Vacated,
+enum Connection {
+    Awaited,
+    Open(TcpStream),
+    Closed,
 }
 
 struct State {
     ledger: Ledger,
-    seats: Vec<Seat>,
+    connections: Vec<Connection>,
     /// The job has failed or rank 0 has left, so there is nothing more to announce.
     ended: bool,
 }
@@ -39,7 +39,7 @@ impl Hub {
     ) -> Result<Self, LaunchError> {
         let state = Arc::new(Mutex::new(State {
             ledger: Ledger::new(world_size),
-            seats: (0..world_size).map(|_| Seat::Empty).collect(),
+            connections: (0..world_size).map(|_| Connection::Awaited).collect(),
             ended: false,
         }));
         let shared = state.clone();
@@ -57,8 +57,8 @@ impl Hub {
         let state = self.state.clone();
         move || {
             let state = lock(&state);
-            (0..state.seats.len())
-                .filter(|rank| !state.ended && matches!(state.seats[*rank], Seat::Empty))
+            (0..state.connections.len())
+                .filter(|rank| !state.ended && matches!(state.connections[*rank], Connection::Awaited))
                 .collect()
         }
     }
@@ -68,7 +68,9 @@ impl Drop for Hub {
     /// Ranks hang up once they have read the last word. Exiting sooner could reset it away.
     fn drop(&mut self) {
         let start = Instant::now();
-        let connected = || lock(&self.state).seats.iter().any(|seat| matches!(seat, Seat::Taken(_)));
+        let connected = || {
+            lock(&self.state).connections.iter().any(|connection| matches!(connection, Connection::Open(_)))
+        };
         while connected() && start.elapsed() < LINGER {
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -77,9 +79,9 @@ impl Drop for Hub {
 
 impl State {
     fn refusal(&self, rank: usize, world_size: usize) -> Option<FromHub> {
-        let size = self.seats.len();
-        let (reason, retry) = match self.seats.get(rank) {
-            Some(Seat::Empty) if !self.ended && world_size == size => return None,
+        let size = self.connections.len();
+        let (reason, retry) = match self.connections.get(rank) {
+            Some(Connection::Awaited) if !self.ended && world_size == size => return None,
             _ if self.ended => ("the job there has ended".to_owned(), true),
             Some(_) if world_size == size => (format!("the job there has a rank {rank} already"), true),
             _ => (format!("its world size is {size}, and this rank's is {world_size}"), false),
@@ -94,13 +96,14 @@ impl State {
         self.ended = matches!(news, FromHub::Failed(_));
         let frame = message::frame(news);
         let mut stuck = None;
-        for (rank, seat) in self.seats.iter_mut().enumerate() {
+        // Rank 0 hears last, since its exit would end the hub.
+        for (rank, connection) in self.connections.iter_mut().enumerate().rev() {
             // A closed connection is for its reader to judge: it may hold a goodbye yet.
-            if let Seat::Taken(stream) = seat
+            if let Connection::Open(stream) = connection
                 && let Err(error) = stream.write_all(&frame)
                 && error.kind() == io::ErrorKind::WouldBlock
             {
-                *seat = Seat::Vacated;
+                *connection = Connection::Closed;
                 stuck = Some(message::lost(rank, &error, patience / 2));
             }
         }
@@ -121,7 +124,7 @@ fn serve(stream: &TcpStream, state: &Mutex<State>, patience: Duration) -> io::Re
             return message::send(stream, &refusal);
         }
         message::send(stream, &FromHub::Admitted)?;
-        state.seats[rank] = Seat::Taken(stream.try_clone()?);
+        state.connections[rank] = Connection::Open(stream.try_clone()?);
     }
     let mut over = false;
     loop {
@@ -138,7 +141,7 @@ fn serve(stream: &TcpStream, state: &Mutex<State>, patience: Duration) -> io::Re
                 }
             }
             Err(error) => {
-                state.seats[rank] = Seat::Vacated;
+                state.connections[rank] = Connection::Closed;
                 if !over {
                     state.announce(&FromHub::Failed(message::lost(rank, &error, patience)), patience);
                 }

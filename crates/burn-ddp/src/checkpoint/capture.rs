@@ -7,7 +7,7 @@ use super::manifest::{Described, Run};
 use super::notes::Notes;
 use super::pieces::{Pieces, STATE, VALUES, WIDE};
 use crate::config::Precision;
-use crate::params::{Catalog, Layout, Progress, State};
+use crate::params::{Catalog, Entry, Layout, Progress, State};
 
 /// How many ranks write a file. Without sharding, rank 0 has everything but extras that differ.
 pub(crate) fn writers(layout: &Layout, extras: &Extras, world_size: usize) -> usize {
@@ -23,7 +23,13 @@ pub(crate) fn capture(
 ) -> Result<(Run, Pieces), String> {
     let catalog = &layout.catalog;
     let host = |tensor: AnyTensor| tensor.into_data().map_err(|error| format!("the device failed: {error}"));
-    let (run, mut pieces) = (describe(&state, catalog, extras.len()), Pieces::default());
+    let is_wide = |entry: &Entry, buffer: &AnyTensor| buffer.dtype() != precision.of(entry.dtype);
+    let mut buffers = catalog.entries.iter().zip(&state.buffers.0);
+    let has_wide =
+        buffers.any(|(entry, buffer)| buffer.as_ref().is_some_and(|buffer| is_wide(entry, buffer)));
+    let notes = Notes::of(&state, catalog);
+    let run = describe(&state, catalog, extras.len(), has_wide || extras.differ || notes.is_some());
+    let mut pieces = Pieces::default();
     for (index, part) in state.weights {
         pieces.add(VALUES, Some(layout.own_range(index).start), &catalog[index].path, host(part)?);
     }
@@ -45,7 +51,7 @@ pub(crate) fn capture(
     if rank == 0 {
         for (entry, buffer) in catalog.entries.iter().zip(state.buffers.0) {
             if let Some(buffer) = buffer {
-                if buffer.dtype() != precision.of(entry.dtype) {
+                if is_wide(entry, &buffer) {
                     pieces.add(WIDE, Some(0), &entry.path, host(buffer.clone())?);
                 }
                 pieces.add(VALUES, Some(0), &entry.path, host(buffer.cast(entry.dtype))?);
@@ -54,16 +60,15 @@ pub(crate) fn capture(
         for ((path, _), data) in catalog.discrete.iter().zip(state.discrete) {
             pieces.add(VALUES, None, path, data);
         }
-        let fewer_uses =
-            state.progress.fewer_uses.iter().map(|(index, uses)| (catalog[*index].path.clone(), *uses));
-        Notes { draws: state.draws, fewer_uses: fewer_uses.collect(), trains: catalog.switches() }
-            .add_to(&mut pieces);
+        if let Some(notes) = notes {
+            notes.add_to(&mut pieces);
+        }
     }
     extras.add_to(&mut pieces, rank);
     Ok((run, pieces))
 }
 
-fn describe(state: &State, catalog: &Catalog, extras: usize) -> Run {
+fn describe(state: &State, catalog: &Catalog, extras: usize, extended: bool) -> Run {
     let Progress { step, seed, noise, .. } = state.progress.clone();
     let tensor = |index: usize| Described {
         path: catalog[index].path.clone(),
@@ -75,5 +80,5 @@ fn describe(state: &State, catalog: &Catalog, extras: usize) -> Run {
     let tensors = (0..catalog.len()).map(tensor).collect();
     let arrival_order =
         state.order.as_ref().map(|order| order.iter().map(|index| catalog[*index].path.clone()).collect());
-    Run { step, seed, noise, tensors, discrete: catalog.discrete.clone(), arrival_order, extras }
+    Run { step, seed, noise, tensors, discrete: catalog.discrete.clone(), arrival_order, extras, extended }
 }

@@ -12,7 +12,8 @@ use sha2::{Digest, Sha256};
 use crate::params::{Catalog, Role, difference};
 
 pub(super) const NAME: &str = "manifest.json";
-const FORMAT_VERSION: u64 = 1;
+/// The newest. A run that needs nothing of it writes version 1.
+const FORMAT_VERSION: u64 = 2;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -37,6 +38,9 @@ pub(crate) struct Run {
     /// Paths, in the order their gradients arrive.
     pub(super) arrival_order: Option<Vec<String>>,
     pub(super) extras: usize,
+    /// Whether there are pieces that a reader of version 1 would pass over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) extended: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -93,7 +97,7 @@ impl Manifest {
     pub(super) fn new(run: Run, files: Vec<Checksum>) -> Self {
         let sha256 =
             format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
-        Self { format_version: FORMAT_VERSION, run, files, sha256 }
+        Self { format_version: if run.extended { FORMAT_VERSION } else { 1 }, run, files, sha256 }
     }
 
     pub(super) fn read(checkpoint: &Path) -> Result<Self, Flaw> {
@@ -186,6 +190,7 @@ mod tests {
             tensors: vec![tensor],
             discrete: Vec::new(),
             extras: 2,
+            extended: false,
         };
         let manifest = Manifest::new(run, vec![Checksum { bytes: 10, sha256: "00".into() }]);
         let json = serde_json::to_vec_pretty(&manifest).unwrap();

@@ -6,7 +6,7 @@ use burn::tensor::TensorData;
 use serde::{Deserialize, Serialize};
 
 use super::pieces::{Index, NOTES, Pieces};
-use crate::params::{Draws, Switches};
+use crate::params::{Catalog, Draws, State, Switches};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,11 +18,18 @@ pub(super) struct Notes {
 }
 
 impl Notes {
+    /// `None` if there is nothing to note.
+    pub(super) fn of(state: &State, catalog: &Catalog) -> Option<Self> {
+        let by_path = |(index, uses): (&usize, &u32)| (catalog[*index].path.clone(), *uses);
+        let fewer_uses = state.progress.fewer_uses.iter().map(by_path).collect();
+        let notes = Self { draws: state.draws, fewer_uses, trains: catalog.switches() };
+        (notes != Self::default()).then_some(notes)
+    }
+
     pub(super) fn add_to(&self, pieces: &mut Pieces) {
-        if *self != Self::default() {
-            let json = serde_json::to_vec(self).expect("plain data");
-            pieces.add(NOTES, None, "", TensorData::new(json.clone(), [json.len()]));
-        }
+        let json = serde_json::to_vec(self).expect("plain data");
+        let shape = [json.len()];
+        pieces.add(NOTES, None, "", TensorData::new(json, shape));
     }
 
     pub(super) fn read(index: &Index) -> Result<Self, String> {

@@ -7,7 +7,7 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
 use super::pass::Board;
-use super::serve_pending_gathers;
+use super::shards::serve_pending_gathers;
 use crate::autodiff::with_rule;
 
 type Result<T> = std::result::Result<T, GroupError>;

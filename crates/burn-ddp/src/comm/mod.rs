@@ -27,9 +27,10 @@ pub(crate) use self::pass::Mixed;
 use self::pass::{Board, RunningPass};
 use self::route::{AllReduce, ReduceScatter, Route};
 pub(crate) use self::shards::serve_pending_gathers;
+use crate::agree;
 use crate::autodiff::tap::Nodes;
 use crate::config::{DdpConfig, Sharding};
-use crate::error::Result;
+use crate::error::{DdpError, Result};
 use crate::params::buffers::Snapshot;
 use crate::params::walk::AnyModel;
 use crate::params::{Bucket, Layout, Role, bucket_cap};
@@ -115,6 +116,11 @@ impl Comm {
     pub(crate) fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Merging<T>, GroupError> {
         self.serve_pending_gathers()?;
         self.calls.post(name, value).map(Merging)
+    }
+
+    /// Fails on every rank if it does on any.
+    pub(crate) fn agree_on_success(&self, name: &str, own: Result<(), String>) -> Result<()> {
+        agree::on_success(&self.calls, name, own, DdpError::Step)
     }
 
     /// Whether `own` is true on any rank.

@@ -6,9 +6,8 @@ use burn::module::ModuleMapper;
 use burn_ddp_kernels::AnyTensor;
 
 use super::parts;
-use crate::agree;
 use crate::comm::Comm;
-use crate::error::{DdpError, Result};
+use crate::error::Result;
 use crate::params::{Bucket, Catalog, OwnedTensors, bucket_cap};
 
 /// Takes a whole tensor and its position in the catalog.
@@ -68,6 +67,6 @@ pub(crate) fn apply(
             );
         }
     }
-    agree::on_success(comm.group(), "change", outcome, DdpError::Step)?;
+    comm.agree_on_success("change", outcome)?;
     Ok(changed)
 }

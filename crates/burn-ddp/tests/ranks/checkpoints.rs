@@ -226,12 +226,12 @@ fn what_does_not_fit_is_refused_and_left_alone() {
             &["on rank 1", "save after a step"],
         );
         if group.rank() == 0 {
-            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 2}"#)
+            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 3}"#)
                 .unwrap();
         }
         assert_mentions(
             open(&mut replica(Net::new(&device), adamw()), "run").unwrap_err(),
-            &["format version 2", "upgrade"],
+            &["format version 3", "upgrade"],
         );
         assert_eq!(names("run"), ["step-00000001", "step-00000002"]);
     });
@@ -278,11 +278,13 @@ fn format_version_1_still_resumes() {
         let (first, resumed) = run(Some(scratch()));
         assert_eq!(first, 2);
         assert_close(&resumed, &run(None).1, 1e-4);
+        let manifest = std::fs::read_to_string(scratch().join("step-00000005/manifest.json")).unwrap();
+        assert_mentions(manifest, &[r#""format_version": 1"#]);
     });
 }
 
-/// A run that writes every optional piece, from its third step on.
-fn with_optional_pieces(group: &Group, folder: &Path, steps: u64) -> (u64, u8, Vec<f32>) {
+/// A run that writes every piece that version 2 added, at its third step.
+fn extended_run(group: &Group, folder: &Path, steps: u64) -> (u64, u8, Vec<f32>) {
     let device = group.device().autodiff();
     let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
     let config = config(Sharding::None).with_seed(3).with_precision(Precision::Bf16);
@@ -308,15 +310,15 @@ fn with_optional_pieces(group: &Group, folder: &Path, steps: u64) -> (u64, u8, V
 
 /// The fixture is the first three steps of that run, on two ranks. It must never be rewritten.
 #[test]
-fn the_optional_pieces_of_format_version_1_still_resume() {
+fn format_version_2_still_resumes() {
     ranks(2, || {
         let group = GroupConfig::new().init().unwrap();
-        copy_fixture(&group, "format-1-optional", "step-00000003");
-        let (first, extra, resumed) = with_optional_pieces(&group, &scratch(), 6);
+        copy_fixture(&group, "format-2", "step-00000003");
+        let (first, extra, resumed) = extended_run(&group, &scratch(), 6);
         assert_eq!((first, extra), (3, [6, 12][group.rank()]));
-        let undisturbed = with_optional_pieces(&group, &scratch().join("undisturbed"), 6).2;
+        let undisturbed = extended_run(&group, &scratch().join("undisturbed"), 6).2;
         assert_close(&resumed, &undisturbed, 5e-3);
-        with_optional_pieces(&group, &scratch().join("own"), 3);
-        assert_eq!(with_optional_pieces(&group, &scratch().join("own"), 6), (3, extra, undisturbed));
+        extended_run(&group, &scratch().join("own"), 3);
+        assert_eq!(extended_run(&group, &scratch().join("own"), 6), (3, extra, undisturbed));
     });
 }
