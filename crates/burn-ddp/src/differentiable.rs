@@ -110,6 +110,7 @@ impl Call {
             (false, true) => input.detach().require_grad(),
             (false, false) => Tensor::from_inner(input).require_grad(),
         };
-        self.mixer.attach(input, output, rule)
+        let rows = input.dims()[0];
+        self.mixer.attach(input, output, rule).inspect(|result| self.mixer.note_result(rows, result))
     }
 }

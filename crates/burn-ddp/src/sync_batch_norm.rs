@@ -59,7 +59,11 @@ impl SyncBatchNorm {
         }
         let statistics = [params::ids(&norm.running_mean), params::ids(&norm.running_var)].concat();
         let ranks = Ranks(Mixer::for_layer(&self.group, self.number, &statistics), self.group.world_size());
-        batch_norm_across(norm, input.clone(), ranks.clone()).unwrap_or_else(|| self.composed(input, &ranks))
+        let rows = input.dims()[0];
+        let output = batch_norm_across(norm, input.clone(), ranks.clone())
+            .unwrap_or_else(|| self.composed(input, &ranks));
+        ranks.0.note_result(rows, &output);
+        output
     }
 
     /// From Burn's operations, for what the fused kernels do not cover.

@@ -1,6 +1,6 @@
 //! The server on rank 0 that hears from every rank and tells them all the same thing.
 
-use std::io::{self, Write};
+use std::io;
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -100,7 +100,7 @@ impl State {
         for (rank, connection) in self.connections.iter_mut().enumerate().rev() {
             // A closed connection is for its reader to judge: it may hold a goodbye yet.
             if let Connection::Open(stream) = connection
-                && let Err(error) = stream.write_all(&frame)
+                && let Err(error) = message::write(stream, &frame)
                 && error.kind() == io::ErrorKind::WouldBlock
             {
                 *connection = Connection::Closed;

@@ -60,8 +60,22 @@ pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-pub(super) fn send(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
-    stream.write_all(&frame(message))
+pub(super) fn send(stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
+    write(stream, &frame(message))
+}
+
+/// It gives up at the second timeout in a row, since one may have passed while the job was suspended.
+pub(super) fn write(mut stream: &TcpStream, mut frame: &[u8]) -> io::Result<()> {
+    let mut has_timed_out = false;
+    while !frame.is_empty() {
+        match stream.write(frame) {
+            Ok(count) => (frame, has_timed_out) = (&frame[count..], false),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock && !has_timed_out => has_timed_out = true,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 /// The reading end of a connection, which gives up after a stretch of silence.
@@ -73,7 +87,7 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new(stream: &TcpStream, patience: Duration) -> io::Result<Self> {
         stream.set_read_timeout(Some(BEAT))?;
-        stream.set_write_timeout(Some(patience / 2))?;
+        stream.set_write_timeout(Some(patience / 4))?;
         Ok(Self { stream: stream.try_clone()?, patience })
     }
 

@@ -1,7 +1,7 @@
 //! Collectives that gradients flow back through.
 
 use burn::module::ParamId;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupError, Reduce};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
@@ -74,6 +74,16 @@ impl Mixer {
         Ok(Tensor::from_dispatch(attached))
     }
 
+    /// Keeps a way to run backward through `result`, if this rank brought no `rows` to it.
+    pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
+        if rows == 0 && result.is_tracked() {
+            let (board, sum) = (self.group.attached::<Board>(), result.clone().sum().cast(DType::F32));
+            let mut board = lock(&board);
+            let loss = &mut board.forward.get_or_insert_default().idle_loss;
+            *loss = loss.take().into_iter().chain([sum]).reduce(Tensor::add);
+        }
+    }
+
     /// The sum of all ranks' `gradient`. A failed group gives NaN.
     pub(crate) fn sum_gradients(&self, gradient: Tensor<2>) -> Tensor<2> {
         let sum = self.backward(gradient.clone(), |ranks, own| ranks.all_reduce(own, Reduce::Sum).wait());
@@ -93,7 +103,7 @@ impl Mixer {
         }
         // A count of tokens can overflow half precision.
         let dtype = gradient.dtype();
-        let wide = if dtype.size() < 4 { burn::tensor::DType::F32 } else { dtype };
+        let wide = if dtype.size() < 4 { DType::F32 } else { dtype };
         Ok(reduce(self.ranks()?, gradient.cast(wide).mul_scalar(scale))?.div_scalar(scale).cast(dtype))
     }
 }

@@ -5,6 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use burn::module::ParamId;
+use burn::tensor::Tensor;
 
 /// Operations *mix* ranks if they communicate in forward, and so again in backward.
 #[derive(Default)]
@@ -26,6 +27,8 @@ pub(crate) struct Mixed {
     pub(crate) statistics: HashSet<ParamId>,
     /// Its differentiable collectives that are in the graph.
     pub(crate) collectives: usize,
+    /// The sum of the results that this rank brought no rows to. It stands in for a loss that is not given.
+    pub(crate) idle_loss: Option<Tensor<1>>,
 }
 
 pub(super) struct RunningPass {

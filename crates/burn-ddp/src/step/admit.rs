@@ -83,7 +83,7 @@ impl<'a> Admitted<'a> {
                 admitted.mixed_statistics = mixed.statistics;
             }
             if is_empty {
-                loss = loss.filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
+                loss = loss.or(mixed.idle_loss).filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
             }
         } else if is_empty {
             loss = None;

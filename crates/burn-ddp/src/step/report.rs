@@ -11,8 +11,8 @@ use burn_ddp_optim::NoiseScale;
 /// | `(loss, samples)` | the mean over all samples or tokens; a count of 0 is an empty micro-batch |
 /// | `None` | the other micro-batches: this one is empty |
 ///
-/// Where the model mixes ranks' samples, as [`SyncBatchNorm`](crate::SyncBatchNorm) does, an empty
-/// micro-batch must be `(loss, 0)`: its backward pass carries the other ranks' gradients.
+/// Where the model mixes ranks' samples, as [`SyncBatchNorm`](crate::SyncBatchNorm) does, a rank with
+/// no samples must still run it, on a batch of no rows: that graph carries the other ranks' gradients.
 #[derive(Debug, Clone)]
 pub struct MicroBatch {
     pub(crate) loss: Option<Tensor<1>>,

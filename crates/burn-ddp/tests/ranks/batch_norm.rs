@@ -92,7 +92,11 @@ fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
                 // Flex crashes on a batched product of no rows.
                 let x = linear.forward(x.flatten::<2>(0, 1)).reshape([rows[group.rank()], 3, 2]);
                 let y = kernels.scope(|| second.forward(first.forward(x).tanh()));
-                replica.step(0.5, (y.tanh().mean(), rows[group.rank()])).unwrap();
+                let micro_batch = match (step, rows[group.rank()]) {
+                    (2, 0) => MicroBatch::empty(),
+                    (_, rows) => (y.tanh().mean(), rows).into(),
+                };
+                replica.step(0.5, micro_batch).unwrap();
             }
             assert_close(&agreed(&mut replica), &values(&plain), 1e-5);
         }
