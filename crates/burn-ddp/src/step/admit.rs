@@ -46,6 +46,7 @@ impl Count {
 
 /// Where a pass's gradients come from.
 #[derive(Default)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each pass")]
 pub(super) enum Origin<'a> {
     #[default]
     Nowhere,
