@@ -11,6 +11,7 @@ check() {
     timeout "${CHECK_SECONDS:-3600}" "$@" || failed="$failed $1"
 }
 
+check ./burn-ddp-doctor --device "$device"
 check ./test-kernels
 check ./test-layers --test-threads 1
 check ./test-group --test-threads 1
@@ -20,6 +21,7 @@ check env BURN_DDP_LAYERS=fused ./resnet-cifar --device "$device" --ranks 2 --sh
 check ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40
 # The fixture's test reads the checkout.
 check ./test-ranks --test-threads 1 --skip format_version
+[ "$device" = cpu ] || check ./test-ranks --test-threads 1 --ignored devices::
 
 [ -z "$failed" ] || { echo "failed:$failed"; exit 1; }
 echo "all checks passed"

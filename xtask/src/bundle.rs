@@ -9,7 +9,8 @@ use flate2::{Compression, write::GzEncoder};
 
 use crate::cargo::{self, Device};
 
-const PROGRAMS: [&str; 5] = ["burn-ddp-run", "burn-ddp-parity", "burn-ddp-bench", "resnet-cifar", "char-gpt"];
+const PROGRAMS: [&str; 6] =
+    ["burn-ddp-run", "burn-ddp-doctor", "burn-ddp-parity", "burn-ddp-bench", "resnet-cifar", "char-gpt"];
 const TESTS: [&str; 4] = ["kernels", "layers", "group", "ranks"];
 
 #[derive(clap::Args)]

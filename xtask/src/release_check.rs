@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 7] = [
+const LIBRARIES: [&str; 8] = [
     "burn-ddp-launch",
     "burn-ddp-config",
     "burn-ddp-kernels",
@@ -14,6 +14,7 @@ const LIBRARIES: [&str; 7] = [
     "burn-ddp-optim",
     "burn-ddp-allreduce",
     "burn-ddp",
+    "burn-ddp-doctor",
 ];
 
 pub fn run() -> Result<()> {

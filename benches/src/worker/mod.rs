@@ -133,7 +133,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             Ok(if trainer == Trainer::NoSync {
                 replica.accumulate(loss)
             } else {
-                replica.step(LR, loss).map(drop)
+                replica.step_deferred(LR, loss).map(drop)
             }?)
         })
     };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::{Call, Session};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -39,6 +40,12 @@ impl Context {
             Some(session) => session.abort(reason.to_string()).into(),
             None => GroupError::Argument(reason.to_string()),
         }
+    }
+
+    /// Waits for every rank's value for a posted call.
+    pub(crate) fn collect(&self, call: &Call) -> Result<Vec<Vec<u8>>, GroupError> {
+        costs::count(Cost::RoundTrip);
+        Ok(self.transport_session().collect(call)?)
     }
 
     /// Starts an exchange of small values.
@@ -82,7 +89,7 @@ impl<T: DeserializeOwned> Posted<T> {
     /// Every rank's value, in rank order.
     pub fn wait(self) -> Result<Vec<T>, GroupError> {
         let values = match self.0 {
-            Sent::Call(context, call) => context.transport_session().collect(&call)?,
+            Sent::Call(context, call) => context.collect(&call)?,
             Sent::Alone(bytes) => vec![bytes],
         };
         let decode = |(rank, bytes): (usize, &Vec<u8>)| {

@@ -12,7 +12,7 @@ use burn_ddp_launch::internal::{Session, lock};
 use crate::GroupError;
 use crate::context::Context;
 use crate::trace::{Lane, Stamp};
-use crate::transport::Link;
+use crate::transport::{Equipment, Link};
 
 /// The ranks of a job, as one of them sees it. Clones are handles on the same group.
 ///
@@ -23,6 +23,7 @@ pub struct Group {
     pub(crate) inner: Arc<Inner>,
     /// What this handle's calls are for. Calls match only if their labels do.
     label: Option<Arc<str>>,
+    pub(crate) is_vouched_for: bool,
 }
 
 /// While one lives, calls get the longer deadline that compiling kernels needs.
@@ -30,6 +31,8 @@ pub struct Patience(#[expect(dead_code, reason = "it is only counted")] Arc<()>)
 
 pub(crate) struct Inner {
     pub(crate) local_rank: usize,
+    pub(crate) host: String,
+    pub(crate) gpu: Option<(usize, String)>,
     pub(crate) device: Device,
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
@@ -107,7 +110,7 @@ impl Group {
 #[doc(hidden)]
 impl Group {
     pub(crate) fn new(inner: Inner) -> Self {
-        Self { inner: Arc::new(inner), label: None }
+        Self { inner: Arc::new(inner), label: None, is_vouched_for: false }
     }
 
     /// The deadline that a call made now gets.
@@ -126,7 +129,22 @@ impl Group {
 
     /// A handle whose calls match only those with the same `label`.
     pub fn labelled(&self, label: &str) -> Self {
-        Self { inner: self.inner.clone(), label: Some(label.into()) }
+        Self { label: Some(label.into()), ..self.clone() }
+    }
+
+    /// A handle for a caller whose exchanges show that ranks make the same calls, before a result counts.
+    /// With NCCL that saves each collective a round trip.
+    pub fn vouched_for(&self) -> Self {
+        Self { is_vouched_for: true, ..self.clone() }
+    }
+
+    /// What this rank runs on.
+    pub fn equipment(&self) -> Equipment {
+        Equipment {
+            host: self.inner.host.clone(),
+            gpu: self.inner.gpu.clone(),
+            ..self.inner.link.equipment()
+        }
     }
 
     pub(crate) fn describe(&self, call: String) -> String {
@@ -150,7 +168,7 @@ impl Group {
 
     /// For benchmarks: makes shared memory take as long as a link of this speed would.
     pub fn simulate_link(&self, bytes_per_second: Option<f64>) {
-        if let Link::Host(worker) = &self.inner.link {
+        if let Link::Host(worker, _) = &self.inner.link {
             worker.simulate_link(bytes_per_second);
         }
     }

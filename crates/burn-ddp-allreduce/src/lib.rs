@@ -42,4 +42,12 @@ pub mod internal {
     pub use crate::context::Posted;
     pub use crate::group::Patience;
     pub use crate::op::even_cuts;
+    pub use crate::transport::{Equipment, on_the_host};
+
+    /// What a test double of CUDA and NCCL implements.
+    #[cfg(feature = "cuda")]
+    pub mod nccl {
+        pub use crate::transport::nccl::library::*;
+        pub use crate::transport::nccl::platform::*;
+    }
 }

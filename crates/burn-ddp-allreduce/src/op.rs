@@ -1,4 +1,4 @@
-//! The four collectives that every transport implements, on flat buffers.
+//! The collectives that every transport implements, on flat buffers.
 
 use std::ops::Range;
 
@@ -25,6 +25,11 @@ pub(crate) enum Op {
     /// Takes this rank's part, and gives the whole buffer.
     AllGather(Vec<usize>),
     Broadcast(usize),
+    /// Gives `to` the buffer of `from`, and leaves the others' undefined. It measures one link.
+    Send {
+        from: usize,
+        to: usize,
+    },
 }
 
 impl Op {
@@ -36,6 +41,7 @@ impl Op {
             Self::ReduceScatter(reduce, _) => format!("reduce_scatter({reduce:?}, {dtype} {shape:?})"),
             Self::AllGather(_) => format!("all_gather({dtype} {shape:?})"),
             Self::Broadcast(root) => format!("broadcast(from rank {root}, {dtype} {shape:?})"),
+            Self::Send { from, to } => format!("send(from rank {from} to rank {to}, {dtype} {shape:?})"),
         }
     }
 
@@ -55,6 +61,7 @@ impl Op {
             Self::ReduceScatter(_, cuts) => part(cuts, rank).len() * (world_size - 1),
             Self::AllGather(cuts) => len - part(cuts, rank).len(),
             Self::Broadcast(root) => len * usize::from(*root != rank),
+            Self::Send { to, .. } => len * usize::from(*to == rank),
         }
     }
 }

@@ -13,8 +13,8 @@ impl<T> std::fmt::Debug for Pending<T> {
 }
 
 impl<T: Send + 'static> Pending<T> {
-    /// The result. On the host this blocks until it is there. With NCCL it returns at once, and
-    /// the device's later work waits instead.
+    /// The result. On the host this blocks until it is there. With NCCL it returns once all ranks have
+    /// made the call, and the device's later work waits instead.
     pub fn wait(self) -> Result<T, GroupError> {
         self.0()
     }

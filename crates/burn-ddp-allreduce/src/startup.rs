@@ -10,7 +10,7 @@ use burn_ddp_launch::internal::{Job, Launch, Placement, Session, Timeouts, check
 use crate::context::{Context, Setup};
 use crate::group::Inner;
 use crate::trace::Trace;
-use crate::transport::{self, Link};
+use crate::transport::{Gpus, Link};
 use crate::{Group, GroupConfig, GroupError, Hardware, Transport};
 
 impl GroupConfig {
@@ -20,24 +20,38 @@ impl GroupConfig {
     /// program once per rank, waits, and **exits** with their result. Call it early in `main`,
     /// since everything before it runs in every process.
     pub fn init(&self) -> Result<Group, GroupError> {
-        start(self, None)
+        start(self, None, Gpus::real())
     }
 
     /// Like [`init`](Self::init), on another Burn backend. `device` maps a local rank to its device.
     pub fn init_on(&self, device: impl Fn(usize) -> Device) -> Result<Group, GroupError> {
-        start(self, Some(&device))
+        start(self, Some(&device), Gpus::real())
+    }
+
+    /// For tests: like [`init`](Self::init), with a stand-in for CUDA and NCCL.
+    #[doc(hidden)]
+    #[cfg(feature = "cuda")]
+    pub fn init_with(
+        &self,
+        platform: &'static dyn crate::internal::nccl::Platform,
+    ) -> Result<Group, GroupError> {
+        start(self, None, Ok(Gpus(platform)))
     }
 }
 
-fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Device>) -> Result<Group, GroupError> {
+fn start(
+    config: &GroupConfig,
+    custom: Option<&dyn Fn(usize) -> Device>,
+    gpus: Result<Gpus, GroupError>,
+) -> Result<Group, GroupError> {
     config.validate().map_err(GroupError::Config)?;
     if custom.is_some() && config.hardware != Hardware::Cpu {
         return Err(GroupError::Config("`init_on` chooses the device, so leave `hardware` unset".into()));
     }
-    let gpus = match config.hardware {
-        Hardware::Cpu => Vec::new(),
-        Hardware::Cuda => transport::visible_gpus()?,
-    };
+    #[cfg(feature = "cuda")]
+    crate::transport::environment::prepare(config);
+    let gpus = (config.hardware == Hardware::Cuda).then_some(gpus).transpose()?;
+    let visible = gpus.map(Gpus::visible).transpose()?.unwrap_or_default();
     #[cfg(feature = "cuda")]
     if config.hardware == Hardware::Cuda {
         crate::kernel_cache::set(config.kernel_cache);
@@ -45,7 +59,7 @@ fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Device>) -> Resu
     let mut job = Job::from_env(config.ranks)?;
     if let (None, Some(ranks @ 2..)) = (&job, config.ranks) {
         if config.hardware == Hardware::Cuda {
-            check_gpu_count(ranks, gpus.len(), config.share_gpus)?;
+            check_gpu_count(ranks, visible.len(), config.share_gpus)?;
         }
         std::process::exit(launch(ranks)?);
     }
@@ -68,18 +82,22 @@ fn start(config: &GroupConfig, custom: Option<&dyn Fn(usize) -> Device>) -> Resu
 
     let setup = Setup { config, context: &context };
     let arrival = format!("start-up({:?}, {:?})", config.hardware, config.transport);
-    let placements = setup.exchange(&arrival, &Placement::here(gpus))?;
+    let placements = setup.exchange(&arrival, &Placement::here(visible.clone()))?;
     let local_rank = Placement::local_rank(&placements, context.rank);
     share_cores(placements[context.rank].core_sharers(&placements));
-    let gpu = match config.hardware {
-        Hardware::Cpu => None,
-        Hardware::Cuda => Some(Placement::gpu(&placements, context.rank, config.share_gpus)?),
+    let choose =
+        |gpus| Placement::gpu(&placements, context.rank, config.share_gpus).map(|choice| (gpus, choice));
+    let gpu = gpus.map(choose).transpose()?;
+    let device = match (custom, gpu) {
+        (Some(device), _) => device(local_rank).without_autodiff(),
+        (None, Some((gpus, choice))) => gpus.device(choice.index),
+        (None, None) => Device::flex(),
     };
-    let device =
-        custom.map_or_else(|| transport::device(gpu), |device| device(local_rank).without_autodiff());
     let link = Link::connect(&setup, &placements, gpu)?;
     Ok(Group::new(Inner {
         local_rank,
+        host: placements[context.rank].host.clone(),
+        gpu: gpu.map(|(_, choice)| (choice.index, visible[choice.index].clone())),
         device,
         timeout: seconds(config.timeout),
         long_timeout: seconds(config.first_step_timeout.max(config.timeout)),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{Shape, Tensor};
-use burn_ddp_launch::internal::{lock, say};
+use burn_ddp_launch::internal::{Call, lock, say};
 
 use crate::op::{Op, even_cuts, part};
 use crate::trace::Lane;
@@ -81,6 +81,14 @@ impl Group {
         self.start(Op::AllGather(cuts), own, &shape)
     }
 
+    /// Gives `to` the tensor of `from`, over the link between them. Other ranks' results are undefined.
+    #[doc(hidden)]
+    pub fn send(&self, flat: Tensor<1>, from: usize, to: usize) -> Pending<Tensor<1>> {
+        assert!(from != to && from.max(to) < self.world_size());
+        let shape = flat.shape();
+        self.start(Op::Send { from, to }, flat, &shape)
+    }
+
     /// `shape` is the whole buffer's, which all ranks must agree on.
     fn start<const D: usize, K: Numeric + Autodiff + 'static>(
         &self,
@@ -102,8 +110,14 @@ impl Group {
         if let Err(fault) = session.check() {
             return Pending::ready(Err(fault.into()));
         }
-        let call = session.begin(self.describe(op.describe(shape, dtype)), self.timeout());
-        let started = Started { result: self.inner.link.start(call, op, flat), group: self.clone() };
+        let (description, link) = (self.describe(op.describe(shape, dtype)), &self.inner.link);
+        let needs_match = !link.compares_calls() && !self.is_vouched_for;
+        let call = match needs_match {
+            true => session.post(description, Vec::new(), self.timeout()),
+            false => session.begin(description, self.timeout()),
+        };
+        let unmatched = needs_match.then(|| call.clone());
+        let started = Started { result: link.start(call, op, flat), unmatched, group: self.clone() };
         Pending::new(move || started.wait())
     }
 
@@ -124,11 +138,16 @@ struct HasWarned(bool);
 /// A collective that keeps its group, and so its transport, alive.
 struct Started<T> {
     result: Pending<T>,
+    /// The call, if its result must wait until all ranks are known to have made it.
+    unmatched: Option<Call>,
     group: Group,
 }
 
 impl<T: Send + 'static> Started<T> {
     fn wait(self) -> Result<T, GroupError> {
+        if let Some(call) = &self.unmatched {
+            self.group.inner.context.collect(call)?;
+        }
         self.group.span(Lane::Waiting, "wait", || self.result.wait())
     }
 }

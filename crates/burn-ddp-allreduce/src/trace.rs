@@ -23,7 +23,7 @@ pub(crate) enum Lane {
 pub(crate) enum Stamp {
     Host(Instant),
     #[cfg(feature = "cuda")]
-    Device(std::sync::Arc<cudarc::driver::CudaEvent>),
+    Device(std::sync::Arc<dyn crate::transport::nccl::platform::Event>),
 }
 
 impl Stamp {
@@ -39,7 +39,7 @@ impl Stamp {
                 Some((after.as_secs_f64() - before.as_secs_f64()) * 1e6)
             }
             #[cfg(feature = "cuda")]
-            (Self::Device(at), Self::Device(origin)) => Some(f64::from(origin.elapsed_ms(at).ok()?) * 1e3),
+            (Self::Device(at), Self::Device(origin)) => Some(at.milliseconds_since(&**origin)? * 1e3),
             #[cfg(feature = "cuda")]
             _ => None,
         }

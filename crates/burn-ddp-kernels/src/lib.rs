@@ -1,16 +1,20 @@
-//! The kernels that pack buckets and update weights, and the way to a backend's buffers and graph that
-//! all of burn-ddp's kernels take. Depend on `burn-ddp` instead: everything here may change in any release.
+//! The kernels that pack buckets, decide on a step and update weights, and the way to a backend's buffers and
+//! graph that all of burn-ddp's kernels take. Depend on `burn-ddp` instead: everything here may change in any
+//! release.
 #![doc(hidden)]
 
 mod any_tensor;
+pub mod costs;
 mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
 pub mod graph;
 pub mod pack;
+mod reading;
 pub mod resident;
 mod unreadable;
 pub mod update;
+pub mod verdict;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{keep_freed_memory, make_room, return_freed_memory};

@@ -3,6 +3,7 @@
 use burn::tensor::{DType, Device, Tensor, TensorReadError};
 
 use crate::AnyTensor;
+use crate::costs::{self, Cost};
 
 /// A stretch of the bucket, and where it comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,18 +82,34 @@ impl SquaredNorm {
         Self::Host(crate::cpu::pack::squared_norm(tensor))
     }
 
-    /// The sum of `norm * factor` over the terms, with at most one read from the device.
-    pub fn total(terms: impl IntoIterator<Item = (Self, f64)>) -> Result<f64, TensorReadError> {
-        let (mut total, mut pending) = (0.0, Vec::new());
-        for (norm, factor) in terms {
-            match norm {
-                Self::Host(value) => total += value * factor,
-                Self::Device(parts) => pending.push(parts.mul_scalar(factor)),
-            }
-        }
-        if !pending.is_empty() {
-            total += f64::from(Tensor::cat(pending, 0).sum().try_into_scalar::<f32>()?);
+    /// The sum of `norms`, with at most one read from the device.
+    pub fn total(norms: impl IntoIterator<Item = Self>) -> Result<f64, TensorReadError> {
+        let (mut total, on_device) = Self::add_up(norms);
+        if let Some(rest) = on_device {
+            costs::count(Cost::Read);
+            total += f64::from(rest.try_into_scalar::<f32>()?);
         }
         Ok(total)
+    }
+
+    /// The sum of `norms` as one f32 on `device`, without a read.
+    pub fn total_on(device: &Device, norms: impl IntoIterator<Item = Self>) -> Tensor<1> {
+        match Self::add_up(norms) {
+            (known, None) => Tensor::full([1], known, (device, DType::F32)),
+            (0.0, Some(rest)) => rest,
+            (known, Some(rest)) => rest.add_scalar(known),
+        }
+    }
+
+    /// The sum of those that are known, and that of the others.
+    fn add_up(norms: impl IntoIterator<Item = Self>) -> (f64, Option<Tensor<1>>) {
+        let (mut known, mut parts) = (0.0, Vec::new());
+        for norm in norms {
+            match norm {
+                Self::Host(value) => known += value,
+                Self::Device(part) => parts.push(part),
+            }
+        }
+        (known, (!parts.is_empty()).then(|| Tensor::cat(parts, 0).sum()))
     }
 }

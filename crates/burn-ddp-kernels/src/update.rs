@@ -2,6 +2,8 @@
 
 use burn::tensor::Tensor;
 
+use crate::verdict::Verdict;
+
 /// The arithmetic of one update, in the order of Burn's own optimizers.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[allow(missing_docs)]
@@ -30,6 +32,16 @@ pub struct SpanStep {
     pub time: u64,
 }
 
+/// What the gradient is multiplied by.
+#[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each step")]
+pub enum Scale {
+    /// A factor that the host knows.
+    Known(f64),
+    /// The verdict's, which may also leave everything untouched.
+    Decided(Verdict),
+}
+
 impl Rule {
     /// The names that Burn's optimizer of the same kind gives its state tensors.
     pub fn state_names(&self) -> &'static [&'static str] {
@@ -53,7 +65,7 @@ impl Rule {
         &self,
         tensors: Vec<Tensor<1>>,
         gradient: Tensor<1>,
-        scale: f32,
+        scale: &Scale,
         spans: &[Span],
     ) -> Vec<Tensor<1>> {
         let len: usize = spans.iter().map(|span| span.len).sum();

@@ -6,7 +6,8 @@ use burn::optim::{AdamWConfig, Optimizer, SgdConfig};
 use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
-use burn_ddp_kernels::update::{Rule, Span, SpanStep};
+use burn_ddp_kernels::update::{Rule, Scale, Span, SpanStep};
+use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 fn devices() -> Vec<Device> {
@@ -65,7 +66,7 @@ fn packing_scales_casts_and_measures() {
             assert_close(bucket, &mixed, tolerance);
             assert_close(shared, &old, tolerance);
             let squares: f64 = added.iter().map(|x| f64::from(x * x)).sum();
-            assert!((SquaredNorm::total([(norm, 2.0)]).unwrap() / squares - 2.0).abs() < 1e-3);
+            assert!((SquaredNorm::total([norm]).unwrap() / squares - 1.0).abs() < 5e-4);
         }
     }
 }
@@ -80,7 +81,7 @@ fn packing_reads_strided_sources_ignores_old_contents_and_sees_nan() {
         for bad in [f32::NAN, f32::INFINITY] {
             let pack = Pack::whole(tensor(&[1.0, bad], &device).into(), 0.0, 1.0);
             let (_, norm) = pack.run(None, DType::F32, &device);
-            assert!(!SquaredNorm::total([(norm, 1.0)]).unwrap().is_finite());
+            assert!(!SquaredNorm::total([norm]).unwrap().is_finite());
         }
     }
 }
@@ -120,7 +121,14 @@ fn assert_matches_burn<O: Optimizer>(rule: Rule, burn: O) {
             let gradient = draw(&mut rng, 70_006);
             let step = Some(SpanStep { lr: 0.1, weight_decay: 0.01, time });
             let spans = [Span { len: 5, step: None }, Span { len: 0, step }, Span { len: 70_001, step }];
-            fused = rule.apply(fused, tensor(&gradient, &device), 0.5, &spans);
+            let decided = |vetoes| {
+                let own = Contribution { weight: 2.0, vetoes, ..Contribution::default() };
+                let policy = Policy { needs_finite: true, max_norm: None };
+                Scale::Decided(Verdict::reach(own.into_tensor(0, 1, &device), policy))
+            };
+            let scale = if time == 2 { decided(false) } else { Scale::Known(0.5) };
+            fused = rule.apply(fused, tensor(&gradient, &device), &scale, &spans);
+            fused = rule.apply(fused, tensor(&[f32::NAN; 70_006], &device), &decided(true), &spans);
             (expected, state) =
                 burn.step(0.1, expected, tensor(&gradient[5..], &Device::flex()) * 0.5, state);
         }
@@ -144,4 +152,33 @@ fn fused_sgd_equals_burns_and_skips_idle_spans() {
 fn fused_adamw_equals_burns_and_skips_idle_spans() {
     let rule = Rule::AdamW { beta_1: 0.9, beta_2: 0.999, epsilon: 1e-5 };
     assert_matches_burn(rule, AdamWConfig::new().with_weight_decay(0.01).build());
+}
+
+/// `burn-ddp` holds the CPU's verdict to its pure decision.
+#[test]
+fn every_device_reaches_the_verdict_of_the_cpu() {
+    let mut rng = ChaCha8Rng::seed_from_u64(3);
+    for _ in 0..100 {
+        let policy = Policy { needs_finite: rng.random(), max_norm: rng.random_bool(0.5).then_some(1.0) };
+        let (weight, vetoes) = (f64::from(rng.random_range(0..4)), rng.random_bool(0.2));
+        let [norm_sq, own_norm_sq] =
+            [(); 2].map(|()| [0.0, 0.5, 40.0, 900.0, f32::INFINITY, f32::NAN][rng.random_range(0..6)]);
+        let rank = rng.random_range(0..3);
+        let reach = |device: &Device| {
+            let [loss, norm_sq, own_norm_sq] =
+                [3.0, norm_sq, own_norm_sq].map(|x| Some(tensor(&[x], device)));
+            let own = Contribution { weight, vetoes, loss, norm_sq, own_norm_sq };
+            let verdict = Verdict::reach(own.into_tensor(rank, 3, device), policy);
+            let [before, after] = [0.0, 1.0].map(|value| tensor(&[value; 2], device).into());
+            (verdict.start_reading().wait().unwrap(), verdict.choose(before, after))
+        };
+        let expected = reach(&Device::flex()).0;
+        for (mut outcome, chosen) in devices().iter().map(reach) {
+            assert_close(chosen.flat(), &[expected.goes.into(); 2], 0.0);
+            assert!((outcome.scale - expected.scale).abs() <= 1e-6 * expected.scale, "{outcome:?}");
+            outcome.scale = expected.scale;
+            assert_eq!(format!("{outcome:?}"), format!("{expected:?}"));
+            assert_eq!(outcome.own_norms_sq[rank].to_string(), own_norm_sq.to_string());
+        }
+    }
 }

@@ -75,7 +75,7 @@ const MPICH: Dialect = Dialect {
     rank: "PMI_RANK",
     world_size: &["PMI_SIZE"],
     local_world_size: &["MPI_LOCALNRANKS"],
-    job_id: &["PMI_JOBID", "PMI_KVSNAME"],
+    job_id: &["PMI_JOBID", "PMI_KVSNAME", "SLURM_JOB_ID"],
 };
 const SLURM: Dialect = Dialect {
     rank: "SLURM_PROCID",
@@ -199,7 +199,9 @@ impl Job {
         }
 
         let slurm = dialect.rank == SLURM.rank;
-        let nodes = vars.first_set(&["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"]);
+        // In a batch job, mpirun starts its helpers in a step that may leave out the first node.
+        let lists = ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"];
+        let nodes = vars.first_set(&lists[usize::from(!slurm)..]);
         let nodes = nodes.and_then(|name| vars.text(name));
         let first_node = (nodes.as_deref())
             .map(|list| hostlist::first_host(list).ok_or(format!("`{list}` is not a Slurm node list")))
@@ -238,8 +240,10 @@ impl Job {
         if port == 0 {
             return Err("MASTER_PORT is 0, which the other ranks cannot find".into());
         }
-        let one_machine = one_machine == Some(true) || is_loopback(&host);
-        let local_store = one_machine && store == StoreHost::RankZero;
+        // Kubeflow tells rank 0 to meet at `localhost`, and the other pods at its name.
+        let is_in_a_pod = vars.text("KUBERNETES_SERVICE_HOST").is_some();
+        let one_machine = one_machine.unwrap_or(is_loopback(&host) && !is_in_a_pod);
+        let local_store = (one_machine || is_loopback(&host)) && store == StoreHost::RankZero;
         let host = if local_store { LOOPBACK.to_owned() } else { host };
         let meeting = Meeting { host, port, secret };
         let variables = [dialect.rank, vars.first_set(dialect.world_size).unwrap_or_default()];

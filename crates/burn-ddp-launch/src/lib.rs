@@ -28,8 +28,8 @@ pub mod internal {
     pub use crate::control::session::{Call, Session};
     pub use crate::job::{Job, Meeting};
     pub use crate::orphan::die_with_parent;
-    pub use crate::placement::{Placement, check_gpu_count};
-    pub use crate::signals::StopSignal;
+    pub use crate::placement::{GpuChoice, Placement, check_gpu_count};
+    pub use crate::signals::{StopSignal, exit_at_once};
     pub use crate::store::server::StoreServer;
     pub use crate::supervisor::{Launch, rank_environment};
     pub use crate::sync::lock;

@@ -1,5 +1,7 @@
 //! Shares out a machine's GPUs and cores among the ranks that can see them.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::LaunchError;
@@ -45,19 +47,47 @@ impl Placement {
             .count()
     }
 
-    /// The index of `rank`'s GPU among those it sees. A scheduler that shows each task only its
-    /// own GPU gives every rank index 0.
-    pub fn gpu(placements: &[Self], rank: usize, share: bool) -> Result<usize, LaunchError> {
-        let own = &placements[rank];
-        let rivals = |placements: &[Self]| {
-            placements
-                .iter()
-                .filter(|placement| placement.is_beside(own) && placement.gpus == own.gpus)
-                .count()
-        };
-        check_gpu_count(rivals(placements), own.gpus.len(), share)?;
-        Ok(rivals(&placements[..rank]) % own.gpus.len())
+    /// Gives each rank the least used GPU that it sees. GPUs go by their UUIDs, so it does not matter how a
+    /// scheduler or containers have divided them.
+    pub fn gpu(placements: &[Self], rank: usize, share: bool) -> Result<GpuChoice, LaunchError> {
+        let mut order = Vec::from_iter(0..placements.len());
+        // Those with the least choice go first.
+        order.sort_by_key(|rank| placements[*rank].gpus.len());
+        let (mut users, mut own) = (HashMap::<&String, usize>::new(), 0);
+        for turn in order {
+            let gpus = &placements[turn].gpus;
+            let least_used = gpus.iter().enumerate().min_by_key(|(_, id)| users.get(id));
+            let Some((index, id)) = least_used.filter(|(_, id)| share || !users.contains_key(id)) else {
+                let is_rival = |other: &&Self| other.gpus.iter().any(|id| gpus.contains(id));
+                let ranks = placements.iter().filter(is_rival).count().max(1);
+                return Err(LaunchError::TooFewGpus { ranks, gpus: gpus.len() });
+            };
+            *users.entry(id).or_default() += 1;
+            if turn == rank {
+                own = index;
+            }
+        }
+        let here = &placements[rank];
+        Ok(GpuChoice {
+            index: own,
+            any_is_shared: users.values().any(|users| *users > 1),
+            is_one_machine: placements.iter().all(|other| other.is_beside(here)),
+            hides_peers: placements.iter().any(|other| other.host == here.host && other.gpus != here.gpus),
+        })
     }
+}
+
+/// A rank's GPU, and what NCCL must be told of the others.
+#[derive(Debug, Clone, Copy)]
+pub struct GpuChoice {
+    /// Among those that it sees.
+    pub index: usize,
+    /// Whether any two ranks of the job have one GPU.
+    pub any_is_shared: bool,
+    /// Whether the whole job is on this machine.
+    pub is_one_machine: bool,
+    /// Whether another rank of its host sees other GPUs.
+    pub hides_peers: bool,
 }
 
 /// Refuses more ranks than GPUs, unless they may `share`.
@@ -72,7 +102,7 @@ pub fn check_gpu_count(ranks: usize, gpus: usize, share: bool) -> Result<(), Lau
 mod tests {
     use super::*;
 
-    fn gpus(placements: &[(&str, &str)], share: bool) -> Result<Vec<usize>, LaunchError> {
+    fn choices(placements: &[(&str, &str)], share: bool) -> Result<Vec<GpuChoice>, LaunchError> {
         let placement = |(machine, gpus): &(&str, &str)| Placement {
             machine: machine.to_string(),
             ..Placement::here(gpus.chars().map(String::from).collect())
@@ -81,11 +111,17 @@ mod tests {
         (0..placements.len()).map(|rank| Placement::gpu(&placements, rank, share)).collect()
     }
 
+    fn gpus(placements: &[(&str, &str)], share: bool) -> Result<Vec<usize>, LaunchError> {
+        Ok(choices(placements, share)?.iter().map(|choice| choice.index).collect())
+    }
+
     #[test]
     fn each_rank_gets_its_own_gpu() {
         let interleaved = [("m", "ab"), ("n", "cd"), ("m", "ab"), ("n", "cd")];
         assert_eq!(gpus(&interleaved, false).unwrap(), [0, 0, 1, 1]);
         assert_eq!(gpus(&[("m", "a"), ("m", "b")], false).unwrap(), [0, 0]);
+        assert_eq!(gpus(&[("container", "ab"), ("another", "ab")], false).unwrap(), [0, 1]);
+        assert_eq!(gpus(&[("m", "ab"), ("m", "a")], false).unwrap(), [1, 0]);
     }
 
     #[test]
@@ -94,5 +130,12 @@ mod tests {
         let error = gpus(&placements, false).unwrap_err().to_string();
         assert!(error.starts_with("4 ranks on this machine but 2 GPUs"), "{error}");
         assert_eq!(gpus(&placements, true).unwrap(), [0, 1, 0, 1]);
+        assert!(gpus(&[("container", "a"), ("another", "a")], false).is_err());
+    }
+
+    #[test]
+    fn permission_to_share_is_not_sharing() {
+        let shares = |ranks: usize| choices(&vec![("m", "ab"); ranks], true).unwrap()[0].any_is_shared;
+        assert_eq!([shares(2), shares(3)], [false, true]);
     }
 }

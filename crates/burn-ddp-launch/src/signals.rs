@@ -58,3 +58,8 @@ fn install() -> Result<(), LaunchError> {
     });
     Ok(())
 }
+
+/// Ends the process without running C libraries' exit handlers, which can wait for a stuck GPU.
+pub fn exit_at_once(code: i32) -> ! {
+    signal_hook::low_level::exit(code)
+}

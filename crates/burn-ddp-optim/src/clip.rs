@@ -32,12 +32,12 @@ pub fn clip_global_norm<M: Module>(
     Ok(squared.sqrt())
 }
 
-struct Measure<'a>(&'a GradientsParams, Vec<(SquaredNorm, f64)>);
+struct Measure<'a>(&'a GradientsParams, Vec<SquaredNorm>);
 
 impl ModuleVisitor for Measure<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let gradient = self.0.get::<D>(param.id);
-        self.1.extend(gradient.map(|gradient| (SquaredNorm::of(gradient.into()), 1.0)));
+        self.1.extend(gradient.map(|gradient| SquaredNorm::of(gradient.into())));
     }
 }
 

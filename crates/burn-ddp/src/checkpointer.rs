@@ -10,7 +10,7 @@ use burn_ddp_config::{json_config, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, Claim, Draft, Extras, Folder, Saved};
+use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, Saved};
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
 use crate::{DdpError, Replica, Resumable, agree};
@@ -53,6 +53,7 @@ impl CheckpointConfig {
         replica: &mut Replica<M>,
         extras: &mut [&mut dyn Resumable],
     ) -> Result<Checkpointer> {
+        replica.catch_up()?;
         let group = replica.group().clone();
         let (folder, claim) = self.claim(&group)?;
         let found = checkpoint::list(&group, &folder, self.resume)?;
@@ -145,7 +146,7 @@ pub struct Checkpointer {
     /// Tells this run's drafts from those of one that was killed.
     run: String,
     saves: u64,
-    writing: Option<(Draft, JoinHandle<Result<(), String>>)>,
+    writing: Option<(Draft, JoinHandle<Contribution>)>,
     resumed_from: Option<PathBuf>,
 }
 
@@ -200,8 +201,13 @@ impl Checkpointer {
                 format!("could not save step {}: {reason}", draft.step()),
             )
         };
-        let written = writer.join().unwrap_or_else(|_| Err("the writer panicked".into()));
-        let written = agree::on_outcome(&self.group, "checkpoint write", written, fail);
+        let panicked = |_| Contribution { is_committer: true, outcome: Err("the writer panicked".into()) };
+        let Contribution { is_committer, outcome } = writer.join().unwrap_or_else(panicked);
+        let has_committer = self.group.exchange_as("checkpoint committer", &is_committer)?.contains(&true);
+        let written = agree::on_outcome(&self.group, "checkpoint write", outcome, fail);
+        if has_committer {
+            return written.map(drop);
+        }
         let concluded = if self.group.rank() == 0 { draft.conclude(written.is_ok()) } else { Ok(()) };
         written?;
         agree::on_outcome(&self.group, "checkpoint commit", concluded, fail).map(drop)
@@ -212,7 +218,7 @@ impl Drop for Checkpointer {
     /// Finishes this rank's part, so that a program that ends early still leaves its checkpoint.
     fn drop(&mut self) {
         if let Some((draft, writer)) = self.writing.take()
-            && let Ok(Err(reason)) = writer.join()
+            && let Ok(Contribution { outcome: Err(reason), .. }) = writer.join()
         {
             say::error(format!("could not save step {}: {reason}", draft.step()));
         }

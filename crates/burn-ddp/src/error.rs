@@ -46,6 +46,16 @@ pub enum DdpError {
         /// The last step taken.
         step: u64,
     },
+    /// A deferred step had changed the weights before it was found to be wrong. The replica cannot go on, and
+    /// gives this error from then on.
+    #[error("step {step} was taken, but cannot be confirmed: {reason}")]
+    #[non_exhaustive]
+    Unconfirmed {
+        /// The step, from 1.
+        step: u64,
+        /// What was wrong with it.
+        reason: String,
+    },
     /// A signal asked the job to stop, and the loop went on past the step that reported it.
     #[error("stopped by a signal")]
     Interrupted,

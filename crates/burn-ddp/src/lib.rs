@@ -86,6 +86,6 @@ pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use reducer::Reducer;
 pub use replica::{Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
-pub use step::{MicroBatch, StepReport};
+pub use step::{DeferredStep, MicroBatch, StepReport};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use update::Optimizer;

@@ -12,7 +12,7 @@ use burn::module::ParamGroup;
 use burn::prelude::*;
 use burn_ddp::{
     DdpConfig, FusedAdamWConfig, GroupConfig, Hardware, LrScalingConfig, Precision, ScalingRule,
-    ShardedLoaderConfig, Sharding,
+    ShardedLoaderConfig, Sharding, StepReport,
 };
 use char_gpt::{Gpt, Sizes};
 use clap::Parser;
@@ -113,6 +113,13 @@ fn main() -> Result<()> {
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;
 
+    let show = |report: Option<StepReport>| {
+        if let Some(StepReport { step, loss: Some(loss), .. }) = report.filter(|report| report.step % 20 == 1)
+        {
+            say(format!("step {step}: loss {loss:.3}"));
+        }
+    };
+
     // Passages differ in length, so each loss comes with its number of tokens.
     let mut batches = std::iter::repeat_with(|| loader.iter()).flatten();
     while replica.steps() < args.max_steps {
@@ -122,18 +129,13 @@ fn main() -> Result<()> {
             replica.accumulate((loss, batch.count))?;
             continue;
         }
-        let report = replica.step(lr.step(), (loss.clone(), batch.count))?;
-        if report.step % 20 == 1 {
-            say(format!(
-                "step {}: loss {:.3}",
-                report.step,
-                group.mean(loss.into_scalar::<f64>() * batch.count as f64, batch.count)?
-            ));
-        }
-        if report.stop {
+        let taken = replica.step_deferred(lr.step(), (loss, batch.count))?;
+        show(taken.previous);
+        if taken.stop {
             break;
         }
     }
+    show(replica.confirm()?);
 
     let (total, count) = replica.evaluate(|model| {
         test.iter().try_fold((0.0, 0), |(total, count), batch| {

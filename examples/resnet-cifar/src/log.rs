@@ -27,8 +27,9 @@ pub struct Log {
     /// Rank 0's.
     output: Option<(File, ProgressBar)>,
     lines: Vec<Line>,
-    /// This step's losses, which stay on the device until it ends, and their samples.
-    losses: Vec<(Tensor<1>, usize)>,
+    has_shown_layers: bool,
+    /// The epoch, rate and seconds of the last step, whose report is yet to come.
+    taken: (u64, f64, f64),
     step_began: Instant,
     last_printed: Instant,
     /// Samples and seconds of training, without evaluation.
@@ -55,7 +56,8 @@ impl Log {
             out,
             output,
             lines,
-            losses: Vec::new(),
+            has_shown_layers: false,
+            taken: (0, 0.0, 0.0),
             step_began: now,
             last_printed: now,
             trained: (0, 0.0),
@@ -72,41 +74,44 @@ impl Log {
     }
 
     /// Says which code runs each kind of layer, before the first step.
-    pub fn layers(&self, calls: &[Call]) {
-        if self.trained.0 == 0 && self.losses.is_empty() {
+    pub fn layers(&mut self, calls: &[Call]) {
+        if !std::mem::replace(&mut self.has_shown_layers, true) {
             let kinds: BTreeSet<_> = calls.iter().map(Call::to_string).collect();
             self.say(Vec::from_iter(kinds).join("\n"));
         }
     }
 
-    pub fn micro_batch(&mut self, loss: &Tensor<1>, samples: usize) {
-        self.losses.push((loss.clone().without_autodiff(), samples));
+    pub fn took_step(&mut self, epoch: u64, lr: f64) {
+        self.taken = (epoch, lr, self.step_began.elapsed().as_secs_f64());
+        self.restart_clock();
     }
 
-    pub fn measure(&mut self, epoch: u64, lr: f64, report: &StepReport) -> Result<Line> {
-        let weigh =
-            |(loss, samples): (Tensor<1>, usize)| (loss.into_scalar::<f64>() * samples as f64, samples);
-        let all = self.group.exchange(&self.losses.drain(..).map(weigh).collect::<Vec<_>>())?.concat();
-        let (samples, seconds) =
-            (all.iter().map(|part| part.1).sum::<usize>(), self.step_began.elapsed().as_secs_f64());
+    /// The time so far does not count as training.
+    pub fn restart_clock(&mut self) {
+        self.step_began = Instant::now();
+    }
+
+    fn measure(&mut self, report: StepReport, score: Option<(f64, usize)>) -> Line {
+        let ((epoch, lr, seconds), samples) = (self.taken, report.samples.unwrap_or(0));
         self.trained = (self.trained.0 + samples, self.trained.1 + seconds);
         // Noise can drown the gradient for a few steps, and then the last estimate stands.
         self.noise = report.noise.filter(|noise| noise.noise_scale.is_some()).or(self.noise).or(report.noise);
-        Ok(Line {
+        Line {
             step: report.step,
             epoch: epoch + 1,
-            loss: all.iter().map(|part| part.0).sum::<f64>() / samples as f64,
+            loss: report.loss.unwrap_or(f64::NAN),
             lr,
             samples_per_second: samples as f64 / seconds,
-            test_accuracy: None,
+            test_accuracy: score.map(|score| score.0),
             local_norm_sq: report.noise.map(|noise| noise.local_norm_sq),
             global_norm_sq: report.noise.map(|noise| noise.global_norm_sq),
             noise_scale: report.noise.and_then(|noise| noise.noise_scale),
-        })
+        }
     }
 
-    pub fn write(&mut self, line: Line, score: Option<(f64, usize)>) -> Result<()> {
-        let line = Line { test_accuracy: score.map(|score| score.0), ..line };
+    /// Takes the report on the last step that it was told of.
+    pub fn write(&mut self, report: Option<StepReport>, score: Option<(f64, usize)>) -> Result<()> {
+        let Some(line) = report.map(|report| self.measure(report, score)) else { return Ok(()) };
         if let Some((file, bar)) = &mut self.output {
             file.write_all(format!("{}\n", serde_json::to_string(&line)?).as_bytes())
                 .context("could not write metrics.jsonl")?;
@@ -126,7 +131,6 @@ impl Log {
             }
             self.lines.push(line);
         }
-        self.step_began = Instant::now();
         Ok(())
     }
 

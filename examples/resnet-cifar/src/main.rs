@@ -76,24 +76,30 @@ fn main() -> Result<()> {
             let samples = batch.labels.dims()[0];
             let (loss, calls) = layers::paths(|| loss(replica.model(), batch));
             log.layers(&calls);
-            log.micro_batch(&loss, samples);
             if !loader.ends_step() {
                 replica.accumulate((loss, samples))?;
                 continue;
             }
             let rate = lr.step();
-            let report = replica.step(rate, (loss, samples))?;
+            // The report comes a step late, so that a GPU never waits for the host.
+            let taken = replica.step_deferred(rate, (loss, samples))?;
+            log.write(taken.previous, None)?;
+            log.took_step(epoch, rate);
 
-            let line = log.measure(epoch, rate, &report)?;
-            let is_scored = !report.stop && (loader.epoch() > epoch || report.step == max_steps);
+            stopped = taken.stop;
+            let is_scored = !stopped && (loader.epoch() > epoch || taken.step == max_steps);
+            let is_saved =
+                stopped || args.checkpoint_every.is_some_and(|every| taken.step % every as u64 == 0);
             score = is_scored.then(|| evaluate(&mut replica, &test)).transpose()?;
-            log.write(line, score)?;
-            if report.stop || args.checkpoint_every.is_some_and(|every| report.step % every as u64 == 0) {
-                checkpoints.save(&mut replica, &[&loader, &lr])?;
-                saved = report.step;
+            if is_scored || is_saved {
+                log.write(replica.confirm()?, score)?;
+                log.restart_clock();
             }
-            stopped = report.stop;
-            if stopped || report.step == max_steps {
+            if is_saved {
+                checkpoints.save(&mut replica, &[&loader, &lr])?;
+                saved = taken.step;
+            }
+            if stopped || taken.step == max_steps {
                 break 'epochs;
             }
         }

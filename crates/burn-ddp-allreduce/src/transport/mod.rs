@@ -1,17 +1,22 @@
 //! Chooses what carries a group's tensors, and hands each collective to it.
 #![allow(unsafe_code, reason = "the transports map memory and call C libraries")]
 
+#[cfg(feature = "cuda")]
+pub(crate) mod environment;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(feature = "cuda")]
-mod nccl;
+pub(crate) mod nccl;
 mod shm;
 mod worker;
 
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Device, Tensor};
-use burn_ddp_launch::internal::{Call, Placement};
+use burn_ddp_launch::internal::{Call, GpuChoice, Placement};
+use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "cuda")]
+pub use self::environment::on_the_host;
 use self::worker::Worker;
 use crate::context::Setup;
 use crate::op::Op;
@@ -20,28 +25,63 @@ use crate::{GroupError, Pending, Transport};
 pub(crate) enum Link {
     /// One rank, for which every collective is the identity.
     Alone,
-    Host(Worker),
+    Host(Worker, Transport),
     #[cfg(feature = "cuda")]
     Nccl(nccl::Nccl),
+}
+
+/// What a rank runs on.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Equipment {
+    /// The machine's name.
+    pub host: String,
+    /// The GPU's index and UUID.
+    pub gpu: Option<(usize, String)>,
+    /// The GPU's model and driver.
+    pub driver: Option<String>,
+    /// What carries its tensors.
+    pub transport: String,
 }
 
 impl Link {
     pub(crate) fn connect(
         setup: &Setup,
         placements: &[Placement],
-        gpu: Option<usize>,
+        gpu: Option<(Gpus, GpuChoice)>,
     ) -> Result<Self, GroupError> {
         if setup.context.session.is_none() {
             return Ok(Self::Alone);
         }
-        let host = |transport| Self::Host(Worker::spawn(transport, setup.context.clone()));
-        match choose(setup.config.transport, gpu.is_some(), placements, cfg!(feature = "mpi"))? {
+        let chosen = choose(setup.config.transport, gpu.is_some(), placements, cfg!(feature = "mpi"))?;
+        let host = |transport| Self::Host(Worker::spawn(transport, setup.context.clone()), chosen);
+        match (chosen, gpu) {
             #[cfg(feature = "cuda")]
-            Transport::Nccl => nccl::Nccl::connect(setup, gpu.unwrap_or(0)).map(Self::Nccl),
+            (Transport::Nccl, Some((gpus, choice))) => {
+                nccl::Nccl::connect(setup, gpus.0, choice).map(Self::Nccl)
+            }
             #[cfg(feature = "mpi")]
-            Transport::Mpi => Ok(host(Box::new(mpi::Mpi::connect(setup)?))),
+            (Transport::Mpi, _) => Ok(host(Box::new(mpi::Mpi::connect(setup)?))),
             _ => Ok(host(Box::new(shm::Shm::connect(setup)?))),
         }
+    }
+
+    /// Whether it gives a result only if all ranks made the same call.
+    pub(crate) fn compares_calls(&self) -> bool {
+        matches!(self, Self::Alone | Self::Host(..))
+    }
+
+    pub(crate) fn equipment(&self) -> Equipment {
+        let (driver, transport) = match self {
+            Self::Alone => (None, "none".into()),
+            Self::Host(_, Transport::Mpi) => (None, "MPI".into()),
+            Self::Host(..) => (None, "shared memory".into()),
+            #[cfg(feature = "cuda")]
+            Self::Nccl(nccl) => {
+                let (driver, version) = nccl.describe();
+                (Some(driver), format!("NCCL {version}"))
+            }
+        };
+        Equipment { driver, transport, ..Equipment::default() }
     }
 
     pub(crate) fn start<K: Numeric + 'static>(
@@ -52,7 +92,7 @@ impl Link {
     ) -> Pending<Tensor<1, K>> {
         match self {
             Self::Alone => Pending::ready(Ok(flat)),
-            Self::Host(worker) => worker.start(call, op, flat),
+            Self::Host(worker, _) => worker.start(call, op, flat),
             #[cfg(feature = "cuda")]
             Self::Nccl(nccl) => nccl.start(call, op, flat),
         }
@@ -91,18 +131,46 @@ fn missing_feature(name: &str) -> GroupError {
     ))
 }
 
-/// The unique ids of the GPUs that this process sees.
-pub(crate) fn visible_gpus() -> Result<Vec<String>, GroupError> {
-    #[cfg(feature = "cuda")]
-    return nccl::visible_gpus().map_err(GroupError::Transport);
-    #[cfg(not(feature = "cuda"))]
-    Err(missing_feature("cuda"))
+/// Where GPUs come from. Without the `cuda` feature there is no such thing.
+#[derive(Clone, Copy)]
+pub(crate) struct Gpus(
+    #[cfg(feature = "cuda")] pub(crate) &'static dyn nccl::platform::Platform,
+    #[cfg(not(feature = "cuda"))] std::convert::Infallible,
+);
+
+#[cfg(feature = "cuda")]
+impl Gpus {
+    pub(crate) fn real() -> Result<Self, GroupError> {
+        Ok(Self(&nccl::cuda::Cuda))
+    }
+
+    /// The UUIDs of those that this process sees.
+    pub(crate) fn visible(self) -> Result<Vec<String>, GroupError> {
+        self.0.visible_gpus().map_err(GroupError::Transport)
+    }
+
+    pub(crate) fn device(self, index: usize) -> Device {
+        self.0.device(index)
+    }
 }
 
-pub(crate) fn device(gpu: Option<usize>) -> Device {
-    match gpu {
-        #[cfg(feature = "cuda")]
-        Some(index) => Device::cuda(index),
-        _ => Device::flex(),
+#[cfg(not(feature = "cuda"))]
+impl Gpus {
+    pub(crate) fn real() -> Result<Self, GroupError> {
+        Err(missing_feature("cuda"))
     }
+
+    pub(crate) fn visible(self) -> Result<Vec<String>, GroupError> {
+        match self.0 {}
+    }
+
+    pub(crate) fn device(self, _: usize) -> Device {
+        match self.0 {}
+    }
+}
+
+/// Runs `load`. Only a build for CUDA has a GPU for Burn's default device.
+#[cfg(not(feature = "cuda"))]
+pub fn on_the_host<T>(load: impl FnOnce() -> T) -> T {
+    load()
 }

@@ -5,12 +5,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use burn::tensor::{Bytes, DType, TensorData};
 use burn_ddp_launch::Fault;
-use mpi::environment::Universe;
 use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 
@@ -22,30 +21,54 @@ use crate::{GroupError, Reduce};
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
 
+/// Finalising waits for every rank, and by then all are known to be there.
+const FINALIZE_GRACE: Duration = Duration::from_secs(30);
+
 pub(super) struct Mpi {
-    universe: Option<Universe>,
     context: Arc<Context>,
+    /// Has the thread that initialised MPI finalise it, as the standard asks, and hears when it has.
+    finalize: mpsc::Sender<mpsc::Sender<()>>,
 }
 
-// SAFETY: MPI was initialised for calls from any one thread at a time, and `&mut self` serialises them.
-unsafe impl Send for Mpi {}
+/// Initialises MPI, reports whether it fits the job, and finalises it if asked to.
+fn own_mpi(
+    expected: (usize, usize),
+    report: &mpsc::Sender<Result<(), String>>,
+    finalize: &mpsc::Receiver<mpsc::Sender<()>>,
+) {
+    let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Serialized) else {
+        return drop(report.send(Err("MPI can be initialised once a process, and already was".into())));
+    };
+    // SAFETY: MPI is initialised, and these are its constants. Its default handler would abort.
+    unsafe { ffi::MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN) };
+    let place = (universe.world().rank() as usize, universe.world().size() as usize);
+    let _ = report.send(if place != expected {
+        Err(format!("MPI sees it as rank {} of {}: start the job with mpirun or srun", place.0, place.1))
+    } else if threading < Threading::Serialized {
+        Err("this MPI library cannot be called from a second thread".into())
+    } else {
+        Ok(())
+    });
+    match finalize.recv() {
+        Ok(_done) => drop(universe),
+        Err(_) => std::mem::forget(universe),
+    }
+}
 
 impl Mpi {
     pub(super) fn connect(setup: &Setup) -> Result<Self, GroupError> {
-        let context = setup.context.clone();
-        let (universe, threading) =
-            mpi::initialize_with_threading(Threading::Serialized).ok_or_else(|| {
-                GroupError::Transport("MPI can be initialised once a process, and already was".into())
-            })?;
-        let place = (universe.world().rank() as usize, universe.world().size() as usize);
-        let mpi = Self { universe: Some(universe), context };
-        let outcome = if place != (mpi.context.rank, mpi.context.world_size) {
-            Err(format!("MPI sees it as rank {} of {}: start the job with mpirun or srun", place.0, place.1))
-        } else if threading < Threading::Serialized {
-            Err("this MPI library cannot be called from a second thread".into())
-        } else {
-            Ok(())
+        let (context, session) = (setup.context.clone(), setup.context.transport_session());
+        let ((report, reported), (finalize, asked)) = (mpsc::channel(), mpsc::channel());
+        let place = (context.rank, context.world_size);
+        std::thread::spawn(move || own_mpi(place, &report, &asked));
+        let call = session.begin("initialise MPI".into(), setup.limit());
+        let outcome = loop {
+            match reported.recv_timeout(Duration::from_millis(100)) {
+                Ok(outcome) => break outcome,
+                Err(_) => session.watch(&call)?,
+            }
         };
+        let mpi = Self { context, finalize };
         setup.agree("start MPI", outcome).map(|_| mpi)
     }
 
@@ -66,9 +89,11 @@ impl Mpi {
         let (began, mut done) = (Instant::now(), 0);
         let fault = loop {
             if code != 0 {
-                break task
-                    .session
-                    .abort(format!("MPI failed in {} with code {code}", task.call.description));
+                break task.session.abort(format!(
+                    "MPI failed in {}: {}",
+                    task.call.description,
+                    describe(code)
+                ));
             }
             // SAFETY: the request is live, and so are its buffers.
             code = unsafe { ffi::MPI_Test(&mut request, &mut done, ignore) };
@@ -146,6 +171,20 @@ impl Mpi {
         Ok(TensorData::from_bytes(result, [len], wide).convert_dtype(task.dtype).into_bytes())
     }
 
+    fn send(&self, task: &Task, buffer: Bytes, count: c_int, [from, to]: [usize; 2]) -> Result<Bytes, Fault> {
+        let (rank, datatype) = (self.context.rank, datatype(task.dtype));
+        let buffers = [buffer, Bytes::from_bytes_vec(Vec::new())];
+        // SAFETY: the buffer holds `count` elements. On other ranks the request stays null, which is complete.
+        let [result, _] = Self::complete(task, buffers, |[data, _], world, request| unsafe {
+            match rank {
+                _ if rank == from => ffi::MPI_Isend(data, count, datatype, to as c_int, 0, world, request),
+                _ if rank == to => ffi::MPI_Irecv(data, count, datatype, from as c_int, 0, world, request),
+                _ => 0,
+            }
+        })?;
+        Ok(result)
+    }
+
     fn gather(&self, task: &Task, buffer: Bytes, cuts: &[usize]) -> Result<Bytes, Fault> {
         let (own, size) = (part(cuts, self.context.rank), task.dtype.size());
         let send = Bytes::from_bytes_vec(buffer[own.start * size..own.end * size].to_vec());
@@ -193,6 +232,7 @@ impl HostTransport for Mpi {
                 })?;
                 result
             }
+            Op::Send { from, to } => self.send(task, input, count, [*from, *to])?,
         };
         Ok(task.op.nominal_traffic(len, self.context.rank, self.context.world_size) * task.dtype.size())
     }
@@ -205,10 +245,18 @@ impl Drop for Mpi {
             let call = session.post("the end of the job".into(), Vec::new(), Duration::from_secs(3600));
             session.collect(&call).is_ok()
         });
-        if !all_here {
-            std::mem::forget(self.universe.take());
+        let (done, finalized) = mpsc::channel();
+        if all_here && self.finalize.send(done).is_ok() {
+            let _ = finalized.recv_timeout(FINALIZE_GRACE);
         }
     }
+}
+
+fn describe(code: c_int) -> String {
+    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+    // SAFETY: the buffer has the length that MPI asks for.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
+    String::from_utf8_lossy(&text[..len as usize]).into_owned()
 }
 
 fn counts(cuts: &[usize]) -> Vec<c_int> {

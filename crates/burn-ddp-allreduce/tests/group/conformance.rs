@@ -2,10 +2,10 @@
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{DType, Float, Int, Tensor, TensorData};
-use burn_ddp_allreduce::{Group, GroupError, Reduce, Transport};
+use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
 use burn_ddp_testkit::{assert_mentions, ranks};
 
-use crate::config;
+use crate::join;
 
 fn suite(group: &Group) {
     for len in [0, 1, 7, 1000] {
@@ -21,6 +21,7 @@ fn suite(group: &Group) {
     results_are_bit_identical_and_inputs_survive(group);
     half_precision_means_do_not_overflow(group);
     small_values(group);
+    one_rank_sends_to_another(group);
     bad_arguments_leave_the_group_usable(group);
 }
 
@@ -84,6 +85,15 @@ fn half_precision_means_do_not_overflow(group: &Group) {
     assert!(mean.into_data().iter::<f32>().all(|mean| (mean - 40_000.0).abs() <= 64.0));
 }
 
+fn one_rank_sends_to_another(group: &Group) {
+    let last = group.world_size() - 1;
+    if last > 0 {
+        let own = Tensor::<1>::from_floats([group.rank() as f32], &group.device());
+        let received = group.send(own, last, 0).wait().unwrap().into_scalar::<f32>();
+        assert!(group.rank() > 0 || received == last as f32);
+    }
+}
+
 fn small_values(group: &Group) {
     let greeting = |rank: usize| (format!("rank {rank}"), vec![Some(rank); rank]);
     assert_eq!(
@@ -108,13 +118,13 @@ fn bad_arguments_leave_the_group_usable(group: &Group) {
 #[test]
 fn the_default_transport_conforms() {
     for world_size in [1, 2, 3, 5] {
-        ranks(world_size, || suite(&config().init().unwrap()));
+        ranks(world_size, || suite(&join(GroupConfig::new()).unwrap()));
     }
 }
 
 #[test]
 fn shared_memory_conforms_on_any_device() {
-    ranks(2, || suite(&config().with_transport(Transport::Shm).init().unwrap()));
+    ranks(2, || suite(&join(GroupConfig::new().with_transport(Transport::Shm)).unwrap()));
 }
 
 #[test]
@@ -124,7 +134,7 @@ fn mpi_conforms_over_tcp() {
     use burn_ddp_testkit::{MPI_OVER_TCP, Running, this_test};
 
     if std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
-        suite(&config().with_transport(Transport::Mpi).init().unwrap());
+        suite(&join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap());
         return println!("conforms");
     }
     for world_size in [2, 3] {

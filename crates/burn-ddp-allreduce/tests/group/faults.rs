@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use burn::tensor::{DType, Device, Tensor};
-use burn_ddp_allreduce::{Fault, Group, GroupError, Reduce};
+use burn_ddp_allreduce::{Fault, Group, GroupConfig, GroupError, Reduce};
 use burn_ddp_testkit::{Signal, assert_mentions, ranks, ranks_ending, signal_self};
 
-use crate::config;
+use crate::join;
 
 /// NCCL's faults show only once the result is needed. Elsewhere, a sum that returns must be right.
 fn sum(group: &Group, len: usize, dtype: DType) -> Result<(), GroupError> {
@@ -29,7 +29,7 @@ fn a_rank_that_dies_or_freezes_is_named_without_waiting_for_the_deadline() {
         (0, Signal::STOP, "has been silent"),
     ] {
         let ended = ranks_ending(3, || {
-            let group = config().with_heartbeat_timeout(3.0).init().unwrap();
+            let group = join(GroupConfig::new().with_heartbeat_timeout(3.0)).unwrap();
             sum(&group, 10, DType::F32).unwrap();
             if group.rank() == victim {
                 std::thread::sleep(Duration::from_millis(200));
@@ -62,7 +62,7 @@ fn calls_that_differ_in_kind_size_dtype_or_order_are_listed_by_rank() {
     ];
     for (odd, words) in cases {
         ranks(3, || {
-            let group = config().init().unwrap();
+            let group = join(GroupConfig::new()).unwrap();
             group.sum(1.0).unwrap();
             let error = if group.rank() == 2 { odd(&group) } else { sum(&group, 4, DType::F32) }.unwrap_err();
             assert!(matches!(error, GroupError::Failed(Fault::Mismatch { .. })), "{error}");
@@ -74,7 +74,7 @@ fn calls_that_differ_in_kind_size_dtype_or_order_are_listed_by_rank() {
 #[test]
 fn a_rank_that_is_alive_but_absent_is_named_at_the_deadline() {
     ranks(3, || {
-        let group = config().with_timeout(2.0).init().unwrap();
+        let group = join(GroupConfig::new().with_timeout(2.0)).unwrap();
         if group.rank() == 1 {
             return burn_ddp_testkit::wait_until(|| group.check().is_err());
         }
@@ -88,7 +88,7 @@ fn a_rank_that_is_alive_but_absent_is_named_at_the_deadline() {
 #[test]
 fn a_rank_that_leaves_early_is_named() {
     ranks(2, || {
-        let group = config().init().unwrap();
+        let group = join(GroupConfig::new()).unwrap();
         if group.rank() == 0 {
             assert_mentions(sum(&group, 4, DType::F32).unwrap_err(), &["rank 1 left the job"]);
         }
@@ -99,7 +99,10 @@ fn a_rank_that_leaves_early_is_named() {
 fn a_rank_that_never_arrives_is_named() {
     ranks(3, || {
         if std::env::var("RANK").unwrap() != "2" {
-            assert_mentions(config().with_join_timeout(4.0).init().unwrap_err(), &["rank 2 did not arrive"]);
+            assert_mentions(
+                join(GroupConfig::new().with_join_timeout(4.0)).unwrap_err(),
+                &["rank 2 did not arrive"],
+            );
         }
     });
 }
@@ -107,7 +110,7 @@ fn a_rank_that_never_arrives_is_named() {
 #[test]
 fn ranks_can_wait_past_the_deadline_while_rank_0_prepares_data() {
     ranks(2, || {
-        let group = config().with_timeout(1.0).with_heartbeat_timeout(3.0).init().unwrap();
+        let group = join(GroupConfig::new().with_timeout(1.0).with_heartbeat_timeout(3.0)).unwrap();
         std::thread::sleep(Duration::from_secs(if group.rank() == 0 { 4 } else { 0 }));
         group.barrier_within(Duration::from_secs(3600)).unwrap();
     });
@@ -116,7 +119,7 @@ fn ranks_can_wait_past_the_deadline_while_rank_0_prepares_data() {
 #[test]
 fn an_abort_reaches_every_rank_with_its_reason() {
     ranks(2, || {
-        let group = config().init().unwrap();
+        let group = join(GroupConfig::new()).unwrap();
         let error = if group.rank() == 1 { group.abort("bad shard") } else { group.barrier().unwrap_err() };
         assert_mentions(error, &["rank 1 stopped the job: bad shard"]);
     });
@@ -127,9 +130,6 @@ fn an_abort_reaches_every_rank_with_its_reason() {
 fn shared_memory_that_cannot_be_reserved_is_an_error_on_every_rank() {
     ranks(2, || {
         burn_ddp_testkit::limit_file_size(Some(64 << 10));
-        assert_mentions(
-            burn_ddp_allreduce::GroupConfig::new().init().unwrap_err(),
-            &["rank 0", "/dev/shm", "--shm-size"],
-        );
+        assert_mentions(GroupConfig::new().init().unwrap_err(), &["rank 0", "/dev/shm", "--shm-size"]);
     });
 }

@@ -1,15 +1,17 @@
-//! A group on real processes. `BURN_DDP_TEST_DEVICE=cuda` runs these over NCCL, on shared GPUs.
+//! A group on real processes. `BURN_DDP_TEST_DEVICE=cuda` runs these over NCCL, on shared GPUs, and
+//! `nccl-double` over a stand-in for it.
 
 mod conformance;
 mod faults;
 mod launched;
 mod machines;
 
-use burn_ddp_allreduce::{GroupConfig, Hardware};
+use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Hardware};
 
-fn config() -> GroupConfig {
+fn join(config: GroupConfig) -> Result<Group, GroupError> {
     match std::env::var("BURN_DDP_TEST_DEVICE").as_deref() {
-        Ok("cuda") => GroupConfig::new().with_hardware(Hardware::Cuda).with_share_gpus(true),
-        _ => GroupConfig::new(),
+        Ok("cuda") => config.with_hardware(Hardware::Cuda).with_share_gpus(true).init(),
+        Ok("nccl-double") => burn_ddp_nccl_double::init(config),
+        _ => config.init(),
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod heap;
 pub(crate) mod pack;
 pub(crate) mod update;
+pub(crate) mod verdict;
 
 use burn::backend::flex::FlexTensor;
 use burn::backend::{BackendTensor, DispatchTensorKind, Flex};

@@ -3,15 +3,23 @@
 use burn::tensor::Tensor;
 
 use super::{Host, spread, task_lengths, widest};
-use crate::update::{Rule, Span, SpanStep};
+use crate::update::{Rule, Scale, Span, SpanStep};
+use crate::verdict::{GOES, SCALE};
 
 pub(crate) fn run(
     rule: Rule,
     tensors: Vec<Tensor<1>>,
     gradient: Tensor<1>,
-    scale: f32,
+    scale: &Scale,
     spans: &[Span],
 ) -> Vec<Tensor<1>> {
+    let scale = match scale {
+        Scale::Known(scale) => *scale as f32,
+        Scale::Decided(verdict) => match Host::new(verdict.0.clone()).read::<f32>() {
+            verdict if verdict[GOES] == 0.0 => return tensors,
+            verdict => verdict[SCALE],
+        },
+    };
     let device = gradient.device();
     let gradient = Host::new(gradient);
     let mut tensors: Vec<_> = tensors.into_iter().map(Host::new).collect();

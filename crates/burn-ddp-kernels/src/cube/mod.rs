@@ -1,7 +1,10 @@
 //! The CubeCL kernels, and the way through Burn's fusion layer to the buffers they work on.
 
 pub(crate) mod pack;
+pub(crate) mod reading;
+mod tables;
 pub(crate) mod update;
+pub(crate) mod verdict;
 
 use std::sync::Mutex;
 
@@ -17,6 +20,7 @@ pub use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::AnyTensor;
+use crate::costs::{self, Cost};
 
 /// Queues `run` behind the operations that produce `inputs`, and returns its future outputs.
 ///
@@ -27,6 +31,27 @@ pub fn queue(
     inputs: Vec<DispatchTensor>,
     outputs: Vec<(Shape, DType)>,
     run: impl FnOnce(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + 'static,
+) -> Vec<DispatchTensor> {
+    register(name, inputs, outputs, run, false)
+}
+
+/// Like [`queue`], but returns once `run` has. Burn's queue may otherwise hold it back, or let a later
+/// operation that does not depend on it go first. This waits for Burn's thread, and not for the device.
+pub fn run_now(
+    name: &'static str,
+    inputs: Vec<DispatchTensor>,
+    outputs: Vec<(Shape, DType)>,
+    run: impl FnOnce(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + 'static,
+) -> Vec<DispatchTensor> {
+    register(name, inputs, outputs, run, true)
+}
+
+fn register(
+    name: &'static str,
+    inputs: Vec<DispatchTensor>,
+    outputs: Vec<(Shape, DType)>,
+    run: impl FnOnce(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + 'static,
+    drains: bool,
 ) -> Vec<DispatchTensor> {
     let unwrap = |tensor: DispatchTensor| match tensor.kind {
         DispatchTensorKind::Cube(BackendTensor::Float(fused) | BackendTensor::Int(fused)) => fused,
@@ -51,7 +76,12 @@ pub fn queue(
         Ok(())
     });
     let results = client.register(StreamId::current(), description, operation);
-    client.flush_queue();
+    if drains {
+        costs::count(Cost::Flush);
+        client.sync(|| ());
+    } else {
+        client.flush_queue();
+    }
     let wrap = |fused: burn::backend::fusion::FusionTensor<_>| DispatchTensor {
         kind: DispatchTensorKind::Cube(match fused.dtype.is_float() {
             true => BackendTensor::Float(fused),
@@ -70,14 +100,6 @@ pub fn allocate(beside: &CubeTensor, len: usize, dtype: DType) -> CubeTensor {
 /// A buffer that a kernel may overwrite.
 fn exclusive(tensor: CubeTensor) -> CubeTensor {
     if tensor.can_mut() { tensor } else { into_contiguous(tensor.copy()) }
-}
-
-/// A small table of 32-bit values as a kernel argument.
-fn table<T: bytemuck::Pod>(beside: &CubeTensor, values: &[T], dtype: DType) -> BufferArg {
-    let handle = beside.client.create_from_slice(bytemuck::cast_slice(values));
-    let shape = Shape::new([values.len()]);
-    CubeTensor::new_contiguous(beside.client.clone(), beside.device.clone(), shape, handle, dtype)
-        .into_buffer_arg()
 }
 
 /// A contiguous tensor of any rank as a flat kernel argument.

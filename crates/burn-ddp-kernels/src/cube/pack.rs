@@ -5,7 +5,7 @@ use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape, Tensor};
 use cubecl::prelude::*;
 
-use super::{CubeTensor, allocate, exclusive, flat_arg, queue, table};
+use super::{CubeTensor, allocate, exclusive, flat_arg, queue, tables};
 use crate::pack::{Pack, SquaredNorm};
 
 /// Kernel arguments are limited to 4 KiB, which this leaves room in.
@@ -98,7 +98,7 @@ pub(crate) fn run(pack: Pack, bucket: Tensor<1>) -> (Tensor<1>, SquaredNorm) {
                     cubecl::calculate_cube_count_elemwise(&bucket.client, threads, dim),
                     dim,
                     arguments,
-                    table(&bucket, &rows, DType::U32),
+                    tables::kept(&bucket, rows),
                     flat_arg(&bucket),
                     flat_arg(&squares),
                     first_square as u32,

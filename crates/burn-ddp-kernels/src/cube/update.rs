@@ -4,8 +4,9 @@
 use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
 
-use super::{CubeTensor, allocate, exclusive, flat_arg, queue, table};
-use crate::update::{Rule, Span};
+use super::{CubeTensor, allocate, exclusive, flat_arg, queue, tables};
+use crate::update::{Rule, Scale, Span};
+use crate::verdict::{GOES, SCALE};
 
 type Flat = burn::tensor::Tensor<1>;
 
@@ -20,6 +21,7 @@ fn update_spans(
     gradient: &[f32],
     ends: &[u32],
     steps: &[f32],
+    verdict: &[f32],
     scale: f32,
     beta_1: f32,
     beta_2: f32,
@@ -40,11 +42,11 @@ fn update_spans(
             }
         }
         let row = low * ROW;
-        if steps[row] != 0.0f32 {
+        if steps[row] != 0.0f32 && verdict[GOES] != 0.0f32 {
             let lr = steps[row + 1];
             let decay = steps[row + 2];
             let w = weights[at];
-            let g = gradient[at] * scale;
+            let g = gradient[at] * (scale * verdict[SCALE]);
             if comptime![states == 2] {
                 let m = first[at] * beta_1 + g * (1.0f32 - beta_1);
                 let v = second[at] * beta_2 + g * g * (1.0f32 - beta_2);
@@ -69,7 +71,13 @@ fn update_spans(
     }
 }
 
-pub(crate) fn run(rule: Rule, tensors: Vec<Flat>, gradient: Flat, scale: f32, spans: &[Span]) -> Vec<Flat> {
+pub(crate) fn run(
+    rule: Rule,
+    tensors: Vec<Flat>,
+    gradient: Flat,
+    scale: &Scale,
+    spans: &[Span],
+) -> Vec<Flat> {
     let [len] = gradient.dims();
     assert!(u32::try_from(len).is_ok(), "a bucket on a CubeCL device holds under 2^32 elements");
     let (mut ends, mut steps) = (Vec::new(), Vec::new());
@@ -86,9 +94,18 @@ pub(crate) fn run(rule: Rule, tensors: Vec<Flat>, gradient: Flat, scale: f32, sp
     };
 
     let outputs = vec![(Shape::new([len]), DType::F32); tensors.len()];
-    let inputs = [gradient].into_iter().chain(tensors).map(Flat::into_dispatch).collect();
+    let (scale, verdict) = match scale {
+        Scale::Known(scale) => (*scale as f32, None),
+        Scale::Decided(verdict) => (1.0, Some(verdict.0.clone())),
+    };
+    let has_verdict = verdict.is_some();
+    let inputs = [gradient].into_iter().chain(verdict).chain(tensors).map(Flat::into_dispatch).collect();
     let launch = move |mut inputs: Vec<CubeTensor>| {
         let gradient = inputs.remove(0);
+        let verdict = match has_verdict {
+            true => flat_arg(&inputs.remove(0)),
+            false => tables::kept(&gradient, vec![1f32.to_bits(); 2]),
+        };
         let tensors: Vec<_> = inputs.into_iter().map(exclusive).collect();
         let argument = |index: usize| match tensors.get(index) {
             Some(tensor) => flat_arg(tensor),
@@ -103,8 +120,9 @@ pub(crate) fn run(rule: Rule, tensors: Vec<Flat>, gradient: Flat, scale: f32, sp
             argument(1),
             argument(2),
             flat_arg(&gradient),
-            table(&gradient, &ends, DType::U32),
-            table(&gradient, &steps, DType::F32),
+            tables::kept(&gradient, ends),
+            tables::fresh(&gradient, &steps),
+            verdict,
             scale,
             beta_1,
             beta_2,

@@ -174,6 +174,13 @@ impl Session {
         self.hubs_view_or(Fault::Aborted { rank: self.shared.job.rank, reason })
     }
 
+    /// Says goodbye, and returns once the other ranks have been told. Doing so again does nothing.
+    pub fn leave(&self) {
+        lock(&self.shared.outbox).say(&ToHub::Bye);
+        drop(self.shared.wait(HUB_WAIT, |heard| heard.hung_up));
+        let _ = lock(&self.shared.outbox).stream.shutdown(Shutdown::Both);
+    }
+
     /// All ranks are about to return an error of `rank`. If they make no other call, the launcher names it.
     pub fn suspect(&self, rank: usize, reason: &str) {
         if let Some(mut notices) = Notices::of_job(&self.shared.job).filter(|_| self.shared.job.rank == 0) {
@@ -203,9 +210,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        lock(&self.shared.outbox).say(&ToHub::Bye);
-        drop(self.shared.wait(HUB_WAIT, |heard| heard.hung_up));
-        let _ = lock(&self.shared.outbox).stream.shutdown(Shutdown::Both);
+        self.leave();
     }
 }
 

@@ -90,6 +90,14 @@ fn a_job_on_one_machine_meets_on_loopback() {
 }
 
 #[test]
+fn rank_0_listens_widely_if_the_job_spans_machines_whatever_it_calls_itself() {
+    let line = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1";
+    let is_local = |more: &str| job(&format!("{line} {more}")).one_machine;
+    assert!(is_local("") && is_local("KUBERNETES_SERVICE_HOST=api LOCAL_WORLD_SIZE=2"));
+    assert!(!is_local("KUBERNETES_SERVICE_HOST=api") && !is_local("LOCAL_WORLD_SIZE=1"));
+}
+
+#[test]
 fn the_innermost_launcher_wins() {
     let srun = "SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n[1-2]";
     assert_eq!(job(&format!("{srun} RANK=5 WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=1")).rank, 5);

@@ -126,7 +126,7 @@ impl Launch {
         if self.node_rank > 0 {
             return Ok((meeting, None));
         }
-        let server = StoreServer::open(job::is_loopback(&meeting.host), meeting.port, &meeting.secret)?;
+        let server = StoreServer::open(self.nodes == 1, meeting.port, &meeting.secret)?;
         meeting.port = server.port();
         Ok((meeting, Some(server)))
     }

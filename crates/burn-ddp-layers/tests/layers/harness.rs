@@ -212,6 +212,7 @@ pub fn check(cases: u64, body: impl Fn(&mut Case)) {
                 let mut case = Case::new(seed, &device, dtype);
                 let ((), calls) = kernels.scope(|| paths(|| body(&mut case)));
                 assert!(calls.iter().any(|call| call.path == path), "{path:?} is not in {calls:?}");
+                let share = share + tf32_share(&calls);
                 let names =
                     |case: &Case| case.results.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
                 assert_eq!(names(&case), names(&exact), "{}", case.description);
@@ -230,6 +231,13 @@ pub fn check(cases: u64, body: impl Fn(&mut Case)) {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// On a GPU, Burn may round both factors of a product to TF32, whose ten bits of mantissa leave each within
+/// 2^-11. A gradient comes of at most four products in a row.
+fn tf32_share(calls: &[burn_ddp_layers::Call]) -> f64 {
+    let multiplies = |layer: &str| layer.contains("attention") || layer.contains("linear");
+    if is_cuda() && calls.iter().any(|call| multiplies(call.layer)) { 4.0 * 2f64.powi(-10) } else { 0.0 }
 }
 
 fn is_cuda() -> bool {

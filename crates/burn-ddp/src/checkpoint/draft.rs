@@ -20,6 +20,13 @@ pub(crate) struct Draft {
     writers: usize,
 }
 
+/// How a rank's part of a save went.
+#[derive(Debug)]
+pub(crate) struct Contribution {
+    pub(crate) is_committer: bool,
+    pub(crate) outcome: Result<(), String>,
+}
+
 impl Draft {
     pub(crate) fn new(folder: &Folder, name: &str, run: Run, writers: usize) -> Self {
         Self { path: folder.draft_path(name), folder: folder.clone(), run, writers }
@@ -34,10 +41,7 @@ impl Draft {
     }
 
     /// Writes this rank's file, and commits the draft if that was the last.
-    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Result<(), String> {
-        if rank >= self.writers {
-            return Ok(());
-        }
+    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Contribution {
         let write = || {
             let (file, unfinished) =
                 (self.path.join(manifest::file_name(rank)), self.receipt(rank).with_extension("part"));
@@ -46,36 +50,39 @@ impl Draft {
             sync(&file)?;
             fs::write(&unfinished, serde_json::to_vec(&Checksum::of(&file)?)?)?;
             fs::rename(unfinished, self.receipt(rank))?;
-            self.commit_if_whole().map(drop)
+            self.claim()
         };
-        write().map_err(|error| error.to_string())
+        let claimed = if rank < self.writers { write() } else { Ok(None) };
+        let is_committer = matches!(claimed, Ok(Some(_)));
+        let outcome = claimed.and_then(|files| files.map_or(Ok(()), |files| self.commit(files)));
+        Contribution { is_committer, outcome: outcome.map_err(|error| error.to_string()) }
     }
 
-    /// Rank 0's last word, once all ranks have finished writing. A network file system may have
-    /// hidden each rank's receipt from the others until now.
+    /// Rank 0's last word, once all ranks have finished writing and none has become the committer. A network
+    /// file system may have hidden each rank's receipt from the others until now.
+    ///
+    /// After a commit it must not be called: such a system may still show the checkpoint under the draft's name.
     pub(crate) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
-        if !self.path.exists() {
-            return Ok(());
-        }
-        let committed = if all_wrote { self.commit_if_whole() } else { Ok(false) };
-        if let Ok(true) = committed {
-            return Ok(());
-        }
-        let _ = fs::remove_dir_all(&self.path);
-        Err(committed.map_or_else(
-            |error| error.to_string(),
-            |_| "rank 0 does not see every rank's file: use a folder that all machines share".into(),
-        ))
+        let claimed = if all_wrote { self.claim().map_err(|error| error.to_string())? } else { None };
+        let Some(files) = claimed else {
+            let _ = fs::remove_dir_all(&self.path);
+            return Err("rank 0 does not see every rank's file: use a folder that all machines share".into());
+        };
+        self.commit(files).map_err(|error| error.to_string())
     }
 
-    fn commit_if_whole(&self) -> io::Result<bool> {
+    /// All files' checksums, for the one rank that is to commit.
+    fn claim(&self) -> io::Result<Option<Vec<Checksum>>> {
         let read = |rank| serde_json::from_slice(&fs::read(self.receipt(rank)).ok()?).ok();
-        let Some(files) = (0..self.writers).map(read).collect() else { return Ok(false) };
+        let Some(files) = (0..self.writers).map(read).collect() else { return Ok(None) };
         // Two ranks may get this far. Only one can remove the receipt.
         match fs::remove_file(self.receipt(0)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            removed => removed?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            removed => removed.map(|()| Some(files)),
         }
+    }
+
+    fn commit(&self, files: Vec<Checksum>) -> io::Result<()> {
         (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
         write_durably(
             &self.path.join(manifest::NAME),
@@ -83,8 +90,7 @@ impl Draft {
         )?;
         sync(&self.path)?;
 
-        self.folder.admit(&self.path, self.run.step)?;
-        Ok(true)
+        self.folder.admit(&self.path, self.run.step)
     }
 }
 

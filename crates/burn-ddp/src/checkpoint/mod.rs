@@ -14,7 +14,7 @@ mod search;
 
 pub(crate) use capture::{capture, writers};
 pub(crate) use claim::Claim;
-pub(crate) use draft::Draft;
+pub(crate) use draft::{Contribution, Draft};
 pub(crate) use extras::Extras;
 pub(crate) use folder::Folder;
 pub use plain::load_checkpoint;

@@ -30,10 +30,18 @@ impl<A: Merge, B: Merge> Merge for (A, B) {
 
 /// A value that this rank has contributed to.
 #[must_use]
-pub(crate) struct Merging<T>(pub(super) Posted<T>);
+pub(crate) enum Merging<T> {
+    Posted(Posted<T>),
+    Merged(T),
+}
 
 impl<T: Merge> Merging<T> {
     pub(crate) fn wait(self) -> Result<T, GroupError> {
-        Ok(self.0.wait()?.into_iter().reduce(T::merge).expect("a group has a rank"))
+        match self {
+            Self::Posted(posted) => {
+                Ok(posted.wait()?.into_iter().reduce(T::merge).expect("a group has a rank"))
+            }
+            Self::Merged(value) => Ok(value),
+        }
     }
 }

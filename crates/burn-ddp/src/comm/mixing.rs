@@ -35,7 +35,7 @@ impl Mixer {
         let mut board = lock(&board);
         board.forward.get_or_insert_default().statistics.extend(statistics);
         let name = board.names.get(&statistics[0]).cloned().unwrap_or_else(|| format!("number {number}"));
-        let calls = group.labelled(&format!("the SyncBatchNorm {name}"));
+        let calls = group.vouched_for().labelled(&format!("the SyncBatchNorm {name}"));
         Self { group: group.clone(), calls, holds_buckets: false }
     }
 

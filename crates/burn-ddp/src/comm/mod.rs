@@ -15,9 +15,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Tensor};
-use burn_ddp_allreduce::{Group, GroupError, Pending};
+use burn_ddp_allreduce::{Group, GroupError, Pending, Reduce};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::SquaredNorm;
+use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
 use burn_ddp_launch::internal::lock;
 
 pub(crate) use self::gatherer::Gatherer;
@@ -78,7 +79,8 @@ impl Comm {
         let gatherer = (config.sharding == Sharding::Parameters)
             .then(|| Gatherer::new(group, replica, layout.clone(), config.precision, window));
         let route: &dyn Route = if layout.is_divided() { &ReduceScatter } else { &AllReduce };
-        let calls = if replica == 1 { group.clone() } else { group.labelled(&name) };
+        // Each of a replica's collectives follows from an exchange, or counts only after one.
+        let calls = if replica == 1 { group.vouched_for() } else { group.vouched_for().labelled(&name) };
         let bf16_wire = config.bf16_wire;
         Self { group: group.clone(), calls, replica, board, layout, route, bf16_wire, gatherer }
     }
@@ -115,7 +117,7 @@ impl Comm {
     /// Starts merging every rank's `value`.
     pub(crate) fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Merging<T>, GroupError> {
         self.serve_pending_gathers()?;
-        self.calls.post(name, value).map(Merging)
+        self.calls.post(name, value).map(Merging::Posted)
     }
 
     /// Fails on every rank if it does on any.
@@ -152,12 +154,21 @@ impl Comm {
 
     /// The squared norm of the whole gradient. Each rank measures a share, so all get the same bits.
     pub(crate) fn norm_sq(&self, kept: &[Tensor<1>]) -> Result<f64, GroupError> {
-        let share = |flat: &Tensor<1>| {
-            let share = AnyTensor::section(flat, self.route.measured(&self.group, flat.dims()[0]));
-            (SquaredNorm::of(share.into()), 1.0)
-        };
-        let own = SquaredNorm::total(kept.iter().map(share)).map_err(|error| self.abort(error))?;
-        Merging(self.calls.post("gradient norm", &own)?).wait()
+        let own = SquaredNorm::total(self.norm_shares(kept)).map_err(|error| self.abort(error))?;
+        Merging::Posted(self.calls.post("gradient norm", &own)?).wait()
+    }
+
+    /// This rank's share of the whole gradient's squared norm, for each bucket.
+    pub(crate) fn norm_shares(&self, kept: &[Tensor<1>]) -> Vec<SquaredNorm> {
+        let share =
+            |flat: &Tensor<1>| AnyTensor::section(flat, self.route.measured(&self.group, flat.dims()[0]));
+        kept.iter().map(|flat| SquaredNorm::of(share(flat).into())).collect()
+    }
+
+    /// The verdict on all ranks' contributions. The host waits for it only where it computes.
+    pub(crate) fn reach_verdict(&self, own: Contribution, policy: Policy) -> Result<Verdict, GroupError> {
+        let own = own.into_tensor(self.rank(), self.group.world_size(), &self.layout.catalog.device);
+        Ok(Verdict::reach(self.calls.all_reduce(own, Reduce::Sum).wait()?, policy))
     }
 
     /// Starts joining the ranks' segments of a bucket.

@@ -30,7 +30,7 @@ impl Shards {
             Some(part) => part.clone().cast(dtype).flat(),
             None => Tensor::empty([0], (&catalog.device, dtype)),
         };
-        group.gather_parts(own, self.layout.cuts(&[index]))
+        group.vouched_for().gather_parts(own, self.layout.cuts(&[index]))
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use burn::module::ParamId;
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::verdict::Verdict;
 
 use super::walk::AnyModel;
 use super::{Catalog, Entry, Role};
@@ -68,6 +69,14 @@ impl Rollback {
             let values = self.at_step.0[*index].as_ref().zip(self.at_pass.0[*index].as_ref());
             values.is_some_and(|(before, now)| now.dtype().size() < 4 && bytes(before) != bytes(now))
         })
+    }
+
+    /// Has the device undo the step, unless its verdict lets it go ahead.
+    pub(crate) fn follow(&mut self, verdict: &Verdict, model: &dyn AnyModel, catalog: &Catalog) {
+        for (before, after) in self.at_step.0.iter().zip(&mut self.at_pass.0) {
+            *after = before.clone().zip(after.take()).map(|(before, after)| verdict.choose(before, after));
+        }
+        self.at_pass.restore(model, catalog);
     }
 
     pub(crate) fn keep_step(&mut self) {

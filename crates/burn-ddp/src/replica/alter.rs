@@ -34,6 +34,7 @@ impl<M: Module> Replica<M> {
     /// # Ok::<(), burn_ddp::DdpError>(())
     /// ```
     pub fn change_weights(&mut self, mapper: &mut impl ModuleMapper) -> Result<()> {
+        self.catch_up()?;
         self.serve_pending_gathers()?;
         self.weights.change(mapper)?;
         self.install_weights()
@@ -53,6 +54,7 @@ impl<M: Module> Replica<M> {
     }
 
     fn set_training(&mut self, group: &ParamGroup, wanted: bool) -> Result<()> {
+        self.catch_up()?;
         self.serve_pending_gathers()?;
         let (mut after, mut switches, mut matches) = (Switches::new(), Switches::new(), false);
         for (path, id, trains, _) in self.layout().catalog.switchable() {

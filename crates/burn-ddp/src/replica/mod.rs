@@ -1,6 +1,7 @@
 //! One rank's copy of the model, with its optimizer.
 
 mod alter;
+mod deferred;
 mod state;
 mod together;
 
@@ -20,7 +21,7 @@ use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::walk::{self, Held, Install};
 use crate::params::{Layout, Role};
-use crate::step::{Averaged, Driver, Intent};
+use crate::step::{Averaged, Driver, Intent, Timing};
 use crate::update::{Change, Rates, Updater, Weights};
 use crate::{
     DdpConfig, DdpError, MicroBatch, Optimizer, Precision, Sharding, StepReport, agree, checkpoint, data,
@@ -39,6 +40,8 @@ pub struct Replica<M: Module> {
     updater: Updater,
     /// The last step's report, if it said to stop.
     stopping: Option<StepReport>,
+    /// A deferred step's report, from when it is known until it is asked for.
+    untold: Option<StepReport>,
 }
 
 impl<M: Module> std::fmt::Debug for Replica<M> {
@@ -83,8 +86,15 @@ impl<M: Module> Replica<M> {
             );
         }
         let (skeleton, updater) = (weights.skeleton(&model), Updater::new(optimizer, &layout));
-        let mut replica =
-            Self { model: Held::new(model), skeleton, driver, weights, updater, stopping: None };
+        let mut replica = Self {
+            model: Held::new(model),
+            skeleton,
+            driver,
+            weights,
+            updater,
+            stopping: None,
+            untold: None,
+        };
         replica.attach();
         Ok(replica)
     }
@@ -131,6 +141,7 @@ impl<M: Module> Replica<M> {
     ///
     /// It does not communicate, unless gradients are sharded. Ranks need not make equally many calls.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
+        self.catch_up()?;
         let micro_batch = self.driver.admit(self.model.get(), micro_batch.into())?;
         self.driver.accumulate(micro_batch).map(drop)
     }
@@ -165,6 +176,7 @@ impl<M: Module> Replica<M> {
         &mut self,
         mut lr: impl FnMut() -> L,
     ) -> Result<Option<StepReport>> {
+        self.catch_up()?;
         let mut last = self.stopping;
         while let Some(report) = self.join_step(&mut lr)? {
             last = Some(report);
@@ -190,14 +202,18 @@ impl<M: Module> Replica<M> {
         &mut self,
         lr: impl FnOnce() -> L,
     ) -> Result<Option<StepReport>> {
+        self.catch_up()?;
         if self.stopping.is_some() {
             return Ok(None);
         }
-        let averaged = self.average(MicroBatch::empty(), Intent::to_join(), None)?;
-        averaged.map(|averaged| self.apply(&lr().into(), averaged)).transpose()
+        let mut intent = Intent::to_join();
+        intent.timing = if self.can_defer() { Timing::Follows } else { Timing::Now };
+        let Some(averaged) = self.average(MicroBatch::empty(), intent, None)? else { return Ok(None) };
+        let report = self.apply(&lr().into(), averaged)?;
+        Ok(Some(self.hear()?.unwrap_or(report)))
     }
 
-    /// Sets `stop` in every rank's report on the next step.
+    /// Sets `stop` in every rank's report on the next step, or on the one after if that is deferred.
     pub fn request_stop(&mut self) {
         self.driver.request_stop();
     }
@@ -245,6 +261,7 @@ impl<M: Module> Replica<M> {
     }
 
     pub(crate) fn agree_on_buffers(&mut self) -> Result<Snapshot> {
+        self.catch_up()?;
         self.driver.agree_on_buffers(self.model.get())
     }
 
@@ -254,6 +271,7 @@ impl<M: Module> Replica<M> {
         micro_batch: MicroBatch,
         change: Option<Change>,
     ) -> Result<StepReport> {
+        self.catch_up()?;
         let intent = Intent::to_step(Some(Rates::of(lr, &self.layout().catalog)));
         let averaged = self.average(micro_batch, intent, change)?;
         self.apply(lr, averaged.expect("a rank that is not joining gets a step"))
@@ -272,7 +290,7 @@ impl<M: Module> Replica<M> {
     /// Gives the model all the weights anew.
     fn install_weights(&mut self) -> Result<()> {
         let buckets = self.weights.with_frozen(self.driver.plan());
-        self.weights.update(&mut self.model, &self.skeleton, &buckets, |_, _| ())
+        self.weights.update(&mut self.model, &self.skeleton, &buckets, |_, _| Ok(()))
     }
 
     fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
@@ -282,11 +300,20 @@ impl<M: Module> Replica<M> {
             // A rank that joins has had its rates compared with no one's.
             let others = gradients.rates.take().filter(|rates| *rates != Rates::of(lr, catalog));
             let lr = &others.map_or_else(|| lr.clone(), |rates| rates.for_model(catalog));
-            self.driver.comm().traced("optimizer", || {
+            let comm = self.driver.comm();
+            comm.traced("optimizer", || {
                 self.weights.update(&mut self.model, &self.skeleton, &plan.buckets, |bucket, weights| {
                     self.updater.update(bucket, lr, weights, &mut gradients);
+                    if comm.group().world_size() > 1 && self.updater.has_one_owner(bucket) {
+                        let flat = comm.broadcast_bucket(weights.take_flat(bucket), 0)?;
+                        weights.put_flat(bucket, flat);
+                    }
+                    Ok(())
                 })
             })?;
+            if !self.driver.is_unconfirmed() {
+                self.updater.count(&gradients.present);
+            }
         }
         self.stopping = report.stop.then_some(report);
         self.driver.check_drift(self.model.get(), report.step)?;

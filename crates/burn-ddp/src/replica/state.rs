@@ -13,6 +13,7 @@ use crate::{DdpError, agree};
 impl<M: Module> Replica<M> {
     /// Brings ranks to a point that a state can describe, and gives the buffers that they agree on. Collective.
     pub(crate) fn settle(&mut self) -> Result<Snapshot> {
+        self.catch_up()?;
         self.driver.settle_generator()?;
         self.agree_on_buffers()
     }

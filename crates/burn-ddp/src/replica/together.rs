@@ -53,6 +53,7 @@ impl<'a> Together<'a> {
 
     /// [`Replica::accumulate`] for all.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
+        self.catch_up()?;
         let leader = self.leader();
         together::accumulate(&mut self.members(leader), micro_batch.into())
     }
@@ -63,6 +64,7 @@ impl<'a> Together<'a> {
         rates: impl IntoIterator<Item = L>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<Vec<StepReport>> {
+        self.catch_up()?;
         let rates = self.one_for_each(rates)?;
         let intent = |(replica, lr): (&&mut dyn AnyReplica, _)| {
             Intent::to_step(Some(Rates::of(lr, replica.catalog())))
@@ -77,6 +79,7 @@ impl<'a> Together<'a> {
         &mut self,
         rates: impl FnOnce() -> R,
     ) -> Result<Option<Vec<StepReport>>> {
+        self.catch_up()?;
         if self.0.iter().any(|replica| replica.is_stopping()) {
             return Ok(None);
         }
@@ -87,6 +90,10 @@ impl<'a> Together<'a> {
         // A joining rank takes the other ranks' rates, so the number of its own does not matter.
         let rates = rates().into_iter().map(Into::into).chain(std::iter::repeat(0.0.into()));
         self.apply(&rates.take(self.0.len()).collect::<Vec<_>>(), averaged).map(Some)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        self.0.iter_mut().try_for_each(|replica| replica.catch_up())
     }
 
     fn one_for_each<L: Into<ModuleLearningRate>>(
@@ -138,6 +145,8 @@ impl<'a> Together<'a> {
 trait AnyReplica {
     fn catalog(&self) -> &Catalog;
 
+    fn catch_up(&mut self) -> Result<()>;
+
     fn is_stopping(&self) -> bool;
 
     fn member(&mut self) -> Member<'_>;
@@ -148,6 +157,10 @@ trait AnyReplica {
 impl<M: Module> AnyReplica for Replica<M> {
     fn catalog(&self) -> &Catalog {
         &self.layout().catalog
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        Replica::catch_up(self)
     }
 
     fn is_stopping(&self) -> bool {

@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 
 use super::decide::Decision;
 use super::facts::Facts;
+use super::unconfirmed::Deferral;
 use crate::autodiff::tap::Kept;
 
 /// It must go back to its driver, to be committed or abandoned.
@@ -11,10 +12,31 @@ use crate::autodiff::tap::Kept;
 pub(crate) struct Averaged {
     /// This rank's segment of each bucket.
     pub(super) buckets: Vec<Tensor<1>>,
-    pub(super) facts: Facts,
-    pub(super) decision: Decision,
-    pub(super) norm_sq: Option<f64>,
+    pub(super) ruling: Ruling,
     pub(super) overlapped: usize,
     /// The last pass's gradients for other replicas.
     pub(super) kept: Vec<Kept>,
+}
+
+pub(super) enum Ruling {
+    Host(Box<Decided>),
+    Device(Box<Deferral>),
+}
+
+/// A decision, and what it was made from.
+pub(super) struct Decided {
+    pub(super) decision: Decision,
+    pub(super) facts: Facts,
+    pub(super) weight: f64,
+    pub(super) norm_sq: Option<f64>,
+}
+
+impl Averaged {
+    /// The decision, unless it is the device's.
+    pub(super) fn decision(&mut self) -> Option<&mut Decision> {
+        match &mut self.ruling {
+            Ruling::Host(decided) => Some(&mut decided.decision),
+            Ruling::Device(_) => None,
+        }
+    }
 }

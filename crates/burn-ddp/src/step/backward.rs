@@ -17,6 +17,11 @@ pub(super) trait Outlet: Send + 'static {
     fn is_open(&self) -> bool {
         true
     }
+
+    /// Whether it can take a gradient that comes after its bucket.
+    fn takes_remainders(&self) -> bool {
+        true
+    }
 }
 
 /// Keeps the buckets on this rank.
@@ -66,7 +71,11 @@ impl<O: Outlet> Sink for Backward<O> {
 
 impl<O: Outlet> Backward<O> {
     pub(super) fn new(step: OpenStep, outlet: O, weight: f64, overlaps: bool) -> Self {
-        Self { readiness: Readiness::new(step.plan.clone()), step, outlet, weight, overlaps, outcome: Ok(()) }
+        let mut readiness = Readiness::new(step.plan.clone());
+        if !outlet.takes_remainders() {
+            readiness.hold_reused();
+        }
+        Self { readiness, step, outlet, weight, overlaps, outcome: Ok(()) }
     }
 
     /// Lets the buckets go that are still here.

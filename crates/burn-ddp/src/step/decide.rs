@@ -1,5 +1,6 @@
 //! Decides what becomes of a step. It is a pure function of what all ranks know, so they decide alike.
 
+use burn_ddp_kernels::verdict::Policy;
 use burn_ddp_optim::clip_factor;
 
 use super::facts::Facts;
@@ -21,6 +22,8 @@ pub(super) struct Setting<'a> {
     pub(super) norm_sq: Option<f64>,
     /// The same after the caller's change to it, if there was one.
     pub(super) changed_norm_sq: Option<f64>,
+    /// Whether a deferred step had a gradient that came too late to be sent.
+    pub(super) is_incomplete: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -69,12 +72,21 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
         (Some(_), NonFinite::Skip) => return decision(Action::Skip { is_non_finite: true }),
         _ => {}
     }
+    if setting.is_incomplete {
+        return decision(Action::Skip { is_non_finite: false });
+    }
     let clipped = setting.changed_norm_sq.or(norm_sq);
     let scale = clipped.zip(config.max_grad_norm).map_or(1.0, |(sq, most)| clip_factor(sq.sqrt(), most));
     // A gradient that came in parts was measured in parts.
     let is_measured = config.noise_scale && !facts.is_overused;
     let noise = norm_sq.filter(|_| is_measured).map(|sq| [mean_micro_batch(facts, weight), (weight, sq)]);
     decision(Action::Update { scale, noise })
+}
+
+/// What a device needs of the config to decide as [`decide`] does.
+pub(super) fn policy(config: &DdpConfig) -> Policy {
+    let max_norm = config.max_grad_norm.map(|norm| norm as f32);
+    Policy { needs_finite: config.non_finite != NonFinite::Ignore, max_norm }
 }
 
 const DISCONNECTED: &str = "no loss of this step depends on the current weights: is it from a clone of the model made before the last step?";
@@ -108,6 +120,10 @@ fn mean_micro_batch(facts: &Facts, weight: f64) -> (f64, f64) {
 
 #[cfg(test)]
 mod tests {
+    use burn::tensor::{Device, Tensor};
+    use burn_ddp_kernels::verdict::{Contribution, Verdict};
+    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
     use super::*;
 
     fn outcome(
@@ -126,6 +142,7 @@ mod tests {
                 weight,
                 norm_sq: Some(25.0),
                 changed_norm_sq: None,
+                is_incomplete: false,
             },
             facts,
         )
@@ -167,5 +184,53 @@ mod tests {
         let facts = Facts { signalled: true, ..asked() };
         assert!(outcome(&DdpConfig::new(), 4.0, false, &facts).unwrap().stop);
         assert!(matches!(outcome(&DdpConfig::new(), 4.0, true, &facts), Err(DdpError::Interrupted)));
+    }
+
+    #[test]
+    fn the_kernel_updates_when_this_does_and_by_the_same_scale() {
+        let (mut rng, catalog, device) =
+            (ChaCha8Rng::seed_from_u64(7), &Catalog::of_scalars(2), Device::flex());
+        for _ in 0..1000 {
+            let non_finite = [NonFinite::Stop, NonFinite::Skip, NonFinite::Ignore][rng.random_range(0..3)];
+            let limit = rng.random_bool(0.6).then(|| rng.random_range(0.1..4.0));
+            let config = &DdpConfig::new().with_non_finite(non_finite).with_max_grad_norm(limit);
+            let (mut facts, mut weight, mut sum_sq, mut is_incomplete) = (asked(), 0.0, 0.0, false);
+            let contribute = |rank| {
+                let [share, own] = [(); 2].map(|()| match rng.random_range(0..20) {
+                    0 => f32::NAN,
+                    1 => f32::INFINITY,
+                    _ => rng.random_range(0.0..50.0),
+                });
+                let contribution = Contribution {
+                    weight: rng.random_range(0..3).into(),
+                    vetoes: rng.random_bool(0.05),
+                    loss: None,
+                    norm_sq: Some(Tensor::from_data([share], &device)),
+                    own_norm_sq: Some(Tensor::from_data([own], &device)),
+                };
+                facts.note_norms(rank, own.into());
+                (weight, sum_sq) = (weight + contribution.weight, sum_sq + f64::from(share));
+                is_incomplete |= contribution.vetoes;
+                contribution.into_tensor(rank, 3, &device)
+            };
+            let sums = (0..3).map(contribute).reduce(Tensor::add).unwrap();
+            let outcome = Verdict::reach(sums, policy(config)).start_reading().wait().unwrap();
+            let setting = Setting {
+                config,
+                catalog,
+                step: 1,
+                has_reported_signal: false,
+                weight,
+                norm_sq: Some(sum_sq / (weight * weight)),
+                changed_norm_sq: None,
+                is_incomplete,
+            };
+            match decide(&setting, &facts).map(|decision| decision.action) {
+                Ok(Action::Update { scale, .. }) => {
+                    assert!(outcome.goes && (outcome.scale * weight - scale).abs() < 1e-6, "{outcome:?}");
+                }
+                _ => assert!(!outcome.goes),
+            }
+        }
     }
 }

@@ -9,6 +9,18 @@ use crate::comm::Merge;
 use crate::params::{Catalog, Plan, Role};
 use crate::update::Rates;
 
+/// When a rank learns what became of the step.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) enum Timing {
+    /// Before the update.
+    #[default]
+    Now,
+    /// Later. The device decides, so all ranks must leave it to theirs.
+    Deferred,
+    /// Whenever the other ranks do.
+    Follows,
+}
+
 /// What a rank wants of the step.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Intent {
@@ -16,6 +28,9 @@ pub(crate) struct Intent {
     pub(crate) rates: Option<Rates>,
     /// It is out of data, and takes part only if another rank has some.
     pub(crate) joining: bool,
+    pub(crate) timing: Timing,
+    /// It wants the mean loss in the report.
+    pub(crate) wants_loss: bool,
     /// It has a change to make to the averaged gradient.
     pub(super) changes: bool,
     pub(super) stop: bool,
@@ -93,6 +108,8 @@ pub(super) struct Facts {
     pub(super) micro_batches: usize,
     pub(super) inverse_samples: f64,
     pub(super) norms_sq: f64,
+    /// Over the ranks that want the loss: its weighted sum, and the sum of the weights.
+    pub(super) loss: (f64, f64),
     /// Trainable parameters that had no gradient.
     pub(super) absent: BTreeSet<usize>,
     /// Parameters with several gradients in one pass, and the most that they had.
@@ -108,7 +125,6 @@ impl Facts {
         rank: usize,
         intent: &Intent,
         tally: &Tally,
-        norms_sq: f64,
         catalog: &Catalog,
         plan: &Plan,
     ) -> Self {
@@ -128,17 +144,30 @@ impl Facts {
             other_rates: None,
             counts: (tally.counted > 0).then_some(rank),
             does_not_count: (tally.uncounted > 0).then_some(rank),
-            non_finite: (!norms_sq.is_finite()).then_some(rank),
+            non_finite: None,
             objection: tally.objection.clone().map(|reason| (rank, reason)),
             changer: intent.changes.then_some(rank),
             micro_batches: tally.counted,
             inverse_samples: tally.inverse_samples,
-            norms_sq,
+            norms_sq: 0.0,
+            loss: (0.0, 0.0),
             absent: trainable().filter(|(_, uses)| *uses == 0).map(|(index, _)| index).collect(),
             reused: trainable().filter(|(_, uses)| *uses > 1).collect(),
             is_overused: trainable().any(|(index, uses)| uses > plan.uses[index]),
             order,
         }
+    }
+
+    /// Adds the sum of the squared norms of `rank`'s gradients. Lower ranks come first.
+    pub(super) fn note_norms(&mut self, rank: usize, norms_sq: f64) {
+        self.non_finite = self.non_finite.or((!norms_sq.is_finite()).then_some(rank));
+        self.norms_sq += norms_sq;
+    }
+
+    /// Which parameters had a gradient.
+    pub(super) fn present(&self, catalog: &Catalog) -> Vec<bool> {
+        let is_present = |index| catalog[index].role == Role::Trainable && !self.absent.contains(&index);
+        (0..catalog.len()).map(is_present).collect()
     }
 
     pub(super) fn first_rank_with_samples(&self) -> Option<usize> {
@@ -170,6 +199,7 @@ impl Merge for Facts {
             micro_batches: self.micro_batches + later.micro_batches,
             inverse_samples: self.inverse_samples + later.inverse_samples,
             norms_sq: self.norms_sq + later.norms_sq,
+            loss: self.loss.merge(later.loss),
             absent: &self.absent & &later.absent,
             reused: self.reused,
             is_overused: self.is_overused || later.is_overused,
@@ -201,15 +231,11 @@ mod tests {
             changes: rng.random(),
             stop: rng.random(),
             signalled: rng.random(),
+            ..Intent::default()
         };
-        Facts::of_rank(
-            rank,
-            &intent,
-            &tally,
-            [0.5, 2.0, f64::INFINITY][rng.random_range(0..3)],
-            catalog,
-            plan,
-        )
+        let mut facts = Facts::of_rank(rank, &intent, &tally, catalog, plan);
+        facts.note_norms(rank, [0.5, 2.0, f64::INFINITY][rng.random_range(0..3)]);
+        facts
     }
 
     #[test]

@@ -17,9 +17,10 @@ mod round;
 mod seeds;
 mod stop;
 pub(crate) mod together;
+mod unconfirmed;
 mod uses;
 
 pub(crate) use averaged::Averaged;
 pub(crate) use driver::Driver;
-pub(crate) use facts::Intent;
-pub use report::{MicroBatch, StepReport};
+pub(crate) use facts::{Intent, Timing};
+pub use report::{DeferredStep, MicroBatch, StepReport};

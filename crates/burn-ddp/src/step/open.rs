@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor, TensorReadError};
+use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_kernels::pack::SquaredNorm;
 
 use super::accumulator::Accumulator;
@@ -21,6 +22,8 @@ pub(super) struct OpenStep {
     /// The weight, over all ranks, of the rounds so far.
     pub(super) sent: f64,
     pub(super) overlapped: usize,
+    /// This rank's losses, outside the graph, with their weights.
+    pub(super) losses: Vec<(Tensor<1>, f64)>,
 }
 
 impl OpenStep {
@@ -34,6 +37,7 @@ impl OpenStep {
             held_over: 0.0,
             sent: 0.0,
             overlapped: 0,
+            losses: Vec::new(),
         }
     }
 
@@ -41,13 +45,34 @@ impl OpenStep {
         self.held + self.sent > 0.0
     }
 
-    /// What this rank knows of the step. Measuring its gradients waits for the device.
-    pub(super) fn facts(&mut self, rank: usize, intent: &Intent, measures: bool) -> Result<Facts, String> {
-        let norms_sq = match measures {
-            true => SquaredNorm::total(self.gradients.take_norms().map(|norm| (norm, 1.0))),
-            false => Ok(0.0),
-        };
-        let norms_sq = norms_sq.map_err(|error| format!("the device failed: {error}"))?;
-        Ok(Facts::of_rank(rank, intent, &self.tally, norms_sq, &self.layout.catalog, &self.plan))
+    /// The weighted sum of this rank's losses, in f32.
+    pub(super) fn loss(&self) -> Option<Tensor<1>> {
+        let weighted = self.losses.iter().map(|(loss, weight)| loss.clone().cast(DType::F32) * *weight);
+        weighted.reduce(Tensor::add).map(|sum| sum.to_device(&self.layout.catalog.device))
+    }
+
+    /// What this rank knows of the step without asking the device.
+    pub(super) fn facts(&self, rank: usize, intent: &Intent) -> Facts {
+        Facts::of_rank(rank, intent, &self.tally, &self.layout.catalog, &self.plan)
+    }
+
+    /// The same, with the gradients' norms if it `measures`, and the loss if that is wanted. Each waits for
+    /// the device.
+    pub(super) fn measured_facts(
+        &mut self,
+        rank: usize,
+        intent: &Intent,
+        measures: bool,
+    ) -> Result<Facts, TensorReadError> {
+        let mut facts = self.facts(rank, intent);
+        if measures {
+            facts.note_norms(rank, SquaredNorm::total(self.gradients.take_norms())?);
+        }
+        if let Some(loss) = intent.wants_loss.then(|| self.loss()).flatten() {
+            costs::count(Cost::Read);
+            let weight = self.losses.iter().map(|(_, weight)| weight).sum();
+            facts.loss = (loss.try_into_scalar::<f32>()?.into(), weight);
+        }
+        Ok(facts)
     }
 }

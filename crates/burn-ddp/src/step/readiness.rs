@@ -36,6 +36,12 @@ impl Readiness {
         }
     }
 
+    /// Keeps each bucket until the end of backward in which a parameter is expected more than once.
+    pub(super) fn hold_reused(&mut self) {
+        let reused = self.plan.uses.iter().zip(&self.plan.bucket_of).filter(|(uses, _)| **uses > 1);
+        reused.flat_map(|(_, bucket)| *bucket).for_each(|bucket| self.incomplete[bucket] += 1);
+    }
+
     /// Notes a gradient, and says whether any bucket takes it.
     pub(super) fn arrive(&mut self, index: usize) -> bool {
         let Some(bucket) = self.plan.bucket_of[index] else { return false };

@@ -61,4 +61,23 @@ pub struct StepReport {
     pub noise: Option<NoiseScale>,
     /// How many buckets left this rank while backward still had gradients to produce.
     pub overlapped_buckets: usize,
+    /// All ranks' samples in the step, if their losses came with counts.
+    pub samples: Option<usize>,
+    /// The mean loss over all ranks, if the step had samples and they took it with
+    /// [`step_deferred`](crate::Replica::step_deferred).
+    pub loss: Option<f64>,
+}
+
+/// What is known of a step before the device has finished it. All but `previous.overlapped_buckets` is the
+/// same on every rank.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct DeferredStep {
+    /// The number of steps so far, this one included.
+    pub step: u64,
+    /// Whether a rank or a signal has asked the job to stop, which may show one step later than it does in a
+    /// plain step. Save, and leave the loop.
+    pub stop: bool,
+    /// The report on the deferred step before, unless [`confirm`](crate::Replica::confirm) has given it.
+    pub previous: Option<StepReport>,
 }

@@ -1,14 +1,17 @@
 //! A pass whose buckets are reduced: a header, each bucket in order, a trailer, and any remainders.
+//!
+//! A deferred round waits for neither exchange. It does not know the ranks' weights, so its buckets hold a
+//! weighted sum, which has room in the f32 of a fused optimizer. It cannot send remainders.
 
 use std::collections::{BTreeSet, VecDeque};
 
-use burn::tensor::Tensor;
+use burn::tensor::{Tensor, TensorReadError};
 use burn_ddp_allreduce::{GroupError, Pending};
 use serde::{Deserialize, Serialize};
 
 use super::accumulator::Share;
 use super::backward::{Ended, Outlet};
-use super::facts::Facts;
+use super::facts::{Facts, Timing};
 use super::open::OpenStep;
 use crate::comm::{Comm, Merge, Merging};
 
@@ -16,26 +19,32 @@ type Result<T> = std::result::Result<T, GroupError>;
 
 /// Sent as backward starts, and first needed when the first bucket is packed.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-struct Header {
+pub(super) struct Header {
     /// Of the gradients that are brought to the round.
-    weight: f64,
+    pub(super) weight: f64,
     /// Whether no more micro-batches are to come.
     is_last: bool,
+    /// A rank that defers the step.
+    defers: Option<usize>,
 }
 
 impl Merge for Header {
     fn merge(self, later: Self) -> Self {
-        Self { weight: self.weight + later.weight, is_last: self.is_last && later.is_last }
+        Self {
+            weight: self.weight + later.weight,
+            is_last: self.is_last && later.is_last,
+            defers: self.defers.or(later.defers),
+        }
     }
 }
 
 /// Sent once backward has ended, while buckets are still in flight.
 #[derive(Debug, Serialize, Deserialize)]
-struct Trailer {
+pub(super) struct Trailer {
     /// Buckets that got a gradient after they had left.
-    late: BTreeSet<usize>,
+    pub(super) late: BTreeSet<usize>,
     /// In the step's last round.
-    facts: Option<Facts>,
+    pub(super) facts: Option<Facts>,
 }
 
 impl Merge for Trailer {
@@ -45,8 +54,19 @@ impl Merge for Trailer {
     }
 }
 
+/// A deferred round whose buckets have all been summed.
+pub(super) struct Left {
+    /// This rank's own weight.
+    pub(super) weight: f64,
+    /// Whether a gradient came after its bucket had left this rank.
+    pub(super) has_late_gradients: bool,
+    pub(super) header: Merging<Header>,
+    pub(super) trailer: Merging<Trailer>,
+}
+
 pub(super) struct Round {
     comm: Comm,
+    timing: Timing,
     /// The other ranks' headers, until they are needed.
     posted: Option<Merging<Header>>,
     header: Header,
@@ -56,12 +76,12 @@ pub(super) struct Round {
 impl Outlet for Round {
     /// A second call for a bucket sends a remainder.
     fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<()> {
-        if self.header(step)?.weight == 0.0 {
+        if self.header(step)?.weight == 0.0 && self.timing != Timing::Deferred {
             return Ok(());
         }
         self.comm.serve_pending_gathers()?;
         self.wait_until(step, self.comm.most_in_flight() - 1)?;
-        let (members, share) = (&step.plan.buckets[bucket], Share { weight, over: step.sent });
+        let (members, share) = (&step.plan.buckets[bucket], Share { weight, over: self.divisor(step) });
         let pending = self.comm.reduce_bucket(members, |wire| step.gradients.take(bucket, share, wire));
         self.in_flight.push_back((bucket, pending));
         Ok(())
@@ -70,46 +90,85 @@ impl Outlet for Round {
     fn is_open(&self) -> bool {
         !self.comm.holds_buckets()
     }
+
+    fn takes_remainders(&self) -> bool {
+        self.timing != Timing::Deferred
+    }
 }
 
 impl Round {
-    pub(super) fn open(comm: &Comm, step: &mut OpenStep, is_last: bool) -> Result<Self> {
-        let header = Header { weight: std::mem::take(&mut step.held), is_last };
+    pub(super) fn open(comm: &Comm, step: &mut OpenStep, is_last: bool, timing: Timing) -> Result<Self> {
+        let defers = (timing == Timing::Deferred).then(|| comm.rank());
+        let header = Header { weight: std::mem::take(&mut step.held), is_last, defers };
         step.held_over = 0.0;
         let posted = Some(comm.post("step", &header)?);
-        Ok(Self { comm: comm.clone(), posted, header, in_flight: VecDeque::new() })
+        Ok(Self { comm: comm.clone(), timing, posted, header, in_flight: VecDeque::new() })
     }
 
-    /// All ranks' headers together.
+    /// All ranks' headers together, or in a deferred round this rank's own.
     fn header(&mut self, step: &mut OpenStep) -> Result<Header> {
-        if let Some(posted) = self.posted.take() {
-            self.header = posted.wait()?;
-            step.sent += self.header.weight;
+        if let Some(posted) = self.posted.take_if(|_| self.timing != Timing::Deferred) {
+            let all = posted.wait()?;
+            match (all.defers, self.timing) {
+                (None, _) => (self.header, step.sent) = (all, step.sent + all.weight),
+                (Some(_), Timing::Follows) => {
+                    (self.timing, self.posted) = (Timing::Deferred, Some(Merging::Merged(all)));
+                }
+                (Some(rank), _) => {
+                    let reason = format!("rank {rank} calls `step_deferred`, so all that have data must");
+                    return Err(self.comm.abort(reason));
+                }
+            }
         }
         Ok(self.header)
     }
 
+    /// What the reduced buckets are divided by.
+    fn divisor(&self, step: &OpenStep) -> f64 {
+        if self.timing == Timing::Deferred { 1.0 } else { step.sent }
+    }
+
     /// Waits for the oldest buckets, until no more than `most` are in flight.
     fn wait_until(&mut self, step: &mut OpenStep, most: usize) -> Result<()> {
-        let excess = self.in_flight.len().saturating_sub(most);
+        let (excess, over) = (self.in_flight.len().saturating_sub(most), self.divisor(step));
         for (bucket, pending) in self.in_flight.drain(..excess) {
             let kept = self.comm.kept(&step.plan.buckets[bucket]);
-            step.gradients.receive(bucket, pending.wait()?, kept, step.sent);
+            step.gradients.receive(bucket, pending.wait()?, kept, over);
         }
         Ok(())
     }
 }
 
 impl Ended<Round> {
+    pub(super) fn is_deferred(&mut self) -> Result<bool> {
+        self.outlet.header(&mut self.step)?;
+        Ok(self.outlet.timing == Timing::Deferred)
+    }
+
+    /// Ends a deferred round, of which this rank knows `facts`.
+    pub(super) fn leave(self, facts: Facts) -> Result<(OpenStep, Left)> {
+        let Self { mut step, outlet: mut round, overlapped, .. } = self;
+        step.overlapped += overlapped;
+        let own = Trailer { late: step.gradients.unpacked().into_iter().collect(), facts: Some(facts) };
+        let trailer = round.comm.post("end of backward", &own)?;
+        round.wait_until(&mut step, 0)?;
+        let header = round.posted.expect("a deferred round keeps its header");
+        Ok((
+            step,
+            Left { weight: round.header.weight, has_late_gradients: !own.late.is_empty(), header, trailer },
+        ))
+    }
+
     /// If it was every rank's last round, it asks for this rank's `facts`, and gives those of all.
     pub(super) fn close(
         self,
-        facts: impl FnOnce(&mut OpenStep) -> std::result::Result<Facts, String>,
+        facts: impl FnOnce(&mut OpenStep) -> std::result::Result<Facts, TensorReadError>,
     ) -> Result<(OpenStep, Option<Facts>)> {
         let Self { mut step, outlet: mut round, weight, overlapped } = self;
         step.overlapped += overlapped;
         let facts = round.header(&mut step)?.is_last.then(|| facts(&mut step));
-        let facts = facts.transpose().map_err(|reason| round.comm.abort(reason))?;
+        let facts =
+            facts.transpose().map_err(|error| round.comm.abort(format!("the device failed: {error}")))?;
         let late = step.gradients.unpacked().into_iter().collect();
         let trailer = round.comm.post("end of backward", &Trailer { late, facts })?;
         round.wait_until(&mut step, 0)?;

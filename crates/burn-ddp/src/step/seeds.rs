@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
 use burn_ddp_allreduce::GroupError;
+use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::lock;
 
 use crate::comm::Comm;
@@ -131,6 +132,8 @@ impl Seeds {
             seed = all.map(|position| position.seed).reduce(join).unwrap_or(seed);
         }
         generator.stream = seed;
+        // Burn first runs what it has queued, which may still draw from the old stream.
+        costs::count(Cost::Flush);
         self.device.seed(seed);
     }
 }

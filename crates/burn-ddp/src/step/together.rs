@@ -68,9 +68,10 @@ pub(crate) fn average(
         }
     }
     let skip = Action::Skip { is_non_finite: true };
-    let skips = all.iter().any(|averaged| averaged.decision.action == skip);
-    let stop = all.iter().any(|averaged| averaged.decision.stop);
-    for Averaged { decision, .. } in &mut all {
+    let decisions: Vec<_> = all.iter_mut().filter_map(Averaged::decision).collect();
+    let skips = decisions.iter().any(|decision| decision.action == skip);
+    let stop = decisions.iter().any(|decision| decision.stop);
+    for decision in decisions {
         decision.stop = stop;
         if skips {
             decision.action = skip;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::update::Scale;
 
 use super::Rates;
 use crate::params::{Bucket, OwnedTensors, Plan};
@@ -13,8 +14,8 @@ pub(crate) struct Gradients {
     pub(crate) values: OwnedTensors,
     /// Which parameters had a gradient on any rank.
     pub(crate) present: Vec<bool>,
-    /// What clipping multiplies the gradients by. It is not applied yet.
-    pub(crate) scale: f64,
+    /// What makes `values` the clipped mean. It is not applied yet.
+    pub(crate) scale: Scale,
     /// Those of the ranks that gave any.
     pub(crate) rates: Option<Rates>,
 }
@@ -22,8 +23,11 @@ pub(crate) struct Gradients {
 impl Gradients {
     /// Removes the bucket's clipped gradients, without those that no rank had.
     pub(crate) fn take_parts(&mut self, bucket: &Bucket) -> Vec<(usize, AnyTensor)> {
-        if self.scale != 1.0 {
-            let clipped = self.values.take_flat(bucket).mul_scalar(self.scale);
+        let Scale::Known(scale) = self.scale else {
+            unreachable!("only fused optimizers' steps are deferred")
+        };
+        if scale != 1.0 {
+            let clipped = self.values.take_flat(bucket).mul_scalar(scale);
             self.values.put_flat(bucket, clipped);
         }
         let mut parts = self.values.take_parts(bucket);

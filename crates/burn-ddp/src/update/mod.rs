@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::DType;
+use burn::tensor::{DType, Device};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::update::{Rule, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
@@ -71,6 +71,22 @@ impl Optimizer {
 }
 
 impl Kind {
+    /// Each rank of a GPU job tunes its own kernels, so an update that sums over a tensor may differ in its last
+    /// bits. With sharding, such a tensor has one owner already.
+    fn may_round_by_rank(&self, layout: &Layout) -> Vec<bool> {
+        let catalog = &layout.catalog;
+        match self {
+            Self::Burn(burn) if !layout.is_divided() && catalog.device != Device::flex() => {
+                let is_clipped = burn.has_gradient_clipping();
+                probe::sliceable(burn, catalog)
+                    .into_iter()
+                    .map(|is_by_element| is_clipped || !is_by_element)
+                    .collect()
+            }
+            _ => vec![false; catalog.len()],
+        }
+    }
+
     fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
         let everywhere = |answer| Ok(vec![answer; catalog.len()]);
         let mut trainable = catalog.with_role(Role::Trainable).map(|index| &catalog[index]);
@@ -98,6 +114,8 @@ pub(crate) struct Updater {
     moments: Vec<OwnedTensors>,
     /// How many updates each parameter has had.
     updates: Vec<u64>,
+    /// The parameters that every rank updates, but whose result only rank 0's counts.
+    has_one_owner: Vec<bool>,
 }
 
 impl Updater {
@@ -108,7 +126,13 @@ impl Updater {
                 fused.rule().state_names().iter().map(|_| OwnedTensors::new(layout)).collect()
             }
         };
-        Self { kind, layout: layout.clone(), moments, updates: vec![0; layout.catalog.len()] }
+        let has_one_owner = kind.may_round_by_rank(layout);
+        Self { kind, layout: layout.clone(), moments, updates: vec![0; layout.catalog.len()], has_one_owner }
+    }
+
+    /// Whether ranks must take the bucket's new weights from rank 0.
+    pub(crate) fn has_one_owner(&self, bucket: &Bucket) -> bool {
+        bucket.params.iter().any(|index| self.has_one_owner[*index])
     }
 
     /// As [`Optimizer::sliceable`], for the catalog after freezing or unfreezing.
@@ -126,10 +150,20 @@ impl Updater {
                 .for_each(|index| tensors.put_part(index, None));
         }
         self.layout = layout.clone();
+        self.has_one_owner = self.kind.may_round_by_rank(layout);
     }
 
     pub(crate) fn updates(&self) -> &[u64] {
         &self.updates
+    }
+
+    pub(crate) fn is_fused(&self) -> bool {
+        matches!(self.kind, Kind::Fused(_))
+    }
+
+    /// Notes that these parameters have had an update, once that is known.
+    pub(crate) fn count(&mut self, updated: &[bool]) {
+        self.updates.iter_mut().zip(updated).for_each(|(count, is_updated)| *count += u64::from(*is_updated));
     }
 
     pub(crate) fn update(
@@ -140,7 +174,6 @@ impl Updater {
         gradients: &mut Gradients,
     ) {
         let catalog = &self.layout.catalog;
-        bucket.params.iter().for_each(|index| self.updates[*index] += u64::from(gradients.present[*index]));
         match &mut self.kind {
             Kind::Burn(burn) => {
                 let updated = parts::step(
@@ -158,19 +191,15 @@ impl Updater {
                     let step = gradients.present[*index].then(|| SpanStep {
                         lr: lr.lr_from_param(entry.id, Some(&entry.path)) as f32,
                         weight_decay: fused.weight_decay(entry.id, &entry.path),
-                        time: self.updates[*index],
+                        time: self.updates[*index] + 1,
                     });
                     Span { len: self.layout.own_room(*index), step }
                 };
                 let spans: Vec<_> = bucket.params.iter().map(span).filter(|span| span.len > 0).collect();
                 let mut all: Vec<_> = [weights].into_iter().chain(&mut self.moments).collect();
                 let flats = all.iter_mut().map(|tensors| tensors.take_flat(bucket)).collect();
-                let flats = fused.rule().apply(
-                    flats,
-                    gradients.values.take_flat(bucket),
-                    gradients.scale as f32,
-                    &spans,
-                );
+                let flats =
+                    fused.rule().apply(flats, gradients.values.take_flat(bucket), &gradients.scale, &spans);
                 all.into_iter().zip(flats).for_each(|(tensors, flat)| tensors.put_flat(bucket, flat));
             }
         }

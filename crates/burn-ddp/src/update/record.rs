@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use burn::optim::ModuleOptimizer;
 use burn::tensor::TensorData;
+use burn_ddp_allreduce::internal::on_the_host;
 use burn_pack::{Reader, Scalar, Writer};
 
 use crate::params::{Catalog, OptimizerState};
@@ -63,5 +64,6 @@ pub(super) fn write(
         scalars.iter().fold(Writer::new(tensors), |writer, (key, value)| writer.with_scalar(key, *value));
     let writer = paths.iter().fold(writer, |writer, (id, path)| writer.with_metadata(id, path));
     let bytes = writer.into_bytes().map_err(|error| error.to_string())?;
-    optimizer.clone().from_bytes(bytes).map_err(|error| error.to_string())
+    // Burn loads onto its default device, and moves each state to its weight's at the next update.
+    on_the_host(|| optimizer.clone().from_bytes(bytes)).map_err(|error| error.to_string())
 }

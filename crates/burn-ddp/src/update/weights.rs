@@ -133,7 +133,7 @@ impl Weights {
         model: &mut Held<M>,
         skeleton: &M,
         buckets: &[Bucket],
-        change: impl FnMut(&Bucket, &mut OwnedTensors),
+        change: impl FnMut(&Bucket, &mut OwnedTensors) -> Result<()>,
     ) -> Result<()> {
         model.change(|model| self.withdraw(model, buckets));
         let tensors =
@@ -147,11 +147,11 @@ impl Weights {
     fn run(
         &mut self,
         buckets: &[Bucket],
-        mut change: impl FnMut(&Bucket, &mut OwnedTensors),
+        mut change: impl FnMut(&Bucket, &mut OwnedTensors) -> Result<()>,
     ) -> Result<Tensors> {
         let (mut tensors, mut travelling) = (vec![None; self.stand_ins.len()], None);
         for bucket in buckets {
-            change(bucket, &mut self.own);
+            change(bucket, &mut self.own)?;
             if let Some(earlier) = travelling.replace(self.publish(bucket)) {
                 self.receive(earlier, &mut tensors)?;
             }

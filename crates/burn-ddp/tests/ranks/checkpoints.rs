@@ -14,10 +14,6 @@ use crate::common::*;
 use crate::data::Keep;
 use crate::extras::Number;
 
-fn fused() -> Optimizer {
-    FusedAdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.1).init().unwrap().into()
-}
-
 pub fn open(replica: &mut Replica<Net>, folder: impl AsRef<Path>) -> Result<Checkpointer, DdpError> {
     CheckpointConfig::new(scratch().join(folder)).with_resume(true).with_keep(2).init(replica, &mut [])
 }

@@ -6,7 +6,10 @@ use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
-use burn_ddp::{DdpConfig, Group, GroupConfig, Hardware, MicroBatch, Replica, Sharding, StepReport};
+use burn_ddp::{
+    DdpConfig, FusedAdamWConfig, Group, GroupConfig, Hardware, MicroBatch, Optimizer, Replica, Sharding,
+    StepReport,
+};
 use burn_ddp_testkit::{Ended, ranks_ending};
 
 pub const STAGES: [Sharding; 4] =
@@ -21,6 +24,7 @@ pub fn join() -> (Group, Device) {
 pub fn join_with(config: GroupConfig) -> (Group, Device) {
     let group = match std::env::var("BURN_DDP_TEST_DEVICE").as_deref() {
         Ok("cuda") => config.with_hardware(Hardware::Cuda).with_share_gpus(true).init(),
+        Ok("nccl-double") => burn_ddp_nccl_double::init(config),
         #[cfg(feature = "cubecl-cpu")]
         Ok("cubecl-cpu") => config.init_on(|_| Device::cpu()),
         Ok(other) => panic!("this build has no test device named {other}"),
@@ -113,6 +117,11 @@ pub fn adamw() -> ModuleOptimizer {
     AdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.1).init()
 }
 
+/// The same as [`adamw`].
+pub fn fused() -> Optimizer {
+    FusedAdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.1).init().unwrap().into()
+}
+
 /// Buckets small enough that [`Net`] has several.
 pub fn config(sharding: Sharding) -> DdpConfig {
     DdpConfig::new().with_sharding(sharding).with_bucket_bytes(200)
@@ -125,15 +134,29 @@ pub fn plain_schedule(steps: std::ops::Range<usize>, world_size: usize) -> Sched
     steps.map(|step| (0..world_size).map(|rank| vec![batch(10 * step + rank)]).collect()).collect()
 }
 
+/// Accumulates all but the last of this rank's micro-batches of a step.
+pub fn last_micro_batch(replica: &mut Replica<Net>, ranks: &[Vec<Batch>]) -> MicroBatch {
+    let Some((last, first)) = ranks[replica.group().rank()].split_last() else { return MicroBatch::empty() };
+    first.iter().for_each(|batch| replica.accumulate(replica.model().micro_batch(*batch)).unwrap());
+    replica.model().micro_batch(*last)
+}
+
 pub fn train(replica: &mut Replica<Net>, schedule: &Schedule) -> Vec<StepReport> {
     let step = |ranks: &Vec<Vec<Batch>>| {
-        let Some((last, first)) = ranks[replica.group().rank()].split_last() else {
-            return replica.step(LR, None).unwrap();
-        };
-        first.iter().for_each(|batch| replica.accumulate(replica.model().micro_batch(*batch)).unwrap());
-        replica.step(LR, replica.model().micro_batch(*last)).unwrap()
+        let last = last_micro_batch(replica, ranks);
+        replica.step(LR, last).unwrap()
     };
     schedule.iter().map(step).collect()
+}
+
+pub fn train_deferred(replica: &mut Replica<Net>, schedule: &Schedule) -> Vec<StepReport> {
+    let mut reports = Vec::new();
+    for ranks in schedule {
+        let last = last_micro_batch(replica, ranks);
+        reports.extend(replica.step_deferred(LR, last).unwrap().previous);
+    }
+    reports.extend(replica.confirm().unwrap());
+    reports
 }
 
 /// Plain Burn on the joined batch of each step.
@@ -168,8 +191,15 @@ pub fn agreed<M: Module>(replica: &mut Replica<M>) -> Vec<f32> {
     own
 }
 
+/// What a GPU's products add to the error of values near 1. Burn may round both factors to TF32, whose ten bits
+/// of mantissa leave each within 2^-11, and the two runs that a test compares need not round alike.
+fn product_tolerance() -> f32 {
+    if std::env::var("BURN_DDP_TEST_DEVICE").as_deref() == Ok("cuda") { 2f32.powi(-10) } else { 0.0 }
+}
+
 #[track_caller]
 pub fn assert_close(ours: &[f32], expected: &[f32], tolerance: f32) {
+    let tolerance = tolerance + product_tolerance();
     assert_eq!(ours.len(), expected.len());
     for (at, (ours, expected)) in ours.iter().zip(expected).enumerate() {
         assert!((ours - expected).abs() <= tolerance, "value {at} is {ours}, not {expected}");

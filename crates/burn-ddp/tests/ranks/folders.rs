@@ -161,3 +161,22 @@ fn the_launcher_names_the_rank_whose_disk_is_full_unless_the_job_got_over_it() {
         assert_mentions(Running::start(this_test().env("ROLE", role)).finish().failed(), &[line]);
     }
 }
+
+/// A simulation of NFS, which may go on showing a renamed folder under its old name.
+#[test]
+fn a_checkpoint_that_still_shows_as_its_draft_is_left_alone() {
+    ranks(2, || {
+        let mut replica = fresh(&join().0);
+        let mut checkpoints = open(&mut replica, "run").unwrap();
+        checkpoints.save(&mut replica, &[]).unwrap();
+        let described = format!("{checkpoints:?}");
+        let name = described.split(['/', '"']).find(|part| part.starts_with(".draft-")).unwrap();
+        let stale = scratch().join("run").join(name);
+        burn_ddp_testkit::wait_until(|| scratch().join("run/step-00000000").exists());
+        fs::create_dir_all(stale.join("contents")).unwrap();
+        replica.group().barrier().unwrap();
+        checkpoints.wait().unwrap();
+        replica.group().barrier().unwrap();
+        assert!(stale.join("contents").exists());
+    });
+}

@@ -1,7 +1,7 @@
 //! Training as users see it, on real processes. They are one program, since each link is slow.
 //!
-//! `BURN_DDP_TEST_DEVICE=cuda` runs them over NCCL on shared GPUs, and `cubecl-cpu` on CubeCL's CPU
-//! runtime. Both need their feature.
+//! `BURN_DDP_TEST_DEVICE=cuda` runs them over NCCL on shared GPUs, `cubecl-cpu` on CubeCL's CPU
+//! runtime, and `nccl-double` on that over a stand-in for NCCL. Each needs its features.
 
 mod altering;
 mod averaging;
@@ -10,6 +10,8 @@ mod buffers;
 mod checkpoints;
 mod common;
 mod data;
+mod deferred;
+mod devices;
 mod differentiable;
 mod extras;
 mod faults;

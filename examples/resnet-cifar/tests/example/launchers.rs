@@ -33,6 +33,15 @@ fn bare_mpirun_gives_the_same_weights() {
     assert_same_weights_as_our_launcher("mpi");
 }
 
+#[test]
+#[ignore = "needs MPICH"]
+fn mpichs_launcher_gives_the_same_weights() {
+    Running::start(&mut command("mpiexec.hydra -launcher fork -hosts localhost -n 2", "mpich", FLAGS))
+        .finish()
+        .succeeded();
+    assert_same_weights_as_our_launcher("mpich");
+}
+
 /// A simulation: the variables are those that `srun` documents, and no Slurm runs.
 #[test]
 fn slurms_variables_are_enough() {

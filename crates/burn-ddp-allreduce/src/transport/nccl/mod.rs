@@ -3,73 +3,97 @@
 //! `start` makes our stream wait for Burn's, and `wait` makes Burn's wait for ours. The host waits
 //! for neither. A watchdog thread holds each collective to its deadline.
 
+mod collectives;
 mod communicator;
-mod compute_stream;
-mod library;
+pub(crate) mod cuda;
+pub(crate) mod library;
+pub(crate) mod platform;
 mod shared;
 mod watchdog;
 
+use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use burn::backend::DispatchTensor;
 use burn::backend::fusion::custom::StreamId;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::kind::Numeric;
-use burn::tensor::{Device, Shape, Tensor};
+use burn::tensor::{DType, Shape, Tensor};
 use burn_ddp_kernels::cube::{self, CubeTensor};
-use burn_ddp_launch::internal::{Call, lock};
-use cudarc::driver::{CudaContext, CudaEvent, DriverError, result};
+use burn_ddp_launch::internal::{Call, GpuChoice, lock};
 
-use self::communicator::{Buffers, Communicator};
-use self::compute_stream::ComputeStream;
+use self::collectives::Buffers;
+use self::communicator::Communicator;
+use self::platform::{Event, Platform, Reached};
 use self::shared::Shared;
+use super::environment;
 use crate::context::Setup;
 use crate::op::Op;
 use crate::trace::{Lane, Stamp};
 use crate::{GroupError, Pending};
 
-pub(super) fn visible_gpus() -> Result<Vec<String>, String> {
-    // SAFETY: it only tries to load the driver's library, which cudarc otherwise panics without.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
-        return Err("no NVIDIA driver was found (libcuda.so): use the CPU, or a machine with a GPU".into());
-    }
-    let id = |index| Ok(format!("{:?}", result::device::get_uuid(result::device::get(index)?)?.bytes));
-    let ids = result::init().and_then(|()| (0..result::device::get_count()?).map(id).collect());
-    ids.map_err(|error: DriverError| format!("could not list the GPUs: {error}"))
-}
+const HIDDEN_PEERS: &str = ". The ranks of this machine cannot see each other's GPUs, which NCCL's direct \
+    transfers need: under Slurm, ask for `--gpus-per-node` and not `--gpus-per-task`";
 
 pub(crate) struct Nccl {
     shared: Arc<Shared>,
-    device: Device,
     watchdog: Option<JoinHandle<()>>,
 }
 
-/// A started collective. Its buffers stay allocated until Burn's stream has waited for it.
+/// What keeps a collective's buffers allocated and in place.
+type Pins = Arc<Mutex<Option<Box<dyn Any + Send>>>>;
+
+/// A collective on its way to the device's thread.
+struct Request {
+    shared: Arc<Shared>,
+    number: u64,
+    op: Op,
+    len: usize,
+    dtype: DType,
+    /// For a trace.
+    began: Option<Arc<dyn Event>>,
+    /// It marks the input as ready, and is then used again to mark the end.
+    done: Arc<dyn Event>,
+    pins: Pins,
+}
+
+/// A started collective. Its buffers stay pinned until Burn's stream has waited for it.
 struct InFlight {
     shared: Arc<Shared>,
     output: Option<DispatchTensor>,
-    held: Arc<Mutex<Vec<CubeTensor>>>,
-    done: Arc<CudaEvent>,
+    done: Arc<dyn Event>,
+    pins: Pins,
 }
 
 impl Nccl {
-    pub(super) fn connect(setup: &Setup, gpu: usize) -> Result<Self, GroupError> {
-        let cuda = CudaContext::new(gpu)
-            .map_err(|error| GroupError::Transport(format!("could not open GPU {gpu}: {error}")))?;
+    pub(super) fn connect(
+        setup: &Setup,
+        platform: &dyn Platform,
+        choice: GpuChoice,
+    ) -> Result<Self, GroupError> {
+        if choice.any_is_shared {
+            environment::pose_as_own_machine(setup.context.rank, choice.is_one_machine);
+        }
+        let gpu = platform.open(choice.index).map_err(|error| setup.context.abort(error))?;
+        let hint = if choice.hides_peers { HIDDEN_PEERS } else { "" };
         let shared = Arc::new(Shared {
             context: setup.context.clone(),
-            communicator: Communicator::connect(setup, &cuda)?,
-            cuda,
+            communicator: Communicator::connect(setup, platform.nccl(), &gpu, hint)?,
+            gpu,
+            device: platform.device(choice.index),
             in_flight: Mutex::default(),
+            enqueued: 0.into(),
+            events: Mutex::default(),
             closing: false.into(),
         });
         let own = shared.clone();
-        Ok(Self {
-            shared,
-            device: Device::cuda(gpu),
-            watchdog: Some(std::thread::spawn(move || watchdog::run(own))),
-        })
+        Ok(Self { shared, watchdog: Some(std::thread::spawn(move || watchdog::run(own))) })
+    }
+
+    /// The GPU, and NCCL's version.
+    pub(super) fn describe(&self) -> (String, String) {
+        (self.shared.gpu.describe(), self.shared.communicator.library.version())
     }
 
     pub(super) fn start<K: Numeric + 'static>(
@@ -79,70 +103,49 @@ impl Nccl {
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
         let (home, dtype, [input_len]) = (flat.device(), flat.dtype(), flat.dims());
-        let (len, context) = (op.output_len(input_len), &self.shared.context);
+        let (len, shared, context) = (op.output_len(input_len), &self.shared, &self.shared.context);
         if len == 0 {
             return Pending::ready(Ok(flat));
         }
-        let events =
-            self.shared.event().and_then(|ready| Ok((ready, self.shared.event()?, self.shared.event()?)));
-        let (ready, began, done) = match events {
+        let began = context.trace.as_ref().map(|_| shared.event()).transpose();
+        let (began, done) = match began.and_then(|began| Ok((began, shared.event()?))) {
             Ok(events) => events,
             Err(error) => return Pending::ready(Err(context.abort(error))),
         };
-        context.bytes.fetch_add(
-            (op.nominal_traffic(len, context.rank, context.world_size) * dtype.size()) as u64,
-            Relaxed,
-        );
-        if let Some(trace) = &context.trace {
+        if let Some((trace, began)) = context.trace.as_ref().zip(began.clone()) {
             trace.record(
                 Lane::Communication,
                 &call.description,
-                Stamp::Device(began.clone()),
+                Stamp::Device(began),
                 Stamp::Device(done.clone()),
             );
         }
+        let traffic = op.nominal_traffic(len, context.rank, context.world_size);
+        context.bytes.fetch_add((traffic * dtype.size()) as u64, Relaxed);
         // An empty part has no buffer to take an address of.
         let flat = if input_len == 0 {
-            Tensor::zeros([1], (&self.device, dtype))
+            Tensor::zeros([1], (&shared.device, dtype))
         } else {
-            flat.to_device(&self.device)
+            flat.to_device(&shared.device)
         };
 
-        let held = Arc::new(Mutex::new(Vec::new()));
-        let mut started =
-            InFlight { shared: self.shared.clone(), output: None, held: held.clone(), done: done.clone() };
-        let (shared, stream) = (self.shared.clone(), StreamId::current());
-        let enqueue = move |mut inputs: Vec<CubeTensor>| {
-            let input = inputs.remove(0);
-            let in_place = input.can_mut() && !matches!(op, Op::AllGather(_));
-            let output = if in_place { input.clone() } else { cube::allocate(&input, len, dtype) };
-            let (tensors, fail) = ([input, output.clone()], shared.failer());
-            let work = move |compute: ComputeStream, addresses: &[u64]| {
-                let ours = &shared.communicator.stream;
-                compute
-                    .record(&ready)
-                    .and_then(|()| ours.wait(&ready))
-                    .and_then(|()| began.record(ours))
-                    .map_err(text)?;
-                let buffers = Buffers { input: addresses[0], output: addresses[1], len, dtype };
-                // SAFETY: the sizes follow from `op`, and `InFlight` holds both buffers.
-                unsafe { shared.communicator.enqueue(&op, &buffers) }?;
-                done.record(ours).map_err(text)?;
-                lock(&shared.in_flight).push_back((call, done));
-                Ok(())
-            };
-            ComputeStream::with(&output.client, stream, &tensors, work, fail);
-            lock(&held).extend(tensors);
-            vec![output]
+        let (number, pins, stream) = (call.number, Pins::default(), StreamId::current());
+        lock(&shared.in_flight).insert(number, (call, None));
+        let request = Request {
+            shared: shared.clone(),
+            number,
+            op,
+            len,
+            dtype,
+            began,
+            done: done.clone(),
+            pins: pins.clone(),
         };
-        started.output = cube::queue(
-            "burn_ddp_start",
-            vec![flat.into_dispatch()],
-            vec![(Shape::new([len]), dtype)],
-            enqueue,
-        )
-        .pop();
+        let outputs = vec![(Shape::new([len]), dtype)];
+        let submit = move |mut inputs: Vec<CubeTensor>| vec![request.submit(inputs.remove(0), stream)];
+        let output = cube::run_now("burn_ddp_start", vec![flat.into_dispatch()], outputs, submit).pop();
 
+        let mut started = InFlight { shared: shared.clone(), output, done, pins };
         Pending::new(move || {
             let output = started.wait().expect("it is waited for once");
             started.shared.session().check()?;
@@ -153,40 +156,71 @@ impl Nccl {
     /// Marks the point that Burn's stream has been given work up to.
     pub(crate) fn stamp(&self) -> Stamp {
         let Ok(event) = self.shared.event() else { return Stamp::now() };
-        let (mark, stream, fail) = (event.clone(), StreamId::current(), self.shared.failer());
-        let anchor = Tensor::<1>::empty([1], &self.device).into_dispatch();
-        cube::queue("burn_ddp_stamp", vec![anchor], Vec::new(), move |anchor| {
-            ComputeStream::with(
-                &anchor[0].client,
-                stream,
-                &anchor,
-                move |compute, _| compute.record(&mark).map_err(text),
-                fail,
-            );
+        let (mark, stream, shared) = (event.clone(), StreamId::current(), self.shared.clone());
+        let anchor = Tensor::<1>::empty([1], &shared.device).into_dispatch();
+        cube::run_now("burn_ddp_stamp", vec![anchor], Vec::new(), move |anchor| {
+            let gpu = shared.gpu.clone();
+            let record = move |reached: Result<Reached, _>| {
+                shared.require(reached.and_then(|at| mark.record(at.stream)))
+            };
+            gpu.reach(stream, &anchor, Box::new(record));
             Vec::new()
         });
         Stamp::Device(event)
     }
 }
 
+impl Request {
+    /// Returns the buffer that will hold the result.
+    fn submit(self, input: CubeTensor, stream: StreamId) -> CubeTensor {
+        let in_place = input.can_mut() && !matches!(self.op, Op::AllGather(_));
+        let output = if in_place { input.clone() } else { cube::allocate(&input, self.len, self.dtype) };
+        let (gpu, tensors) = (self.shared.gpu.clone(), [input, output.clone()]);
+        let enqueue =
+            move |reached: Result<Reached, _>| self.shared.require(reached.and_then(|at| self.enqueue(at)));
+        gpu.reach(stream, &tensors, Box::new(enqueue));
+        output
+    }
+
+    fn enqueue(&self, reached: Reached) -> Result<(), String> {
+        let (shared, number) = (&self.shared, self.number);
+        *lock(&self.pins) = Some(reached.pins);
+        // NCCL matches calls by their order alone.
+        if shared.enqueued.swap(number, Relaxed) > number {
+            return Err(format!(
+                "call #{number} reached NCCL after a later one: make collective calls from one thread"
+            ));
+        }
+        let ours = shared.gpu.stream();
+        self.done.record(reached.stream)?;
+        self.done.hold(ours)?;
+        self.began.iter().try_for_each(|began| began.record(ours))?;
+        let [input, output] = [0, 1].map(|which| reached.addresses[which]);
+        // SAFETY: the sizes follow from the operation, and `InFlight` keeps the pins.
+        unsafe {
+            shared
+                .communicator
+                .enqueue(&self.op, &Buffers { input, output, len: self.len, dtype: self.dtype })
+        }?;
+        self.done.record(ours)?;
+        lock(&shared.in_flight).entry(number).and_modify(|(_, done)| *done = Some(self.done.clone()));
+        Ok(())
+    }
+}
+
 impl InFlight {
     fn wait(&mut self) -> Option<DispatchTensor> {
-        use burn::backend::TensorMetadata;
-
         let output = self.output.take()?;
-        let (done, held, stream, fail) =
-            (self.done.clone(), self.held.clone(), StreamId::current(), self.shared.failer());
-        let outputs = vec![(output.shape(), output.dtype())];
+        let (shared, done, pins) = (self.shared.clone(), self.done.clone(), self.pins.clone());
+        let (outputs, stream) = (vec![(output.shape(), output.dtype())], StreamId::current());
         let wait = move |output: Vec<CubeTensor>| {
-            // The device's thread keeps order, so whatever reuses the buffers runs after the wait.
-            let tensors = std::mem::take(&mut *lock(&held));
-            ComputeStream::with(
-                &output[0].client,
-                stream,
-                &tensors,
-                move |compute, _| compute.wait_for(&done).map_err(text),
-                fail,
-            );
+            let gpu = shared.gpu.clone();
+            let hold = move |reached: Result<Reached, _>| {
+                shared.require(reached.and_then(|at| done.hold(at.stream)));
+                // Whatever reuses or moves the buffers now runs after the collective.
+                lock(&pins).take();
+            };
+            gpu.reach(stream, &output, Box::new(hold));
             output
         };
         cube::queue("burn_ddp_wait", vec![output], outputs, wait).pop()
@@ -201,16 +235,11 @@ impl Drop for InFlight {
 
 impl Drop for Nccl {
     fn drop(&mut self) {
-        // Every queued collective must be enqueued, or peers would wait for it. The watchdog is
-        // still there to end this wait.
-        let _ = self.device.sync();
+        // The watchdog is still there to end this wait.
+        let _ = self.shared.device.sync();
         self.shared.closing.store(true, Relaxed);
         if let Some(watchdog) = self.watchdog.take() {
             let _ = watchdog.join();
         }
     }
-}
-
-fn text(error: DriverError) -> String {
-    format!("CUDA error: {error}")
 }

@@ -1,69 +1,84 @@
-//! Holds each collective to its deadline, and aborts the communicator when the job fails.
+//! Holds each collective to its deadline, and frees the GPU when the job fails.
 //!
-//! A CUDA call can block behind a collective that is stuck, so the thread that aborts makes none
-//! before it does. A second thread asks which collectives have finished.
+//! A CUDA call can block behind a collective that is stuck, so the watchdog's own thread makes none. A second
+//! one asks which collectives have finished.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use burn_ddp_launch::internal::lock;
+use burn_ddp_launch::Fault;
+use burn_ddp_launch::internal::{exit_at_once, lock, say};
 
-use super::communicator::CLOSE_GRACE;
+use super::communicator::aside;
 use super::shared::Shared;
 
 const WATCH_EVERY: Duration = Duration::from_millis(20);
-/// How long NCCL's own error waits for the control plane to name the rank. One that is leaving
-/// closes its connections before it says goodbye.
-const NAMING_GRACE: Duration = CLOSE_GRACE.saturating_add(Duration::from_secs(1));
+/// How long NCCL's own error waits for the control plane to name the rank that caused it.
+const NAMING_GRACE: Duration = Duration::from_secs(2);
+/// With the above, this is under the 10 s in which a failed job must end.
+const ABORT_GRACE: Duration = Duration::from_secs(6);
 
 /// Runs until the job fails, or the group is closing and nothing is in flight.
 pub(super) fn run(shared: Arc<Shared>) {
-    let _ = shared.cuda.bind_to_thread();
     let own = shared.clone();
-    let reaper = std::thread::spawn(move || reap(&own));
-    if watch(&shared) {
-        shared.communicator.close();
-    } else {
-        shared.communicator.abort();
+    std::thread::spawn(move || reap(&own));
+    let Err(fault) = watch(&shared) else {
+        // Peers must hear of it before they see NCCL's connections close.
+        shared.session().leave();
+        return shared.communicator.close();
+    };
+    if !free_the_gpu(&shared) {
+        // The program is waiting for the GPU, or soon will be, and no error can reach it there.
+        say::error(format!("{fault}\nNCCL did not let go of the GPU, so this rank exits"));
+        exit_at_once(1);
     }
-    let _ = reaper.join();
 }
 
-/// Whether the group ended well.
-fn watch(shared: &Shared) -> bool {
+fn watch(shared: &Shared) -> Result<(), Fault> {
     let (session, mut broken_since) = (shared.session(), None);
     loop {
-        let oldest = lock(&shared.in_flight).front().map(|(call, _)| call.clone());
-        if oldest.as_ref().map_or(session.check(), |call| session.watch(call)).is_err() {
-            return false;
-        }
+        let oldest = lock(&shared.in_flight).first_key_value().map(|(_, (call, _))| call.clone());
+        oldest.as_ref().map_or(session.check(), |call| session.watch(call))?;
         if oldest.is_none() && shared.closing.load(Relaxed) {
-            return true;
+            return Ok(());
         }
         // A peer that has finished and left closes its connections, which is no error unless a
         // collective needs it.
-        if let (Some(_), Err(error)) = (oldest, shared.communicator.poll()) {
-            if broken_since.get_or_insert_with(Instant::now).elapsed() > NAMING_GRACE {
-                session.abort(error);
-                return false;
+        match oldest.map_or(Ok(()), |_| shared.communicator.poll()) {
+            Err(error) if broken_since.get_or_insert_with(Instant::now).elapsed() > NAMING_GRACE => {
+                return Err(session.abort(error));
             }
-        } else {
-            broken_since = None;
+            Err(_) => {}
+            Ok(()) => broken_since = None,
         }
         std::thread::sleep(WATCH_EVERY);
     }
 }
 
+/// Aborts the communicator, and says whether its stream ran dry in time.
+fn free_the_gpu(shared: &Arc<Shared>) -> bool {
+    let (start, own) = (Instant::now(), shared.clone());
+    let drain = move || {
+        let _ = own.gpu.bind();
+        let events: Vec<_> = lock(&own.in_flight).values().filter_map(|(_, done)| done.clone()).collect();
+        while !events.iter().all(|done| done.is_complete()) {
+            std::thread::sleep(WATCH_EVERY);
+        }
+    };
+    shared.communicator.abort(ABORT_GRACE)
+        && aside(drain).recv_timeout(ABORT_GRACE.saturating_sub(start.elapsed())).is_ok()
+}
+
 /// Forgets finished collectives. No CUDA call is made under the lock.
 fn reap(shared: &Shared) {
-    let _ = shared.cuda.bind_to_thread();
+    let _ = shared.gpu.bind();
     while !shared.communicator.has_ended() {
-        let oldest = lock(&shared.in_flight).front().map(|(_, done)| done.clone());
-        if oldest.as_ref().is_some_and(|done| done.is_complete()) {
-            lock(&shared.in_flight).pop_front();
-        } else {
-            std::thread::sleep(WATCH_EVERY);
+        let oldest =
+            lock(&shared.in_flight).first_key_value().map(|(number, (_, done))| (*number, done.clone()));
+        match oldest {
+            Some((number, Some(done))) if done.is_complete() => drop(lock(&shared.in_flight).remove(&number)),
+            _ => std::thread::sleep(WATCH_EVERY),
         }
     }
 }

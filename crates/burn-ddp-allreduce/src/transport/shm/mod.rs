@@ -45,13 +45,14 @@ impl HostTransport for Shm {
             }
             Op::ReduceScatter(reduce, cuts) => self.reduce(task, buffer, &in_bytes(cuts), *reduce, false),
             Op::AllGather(cuts) => self.gather(task, buffer, &in_bytes(cuts)),
-            Op::Broadcast(root) => {
+            Op::Broadcast(root) | Op::Send { from: root, .. } => {
                 let cuts: Vec<_> =
                     (0..=self.world_size).map(|rank| buffer.len() * usize::from(rank > *root)).collect();
                 self.gather(task, buffer, &cuts)
             }
         }?;
-        Ok(self.received)
+        let is_bystander = matches!(task.op, Op::Send { to, .. } if *to != self.rank);
+        Ok(if is_bystander { 0 } else { self.received })
     }
 }
 

@@ -28,6 +28,7 @@ impl Driver {
             seeds: Seeds::new(&comm, &progress),
             progress,
             phase: Phase::Between(Vec::new()),
+            doubt: Default::default(),
             buffers: Rollback::new(Snapshot::take(model, catalog)),
             stop: Stop::listen()?,
             has_checked_statistics: false,

@@ -4,19 +4,18 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use burn_ddp_allreduce::internal::Patience;
-use burn_ddp_launch::internal::say;
 
+use self::deferred::Doubt;
 use super::admit::{Admitted, Count, Origin};
-use super::averaged::Averaged;
+use super::averaged::{Averaged, Decided, Ruling};
 use super::backward::{Backward, Ended, Hold, Outlet};
 use super::decide::{Action, Setting, decide};
-use super::facts::{Facts, Intent};
+use super::facts::{Facts, Intent, Timing};
 use super::open::OpenStep;
-use super::report::{MicroBatch, StepReport};
+use super::report::MicroBatch;
 use super::round::Round;
 use super::seeds::Seeds;
 use super::stop::Stop;
-use super::uses;
 use crate::autodiff::DepthHints;
 use crate::autodiff::tap::{self, Kept, Sink};
 use crate::comm::Comm;
@@ -25,9 +24,11 @@ use crate::error::{DdpError, Result};
 use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
 use crate::params::{OwnedTensors, Plan, Progress, Role};
-use crate::update::{Change, Gradients, change};
+use crate::update::{Change, change};
 
 mod between;
+mod commit;
+mod deferred;
 
 enum Phase {
     /// No micro-batch has come. The last step's buckets may be here, as memory to reuse.
@@ -44,6 +45,7 @@ pub(crate) struct Driver {
     plan: Arc<Plan>,
     progress: Progress,
     phase: Phase,
+    doubt: Doubt,
     buffers: Rollback,
     seeds: Seeds,
     stop: Stop,
@@ -52,7 +54,7 @@ pub(crate) struct Driver {
     patience: Option<Patience>,
 }
 
-/// The step, in its order.
+/// The step, in its order. `commit.rs` has the rest.
 impl Driver {
     /// Checks a micro-batch of `model`, whose forward pass is done.
     pub(crate) fn admit<'a>(&self, model: &'a dyn AnyModel, micro_batch: MicroBatch) -> Result<Admitted<'a>> {
@@ -64,7 +66,7 @@ impl Driver {
         let mut step = self.begin(&micro_batch)?;
         let Admitted { count, origin, .. } = micro_batch;
         let (step, kept) = if self.config.shards_gradients() {
-            let round = Round::open(&self.comm, &mut step, false)?;
+            let round = Round::open(&self.comm, &mut step, false, Timing::Now)?;
             let (ended, kept) = self.backward(step, round, count, origin)?;
             (ended.close(|_| unreachable!("this rank has more to come"))?.0, kept)
         } else {
@@ -83,23 +85,25 @@ impl Driver {
         change: Option<Change>,
     ) -> Result<Option<Averaged>> {
         let intent = Intent { changes: change.is_some(), ..self.stop.add_to(intent) };
-        let measures = self.config.non_finite != NonFinite::Ignore || self.config.noise_scale;
         let (mut step, mut kept) = (self.begin(&micro_batch)?, Vec::new());
         let Admitted { model, count, mut origin, .. } = micro_batch;
         // While another rank has more micro-batches, this one brings nothing to their rounds.
-        let facts = loop {
-            let round = Round::open(&self.comm, &mut step, true)?;
-            let (ended, for_others) = self.backward(step, round, count, std::mem::take(&mut origin))?;
+        let averaged = loop {
+            let round = Round::open(&self.comm, &mut step, true, intent.timing)?;
+            let (mut ended, for_others) = self.backward(step, round, count, std::mem::take(&mut origin))?;
             kept.extend(for_others);
+            if ended.is_deferred()? {
+                break Ok(Some(self.defer(ended, &intent)?));
+            }
             let facts;
-            (step, facts) = ended.close(|step| step.facts(self.comm.rank(), &intent, measures))?;
+            (step, facts) =
+                ended.close(|step| step.measured_facts(self.comm.rank(), &intent, self.measures()))?;
             if let Some(facts) = facts {
-                break facts;
+                break self.decide(step, facts, change);
             }
         };
         self.comm.end_step();
         self.patience = None;
-        let averaged = self.decide(step, facts, change);
         if !matches!(averaged, Ok(Some(_))) {
             self.abandon(model);
         }
@@ -115,6 +119,9 @@ impl Driver {
         let Admitted { model, count, mixed_statistics, origin } = micro_batch;
         step.held += count.weight();
         step.tally.note_loss(*count);
+        if let (Origin::Loss { loss, .. }, false) = (origin, *count == Count::Empty) {
+            step.losses.push((loss.clone().without_autodiff(), count.weight()));
+        }
         if !matches!(origin, Origin::Nowhere) {
             step.held_over += count.scale();
         }
@@ -154,20 +161,40 @@ impl Driver {
         Ok((ended, kept))
     }
 
-    fn decide(&mut self, step: OpenStep, facts: Facts, change: Option<Change>) -> Result<Option<Averaged>> {
-        let (config, weight, overlapped) = (&self.config, step.sent, step.overlapped);
-        let mut buckets = step.gradients.into_buckets();
-        let needs_norm = weight > 0.0 && (config.max_grad_norm.is_some() || config.noise_scale);
-        let norm_sq = needs_norm.then(|| self.comm.norm_sq(&buckets)).transpose()?;
-        let mut setting = Setting {
-            config,
-            catalog: &step.layout.catalog,
+    /// Whether each rank measures its own gradients.
+    fn measures(&self) -> bool {
+        self.config.non_finite != NonFinite::Ignore || self.config.noise_scale
+    }
+
+    /// Whether ranks measure the averaged gradient.
+    fn needs_norm(&self) -> bool {
+        self.config.max_grad_norm.is_some() || self.config.noise_scale
+    }
+
+    fn setting(&self, weight: f64, norm_sq: Option<f64>) -> Setting<'_> {
+        Setting {
+            config: &self.config,
+            catalog: &self.layout().catalog,
             step: self.steps() + 1,
             has_reported_signal: self.stop.has_reported_signal,
             weight,
             norm_sq,
             changed_norm_sq: None,
-        };
+            is_incomplete: false,
+        }
+    }
+
+    fn decide(
+        &mut self,
+        step: OpenStep,
+        mut facts: Facts,
+        change: Option<Change>,
+    ) -> Result<Option<Averaged>> {
+        self.stop.catch_up(&mut facts);
+        let (weight, overlapped) = (step.sent, step.overlapped);
+        let mut buckets = step.gradients.into_buckets();
+        let norm_sq = (weight > 0.0 && self.needs_norm()).then(|| self.comm.norm_sq(&buckets)).transpose()?;
+        let mut setting = self.setting(weight, norm_sq);
         let mut decision = decide(&setting, &facts);
         match (decision.as_ref().map(|decision| (decision.action, decision.stop)), facts.changer) {
             (Ok((Action::None, stop)), _) => {
@@ -181,9 +208,10 @@ impl Driver {
             }
             _ => {}
         }
-        self.stop.has_reported_signal = facts.signalled;
         let norm_sq = norm_sq.map(|before| setting.changed_norm_sq.unwrap_or(before));
-        Ok(Some(Averaged { buckets, facts, decision: decision?, norm_sq, overlapped, kept: Vec::new() }))
+        self.stop.has_reported_signal = facts.signalled;
+        let ruling = Ruling::Host(Box::new(Decided { decision: decision?, facts, weight, norm_sq }));
+        Ok(Some(Averaged { buckets, ruling, overlapped, kept: Vec::new() }))
     }
 
     fn change_gradients(
@@ -210,68 +238,5 @@ impl Driver {
         self.comm.end_step();
         self.buffers.undo_step(model, &self.comm.layout().catalog);
         self.phase = Phase::Between(Vec::new());
-    }
-
-    /// Counts the step, and gives the gradients to apply, unless it is skipped.
-    pub(crate) fn commit(
-        &mut self,
-        model: &dyn AnyModel,
-        averaged: Averaged,
-    ) -> Result<(StepReport, Option<Gradients>)> {
-        let Averaged { buckets, facts, decision, norm_sq, overlapped, .. } = averaged;
-        let (layout, values) = (self.layout().clone(), self.owned(buckets.clone()));
-        // Kernels write in place only to a buffer that nothing else refers to by then.
-        let is_reusable = !layout.is_divided() && !self.config.bf16_wire;
-        self.phase = Phase::Between(if is_reusable { buckets } else { Vec::new() });
-        self.learn(&facts);
-        self.progress.step += 1;
-        self.seeds.start_step(&self.progress);
-
-        let (step, stop) = (self.steps(), decision.stop);
-        let report = StepReport { step, stop, overlapped_buckets: overlapped, ..StepReport::default() };
-        let Action::Update { scale, noise } = decision.action else {
-            self.buffers.undo_step(model, &layout.catalog);
-            return Ok((StepReport { skipped: true, ..report }, None));
-        };
-        self.keep_buffers(model, facts.first_rank_with_samples().unwrap_or(0))?;
-        let noise = noise.map(|[micro_batch, whole]| self.progress.noise.observe(micro_batch, whole));
-        let is_present =
-            |index| layout.catalog[index].role == Role::Trainable && !facts.absent.contains(&index);
-        let present = (0..layout.catalog.len()).map(is_present).collect();
-        let rates = facts.rates.map(|(_, rates)| rates);
-        let gradients = Gradients { plan: self.plan.clone(), values, present, scale, rates };
-        Ok((StepReport { grad_norm: norm_sq.map(f64::sqrt), noise, ..report }, Some(gradients)))
-    }
-
-    /// Training may read any buffer but batch norm's, so all ranks go on from those of `root`.
-    fn keep_buffers(&mut self, model: &dyn AnyModel, root: usize) -> Result<()> {
-        let catalog = &self.comm.layout().catalog;
-        if !std::mem::replace(&mut self.has_checked_statistics, true)
-            && self.comm.rank() == root
-            && let Some(index) = self.buffers.coarse_statistic(catalog)
-        {
-            say::warn(format!(
-                "Burn's batch norm keeps `{}` in half precision, where small updates are lost: \
-                 call `burn_ddp::layers::batch_norm`, which keeps it in f32",
-                catalog[index].path
-            ));
-        }
-        let read = self.buffers.at_pass().only(catalog, |entry| !entry.is_statistic);
-        if self.comm.group().world_size() > 1 && read.0.iter().any(Option::is_some) {
-            self.comm.broadcast_buffers(read, root)?.restore(model, catalog);
-            self.buffers.keep_pass(model, catalog);
-        }
-        self.buffers.keep_step();
-        Ok(())
-    }
-
-    /// The first gradients fix the order of the buckets, and any can change a parameter's expected uses.
-    fn learn(&mut self, facts: &Facts) {
-        for (index, uses) in uses::learn(&self.plan.uses, &mut self.progress.fewer_uses, facts) {
-            Arc::make_mut(&mut self.plan).uses[index] = uses;
-        }
-        if !facts.order.is_empty() {
-            self.replan(Some(facts.order.clone()), self.plan.uses.clone());
-        }
     }
 }

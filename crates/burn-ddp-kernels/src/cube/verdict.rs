@@ -1,0 +1,62 @@
+//! The verdict as one launch of one unit.
+#![allow(missing_docs, reason = "the `cube` macro makes undocumented public items")]
+
+use burn::tensor::{DType, Shape};
+use cubecl::prelude::*;
+
+use super::{CubeTensor, allocate, flat_arg, queue};
+use crate::verdict::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, VETOES, WEIGHT};
+
+type Flat = burn::tensor::Tensor<1>;
+
+/// All set in NaN and the infinities. A compiler may assume that floats are neither, but not so of bits.
+const EXPONENT: u32 = 0x7f80_0000;
+
+#[cube(launch)]
+fn reach(
+    sums: &[f32],
+    verdict: &mut [f32],
+    len: u32,
+    max_norm: f32,
+    #[comptime] needs_finite: bool,
+    #[comptime] clips: bool,
+) {
+    let weight = sums[WEIGHT];
+    let mut goes = weight > 0.0f32 && sums[VETOES] == 0.0f32;
+    for at in 0..len as usize {
+        verdict[SUMS + at] = sums[at];
+        if needs_finite {
+            goes = goes && (at < OWN_NORMS_SQ || (u32::reinterpret(sums[at]) & EXPONENT) != EXPONENT);
+        }
+    }
+    let mut clip = 1.0f32;
+    if clips {
+        let factor = max_norm / (sums[NORM_SQ].sqrt() / weight + 1e-6f32);
+        if factor < 1.0f32 {
+            clip = factor;
+        }
+    }
+    verdict[GOES] = select(goes, 1.0f32, 0.0f32);
+    verdict[SCALE] = select(goes, clip / weight, 0.0f32);
+}
+
+pub(crate) fn run(sums: Flat, policy: Policy) -> Flat {
+    let [len] = sums.dims();
+    let launch = move |inputs: Vec<CubeTensor>| {
+        let (sums, verdict) = (&inputs[0], allocate(&inputs[0], SUMS + len, DType::F32));
+        reach::launch(
+            &sums.client,
+            CubeCount::new_single(),
+            CubeDim::new_single(),
+            flat_arg(sums),
+            flat_arg(&verdict),
+            len as u32,
+            policy.max_norm.unwrap_or_default(),
+            policy.needs_finite,
+            policy.max_norm.is_some(),
+        );
+        vec![verdict]
+    };
+    let outputs = vec![(Shape::new([SUMS + len]), DType::F32)];
+    Flat::from_dispatch(queue("burn_ddp_verdict", vec![sums.into_dispatch()], outputs, launch).remove(0))
+}

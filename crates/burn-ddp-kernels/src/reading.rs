@@ -1,0 +1,29 @@
+//! A read of a small f32 tensor that starts now, and is waited for later.
+
+use burn::tensor::Tensor;
+
+use crate::costs::{self, Cost};
+
+pub(crate) type Finish = Box<dyn FnOnce() -> Result<Vec<f32>, String> + Send>;
+
+/// A mutex only so that what holds it is `Sync`.
+pub(crate) struct Reading(std::sync::Mutex<Finish>);
+
+impl Reading {
+    pub(crate) fn start(tensor: Tensor<1>) -> Self {
+        #[cfg(feature = "cube")]
+        if crate::has_cube_kernels(&tensor.device()) {
+            return Self(crate::cube::reading::start(tensor).into());
+        }
+        let finish: Finish = Box::new(|| match tensor.try_into_data() {
+            Ok(data) => Ok(data.iter().collect()),
+            Err(error) => Err(error.to_string()),
+        });
+        Self(finish.into())
+    }
+
+    pub(crate) fn wait(self) -> Result<Vec<f32>, String> {
+        costs::count(Cost::Read);
+        self.0.into_inner().expect("it is never locked")()
+    }
+}

@@ -1,0 +1,127 @@
+//! Decides on the device whether a step's update goes ahead, and by what its gradient is multiplied.
+//!
+//! Each rank makes a [`Contribution`], an all-reduce sums them, and one kernel reaches the [`Verdict`].
+
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::AnyTensor;
+use crate::costs::{self, Cost};
+use crate::pack::{Pack, Piece};
+use crate::reading::Reading;
+
+/// Places in the sum of contributions. Each rank's own squared norm follows, in rank order.
+pub(crate) const WEIGHT: usize = 0;
+pub(crate) const VETOES: usize = 1;
+pub(crate) const LOSS: usize = 2;
+pub(crate) const NORM_SQ: usize = 3;
+pub(crate) const OWN_NORMS_SQ: usize = 4;
+
+/// Places in a verdict. The sum that it was reached from follows.
+pub(crate) const GOES: usize = 0;
+pub(crate) const SCALE: usize = 1;
+pub(crate) const SUMS: usize = 2;
+
+/// One rank's part in a verdict. Each tensor has one f32 element, and `None` stands for zero.
+#[derive(Debug, Clone, Default)]
+pub struct Contribution {
+    /// The weight of its micro-batches.
+    pub weight: f64,
+    /// Whether it knows that the update must not go ahead.
+    pub vetoes: bool,
+    /// The weighted sum of its losses.
+    pub loss: Option<Tensor<1>>,
+    /// The squared norm of its share of all ranks' weighted sum of gradients.
+    pub norm_sq: Option<Tensor<1>>,
+    /// The sum of its own gradients' squared norms.
+    pub own_norm_sq: Option<Tensor<1>>,
+}
+
+impl Contribution {
+    /// What this rank gives to the all-reduce.
+    pub fn into_tensor(self, rank: usize, world_size: usize, device: &Device) -> Tensor<1> {
+        costs::count(Cost::Upload);
+        let known = Tensor::<1>::from_data([self.weight as f32, self.vetoes.into()], (device, DType::F32));
+        let (mut sources, mut pieces) = (Vec::new(), Vec::new());
+        for (len, source) in [
+            (2, Some(known)),
+            (1, self.loss),
+            (1, self.norm_sq),
+            (rank, None),
+            (1, self.own_norm_sq),
+            (world_size - rank - 1, None),
+        ] {
+            pieces.push(Piece { from: source.is_some().then_some((sources.len(), 0)), len });
+            sources.extend(source.map(AnyTensor::from));
+        }
+        Pack { sources, pieces, keep: 0.0, scale: 1.0 }.run(None, DType::F32, device).0
+    }
+}
+
+/// The settings that a verdict depends on.
+#[derive(Debug, Clone, Copy)]
+pub struct Policy {
+    /// Whether a gradient that is not finite holds the update back.
+    pub needs_finite: bool,
+    /// The norm to clip to.
+    pub max_norm: Option<f32>,
+}
+
+/// A decision that is on the device.
+#[derive(Debug, Clone)]
+pub struct Verdict(pub(crate) Tensor<1>);
+
+/// A verdict that has come to the host.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Outcome {
+    /// Whether the update went ahead.
+    pub goes: bool,
+    /// What turns the weighted sum of gradients into their clipped mean, if it did.
+    pub scale: f64,
+    /// The mean loss.
+    pub loss: f64,
+    /// The mean gradient's squared norm.
+    pub norm_sq: f64,
+    /// What each rank gave as [`Contribution::own_norm_sq`].
+    pub own_norms_sq: Vec<f64>,
+}
+
+impl Verdict {
+    /// From the sum of all ranks' contributions.
+    pub fn reach(sums: Tensor<1>, policy: Policy) -> Self {
+        #[cfg(feature = "cube")]
+        if crate::has_cube_kernels(&sums.device()) {
+            return Self(crate::cube::verdict::run(sums, policy));
+        }
+        Self(crate::cpu::verdict::run(sums, policy))
+    }
+
+    /// `after` if the update goes ahead, and otherwise `before`.
+    pub fn choose(&self, before: AnyTensor, after: AnyTensor) -> AnyTensor {
+        let (shape, dtype) = (after.shape(), after.dtype());
+        let goes = AnyTensor::section(&self.0, GOES..GOES + 1).greater_elem(0.0).expand([after.elements()]);
+        AnyTensor::from(before.cast(dtype).flat().mask_where(goes, after.flat())).reshape(&shape)
+    }
+
+    /// Starts its copy to the host.
+    pub fn start_reading(&self) -> Awaited {
+        Awaited(Reading::start(self.0.clone()))
+    }
+}
+
+/// A verdict on its way to the host.
+pub struct Awaited(Reading);
+
+impl Awaited {
+    /// Waits for the verdict, and for none of the device's later work.
+    pub fn wait(self) -> Result<Outcome, String> {
+        let values: Vec<_> = self.0.wait()?.into_iter().map(f64::from).collect();
+        let sums = &values[SUMS..];
+        Ok(Outcome {
+            goes: values[GOES] != 0.0,
+            scale: values[SCALE],
+            loss: sums[LOSS] / sums[WEIGHT],
+            norm_sq: sums[NORM_SQ] / sums[WEIGHT].powi(2),
+            own_norms_sq: sums[OWN_NORMS_SQ..].to_vec(),
+        })
+    }
+}

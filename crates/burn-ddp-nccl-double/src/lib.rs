@@ -1,0 +1,60 @@
+//! A stand-in for CUDA and NCCL, under which the real NCCL transport runs on CubeCL's CPU runtime.
+//!
+//! It behaves as NCCL's documentation says at its worst: a collective whose peer is gone never ends, and one
+//! that ranks disagree on ends with rubbish. It shows nothing about a GPU.
+
+#[cfg(feature = "enabled")]
+mod gpu;
+#[cfg(feature = "enabled")]
+mod nccl;
+#[cfg(feature = "enabled")]
+mod wires;
+
+use std::sync::Mutex;
+
+use burn_ddp_allreduce::{Group, GroupConfig, GroupError};
+
+/// A way to misbehave.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Quirk {
+    /// It is NCCL 2.12, whose calls block.
+    Old,
+    /// All ranks see the same one GPU.
+    OneGpu,
+    /// Each rank sees only its own GPU, and set-up fails.
+    HiddenPeers,
+    /// A collective is never enqueued.
+    StuckEnqueue,
+    /// A collective fails after it was enqueued.
+    AsyncError,
+    /// An abort never returns, and frees nothing.
+    StuckAbort,
+    /// Destroying a communicator closes its connections, and then takes long.
+    SlowClose,
+}
+
+static QUIRKS: Mutex<Vec<Quirk>> = Mutex::new(Vec::new());
+
+impl Quirk {
+    /// For the rest of this process.
+    pub fn turn_on(self) {
+        QUIRKS.lock().unwrap().push(self);
+    }
+
+    #[cfg(feature = "enabled")]
+    fn is_on(self) -> bool {
+        QUIRKS.lock().unwrap().contains(&self)
+    }
+}
+
+/// Joins the job on a make-believe machine of eight GPUs.
+#[cfg(feature = "enabled")]
+pub fn init(config: GroupConfig) -> Result<Group, GroupError> {
+    config.with_hardware(burn_ddp_allreduce::Hardware::Cuda).init_with(&gpu::Machine)
+}
+
+/// Says that the double is not in this build.
+#[cfg(not(feature = "enabled"))]
+pub fn init(_: GroupConfig) -> Result<Group, GroupError> {
+    Err(GroupError::Config("the NCCL double needs `--workspace --all-features`".into()))
+}

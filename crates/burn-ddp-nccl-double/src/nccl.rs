@@ -1,0 +1,308 @@
+//! NCCL's part, behind its C interface. A process has one communicator.
+#![allow(unsafe_code, reason = "it stands in for a transport's C library")]
+
+use std::ffi::{c_char, c_int, c_void};
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use burn::tensor::{DType, TensorData};
+use burn_ddp_allreduce::internal::nccl::{
+    CUstream, Config, IN_PROGRESS, Library, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId,
+};
+
+use crate::Quirk;
+use crate::gpu::{self, Job};
+use crate::wires::Wires;
+
+const CUDA_ERROR: c_int = 1;
+const INVALID_USAGE: c_int = 5;
+const REMOTE_ERROR: c_int = 6;
+
+struct Comm {
+    rank: usize,
+    size: usize,
+    is_blocking: bool,
+    wires: Wires,
+    error: AtomicI32,
+    is_in_group: AtomicBool,
+    /// Calls that have not reached the stream. Without blocking, they do at the next poll.
+    held: Mutex<Vec<Job>>,
+}
+
+static COMM: OnceLock<Comm> = OnceLock::new();
+static ABORTED: OnceLock<()> = OnceLock::new();
+
+fn comm() -> &'static Comm {
+    COMM.get().expect("a communicator")
+}
+
+pub(crate) fn library() -> Result<Library, String> {
+    let find = |name: &str| {
+        Some(match name {
+            "ncclGetVersion" => version as *const c_void,
+            "ncclGetErrorString" => error_string as _,
+            "ncclGetLastError" if !Quirk::Old.is_on() => last_error as _,
+            "ncclGetUniqueId" => unique_id as _,
+            "ncclCommInitRank" => init_rank as _,
+            "ncclCommInitRankConfig" if !Quirk::Old.is_on() => init_rank_config as _,
+            "ncclCommGetAsyncError" => async_error as _,
+            "ncclCommAbort" => abort as _,
+            "ncclCommDestroy" => destroy as _,
+            "ncclGroupStart" => group_start as _,
+            "ncclGroupEnd" => group_end as _,
+            "ncclAllReduce" => all_reduce as _,
+            "ncclReduce" => reduce as _,
+            "ncclReduceScatter" => reduce_scatter as _,
+            "ncclAllGather" => all_gather as _,
+            "ncclBroadcast" => broadcast as _,
+            "ncclSend" => send as _,
+            "ncclRecv" => receive as _,
+            _ => return None,
+        })
+    };
+    // SAFETY: the functions have the signatures of `nccl.h`, with references and addresses for its pointers.
+    unsafe { Library::from_symbols(&find) }
+}
+
+extern "C" fn version(version: &mut c_int) -> c_int {
+    *version = if Quirk::Old.is_on() { 21212 } else { 22809 };
+    0
+}
+
+extern "C" fn error_string(_: c_int) -> *const c_char {
+    c"the double failed".as_ptr()
+}
+
+extern "C" fn last_error(_: ncclComm_t) -> *const c_char {
+    c"its last warning".as_ptr()
+}
+
+extern "C" fn unique_id(id: &mut ncclUniqueId) -> c_int {
+    id.internal[..4].copy_from_slice(&std::process::id().to_ne_bytes().map(|byte| byte as c_char));
+    0
+}
+
+fn connect(size: c_int, id: ncclUniqueId, rank: c_int, is_blocking: bool) -> c_int {
+    if Quirk::HiddenPeers.is_on() {
+        return CUDA_ERROR;
+    }
+    let (rank, size, job) = (rank as usize, size as usize, std::array::from_fn(|at| id.internal[at] as u8));
+    let Ok(wires) = Wires::connect(u32::from_ne_bytes(job), rank, size) else { return REMOTE_ERROR };
+    let comm = Comm {
+        rank,
+        size,
+        is_blocking,
+        wires,
+        error: 0.into(),
+        is_in_group: false.into(),
+        held: Mutex::default(),
+    };
+    if COMM.set(comm).is_ok() { issue() } else { INVALID_USAGE }
+}
+
+extern "C" fn init_rank(_: &mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int) -> c_int {
+    connect(size, id, rank, true)
+}
+
+extern "C" fn init_rank_config(
+    _: &mut ncclComm_t,
+    size: c_int,
+    id: ncclUniqueId,
+    rank: c_int,
+    config: &Config,
+) -> c_int {
+    connect(size, id, rank, config.blocking != 0)
+}
+
+extern "C" fn async_error(_: ncclComm_t, code: &mut c_int) -> c_int {
+    let mut held = comm().held.lock().unwrap();
+    if Quirk::StuckEnqueue.is_on() && !held.is_empty() {
+        *code = IN_PROGRESS;
+    } else {
+        held.drain(..).for_each(gpu::launch);
+        *code = comm().error.load(SeqCst);
+    }
+    0
+}
+
+extern "C" fn abort(_: ncclComm_t) -> c_int {
+    while Quirk::StuckAbort.is_on() {
+        std::thread::park();
+    }
+    comm().wires.cut();
+    ABORTED.set(()).map_or(INVALID_USAGE, |()| 0)
+}
+
+extern "C" fn destroy(_: ncclComm_t) -> c_int {
+    comm().wires.cut();
+    std::thread::sleep(Duration::from_secs(if Quirk::SlowClose.is_on() { 60 } else { 0 }));
+    0
+}
+
+extern "C" fn group_start() -> c_int {
+    comm().is_in_group.store(true, SeqCst);
+    0
+}
+
+extern "C" fn group_end() -> c_int {
+    comm().is_in_group.store(false, SeqCst);
+    issue()
+}
+
+fn issue() -> c_int {
+    if !comm().is_blocking {
+        return IN_PROGRESS;
+    }
+    if Quirk::StuckEnqueue.is_on() {
+        ABORTED.wait();
+        return INVALID_USAGE;
+    }
+    comm().held.lock().unwrap().drain(..).for_each(gpu::launch);
+    0
+}
+
+/// A collective that fails holds its stream until the abort.
+fn enqueue(run: impl FnOnce(&Comm) -> io::Result<()> + Send + 'static) -> c_int {
+    let (comm, is_in_group) = (comm(), comm().is_in_group.load(SeqCst));
+    let mut held = comm.held.lock().unwrap();
+    if !is_in_group && !held.is_empty() {
+        return INVALID_USAGE;
+    }
+    held.push(Box::new(move || {
+        if Quirk::AsyncError.is_on() || run(comm).is_err() {
+            comm.error.store(REMOTE_ERROR, SeqCst);
+            ABORTED.wait();
+        }
+    }));
+    drop(held);
+    if is_in_group { 0 } else { issue() }
+}
+
+fn dtype(datatype: ncclDataType_t) -> DType {
+    use ncclDataType_t::*;
+    match datatype {
+        ncclFloat64 => DType::F64,
+        ncclFloat32 => DType::F32,
+        ncclFloat16 => DType::F16,
+        ncclBfloat16 => DType::BF16,
+        ncclInt64 => DType::I64,
+        ncclInt32 => DType::I32,
+        ncclUint32 => DType::U32,
+        ncclUint8 => DType::U8,
+        other => panic!("the double has no {other:?}"),
+    }
+}
+
+fn read(address: usize, bytes: usize) -> Vec<u8> {
+    // SAFETY: NCCL's caller vouches for its buffers.
+    unsafe { std::slice::from_raw_parts(address as *const u8, bytes) }.to_vec()
+}
+
+/// Too few values, as from a rank in another call, leave the rest as it was.
+fn write(address: usize, bytes: usize, values: &[u8]) {
+    // SAFETY: as in `read`.
+    unsafe { std::ptr::copy(values.as_ptr(), address as *mut u8, bytes.min(values.len())) };
+}
+
+fn combine(comm: &Comm, input: usize, len: usize, dtype: DType, op: ncclRedOp_t) -> io::Result<Vec<u8>> {
+    let mut sums = vec![if op == ncclRedOp_t::ncclMax { f64::MIN } else { 0.0 }; len];
+    for mut bytes in comm.wires.share(&read(input, len * dtype.size()))? {
+        bytes.resize(len * dtype.size(), 0);
+        for (sum, value) in sums.iter_mut().zip(TensorData::from_bytes_vec(bytes, [len], dtype).iter::<f64>())
+        {
+            *sum = if op == ncclRedOp_t::ncclMax { sum.max(value) } else { *sum + value };
+        }
+    }
+    let divisor = if op == ncclRedOp_t::ncclAvg { comm.size as f64 } else { 1.0 };
+    let result = TensorData::new(sums.iter().map(|sum| sum / divisor).collect(), [len]);
+    Ok(result.convert_dtype(dtype).as_bytes().to_vec())
+}
+
+type Type = ncclDataType_t;
+
+extern "C" fn all_reduce(
+    input: usize,
+    output: usize,
+    len: usize,
+    of: Type,
+    op: ncclRedOp_t,
+    _: ncclComm_t,
+    _: CUstream,
+) -> c_int {
+    enqueue(move |comm| combine(comm, input, len, dtype(of), op).map(|all| write(output, all.len(), &all)))
+}
+
+extern "C" fn reduce(
+    input: usize,
+    output: usize,
+    len: usize,
+    of: Type,
+    op: ncclRedOp_t,
+    root: c_int,
+    _: ncclComm_t,
+    _: CUstream,
+) -> c_int {
+    enqueue(move |comm| {
+        let all = combine(comm, input, len, dtype(of), op)?;
+        write(output, if comm.rank == root as usize { all.len() } else { 0 }, &all);
+        Ok(())
+    })
+}
+
+extern "C" fn reduce_scatter(
+    input: usize,
+    output: usize,
+    len: usize,
+    of: Type,
+    op: ncclRedOp_t,
+    _: ncclComm_t,
+    _: CUstream,
+) -> c_int {
+    let bytes = len * dtype(of).size();
+    enqueue(move |comm| {
+        combine(comm, input, len * comm.size, dtype(of), op)
+            .map(|all| write(output, bytes, &all[comm.rank * bytes..]))
+    })
+}
+
+extern "C" fn all_gather(
+    input: usize,
+    output: usize,
+    len: usize,
+    of: Type,
+    _: ncclComm_t,
+    _: CUstream,
+) -> c_int {
+    let bytes = len * dtype(of).size();
+    enqueue(move |comm| {
+        comm.wires.share(&read(input, bytes)).map(|all| write(output, bytes * comm.size, &all.concat()))
+    })
+}
+
+extern "C" fn broadcast(
+    input: usize,
+    output: usize,
+    len: usize,
+    of: Type,
+    root: c_int,
+    _: ncclComm_t,
+    _: CUstream,
+) -> c_int {
+    let (bytes, root) = (len * dtype(of).size(), root as usize);
+    enqueue(move |comm| {
+        let own = read(input, if comm.rank == root { bytes } else { 0 });
+        comm.wires.share(&own).map(|all| write(output, bytes, &all[root]))
+    })
+}
+
+extern "C" fn send(input: usize, len: usize, of: Type, peer: c_int, _: ncclComm_t, _: CUstream) -> c_int {
+    enqueue(move |comm| comm.wires.send(peer as usize, &read(input, len * dtype(of).size())))
+}
+
+extern "C" fn receive(output: usize, len: usize, of: Type, peer: c_int, _: ncclComm_t, _: CUstream) -> c_int {
+    enqueue(move |comm| {
+        comm.wires.receive(peer as usize).map(|bytes| write(output, len * dtype(of).size(), &bytes))
+    })
+}

@@ -1,0 +1,142 @@
+//! The NCCL transport and its watchdog, against what only NCCL can do wrong.
+#![cfg(feature = "enabled")]
+
+use std::time::Duration;
+
+use burn::tensor::Tensor;
+use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce};
+use burn_ddp_nccl_double::{Quirk, init};
+use burn_ddp_testkit::{Signal, assert_mentions, ranks, ranks_ending, signal_self};
+
+/// It blocks in the read, as a training loop would.
+fn sum(group: &Group) -> Result<f32, GroupError> {
+    let ones = Tensor::<1>::from_floats([1.0], &group.device());
+    let sum = group.vouched_for().all_reduce(ones, Reduce::Sum).wait()?.into_scalar();
+    group.check().map(|()| sum)
+}
+
+/// A group that has worked once. Its deadline is far beyond the test's own, unless one is given.
+fn working(timeout: f64) -> Group {
+    let group = init(GroupConfig::new().with_timeout(timeout).with_heartbeat_timeout(3.0)).unwrap();
+    let patience = group.be_patient();
+    assert_eq!(sum(&group).unwrap(), group.world_size() as f32);
+    group.barrier().unwrap();
+    drop(patience);
+    group
+}
+
+#[test]
+fn a_dead_peer_is_named_and_the_rank_ends_even_if_the_abort_never_returns() {
+    for is_stuck in [false, true] {
+        let ended = ranks_ending(2, || {
+            let group = working(600.0);
+            if group.rank() == 1 {
+                std::thread::sleep(Duration::from_millis(500));
+                signal_self(Signal::KILL);
+            }
+            if is_stuck {
+                Quirk::StuckAbort.turn_on();
+            }
+            println!("got: {}", sum(&group).unwrap_err());
+        });
+        for survivor in ended.into_iter().flatten().take(1) {
+            if is_stuck {
+                assert_mentions(survivor.failed(), &["burn-ddp: rank 1 died", "did not let go"]);
+            } else {
+                assert_mentions(survivor.succeeded(), &["got: rank 1 died"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_leaves_early_is_named_however_slowly_it_closes() {
+    for leaver in [0, 1] {
+        ranks(2, || {
+            let group = working(600.0);
+            if group.rank() == leaver {
+                return Quirk::SlowClose.turn_on();
+            }
+            assert_mentions(sum(&group).unwrap_err(), &[&format!("rank {leaver} left the job")]);
+        });
+    }
+}
+
+#[test]
+fn an_enqueue_that_never_returns_ends_at_the_deadline() {
+    for is_old in [false, true] {
+        ranks(2, || {
+            if is_old {
+                Quirk::Old.turn_on();
+            }
+            let group = working(2.0);
+            if group.rank() == 1 {
+                Quirk::StuckEnqueue.turn_on();
+            }
+            assert_mentions(sum(&group).unwrap_err(), &["all_reduce", "within 2 s"]);
+        });
+    }
+}
+
+#[test]
+fn an_asynchronous_error_reaches_every_rank_with_its_cause() {
+    ranks(2, || {
+        let group = working(600.0);
+        if group.rank() == 1 {
+            Quirk::AsyncError.turn_on();
+        }
+        assert_mentions(
+            sum(&group).unwrap_err(),
+            &["rank 1 stopped the job", "NCCL error 6", "its last warning"],
+        );
+    });
+}
+
+#[test]
+fn a_call_that_ranks_disagree_on_gives_no_result() {
+    ranks(2, || {
+        let group = working(600.0);
+        let values = Tensor::<1>::from_floats([1.0], &group.device());
+        let outcome = group.all_reduce(values, [Reduce::Sum, Reduce::Max][group.rank()]).wait();
+        assert_mentions(outcome.unwrap_err(), &["different collective calls"]);
+    });
+}
+
+/// Rank 0 waits for its peer's result before it touches the device again.
+#[test]
+fn a_collective_is_under_way_once_it_is_started() {
+    ranks(2, || {
+        let group = working(20.0);
+        for _ in 0..4 {
+            let pending = group.all_reduce(Tensor::<1>::ones([4], &group.device()) * 3.0, Reduce::Sum);
+            if group.rank() == 1 {
+                assert_eq!(pending.wait().unwrap().into_data().iter::<f32>().sum::<f32>(), 24.0);
+            }
+            group.barrier().unwrap();
+        }
+    });
+}
+
+#[test]
+fn ranks_pose_as_machines_only_if_they_really_share_a_gpu() {
+    for shares in [false, true] {
+        ranks(2, || {
+            if shares {
+                Quirk::OneGpu.turn_on();
+            }
+            let group = init(GroupConfig::new().with_share_gpus(true)).unwrap();
+            let [host, interface] =
+                ["NCCL_HOSTID", "NCCL_SOCKET_IFNAME"].map(|name| std::env::var(name).unwrap());
+            let hosts = group.exchange(&host).unwrap();
+            assert_eq!([hosts[0] != hosts[1], interface == "lo"], [shares; 2]);
+        });
+    }
+}
+
+#[test]
+fn a_failed_set_up_among_hidden_gpus_names_the_slurm_flag() {
+    ranks(2, || {
+        Quirk::HiddenPeers.turn_on();
+        assert_mentions(init(GroupConfig::new()).unwrap_err(), &["NCCL error 1", "--gpus-per-node"]);
+    });
+}

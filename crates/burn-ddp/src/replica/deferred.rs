@@ -1,0 +1,81 @@
+//! Steps that report late, so that the host need not wait for the device.
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
+
+use super::Replica;
+use crate::error::Result;
+use crate::step::{Intent, Timing};
+use crate::update::Rates;
+use crate::{DeferredStep, MicroBatch, StepReport};
+
+impl<M: Module> Replica<M> {
+    /// A [`step`](Self::step) whose report and error come from the next call on the replica. Collective.
+    ///
+    /// With a [`FusedOptimizer`](crate::FusedOptimizer) and unsharded gradients, the device skips or clips by
+    /// itself, and a rank that used every parameter waits neither for it nor for the other ranks' hosts. So a GPU
+    /// has the next forward pass to run while this step is confirmed. Any other step waits as `step` does, and only
+    /// its report is late.
+    ///
+    /// [`DdpError::NonFinite`](crate::DdpError::NonFinite) leaves the weights and buffers as they were, though the
+    /// step counts. A mistake that only the host can see, such as rates that differ by rank, is found after the
+    /// update, and ends the replica with [`DdpError::Unconfirmed`](crate::DdpError::Unconfirmed). Saving, exporting
+    /// and evaluating all confirm first.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, tensor::Tensor};
+    /// # let group = burn_ddp::GroupConfig::new().init()?;
+    /// # let device = group.device().autodiff();
+    /// # let (model, optimizer) = (LinearConfig::new(4, 1).init(&device), burn_ddp::FusedSgdConfig::new().init()?);
+    /// # let mut replica = burn_ddp::DdpConfig::new().init(&group, model, optimizer)?;
+    /// let mut reports = Vec::new();
+    /// for _ in 0..10 {
+    ///     let loss = replica.model().forward(Tensor::<2>::ones([8, 4], &device)).square().mean();
+    ///     reports.extend(replica.step_deferred(0.1, loss)?.previous);
+    /// }
+    /// reports.extend(replica.confirm()?);
+    /// assert!(reports[9].loss < reports[0].loss);
+    /// # Ok::<(), burn_ddp::DdpError>(())
+    /// ```
+    pub fn step_deferred(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        micro_batch: impl Into<MicroBatch>,
+    ) -> Result<DeferredStep> {
+        self.catch_up()?;
+        let lr = lr.into();
+        let mut intent = Intent::to_step(Some(Rates::of(&lr, &self.layout().catalog)));
+        intent.timing = if self.can_defer() { Timing::Deferred } else { Timing::Now };
+        intent.wants_loss = true;
+        let averaged = self.average(micro_batch.into(), intent, None)?;
+        let report = self.apply(&lr, averaged.expect("a rank that is not joining gets a step"))?;
+        let known = (!self.driver.is_unconfirmed()).then_some(report);
+        let previous = std::mem::replace(&mut self.untold, known);
+        Ok(DeferredStep { step: report.step, stop: report.stop, previous })
+    }
+
+    /// Waits for the last [deferred step](Self::step_deferred), and gives its report once. It starts no call of
+    /// its own, so a rank may do this alone.
+    pub fn confirm(&mut self) -> Result<Option<StepReport>> {
+        self.catch_up()?;
+        Ok(self.untold.take())
+    }
+
+    pub(super) fn can_defer(&self) -> bool {
+        self.updater.is_fused() && self.driver.can_defer()
+    }
+
+    /// Confirms a deferred step, and keeps its report. All that reads or changes the replica's state begins so.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        self.untold = self.hear()?.or(self.untold);
+        Ok(())
+    }
+
+    /// The report on a step that was still unconfirmed.
+    pub(super) fn hear(&mut self) -> Result<Option<StepReport>> {
+        let Some((report, updated)) = self.driver.confirm(self.model.get())? else { return Ok(None) };
+        self.updater.count(&updated);
+        self.stopping = report.stop.then_some(report);
+        Ok(Some(report))
+    }
+}

@@ -1,0 +1,114 @@
+//! Makes an averaged step count: its number, its buffers, what it teaches the plan, and its report.
+
+use std::sync::Arc;
+
+use burn_ddp_kernels::update::Scale;
+use burn_ddp_launch::internal::say;
+
+use super::{Driver, Phase};
+use crate::error::Result;
+use crate::params::walk::AnyModel;
+use crate::step::averaged::{Averaged, Decided, Ruling};
+use crate::step::decide::Action;
+use crate::step::facts::Facts;
+use crate::step::report::StepReport;
+use crate::step::uses;
+use crate::update::Gradients;
+
+impl Driver {
+    /// Counts the step, and gives the gradients to apply, unless it is known to be skipped.
+    pub(crate) fn commit(
+        &mut self,
+        model: &dyn AnyModel,
+        averaged: Averaged,
+    ) -> Result<(StepReport, Option<Gradients>)> {
+        let Averaged { buckets, ruling, overlapped, .. } = averaged;
+        let (layout, values) = (self.layout().clone(), self.owned(buckets.clone()));
+        // Kernels write in place only to a buffer that nothing else refers to by then.
+        let is_reusable = !layout.is_divided() && !self.config.bf16_wire;
+        self.phase = Phase::Between(if is_reusable { buckets } else { Vec::new() });
+        self.progress.step += 1;
+        self.seeds.start_step(&self.progress);
+
+        let decided = match ruling {
+            Ruling::Host(decided) => *decided,
+            Ruling::Device(deferral) => {
+                let (report, gradients) = self.commit_deferred(model, values, *deferral);
+                return Ok((report, Some(gradients)));
+            }
+        };
+        self.learn(&decided.facts, true);
+        let report = self.report(&decided, overlapped);
+        let Decided { decision, facts, .. } = decided;
+        let Action::Update { scale, .. } = decision.action else {
+            self.buffers.undo_step(model, &layout.catalog);
+            return Ok((report, None));
+        };
+        self.keep_buffers(model, facts.first_rank_with_samples().unwrap_or(0))?;
+        let (plan, present) = (self.plan.clone(), facts.present(&layout.catalog));
+        let rates = facts.rates.map(|(_, rates)| rates);
+        Ok((report, Some(Gradients { plan, values, present, scale: Scale::Known(scale), rates })))
+    }
+
+    /// It also feeds the noise meter.
+    pub(super) fn report(&mut self, decided: &Decided, overlapped: usize) -> StepReport {
+        let Decided { decision, facts, weight, norm_sq } = decided;
+        let (loss, loss_weight) = facts.loss;
+        let mut report = StepReport {
+            step: self.steps(),
+            skipped: true,
+            stop: decision.stop,
+            overlapped_buckets: overlapped,
+            samples: facts.does_not_count.is_none().then_some(*weight as usize),
+            loss: (loss_weight > 0.0).then(|| loss / loss_weight),
+            ..StepReport::default()
+        };
+        if let Action::Update { noise, .. } = decision.action {
+            report.skipped = false;
+            report.grad_norm = norm_sq.map(f64::sqrt);
+            report.noise = noise.map(|[micro_batch, whole]| self.progress.noise.observe(micro_batch, whole));
+        }
+        report
+    }
+
+    /// Training may read any buffer but batch norm's, so all ranks go on from those of `root`.
+    fn keep_buffers(&mut self, model: &dyn AnyModel, root: usize) -> Result<()> {
+        self.check_statistics(root);
+        let catalog = &self.comm.layout().catalog;
+        let read = self.buffers.at_pass().only(catalog, |entry| !entry.is_statistic);
+        if self.comm.group().world_size() > 1 && read.0.iter().any(Option::is_some) {
+            self.comm.broadcast_buffers(read, root)?.restore(model, catalog);
+            self.buffers.keep_pass(model, catalog);
+        }
+        self.buffers.keep_step();
+        Ok(())
+    }
+
+    /// Once, on rank `root`.
+    pub(super) fn check_statistics(&mut self, root: usize) {
+        let catalog = &self.comm.layout().catalog;
+        if !std::mem::replace(&mut self.has_checked_statistics, true)
+            && self.comm.rank() == root
+            && let Some(index) = self.buffers.coarse_statistic(catalog)
+        {
+            say::warn(format!(
+                "Burn's batch norm keeps `{}` in half precision, where small updates are lost: \
+                 call `burn_ddp::layers::batch_norm`, which keeps it in f32",
+                catalog[index].path
+            ));
+        }
+    }
+
+    /// The first gradients fix the order of the buckets, and any can change a parameter's expected uses. Too few
+    /// would cost a deferred step its update, so that does not let them fall.
+    pub(super) fn learn(&mut self, facts: &Facts, lets_uses_fall: bool) {
+        for (index, uses) in uses::learn(&self.plan.uses, &mut self.progress.fewer_uses, facts) {
+            if lets_uses_fall || uses > self.plan.uses[index] {
+                Arc::make_mut(&mut self.plan).uses[index] = uses;
+            }
+        }
+        if !facts.order.is_empty() {
+            self.replan(Some(facts.order.clone()), self.plan.uses.clone());
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What matters only on a device with a queue and tuned kernels. They need a `BURN_DDP_TEST_DEVICE`.
+
+use burn::optim::{LambConfig, SgdConfig};
+use burn::tensor::Tensor;
+use burn_ddp::{CheckpointConfig, NonFinite, Precision, Replica, Sharding};
+use burn_ddp_kernels::costs;
+use burn_ddp_testkit::{ranks, scratch};
+
+use crate::common::*;
+
+/// Each process compiles its kernels anew, so this is one test.
+#[test]
+#[ignore = "needs a test device"]
+fn every_stage_averages_resumes_and_runs_in_bf16() {
+    ranks(2, || {
+        let (group, device) = join();
+        let schedule =
+            vec![vec![vec![batch(1), batch(2)], vec![batch(3)]], vec![vec![batch(4)], vec![batch(5)]]];
+        let expected = reference(Net::new(&burn::tensor::Device::flex().autodiff()), adamw(), &schedule);
+        for (sharding, optimizer) in STAGES.into_iter().zip([|| adamw().into(), fused, fused, fused]) {
+            let checkpoints =
+                CheckpointConfig::new(scratch().join(format!("{sharding:?}"))).with_resume(true);
+            let [mut first, mut resumed] =
+                [(); 2].map(|()| config(sharding).init(&group, Net::new(&device), optimizer()).unwrap());
+            let mut saver = checkpoints.init(&mut first, &mut []).unwrap();
+            train(&mut first, &schedule[..1].to_vec());
+            saver.save(&mut first, &[]).and_then(|()| saver.wait()).unwrap();
+            checkpoints.init(&mut resumed, &mut []).unwrap();
+            assert_eq!(train(&mut resumed, &schedule[1..].to_vec())[0].step, 2);
+            assert_close(&agreed(&mut resumed), &expected, 1e-5);
+        }
+        let half = config(Sharding::Parameters).with_precision(Precision::Bf16).with_bf16_wire(true);
+        let mut replica = half.init(&group, Net::new(&device), sgd()).unwrap();
+        train(&mut replica, &schedule);
+        let expected = reference(Net::new(&burn::tensor::Device::flex().autodiff()), sgd(), &schedule);
+        assert_close(&agreed(&mut replica), &expected, 3e-3);
+    });
+}
+
+/// Settings that differ a little by rank stand in for kernels that round differently.
+#[test]
+#[ignore = "needs a test device"]
+fn an_update_that_sums_over_a_tensor_has_one_owner() {
+    ranks(2, || {
+        let (group, device) = join();
+        let lamb = LambConfig::new().with_epsilon([1e-3, 1.1e-3][group.rank()]).init();
+        let mut moved = Vec::new();
+        for optimizer in [lamb, SgdConfig::new().init()] {
+            let model = burn::module::Param::from_tensor(wave([2, 4], 1, &device));
+            let mut replica = config(Sharding::None).init(&group, model, optimizer).unwrap();
+            let before = group.counters().collectives;
+            replica.step(LR, replica.model().val().square().sum()).unwrap();
+            moved.push(group.counters().collectives - before);
+            agreed(&mut replica);
+        }
+        assert_eq!(moved, [2, 1]);
+    });
+}
+
+#[test]
+#[ignore = "needs a test device"]
+fn the_device_clips_and_skips_as_the_host_does() {
+    ranks(2, || {
+        let (group, device) = join();
+        let config = config(Sharding::Optimizer).with_max_grad_norm(0.1).with_non_finite(NonFinite::Skip);
+        let [plain, deferred] = [train, train_deferred].map(|train| {
+            let mut replica = config.init(&group, Net::new(&device), fused()).unwrap();
+            train(&mut replica, &plain_schedule(0..2, 2));
+            let loss = replica.model().loss(batch(1)) * [1.0, f32::NAN][group.rank()];
+            replica.accumulate((loss, 4)).unwrap();
+            let reports = train(&mut replica, &plain_schedule(2..4, 2));
+            assert!(reports[0].skipped && reports[1].grad_norm.unwrap() > 0.1);
+            agreed(&mut replica)
+        });
+        assert_close(&deferred, &plain, 1e-5);
+    });
+}
+
+#[test]
+#[ignore = "needs NCCL or its double"]
+fn a_steady_step_costs_the_host_no_more_than_this() {
+    ranks(2, || {
+        let (group, device) = join();
+        let mut replica = config(Sharding::None).init(&group, Net::new(&device), fused()).unwrap();
+        let loss = |replica: &Replica<Net>| {
+            let both = [0, 1].map(|head| replica.model().loss(Batch { head, ..batch(1) }));
+            both.into_iter().reduce(Tensor::add).unwrap()
+        };
+        let mut cost_of = |call: &dyn Fn(&mut Replica<Net>)| {
+            let (_, before) = (costs::take(), group.counters().collectives);
+            call(&mut replica);
+            group.device().sync().unwrap();
+            let ([reads, flushes, uploads, events, round_trips], collectives) =
+                (costs::take(), group.counters().collectives - before);
+            // An event is made only while none is idle, which the watchdog's timing decides.
+            assert!(events <= collectives);
+            (collectives, [reads, flushes, uploads, round_trips])
+        };
+        let plain = |replica: &mut Replica<Net>| _ = replica.step(LR, loss(replica)).unwrap();
+        let deferred = |replica: &mut Replica<Net>| _ = replica.step_deferred(LR, loss(replica)).unwrap();
+        let confirm = |replica: &mut Replica<Net>| _ = replica.confirm().unwrap().unwrap();
+        for _ in 0..2 {
+            cost_of(&plain);
+            cost_of(&deferred);
+        }
+        assert_eq!(cost_of(&confirm), (0, [1, 0, 0, 2]));
+        let (buckets, costs) = cost_of(&plain);
+        assert_eq!(costs, [1, buckets + 1, buckets, 2]);
+        assert_eq!(cost_of(&deferred), (buckets + 1, [0, buckets + 3, buckets + 1, 0]));
+    });
+}
