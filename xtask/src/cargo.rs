@@ -18,7 +18,10 @@ impl Device {
     }
 
     pub fn features(self) -> Vec<&'static str> {
-        if self == Self::Cuda { vec!["burn-ddp/cuda", "burn-ddp-bench/cuda"] } else { Vec::new() }
+        match self {
+            Self::Cpu => Vec::new(),
+            Self::Cuda => vec!["burn-ddp/cuda", "burn-ddp-bench/cuda", "burn-ddp-doctor/cuda"],
+        }
     }
 }
 

@@ -128,12 +128,14 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         let config = DdpConfig::new().with_precision(precision);
         let mut replica = config.init(group, net, optimizer)?;
         let input = Input::new(work, &device, replica.dtype());
+        // Only a GPU has a queue for a deferred step to keep full.
+        let defers = group.equipment().gpu.is_some();
         Box::new(move || {
             let loss = replica.model().loss(&input);
-            Ok(if trainer == Trainer::NoSync {
-                replica.accumulate(loss)
-            } else {
-                replica.step_deferred(LR, loss).map(drop)
+            Ok(match trainer {
+                Trainer::NoSync => replica.accumulate(loss),
+                _ if defers => replica.step_deferred(LR, loss).map(drop),
+                _ => replica.step(LR, loss).map(drop),
             }?)
         })
     };

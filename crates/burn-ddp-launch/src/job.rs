@@ -158,7 +158,8 @@ impl Job {
         match self.store {
             StoreHost::OurLauncher { .. } => line,
             _ => format!(
-                "{line}, because {rank_name} is {rank} and {size_name} is {world_size}: unset them to run alone"
+                "{line}, because {rank_name} is {rank} and {size_name} is {world_size}: \
+                 if they are left over from another job, unset them"
             ),
         }
     }
