@@ -19,7 +19,7 @@ check ./burn-ddp-parity cases --device "$device" --sharding none,optimizer,gradi
 check ./resnet-cifar --device "$device" --ranks 2 --share-gpus --out "$(mktemp -d)"
 check env BURN_DDP_LAYERS=fused ./resnet-cifar --device "$device" --ranks 2 --share-gpus --out "$(mktemp -d)"
 check ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40
-# The fixture's test reads the checkout.
+# The fixtures' tests read the checkout.
 check ./test-ranks --test-threads 1 --skip format_version
 [ "$device" = cpu ] || check ./test-ranks --test-threads 1 --ignored devices::
 

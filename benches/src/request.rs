@@ -74,6 +74,8 @@ pub enum Trainer {
     Lockstep,
     /// Data-parallel, with the fused optimizer.
     Parallel,
+    /// As `Parallel`, in a `Run` that also logs a tensor.
+    Recorded,
     /// Data-parallel, with Burn's optimizer.
     BurnOptimizer,
     /// As `Parallel`, with PyTorch's images stored channels last.

@@ -23,6 +23,7 @@ impl Bench {
             self.rows("overhead/resnet20", |bench| bench.overhead(bench.resnet20(), 1.02))?;
             self.rows("overlap/mlp", Self::overlap)?;
         }
+        self.rows("run/resnet20", Self::recording)?;
         self.rows("host/", Self::host_cost)?;
         self.rows("throughput/", Self::scaling_curve)?;
         self.rows("model/", Self::projection)?;
@@ -64,6 +65,27 @@ impl Bench {
             job.mean(self.step(work, [Trainer::Plain, Trainer::Parallel][turn])).map(Some)
         })?;
         self.table.add(format!("overhead/{}", work.name()), Row::cost(&ours, &plain).at_most(target));
+        Ok(())
+    }
+
+    /// What a run adds does not depend on the batch, and would drown in a whole step's spread. So it is measured
+    /// on a single image, in pairs of turns, and then added to the whole step.
+    fn recording(&mut self) -> Result<()> {
+        let (work, mut job) = (self.resnet20(), self.contenders.ours(self.ranks, None)?);
+        let trainers = [Trainer::Parallel, Trainer::Recorded];
+        let [short, short_recorded] = interleave(4 * self.rounds, |turn| {
+            job.mean(Request::Step { work: Work { batch: 1, ..work }, trainer: trainers[turn], count: 20 })
+                .map(Some)
+        })?;
+        let added =
+            Samples(short_recorded.0.iter().zip(&short.0).map(|(with, without)| with - without).collect());
+        let [whole, whole_recorded] =
+            interleave(self.rounds, |turn| job.mean(self.step(work, trainers[turn])).map(Some))?;
+        let row = Row::cost(&whole.map(|seconds| seconds + added.median()), &whole)
+            .at_most(1.01)
+            .with("added_ms", 1e3 * added.median())
+            .with("direct_ratio", whole_recorded.median() / whole.median());
+        self.table.add("run/resnet20", row.note(self.contenders.sharing(self.ranks)));
         Ok(())
     }
 

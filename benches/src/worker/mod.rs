@@ -14,7 +14,8 @@ use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{
-    DdpConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce, Transport,
+    DdpConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce, RunConfig,
+    Transport,
 };
 pub use models::parameter_count;
 
@@ -130,13 +131,25 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         let input = Input::new(work, &device, replica.dtype());
         // Only a GPU has a queue for a deferred step to keep full.
         let defers = group.equipment().gpu.is_some();
+        let mut recorded = None;
+        if trainer == Trainer::Recorded {
+            let folder = tempfile::tempdir()?;
+            recorded = Some((RunConfig::new(folder.path()).init(&mut replica, &mut [])?, folder));
+        }
         Box::new(move || {
             let loss = replica.model().loss(&input);
-            Ok(match trainer {
+            if let Some((run, _)) = &mut recorded {
+                run.log("own", loss.clone())?;
+            }
+            match trainer {
                 Trainer::NoSync => replica.accumulate(loss),
                 _ if defers => replica.step_deferred(LR, loss).map(drop),
                 _ => replica.step(LR, loss).map(drop),
-            }?)
+            }?;
+            if let Some((run, _)) = &mut recorded {
+                run.end_step(&mut replica, &[])?;
+            }
+            Ok(())
         })
     };
     (0..WARM_UP).try_for_each(|_| step())?;

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::{Call, Session};
@@ -11,7 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::config::GroupConfig;
 use crate::error::GroupError;
-use crate::trace::Trace;
+use crate::trace::{Lane, Stamp, Trace};
 
 /// All ranks' values together must fit in one message of the control plane.
 const MAX_TOTAL_BYTES: usize = 255 << 20;
@@ -25,6 +25,8 @@ pub(crate) struct Context {
     pub(crate) collectives: AtomicU64,
     pub(crate) exchanges: AtomicU64,
     pub(crate) bytes: AtomicU64,
+    /// Nanoseconds that callers have been blocked on other ranks.
+    pub(crate) waited: AtomicU64,
     pub(crate) trace: Option<Trace>,
 }
 
@@ -45,7 +47,20 @@ impl Context {
     /// Waits for every rank's value for a posted call.
     pub(crate) fn collect(&self, call: &Call) -> Result<Vec<Vec<u8>>, GroupError> {
         costs::count(Cost::RoundTrip);
-        Ok(self.transport_session().collect(call)?)
+        let started = Stamp::now();
+        let values = self.wait(|| self.transport_session().collect(call));
+        if let Some(trace) = &self.trace {
+            trace.record(Lane::OtherRanks, "wait for other ranks", started, Stamp::now());
+        }
+        Ok(values?)
+    }
+
+    /// Counts the time that `blocked` takes as waiting.
+    pub(crate) fn wait<T>(&self, blocked: impl FnOnce() -> T) -> T {
+        let started = Instant::now();
+        let result = blocked();
+        self.waited.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+        result
     }
 
     /// Starts an exchange of small values.

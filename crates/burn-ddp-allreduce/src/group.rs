@@ -166,6 +166,18 @@ impl Group {
         self.span(Lane::Compute, name, work)
     }
 
+    /// How long this rank has been blocked on other ranks so far.
+    pub fn waited(&self) -> Duration {
+        Duration::from_nanos(self.inner.context.waited.load(Relaxed))
+    }
+
+    /// Marks in the trace, if there is one, that `rank` has just been `seconds` behind the others.
+    pub fn trace_delay(&self, rank: usize, cause: &'static str, seconds: f64) {
+        if let Some(trace) = &self.inner.context.trace {
+            trace.record_delay(rank, cause, seconds, self.stamp());
+        }
+    }
+
     /// For benchmarks: makes shared memory take as long as a link of this speed would.
     pub fn simulate_link(&self, bytes_per_second: Option<f64>) {
         if let Link::Host(worker, _) = &self.inner.link {

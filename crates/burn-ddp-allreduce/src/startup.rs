@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::{Job, Launch, Placement, Session, Timeouts, check_gpu_count};
+use burn_ddp_launch::internal::{Job, Launch, Placement, Session, Timeouts, check_gpu_count, say};
 
 use crate::context::{Context, Setup};
 use crate::group::Inner;
@@ -70,6 +70,7 @@ fn start(
     let timeouts =
         Timeouts { join: seconds(config.join_timeout), heartbeat: seconds(config.heartbeat_timeout) };
     let trace = config.trace.clone().or_else(|| Some(std::env::var_os("BURN_DDP_TRACE")?.into()));
+    say::set_rank(job.as_ref().map_or(0, |job| job.rank));
     let context = Arc::new(Context {
         rank: job.as_ref().map_or(0, |job| job.rank),
         world_size: job.as_ref().map_or(1, |job| job.world_size),
@@ -77,6 +78,7 @@ fn start(
         collectives: AtomicU64::new(0),
         exchanges: AtomicU64::new(0),
         bytes: AtomicU64::new(0),
+        waited: Default::default(),
         trace: trace.map(Trace::new),
     });
 

@@ -145,10 +145,11 @@ struct Started<T> {
 
 impl<T: Send + 'static> Started<T> {
     fn wait(self) -> Result<T, GroupError> {
+        let context = &self.group.inner.context;
         if let Some(call) = &self.unmatched {
-            self.group.inner.context.collect(call)?;
+            context.collect(call)?;
         }
-        self.group.span(Lane::Waiting, "wait", || self.result.wait())
+        self.group.span(Lane::Waiting, "wait", || context.wait(|| self.result.wait()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Records what computed and what communicated when, and writes it for Perfetto.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Instant;
@@ -16,7 +17,13 @@ pub(crate) enum Lane {
     Communication,
     /// Compute that stood still for a collective: the exposed part of communication.
     Waiting,
+    /// The host stood still until other ranks had made a call. It may be inside a span of compute.
+    OtherRanks,
+    /// Moments at which a rank was found to be behind.
+    Delays,
 }
+
+const LANES: [&str; 5] = ["compute", "communication", "waiting", "other ranks", "delays"];
 
 /// A moment on the host's clock or on a GPU stream.
 #[derive(Clone)]
@@ -49,11 +56,15 @@ impl Stamp {
 pub(crate) struct Trace {
     folder: PathBuf,
     spans: Mutex<Vec<(Lane, String, Stamp, Stamp)>>,
+    delays: Mutex<Delays>,
 }
+
+/// For a rank and a cause, the number of delays and their seconds.
+type Delays = BTreeMap<(usize, &'static str), (usize, f64)>;
 
 impl Trace {
     pub(crate) fn new(folder: PathBuf) -> Self {
-        Self { folder, spans: Mutex::default() }
+        Self { folder, spans: Mutex::default(), delays: Mutex::default() }
     }
 
     pub(crate) fn record(&self, lane: Lane, name: &str, start: Stamp, end: Stamp) {
@@ -63,30 +74,48 @@ impl Trace {
         }
     }
 
+    pub(crate) fn record_delay(&self, rank: usize, cause: &'static str, seconds: f64, at: Stamp) {
+        let name = format!("rank {rank} is {:.1} ms behind in {cause}", 1e3 * seconds);
+        self.record(Lane::Delays, &name, at.clone(), at);
+        let mut delays = lock(&self.delays);
+        let (count, total) = delays.entry((rank, cause)).or_default();
+        *count += 1;
+        *total += seconds;
+    }
+
+    /// The end of a sentence, on the delay that cost the most.
+    fn worst_delay(&self) -> Option<String> {
+        let delays = lock(&self.delays);
+        let ((rank, cause), (count, total)) = delays.iter().max_by(|a, b| a.1.1.total_cmp(&b.1.1))?;
+        let mean = 1e3 * total / *count as f64;
+        Some(format!("; rank {rank} was {mean:.1} ms behind in {cause}, on average over {count} steps"))
+    }
+
     /// Writes the file, and prints how much communication was exposed.
     pub(crate) fn finish(&self, rank: usize) {
         let spans = lock(&self.spans);
         // Start-up's broadcasts have nothing to hide behind, so the trace starts with training.
         let first = spans.iter().find(|span| span.0 == Lane::Compute).or(spans.first());
         let Some((_, _, origin, _)) = first else { return };
-        let lanes = ["compute", "communication", "waiting"];
         let name_lane = |(tid, name)| json!({"ph": "M", "name": "thread_name", "pid": rank, "tid": tid, "args": {"name": name}});
-        let mut events: Vec<_> = lanes.iter().enumerate().map(name_lane).collect();
-        let mut totals = [0.0; 3];
+        let mut events: Vec<_> = LANES.iter().enumerate().map(name_lane).collect();
+        let mut totals = [0.0; LANES.len()];
         for (lane, name, start, end) in spans.iter() {
             if let (Some(ts @ 0.0..), Some(dur)) = (start.since(origin), end.since(start)) {
                 let tid = *lane as usize;
                 totals[tid] += dur / 1e3;
-                events.push(json!({"ph": "X", "name": name, "cat": lanes[tid], "pid": rank, "tid": tid, "ts": ts, "dur": dur}));
+                let kind = if *lane == Lane::Delays { "i" } else { "X" };
+                events.push(json!({"ph": kind, "name": name, "cat": LANES[tid], "pid": rank, "tid": tid, "ts": ts, "dur": dur}));
             }
         }
         let path = self.folder.join(format!("trace-rank-{rank}.json"));
         let text = json!({"traceEvents": events}).to_string();
         match std::fs::create_dir_all(&self.folder).and_then(|()| std::fs::write(&path, text)) {
             Ok(()) => say::info(format!(
-                "{:.1} ms of communication, {:.1} ms exposed; trace in {}",
+                "{:.1} ms of communication, {:.1} ms exposed{}; trace in {}",
                 totals[Lane::Communication as usize],
                 totals[Lane::Waiting as usize],
+                self.worst_delay().unwrap_or_default(),
                 path.display()
             )),
             Err(error) => say::warn(format!("could not write {}: {error}", path.display())),

@@ -10,7 +10,7 @@ mod cpu;
 pub mod cube;
 pub mod graph;
 pub mod pack;
-mod reading;
+pub mod reading;
 pub mod resident;
 mod unreadable;
 pub mod update;

@@ -7,10 +7,11 @@ use crate::costs::{self, Cost};
 pub(crate) type Finish = Box<dyn FnOnce() -> Result<Vec<f32>, String> + Send>;
 
 /// A mutex only so that what holds it is `Sync`.
-pub(crate) struct Reading(std::sync::Mutex<Finish>);
+pub struct Reading(std::sync::Mutex<Finish>);
 
 impl Reading {
-    pub(crate) fn start(tensor: Tensor<1>) -> Self {
+    /// `tensor` must be contiguous, and outside the graph.
+    pub fn start(tensor: Tensor<1>) -> Self {
         #[cfg(feature = "cube")]
         if crate::has_cube_kernels(&tensor.device()) {
             return Self(crate::cube::reading::start(tensor).into());
@@ -22,7 +23,8 @@ impl Reading {
         Self(finish.into())
     }
 
-    pub(crate) fn wait(self) -> Result<Vec<f32>, String> {
+    /// It waits only for the work that was queued before the start.
+    pub fn wait(self) -> Result<Vec<f32>, String> {
         costs::count(Cost::Read);
         self.0.into_inner().expect("it is never locked")()
     }

@@ -2,8 +2,23 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use log::{Level, LevelFilter};
+
+static RANK: AtomicUsize = AtomicUsize::new(0);
+
+/// Tells [`warn_for_job`] which rank this process is.
+pub fn set_rank(rank: usize) {
+    RANK.store(rank, Relaxed);
+}
+
+/// A warning that every rank would give, from code that has no group. Only rank 0 gives it.
+pub fn warn_for_job(message: impl Display) {
+    if RANK.load(Relaxed) == 0 {
+        warn(message);
+    }
+}
 
 /// Something that happened as it should.
 pub fn info(message: impl Display) {

@@ -4,14 +4,16 @@
 //! `burn-ddp` re-exports all of it.
 
 mod clip;
+mod decay;
 mod fused;
 mod noise;
 mod schedule;
 
 pub use clip::{clip_factor, clip_global_norm};
+pub use decay::Decay;
 pub use fused::{FusedAdamWConfig, FusedOptimizer, FusedSgdConfig};
 pub use noise::{NoiseMeter, NoiseScale};
-pub use schedule::{BatchPlan, Decay, LrScaling, LrScalingConfig, ScalingRule};
+pub use schedule::{BatchPlan, LrScaling, LrScalingConfig, ScalingRule};
 
 /// Why a schedule or an optimizer could not be built or applied.
 #[derive(Debug, thiserror::Error)]

@@ -3,9 +3,11 @@
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn_ddp_config::{json_config, setters};
 use burn_ddp_config::{require, require_not_negative, require_positive};
+use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::OptimError;
+use crate::decay::Moment;
+use crate::{Decay, OptimError};
 
 /// How an epoch is cut into steps. A loader's `plan()` gives it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,6 +24,15 @@ impl BatchPlan {
     pub fn new(global_batch: usize, steps_per_epoch: usize) -> Self {
         Self { global_batch, steps_per_epoch }
     }
+
+    /// A plan for data of unknown length, whose schedule must count in steps.
+    pub fn without_epochs(global_batch: usize) -> Self {
+        Self::new(global_batch, usize::MAX)
+    }
+
+    fn moment(self, step: u64) -> Moment {
+        Moment { steps: step as f64, epochs: step as f64 / self.steps_per_epoch as f64 }
+    }
 }
 
 /// How the rate follows the global batch.
@@ -34,28 +45,6 @@ pub enum ScalingRule {
     Linear,
     /// With its square root: the rule for Adam and its relatives.
     SquareRoot,
-}
-
-/// What happens to the scaled rate over the run. Epochs count from the start, warmup included.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-#[non_exhaustive]
-pub enum Decay {
-    /// It stays.
-    #[default]
-    Constant,
-    /// It is multiplied by `factor` at each of `epochs`.
-    Step {
-        /// When it drops.
-        epochs: Vec<f64>,
-        /// What each drop multiplies it by.
-        factor: f64,
-    },
-    /// It follows half a cosine from the end of warmup to zero.
-    Cosine {
-        /// When it reaches zero.
-        epochs: f64,
-    },
 }
 
 /// A schedule for a recipe that was tuned at another batch size.
@@ -79,10 +68,20 @@ pub struct LrScalingConfig {
     rule: ScalingRule,
     #[serde(default)]
     warmup_epochs: f64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    warmup_steps: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    warmup_from_zero: bool,
     #[serde(default)]
     decay: Decay,
+    #[serde(default, skip_serializing_if = "is_default")]
+    final_share: f64,
 }
 json_config!(LrScalingConfig);
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
 impl LrScalingConfig {
     /// For a recipe that uses `base_lr` at a global batch of `reference_batch`.
@@ -92,26 +91,39 @@ impl LrScalingConfig {
             reference_batch,
             rule: ScalingRule::Linear,
             warmup_epochs: 0.0,
+            warmup_steps: 0,
+            warmup_from_zero: false,
             decay: Decay::Constant,
+            final_share: 0.0,
         }
     }
 
     setters! {
         /// How the rate follows the batch. Default: linearly.
         with_rule(rule: ScalingRule);
-        /// How long the rate takes to rise from the base rate to the scaled one. Default: 0.
-        /// A scaled rate below the base rate needs no warmup, and gets none.
+        /// How long the rate takes to rise to the scaled one. Default: 0.
         with_warmup_epochs(warmup_epochs: f64);
+        /// The same in steps. Set one of the two.
+        with_warmup_steps(warmup_steps: u64);
+        /// Starts warmup at zero. Default: at the base rate, so that at or below the reference batch it does
+        /// nothing, and warns of that.
+        with_warmup_from_zero(warmup_from_zero: bool);
         /// What follows warmup. Default: a constant rate.
         with_decay(decay: Decay);
+        /// The share of the scaled rate at which a gradual decay ends. Default: 0.
+        with_final_share(final_share: f64);
     }
 
     /// Builds the schedule.
     pub fn init(&self, plan: BatchPlan) -> Result<LrScaling, OptimError> {
-        self.validate()
-            .and(require_positive("global_batch", plan.global_batch as f64))
-            .and(require_positive("steps_per_epoch", plan.steps_per_epoch as f64))
-            .map_err(OptimError::Config)?;
+        self.validate().and_then(|()| self.check_plan(plan)).map_err(OptimError::Config)?;
+        let (batch, reference) = (plan.global_batch, self.reference_batch);
+        if self.warmup(plan).steps > 0.0 && !self.warmup_from_zero && batch <= reference {
+            say::warn_for_job(format!(
+                "warmup does nothing: it starts at the base rate, and a global batch of {batch} against \
+                 {reference} gives no higher one. `with_warmup_from_zero(true)` starts it at zero"
+            ));
+        }
         Ok(LrScaling { config: self.clone(), plan, step: 0 })
     }
 
@@ -119,16 +131,32 @@ impl LrScalingConfig {
         require_positive("base_lr", self.base_lr)?;
         require_positive("reference_batch", self.reference_batch as f64)?;
         require_not_negative("warmup_epochs", self.warmup_epochs)?;
-        match &self.decay {
-            Decay::Constant => Ok(()),
-            Decay::Step { epochs, factor } => {
-                require_positive("decay.step.factor", *factor)?;
-                epochs.iter().try_for_each(|epoch| require_not_negative("decay.step.epochs", *epoch))
+        let has_one_unit = self.warmup_steps == 0 || self.warmup_epochs == 0.0;
+        require(has_one_unit, "warmup_steps", self.warmup_steps, "0 if `warmup_epochs` is set")?;
+        require((0.0..=1.0).contains(&self.final_share), "final_share", self.final_share, "from 0 to 1")?;
+        self.decay.check(Moment { steps: self.warmup_steps as f64, epochs: self.warmup_epochs })
+    }
+
+    fn check_plan(&self, plan: BatchPlan) -> Result<(), String> {
+        require_positive("global_batch", plan.global_batch as f64)?;
+        require_positive("steps_per_epoch", plan.steps_per_epoch as f64)?;
+        if self.counts_epochs() && plan == BatchPlan::without_epochs(plan.global_batch) {
+            return Err("the data's length is unknown, so give warmup and decay in steps".into());
+        }
+        self.decay.check(self.warmup(plan))
+    }
+
+    fn counts_epochs(&self) -> bool {
+        self.warmup_epochs > 0.0 || self.decay.counts_epochs()
+    }
+
+    /// When warmup ends.
+    fn warmup(&self, plan: BatchPlan) -> Moment {
+        match self.warmup_steps {
+            0 => {
+                Moment { steps: self.warmup_epochs * plan.steps_per_epoch as f64, epochs: self.warmup_epochs }
             }
-            Decay::Cosine { epochs } => {
-                let valid = epochs.is_finite() && *epochs > self.warmup_epochs;
-                require(valid, "decay.cosine.epochs", epochs, "above `warmup_epochs`")
-            }
+            steps => plan.moment(steps),
         }
     }
 }
@@ -144,25 +172,16 @@ pub struct LrScaling {
 impl LrScaling {
     /// The rate of the step with this index, from 0.
     pub fn rate_at(&self, step: u64) -> f64 {
-        let LrScalingConfig { base_lr, reference_batch, rule, warmup_epochs, decay } = &self.config;
-        let ratio = self.plan.global_batch as f64 / *reference_batch as f64;
-        let scaled = base_lr * if *rule == ScalingRule::Linear { ratio } else { ratio.sqrt() };
-        let epoch = step as f64 / self.plan.steps_per_epoch as f64;
-        let warmed = match epoch < *warmup_epochs {
-            true => scaled.min(base_lr + (scaled - base_lr) * epoch / warmup_epochs),
+        let LrScalingConfig { base_lr, reference_batch, rule, warmup_from_zero, .. } = self.config;
+        let ratio = self.plan.global_batch as f64 / reference_batch as f64;
+        let scaled = base_lr * if rule == ScalingRule::Linear { ratio } else { ratio.sqrt() };
+        let (now, warmup) = (self.plan.moment(step), self.config.warmup(self.plan));
+        let first = if warmup_from_zero { 0.0 } else { base_lr };
+        let warmed = match now.epochs < warmup.epochs {
+            true => scaled.min(first + (scaled - first) * now.epochs / warmup.epochs),
             false => scaled,
         };
-        warmed
-            * match decay {
-                Decay::Constant => 1.0,
-                Decay::Step { epochs, factor } => {
-                    factor.powi(epochs.iter().filter(|at| epoch >= **at).count() as i32)
-                }
-                Decay::Cosine { epochs } => {
-                    let progress = ((epoch - warmup_epochs) / (epochs - warmup_epochs)).clamp(0.0, 1.0);
-                    0.5 * (1.0 + (progress * std::f64::consts::PI).cos())
-                }
-            }
+        warmed * self.config.decay.share(now, warmup, self.config.final_share)
     }
 }
 
@@ -177,13 +196,13 @@ impl LrScheduler for LrScaling {
         record.with_scalar("steps_per_epoch", self.plan.steps_per_epoch as u64)
     }
 
-    /// A record from another global batch resumes at the same epoch, not at the same step.
+    /// If any setting counts epochs, a record from another global batch resumes at the same epoch.
     fn load_record(&mut self, record: LrSchedulerRecord) {
+        let Some(step) = record.scalar::<u64>("step") else { return };
         let own = self.plan.steps_per_epoch as u64;
         let theirs = record.scalar::<u64>("steps_per_epoch").unwrap_or(own).max(1);
-        if let Some(step) = record.scalar::<u64>("step") {
-            self.step = (step.saturating_mul(own) + theirs / 2) / theirs;
-        }
+        let keeps_epoch = self.config.counts_epochs() && theirs != usize::MAX as u64;
+        self.step = if keeps_epoch { (step.saturating_mul(own) + theirs / 2) / theirs } else { step };
     }
 }
 
@@ -227,7 +246,7 @@ mod tests {
 
     #[test]
     fn a_record_resumes_at_the_same_epoch_under_another_batch() {
-        let config = LrScalingConfig::new(0.1, 8);
+        let config = LrScalingConfig::new(0.1, 8).with_decay(Decay::Linear { epochs: 9.0 });
         let mut first = schedule(config.clone(), 8, 100);
         first.step = 250;
         for (steps, expected) in [(100, 250), (50, 125)] {
@@ -238,12 +257,65 @@ mod tests {
     }
 
     #[test]
+    fn a_schedule_in_steps_needs_no_epochs_and_resumes_at_the_same_step() {
+        let config = LrScalingConfig::new(1.0, 8).with_warmup_steps(4).with_warmup_from_zero(true);
+        for (decay, rates) in [
+            (Decay::LinearBySteps { steps: 20 }, [0.0, 0.25, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]),
+            (Decay::CosineBySteps { steps: 20 }, [0.0, 0.25, 1.0, 0.8536, 0.5, 0.1464, 0.0, 0.0]),
+            (
+                Decay::StableThenLinearBySteps { from: 12, steps: 20 },
+                [0.0, 0.25, 1.0, 1.0, 1.0, 0.5, 0.0, 0.0],
+            ),
+        ] {
+            let config = config.clone().with_decay(decay);
+            let mut lr = config.init(BatchPlan::without_epochs(8)).unwrap();
+            for (step, rate) in [0, 1, 4, 8, 12, 16, 20, 99].into_iter().zip(rates) {
+                assert!((lr.rate_at(step) - rate).abs() < 1e-4, "{config:?} at {step}");
+            }
+            lr.step = 16;
+            let mut resumed = schedule(config.with_final_share(0.2), 8, 3);
+            resumed.load_record(lr.to_record());
+            assert!((resumed.step() - (0.2 + 0.8 * lr.step())).abs() < 1e-12);
+        }
+        let by_epochs = config.with_decay(Decay::Cosine { epochs: 3.0 });
+        assert!(by_epochs.init(BatchPlan::without_epochs(8)).unwrap_err().to_string().contains("in steps"));
+        assert!(by_epochs.init(BatchPlan::new(8, 1)).unwrap_err().to_string().contains("after warmup"));
+    }
+
+    #[test]
+    fn epochs_and_steps_give_the_same_rates() {
+        let in_epochs = LrScalingConfig::new(0.1, 8).with_warmup_epochs(1.5);
+        let in_steps = LrScalingConfig::new(0.1, 8).with_warmup_steps(15);
+        for decays in [
+            [Decay::Linear { epochs: 6.0 }, Decay::LinearBySteps { steps: 60 }],
+            [Decay::Cosine { epochs: 6.0 }, Decay::CosineBySteps { steps: 60 }],
+            [
+                Decay::StableThenLinear { from: 4.0, epochs: 6.0 },
+                Decay::StableThenLinearBySteps { from: 40, steps: 60 },
+            ],
+        ] {
+            let both = |config: &LrScalingConfig| {
+                decays.clone().map(|decay| schedule(config.clone().with_decay(decay), 32, 10))
+            };
+            let all = [both(&in_epochs), both(&in_steps)].concat();
+            assert!(
+                (0..70)
+                    .all(|step| all.iter().all(|lr| (lr.rate_at(step) - all[0].rate_at(step)).abs() < 1e-12))
+            );
+        }
+    }
+
+    #[test]
     fn bad_json_names_its_key() {
         for (extra, key) in [
             (r#""warmpu": 1"#, "warmpu"),
             (r#""warmup_epochs": -1"#, "warmup_epochs"),
             (r#""rule": "cubic""#, "rule"),
             (r#""decay": {"cosine": {"epochs": 0}}"#, "decay.cosine.epochs"),
+            (r#""warmup_steps": 9, "decay": {"linear_by_steps": {"steps": 9}}"#, "linear_by_steps.steps"),
+            (r#""decay": {"stable_then_linear": {"from": 5, "epochs": 4}}"#, "stable_then_linear.epochs"),
+            (r#""warmup_steps": 9, "warmup_epochs": 1"#, "warmup_steps"),
+            (r#""final_share": 2"#, "final_share"),
         ] {
             let json = format!(r#"{{"base_lr": 0.1, "reference_batch": 8, {extra}}}"#);
             let error = LrScalingConfig::load_binary(json.as_bytes()).unwrap_err().to_string();

@@ -10,10 +10,11 @@ use burn_ddp_config::{json_config, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, Saved};
+use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, Manifest, Saved};
+use crate::clock::{self, Activity};
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
-use crate::{DdpError, Replica, Resumable, agree};
+use crate::{DdpError, Replica, Resumable, Together, agree};
 
 /// Where checkpoints go, and whether to go on from one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -53,14 +54,22 @@ impl CheckpointConfig {
         replica: &mut Replica<M>,
         extras: &mut [&mut dyn Resumable],
     ) -> Result<Checkpointer> {
-        replica.catch_up()?;
-        let group = replica.group().clone();
+        self.init_together(&mut replica.into(), extras)
+    }
+
+    pub(crate) fn init_together(
+        &self,
+        replicas: &mut Together,
+        extras: &mut [&mut dyn Resumable],
+    ) -> Result<Checkpointer> {
+        replicas.catch_up()?;
+        let group = replicas.group().clone();
         let (folder, claim) = self.claim(&group)?;
         let found = checkpoint::list(&group, &folder, self.resume)?;
         let Some(newest) = found.last() else {
             if self.resume && group.rank() == 0 {
                 let hint = folder.nested().map(|nested| format!("; there are some in {}", nested.display()));
-                let (folder, step) = (self.folder.display(), replica.steps());
+                let (folder, step) = (self.folder.display(), replicas.steps());
                 say::info(format!(
                     "no checkpoint in {folder}, so training starts at step {step}{}",
                     hint.unwrap_or_default()
@@ -74,8 +83,7 @@ impl CheckpointConfig {
         }
         let (name, manifest) = checkpoint::newest_whole(&group, &folder, &found)?;
         let path = folder.path(name);
-        let saved = Saved::open(&path, manifest, &replica.layout().catalog, extras.len());
-        restore(replica, extras, saved, &path)?;
+        restore(replicas, extras, &manifest, &path)?;
         // Nothing is changed until a checkpoint has loaded.
         let damaged: Vec<_> = found.iter().rev().take_while(|found| *found != name).collect();
         Checkpointer::start(&group, folder, claim, &damaged, Some(path))
@@ -107,30 +115,47 @@ impl CheckpointConfig {
 }
 
 /// Everything is read and checked on all ranks before a weight changes.
-fn restore<M: Module>(
-    replica: &mut Replica<M>,
+fn restore(
+    replicas: &mut Together,
     extras: &mut [&mut dyn Resumable],
-    saved: Result<Saved, String>,
+    manifest: &Manifest,
     path: &Path,
 ) -> Result<()> {
-    let (group, before) = (replica.group().clone(), replica.steps());
+    let (group, before, count) = (replicas.group().clone(), replicas.steps(), replicas.0.len());
     let fail = |reason| DdpError::checkpoint(path, reason);
-    let saved = agree::on_success(&group, "checkpoint open", saved, fail)?;
-    if !saved.switches().is_empty() {
+    let whose = |position: usize| {
+        move |reason| if count > 1 { format!("for replica {}, {reason}", position + 1) } else { reason }
+    };
+    let open = |position: usize| {
+        let catalog = &replicas.0[position].driver().layout().catalog;
+        Saved::open(path, manifest, position, catalog).map_err(whose(position))
+    };
+    let saved = manifest.check_counts(count, extras.len()).and_then(|()| (0..count).map(open).collect());
+    let saved: Vec<_> = agree::on_success(&group, "checkpoint open", saved, fail)?;
+    for (replica, saved) in
+        replicas.0.iter_mut().zip(&saved).filter(|(_, saved)| !saved.switches().is_empty())
+    {
         replica.switch(saved.switches())?;
     }
-    let state = replica
-        .optimizer_names()
-        .and_then(|names| saved.state(replica.layout(), replica.precision(), &names));
-    let state = state.and_then(|state| saved.restore_extras(&group, extras).map(|()| state));
-    replica.set_state(agree::on_success(&group, "checkpoint read", state, fail)?, fail)?;
-    if before != 0 && before != replica.steps() && group.rank() == 0 {
-        let verb = if replica.steps() < before { "rewinds" } else { "moves" };
+    let read = |position: usize| {
+        let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
+        let state = |names: Vec<_>| saved[position].state(driver.layout(), driver.config().precision, &names);
+        replica.optimizer_names().and_then(state).map_err(whose(position))
+    };
+    let states: Result<Vec<_>, _> = (0..count).map(read).collect();
+    let states = states.and_then(|states| saved[0].restore_extras(&group, extras).map(|()| states));
+    for (replica, state) in
+        replicas.0.iter_mut().zip(agree::on_success(&group, "checkpoint read", states, fail)?)
+    {
+        replica.set_state(state, &fail)?;
+    }
+    let after = replicas.steps();
+    if before != 0 && before != after && group.rank() == 0 {
+        let verb = if after < before { "rewinds" } else { "moves" };
         say::warn(format!(
-            "resuming from {} {verb} training from step {before} to step {}: \
+            "resuming from {} {verb} training from step {before} to step {after}: \
              to save there without restoring, use `CheckpointConfig::open`",
-            path.display(),
-            replica.steps()
+            path.display()
         ));
     }
     Ok(())
@@ -173,17 +198,31 @@ impl Checkpointer {
     /// save before, and returns that one's error. Each rank's `extras` are saved, as their
     /// [`per_rank`](Resumable::per_rank) says. Collective.
     pub fn save<M: Module>(&mut self, replica: &mut Replica<M>, extras: &[&dyn Resumable]) -> Result<()> {
-        replica.serve_pending_gathers()?;
+        self.save_together(&mut replica.into(), extras)
+    }
+
+    pub(crate) fn save_together(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
+        clock::during(&self.group.clone(), Activity::Aside, || self.start_saving(replicas, extras))
+    }
+
+    fn start_saving(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
+        serve_pending_gathers(&self.group)?;
         self.group.exchange_as("checkpoint save", &())?;
         self.wait()?;
         let fail = |reason| DdpError::checkpoint(self.folder.path(""), reason);
-        let (buffers, extras) = (replica.settle()?, Extras::save(&self.group, extras, fail)?);
-        let (layout, rank) = (replica.layout(), self.group.rank());
-        let writers = checkpoint::writers(layout, &extras, self.group.world_size());
-        let captured = (self.claim.as_ref().map_or(Ok(()), Claim::note_save))
-            .and_then(|()| replica.state(buffers, rank == 0 || layout.is_divided()))
-            .and_then(|state| checkpoint::capture(state, layout, replica.precision(), rank, extras));
-        let (run, pieces) = agree::on_success(&self.group, "checkpoint copy", captured, fail)?;
+        let buffers = replicas.0.iter_mut().map(|replica| replica.settle()).collect::<Result<Vec<_>>>()?;
+        let (extras, rank) = (Extras::save(&self.group, extras, fail)?, self.group.rank());
+        let is_sharded = replicas.0.iter().any(|replica| replica.driver().layout().is_divided());
+        let writers = checkpoint::writers(is_sharded, &extras, self.group.world_size());
+        let capture = |(position, buffers): (usize, _)| {
+            let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
+            let state = replica.state(buffers, rank == 0 || driver.layout().is_divided())?;
+            checkpoint::capture(state, driver.layout(), driver.config().precision, rank)
+        };
+        let parts = (self.claim.as_ref().map_or(Ok(()), Claim::note_save))
+            .and_then(|()| buffers.into_iter().enumerate().map(capture).collect());
+        let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail)?;
+        let (run, pieces) = checkpoint::join(parts, extras, rank);
 
         self.saves += 1;
         let draft = Draft::new(&self.folder, &format!("{}-{}", self.run, self.saves), run, writers);

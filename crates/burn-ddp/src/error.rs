@@ -62,7 +62,7 @@ pub enum DdpError {
     /// The dataset failed.
     #[error("{0}")]
     Data(String),
-    /// A checkpoint or an export could not be written or used.
+    /// A checkpoint, an export or a file of a run could not be written or used.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]
     Checkpoint {

@@ -26,9 +26,10 @@
 //! | keep your own loop and optimizer | [`Reducer`] |
 //! | compute a loss over all ranks' samples | [`differentiable`], [`SyncBatchNorm`] |
 //! | make a step faster | [`layers`] |
-//! | share out data | [`ShardedLoaderConfig`], [`DistributedSampler`] |
+//! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
-//! | save and resume | [`CheckpointConfig`] |
+//! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`] |
+//! | only save and resume | [`CheckpointConfig`] |
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -41,6 +42,8 @@
 #[cfg(feature = "train")]
 pub mod train;
 
+mod run;
+
 mod checkpointer;
 pub mod differentiable;
 mod memory;
@@ -52,6 +55,7 @@ mod replica;
 mod checkpoint;
 mod step;
 
+mod stream;
 mod update;
 
 mod comm;
@@ -62,6 +66,7 @@ mod data;
 mod params;
 
 mod agree;
+mod clock;
 mod config;
 mod resumable;
 mod seed;
@@ -86,6 +91,8 @@ pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use reducer::Reducer;
 pub use replica::{Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
+pub use run::{Best, Metric, Run, RunConfig, StepMetrics};
 pub use step::{DeferredStep, MicroBatch, StepReport};
+pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use update::Optimizer;

@@ -17,6 +17,28 @@ pub trait Resumable {
     fn per_rank(&self) -> PerRank {
         PerRank::IfItDiffers
     }
+
+    /// How a run learns the epoch from its loader.
+    #[doc(hidden)]
+    fn data_position(&self) -> Option<DataPosition> {
+        None
+    }
+}
+
+/// How far a loader has come.
+#[derive(Debug, Clone, Copy)]
+pub struct DataPosition {
+    pub(crate) epoch: u64,
+    /// The steps that are left of this epoch, and those of a whole one, if the data has a length.
+    pub(crate) steps: Option<(usize, usize)>,
+}
+
+impl DataPosition {
+    /// The steps from here until `epochs` are over.
+    pub(crate) fn steps_until(self, epochs: u64) -> Option<u64> {
+        let Some(later) = epochs.checked_sub(self.epoch + 1) else { return Some(0) };
+        self.steps.map(|(left, whole)| later.saturating_mul(whole as u64).saturating_add(left as u64))
+    }
 }
 
 /// What becomes of a [`Resumable`] whose state differs by rank. One that does not resumes at any world size.

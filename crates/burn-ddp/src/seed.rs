@@ -11,6 +11,10 @@ pub(crate) enum Purpose {
     Restart = 4,
     Evaluation = 5,
     Turns = 6,
+    LazyOrder = 7,
+    Draw = 8,
+    Ties = 9,
+    Buffer = 10,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, coordinates: [u64; 2]) -> u64 {
@@ -26,7 +30,7 @@ pub(crate) fn draw(device: &Device) -> u64 {
 }
 
 /// SplitMix64's output function.
-fn scramble(state: u64) -> u64 {
+pub(crate) fn scramble(state: u64) -> u64 {
     let x = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -39,3 +39,13 @@ fn any_utf8_text_trains_and_anything_else_is_named() {
         assert_mentions(run("--text bad.txt").failed(), &["bad.txt", cause]);
     }
 }
+
+#[test]
+fn a_resumed_run_equals_an_undisturbed_one_and_without_a_folder_nothing_is_written() {
+    let undisturbed = held_out_loss("--ranks 2 --max-steps 12");
+    assert_eq!(scratch().read_dir().unwrap().count(), 0);
+    held_out_loss("--ranks 2 --max-steps 5 --out gpt --checkpoint-every 2");
+    assert_eq!(held_out_loss("--ranks 2 --max-steps 12 --out gpt --resume"), undisturbed);
+    assert_eq!(std::fs::read_to_string(scratch().join("gpt/metrics.jsonl")).unwrap().lines().count(), 12);
+    assert_mentions(run("--max-steps 12 --out gpt --resume").succeeded(), &["resumed at step 12"]);
+}

@@ -2,14 +2,21 @@
 
 use std::path::PathBuf;
 
-use burn_ddp::{Hardware, Precision, Sharding};
+use anyhow::{Result, ensure};
+use burn_ddp::{Group, GroupConfig, Hardware, Precision, Sharding};
 use clap::builder::RangedU64ValueParser;
 use resnet_cifar::Architecture;
 
 use crate::data::Edition;
 
-fn positive() -> RangedU64ValueParser<usize> {
+fn positive<T: TryFrom<u64> + Clone + Send + Sync>() -> RangedU64ValueParser<T> {
     RangedU64ValueParser::new().range(1..)
+}
+
+fn rate(text: &str) -> Result<f64> {
+    let rate: f64 = text.parse()?;
+    ensure!(rate.is_finite() && rate > 0.0, "it must be a finite number above 0");
+    Ok(rate)
 }
 
 /// Trains a ResNet on CIFAR, or without --data on the built-in 8x8 digits, across ranks.
@@ -17,7 +24,7 @@ fn positive() -> RangedU64ValueParser<usize> {
 #[command(name = "resnet-cifar")]
 pub struct Args {
     /// Ranks to start. Leave it out under torchrun, mpirun or srun.
-    #[arg(long, value_parser = positive())]
+    #[arg(long, value_parser = positive::<usize>())]
     pub ranks: Option<usize>,
     /// cpu or cuda.
     #[arg(long, default_value = "cpu")]
@@ -38,21 +45,24 @@ pub struct Args {
     #[arg(long)]
     pub model: Option<Architecture>,
     /// Samples in one rank's micro-batch. [default: 128 for CIFAR, 32 for the digits]
-    #[arg(long, value_parser = positive())]
+    #[arg(long, value_parser = positive::<usize>())]
     pub batch_size: Option<usize>,
     /// Micro-batches in a step.
-    #[arg(long, default_value_t = 1, value_parser = positive())]
+    #[arg(long, default_value_t = 1, value_parser = positive::<usize>())]
     pub accumulate: usize,
     /// The rate drops tenfold after half and three quarters of them. [default: 164 for CIFAR, 12 for the digits]
-    #[arg(long, value_parser = positive())]
-    pub epochs: Option<usize>,
+    #[arg(long, value_parser = positive::<u64>())]
+    pub epochs: Option<u64>,
     /// Stops at this step, without changing the schedule. 0 only evaluates.
     #[arg(long)]
     pub max_steps: Option<u64>,
+    /// The learning rate at a global batch of 128.
+    #[arg(long, default_value_t = 0.1, value_parser = rate, allow_negative_numbers = true)]
+    pub lr: f64,
     /// How long the rate rises to its scaled value. [default: 5, or a fifth of a shorter run]
     #[arg(long)]
     pub warmup_epochs: Option<f64>,
-    /// Keeps the rate at 0.1 whatever the global batch.
+    /// Keeps the rate at --lr whatever the global batch.
     #[arg(long)]
     pub no_lr_scaling: bool,
     /// Seeds the weights, the order and the augmentation.
@@ -67,12 +77,12 @@ pub struct Args {
     /// Estimates the critical batch size. Needs two ranks, or --accumulate 2.
     #[arg(long)]
     pub noise_scale: bool,
-    /// The folder for metrics.jsonl, summary.json, report.html, model.bpk and checkpoints.
+    /// The folder for the metrics, TensorBoard's events, the report, the models and checkpoints.
     #[arg(long, default_value = "runs/resnet-cifar")]
     pub out: PathBuf,
     /// Saves this often, and at the end. A run that is stopped by a signal always saves.
-    #[arg(long, value_name = "STEPS", value_parser = positive())]
-    pub checkpoint_every: Option<usize>,
+    #[arg(long, value_name = "STEPS", value_parser = positive::<u64>())]
+    pub checkpoint_every: Option<u64>,
     /// Goes on from the newest checkpoint under --out, if there is one.
     #[arg(long)]
     pub resume: bool,
@@ -82,4 +92,20 @@ pub struct Args {
     /// Seconds that ranks have to arrive.
     #[arg(long, default_value_t = 300.0)]
     pub join_timeout: f64,
+}
+
+impl Args {
+    /// Starts the ranks, or joins a launcher's.
+    pub fn group(&self) -> Result<Group> {
+        let group = GroupConfig::new()
+            .with_ranks(self.ranks)
+            .with_hardware(self.device)
+            .with_share_gpus(self.share_gpus)
+            .with_heartbeat_timeout(self.heartbeat_timeout)
+            .with_join_timeout(self.join_timeout)
+            .init()?;
+        let has_two_sizes = group.world_size() > 1 || self.accumulate > 1;
+        ensure!(!self.noise_scale || has_two_sizes, "--noise-scale needs two ranks, or --accumulate 2");
+        Ok(group)
+    }
 }

@@ -9,9 +9,26 @@ use super::pieces::{Pieces, STATE, VALUES, WIDE};
 use crate::config::Precision;
 use crate::params::{Catalog, Entry, Layout, Progress, State};
 
+/// One replica's part of a checkpoint.
+pub(crate) type Captured = (Run, Pieces);
+
 /// How many ranks write a file. Without sharding, rank 0 has everything but extras that differ.
-pub(crate) fn writers(layout: &Layout, extras: &Extras, world_size: usize) -> usize {
-    if layout.is_divided() || extras.differ { world_size } else { 1 }
+pub(crate) fn writers(is_sharded: bool, extras: &Extras, world_size: usize) -> usize {
+    if is_sharded || extras.differ { world_size } else { 1 }
+}
+
+/// Makes one checkpoint of the replicas' parts and the extras.
+pub(crate) fn join(parts: Vec<Captured>, extras: Extras, rank: usize) -> Captured {
+    let mut parts = parts.into_iter().enumerate();
+    let (_, (mut run, mut pieces)) = parts.next().expect("there is a replica");
+    for (position, (other, theirs)) in parts {
+        run.others.push(other);
+        pieces.append(position, theirs);
+    }
+    run.extras = extras.len();
+    run.extended |= extras.differ;
+    extras.add_to(&mut pieces, rank);
+    (run, pieces)
 }
 
 pub(crate) fn capture(
@@ -19,8 +36,7 @@ pub(crate) fn capture(
     layout: &Layout,
     precision: Precision,
     rank: usize,
-    extras: Extras,
-) -> Result<(Run, Pieces), String> {
+) -> Result<Captured, String> {
     let catalog = &layout.catalog;
     let host = |tensor: AnyTensor| tensor.into_data().map_err(|error| format!("the device failed: {error}"));
     let is_wide = |entry: &Entry, buffer: &AnyTensor| buffer.dtype() != precision.of(entry.dtype);
@@ -28,7 +44,7 @@ pub(crate) fn capture(
     let has_wide =
         buffers.any(|(entry, buffer)| buffer.as_ref().is_some_and(|buffer| is_wide(entry, buffer)));
     let notes = Notes::of(&state, catalog);
-    let run = describe(&state, catalog, extras.len(), has_wide || extras.differ || notes.is_some());
+    let run = describe(&state, catalog, has_wide || notes.is_some());
     let mut pieces = Pieces::default();
     for (index, part) in state.weights {
         pieces.add(VALUES, Some(layout.own_range(index).start), &catalog[index].path, host(part)?);
@@ -64,11 +80,10 @@ pub(crate) fn capture(
             notes.add_to(&mut pieces);
         }
     }
-    extras.add_to(&mut pieces, rank);
     Ok((run, pieces))
 }
 
-fn describe(state: &State, catalog: &Catalog, extras: usize, extended: bool) -> Run {
+fn describe(state: &State, catalog: &Catalog, extended: bool) -> Run {
     let Progress { step, seed, noise, .. } = state.progress.clone();
     let tensor = |index: usize| Described {
         path: catalog[index].path.clone(),
@@ -80,5 +95,6 @@ fn describe(state: &State, catalog: &Catalog, extras: usize, extended: bool) -> 
     let tensors = (0..catalog.len()).map(tensor).collect();
     let arrival_order =
         state.order.as_ref().map(|order| order.iter().map(|index| catalog[*index].path.clone()).collect());
-    Run { step, seed, noise, tensors, discrete: catalog.discrete.clone(), arrival_order, extras, extended }
+    let discrete = catalog.discrete.clone();
+    Run { step, seed, noise, tensors, discrete, arrival_order, extras: 0, extended, others: Vec::new() }
 }

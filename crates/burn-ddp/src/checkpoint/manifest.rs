@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 use crate::params::{Catalog, Role, difference};
 
 pub(super) const NAME: &str = "manifest.json";
-/// The newest. A run that needs nothing of it writes version 1.
-const FORMAT_VERSION: u64 = 2;
+/// The newest. A run writes the oldest that holds what it saves.
+const FORMAT_VERSION: u64 = 3;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,6 +41,9 @@ pub(crate) struct Run {
     /// Whether there are pieces that a reader of version 1 would pass over.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) extended: bool,
+    /// The replicas after the first, from version 3.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) others: Vec<Run>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -97,7 +100,32 @@ impl Manifest {
     pub(super) fn new(run: Run, files: Vec<Checksum>) -> Self {
         let sha256 =
             format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
-        Self { format_version: if run.extended { FORMAT_VERSION } else { 1 }, run, files, sha256 }
+        let format_version = match (run.others.is_empty(), run.extended) {
+            (false, _) => 3,
+            (true, true) => 2,
+            (true, false) => 1,
+        };
+        Self { format_version, run, files, sha256 }
+    }
+
+    /// What it says of each replica.
+    pub(super) fn replicas(&self) -> Vec<&Run> {
+        [&self.run].into_iter().chain(&self.run.others).collect()
+    }
+
+    /// Refuses a program that saves other things.
+    pub(crate) fn check_counts(&self, replicas: usize, extras: usize) -> Result<(), String> {
+        let saved = self.replicas().len();
+        if saved != replicas {
+            return Err(format!("it holds {saved} replicas, but {replicas} were given"));
+        }
+        if self.run.extras != extras {
+            return Err(format!(
+                "it was saved with {} extras, such as a loader and a schedule, but {extras} were given",
+                self.run.extras,
+            ));
+        }
+        Ok(())
     }
 
     pub(super) fn read(checkpoint: &Path) -> Result<Self, Flaw> {
@@ -191,6 +219,7 @@ mod tests {
             discrete: Vec::new(),
             extras: 2,
             extended: false,
+            others: Vec::new(),
         };
         let manifest = Manifest::new(run, vec![Checksum { bytes: 10, sha256: "00".into() }]);
         let json = serde_json::to_vec_pretty(&manifest).unwrap();

@@ -12,11 +12,12 @@ mod plain;
 mod restore;
 mod search;
 
-pub(crate) use capture::{capture, writers};
+pub(crate) use capture::{capture, join, writers};
 pub(crate) use claim::Claim;
 pub(crate) use draft::{Contribution, Draft};
 pub(crate) use extras::Extras;
 pub(crate) use folder::Folder;
+pub(crate) use manifest::Manifest;
 pub use plain::load_checkpoint;
 pub(crate) use plain::write_model;
 pub(crate) use restore::Saved;

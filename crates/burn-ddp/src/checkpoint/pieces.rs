@@ -2,7 +2,8 @@
 //!
 //! A piece is named `<kind>:<start>:<path>`. It holds the tensor's elements from `start` in
 //! row-major order, or with `*` for a start, a tensor in a shape of its own. So a reader can put
-//! together any range, however the writers had divided it.
+//! together any range, however the writers had divided it. The names of the second replica's pieces start
+//! with `2/`, and so on.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -38,6 +39,13 @@ impl Pieces {
         self.scalars.push((format!("{kind}:*:{path}"), value));
     }
 
+    /// Takes on the pieces of the replica at `position`, which is not the first.
+    pub(super) fn append(&mut self, position: usize, other: Self) {
+        let rename = |name| format!("{}/{name}", position + 1);
+        self.tensors.extend(other.tensors.into_iter().map(|(name, data)| (rename(name), data)));
+        self.scalars.extend(other.scalars.into_iter().map(|(name, value)| (rename(name), value)));
+    }
+
     pub(super) fn write(self, file: &Path) -> io::Result<()> {
         let pack = |(name, data): (String, TensorData)| {
             let (bytes, shape, dtype) = data.into_parts();
@@ -57,11 +65,18 @@ pub(super) enum Stored {
     Scalar(Scalar),
 }
 
-/// Every piece of a checkpoint, by path and kind.
+/// A piece's name without its replica, if that is the one at `position`.
+fn of_replica(position: usize, piece: &str) -> Option<&str> {
+    let numbered = piece.split_once('/').and_then(|(number, rest)| Some((number.parse().ok()?, rest)));
+    let (number, rest) = numbered.unwrap_or((1, piece));
+    (position + 1 == number).then_some(rest)
+}
+
+/// Every piece that a checkpoint has of one replica, by path and kind.
 pub(super) struct Index(HashMap<String, BTreeMap<String, Stored>>);
 
 impl Index {
-    pub(super) fn open(checkpoint: &Path, manifest: &Manifest) -> Result<Self, String> {
+    pub(super) fn open(checkpoint: &Path, manifest: &Manifest, position: usize) -> Result<Self, String> {
         let mut index = HashMap::<String, BTreeMap<String, Stored>>::new();
         for name in (0..manifest.files.len()).map(file_name) {
             let unreadable = |error| format!("could not read {name}: {error}");
@@ -71,11 +86,13 @@ impl Index {
             };
             let reader = Reader::from_file_exact(checkpoint.join(&name)).map_err(unreadable)?;
             for (piece, value) in reader.scalars() {
+                let Some(piece) = of_replica(position, piece) else { continue };
                 let (kind, _, path) = split(piece)?;
                 index.entry(path).or_default().insert(kind, Stored::Scalar(*value));
             }
             for tensor in reader.into_tensors().map_err(unreadable)? {
-                let (kind, start, path) = split(&tensor.name)?;
+                let Some(piece) = of_replica(position, &tensor.name) else { continue };
+                let (kind, start, path) = split(piece)?;
                 let stored =
                     index.entry(path).or_default().entry(kind).or_insert(Stored::Ranges(BTreeMap::new()));
                 match (stored, start) {

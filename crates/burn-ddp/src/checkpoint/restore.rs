@@ -16,29 +16,25 @@ use crate::params::buffers::Snapshot;
 use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Switches};
 use crate::resumable::Resumable;
 
-/// A checkpoint that is known to be of this model.
-pub(crate) struct Saved {
-    manifest: Manifest,
+/// One replica of a checkpoint, which is known to be of this model.
+pub(crate) struct Saved<'a> {
+    run: &'a Run,
+    writers: usize,
     index: Index,
     notes: Notes,
 }
 
-impl Saved {
+impl<'a> Saved<'a> {
     pub(crate) fn open(
         checkpoint: &Path,
-        manifest: Manifest,
+        manifest: &'a Manifest,
+        position: usize,
         catalog: &Catalog,
-        extras: usize,
     ) -> Result<Self, String> {
-        manifest.run.check_model(catalog)?;
-        if manifest.run.extras != extras {
-            return Err(format!(
-                "it was saved with {} extras, such as a loader and a schedule, but {extras} were given",
-                manifest.run.extras,
-            ));
-        }
-        let index = Index::open(checkpoint, &manifest)?;
-        Ok(Self { notes: Notes::read(&index)?, manifest, index })
+        let run = manifest.replicas()[position];
+        run.check_model(catalog)?;
+        let index = Index::open(checkpoint, manifest, position)?;
+        Ok(Self { notes: Notes::read(&index)?, run, writers: manifest.files.len(), index })
     }
 
     /// What the run had frozen and unfrozen. A layout must have it before [`Self::state`].
@@ -46,12 +42,13 @@ impl Saved {
         &self.notes.trains
     }
 
+    /// They are stored with the first replica.
     pub(crate) fn restore_extras(
         &self,
         group: &Group,
         extras: &mut [&mut dyn Resumable],
     ) -> Result<(), String> {
-        extras::restore(&self.index, self.manifest.files.len(), group, extras)
+        extras::restore(&self.index, self.writers, group, extras)
     }
 
     /// `optimizer` has the names that each parameter's state must have.
@@ -61,7 +58,7 @@ impl Saved {
         precision: Precision,
         optimizer: &[BTreeSet<String>],
     ) -> Result<State, String> {
-        let (run, index, catalog) = (&self.manifest.run, &self.index, &layout.catalog);
+        let (run, index, catalog) = (self.run, &self.index, &layout.catalog);
         let optimizer = load_states(layout, optimizer, run, index)?;
         let (mut weights, mut buffers) = (Vec::new(), vec![None; catalog.len()]);
         for (position, entry) in catalog.entries.iter().enumerate() {

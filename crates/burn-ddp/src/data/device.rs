@@ -12,6 +12,6 @@ pub(crate) fn train_on(group: &Group, devices: Vec<Device>) {
     lock(&group.attached::<TrainingDevice>()).0 = devices.into_iter().find(Device::is_autodiff);
 }
 
-pub(super) fn training_device(group: &Group) -> Device {
+pub(crate) fn training_device(group: &Group) -> Device {
     lock(&group.attached::<TrainingDevice>()).0.clone().unwrap_or_else(|| group.device().autodiff())
 }

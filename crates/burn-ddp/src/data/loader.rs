@@ -10,120 +10,34 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::require;
-use burn_ddp_config::{json_config, setters};
 use burn_ddp_optim::BatchPlan;
-use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::device::training_device;
+use super::order::Shuffle;
+use super::packing::Packing;
+use super::position::{Position, Saved};
 use super::prefetch::Prefetch;
-use super::{DistributedSampler, Remainder, SampleRng};
+use super::{DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig};
+use crate::clock::{self, Activity};
 use crate::error::Result;
+use crate::resumable::DataPosition;
 use crate::seed::{self, Purpose};
 use crate::{DdpError, PerRank, Resumable, agree};
 
-/// How to cut a dataset into each rank's micro-batches.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ShardedLoaderConfig {
-    batch_size: usize,
-    #[serde(default = "one")]
-    accumulation: usize,
-    #[serde(default)]
-    shuffle: Option<u64>,
-    #[serde(default)]
-    remainder: Remainder,
-    #[serde(default = "one")]
-    workers: usize,
-}
-json_config!(ShardedLoaderConfig);
-
-fn one() -> usize {
-    1
-}
-
-impl ShardedLoaderConfig {
-    /// For training, with `batch_size` samples in one rank's micro-batch.
-    pub fn new(batch_size: usize) -> Self {
-        Self { batch_size, accumulation: 1, shuffle: None, remainder: Remainder::Pad, workers: 1 }
-    }
-
-    /// For evaluation: every sample exactly once, in order, on the device without autodiff.
-    pub fn evaluation(batch_size: usize) -> Self {
-        Self::new(batch_size).with_remainder(Remainder::Exact)
-    }
-
-    setters! {
-        /// The micro-batches in a step. Default: 1.
-        with_accumulation(accumulation: usize);
-        /// Shuffles each epoch anew from this seed, which also seeds augmentation. Default: no.
-        with_shuffle(shuffle: u64);
-        /// What happens to samples that do not divide evenly.
-        with_remainder(remainder: Remainder);
-        /// The threads that fetch and augment ahead, or 0 for none. Default: 1.
-        with_workers(workers: usize);
-    }
-
-    /// Checks that all ranks have the same settings and as many samples. Collective.
-    ///
-    /// The batcher gets the device that the group's replica trains on, or under [`Remainder::Exact`]
-    /// the group's device without autodiff.
-    pub fn init<I: Send + Sync + Clone + 'static, O>(
-        &self,
-        group: &Group,
-        dataset: impl Dataset<I> + 'static,
-        batcher: impl Batcher<I, O> + 'static,
-    ) -> Result<ShardedLoader<I, O>> {
-        self.validate().map_err(DdpError::Config)?;
-        let mut settings = serde_json::json!(Self { workers: 0, ..self.clone() });
-        settings["dataset length"] = dataset.len().into();
-        agree::on_settings(group, "ShardedLoaderConfig", &settings)?;
-        let sampler = DistributedSampler::new(dataset.len(), group.rank(), group.world_size())?;
-        let sampler = sampler.with_shuffle(self.shuffle).with_remainder(self.remainder);
-        let step = self.batch_size * self.accumulation;
-        if self.remainder != Remainder::Exact && sampler.dealt(0, step) == 0 {
-            let (len, global) = (dataset.len(), step * group.world_size());
-            return Err(DdpError::Data(format!(
-                "the dataset's {len} samples give no step at a global batch of {global}"
-            )));
-        }
-        Ok(ShardedLoader {
-            config: self.clone(),
-            sampler,
-            dataset: Arc::new(dataset),
-            batcher: Box::new(batcher),
-            augment: None,
-            group: group.clone(),
-            device: (self.remainder == Remainder::Exact).then(|| group.device()),
-            position: Cell::default(),
-            unfinished: Cell::new(false),
-            ends_step: Cell::new(true),
-        })
-    }
-
-    fn validate(&self) -> Result<(), String> {
-        let sizes = [("batch_size", self.batch_size, 1 << 30), ("accumulation", self.accumulation, 1 << 16)];
-        for (key, value, most) in sizes {
-            require((1..=most).contains(&value), key, value, &format!("from 1 to {most}"))?;
-        }
-        require(self.workers <= 1024, "workers", self.workers, "at most 1024")
-    }
-}
-
 type Augment<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
+/// For the number of a batch, each sample's index and what seeds its augmentation.
+type Members = Box<dyn Fn(usize) -> Vec<(usize, usize)> + Send + Sync>;
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-struct Position {
-    epoch: u64,
-    /// Samples of this epoch that all ranks together have been handed.
-    offset: usize,
-}
+const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token budget";
 
 /// This rank's micro-batches, epoch after epoch.
 pub struct ShardedLoader<I, O> {
     config: ShardedLoaderConfig,
+    /// It deals samples, or the batches of a `packing`.
     sampler: DistributedSampler,
+    packing: Option<Arc<Packing>>,
     dataset: Arc<dyn Dataset<I>>,
     batcher: Box<dyn Batcher<I, O>>,
     augment: Option<Augment<I>>,
@@ -133,6 +47,7 @@ pub struct ShardedLoader<I, O> {
     /// Whether the last iterator stopped before the end of its epoch.
     unfinished: Cell<bool>,
     ends_step: Cell<bool>,
+    ends_epoch: Cell<bool>,
 }
 
 impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
@@ -142,6 +57,29 @@ impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
 }
 
 impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
+    pub(super) fn new(
+        config: ShardedLoaderConfig,
+        group: &Group,
+        sampler: DistributedSampler,
+        dataset: Arc<dyn Dataset<I>>,
+        batcher: Box<dyn Batcher<I, O>>,
+    ) -> Self {
+        Self {
+            device: (config.remainder == Remainder::Exact).then(|| group.device()),
+            config,
+            sampler,
+            packing: None,
+            dataset,
+            batcher,
+            augment: None,
+            group: group.clone(),
+            position: Cell::default(),
+            unfinished: Cell::new(false),
+            ends_step: Cell::new(true),
+            ends_epoch: Cell::new(false),
+        }
+    }
+
     /// Passes every sample through `augment`, on the loader's threads.
     #[must_use]
     pub fn with_augmentation(
@@ -159,11 +97,55 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         self
     }
 
-    /// The global batch and the steps in an epoch, for a schedule. That batch is never larger than an epoch.
+    /// Draws samples with replacement, in proportion to `weights`. An epoch has as many draws as the dataset
+    /// has samples. Collective.
+    pub fn with_weights(mut self, weights: &[f64]) -> Result<Self> {
+        let mut digest = Sha256::new();
+        weights.iter().for_each(|weight| digest.update(weight.to_le_bytes()));
+        let settings = json!({"digest of the weights": format!("{:.12x}", digest.finalize())});
+        agree::on_settings(&self.group, "ShardedLoader", &settings)?;
+        if self.packing.is_some() {
+            return Err(DdpError::Config(WEIGHTS_AND_BUDGET.into()));
+        }
+        self.sampler = self.sampler.with_weights(weights)?;
+        Ok(self)
+    }
+
+    /// Batches samples of similar `lengths`, so that a micro-batch has at most `tokens` once it is padded to
+    /// its longest, and at most the batch size in samples. The shuffle and the remainder then apply to whole
+    /// batches. Collective.
+    pub fn with_token_budget(mut self, tokens: usize, lengths: &[usize]) -> Result<Self> {
+        let samples = self.dataset.len();
+        let packing = match (&self.sampler.weights, lengths.len()) {
+            (Some(_), _) => Err(WEIGHTS_AND_BUDGET.into()),
+            (None, given) if given != samples => {
+                Err(format!("{samples} samples need as many lengths, not {given}"))
+            }
+            _ => Packing::new(lengths, tokens, self.config.batch_size),
+        };
+        let packing = agree::on_success(&self.group, "token budget", packing, DdpError::Config)?;
+        let settings = json!({"digest of the lengths and the budget": packing.digest[..12]});
+        agree::on_settings(&self.group, "ShardedLoader", &settings)?;
+        self.sampler.len = packing.batches();
+        self.packing = Some(Arc::new(packing));
+        if self.config.remainder != Remainder::Exact && self.steps_after(0) == 0 {
+            let (batches, step) = (self.sampler.len, self.step_turns() * self.sampler.world_size);
+            return Err(DdpError::Data(format!(
+                "the budget gives {batches} batches, and a step takes {step}"
+            )));
+        }
+        Ok(self)
+    }
+
+    /// The global batch and the steps in an epoch, for a schedule. That batch is never larger than an epoch,
+    /// and under a token budget it is the mean.
     pub fn plan(&self) -> BatchPlan {
-        let epoch = self.sampler.dealt(0, self.step_samples());
-        let global_batch = (self.step_samples() * self.sampler.world_size).min(epoch.max(1));
-        BatchPlan::new(global_batch, epoch.div_ceil(global_batch))
+        let epoch = self.sampler.dealt(0, self.step_turns());
+        let mut global_batch = (self.step_turns() * self.sampler.world_size).min(epoch.max(1));
+        if self.packing.is_some() {
+            global_batch = (global_batch * self.dataset.len() / self.sampler.len.max(1)).max(1);
+        }
+        BatchPlan::new(global_batch, self.steps_after(0))
     }
 
     /// The number of epochs whose last batch has been handed out.
@@ -181,39 +163,75 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         self.ends_step.get()
     }
 
+    /// Whether the batch just handed out is the last of its epoch.
+    pub fn ends_epoch(&self) -> bool {
+        self.ends_epoch.get()
+    }
+
     /// The next epoch's batches, or after a resume the rest of the interrupted one.
     pub fn iter(&self) -> Batches<'_, I, O> {
         if self.unfinished.replace(true) {
             self.end_epoch();
         }
         let Position { epoch, offset } = self.position.get();
-        let (size, seed) = (self.config.batch_size, self.config.shuffle.unwrap_or(0));
-        let indices = self.sampler.indices_from(epoch, offset, self.step_samples());
-        let count = indices.len().div_ceil(size);
+        let count = self.sampler.own(offset, self.step_turns()).div_ceil(self.batch_turns());
         if count == 0 {
             self.end_epoch();
         }
-        let (dataset, augment) = (self.dataset.clone(), self.augment.clone());
-        let fetch = move |index: &usize| {
+        let members = clock::during(&self.group, Activity::Data, || self.members(epoch, offset));
+        let (dataset, augment, seed) = (self.dataset.clone(), self.augment.clone(), self.sampler.seed());
+        let fetch = move |(index, identity): (usize, usize)| {
             let item = dataset
-                .get(*index)
+                .get(index)
                 .map_err(|error| DdpError::Data(format!("could not read sample {index}: {error}")))?;
             Ok(match &augment {
                 Some(augment) => augment(
                     item,
-                    &mut SampleRng::new(seed::derive(seed, Purpose::Sample, [epoch, *index as u64])),
+                    &mut SampleRng::new(seed::derive(seed, Purpose::Sample, [epoch, identity as u64])),
                 ),
                 None => item,
             })
         };
-        let items = move |batch: usize| indices[batch * size..].iter().take(size).map(&fetch).collect();
+        let items = move |batch: usize| match &members {
+            Ok(members) => members(batch).into_iter().map(&fetch).collect(),
+            Err(reason) => Err(DdpError::Data(reason.clone())),
+        };
         Batches { loader: self, items: Prefetch::start(count, self.config.workers, items), next: 0, count }
+    }
+
+    /// The batches of epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
+    pub fn cycle(&self) -> impl Iterator<Item = Result<O>> {
+        let has_batches = self.sampler.own(0, self.step_turns()) > 0;
+        std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten()
+    }
+
+    fn members(&self, epoch: u64, offset: usize) -> Result<Members, String> {
+        let (share, size) = (self.sampler.share(epoch, offset, self.step_turns())?, self.config.batch_size);
+        let Some(packing) = self.packing.clone() else {
+            return Ok(Box::new(move |batch| {
+                let turns = batch * size..share.len.min((batch + 1) * size);
+                turns.map(|turn| (share.index(turn), share.identity(turn))).collect()
+            }));
+        };
+        let sorted = packing.sorted(self.sampler.shuffle.map(Shuffle::seed), epoch);
+        Ok(Box::new(move |turn| {
+            packing.batch(&sorted, share.index(turn)).iter().map(|index| (*index, *index)).collect()
+        }))
     }
 }
 
 impl<I, O> ShardedLoader<I, O> {
-    fn step_samples(&self) -> usize {
-        self.config.batch_size * self.config.accumulation
+    /// What the sampler deals to a rank for one micro-batch.
+    fn batch_turns(&self) -> usize {
+        if self.packing.is_some() { 1 } else { self.config.batch_size }
+    }
+
+    fn step_turns(&self) -> usize {
+        self.batch_turns() * self.config.accumulation
+    }
+
+    fn steps_after(&self, offset: usize) -> usize {
+        self.sampler.dealt(offset, self.step_turns()).div_ceil(self.step_turns() * self.sampler.world_size)
     }
 
     fn go_to(&self, position: Position) {
@@ -234,26 +252,31 @@ pub struct Batches<'a, I, O> {
     count: usize,
 }
 
-impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
-    type Item = Result<O>;
-
-    fn next(&mut self) -> Option<Result<O>> {
-        if self.next == self.count {
-            return None;
-        }
+impl<I: Send + 'static, O> Batches<'_, I, O> {
+    fn take_next(&mut self) -> Result<O> {
         let (loader, items) = (self.loader, self.items.take(self.next));
         self.next += 1;
         let (position, last) = (loader.position.get(), self.next == self.count);
-        let offset = position.offset + loader.config.batch_size * loader.sampler.world_size;
+        let offset = position.offset + loader.batch_turns() * loader.sampler.world_size;
         loader.position.set(Position { offset, ..position });
         loader.ends_step.set(last || self.next.is_multiple_of(loader.config.accumulation));
+        loader.ends_epoch.set(last);
         if last {
             loader.end_epoch();
         }
         let items =
-            items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
+            items.ok_or_else(|| DdpError::Data("the dataset or the augmentation panicked".into()))??;
         let device = loader.device.clone().unwrap_or_else(|| training_device(&loader.group));
-        Some(items.map(|items| loader.batcher.batch(items, &device)))
+        Ok(loader.batcher.batch(items, &device))
+    }
+}
+
+impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
+    type Item = Result<O>;
+
+    fn next(&mut self) -> Option<Result<O>> {
+        let group = &self.loader.group;
+        (self.next < self.count).then(|| clock::during(group, Activity::Data, || self.take_next()))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -263,37 +286,44 @@ impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
 
 impl<I: Send + 'static, O> ExactSizeIterator for Batches<'_, I, O> {}
 
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    position: Position,
-    samples: usize,
-    shuffle: Option<u64>,
-}
-
 impl<I, O> Resumable for ShardedLoader<I, O> {
     fn save(&self) -> Result<Vec<u8>, String> {
-        let saved =
-            Saved { position: self.position.get(), samples: self.sampler.len, shuffle: self.config.shuffle };
-        serde_json::to_vec(&saved).map_err(|error| error.to_string())
+        let packing = self.packing.as_ref().map(|packing| packing.digest.clone());
+        let (at, samples, shuffle) = (self.position.get(), self.dataset.len(), self.sampler.shuffle);
+        Ok(Saved { at, samples, shuffle, packing }.into_bytes())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
-        let saved: Saved = serde_json::from_slice(saved).map_err(|_| "it is not a loader's position")?;
-        if saved.samples != self.sampler.len {
+        let Saved { at, samples, shuffle, packing } = Saved::from_bytes(saved)?;
+        if samples != self.dataset.len() {
             return Err(format!(
-                "its dataset had {} samples, and this one has {}",
-                saved.samples, self.sampler.len
+                "its dataset had {samples} samples, and this one has {}",
+                self.dataset.len()
             ));
         }
+        if at.offset > 0 && packing.as_ref() != self.packing.as_ref().map(|packing| &packing.digest) {
+            return Err("it is partway through an epoch of other batches: \
+                        keep the token budget, the lengths and the batch size until that epoch has ended"
+                .into());
+        }
         // The rest of the epoch exists only in the saved order.
-        self.config.shuffle = saved.shuffle;
-        self.sampler = self.sampler.clone().with_shuffle(saved.shuffle);
-        self.go_to(saved.position);
+        self.sampler.shuffle = shuffle;
+        self.go_to(at);
+        if at.offset > 0 && self.steps_after(at.offset) == 0 {
+            self.end_epoch();
+        }
         Ok(())
     }
 
     /// A position counts all ranks' samples, and rank 0 is the last to run out.
     fn per_rank(&self) -> PerRank {
         PerRank::Never
+    }
+
+    /// An exact loader's epochs end at different steps on different ranks, so a run cannot count by them.
+    fn data_position(&self) -> Option<DataPosition> {
+        let Position { epoch, offset } = self.position.get();
+        let steps = Some((self.steps_after(offset), self.steps_after(0)));
+        (self.config.remainder != Remainder::Exact).then_some(DataPosition { epoch, steps })
     }
 }

@@ -5,10 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::SampleRng;
+use super::order::{self, Order, Shuffle, Weights};
+use super::permutation::Permutation;
 use crate::DdpError;
 use crate::error::Result;
-use crate::seed::{self, Purpose};
 
 /// What happens to the samples at the end of an epoch that do not divide evenly.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +38,8 @@ pub struct DistributedSampler {
     pub(super) len: usize,
     rank: usize,
     pub(super) world_size: usize,
-    seed: Option<u64>,
+    pub(super) shuffle: Option<Shuffle>,
+    pub(super) weights: Option<Weights>,
     remainder: Remainder,
     next_epoch: u64,
 }
@@ -51,14 +52,37 @@ impl DistributedSampler {
                 "`rank` is {rank}, but must be below the world size, {world_size}"
             )));
         }
-        Ok(Self { len, rank, world_size, seed: None, remainder: Remainder::Pad, next_epoch: 0 })
+        Ok(Self {
+            len,
+            rank,
+            world_size,
+            shuffle: None,
+            weights: None,
+            remainder: Remainder::Pad,
+            next_epoch: 0,
+        })
     }
 
-    /// Shuffles each epoch anew. All ranks must pass the same seed.
+    /// Shuffles each epoch anew, in a list of 8 bytes a sample. All ranks must pass the same seed.
     #[must_use]
     pub fn with_shuffle(mut self, seed: impl Into<Option<u64>>) -> Self {
-        self.seed = seed.into();
+        self.shuffle = seed.into().map(Shuffle::Listed);
         self
+    }
+
+    /// Shuffles each epoch anew with no list, in other orders than [`with_shuffle`](Self::with_shuffle) gives.
+    /// Read them with [`iter`](Self::iter). All ranks must pass the same seed.
+    #[must_use]
+    pub fn with_lazy_shuffle(mut self, seed: u64) -> Self {
+        self.shuffle = Some(Shuffle::Lazy(seed));
+        self
+    }
+
+    /// Draws each epoch's `len` samples with replacement, in proportion to `weights`, from the shuffle's
+    /// seed or from 0. All ranks must pass the same weights.
+    pub fn with_weights(mut self, weights: &[f64]) -> Result<Self> {
+        self.weights = Some(Weights::new(weights, self.len).map_err(DdpError::Config)?);
+        Ok(self)
     }
 
     /// What happens to samples that do not divide evenly.
@@ -68,9 +92,23 @@ impl DistributedSampler {
         self
     }
 
+    /// This rank's indices in `epoch`, one by one. It fails if the shuffle's list would not fit in memory.
+    pub fn iter(&self, epoch: u64) -> Result<impl ExactSizeIterator<Item = usize> + Send + use<>> {
+        let share = self.share(epoch, 0, 1).map_err(DdpError::Data)?;
+        Ok((0..share.len).map(move |turn| share.index(turn)))
+    }
+
     /// This rank's indices in `epoch`.
+    ///
+    /// # Panics
+    /// If they, or the shuffle's list, would not fit in memory.
     pub fn indices(&self, epoch: u64) -> Vec<usize> {
-        self.indices_from(epoch, 0, 1)
+        let indices = self.iter(epoch).unwrap_or_else(|error| panic!("{error}"));
+        let mut list = order::reserve(indices.len()).unwrap_or_else(|shortage| {
+            panic!("`indices` lists {} samples, and {shortage}: use `iter`", indices.len())
+        });
+        list.extend(indices);
+        list
     }
 
     /// This rank's indices in the next epoch, which is another one at every call.
@@ -94,21 +132,71 @@ impl DistributedSampler {
         }
     }
 
-    pub(super) fn indices_from(&self, epoch: u64, offset: usize, step: usize) -> Vec<usize> {
-        let mut order: Vec<_> = (0..self.len).collect();
-        if let Some(seed) = self.seed {
-            // Our own Fisher-Yates shuffle, since `rand` may change its own between versions.
-            let mut rng = SampleRng::new(seed::derive(seed, Purpose::Order, [epoch, 0]));
-            (1..self.len).rev().for_each(|last| order.swap(last, rng.below(last + 1)));
+    /// How many of those this rank gets.
+    pub(super) fn own(&self, offset: usize, step: usize) -> usize {
+        (self.rank..self.dealt(offset, step)).step_by(self.world_size).len()
+    }
+
+    pub(super) fn seed(&self) -> u64 {
+        self.shuffle.map_or(0, Shuffle::seed)
+    }
+
+    /// Whether this machine has the memory for `ranks` such samplers.
+    pub(super) fn check_room(&self, ranks: usize) -> Result<(), String> {
+        let (Some(Shuffle::Listed(_)), None) = (self.shuffle, &self.weights) else { return Ok(()) };
+        let indices = self.len.saturating_add(self.len / self.world_size).saturating_mul(ranks);
+        order::check_room(indices).map_err(|shortage| order::too_long_to_shuffle(self.len, &shortage))
+    }
+
+    pub(super) fn share(&self, epoch: u64, offset: usize, step: usize) -> Result<Share, String> {
+        self.check_room(1)?;
+        let order = match (&self.weights, self.shuffle) {
+            (Some(weights), _) => Order::Drawn { weights: weights.clone(), seed: self.seed(), epoch },
+            (None, None) => Order::Plain,
+            (None, Some(Shuffle::Listed(seed))) => Order::listed(self.len, seed, epoch)?,
+            (None, Some(Shuffle::Lazy(seed))) => Order::Lazy(Permutation::new(self.len, seed, epoch)),
+        };
+        let (first, len) = (offset + self.rank, self.own(offset, step));
+        let share = Share { order, first, stride: self.world_size, places: self.len, len };
+        if !matches!(share.order, Order::Listed(_)) {
+            return Ok(share);
         }
-        let places = (self.rank..self.dealt(offset, step)).step_by(self.world_size);
-        places.map(|place| order[(offset + place) % self.len]).collect()
+        // The other ranks' part of a list need not be kept for the whole epoch.
+        let mut own =
+            order::reserve(len).map_err(|shortage| order::too_long_to_shuffle(self.len, &shortage))?;
+        own.extend((0..len).map(|turn| share.index(turn)));
+        Ok(Share { order: Order::Listed(own), first: 0, stride: 1, places: len, len })
+    }
+}
+
+/// What one rank gets of an epoch, in `len` turns.
+pub(super) struct Share {
+    order: Order,
+    first: usize,
+    stride: usize,
+    places: usize,
+    pub(super) len: usize,
+}
+
+impl Share {
+    pub(super) fn index(&self, turn: usize) -> usize {
+        self.order.at(self.place(turn))
+    }
+
+    /// What seeds a turn's augmentation. A sample that is drawn twice should look different each time.
+    pub(super) fn identity(&self, turn: usize) -> usize {
+        if matches!(self.order, Order::Drawn { .. }) { self.place(turn) } else { self.index(turn) }
+    }
+
+    fn place(&self, turn: usize) -> usize {
+        (self.first + turn * self.stride) % self.places
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::SampleRng;
 
     #[test]
     fn ranks_together_cover_what_is_left_of_an_epoch() {
@@ -116,14 +204,19 @@ mod tests {
         for seed in 0..500 {
             let (len, size, step) = (rng.below(40), 1 + rng.below(9), 1 + rng.below(4));
             let offset = rng.below(len + 1);
-            let sampler = |rank, size| DistributedSampler::new(len, rank, size).unwrap().with_shuffle(seed);
+            let sampler = |rank, size| {
+                let plain = DistributedSampler::new(len, rank, size).unwrap();
+                if seed % 2 == 0 { plain.with_shuffle(seed) } else { plain.with_lazy_shuffle(seed) }
+            };
             let order = sampler(0, 1).indices(2);
             let mut sorted = order.clone();
             sorted.sort();
             assert_eq!(sorted, Vec::from_iter(0..len));
             for remainder in [Remainder::Pad, Remainder::Drop, Remainder::Exact] {
-                let share =
-                    |rank| sampler(rank, size).with_remainder(remainder).indices_from(2, offset, step);
+                let share = |rank| {
+                    let share = sampler(rank, size).with_remainder(remainder).share(2, offset, step).unwrap();
+                    Vec::from_iter((0..share.len).map(|turn| share.index(turn)))
+                };
                 let shares: Vec<_> = (0..size).map(share).collect();
                 let total = shares.iter().map(Vec::len).sum();
                 let dealt: Vec<_> = (0..total).map(|at| shares[at % size][at / size]).collect();
@@ -144,5 +237,32 @@ mod tests {
         assert_ne!(sampler.next_epoch(), first);
         sampler.set_epoch(0);
         assert_eq!(sampler.next_epoch(), first);
+    }
+
+    #[test]
+    fn draws_follow_the_weights_at_any_world_size() {
+        let weights: Vec<_> = (0..4000).map(|index| [0.0, 1.0, 3.0, 0.0][index % 4]).collect();
+        let drawn = |rank, size, epoch| {
+            DistributedSampler::new(4000, rank, size).unwrap().with_weights(&weights).unwrap().indices(epoch)
+        };
+        let all = drawn(0, 1, 0);
+        let counts = [0, 1, 2, 3].map(|class| all.iter().filter(|index| *index % 4 == class).count());
+        assert!(counts[0] + counts[3] == 0 && counts[1].abs_diff(1000) < 100, "{counts:?}");
+        assert!(drawn(1, 4, 0).iter().eq(all.iter().skip(1).step_by(4)));
+        assert_ne!(drawn(0, 1, 1), all);
+    }
+
+    #[test]
+    fn unusable_weights_are_named() {
+        for (weights, cause) in [
+            (&[1.0][..], "as many weights"),
+            (&[1.0, -1.0], "sample 1"),
+            (&[f64::NAN, 1.0], "sample 0"),
+            (&[0.0, 0.0], "add up to 0"),
+            (&[f64::MAX, f64::MAX], "add up to inf"),
+        ] {
+            let error = DistributedSampler::new(2, 0, 1).unwrap().with_weights(weights).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! One rank's copy of the model, with its optimizer.
 
 mod alter;
+mod any;
 mod deferred;
 mod state;
 mod together;
@@ -14,8 +15,10 @@ use burn::tensor::DType;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
+pub(crate) use self::any::AnyReplica;
 pub use self::together::Together;
 use crate::autodiff::stand_in::{self, Source};
+use crate::clock::{self, Activity};
 use crate::comm::{Comm, start};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
@@ -23,9 +26,7 @@ use crate::params::walk::{self, Held, Install};
 use crate::params::{Layout, Role};
 use crate::step::{Averaged, Driver, Intent, Timing};
 use crate::update::{Change, Rates, Updater, Weights};
-use crate::{
-    DdpConfig, DdpError, MicroBatch, Optimizer, Precision, Sharding, StepReport, agree, checkpoint, data,
-};
+use crate::{DdpConfig, DdpError, MicroBatch, Optimizer, Sharding, StepReport, agree, checkpoint, data};
 
 /// A model that trains in step with the other ranks' replicas. [`DdpConfig::init`] builds it.
 ///
@@ -223,8 +224,10 @@ impl<M: Module> Replica<M> {
     /// Ranks may run different numbers of batches. Combine their metrics after this returns. Its
     /// random numbers are its own, so evaluating does not change training.
     pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
-        self.agree_on_buffers()?;
-        self.driver.evaluate(|| run(&self.model.get().valid()))
+        clock::during(&self.group().clone(), Activity::Aside, || {
+            self.agree_on_buffers()?;
+            self.driver.evaluate(|| run(&self.model.get().valid()))
+        })
     }
 
     /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
@@ -250,10 +253,6 @@ impl<M: Module> Replica<M> {
 
     pub(crate) fn layout(&self) -> &Arc<Layout> {
         self.driver.layout()
-    }
-
-    pub(crate) fn precision(&self) -> Precision {
-        self.driver.config().precision
     }
 
     pub(crate) fn serve_pending_gathers(&self) -> Result<()> {

@@ -2,8 +2,9 @@
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
+use burn_ddp_allreduce::Group;
 
-use super::Replica;
+use super::{AnyReplica, Replica};
 use crate::error::Result;
 use crate::params::{Catalog, Role};
 use crate::step::together::{self, Member};
@@ -11,7 +12,8 @@ use crate::step::{Averaged, Intent};
 use crate::update::Rates;
 use crate::{DdpError, MicroBatch, StepReport};
 
-/// Replicas of one group that share a loss and its backward pass. [`Replica::with`] starts one.
+/// Replicas of one group that share a loss and its backward pass, or a [`Run`](crate::Run).
+/// [`Replica::with`] starts one.
 ///
 /// Each keeps its own settings, and clips by its own norm. If a gradient of any is not finite, all fail or
 /// skip. The largest overlaps its buckets with backward, and the others' gradients wait whole until it ends.
@@ -29,7 +31,7 @@ use crate::{DdpError, MicroBatch, StepReport};
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
 #[must_use]
-pub struct Together<'a>(Vec<&'a mut dyn AnyReplica>);
+pub struct Together<'a>(pub(crate) Vec<&'a mut dyn AnyReplica>);
 
 impl std::fmt::Debug for Together<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -41,6 +43,12 @@ impl<M: Module> Replica<M> {
     /// This replica and `other`, for a loss that trains both.
     pub fn with<'a>(&'a mut self, other: &'a mut Replica<impl Module>) -> Together<'a> {
         Together(vec![self, other])
+    }
+}
+
+impl<'a, M: Module> From<&'a mut Replica<M>> for Together<'a> {
+    fn from(replica: &'a mut Replica<M>) -> Self {
+        Self(vec![replica])
     }
 }
 
@@ -67,7 +75,7 @@ impl<'a> Together<'a> {
         self.catch_up()?;
         let rates = self.one_for_each(rates)?;
         let intent = |(replica, lr): (&&mut dyn AnyReplica, _)| {
-            Intent::to_step(Some(Rates::of(lr, replica.catalog())))
+            Intent::to_step(Some(Rates::of(lr, &replica.driver().layout().catalog)))
         };
         let intents = self.0.iter().zip(&rates).map(intent).collect();
         let averaged = self.average(micro_batch.into(), intents)?;
@@ -92,8 +100,17 @@ impl<'a> Together<'a> {
         self.apply(&rates.take(self.0.len()).collect::<Vec<_>>(), averaged).map(Some)
     }
 
-    fn catch_up(&mut self) -> Result<()> {
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
         self.0.iter_mut().try_for_each(|replica| replica.catch_up())
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        self.0[0].driver().comm().group()
+    }
+
+    /// The first replica's.
+    pub(crate) fn steps(&self) -> u64 {
+        self.0[0].driver().steps()
     }
 
     fn one_for_each<L: Into<ModuleLearningRate>>(
@@ -114,8 +131,8 @@ impl<'a> Together<'a> {
             catalog.with_role(Role::Trainable).map(|index| catalog[index].bytes()).sum::<usize>()
         };
         (0..self.0.len())
-            .max_by_key(|position| bytes(self.0[*position].catalog()))
-            .expect("there are two or more")
+            .max_by_key(|position| bytes(&self.0[*position].driver().layout().catalog))
+            .expect("there is at least one")
     }
 
     fn members(&mut self, leader: usize) -> Vec<Member<'_>> {
@@ -139,39 +156,5 @@ impl<'a> Together<'a> {
         // One's error, such as drift, must not leave another halfway through its step.
         let outcomes: Vec<_> = each.map(|((replica, lr), averaged)| replica.apply(lr, averaged)).collect();
         outcomes.into_iter().collect()
-    }
-}
-
-trait AnyReplica {
-    fn catalog(&self) -> &Catalog;
-
-    fn catch_up(&mut self) -> Result<()>;
-
-    fn is_stopping(&self) -> bool;
-
-    fn member(&mut self) -> Member<'_>;
-
-    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport>;
-}
-
-impl<M: Module> AnyReplica for Replica<M> {
-    fn catalog(&self) -> &Catalog {
-        &self.layout().catalog
-    }
-
-    fn catch_up(&mut self) -> Result<()> {
-        Replica::catch_up(self)
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.stopping.is_some()
-    }
-
-    fn member(&mut self) -> Member<'_> {
-        (self.model.get(), &mut self.driver)
-    }
-
-    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
-        Replica::apply(self, lr, averaged)
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Admitted<'a> {
     /// The buffers that other ranks' samples have moved.
     pub(super) mixed_statistics: HashSet<ParamId>,
     pub(super) origin: Origin<'a>,
+    /// The loss outside the graph, unless the micro-batch is empty.
+    pub(super) loss: Option<Tensor<1>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -73,7 +75,9 @@ impl<'a> Admitted<'a> {
         }
         let target = |(model, comm): &(&'a dyn AnyModel, &Comm)| find_nodes(*model, comm, !is_empty);
         let targets = replicas.iter().map(target).collect::<Result<_>>()?;
-        let mut admitted = Self { model, count, mixed_statistics: HashSet::new(), origin: Origin::Nowhere };
+        let loss = micro_batch.loss.clone().filter(|_| !is_empty).map(Tensor::without_autodiff);
+        let mut admitted =
+            Self { model, count, mixed_statistics: HashSet::new(), origin: Origin::Nowhere, loss };
 
         let (mut loss, mut collectives) = (micro_batch.loss, 0);
         if let Some(mixed) = comm.take_mixed() {
@@ -98,7 +102,13 @@ impl<'a> Admitted<'a> {
     /// The same micro-batch, for a replica that was given to [`Self::check`] after the first.
     pub(super) fn for_follower<'b>(&self, model: &'b dyn AnyModel) -> Admitted<'b> {
         let mixed_statistics = self.mixed_statistics.clone();
-        Admitted { model, count: self.count, mixed_statistics, origin: Origin::Nowhere }
+        Admitted {
+            model,
+            count: self.count,
+            mixed_statistics,
+            origin: Origin::Nowhere,
+            loss: self.loss.clone(),
+        }
     }
 }
 

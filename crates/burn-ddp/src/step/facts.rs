@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::admit::Count;
+use super::pace::Pace;
 use crate::comm::Merge;
 use crate::params::{Catalog, Plan, Role};
 use crate::update::Rates;
@@ -110,6 +111,7 @@ pub(super) struct Facts {
     pub(super) norms_sq: f64,
     /// Over the ranks that want the loss: its weighted sum, and the sum of the weights.
     pub(super) loss: (f64, f64),
+    pub(super) pace: Option<Pace>,
     /// Trainable parameters that had no gradient.
     pub(super) absent: BTreeSet<usize>,
     /// Parameters with several gradients in one pass, and the most that they had.
@@ -151,6 +153,7 @@ impl Facts {
             inverse_samples: tally.inverse_samples,
             norms_sq: 0.0,
             loss: (0.0, 0.0),
+            pace: None,
             absent: trainable().filter(|(_, uses)| *uses == 0).map(|(index, _)| index).collect(),
             reused: trainable().filter(|(_, uses)| *uses > 1).collect(),
             is_overused: trainable().any(|(index, uses)| uses > plan.uses[index]),
@@ -200,6 +203,7 @@ impl Merge for Facts {
             inverse_samples: self.inverse_samples + later.inverse_samples,
             norms_sq: self.norms_sq + later.norms_sq,
             loss: self.loss.merge(later.loss),
+            pace: self.pace.into_iter().chain(later.pace).reduce(Merge::merge),
             absent: &self.absent & &later.absent,
             reused: self.reused,
             is_overused: self.is_overused || later.is_overused,
@@ -234,6 +238,8 @@ mod tests {
             ..Intent::default()
         };
         let mut facts = Facts::of_rank(rank, &intent, &tally, catalog, plan);
+        let [data, compute, waiting] = [(); 3].map(|()| f64::from(rng.random_range(0..4)));
+        facts.pace = Some(Pace::of_rank(rank, crate::clock::Times { data, compute, waiting }));
         facts.note_norms(rank, [0.5, 2.0, f64::INFINITY][rng.random_range(0..3)]);
         facts
     }

@@ -54,7 +54,8 @@ pub struct StepReport {
     pub skipped: bool,
     /// Whether a rank or a signal has asked the job to stop. Save, and leave the loop.
     pub stop: bool,
-    /// The averaged gradient's norm before clipping, if clipping or the noise meter is on.
+    /// The averaged gradient's norm before clipping, if clipping or the noise meter is on, or a
+    /// [`Run`](crate::Run) records the replica.
     pub grad_norm: Option<f64>,
     /// The noise meter's reading, if it is on. A step has none if a parameter was used more often
     /// than in the steps before, because its gradient was then measured in parts.
@@ -64,7 +65,7 @@ pub struct StepReport {
     /// All ranks' samples in the step, if their losses came with counts.
     pub samples: Option<usize>,
     /// The mean loss over all ranks, if the step had samples and they took it with
-    /// [`step_deferred`](crate::Replica::step_deferred).
+    /// [`step_deferred`](crate::Replica::step_deferred) or in a [`Run`](crate::Run).
     pub loss: Option<f64>,
 }
 

@@ -8,7 +8,7 @@ use crate::params::{Catalog, Role};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Rates {
-    base: f64,
+    pub(crate) base: f64,
     /// Each trainable parameter whose rate is not that of the one before it, or at first the base rate.
     changes: Vec<(usize, f64)>,
 }

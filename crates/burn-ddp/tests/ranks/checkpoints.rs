@@ -222,12 +222,12 @@ fn what_does_not_fit_is_refused_and_left_alone() {
             &["on rank 1", "save after a step"],
         );
         if group.rank() == 0 {
-            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 3}"#)
+            std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 99}"#)
                 .unwrap();
         }
         assert_mentions(
             open(&mut replica(Net::new(&device), adamw()), "run").unwrap_err(),
-            &["format version 3", "upgrade"],
+            &["format version 99", "upgrade"],
         );
         assert_eq!(names("run"), ["step-00000001", "step-00000002"]);
     });
@@ -255,9 +255,11 @@ fn a_write_that_fails_on_one_rank_is_an_error_on_all_and_leaves_older_checkpoint
     });
 }
 
-fn copy_fixture(group: &Group, folder: &str, name: &str) {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(folder).join(name);
-    let copy = scratch().join(name);
+/// `to` ends in the checkpoint's name.
+pub fn copy_fixture(group: &Group, folder: &str, to: &str) {
+    let copy = scratch().join(to);
+    let fixture =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(folder).join(copy.file_name().unwrap());
     for file in fixture.read_dir().unwrap().flatten().filter(|_| group.rank() == 0) {
         std::fs::create_dir_all(&copy).unwrap();
         std::fs::copy(file.path(), copy.join(file.file_name())).unwrap();

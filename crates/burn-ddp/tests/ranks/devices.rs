@@ -2,7 +2,7 @@
 
 use burn::optim::{LambConfig, SgdConfig};
 use burn::tensor::Tensor;
-use burn_ddp::{CheckpointConfig, NonFinite, Precision, Replica, Sharding};
+use burn_ddp::{CheckpointConfig, NonFinite, Precision, Replica, RunConfig, Sharding};
 use burn_ddp_kernels::costs;
 use burn_ddp_testkit::{ranks, scratch};
 
@@ -107,5 +107,27 @@ fn a_steady_step_costs_the_host_no_more_than_this() {
         let (buckets, costs) = cost_of(&plain);
         assert_eq!(costs, [1, buckets + 1, buckets, 2]);
         assert_eq!(cost_of(&deferred), (buckets + 1, [0, buckets + 3, buckets + 1, 0]));
+    });
+}
+
+/// A read waits only for the work that was queued before it started.
+#[test]
+#[ignore = "needs a test device"]
+fn a_run_reads_logged_tensors_in_one_copy_a_step_later() {
+    ranks(2, || {
+        let (group, device) = join();
+        let (mut replica, mut run) = crate::run::start(&group, RunConfig::default().with_max_steps(6));
+        let (mut reads, mut means) = (Vec::new(), Vec::new());
+        for step in run.batches(1..) {
+            crate::run::step(&mut replica);
+            costs::take();
+            for name in ["first", "second"].into_iter().filter(|_| step == 3) {
+                run.log(name, Tensor::<1>::from_floats([2.0, 4.0], &device) * group.rank() as f32).unwrap();
+            }
+            let complete = run.end_step(&mut replica, &[]).unwrap();
+            reads.push(costs::take()[0]);
+            means.extend(complete.iter().flat_map(|metrics| metrics.scalars.values().copied()));
+        }
+        assert_eq!((&reads[1..5], means), (&[0, 0, 1, 0][..], vec![1.5; 2]));
     });
 }

@@ -1,6 +1,6 @@
 //! Fetches an archive once. A file under its final name has always passed its checksum.
 
-use std::io::{Seek, copy};
+use std::io::{Seek, Write, copy};
 use std::path::Path;
 use std::time::Duration;
 
@@ -30,7 +30,8 @@ fn ensure_with_sum(edition: Edition, place: &Path, mirror: &str, sha256: &str) -
         place.join(edition.archive())
     };
     let url = format!("{}/{}", mirror.trim_end_matches('/'), edition.archive());
-    crate::log::print(format!("downloading {url}"));
+    // A closed pipe must not end the run.
+    let _ = writeln!(std::io::stdout(), "downloading {url}");
     fetch(&url, &std::path::absolute(target)?, sha256).with_context(|| format!("could not download {url}"))
 }
 

@@ -1,6 +1,7 @@
 //! The example, run as a user runs it.
 
 mod data;
+mod events;
 mod launchers;
 mod mishaps;
 mod runs;

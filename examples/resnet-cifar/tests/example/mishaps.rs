@@ -29,7 +29,10 @@ fn a_trained_model_is_not_replaced_by_an_untrained_one() {
     let model = || fs::read(scratch().join("out/model.bpk")).unwrap();
     let trained = model();
     for flags in ["--ranks 2 --resume --max-steps 0", "--max-steps 0", "--resume --max-steps 1"] {
-        assert_mentions(start("out", flags).finish().failed(), &["model.bpk is a trained model", "--out"]);
+        assert_mentions(
+            start("out", flags).finish().failed(),
+            &["model.bpk is a trained model", "another folder"],
+        );
         assert!(model() == trained && lines("out").len() == 3);
     }
 }
@@ -53,6 +56,6 @@ fn metrics_keep_their_history_however_an_editor_saved_them() {
 
 #[test]
 fn the_rate_follows_the_samples_that_a_step_really_has() {
-    run("out", "--ranks 2 --batch-size 8000 --max-steps 1 --warmup-epochs 0");
-    assert!((lines("out")[0]["lr"].as_f64().unwrap() - 0.1 * 1438.0 / 128.0).abs() < 1e-9);
+    run("out", "--ranks 2 --batch-size 8000 --max-steps 1 --warmup-epochs 0 --lr 0.02");
+    assert!((lines("out")[0]["lr"].as_f64().unwrap() - 0.02 * 1438.0 / 128.0).abs() < 1e-9);
 }

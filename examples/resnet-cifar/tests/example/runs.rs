@@ -30,10 +30,15 @@ fn two_ranks_learn_the_digits_and_write_their_results() {
             >= 0.999 * line["global_norm_sq"].as_f64().unwrap())
     );
     let page = std::fs::read_to_string(scratch().join("out/report.html")).unwrap();
-    assert!(page.matches("<svg").count() == 5 && !page.contains("src=") && !page.contains("href="));
+    assert!(page.matches("<svg").count() == 7 && !page.contains("src=") && !page.contains("href="));
     let plain =
         resnet_cifar::ResNet::new(resnet_cifar::Architecture::Resnet8, 1, 10, &burn::tensor::Device::flex());
-    burn::module::Module::try_load_file(plain, scratch().join("out/model.bpk")).unwrap();
+    for file in ["out/model.bpk", "out/best.bpk"] {
+        burn::module::Module::try_load_file(plain.clone(), scratch().join(file)).unwrap();
+    }
+    let scored = lines.iter().filter(|line| line["test_accuracy"].is_f64());
+    let scored = scored.map(|line| ["step", "epoch"].map(|key| line[key].as_u64().unwrap()));
+    assert!(scored.eq((1..=6).map(|epoch| [23 * epoch, epoch])));
 }
 
 #[test]

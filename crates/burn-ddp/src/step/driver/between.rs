@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::params::buffers::{Rollback, Snapshot};
 use crate::params::walk::AnyModel;
 use crate::params::{Draws, Layout, Plan, Progress, bucket_cap};
+use crate::step::monitor::{Journal, Monitor};
 use crate::step::seeds::Seeds;
 use crate::step::stop::Stop;
 
@@ -31,6 +32,7 @@ impl Driver {
             doubt: Default::default(),
             buffers: Rollback::new(Snapshot::take(model, catalog)),
             stop: Stop::listen()?,
+            monitor: Monitor::new(comm.group()),
             has_checked_statistics: false,
             patience: Some(comm.group().be_patient()),
             comm,
@@ -71,6 +73,20 @@ impl Driver {
 
     pub(crate) fn request_stop(&mut self) {
         self.stop.is_requested = true;
+    }
+
+    /// Whether a confirmed step has told all ranks of a signal.
+    pub(crate) fn has_reported_signal(&self) -> bool {
+        self.stop.has_reported_signal
+    }
+
+    /// While the journal lives, steps measure their loss and norm, and are entered in it.
+    pub(crate) fn watch(&mut self) -> Journal {
+        self.monitor.watch()
+    }
+
+    pub(crate) fn writes_to(&self, journal: &Journal) -> bool {
+        self.monitor.writes_to(journal)
     }
 
     /// Goes on from a checkpoint, whose buffers `model` has.

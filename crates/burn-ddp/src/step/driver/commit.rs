@@ -50,7 +50,7 @@ impl Driver {
         Ok((report, Some(Gradients { plan, values, present, scale: Scale::Known(scale), rates })))
     }
 
-    /// It also feeds the noise meter.
+    /// It also feeds the noise meter and the monitor.
     pub(super) fn report(&mut self, decided: &Decided, overlapped: usize) -> StepReport {
         let Decided { decision, facts, weight, norm_sq } = decided;
         let (loss, loss_weight) = facts.loss;
@@ -68,6 +68,7 @@ impl Driver {
             report.grad_norm = norm_sq.map(f64::sqrt);
             report.noise = noise.map(|[micro_batch, whole]| self.progress.noise.observe(micro_batch, whole));
         }
+        self.monitor.note(report, facts);
         report
     }
 

@@ -52,9 +52,10 @@ impl Driver {
     }
 
     /// Ends the round, and has the device decide.
-    pub(super) fn defer(&self, ended: Ended<Round>, intent: &Intent) -> Result<Averaged> {
+    pub(super) fn defer(&mut self, ended: Ended<Round>, intent: &Intent) -> Result<Averaged> {
+        let pace = Some(self.monitor.end_lap());
         let (comm, catalog) = (&self.comm, &self.layout().catalog);
-        let mut facts = ended.step.facts(comm.rank(), intent);
+        let mut facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
         let (mut step, Left { weight, has_late_gradients, header, mut trailer }) =
             ended.leave(facts.clone())?;
         // A rank that gave rates and used every parameter knows enough already.

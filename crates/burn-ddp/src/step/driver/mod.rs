@@ -11,6 +11,7 @@ use super::averaged::{Averaged, Decided, Ruling};
 use super::backward::{Backward, Ended, Hold, Outlet};
 use super::decide::{Action, Setting, decide};
 use super::facts::{Facts, Intent, Timing};
+use super::monitor::Monitor;
 use super::open::OpenStep;
 use super::report::MicroBatch;
 use super::round::Round;
@@ -49,6 +50,7 @@ pub(crate) struct Driver {
     buffers: Rollback,
     seeds: Seeds,
     stop: Stop,
+    monitor: Monitor,
     has_checked_statistics: bool,
     /// Until the first step has compiled its kernels.
     patience: Option<Patience>,
@@ -84,7 +86,8 @@ impl Driver {
         intent: Intent,
         change: Option<Change>,
     ) -> Result<Option<Averaged>> {
-        let intent = Intent { changes: change.is_some(), ..self.stop.add_to(intent) };
+        let wants_loss = intent.wants_loss || self.monitor.is_watched();
+        let intent = Intent { changes: change.is_some(), wants_loss, ..self.stop.add_to(intent) };
         let (mut step, mut kept) = (self.begin(&micro_batch)?, Vec::new());
         let Admitted { model, count, mut origin, .. } = micro_batch;
         // While another rank has more micro-batches, this one brings nothing to their rounds.
@@ -96,8 +99,10 @@ impl Driver {
                 break Ok(Some(self.defer(ended, &intent)?));
             }
             let facts;
-            (step, facts) =
-                ended.close(|step| step.measured_facts(self.comm.rank(), &intent, self.measures()))?;
+            (step, facts) = ended.close(|step| {
+                let facts = step.measured_facts(self.comm.rank(), &intent, self.measures())?;
+                Ok(Facts { pace: Some(self.monitor.end_lap()), ..facts })
+            })?;
             if let Some(facts) = facts {
                 break self.decide(step, facts, change);
             }
@@ -116,12 +121,10 @@ impl Driver {
             Phase::Accumulating(step) => *step,
             Phase::Lent => return Err(DdpError::Step("an earlier step broke off halfway".into())),
         };
-        let Admitted { model, count, mixed_statistics, origin } = micro_batch;
+        let Admitted { model, count, mixed_statistics, origin, loss } = micro_batch;
         step.held += count.weight();
         step.tally.note_loss(*count);
-        if let (Origin::Loss { loss, .. }, false) = (origin, *count == Count::Empty) {
-            step.losses.push((loss.clone().without_autodiff(), count.weight()));
-        }
+        step.losses.extend(loss.clone().map(|loss| (loss, count.weight())));
         if !matches!(origin, Origin::Nowhere) {
             step.held_over += count.scale();
         }
@@ -168,7 +171,7 @@ impl Driver {
 
     /// Whether ranks measure the averaged gradient.
     fn needs_norm(&self) -> bool {
-        self.config.max_grad_norm.is_some() || self.config.noise_scale
+        self.config.max_grad_norm.is_some() || self.config.noise_scale || self.monitor.is_watched()
     }
 
     fn setting(&self, weight: f64, norm_sq: Option<f64>) -> Setting<'_> {
@@ -176,7 +179,8 @@ impl Driver {
             config: &self.config,
             catalog: &self.layout().catalog,
             step: self.steps() + 1,
-            has_reported_signal: self.stop.has_reported_signal,
+            // A run saves at its own step's end, which may be several of a replica's steps away.
+            has_reported_signal: self.stop.has_reported_signal && !self.monitor.is_watched(),
             weight,
             norm_sq,
             changed_norm_sq: None,

@@ -1,0 +1,122 @@
+//! A loader's settings, and what is checked before it starts.
+
+use std::sync::Arc;
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::Dataset;
+use burn_ddp_allreduce::Group;
+use burn_ddp_config::{json_config, require, setters};
+use serde::{Deserialize, Serialize};
+
+use super::order::Shuffle;
+use super::{DistributedSampler, Remainder, ShardedLoader};
+use crate::error::Result;
+use crate::{DdpError, agree};
+
+/// How to cut a dataset into each rank's micro-batches.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ShardedLoaderConfig {
+    pub(super) batch_size: usize,
+    #[serde(default = "one")]
+    pub(super) accumulation: usize,
+    #[serde(default)]
+    shuffle: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lazy_shuffle: Option<u64>,
+    #[serde(default)]
+    pub(super) remainder: Remainder,
+    #[serde(default = "one")]
+    pub(super) workers: usize,
+}
+json_config!(ShardedLoaderConfig);
+
+fn one() -> usize {
+    1
+}
+
+impl ShardedLoaderConfig {
+    /// For training, with `batch_size` samples in one rank's micro-batch.
+    pub fn new(batch_size: usize) -> Self {
+        Self {
+            batch_size,
+            accumulation: 1,
+            shuffle: None,
+            lazy_shuffle: None,
+            remainder: Remainder::Pad,
+            workers: 1,
+        }
+    }
+
+    /// For evaluation: every sample exactly once, in order, on the device without autodiff.
+    pub fn evaluation(batch_size: usize) -> Self {
+        Self::new(batch_size).with_remainder(Remainder::Exact)
+    }
+
+    setters! {
+        /// The micro-batches in a step. Default: 1.
+        with_accumulation(accumulation: usize);
+        /// Shuffles each epoch anew from this seed, which also seeds augmentation. Default: no.
+        with_shuffle(shuffle: u64);
+        /// The same in other orders, which need no list of the samples. For datasets past 10^7 or so.
+        with_lazy_shuffle(lazy_shuffle: u64);
+        /// What happens to samples that do not divide evenly.
+        with_remainder(remainder: Remainder);
+        /// The threads that fetch and augment ahead, or 0 for none. Default: 1.
+        with_workers(workers: usize);
+    }
+
+    /// Checks that all ranks have the same settings and as many samples. Collective.
+    ///
+    /// The batcher gets the device that the group's replica trains on, or under [`Remainder::Exact`]
+    /// the group's device without autodiff.
+    pub fn init<I: Send + Sync + Clone + 'static, O>(
+        &self,
+        group: &Group,
+        dataset: impl Dataset<I> + 'static,
+        batcher: impl Batcher<I, O> + 'static,
+    ) -> Result<ShardedLoader<I, O>> {
+        self.validate().map_err(DdpError::Config)?;
+        let mut settings = serde_json::json!(Self { workers: 0, ..self.clone() });
+        settings["dataset length"] = dataset.len().into();
+        agree::on_settings(group, "ShardedLoaderConfig", &settings)?;
+        let mut sampler = DistributedSampler::new(dataset.len(), group.rank(), group.world_size())?
+            .with_remainder(self.remainder);
+        sampler.shuffle = self.shuffle.map(Shuffle::Listed).or(self.lazy_shuffle.map(Shuffle::Lazy));
+        let step = self.batch_size * self.accumulation;
+        if self.remainder != Remainder::Exact && sampler.dealt(0, step) == 0 {
+            let (len, global) = (dataset.len(), step * group.world_size());
+            return Err(DdpError::Data(format!(
+                "the dataset's {len} samples give no step at a global batch of {global}"
+            )));
+        }
+        // A machine's last rank knows how many lists it must hold.
+        agree::on_success(
+            group,
+            "sampler memory",
+            sampler.check_room(group.local_rank() + 1),
+            DdpError::Data,
+        )?;
+        Ok(ShardedLoader::new(self.clone(), group, sampler, Arc::new(dataset), Box::new(batcher)))
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        check_sizes(self.batch_size, self.accumulation)?;
+        let has_one_order = self.shuffle.is_none() || self.lazy_shuffle.is_none();
+        require(
+            has_one_order,
+            "lazy_shuffle",
+            self.lazy_shuffle.unwrap_or(0),
+            "left out if `shuffle` is set",
+        )?;
+        require(self.workers <= 1024, "workers", self.workers, "at most 1024")
+    }
+}
+
+pub(crate) fn check_sizes(batch_size: usize, accumulation: usize) -> Result<(), String> {
+    let sizes = [("batch_size", batch_size, 1 << 30), ("accumulation", accumulation, 1 << 16)];
+    let check =
+        |(key, value, most)| require((1..=most).contains(&value), key, value, &format!("from 1 to {most}"));
+    sizes.into_iter().try_for_each(check)
+}

@@ -1,0 +1,103 @@
+//! A replica of any model, for what takes several.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::Tensor;
+use sha2::{Digest, Sha256};
+
+use super::Replica;
+use crate::error::Result;
+use crate::params::buffers::Snapshot;
+use crate::params::{State, Switches};
+use crate::step::together::Member;
+use crate::step::{Averaged, Driver};
+use crate::{DdpError, StepReport};
+
+/// Where [`Replica`] has a method of the same name, this is it.
+pub(crate) trait AnyReplica {
+    fn driver(&self) -> &Driver;
+
+    fn member(&mut self) -> Member<'_>;
+
+    fn catch_up(&mut self) -> Result<()>;
+
+    /// Whether the last step said to stop.
+    fn is_stopping(&self) -> bool;
+
+    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport>;
+
+    fn settle(&mut self) -> Result<Snapshot>;
+
+    fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String>;
+
+    fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String>;
+
+    fn switch(&mut self, switches: &Switches) -> Result<()>;
+
+    fn set_state(&mut self, state: State, error: &dyn Fn(String) -> DdpError) -> Result<()>;
+
+    fn export(&mut self, file: &Path) -> Result<()>;
+
+    /// Feeds `hash` the whole model's floats. Collective.
+    fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()>;
+}
+
+impl<M: Module> AnyReplica for Replica<M> {
+    fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    fn member(&mut self) -> Member<'_> {
+        (self.model.get(), &mut self.driver)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        Replica::catch_up(self)
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.is_some()
+    }
+
+    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
+        Replica::apply(self, lr, averaged)
+    }
+
+    fn settle(&mut self) -> Result<Snapshot> {
+        Replica::settle(self)
+    }
+
+    fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
+        Replica::state(self, buffers, has_tensors)
+    }
+
+    fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
+        Replica::optimizer_names(self)
+    }
+
+    fn switch(&mut self, switches: &Switches) -> Result<()> {
+        Replica::switch(self, switches)
+    }
+
+    fn set_state(&mut self, state: State, error: &dyn Fn(String) -> DdpError) -> Result<()> {
+        Replica::set_state(self, state, error)
+    }
+
+    fn export(&mut self, file: &Path) -> Result<()> {
+        Replica::export(self, file)
+    }
+
+    fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
+        struct Feed<'a>(&'a mut Sha256);
+        impl ModuleVisitor for Feed<'_> {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.0.update(param.val().into_data().as_bytes());
+            }
+        }
+        self.whole_model()?.visit(&mut Feed(hash));
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Says in plain words what limits a run.
+
+use burn_ddp_optim::NoiseScale;
+
+use crate::clock::Times;
+use crate::comm::Merge;
+use crate::step::{Cause, Pace};
+
+/// A smaller share of the step is not worth a user's time.
+const NOTABLE: f64 = 0.1;
+
+pub(super) struct Diagnosis {
+    /// Each rank's mean step.
+    pub(super) ranks: Vec<Times>,
+    /// The mean over steps of how far the slowest rank was behind the mean one.
+    pub(super) spread: f64,
+    pub(super) noise: Option<NoiseScale>,
+}
+
+impl Diagnosis {
+    pub(super) fn pace(&self) -> Pace {
+        let paces = self.ranks.iter().enumerate().map(|(rank, times)| Pace::of_rank(rank, *times));
+        paces.reduce(Merge::merge).expect("a group has a rank")
+    }
+
+    /// On the step's time, and then on the batch size.
+    pub(super) fn advice(&self) -> Vec<String> {
+        let mut advice = self.on_time();
+        advice.extend(self.noise.and_then(|noise| on_noise(noise, self.ranks.len())));
+        advice
+    }
+
+    fn on_time(&self) -> Vec<String> {
+        let (pace, mut advice) = (self.pace(), Vec::new());
+        let step = pace.mean().total();
+        let percent =
+            |seconds: f64| (seconds >= NOTABLE * step).then(|| format!("{:.0}%", 100.0 * seconds / step));
+        if let Some(straggler) = pace.straggler() {
+            let cure = match straggler.cause {
+                Cause::Data => "check its disk, or add workers",
+                Cause::Compute => {
+                    "check what else uses its cores or its GPU, and whether its batches are larger"
+                }
+            };
+            let (rank, milliseconds, cause) =
+                (straggler.rank, 1e3 * straggler.seconds, straggler.cause.name());
+            advice.push(format!(
+                "Rank {rank} is {milliseconds:.0} ms a step behind the others, in {cause}: {cure}."
+            ));
+        }
+        let least_data = self.ranks.iter().map(|times| times.data).fold(f64::INFINITY, f64::min);
+        let data = if advice.is_empty() { pace.mean().data } else { least_data };
+        advice.extend(percent(data).map(|share| {
+            format!("{share} of each step waits for data: add workers, or make samples cheaper to load.")
+        }));
+        advice.extend(percent(self.spread - pace.spread()).map(|share| {
+            format!(
+                "{share} of each step waits for a rank that differs from step to step: \
+                 give each rank cores of its own, and batches of equal cost."
+            )
+        }));
+        advice.extend(percent(pace.mean().waiting - self.spread).map(|share| {
+            format!(
+                "{share} of each step waits for communication: \
+                 give each rank a larger batch, accumulate, or send gradients in bf16."
+            )
+        }));
+        if advice.is_empty() {
+            let share = 100.0 * pace.mean().compute / step;
+            advice
+                .push(format!("{share:.0}% of each step is compute, so data and communication cost little."));
+        }
+        advice
+    }
+}
+
+fn on_noise(noise: NoiseScale, world_size: usize) -> Option<String> {
+    let (scale, share, ranks) = (noise.noise_scale?, noise.efficiency()?, noise.largest_useful_world_size()?);
+    let verdict = match ranks > world_size && share > 0.5 {
+        true => format!("More ranks would pay, up to about {ranks} with one micro-batch each."),
+        false => "A larger global batch would save few steps, so add ranks only to share this one.".into(),
+    };
+    Some(format!(
+        "The noise scale is {scale:.0} samples, so {:.0}% of the compute still helps. {verdict}",
+        100.0 * share
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use burn_ddp_optim::NoiseMeter;
+
+    use super::*;
+
+    /// Each rank's data, compute and waiting, and the spread, in milliseconds.
+    fn advise(ranks: &[[f64; 3]], spread: f64) -> Vec<String> {
+        let times =
+            |[data, compute, waiting]: &[f64; 3]| Times { data: *data, compute: *compute, waiting: *waiting };
+        let ranks = ranks.iter().map(|rank| times(rank).times(1e-3)).collect();
+        Diagnosis { ranks, spread: spread / 1e3, noise: None }.advice()
+    }
+
+    #[test]
+    fn each_kind_of_slowness_gets_its_own_advice_and_no_other() {
+        let waits = [1.0, 49.0, 50.0];
+        for (ranks, spread, expected) in [
+            (
+                &[waits, waits, [51.0, 49.0, 0.0]][..],
+                33.3,
+                "Rank 2 is 50 ms a step behind the others, in data",
+            ),
+            (&[waits, [1.0, 99.0, 0.0], waits], 33.3, "Rank 1 is 50 ms a step behind the others, in compute"),
+            (&[[38.0, 62.0, 0.0]], 0.0, "38% of each step waits for data"),
+            (&[[0.0, 70.0, 30.0]; 2], 28.0, "28% of each step waits for a rank that differs"),
+            (&[[0.0, 70.0, 30.0]; 2], 2.0, "28% of each step waits for communication"),
+            (&[[1.0, 95.0, 4.0]; 2], 2.0, "95% of each step is compute"),
+        ] {
+            let advice = advise(ranks, spread);
+            assert!(advice.len() == 1 && advice[0].starts_with(expected), "{advice:?}");
+        }
+    }
+
+    #[test]
+    fn more_ranks_are_advised_only_below_the_noise_scale() {
+        let at = |batch: f64| (batch, 2.0 + 1024.0 / batch);
+        let advice = |global| on_noise(NoiseMeter::new(0.0).observe(at(16.0), at(global)), 2).unwrap();
+        assert!(advice(32.0).contains("512 samples") && advice(32.0).contains("More ranks would pay"));
+        assert!(advice(2048.0).contains("20% of the compute") && advice(2048.0).contains("few steps"));
+    }
+}

@@ -1,0 +1,113 @@
+//! A run's settings.
+
+use std::path::PathBuf;
+
+use burn_ddp_config::{json_config, require, require_positive, setters};
+use serde::{Deserialize, Serialize};
+
+use super::metrics::check_name;
+
+/// Where a [`Run`](super::Run) writes, when it saves, and when it ends.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunConfig {
+    pub(super) folder: Option<PathBuf>,
+    pub(super) max_steps: Option<u64>,
+    pub(super) epochs: Option<u64>,
+    pub(super) checkpoint_every: Option<u64>,
+    pub(super) checkpoint_minutes: Option<f64>,
+    pub(super) keep: usize,
+    pub(super) resume: bool,
+    pub(super) best: Option<Best>,
+    pub(super) export: bool,
+}
+json_config!(RunConfig);
+
+/// The [score](super::Run::score) that chooses the best model, by its name.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Best {
+    /// Such as an accuracy.
+    Highest(String),
+    /// Such as a loss.
+    Lowest(String),
+}
+
+impl Best {
+    pub(super) fn name(&self) -> &str {
+        match self {
+            Self::Highest(name) | Self::Lowest(name) => name,
+        }
+    }
+
+    pub(super) fn prefers(&self, value: f64, over: f64) -> bool {
+        match self {
+            Self::Highest(_) => value > over,
+            Self::Lowest(_) => value < over,
+        }
+    }
+}
+
+impl Default for RunConfig {
+    /// A run with no folder. It shows its progress and ends the loop, and writes nothing.
+    fn default() -> Self {
+        Self {
+            folder: None,
+            max_steps: None,
+            epochs: None,
+            checkpoint_every: None,
+            checkpoint_minutes: None,
+            keep: 3,
+            resume: false,
+            best: None,
+            export: true,
+        }
+    }
+}
+
+impl RunConfig {
+    /// A run in `folder`, which all ranks must see, and which one job has at a time.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: Some(folder.into()), ..Self::default() }
+    }
+
+    setters! {
+        /// Ends the run at this step. Default: no limit.
+        with_max_steps(max_steps: impl Into<Option<u64>>);
+        /// Ends the run after so many epochs of the first training loader among its extras. Default: no limit.
+        with_epochs(epochs: impl Into<Option<u64>>);
+        /// Saves every so many steps, and at the end. Default: only when the run is stopped.
+        with_checkpoint_every(checkpoint_every: impl Into<Option<u64>>);
+        /// Saves when so many minutes have passed since the last save, and at the end. Default: no.
+        with_checkpoint_minutes(checkpoint_minutes: impl Into<Option<f64>>);
+        /// How many of the newest checkpoints are kept. Default: 3.
+        with_keep(keep: usize);
+        /// Goes on from the newest checkpoint if there is one, and saves at the end. Without this, a folder
+        /// that has checkpoints is an error. Default: no.
+        with_resume(resume: bool);
+        /// Keeps the model with the best score so far as `best.bpk`. Default: no.
+        with_best(best: Best);
+        /// Writes `model.bpk` at the end, for which a sharded model must fit on one rank. Default: yes.
+        with_export(export: bool);
+    }
+
+    pub(super) fn saves_at_the_end(&self) -> bool {
+        self.checkpoint_every.is_some() || self.checkpoint_minutes.is_some() || self.resume
+    }
+
+    pub(super) fn validate(&self) -> Result<(), String> {
+        require(self.checkpoint_every != Some(0), "checkpoint_every", 0, "at least 1")?;
+        self.checkpoint_minutes.map_or(Ok(()), |minutes| require_positive("checkpoint_minutes", minutes))?;
+        require(self.keep > 0, "keep", self.keep, "at least 1")?;
+        self.best.as_ref().map_or(Ok(()), |best| check_name(best.name(), 1))?;
+        match &self.folder {
+            Some(folder) => require(!folder.as_os_str().is_empty(), "folder", folder, "a path"),
+            None if self.saves_at_the_end() || self.best.is_some() => {
+                Err("checkpoints, resuming and the best model need a `folder`".into())
+            }
+            None => Ok(()),
+        }
+    }
+}

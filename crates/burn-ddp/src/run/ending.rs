@@ -1,0 +1,81 @@
+//! A run's results: the report as it goes, and the model and the summary at its end.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde_json::json;
+
+use super::Run;
+use super::advice::Diagnosis;
+use super::models::{self, Keeper};
+use super::output::Overview;
+use crate::error::Result;
+use crate::{Resumable, Together};
+
+impl Run {
+    /// Saves if the settings ask for it, and writes `model.bpk`, `summary.json` and the report. After a signal it
+    /// writes only the report, since the run is not finished. Collective.
+    pub fn finish<'a>(mut self, replicas: impl Into<Together<'a>>, extras: &[&dyn Resumable]) -> Result<()> {
+        let replicas = &mut self.accept(replicas)?;
+        self.close_step(replicas, extras)?;
+        self.is_over.store(true, Relaxed);
+        self.flush(replicas)?;
+        let (step, leftovers) = (replicas.steps(), self.pipeline.leftovers()?);
+        self.write(|output| output.amend(step, leftovers))?;
+        if self.saved != step && self.config.saves_at_the_end() {
+            self.save(replicas, extras)?;
+        }
+        self.checkpoints.as_mut().map_or(Ok(()), |checkpoints| checkpoints.wait())?;
+
+        let overview = self.overview()?;
+        self.write(|output| output.report(&overview))?;
+        self.console.iter().for_each(|console| console.clear());
+        let Some(folder) = self.config.folder.clone() else { return Ok(()) };
+        if self.was_stopped {
+            self.say(format!("stopped and saved at step {step}: resume to go on"));
+            return Ok(());
+        }
+        self.best.iter_mut().for_each(Keeper::warn_if_unscored);
+        let mut summary = json!(self.notes);
+        if self.config.export {
+            models::export(replicas, &folder, "model")?;
+            summary["weights_sha256"] = models::hashes(replicas)?.into();
+        }
+        let (totals, advice) = (&self.pipeline.totals, overview.diagnosis.iter().flat_map(Diagnosis::advice));
+        summary["world_size"] = self.group.world_size().into();
+        summary["steps"] = step.into();
+        summary["samples_per_second"] = totals.samples_per_second().into();
+        if let Some(noise) = totals.noise {
+            summary["noise_scale"] = noise.noise_scale.into();
+        }
+        if let Some(diagnosis) = &overview.diagnosis {
+            summary["seconds_by_rank"] = json!(diagnosis.ranks);
+        }
+        self.write(|output| output.summary(&summary))?;
+        advice.for_each(|sentence| self.say(sentence));
+        self.say(format!("finished at step {step}; results are in {}", folder.display()));
+        // No rank may report success while rank 0 can still fail.
+        Ok(self.group.barrier()?)
+    }
+
+    /// Writes the report, unless it is fresh. Collective.
+    pub(super) fn refresh_report(&mut self) -> Result<()> {
+        let overview = self.overview()?;
+        self.write(|output| if output.is_report_fresh() { Ok(()) } else { output.report(&overview) })
+    }
+
+    fn overview(&self) -> Result<Overview> {
+        let state = match (self.was_stopped, self.is_over()) {
+            (true, _) => "Stopped",
+            (false, true) => "Finished",
+            (false, false) => "Running",
+        };
+        Ok(Overview {
+            state,
+            steps: self.ended,
+            world_size: self.group.world_size(),
+            notes: self.notes.clone(),
+            best: self.best.as_ref().and_then(|best| best.record.clone()),
+            diagnosis: self.pipeline.totals.diagnose(&self.group)?,
+        })
+    }
+}

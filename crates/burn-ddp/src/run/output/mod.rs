@@ -1,0 +1,104 @@
+//! The files that rank 0 writes. `metrics.jsonl` is the record, and the events and the curves follow from it.
+
+mod chart;
+mod curve;
+mod events;
+mod lines;
+mod page;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use self::curve::Curve;
+use self::events::Events;
+use self::lines::{Line, Lines};
+pub(super) use self::page::Overview;
+use super::StepMetrics;
+use crate::DdpError;
+use crate::error::Result;
+
+pub(super) const SUMMARY: &str = "summary.json";
+const METRICS: &str = "metrics.jsonl";
+const EVENTS: &str = "tensorboard";
+const REPORT: &str = "report.html";
+const REPORT_LASTS: Duration = Duration::from_secs(10);
+
+pub(super) struct Output {
+    folder: PathBuf,
+    lines: Lines,
+    events: Events,
+    curves: BTreeMap<String, Curve>,
+    reported_at: Option<Instant>,
+}
+
+impl Output {
+    /// Keeps the first `done` steps of an earlier run. The later ones are about to be taken again.
+    pub(super) fn open(folder: &Path, done: u64) -> Result<Self> {
+        for file in [METRICS, SUMMARY, REPORT, "model.bpk"].map(|name| folder.join(name)) {
+            if file.is_dir() {
+                return Err(DdpError::checkpoint(
+                    file,
+                    "the run writes a file of this name, but it is a folder",
+                ));
+            }
+        }
+        let mut events = Events::start(&folder.join(EVENTS)).map_err(in_file(folder, EVENTS))?;
+        let mut curves = BTreeMap::new();
+        let replay = |line: &Line| {
+            plot(&mut curves, line);
+            events.add(line)
+        };
+        let lines = Lines::reopen(&folder.join(METRICS), done, replay).map_err(in_file(folder, METRICS))?;
+        events.supersede_earlier().map_err(in_file(folder, EVENTS))?;
+        Ok(Self { folder: folder.into(), lines, events, curves, reported_at: None })
+    }
+
+    pub(super) fn add(&mut self, metrics: &StepMetrics) -> Result<()> {
+        let line = self.lines.add(metrics).map_err(in_file(&self.folder, METRICS))?;
+        self.spread(&line)
+    }
+
+    /// Adds `values` to the last line, if that is of `step`.
+    pub(super) fn amend(&mut self, step: u64, values: BTreeMap<String, f64>) -> Result<()> {
+        let added = self.lines.amend(step, values).map_err(in_file(&self.folder, METRICS))?;
+        added.map_or(Ok(()), |line| self.spread(&line))
+    }
+
+    fn spread(&mut self, line: &Line) -> Result<()> {
+        plot(&mut self.curves, line);
+        self.events.add(line).and_then(|()| self.events.flush()).map_err(in_file(&self.folder, EVENTS))
+    }
+
+    pub(super) fn is_report_fresh(&self) -> bool {
+        self.reported_at.is_some_and(|at| at.elapsed() < REPORT_LASTS)
+    }
+
+    pub(super) fn report(&mut self, overview: &Overview) -> Result<()> {
+        let title = self.folder.file_name().unwrap_or(self.folder.as_os_str()).to_string_lossy();
+        let page = page::render(&title, overview, &self.curves);
+        self.reported_at = Some(Instant::now());
+        replace(&self.folder.join(REPORT), page).map_err(in_file(&self.folder, REPORT))
+    }
+
+    pub(super) fn summary(&self, summary: &Value) -> Result<()> {
+        replace(&self.folder.join(SUMMARY), format!("{summary:#}\n")).map_err(in_file(&self.folder, SUMMARY))
+    }
+}
+
+fn plot(curves: &mut BTreeMap<String, Curve>, line: &Line) {
+    line.numbers().for_each(|(name, value)| curves.entry(name.into()).or_default().add(line.step, value));
+}
+
+fn in_file(folder: &Path, name: &str) -> impl FnOnce(io::Error) -> DdpError {
+    move |error| DdpError::checkpoint(folder.join(name), error)
+}
+
+/// A reader, or a kill, finds the old file or the new one.
+pub(super) fn replace(file: &Path, text: String) -> io::Result<()> {
+    let draft = file.with_added_extension("draft");
+    std::fs::write(&draft, text).and_then(|()| std::fs::rename(draft, file))
+}

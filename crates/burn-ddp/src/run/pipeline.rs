@@ -1,0 +1,152 @@
+//! Brings a step's metrics together without a wait.
+//!
+//! As a step ends, the copy of its tensors is queued. At the next step's end that has arrived, and the ranks
+//! post their sums. One step later those are in, too.
+
+use std::collections::BTreeMap;
+
+use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::lock;
+
+use super::logged::{Arriving, Logged, Sums};
+use super::metrics::{self, StepMetrics};
+use super::totals::Totals;
+use crate::comm::{Merging, serve_pending_gathers};
+use crate::error::Result;
+use crate::step::{Entry, Journal};
+use crate::{DdpError, Together};
+
+/// What the program has said of the step that is running.
+#[derive(Default)]
+pub(super) struct Open {
+    pub(super) logged: Logged,
+    pub(super) scores: BTreeMap<String, f64>,
+}
+
+/// A step that has ended.
+struct Row {
+    /// Each replica's count at the time.
+    steps: Vec<u64>,
+    epoch: Option<u64>,
+    time: f64,
+    scores: BTreeMap<String, f64>,
+}
+
+/// The ranks' sums, and whether any has found it time to save.
+type Shared = (Sums, bool);
+
+pub(super) struct Pipeline {
+    group: Group,
+    journals: Vec<Journal>,
+    pub(super) open: Open,
+    reading: Option<(Row, Arriving)>,
+    posted: Option<(StepMetrics, Merging<Shared>)>,
+    pub(super) totals: Totals,
+    /// All ranks learn this at the same step.
+    pub(super) is_time_to_save: bool,
+}
+
+impl Pipeline {
+    pub(super) fn new(replicas: &mut Together) -> Self {
+        Self {
+            group: replicas.group().clone(),
+            journals: replicas.0.iter_mut().map(|replica| replica.member().1.watch()).collect(),
+            open: Open::default(),
+            reading: None,
+            posted: None,
+            totals: Totals::default(),
+            is_time_to_save: false,
+        }
+    }
+
+    pub(super) fn replicas(&self) -> usize {
+        self.journals.len()
+    }
+
+    /// Whether these are the replicas that it was made for, in their order.
+    pub(super) fn is_for(&self, replicas: &Together) -> bool {
+        let mut pairs = replicas.0.iter().zip(&self.journals);
+        replicas.0.len() == self.replicas()
+            && pairs.all(|(replica, journal)| replica.driver().writes_to(journal))
+    }
+
+    /// Whether a step that is not yet in the pipeline has said to stop. All ranks get the same answer.
+    pub(super) fn has_stop(&self, replicas: &Together) -> bool {
+        replicas.0.iter().any(|replica| replica.is_stopping())
+            || self.journals.iter().any(|journal| lock(journal).iter().any(|entry| entry.report.stop))
+    }
+
+    /// Ends the open step, and gives an earlier one if that is now complete. Collective.
+    pub(super) fn end_step(
+        &mut self,
+        replicas: &mut Together,
+        epoch: Option<u64>,
+        wants_to_save: bool,
+    ) -> Result<Option<StepMetrics>> {
+        let complete = self.advance(replicas, wants_to_save)?;
+        let Open { logged, scores } = std::mem::take(&mut self.open);
+        let steps = replicas.0.iter().map(|replica| replica.driver().steps()).collect();
+        self.reading = Some((Row { steps, epoch, time: metrics::now(), scores }, logged.start_reading()));
+        Ok(complete)
+    }
+
+    /// Waits for all the steps that have ended. Collective.
+    pub(super) fn flush(&mut self, replicas: &mut Together) -> Result<Vec<StepMetrics>> {
+        let complete = [self.advance(replicas, false)?, self.advance(replicas, false)?];
+        Ok(complete.into_iter().flatten().collect())
+    }
+
+    /// The means of what has been logged since the last step. Collective.
+    pub(super) fn leftovers(&mut self) -> Result<BTreeMap<String, f64>> {
+        let sums = std::mem::take(&mut self.open).logged.start_reading().wait()?;
+        Ok(self.post(sums, false)?.wait()?.0.means().collect())
+    }
+
+    fn advance(&mut self, replicas: &mut Together, wants_to_save: bool) -> Result<Option<StepMetrics>> {
+        let mut complete = None;
+        if let Some((mut metrics, shared)) = self.posted.take() {
+            let (sums, is_time_to_save) = shared.wait()?;
+            metrics.scalars.extend(sums.means());
+            self.is_time_to_save |= is_time_to_save;
+            complete = Some(metrics);
+        }
+        if let Some((row, arriving)) = self.reading.take() {
+            let metrics = self.measure(replicas, row)?;
+            self.posted = Some((metrics, self.post(arriving.wait()?, wants_to_save)?));
+        }
+        Ok(complete)
+    }
+
+    fn post(&self, sums: Sums, wants_to_save: bool) -> Result<Merging<Shared>> {
+        serve_pending_gathers(&self.group)?;
+        Ok(Merging::Posted(self.group.post("a run's metrics", &(sums, wants_to_save))?))
+    }
+
+    fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
+        let mut entries = Vec::<Vec<Entry>>::new();
+        for ((replica, journal), steps) in replicas.0.iter_mut().zip(&self.journals).zip(row.steps) {
+            // One that has stepped again has confirmed the row's steps, and must not be waited for.
+            if replica.driver().steps() == steps {
+                replica.catch_up()?;
+            }
+            entries.push(lock(journal).extract_if(.., |entry| entry.report.step <= steps).collect());
+        }
+        self.totals.add(&entries[0]);
+        let failed = || DdpError::Step("the step before `end_step` failed, so the run cannot go on".into());
+        let mut metrics = StepMetrics::of(&entries[0]).ok_or_else(failed)?;
+        for (position, entries) in entries.iter().enumerate().skip(1) {
+            StepMetrics::of(entries).iter().for_each(|other| metrics.add_replica(position, other));
+        }
+        metrics.scalars.extend(row.scores);
+        Ok(StepMetrics { epoch: row.epoch, time: row.time, ..metrics })
+    }
+}
+
+impl Drop for Pipeline {
+    /// Rank 0 must not leave before the others have been heard.
+    fn drop(&mut self) {
+        if let Some((_, shared)) = self.posted.take().filter(|_| !std::thread::panicking()) {
+            let _ = shared.wait();
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! Gives all ranks equally many micro-batches of a stream, of which none knows how long its share is.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::tensor::Device;
+use burn_ddp_allreduce::Group;
+use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_optim::BatchPlan;
+use serde::{Deserialize, Serialize};
+
+use super::Stream;
+use super::reader::Share;
+use super::shuffler::{Cursor, Shuffler};
+use crate::clock::{self, Activity};
+use crate::comm::{Merge, Merging, serve_pending_gathers};
+use crate::data::{check_sizes, training_device};
+use crate::error::Result;
+use crate::resumable::DataPosition;
+use crate::{DdpError, PerRank, Resumable, agree};
+
+/// How to cut a [`Stream`] into each rank's micro-batches.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct StreamLoaderConfig {
+    batch_size: usize,
+    #[serde(default = "one")]
+    accumulation: usize,
+    #[serde(default)]
+    shuffle: Option<u64>,
+    #[serde(default = "default_buffer")]
+    buffer: usize,
+}
+json_config!(StreamLoaderConfig);
+
+fn one() -> usize {
+    1
+}
+
+fn default_buffer() -> usize {
+    10_000
+}
+
+impl StreamLoaderConfig {
+    /// With `batch_size` items in one rank's micro-batch.
+    pub fn new(batch_size: usize) -> Self {
+        Self { batch_size, accumulation: 1, shuffle: None, buffer: default_buffer() }
+    }
+
+    setters! {
+        /// The micro-batches in a step. Default: 1.
+        with_accumulation(accumulation: usize);
+        /// Shuffles the parts anew in each epoch, and the items in the buffer. Default: no.
+        with_shuffle(shuffle: u64);
+        /// The items that a rank holds, beside two steps' worth that are read ahead. Default: 10,000.
+        with_buffer(buffer: usize);
+    }
+
+    /// Checks that all ranks have the same settings and stream. Collective.
+    pub fn init<S: Stream, O>(
+        &self,
+        group: &Group,
+        stream: S,
+        batcher: impl Batcher<S::Item, O> + 'static,
+    ) -> Result<StreamLoader<S::Item, O>> {
+        self.validate().map_err(DdpError::Config)?;
+        let mut settings = serde_json::json!(self);
+        settings["stream"] = describe(&stream).into();
+        agree::on_settings(group, "StreamLoaderConfig", &settings)?;
+        if stream.parts() == 0 {
+            return Err(DdpError::Data(EMPTY.into()));
+        }
+        Ok(StreamLoader {
+            config: self.clone(),
+            stream: Arc::new(stream),
+            batcher: Box::new(batcher),
+            group: group.clone(),
+            device: None,
+            epoch: Cell::new(0),
+            state: RefCell::new(State::Waiting(None)),
+            ends_step: Cell::new(true),
+            ends_epoch: Cell::new(false),
+        })
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        check_sizes(self.batch_size, self.accumulation)?;
+        require(self.buffer > 0, "buffer", self.buffer, "at least 1")
+    }
+}
+
+const EMPTY: &str = "the stream has no items";
+/// The channel's slots are allocated at once.
+const MOST_AHEAD: usize = 1 << 16;
+
+fn describe(stream: &(impl Stream + ?Sized)) -> String {
+    format!("{} parts {}", stream.parts(), stream.fingerprint()).trim_end().into()
+}
+
+enum State<I> {
+    /// At an epoch's start, or at the place that a checkpoint gave.
+    Waiting(Option<Cursor>),
+    Reading {
+        shuffler: Shuffler<I>,
+        /// The micro-batches handed out since reading began.
+        handed: usize,
+        /// How many more some rank is known to have.
+        assured: usize,
+    },
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Most(usize);
+
+impl Merge for Most {
+    fn merge(self, later: Self) -> Self {
+        Self(self.0.max(later.0))
+    }
+}
+
+/// This rank's micro-batches of a stream. In each epoch every item goes to exactly one rank.
+///
+/// All ranks get equally many micro-batches. Those of a rank whose share has run out are `None`:
+///
+/// ```
+/// # use burn::{data::dataloader::batcher::Batcher, nn::LinearConfig, optim::SgdConfig, prelude::*};
+/// # use burn_ddp::{MicroBatch, Stream, StreamLoaderConfig, TextLines};
+/// # struct Column;
+/// # impl Batcher<f32, Tensor<2>> for Column {
+/// #     fn batch(&self, items: Vec<f32>, device: &Device) -> Tensor<2> {
+/// #         Tensor::<1>::from_data(&items[..], device).unsqueeze_dim(1)
+/// #     }
+/// # }
+/// # let group = burn_ddp::GroupConfig::new().init()?;
+/// # let model = LinearConfig::new(1, 1).init(&group.device().autodiff());
+/// # let mut replica = burn_ddp::DdpConfig::new().init(&group, model, SgdConfig::new().init())?;
+/// let lengths = TextLines::new(["LICENSE-MIT", "LICENSE-APACHE"])?.map(|line| line.len() as f32);
+/// let loader = StreamLoaderConfig::new(32).with_shuffle(0).init(&group, lengths, Column)?;
+/// for batch in loader.iter() {
+///     let loss = batch?.map_or(MicroBatch::empty(), |x: Tensor<2>| {
+///         (replica.model().forward(x.clone()).square().mean(), x.dims()[0]).into()
+///     });
+///     replica.step(1e-5, loss)?;
+/// }
+/// # Ok::<(), burn_ddp::DdpError>(())
+/// ```
+pub struct StreamLoader<I, O> {
+    config: StreamLoaderConfig,
+    stream: Arc<dyn Stream<Item = I>>,
+    batcher: Box<dyn Batcher<I, O>>,
+    group: Group,
+    device: Option<Device>,
+    epoch: Cell<u64>,
+    state: RefCell<State<I>>,
+    ends_step: Cell<bool>,
+    ends_epoch: Cell<bool>,
+}
+
+impl<I, O> std::fmt::Debug for StreamLoader<I, O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "StreamLoader({:?}, epoch {})", self.config, self.epoch.get())
+    }
+}
+
+impl<I: Send + 'static, O> StreamLoader<I, O> {
+    /// Sets the device that the batcher gets. Default: the one that the group's replica trains on.
+    #[must_use]
+    pub fn with_device(mut self, device: Device) -> Self {
+        self.device = Some(device);
+        self
+    }
+
+    /// The global batch, for a schedule that counts in steps.
+    pub fn plan(&self) -> BatchPlan {
+        BatchPlan::without_epochs(self.config.batch_size * self.config.accumulation * self.group.world_size())
+    }
+
+    /// The number of epochs whose last batch has been handed out.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.get()
+    }
+
+    /// Whether the batch just handed out is the last of its step.
+    pub fn ends_step(&self) -> bool {
+        self.ends_step.get()
+    }
+
+    /// Whether the batch just handed out is the last of its epoch.
+    pub fn ends_epoch(&self) -> bool {
+        self.ends_epoch.get()
+    }
+
+    /// The batches that are left of this epoch. Collective: about once a buffer, ranks ask who has more.
+    pub fn iter(&self) -> impl Iterator<Item = Result<Option<O>>> {
+        let epoch = self.epoch();
+        self.batches(move || self.epoch() == epoch)
+    }
+
+    /// The same for epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
+    pub fn cycle(&self) -> impl Iterator<Item = Result<Option<O>>> {
+        self.batches(|| true)
+    }
+
+    /// An error is the last item.
+    fn batches(&self, goes_on: impl Fn() -> bool) -> impl Iterator<Item = Result<Option<O>>> {
+        let mut has_failed = false;
+        std::iter::from_fn(move || {
+            let next = || clock::during(&self.group, Activity::Data, || self.next_batch());
+            (!has_failed && goes_on()).then(next).inspect(|batch| has_failed = batch.is_err())
+        })
+    }
+
+    fn next_batch(&self) -> Result<Option<O>> {
+        let items = self
+            .next_items()
+            .inspect_err(|error| _ = self.state.replace(State::Failed(error.to_string())))?;
+        let device = self.device.clone().unwrap_or_else(|| training_device(&self.group));
+        Ok((!items.is_empty()).then(|| self.batcher.batch(items, &device)))
+    }
+
+    fn next_items(&self) -> Result<Vec<I>> {
+        let (mut shuffler, handed, assured) = match self.state.replace(State::Waiting(None)) {
+            State::Reading { shuffler, handed, assured } => (shuffler, handed, assured),
+            State::Failed(reason) => return Err(DdpError::Data(reason)),
+            State::Waiting(cursor) => {
+                let shuffler = self.start(cursor.unwrap_or_default())?;
+                match self.most_batches(&shuffler)? {
+                    0 => return Err(DdpError::Data(EMPTY.into())),
+                    assured => (shuffler, 0, assured),
+                }
+            }
+        };
+        let items = shuffler.take(self.config.batch_size).map_err(DdpError::Data)?;
+        let (handed, assured) =
+            (handed + 1, if assured > 1 { assured - 1 } else { self.most_batches(&shuffler)? });
+        self.ends_epoch.set(assured == 0);
+        self.ends_step.set(assured == 0 || handed.is_multiple_of(self.config.accumulation));
+        match assured {
+            0 => self.epoch.set(self.epoch() + 1),
+            _ => *self.state.borrow_mut() = State::Reading { shuffler, handed, assured },
+        }
+        Ok(items)
+    }
+
+    fn start(&self, cursor: Cursor) -> Result<Shuffler<I>> {
+        let StreamLoaderConfig { batch_size, accumulation, shuffle, buffer } = self.config;
+        let (rank, world_size) = (self.group.rank(), self.group.world_size());
+        let share = Share { rank, world_size, seed: shuffle, epoch: self.epoch() };
+        let ahead = (2 * batch_size * accumulation).min(MOST_AHEAD);
+        Shuffler::start(self.stream.clone(), share, cursor, buffer, ahead).map_err(DdpError::Data)
+    }
+
+    /// The most micro-batches that any rank is sure to have left. Collective.
+    fn most_batches(&self, shuffler: &Shuffler<I>) -> Result<usize> {
+        serve_pending_gathers(&self.group)?;
+        let own = Most(shuffler.known().div_ceil(self.config.batch_size));
+        Ok(Merging::Posted(self.group.post("next batches of a stream", &own)?).wait()?.0)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    stream: String,
+    shuffle: Option<u64>,
+    epoch: u64,
+    /// Partway through the epoch: the world size, and this rank's place.
+    partway: Option<(usize, Cursor)>,
+}
+
+impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
+    fn save(&self) -> Result<Vec<u8>, String> {
+        let cursor = match &*self.state.borrow() {
+            State::Waiting(cursor) => cursor.clone(),
+            State::Reading { shuffler, .. } => Some(shuffler.cursor()),
+            State::Failed(reason) => return Err(reason.clone()),
+        };
+        let partway = cursor.map(|cursor| (self.group.world_size(), cursor));
+        let saved = Saved {
+            stream: describe(&*self.stream),
+            shuffle: self.config.shuffle,
+            epoch: self.epoch(),
+            partway,
+        };
+        serde_json::to_vec(&saved).map_err(|error| error.to_string())
+    }
+
+    fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
+        let Saved { stream, shuffle, epoch, partway } =
+            serde_json::from_slice(saved).map_err(|_| "it is not a stream's position")?;
+        let own = describe(&*self.stream);
+        if stream != own {
+            return Err(format!("its stream had {stream}, and this one has {own}"));
+        }
+        if let Some((ranks, _)) = partway.as_ref().filter(|(ranks, _)| *ranks != self.group.world_size()) {
+            return Err(format!(
+                "it is partway through an epoch of a stream, in which each rank has its own place: \
+                 resume on {ranks} ranks"
+            ));
+        }
+        self.config.shuffle = shuffle;
+        self.epoch.set(epoch);
+        self.state.replace(State::Waiting(partway.map(|(_, cursor)| cursor)));
+        Ok(())
+    }
+
+    fn per_rank(&self) -> PerRank {
+        PerRank::Always
+    }
+
+    fn data_position(&self) -> Option<DataPosition> {
+        Some(DataPosition { epoch: self.epoch(), steps: None })
+    }
+}

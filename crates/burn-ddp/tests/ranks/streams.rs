@@ -1,0 +1,141 @@
+//! Data without a length.
+
+use std::path::PathBuf;
+
+use burn_ddp::{
+    Group, Items, MicroBatch, Resumable, RunConfig, Sharding, Stream, StreamLoader, StreamLoaderConfig,
+    TextLines,
+};
+use burn_ddp_testkit::{assert_mentions, ranks, scratch};
+
+use crate::common::*;
+use crate::data::Keep;
+
+pub type Loader = StreamLoader<usize, Vec<usize>>;
+const LINES: usize = 500;
+
+/// The numbers below [`LINES`], in files of very different sizes and in lines of very different lengths.
+pub fn numbers(group: &Group) -> impl Stream<Item = usize> + use<> {
+    let write = |lines: std::ops::Range<usize>| -> PathBuf {
+        let file = scratch().join(format!("{}-{lines:?}.txt", group.rank()));
+        std::fs::write(&file, String::from_iter(lines.map(|line| format!("{line:0$}\n", line / 20))))
+            .unwrap();
+        file
+    };
+    TextLines::new([0..3, 3..3, 3..LINES].map(write)).unwrap().map(|line| line.trim().parse().unwrap())
+}
+
+pub fn loader(group: &Group) -> Loader {
+    let config = StreamLoaderConfig::new(7).with_accumulation(2).with_shuffle(3).with_buffer(20);
+    config.init(group, numbers(group), Keep).unwrap()
+}
+
+fn epoch(loader: &Loader) -> Vec<Option<Vec<usize>>> {
+    loader.iter().map(Result::unwrap).collect()
+}
+
+#[test]
+fn each_line_goes_to_one_rank_in_a_new_order_and_ranks_have_equally_many_batches() {
+    for world_size in [1, 3] {
+        ranks(world_size, || {
+            let (group, _) = join();
+            let loader = loader(&group);
+            let epochs = [epoch(&loader), epoch(&loader)];
+            assert!(
+                epochs[0] != epochs[1] && loader.epoch() == 2 && loader.ends_epoch() && loader.ends_step()
+            );
+            for own in epochs {
+                let all = group.exchange(&own).unwrap();
+                assert!(all.iter().all(|theirs| theirs.len() == own.len()));
+                assert!(all.iter().any(|theirs| theirs.iter().all(Option::is_some)));
+                let mut lines: Vec<_> = all.into_iter().flatten().flatten().flatten().collect();
+                assert!(!lines[..7].is_sorted());
+                lines.sort();
+                assert_eq!(lines, Vec::from_iter(0..LINES));
+            }
+        });
+    }
+}
+
+fn train_until(group: &Group, folder: &str, max_steps: Option<u64>) -> (u64, Vec<f32>) {
+    let config = config(Sharding::Parameters);
+    let mut replica = config.init(group, Net::new(&config.device(group)), sgd()).unwrap();
+    let mut loader = loader(group);
+    let run =
+        RunConfig::new(scratch().join(folder)).with_epochs(2).with_max_steps(max_steps).with_resume(true);
+    let mut run = run.init(&mut replica, &mut [&mut loader]).unwrap();
+    for lines in run.batches(loader.cycle()) {
+        let loss = lines.unwrap().map_or(MicroBatch::empty(), |lines| {
+            replica.model().micro_batch(Batch { size: lines.len(), ..batch(lines.iter().sum()) })
+        });
+        match loader.ends_step() {
+            true => _ = replica.step(LR, loss).unwrap(),
+            false => replica.accumulate(loss).unwrap(),
+        }
+        run.end_step(&mut replica, &[&loader]).unwrap();
+    }
+    run.finish(&mut replica, &[&loader]).unwrap();
+    (replica.steps(), agreed(&mut replica))
+}
+
+#[test]
+fn a_run_on_a_stream_resumes_exactly_and_ends_after_its_epochs() {
+    ranks(3, || {
+        let (group, _) = join();
+        let (steps, weights) = train_until(&group, "whole", None);
+        for stop in [1, 5, steps / 2, steps - 1] {
+            assert_eq!(train_until(&group, "pieces", Some(stop)).0, stop);
+        }
+        assert_eq!(train_until(&group, "pieces", None), (steps, weights));
+        let samples = crate::run::lines("pieces").into_iter().map(|line| line["samples"].as_u64().unwrap());
+        assert_eq!(samples.sum::<u64>(), 2 * LINES as u64);
+    });
+}
+
+#[test]
+fn another_world_size_resumes_between_epochs_and_is_told_why_not_within_one() {
+    ranks(1, || {
+        let loader = loader(&join().0);
+        loader.iter().next().unwrap().unwrap();
+        std::fs::write(scratch().join("within"), loader.save().unwrap()).unwrap();
+        epoch(&loader);
+        std::fs::write(scratch().join("between"), loader.save().unwrap()).unwrap();
+    });
+    ranks(2, || {
+        let ((group, _), read) = (join(), |name| std::fs::read(scratch().join(name)).unwrap());
+        let (mut resumed, fresh) = (loader(&group), loader(&group));
+        assert_mentions(resumed.restore(&read("within")).unwrap_err(), &["partway", "resume on 1 ranks"]);
+        resumed.restore(&read("between")).unwrap();
+        epoch(&fresh);
+        assert_eq!(epoch(&resumed), epoch(&fresh));
+
+        let mut other = StreamLoaderConfig::new(1).init(&group, Faulty(9), Keep).unwrap();
+        assert_mentions(other.restore(&read("between")).unwrap_err(), &["3 files", "this one has 1 parts"]);
+    });
+}
+
+/// One part, which fails after so many items, or is empty.
+struct Faulty(usize);
+
+impl Stream for Faulty {
+    type Item = usize;
+
+    fn parts(&self) -> usize {
+        1
+    }
+
+    fn read(&self, _: usize) -> std::io::Result<Items<'_, usize>> {
+        let fault = (self.0 > 0).then(|| Err(std::io::Error::other("the disk is gone")));
+        Ok(Box::new((0..self.0).map(Ok).chain(fault)))
+    }
+}
+
+#[test]
+fn a_stream_that_fails_or_is_empty_ends_in_an_error_and_not_in_a_short_epoch() {
+    let (group, _) = join();
+    for (items, cause) in [(9, "the disk is gone"), (0, "no items")] {
+        let loader = StreamLoaderConfig::new(2).with_buffer(2).init(&group, Faulty(items), Keep).unwrap();
+        assert_mentions(loader.cycle().take(99).last().unwrap().unwrap_err(), &[cause]);
+        assert_mentions(loader.save().unwrap_err(), &[cause]);
+    }
+}

@@ -1,0 +1,49 @@
+//! The recipe of He et al. (2015), scaled to the global batch as Goyal et al. (2017) do.
+
+use anyhow::Result;
+use burn_ddp::{BatchPlan, Decay, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig, SampleRng};
+use resnet_cifar::Architecture;
+
+use crate::args::Args;
+use crate::data::{self, Image};
+
+/// The batch at which `--lr` applies.
+const REFERENCE_BATCH: usize = 128;
+
+pub struct Recipe<'a> {
+    args: &'a Args,
+    pub model: Architecture,
+    pub batch_size: usize,
+    pub epochs: u64,
+    pub augmentation: fn(Image, &mut SampleRng) -> Image,
+}
+
+impl<'a> Recipe<'a> {
+    /// What the flags leave open follows from the data.
+    pub fn new(args: &'a Args) -> Self {
+        let is_cifar = args.data.is_some() || args.download.is_some();
+        let (model, batch_size, epochs) =
+            if is_cifar { (Architecture::Resnet20, 128, 164) } else { (Architecture::Resnet8, 32, 12) };
+        Self {
+            args,
+            model: args.model.unwrap_or(model),
+            batch_size: args.batch_size.unwrap_or(batch_size),
+            epochs: args.epochs.unwrap_or(epochs),
+            augmentation: if is_cifar { data::crop_and_flip } else { |image, _| image },
+        }
+    }
+
+    pub fn optimizer(&self) -> Result<FusedOptimizer> {
+        Ok(FusedSgdConfig::new().with_momentum(0.9).with_weight_decay(1e-4).init()?)
+    }
+
+    pub fn schedule(&self, plan: BatchPlan) -> Result<LrScaling> {
+        let reference = if self.args.no_lr_scaling { plan.global_batch } else { REFERENCE_BATCH };
+        let epochs = self.epochs as f64;
+        let warmup = if plan.global_batch > reference { (epochs / 5.0).min(5.0) } else { 0.0 };
+        Ok(LrScalingConfig::new(self.args.lr, reference)
+            .with_warmup_epochs(self.args.warmup_epochs.unwrap_or(warmup))
+            .with_decay(Decay::Step { epochs: vec![0.5 * epochs, 0.75 * epochs], factor: 0.1 })
+            .init(plan)?)
+    }
+}
