@@ -18,11 +18,11 @@ pub(super) struct Console {
 impl Console {
     pub(super) fn new(done: u64, planned: Option<u64>) -> Self {
         let (bar, template) = match planned {
-            Some(planned) => (ProgressBar::new(planned), "{wide_bar} {pos}/{len} {msg}, {eta} left"),
+            Some(planned) => (ProgressBar::new(planned), "{wide_bar} {pos}/{len} {msg}"),
             None => (ProgressBar::no_length(), "{spinner} step {pos} {msg}"),
         };
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
-        let bar = bar.with_style(style).with_position(done);
+        let bar = bar.with_style(style).with_position(done).with_message("starting");
         bar.reset_eta();
         Self { bar, last_line: None }
     }
@@ -39,22 +39,21 @@ impl Console {
             Some(speed) => format!("{speed:.0} samples/s"),
             None => format!("{:.1} steps/s", seconds.recip()),
         };
+        self.bar.set_position(step);
         let parts = [
             epoch.map(|epoch| format!("epoch {epoch}")),
             loss.map(|loss| format!("loss {loss:.3}")),
             lr.map(|lr| format!("rate {lr:.2e}")),
             Some(speed),
+            self.bar.length().map(|_| format!("{} left", HumanDuration(self.bar.eta()))),
         ];
         let status = Vec::from_iter(parts.into_iter().flatten()).join(", ");
-        self.bar.set_position(step);
         if !self.bar.is_hidden() {
             return self.bar.set_message(status);
         }
         if self.last_line.is_none_or(|last| last.elapsed() > BETWEEN_LINES) {
             self.say(match self.bar.length() {
-                Some(planned) => {
-                    format!("step {step}/{planned}: {status}, {} left", HumanDuration(self.bar.eta()))
-                }
+                Some(planned) => format!("step {step}/{planned}: {status}"),
                 None => format!("step {step}: {status}"),
             });
             self.last_line = Some(Instant::now());

@@ -88,7 +88,7 @@ fn figures(curves: &BTreeMap<String, Curve>, last_step: u64) -> Markup {
     let milliseconds = PARTS.map(|part| {
         points(&format!("{part}_seconds")).into_iter().map(|(step, seconds)| (step, 1e3 * seconds)).collect()
     });
-    let legend = html! { "Milliseconds a step:" @for part in PARTS { " " span class=(part) { (part) } } };
+    let legend = html! { "Milliseconds:" @for part in PARTS { " " span class=(part) { (part) } } };
     html! {
         (single("Training loss", "loss"))
         @for name in curves.keys().filter(|name| !OWN_NAMES.contains(&name.as_str())) { (single(name, name)) }
