@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Hardware, Precision, RunConfig, Sharding};
+use burn_ddp::{Decay, Hardware, Precision, RunConfig, Sharding};
 use char_gpt::Sizes;
 use clap::Parser;
+
+const DEFAULT_STEPS: u64 = 2500;
 
 /// Trains a character-level GPT across ranks.
 #[derive(Parser)]
@@ -29,7 +31,7 @@ pub struct Args {
     #[arg(long, alias = "data")]
     pub text: Option<PathBuf>,
     /// Stops at this step.
-    #[arg(long, alias = "steps", default_value_t = 1500)]
+    #[arg(long, alias = "steps", default_value_t = DEFAULT_STEPS)]
     pub max_steps: u64,
     /// Passages in one rank's micro-batch.
     #[arg(long, default_value_t = 4)]
@@ -83,6 +85,12 @@ impl Args {
             heads: self.width / 32,
             layers: self.layers,
         }
+    }
+
+    /// The rate falls over the last fifth of the steps. A shorter run is the start of the default one.
+    pub fn decay(&self) -> Decay {
+        let steps = self.max_steps.max(DEFAULT_STEPS);
+        Decay::StableThenLinearBySteps { from: steps - steps / 5, steps }
     }
 
     pub fn run(&self) -> RunConfig {

@@ -12,7 +12,7 @@ use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, LrScalingConfig, Scalin
 use char_gpt::Gpt;
 use clap::Parser;
 
-use crate::text::{Pad, Text};
+use crate::text::{Pad, Passage, Text};
 
 fn main() -> Result<()> {
     let args = args::Args::parse();
@@ -23,16 +23,16 @@ fn main() -> Result<()> {
         .with_share_gpus(args.share_gpus)
         .init()?;
 
-    let Text { alphabet, train, test } = Text::read(args.text.as_deref(), args.context)?;
-    let prompt = train[0][..train[0].len().min(8)].to_vec();
+    let Text { alphabet, train, test, prompt } = Text::read(args.text.as_deref(), args.context)?;
     let loader =
         ShardedLoaderConfig::new(args.batch_size).with_accumulation(args.accumulate).with_shuffle(args.seed);
-    let mut loader = loader.init(&group, InMemDataset::new(train), Pad)?;
+    let mut loader = loader.init(&group, InMemDataset::new(train), Pad)?.with_augmentation(Passage::slide);
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
     let mut lr = LrScalingConfig::new(2e-3, 16)
         .with_rule(ScalingRule::SquareRoot)
         .with_warmup_steps(10)
         .with_warmup_from_zero(true)
+        .with_decay(args.decay())
         .init(loader.plan())?;
 
     let config = DdpConfig::new()

@@ -6,14 +6,34 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use burn::data::dataloader::batcher::Batcher;
 use burn::prelude::*;
+use burn_ddp::SampleRng;
 
-/// A passage's characters, by their place in the alphabet.
-pub type Passage = Vec<i32>;
+#[derive(Clone, Debug)]
+pub struct Passage {
+    /// Characters by their place in the alphabet: the passage's own, and then those that it may slide over.
+    tokens: Vec<i32>,
+    length: usize,
+}
+
+impl Passage {
+    fn tokens(&self) -> &[i32] {
+        &self.tokens[..self.length]
+    }
+
+    /// Starts later by a random amount. A model that meets each character at one position only learns
+    /// the positions, and writes gibberish as soon as its context moves.
+    pub fn slide(mut self, rng: &mut SampleRng) -> Self {
+        self.tokens.drain(..rng.below(self.tokens.len() - self.length + 1));
+        self
+    }
+}
 
 pub struct Text {
     pub alphabet: Vec<char>,
     pub train: Vec<Passage>,
     pub test: Vec<Passage>,
+    /// The start of the longest paragraph, for the model to continue.
+    pub prompt: Vec<i32>,
 }
 
 impl Text {
@@ -28,20 +48,27 @@ impl Text {
         let text =
             file.map_or_else(|| Ok(licence()), read)?.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let alphabet: Vec<_> = text.chars().collect::<BTreeSet<_>>().into_iter().collect();
-        let mut sets = [Vec::new(), Vec::new()];
-        for paragraph in text.split_inclusive("\n\n") {
-            let tokens: Vec<_> = paragraph
-                .chars()
-                .map(|char| alphabet.partition_point(|other| *other < char) as i32)
-                .collect();
-            for passage in tokens.chunks(context + 1).filter(|passage| passage.len() > 1) {
-                let number = sets[0].len() + sets[1].len();
-                sets[usize::from(number % 10 == 1)].push(passage.to_vec());
+        let encode = |text: &str| -> Vec<_> {
+            text.chars().map(|char| alphabet.partition_point(|other| *other < char) as i32).collect()
+        };
+        let paragraphs = || text.split_inclusive("\n\n");
+        let (mut train, mut test) = (Vec::<Passage>::new(), Vec::new());
+        for paragraph in paragraphs() {
+            for passage in encode(paragraph).chunks(context + 1).filter(|passage| passage.len() > 1) {
+                let place = (train.len() + test.len()) % 10;
+                // No passage slides onto a held-out one, or across it.
+                if let Some(previous) = train.last_mut().filter(|_| place != 1 && place != 2) {
+                    previous.tokens.extend(passage);
+                }
+                let set = if place == 1 { &mut test } else { &mut train };
+                set.push(Passage { tokens: passage.to_vec(), length: passage.len() });
             }
         }
-        let ([train, test], name) = (sets, file.unwrap_or("the text".as_ref()).display());
+        let name = file.unwrap_or("the text".as_ref()).display();
         ensure!(!test.is_empty(), "{name} is too short: it needs more than {} characters", context + 2);
-        Ok(Self { alphabet, train, test })
+        let longest = paragraphs().max_by_key(|paragraph| paragraph.len()).unwrap_or_default();
+        let prompt = encode(&String::from_iter(longest.chars().take(16)));
+        Ok(Self { alphabet, train, test, prompt })
     }
 }
 
@@ -57,6 +84,7 @@ pub struct Pad;
 
 impl Batcher<Passage, Batch> for Pad {
     fn batch(&self, passages: Vec<Passage>, device: &Device) -> Batch {
+        let passages: Vec<_> = passages.iter().map(Passage::tokens).collect();
         let length = passages.iter().map(|passage| passage.len() - 1).max().unwrap_or(0);
         let padded = |skip: usize, filler: i32| {
             let rows = passages
@@ -69,5 +97,26 @@ impl Batcher<Passage, Batch> for Pad {
             targets: padded(1, -1),
             count: passages.iter().map(|passage| passage.len() - 1).sum(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn passages_slide_over_neighbouring_text_that_is_not_held_out() {
+        // Every character differs, so a token is its own place in the text.
+        let file = burn_ddp_testkit::scratch().join("text");
+        std::fs::write(&file, String::from_iter(('一'..).take(203))).unwrap();
+        let Text { train, test, .. } = Text::read(Some(&file), 4).unwrap();
+        let held_out: BTreeSet<_> = test.iter().flat_map(Passage::tokens).collect();
+        assert_eq!(held_out.len(), 20);
+        for Passage { tokens, .. } in &train {
+            assert!(tokens.windows(2).all(|pair| pair[1] == pair[0] + 1), "{tokens:?}");
+            assert!(tokens.iter().all(|token| !held_out.contains(token)), "{tokens:?}");
+        }
+        let fixed = train.iter().filter(|passage| passage.tokens.len() == passage.length).count();
+        assert_eq!(fixed, test.len() + 1, "only the last, and those before a held-out one, stay in place");
     }
 }
