@@ -23,6 +23,8 @@ impl Console {
         };
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
         let bar = bar.with_style(style).with_position(done).with_message("starting");
+        // The tick shows the estimator the steps before a resume, so that the reset forgets them.
+        bar.tick();
         bar.reset_eta();
         Self { bar, last_line: None }
     }
@@ -62,5 +64,19 @@ impl Console {
 
     pub(super) fn clear(&self) {
         self.bar.finish_and_clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_before_a_resume_do_not_shorten_the_time_left() {
+        let console = Console::new(1000, Some(1101));
+        std::thread::sleep(Duration::from_millis(20));
+        console.bar.set_position(1001);
+        assert!(console.bar.eta() > Duration::from_secs(1), "100 steps of 20 ms are left");
+        console.clear();
     }
 }
