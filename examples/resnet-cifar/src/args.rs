@@ -44,6 +44,9 @@ pub struct Args {
     /// [default: resnet20 for CIFAR, resnet8 for the digits]
     #[arg(long)]
     pub model: Option<Architecture>,
+    /// Starts from a saved model, such as a run's model.bpk. With --resume, a checkpoint replaces it.
+    #[arg(long, value_name = "FILE")]
+    pub weights: Option<PathBuf>,
     /// Samples in one rank's micro-batch. [default: 128 for CIFAR, 32 for the digits]
     #[arg(long, value_parser = positive::<usize>())]
     pub batch_size: Option<usize>,

@@ -9,7 +9,6 @@ use anyhow::Result;
 use burn::lr_scheduler::LrScheduler;
 use burn_ddp::{Best, DdpConfig, RunConfig, ShardedLoaderConfig};
 use clap::Parser;
-use resnet_cifar::ResNet;
 
 use crate::data::Stack;
 use crate::objective::{evaluate, loss};
@@ -22,7 +21,7 @@ fn main() -> Result<()> {
 
     let config = DdpConfig::new().with_seed(args.seed).with_noise_scale(args.noise_scale);
     let config = config.with_sharding(args.sharding).with_precision(args.precision);
-    let model = ResNet::new(recipe.model, train.shape[0], train.classes, &config.device(&group));
+    let model = recipe.model(train.shape[0], train.classes, &config.device(&group))?;
     let mut replica = config.init(&group, model, recipe.optimizer()?)?;
 
     let stack = Stack { shape: train.shape, dtype: replica.dtype() };

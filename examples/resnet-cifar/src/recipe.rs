@@ -1,8 +1,10 @@
 //! The recipe of He et al. (2015), scaled to the global batch as Goyal et al. (2017) do.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use burn::prelude::{Device, Module};
+use burn::store::ModuleRecord;
 use burn_ddp::{BatchPlan, Decay, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig, SampleRng};
-use resnet_cifar::Architecture;
+use resnet_cifar::{Architecture, ResNet};
 
 use crate::args::Args;
 use crate::data::{self, Image};
@@ -12,7 +14,7 @@ const REFERENCE_BATCH: usize = 128;
 
 pub struct Recipe<'a> {
     args: &'a Args,
-    pub model: Architecture,
+    architecture: Architecture,
     pub batch_size: usize,
     pub epochs: u64,
     pub augmentation: fn(Image, &mut SampleRng) -> Image,
@@ -22,15 +24,31 @@ impl<'a> Recipe<'a> {
     /// What the flags leave open follows from the data.
     pub fn new(args: &'a Args) -> Self {
         let is_cifar = args.data.is_some() || args.download.is_some();
-        let (model, batch_size, epochs) =
+        let (architecture, batch_size, epochs) =
             if is_cifar { (Architecture::Resnet20, 128, 164) } else { (Architecture::Resnet8, 32, 12) };
         Self {
             args,
-            model: args.model.unwrap_or(model),
+            architecture: args.model.unwrap_or(architecture),
             batch_size: args.batch_size.unwrap_or(batch_size),
             epochs: args.epochs.unwrap_or(epochs),
             augmentation: if is_cifar { data::crop_and_flip } else { |image, _| image },
         }
+    }
+
+    /// A new network, or the one that `--weights` names.
+    pub fn model(&self, channels: usize, classes: usize, device: &Device) -> Result<ResNet> {
+        let model = ResNet::new(self.architecture, channels, classes, device);
+        let Some(file) = &self.args.weights else { return Ok(model) };
+        let record = ModuleRecord::load(file)
+            .with_context(|| format!("cannot read a model from {}", file.display()))?;
+        model.try_load_record(record).with_context(|| {
+            format!(
+                "{} is not a {:?} for {channels}-channel images and {classes} classes: \
+                 give the --model and --data that it was trained with",
+                file.display(),
+                self.architecture
+            )
+        })
     }
 
     pub fn optimizer(&self) -> Result<FusedOptimizer> {

@@ -5,6 +5,7 @@ mod events;
 mod launchers;
 mod mishaps;
 mod runs;
+mod weights;
 
 use std::process::Command;
 
