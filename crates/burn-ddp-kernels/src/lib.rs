@@ -10,6 +10,7 @@ mod cpu;
 pub mod cube;
 pub mod graph;
 pub mod pack;
+pub mod provided;
 pub mod reading;
 pub mod resident;
 mod unreadable;

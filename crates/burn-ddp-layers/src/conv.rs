@@ -24,7 +24,7 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
 
     let shape = [sizes.batch, sizes.outputs, sizes.extents[0].output, sizes.extents[1].output];
     let (dtype, bias) = (input.dtype(), module.bias.as_ref().map(|bias| Input::new(bias.val())));
-    let node = Node::new([Some(Input::new(input)), Some(Input::new(module.weight.val())), bias]);
+    let node = Node::new([Some(Input::new(input)), Some(Input::without_adapter(&module.weight)), bias]);
     if sizes.batch == 0 {
         return node.zeros(&shape, dtype);
     }

@@ -50,7 +50,7 @@ pub use cross_entropy::{cross_entropy, linear_cross_entropy};
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
 pub use path::{Call, Kernels, Path, Reason, paths};
-pub use rotary::rotary;
+pub use rotary::{rotary, rotary_halves};
 pub use shortcut::identity_shortcut;
 pub use transformer::{causal_self_attention, causal_transformer};
 

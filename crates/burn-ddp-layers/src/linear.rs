@@ -1,45 +1,109 @@
-//! The linear layer.
+//! The linear layer, with its LoRA adapter if it has one.
 
 use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
-use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::{AnyTensor, provided};
 
-use crate::cpu::linear::product;
+use crate::cpu::{self, simd::Isa};
 use crate::engine::Choice;
-use crate::node::{Input, Node};
+use crate::node::{self, Input, Node};
 use crate::shapes::{require, rows};
 
+/// The node's inputs.
+const X: usize = 0;
+const WEIGHT: usize = 1;
+const BIAS: usize = 2;
+const DOWN: usize = 3;
+const UP: usize = 4;
+
 /// `module.forward(input)`.
+///
+/// A LoRA adapter is applied to the input, so neither the merged weight nor its gradient is ever formed.
 #[track_caller]
 pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
-    let mut shape = input.dims();
+    let (mut shape, dtype) = (input.dims(), input.dtype());
     check("linear", &shape, module.weight.dims(), module.bias.as_deref());
     let choice = Choice::new("linear", &input).with(&*module.weight).with(module.bias.as_deref());
-    let Some(isa) = choice.cpu_only() else { return module.forward(input) };
+    let (products, (provider, adapter)) = (Products(choice.cpu_only()), provided::parts(&module.weight));
+    let is_frozen_elsewhere = provider.is_some() && !module.weight.is_require_grad();
+    let saves_work = (adapter.is_some() || is_frozen_elsewhere)
+        && module.weight.dtype() == dtype
+        && node::can_attach(&input);
+    let has_odd_adapter = adapter.is_some_and(|adapter| adapter.a.dtype() != dtype);
+    if has_odd_adapter || products.0.is_none() && !saves_work {
+        return module.forward(input);
+    }
 
     shape[D - 1] = module.weight.dims()[1];
-    let (dtype, bias) = (input.dtype(), module.bias.as_ref().map(|bias| Input::new(bias.val())));
-    let node = Node::new([Some(Input::new(input)), Some(Input::new(module.weight.val())), bias]);
+    let node = Node::new([
+        Some(Input::new(input)),
+        Some(Input::without_adapter(&module.weight)),
+        module.bias.as_ref().map(|bias| Input::new(bias.val())),
+        adapter.map(|adapter| Input::new(adapter.a.val())),
+        adapter.map(|adapter| Input::new(adapter.b.val())),
+    ]);
     if shape.contains(&0) {
         return node.zeros(&shape, dtype);
     }
-    let y =
-        product(isa, rows(node.input(0).value()), node.input(1).typed(), node.optional(2).map(Input::typed));
-    let [wants_x, wants_weight, wants_bias] = node.wanted();
-    node.finish(AnyTensor::from(y).reshape(&shape), [wants_weight, wants_x, false], move |dy, pass| {
-        let dy = rows(dy.cast(DType::F32));
-        if wants_weight {
-            let x = rows(pass.take(0));
-            pass.give(1, product(isa, x.transpose(), dy.clone(), None));
+    let (x, scale) = (rows(node.input(X).value()), adapter.map_or(1.0, |adapter| adapter.scale));
+    let narrow = node.optional(DOWN).map(|down| products.of(x.clone(), down.typed(), None) * scale);
+    let mut y = products.of(x, node.input(WEIGHT).typed(), node.optional(BIAS).map(Input::typed));
+    if let Some(narrow) = &narrow {
+        y = products.add(y, narrow.clone(), node.input(UP).typed());
+    }
+
+    let wants = node.wanted();
+    let keep = [wants[WEIGHT] || wants[DOWN], wants[X], false, true, true];
+    node.finish(AnyTensor::from(y).reshape(&shape), keep, move |dy, pass| {
+        let dy = rows(dy.cast(products.dtype(dtype)));
+        let x = pass.optional(X).map(|x| rows(x).transpose());
+        if let Some(x) = x.clone().filter(|_| wants[WEIGHT]) {
+            pass.give(WEIGHT, products.of(x, dy.clone(), None));
         }
-        if wants_bias {
-            pass.give(2, dy.clone().sum_dim(0));
+        if wants[BIAS] {
+            pass.give(BIAS, dy.clone().sum_dim(0));
         }
-        if wants_x {
-            let weight = pass.take(1).typed();
-            pass.give(0, product(isa, dy, weight.transpose(), None));
+        let mut dx = pass.optional(WEIGHT).map(|weight| products.of(dy.clone(), transposed(weight), None));
+        if let Some(narrow) = narrow {
+            let of_narrow = products.of(dy.clone(), transposed(pass.take(UP)), None) * scale;
+            pass.give(UP, products.of(narrow.transpose(), dy, None));
+            if let Some(x) = x {
+                pass.give(DOWN, products.of(x, of_narrow.clone(), None));
+            }
+            dx = dx.map(|dx| products.add(dx, of_narrow, transposed(pass.take(DOWN))));
+        }
+        if let Some(dx) = dx {
+            pass.give(X, dx);
         }
     })
+}
+
+fn transposed(matrix: AnyTensor) -> Tensor<2> {
+    matrix.typed().transpose()
+}
+
+/// The CPU kernels' matrix products, or with `None` Burn's.
+#[derive(Clone, Copy)]
+struct Products(Option<Isa>);
+
+impl Products {
+    fn dtype(self, of_input: DType) -> DType {
+        if self.0.is_some() { DType::F32 } else { of_input }
+    }
+
+    fn of(self, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
+        match self.0 {
+            Some(isa) => cpu::linear::product(isa, a, b, bias),
+            None => burn::tensor::module::linear(a, b, bias),
+        }
+    }
+
+    fn add(self, total: Tensor<2>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
+        match self.0 {
+            Some(isa) => cpu::linear::add_product(isa, Some(total), a, b),
+            None => total + a.matmul(b),
+        }
+    }
 }
 
 #[track_caller]

@@ -4,13 +4,14 @@
 //! an activation on a checkpointing device, and make it again when it is asked for.
 
 use burn::backend::{DispatchAutodiffContext, DispatchTensor};
+use burn::module::Param;
 use burn::tensor::{DType, Shape, Tensor};
 use burn_autodiff::NodeId;
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 use burn_ddp_kernels::graph::{Concrete, Tracked};
-use burn_ddp_kernels::{AnyTensor, first_backend};
+use burn_ddp_kernels::{AnyTensor, first_backend, provided};
 
 /// One operand of a layer.
 pub(crate) struct Input {
@@ -29,6 +30,20 @@ impl Input {
         }
     }
 
+    /// A parameter's value, apart from any LoRA adapter. A frozen one that the model does not hold is in the
+    /// graph only so that it can be dropped, and wants no gradient.
+    pub(crate) fn without_adapter<const D: usize>(param: &Param<Tensor<D>>) -> Self {
+        match provided::parts(param) {
+            (Some(provider), _) => {
+                let weight = Tensor::<D>::from_dispatch(provider.provide(param.base().into_dispatch()));
+                let input = Self::new(weight);
+                Self { wants_gradient: input.wants_gradient && param.is_require_grad(), ..input }
+            }
+            (None, Some(_)) => Self::new(param.base()),
+            (None, None) => Self::new(param.val()),
+        }
+    }
+
     pub(crate) fn value(&self) -> AnyTensor {
         self.value.clone()
     }
@@ -36,6 +51,12 @@ impl Input {
     pub(crate) fn typed<const D: usize>(&self) -> Tensor<D> {
         self.value().typed()
     }
+}
+
+/// Whether the graph of this tensor's backend can be reached.
+pub(crate) fn can_attach<const D: usize>(tensor: &Tensor<D>) -> bool {
+    let value = AnyTensor::from(tensor.clone()).into_dispatch();
+    first_backend!(B::unwrap(&value.kind).map(drop)).is_some()
 }
 
 /// A layer's backward pass. It must give a gradient for at least each input that wants one.
@@ -142,9 +163,11 @@ impl<const N: usize> Node<N> {
     }
 
     fn register<B: Concrete>(&self, output: AnyTensor, keep: [bool; N], rule: Rule<N>) -> Tracked<B> {
-        // An operand from outside the graph is a constant.
+        // An operand from outside the graph is a constant, and so are all if none wants a gradient.
+        let is_wanted = self.wanted().contains(&true);
         let track = |input: &Input| {
             B::tracked(&input.tensor)
+                .filter(|_| is_wanted)
                 .cloned()
                 .unwrap_or_else(|| Tracked::<B>::new(B::primitive(input.value())))
         };

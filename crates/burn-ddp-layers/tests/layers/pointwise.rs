@@ -67,10 +67,19 @@ fn rotate<const D: usize>(case: &mut Case, shape: [usize; D]) {
     // Every device gets the same table, whatever its own sine rounds to.
     let mut module = RotaryEncodingConfig::new(80, shape[D - 1]).init(&burn::tensor::Device::flex());
     module.freq_complex = Tensor::from_data(module.freq_complex.to_data(), &case.device);
-    case.finish(if case.is_reference {
-        turned(&module, x, start)
-    } else {
-        layers::rotary(&module, x, start)
+    let (by_halves, half) = (case.flip(), shape[D - 1] / 2);
+    let reordered = |x: Tensor<D>, place: &dyn Fn(usize) -> usize| {
+        let places = Vec::from_iter((0..2 * half).map(|at| place(at) as i32));
+        x.clone().select(D - 1, Tensor::<1, burn::tensor::Int>::from_data(&places[..], &x.device()))
+    };
+    case.finish(match (case.is_reference, by_halves) {
+        (true, false) => turned(&module, x, start),
+        (true, true) => {
+            let paired = turned(&module, reordered(x, &|at| at / 2 + at % 2 * half), start);
+            reordered(paired, &|at| at % half * 2 + at / half)
+        }
+        (false, false) => layers::rotary(&module, x, start),
+        (false, true) => layers::rotary_halves(&module, x, start),
     });
 }
 
