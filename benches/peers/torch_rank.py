@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_llama
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch_models import build
@@ -45,6 +46,22 @@ def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
         optimizer.zero_grad()
 
     # The first steps tune kernels and rebuild the buckets.
+    for _ in range(2):
+        run()
+    return run
+
+
+@functools.cache
+def sharded_step(context: int, batch: int, device: torch.device) -> Work:
+    model = torch_llama.sharded(context, device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    tokens = torch.randint(torch_llama.VOCABULARY, (batch, context), device=device)
+
+    def run() -> None:
+        model(tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
     for _ in range(2):
         run()
     return run
@@ -85,6 +102,8 @@ def answer(request: dict[str, Any], device: torch.device) -> float:
         return growth(request["model"], request["batch"], device)
     if request["task"] == "all_reduce":
         work = all_reduce(request["bytes"], device)
+    elif request["trainer"] == "sharded":
+        work = sharded_step(request["model"]["llama"], request["batch"], device)
     else:
         work = step(request["model"], request["batch"], request["trainer"], device)
     return seconds_each(work, request["count"], device)

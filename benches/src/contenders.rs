@@ -9,9 +9,10 @@ use tempfile::TempDir;
 
 use crate::job::{self, Job};
 
-const SOURCES: [(&str, &str); 3] = [
+const SOURCES: [(&str, &str); 4] = [
     ("torch_rank.py", include_str!("../peers/torch_rank.py")),
     ("torch_models.py", include_str!("../peers/torch_models.py")),
+    ("torch_llama.py", include_str!("../peers/torch_llama.py")),
     ("all_reduce.c", include_str!("../peers/all_reduce.c")),
 ];
 pub const NO_TORCH: &str = "PyTorch was not found: pass --python";
@@ -100,7 +101,7 @@ impl Contenders {
 
     fn worker(&self) -> Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--worker", "--device", self.device()]).envs(ONE_THREAD);
+        command.args(["--device", self.device(), "--worker"]).arg(self.folder.path()).envs(ONE_THREAD);
         Ok(command)
     }
 

@@ -52,20 +52,21 @@ struct Args {
     /// CIFAR-10, to compare the example with the same step on a resident batch.
     #[arg(long)]
     data: Option<PathBuf>,
-    /// Measures only the training rows whose names start with this, such as pytorch/gpt, and those
+    /// Measures only the training or memory rows whose names start with this, such as pytorch/gpt, and those
     /// that come from the same runs.
     #[arg(long, value_name = "ROW")]
     only: Option<String>,
+    /// Makes this process a rank, with a folder for its files.
     #[arg(long, hide = true)]
-    worker: bool,
+    worker: Option<PathBuf>,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
     let has_gpus = || cfg!(feature = "cuda") && !contenders::gpus().is_empty();
     let hardware = args.device.unwrap_or_else(|| if has_gpus() { Hardware::Cuda } else { Hardware::Cpu });
-    if args.worker {
-        return worker::serve(hardware);
+    if let Some(folder) = args.worker {
+        return worker::serve(hardware, &folder);
     }
     let on_gpus = hardware == Hardware::Cuda;
     ensure!(!on_gpus || has_gpus(), "--device cuda needs the `cuda` feature and a GPU that nvidia-smi lists");
@@ -76,7 +77,8 @@ fn main() -> Result<()> {
     let (machine, chosen) = (contenders.describe(), args.ranks.map(usize::from));
     println!("{machine}");
     let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
-    let suite = args.suite.or(args.only.as_ref().map(|_| Suite::Training));
+    let suite_of = |row: &String| if row.starts_with("memory") { Suite::Memory } else { Suite::Training };
+    let suite = args.suite.or(args.only.as_ref().map(suite_of));
     let (rounds, only) = (args.rounds.into(), args.only.unwrap_or_default());
     let mut bench = Bench { contenders, ranks, rounds, out: args.out, only, table: Default::default() };
 
@@ -95,6 +97,6 @@ fn main() -> Result<()> {
             .with_context(|| format!("could not write {}", file.display()))?;
     }
     outcome?;
-    ensure!(!bench.table.is_empty(), "no training row starts with {:?}", bench.only);
+    ensure!(!bench.table.is_empty(), "no training or memory row starts with {:?}", bench.only);
     Ok(())
 }

@@ -23,8 +23,14 @@ pub enum Request {
     Traffic { work: Work },
     /// Slows shared memory down to this many bytes a second.
     Link { speed: Option<f64> },
-    /// Peak bytes of training with Burn's AdamW.
-    Memory { work: Work, sharding: Sharding },
+    /// Peak bytes of training with AdamW.
+    Memory { work: Work, sharding: Sharding, is_fused: bool },
+    /// Writes the model to a file, for `Files`.
+    Publish { work: Work },
+    /// Peak bytes of loading that file into a sharded replica, less those of the process before it.
+    Files { work: Work, exports: bool },
+    /// Bytes that a sample adds to the graph.
+    Activations { work: Work, trainer: Trainer },
     /// Peak bytes of training, less those of the process before it. It must be a job's first request.
     Growth {
         #[serde(flatten)]
@@ -54,6 +60,10 @@ pub enum Model {
     Gpt,
     /// The same, on 8 tokens.
     ShortGpt,
+    /// 6 layers of width 768 with 50,257 words, on 8 tokens.
+    DistilGpt2,
+    /// SmolLM2-135M's architecture, on this many tokens.
+    Llama(usize),
     /// This many parameters of 16 elements.
     Tensors(usize),
 }
@@ -64,7 +74,7 @@ impl Work {
     }
 }
 
-/// All use SGD with momentum.
+/// Those that shard use AdamW, and the others SGD with momentum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trainer {
@@ -86,6 +96,10 @@ pub enum Trainer {
     Bf16,
     /// As `Parallel`, but nothing is sent.
     NoSync,
+    /// With sharded parameters, and the fused optimizer.
+    Sharded,
+    /// As `Sharded`, and each block runs again in backward.
+    Recomputed,
     /// Burn's built-in strategy, over this many GPUs of one process.
     BuiltIn(usize),
 }

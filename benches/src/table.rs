@@ -100,6 +100,11 @@ impl Row {
         self.aim("<=", target.into(), f64::le)
     }
 
+    /// The ratio may be this far from 1.
+    pub fn within(self, distance: impl Into<Option<f64>>) -> Self {
+        self.aim("1 ±", distance.into(), |ratio, distance| (ratio - 1.0).abs() <= *distance)
+    }
+
     fn aim(self, sign: &str, target: Option<f64>, meets: fn(&f64, &f64) -> bool) -> Self {
         let target = target.filter(|target| target.is_finite() && self.ratio.is_finite());
         Self {

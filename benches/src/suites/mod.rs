@@ -1,6 +1,7 @@
 //! The comparisons. `docs/performance.md` defines each row.
 
 mod collectives;
+mod fine_tuning;
 mod gpu;
 mod layers;
 mod memory;
@@ -21,7 +22,7 @@ pub struct Bench {
     pub ranks: usize,
     pub rounds: usize,
     pub out: PathBuf,
-    /// The start of the names of the training rows to measure.
+    /// The start of the names of the rows to measure.
     pub only: String,
     pub table: Table,
 }
@@ -58,7 +59,7 @@ impl Bench {
     fn step(&self, work: Work, trainer: Trainer) -> Request {
         let count = match work.model {
             _ if self.contenders.on_gpus => 20,
-            Model::Resnet18 | Model::Gpt => 1,
+            Model::Resnet18 | Model::Gpt | Model::Llama(_) => 1,
             _ => 3,
         };
         Request::Step { work, trainer, count }

@@ -23,6 +23,7 @@ impl Bench {
             self.rows("overhead/resnet20", |bench| bench.overhead(bench.resnet20(), 1.02))?;
             self.rows("overlap/mlp", Self::overlap)?;
         }
+        self.rows("pytorch/llama/f32", Self::against_fsdp)?;
         self.rows("run/resnet20", Self::recording)?;
         self.rows("host/", Self::host_cost)?;
         self.rows("throughput/", Self::scaling_curve)?;

@@ -3,21 +3,24 @@
 #[cfg(feature = "cuda")]
 mod built_in;
 mod convolutions;
+mod memory;
 mod models;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{
-    DdpConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce, RunConfig,
-    Transport,
+    DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce,
+    RunConfig, Sharding, Transport,
 };
-pub use models::parameter_count;
+pub use memory::estimate;
+pub use models::{parameter_count, tensor_bytes};
 
 use self::models::{Input, Net};
 use crate::request::{ANSWER, Request, Trainer, Work};
@@ -28,21 +31,26 @@ const WARM_UP: usize = 2;
 
 type Step = Box<dyn FnMut() -> Result<()>>;
 
-pub fn serve(hardware: Hardware) -> Result<()> {
+/// `folder` is for files that jobs leave to each other.
+pub fn serve(hardware: Hardware, folder: &Path) -> Result<()> {
     // Naming NCCL makes even one rank go through it.
     let transport = if hardware == Hardware::Cuda { Transport::Nccl } else { Transport::Auto };
     let group =
         GroupConfig::new().with_hardware(hardware).with_share_gpus(true).with_transport(transport).init()?;
     let mut steps = HashMap::new();
     for line in std::io::stdin().lines() {
-        println!("{ANSWER}{}", answer(&group, &mut steps, serde_json::from_str(&line?)?)?);
+        println!("{ANSWER}{}", answer(&group, folder, &mut steps, serde_json::from_str(&line?)?)?);
     }
     Ok(())
 }
 
-fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Request) -> Result<f64> {
+fn answer(
+    group: &Group,
+    folder: &Path,
+    steps: &mut HashMap<(Work, Trainer), Step>,
+    request: Request,
+) -> Result<f64> {
     let device = group.device().autodiff();
-    let peak = || burn_ddp::peak_bytes(&device).context("the system does not report peak memory");
     match request {
         Request::AllReduce { bytes, count } => {
             let mut buffer = Some(Tensor::<1>::zeros([bytes / 4], &group.device()));
@@ -81,18 +89,14 @@ fn answer(group: &Group, steps: &mut HashMap<(Work, Trainer), Step>, request: Re
             group.simulate_link(speed);
             Ok(0.0)
         }
-        Request::Memory { work, sharding } => {
-            let config = DdpConfig::new().with_sharding(sharding);
-            let device = config.device(group);
-            let mut replica = config.init(group, Net::new(work, &device), AdamWConfig::new().init())?;
-            let input = Input::new(work, &device, DType::F32);
-            (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
-            Ok(peak()? as f64)
-        }
+        Request::Memory { work, sharding, is_fused } => memory::training(group, work, sharding, is_fused),
+        Request::Publish { work } => memory::publish(group, work, folder).map(|()| 0.0),
+        Request::Files { work, exports } => memory::files(group, work, exports, folder),
+        Request::Activations { work, trainer } => memory::activations(group, work, trainer),
         Request::Growth { work } => {
-            let idle = peak()?;
+            let idle = memory::peak(group)?;
             warm_step(group, work, Trainer::Parallel)?()?;
-            Ok((peak()? - idle) as f64)
+            Ok(memory::peak(group)? - idle)
         }
         Request::Convolutions { work } => Ok(convolutions::flops(work, &device)),
         Request::Peak => Ok(burn_ddp::layers::internal::peak_flops().unwrap_or(f64::NAN)),
@@ -109,8 +113,12 @@ fn plain_step(net: Net, input: &Input, optimizer: &mut ModuleOptimizer) -> Net {
 }
 
 fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
-    let device = group.device().autodiff();
-    let net = Net::new(work, &device);
+    let shards = matches!(trainer, Trainer::Sharded | Trainer::Recomputed);
+    let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
+    let sharding = if shards { Sharding::Parameters } else { Sharding::None };
+    let config = DdpConfig::new().with_precision(precision).with_sharding(sharding);
+    let device = config.device(group);
+    let net = Net::new(work, &device).for_trainer(trainer);
     let mut step: Step = if matches!(trainer, Trainer::Plain | Trainer::Lockstep) {
         let (mut net, mut optimizer, input) = (Some(net), burn_sgd(), Input::new(work, &device, DType::F32));
         let group = group.clone();
@@ -122,11 +130,11 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             Ok(())
         })
     } else {
-        let fused = FusedSgdConfig::new().with_momentum(0.9).init()?;
-        let optimizer: Optimizer =
-            if trainer == Trainer::BurnOptimizer { burn_sgd().into() } else { fused.into() };
-        let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
-        let config = DdpConfig::new().with_precision(precision);
+        let optimizer: Optimizer = match trainer {
+            Trainer::BurnOptimizer => burn_sgd().into(),
+            _ if shards => FusedAdamWConfig::new().init()?.into(),
+            _ => FusedSgdConfig::new().with_momentum(0.9).init()?.into(),
+        };
         let mut replica = config.init(group, net, optimizer)?;
         let input = Input::new(work, &device, replica.dtype());
         // Only a GPU has a queue for a deferred step to keep full.

@@ -1,17 +1,29 @@
 //! The benchmark's models, and a batch for each that stays on the device.
 
-use burn::module::Param;
+use burn::module::{ModuleVisitor, Param};
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Distribution};
 use burn_ddp::layers;
 use char_gpt::{Gpt, Sizes};
+use finetune::{Llama, LlamaConfig};
 use resnet_cifar::{Architecture, ResNet};
 
-use crate::request::{Model, Work};
+use crate::request::{Model, Trainer, Work};
 
 const GPT: Sizes = Sizes { vocabulary: 96, context: 256, width: 768, heads: 12, layers: 12 };
+
+const DISTIL_GPT2: Sizes = Sizes { vocabulary: 50_257, context: 1024, layers: 6, ..GPT };
+
+fn llama() -> LlamaConfig {
+    let json = serde_json::json!({
+        "model_type": "llama", "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "rms_norm_eps": 1e-5,
+        "rope_theta": 100_000, "tie_word_embeddings": true,
+    });
+    LlamaConfig::new(json.as_object().expect("it is an object")).expect("it is a plain Llama")
+}
 
 #[derive(Module, Debug)]
 #[allow(clippy::large_enum_variant)]
@@ -19,11 +31,25 @@ pub enum Net {
     ResNet(ResNet),
     Mlp(Vec<Linear>),
     Gpt(Gpt),
+    Llama(Llama),
     Tensors(Vec<Param<Tensor<1>>>),
 }
 
 pub fn parameter_count(work: Work) -> usize {
     Net::new(work, &Device::flex()).num_params()
+}
+
+/// Of each parameter, in f32.
+pub fn tensor_bytes(work: Work) -> Vec<usize> {
+    struct Bytes(Vec<usize>);
+    impl ModuleVisitor for Bytes {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(4 * param.lazy_shape().num_elements());
+        }
+    }
+    let mut bytes = Bytes(Vec::new());
+    Net::new(work, &Device::flex()).visit(&mut bytes);
+    bytes.0
 }
 
 pub struct Input {
@@ -37,6 +63,8 @@ impl Input {
             Model::Resnet20 | Model::Resnet56 | Model::Resnet18 => (3 * 32 * 32, 1, 10),
             Model::Gpt => (1, GPT.context, GPT.vocabulary),
             Model::ShortGpt => (1, 8, GPT.vocabulary),
+            Model::DistilGpt2 => (1, 8, DISTIL_GPT2.vocabulary),
+            Model::Llama(tokens) => (1, tokens, llama().vocab_size),
             Model::Mlp | Model::Tensors(_) => (1024, 1, 1),
         };
         Self {
@@ -54,9 +82,18 @@ impl Net {
             Model::Resnet18 => Self::ResNet(ResNet::new(Architecture::Resnet18, 3, 10, device)),
             Model::Mlp => Self::Mlp((0..8).map(|_| LinearConfig::new(1024, 1024).init(device)).collect()),
             Model::Gpt | Model::ShortGpt => Self::Gpt(Gpt::new(GPT, device)),
+            Model::DistilGpt2 => Self::Gpt(Gpt::new(DISTIL_GPT2, device)),
+            Model::Llama(tokens) => Self::Llama(Llama::new(&llama(), tokens, device)),
             Model::Tensors(count) => {
                 Self::Tensors((0..count).map(|_| Param::from_tensor(Tensor::ones([16], device))).collect())
             }
+        }
+    }
+
+    pub fn for_trainer(self, trainer: Trainer) -> Self {
+        match self {
+            Self::Llama(llama) => Self::Llama(llama.with_recompute(trainer == Trainer::Recomputed)),
+            other => other,
         }
     }
 
@@ -73,6 +110,7 @@ impl Net {
                 .square()
                 .mean(),
             Self::Gpt(gpt) => gpt.loss(labels.clone(), labels),
+            Self::Llama(llama) => llama.loss(labels.clone(), labels),
             Self::Tensors(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
         }
     }

@@ -10,10 +10,11 @@ use burn_ddp_config::{json_config, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, Manifest, Saved};
+use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Manifest, Saved};
 use crate::clock::{self, Activity};
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
+use crate::params::State;
 use crate::{DdpError, Replica, Resumable, Together, agree};
 
 /// Where checkpoints go, and whether to go on from one.
@@ -214,21 +215,40 @@ impl Checkpointer {
         let (extras, rank) = (Extras::save(&self.group, extras, fail)?, self.group.rank());
         let is_sharded = replicas.0.iter().any(|replica| replica.driver().layout().is_divided());
         let writers = checkpoint::writers(is_sharded, &extras, self.group.world_size());
+        self.saves += 1;
+        let name = format!("{}-{}", self.run, self.saves);
+        let frozen = self.link_frozen(replicas, &name)?;
         let capture = |(position, buffers): (usize, _)| {
             let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
             let state = replica.state(buffers, rank == 0 || driver.layout().is_divided())?;
-            checkpoint::capture(state, driver.layout(), driver.config().precision, rank)
+            let state = State { frozen_stamp: frozen.stamps[position], ..state };
+            checkpoint::capture(
+                state,
+                driver.layout(),
+                driver.config().precision,
+                rank,
+                frozen.must_be_written(),
+            )
         };
         let parts = (self.claim.as_ref().map_or(Ok(()), Claim::note_save))
             .and_then(|()| buffers.into_iter().enumerate().map(capture).collect());
         let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail)?;
         let (run, pieces) = checkpoint::join(parts, extras, rank);
 
-        self.saves += 1;
-        let draft = Draft::new(&self.folder, &format!("{}-{}", self.run, self.saves), run, writers);
+        let draft = Draft::new(&self.folder, &name, run, writers, frozen);
         let own = draft.clone();
         self.writing = Some((draft, std::thread::spawn(move || own.contribute(rank, pieces))));
         Ok(())
+    }
+
+    /// Rank 0's stamps and links count. Collective.
+    fn link_frozen(&self, replicas: &Together, draft: &str) -> Result<FrozenWeights> {
+        let stamps: Vec<_> = replicas.0.iter().map(|replica| replica.frozen_stamp()).collect();
+        if stamps.iter().all(Option::is_none) {
+            return Ok(FrozenWeights::none(stamps.len()));
+        }
+        let own = (self.group.rank() == 0).then(|| FrozenWeights::link(&self.folder, draft, stamps));
+        Ok(self.group.exchange_as("frozen weights", &own)?.swap_remove(0).expect("rank 0 has looked"))
     }
 
     /// Returns once the last save is whole and durable, or with its error on every rank. Collective.

@@ -91,6 +91,7 @@ pub struct DdpConfig {
     pub(crate) noise_scale: bool,
     pub(crate) noise_smoothing: f64,
     pub(crate) seed: Option<u64>,
+    pub(crate) ema_decay: Option<f64>,
 }
 json_config!(DdpConfig);
 
@@ -110,6 +111,7 @@ impl Default for DdpConfig {
             noise_scale: false,
             noise_smoothing: 0.98,
             seed: None,
+            ema_decay: None,
         }
     }
 }
@@ -152,6 +154,9 @@ impl DdpConfig {
         /// Seeds lazy initialisation, and then each rank's dropout. Default: a draw from rank 0's
         /// device generator.
         with_seed(seed: u64);
+        /// Keeps a moving average of the weights, for [`Replica::ema`](crate::Replica::ema). It starts at the first
+        /// weights, and keeps this share of itself at each step that is not skipped. Default: none.
+        with_ema_decay(ema_decay: impl Into<Option<f64>>);
     }
 
     /// The device to build the model and its inputs on: the group's, with autodiff.
@@ -181,6 +186,8 @@ impl DdpConfig {
         require(self.bucket_bytes != Some(0), "bucket_bytes", 0, "at least 1")?;
         let smoothing = self.noise_smoothing;
         require((0.0..1.0).contains(&smoothing), "noise_smoothing", smoothing, "at least 0 and below 1")?;
+        let decay = self.ema_decay.unwrap_or(0.0);
+        require((0.0..1.0).contains(&(decay as f32)), "ema_decay", decay, "at least 0 and below 1")?;
         self.max_grad_norm.map_or(Ok(()), |norm| require_positive("max_grad_norm", norm))
     }
 }

@@ -26,6 +26,8 @@
 //! | keep your own loop and optimizer | [`Reducer`] |
 //! | compute a loss over all ranks' samples | [`differentiable`], [`SyncBatchNorm`] |
 //! | make a step faster | [`layers`] |
+//! | start from published weights, and publish yours | [`SafetensorsConfig`], [`apply_lora`] |
+//! | keep fewer activations | [`recompute`] |
 //! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
 //! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`] |
@@ -46,11 +48,14 @@ mod run;
 
 mod checkpointer;
 pub mod differentiable;
+mod frozen;
 mod memory;
 mod reducer;
 mod sync_batch_norm;
 
 mod replica;
+
+mod files;
 
 mod checkpoint;
 mod step;
@@ -73,6 +78,7 @@ mod seed;
 
 mod error;
 
+pub use autodiff::recompute::recompute;
 pub use burn_ddp_allreduce::{
     Counters, Fault, Group, GroupConfig, GroupError, Hardware, LaunchError, Pending, Reduce, Transport,
 };
@@ -87,9 +93,11 @@ pub use checkpointer::{CheckpointConfig, Checkpointer};
 pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};
 pub use data::{Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig};
 pub use error::DdpError;
+pub use files::{Contents, SafetensorsConfig};
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
+pub use params::lora::apply_lora;
 pub use reducer::Reducer;
-pub use replica::{Replica, Together};
+pub use replica::{Ema, Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use run::{Best, Metric, Run, RunConfig, StepMetrics};
 pub use step::{DeferredStep, MicroBatch, StepReport};

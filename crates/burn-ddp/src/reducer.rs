@@ -9,7 +9,7 @@ use burn_ddp_config::require;
 
 use crate::comm::{Comm, start};
 use crate::error::Result;
-use crate::params::{self, Layout};
+use crate::params::{self, Catalog, Layout};
 use crate::step::{Driver, Intent};
 use crate::update::register;
 use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport, data};
@@ -46,6 +46,7 @@ impl DdpConfig {
         let need = "left unset for a reducer, which does not hold the weights: use `init`";
         require(self.sharding == Sharding::None, "sharding", self.sharding, need)
             .and(require(self.precision == Precision::Full, "precision", self.precision, need))
+            .and(require(self.ema_decay.is_none(), "ema_decay", self.ema_decay, need))
             .map_err(DdpError::Config)?;
         self.agree(group)?;
         Reducer::new(self, group, model)
@@ -55,7 +56,7 @@ impl DdpConfig {
 impl Reducer {
     fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
         let _patience = group.be_patient();
-        let catalog = Arc::new(start::catalog(config, group, &model)?);
+        let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
         data::train_on(group, model.devices());
         let seed = start::seed(config, group, &catalog)?;

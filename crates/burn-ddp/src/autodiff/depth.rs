@@ -19,6 +19,7 @@ use burn_ddp_kernels::first_backend;
 use burn_ddp_kernels::graph::{Concrete, Tracked};
 use burn_ddp_launch::internal::lock;
 
+use super::recompute::Phase;
 use crate::params::walk::lift;
 use crate::params::{Catalog, DEPTH_HINT, Entry, Role, stateless_module};
 
@@ -127,7 +128,7 @@ impl Reparameterization for Hinted {
     const NAME: &'static str = DEPTH_HINT;
 
     fn apply<const D: usize>(&self, weight: Tensor<D>) -> Tensor<D> {
-        if !weight.is_require_grad() {
+        if !weight.is_require_grad() || Phase::current() == Phase::Replay {
             return weight;
         }
         deeper(&weight.clone().into_dispatch(), self.hints.hint(self.index, D))

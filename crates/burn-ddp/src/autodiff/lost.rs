@@ -2,8 +2,9 @@
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer};
 use burn::tensor::Tensor;
+use burn_ddp_kernels::provided::refuse_saving;
 
-use super::stand_in::{refuse_saving, unsaveable};
+use super::stand_in::unsaveable;
 use crate::params::stateless_module;
 
 pub(crate) fn mark<M: Module>(model: M) -> M {

@@ -3,6 +3,7 @@
 mod depth;
 mod gather;
 pub(crate) mod lost;
+pub(crate) mod recompute;
 mod rule;
 pub(crate) mod stand_in;
 pub(crate) mod tap;

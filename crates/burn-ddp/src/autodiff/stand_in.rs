@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use burn::module::{
-    Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
-};
-use burn::tensor::{Device, Int, Tensor};
+use burn::backend::{DispatchAutodiffContext, DispatchTensor, TensorMetadata};
+use burn::module::{LoraAdapter, Module, Param, Reparameterizer};
+use burn::tensor::Tensor;
 use burn_autodiff::NodeId;
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::provided::{Provided, Provider};
 
-use super::{DepthHints, gather, node_id};
+use super::recompute::Phase;
+use super::{DepthHints, gather, node_id, takes_gradient, with_rule};
 use crate::params::walk::lift;
-use crate::params::{Catalog, Role, stateless_module};
+use crate::params::{Catalog, lora};
 
 /// What a weight is gathered for.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,15 +34,18 @@ pub(crate) trait Source: Send + Sync + 'static {
 }
 
 pub(crate) fn check_model(catalog: &Catalog) -> Result<(), String> {
-    let probe = lift(Tensor::<1>::empty([1], &catalog.device), catalog.autodiff);
+    let probe = Tensor::<1>::empty([1], &catalog.device.clone().autodiff());
     if node_id(&probe.into_dispatch()).is_none() {
         return Err(format!(
             "`Sharding::Parameters` needs the Flex or CUDA backend, not {:?}: use `Gradients`",
             catalog.device
         ));
     }
-    catalog.entries.iter().find(|entry| entry.reparameterized).map_or(Ok(()), |entry| {
-        Err(format!("`{}` already has a reparameterization, such as LoRA, and `Sharding::Parameters` needs its own: use `Gradients`", entry.path))
+    catalog.foreign_reparameterization().map_or(Ok(()), |entry| {
+        Err(format!(
+            "`{}` has a reparameterization other than LoRA, and `Sharding::Parameters` needs its own: use `Gradients`",
+            entry.path
+        ))
     })
 }
 
@@ -52,39 +56,45 @@ pub(crate) fn attach<M: Module>(
     hints: &Arc<DepthHints>,
     keep: bool,
 ) -> M {
-    model.apply_reparameterization(Attach { next: 0, catalog, source, hints, keep })
+    let (model, adapters) = lora::strip(model, catalog);
+    let weights = Weights { catalog, source, hints, keep, adapters: &adapters };
+    let model = model.apply_reparameterization(Attach::<false> { next: 0, weights });
+    model.apply_reparameterization(Attach::<true> { next: 0, weights })
 }
 
-struct Attach<'a> {
-    next: usize,
+#[derive(Clone, Copy)]
+struct Weights<'a> {
     catalog: &'a Catalog,
     source: &'a Arc<dyn Source>,
     hints: &'a Arc<DepthHints>,
     keep: bool,
+    adapters: &'a [Option<LoraAdapter>],
 }
 
-impl Reparameterizer for Attach<'_> {
-    type Reparam = Gathered;
+/// For the weights that have an adapter, or for the others. It meets none of the adapters' factors.
+struct Attach<'a, const IS_ADAPTED: bool> {
+    next: usize,
+    weights: Weights<'a>,
+}
+
+impl<const IS_ADAPTED: bool> Reparameterizer for Attach<'_, IS_ADAPTED> {
+    type Reparam = Provided<IS_ADAPTED>;
 
     fn reparameterize<const D: usize>(
         &mut self,
         _: &str,
         param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<Gathered>) {
-        let (index, entry) = (self.next, &self.catalog[self.next]);
-        self.next += 1;
-        if !entry.is_gathered() {
+    ) -> (Param<Tensor<D>>, Option<Self::Reparam>) {
+        let Weights { catalog, source, hints, keep, adapters } = self.weights;
+        let (index, adapter) = (self.next, adapters[self.next].clone());
+        self.next += if adapter.is_some() { 3 } else { 1 };
+        if !catalog[index].is_gathered() || adapter.is_some() != IS_ADAPTED {
             return (param, None);
         }
-        let gathered = Gathered {
-            source: self.source.clone(),
-            hints: self.hints.clone(),
-            index,
-            version: 0,
-            keep: self.keep,
-            frozen: entry.role == Role::Frozen,
-        };
-        (unsaveable(param), Some(gathered))
+        let is_table = catalog[index].is_in("Embedding");
+        let gathered =
+            Gathered { source: source.clone(), hints: hints.clone(), index, version: 0, keep, is_table };
+        (unsaveable(param), Some(Provided { provider: Arc::new(gathered), adapter }))
     }
 }
 
@@ -96,60 +106,51 @@ struct Gathered {
     /// Of the weight that it stands for. A copy of the model falls behind.
     version: u64,
     keep: bool,
-    frozen: bool,
+    /// An embedding's, which a lookup does not keep for backward.
+    is_table: bool,
 }
 
-impl std::fmt::Debug for Gathered {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Gathered")
+impl Gathered {
+    fn gather(&self, need: Need) -> AnyTensor {
+        self.source.gather(self.index, self.version, need)
     }
 }
 
-impl Reparameterization for Gathered {
-    const NAME: &'static str = "is sharded: save `replica.whole_model()`, or call `replica.export`";
-
-    fn apply<const D: usize>(&self, stand_in: Tensor<D>) -> Tensor<D> {
-        let (device, index, version) = (stand_in.device(), self.index, self.version);
-        if !device.is_autodiff() {
-            return self.source.gather(index, version, Need::Evaluation).typed();
+impl Provider for Gathered {
+    fn provide(&self, stand_in: DispatchTensor) -> DispatchTensor {
+        if stand_in.autodiff == DispatchAutodiffContext::Disabled {
+            return self.gather(Need::Evaluation).into_dispatch();
         }
-        let weight = self.source.gather(index, version, Need::Forward);
-        let anchor = Tensor::<1>::empty([1], &device).require_grad().into_dispatch();
-        if self.frozen && self.keep {
-            return lift(weight.typed(), anchor.autodiff);
+        let in_place_of_stand_in =
+            |weight| with_rule(&stand_in, weight, |gradient| gradient).expect("start-up checked the backend");
+        match Phase::current() {
+            // A recomputed block's graph does not outlive the block, so it may keep its weights.
+            Phase::Replay => return in_place_of_stand_in(self.gather(Need::Backward)),
+            Phase::Untracked => return in_place_of_stand_in(self.gather(Need::Forward)),
+            Phase::Ordinary => {}
         }
-        // A frozen weight is tracked too, or the graph would keep it. The tap drops its gradient.
-        let source = self.source.clone();
-        let regather: gather::Regather = Arc::new(move || source.gather(index, version, Need::Backward));
-        let node =
-            gather::attach(&anchor, self.hints.hint(index, D), weight, (!self.keep).then_some(regather));
-        self.source.note_node(node_id(&node).expect("it was just attached"), index);
-        Tensor::from_dispatch(node)
-    }
-}
-
-impl Module for Gathered {
-    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        refuse_saving(visitor);
+        let weight = self.gather(Need::Forward);
+        if !takes_gradient(&stand_in) && (self.keep || self.is_table) {
+            return in_place_of_stand_in(weight);
+        }
+        // A frozen weight is tracked too, or the graph would keep it. The tap drops any gradient that it gets.
+        let anchor = lift(Tensor::<1>::empty([1], &weight.device()), stand_in.autodiff).require_grad();
+        let again = self.clone();
+        let regather: gather::Regather = Arc::new(move || again.gather(Need::Backward));
+        let hint = self.hints.hint(self.index, stand_in.rank());
+        let node = gather::attach(&anchor.into_dispatch(), hint, weight, (!self.keep).then_some(regather));
+        self.source.note_node(node_id(&node).expect("it was just attached"), self.index);
+        node
     }
 
     /// An update maps the replica's own model, and no copy of it.
-    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
-        Self { version: self.source.coming_version(self.index).unwrap_or(self.version), ..self }
+    fn mapped(&self) -> Arc<dyn Provider> {
+        let version = self.source.coming_version(self.index).unwrap_or(self.version);
+        Arc::new(Self { version, ..self.clone() })
     }
-
-    stateless_module!();
 }
 
 /// A record of the model then has the wrong shapes, and costs no memory.
 pub(super) fn unsaveable<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
     param.save_mapper(|stand_in| Tensor::zeros([1; D], &stand_in.device()))
-}
-
-/// Burn's writer refuses a name that comes twice, and quotes it. That turns an ordinary save into an error
-/// with the name of the reparameterization, which says what to do.
-pub(super) fn refuse_saving(visitor: &mut impl ModuleVisitor) {
-    let marker = Param::initialized(ParamId::from(0), Tensor::<1, Int>::empty([0], &Device::flex()));
-    visitor.visit_int(&marker);
-    visitor.visit_int(&marker);
 }

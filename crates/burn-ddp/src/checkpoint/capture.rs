@@ -5,9 +5,9 @@ use burn_ddp_kernels::AnyTensor;
 use super::extras::Extras;
 use super::manifest::{Described, Run};
 use super::notes::Notes;
-use super::pieces::{Pieces, STATE, VALUES, WIDE};
+use super::pieces::{AVERAGE, Pieces, STATE, VALUES, WIDE};
 use crate::config::Precision;
-use crate::params::{Catalog, Entry, Layout, Progress, State};
+use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
 
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
@@ -31,11 +31,13 @@ pub(crate) fn join(parts: Vec<Captured>, extras: Extras, rank: usize) -> Capture
     (run, pieces)
 }
 
+/// Frozen weights are left out unless it is `with_frozen`.
 pub(crate) fn capture(
     state: State,
     layout: &Layout,
     precision: Precision,
     rank: usize,
+    with_frozen: bool,
 ) -> Result<Captured, String> {
     let catalog = &layout.catalog;
     let host = |tensor: AnyTensor| tensor.into_data().map_err(|error| format!("the device failed: {error}"));
@@ -47,7 +49,15 @@ pub(crate) fn capture(
     let run = describe(&state, catalog, has_wide || notes.is_some());
     let mut pieces = Pieces::default();
     for (index, part) in state.weights {
-        pieces.add(VALUES, Some(layout.own_range(index).start), &catalog[index].path, host(part)?);
+        let (start, Entry { path, role, .. }) = (layout.own_range(index).start, &catalog[index]);
+        match role {
+            Role::Frozen if with_frozen => pieces.add_frozen(start, path, part)?,
+            Role::Frozen => {}
+            _ => pieces.add(VALUES, Some(start), path, host(part)?),
+        }
+    }
+    for (index, part) in state.average.into_iter().flatten() {
+        pieces.add(AVERAGE, Some(layout.own_range(index).start), &catalog[index].path, host(part)?);
     }
     for (index, state) in state.optimizer {
         let path = &catalog[index].path;
@@ -91,10 +101,24 @@ fn describe(state: &State, catalog: &Catalog, extended: bool) -> Run {
         dtype: catalog[index].dtype.name().into(),
         updates: state.updates[index],
         uses: state.uses[index],
+        frozen: catalog[index].role == Role::Frozen,
     };
     let tensors = (0..catalog.len()).map(tensor).collect();
     let arrival_order =
         state.order.as_ref().map(|order| order.iter().map(|index| catalog[*index].path.clone()).collect());
     let discrete = catalog.discrete.clone();
-    Run { step, seed, noise, tensors, discrete, arrival_order, extras: 0, extended, others: Vec::new() }
+    Run {
+        step,
+        seed,
+        noise,
+        tensors,
+        discrete,
+        arrival_order,
+        extras: 0,
+        extended,
+        others: Vec::new(),
+        averaged: state.average.is_some(),
+        frozen_stamp: state.frozen_stamp,
+        frozen_files: Vec::new(),
+    }
 }

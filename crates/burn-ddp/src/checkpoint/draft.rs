@@ -7,7 +7,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::folder::{Folder, sync};
+use super::frozen::FrozenWeights;
 use super::manifest::{self, Checksum, Manifest, Run};
 use super::pieces::Pieces;
 
@@ -18,6 +21,14 @@ pub(crate) struct Draft {
     path: PathBuf,
     run: Run,
     writers: usize,
+    writes_frozen: bool,
+}
+
+/// What one rank has written.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    file: Checksum,
+    frozen: Option<Checksum>,
 }
 
 /// How a rank's part of a save went.
@@ -28,8 +39,10 @@ pub(crate) struct Contribution {
 }
 
 impl Draft {
-    pub(crate) fn new(folder: &Folder, name: &str, run: Run, writers: usize) -> Self {
-        Self { path: folder.draft_path(name), folder: folder.clone(), run, writers }
+    pub(crate) fn new(folder: &Folder, name: &str, run: Run, writers: usize, frozen: FrozenWeights) -> Self {
+        let writes_frozen = frozen.must_be_written();
+        let run = Run { frozen_files: frozen.linked, ..run };
+        Self { path: folder.draft_path(name), folder: folder.clone(), run, writers, writes_frozen }
     }
 
     pub(crate) fn step(&self) -> u64 {
@@ -41,21 +54,30 @@ impl Draft {
     }
 
     /// Writes this rank's file, and commits the draft if that was the last.
-    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Contribution {
+    pub(crate) fn contribute(&self, rank: usize, mut pieces: Pieces) -> Contribution {
         let write = || {
-            let (file, unfinished) =
-                (self.path.join(manifest::file_name(rank)), self.receipt(rank).with_extension("part"));
             fs::create_dir_all(&self.path)?;
-            pieces.write(&file)?;
-            sync(&file)?;
-            fs::write(&unfinished, serde_json::to_vec(&Checksum::of(&file)?)?)?;
+            let frozen = self
+                .writes_frozen
+                .then(|| self.add(manifest::frozen_name(rank), |file| pieces.write_frozen(file)));
+            let frozen = frozen.transpose()?;
+            let file = self.add(manifest::file_name(rank), |file| pieces.write(file))?;
+            let unfinished = self.receipt(rank).with_extension("part");
+            fs::write(&unfinished, serde_json::to_vec(&Receipt { file, frozen })?)?;
             fs::rename(unfinished, self.receipt(rank))?;
             self.claim()
         };
         let claimed = if rank < self.writers { write() } else { Ok(None) };
         let is_committer = matches!(claimed, Ok(Some(_)));
-        let outcome = claimed.and_then(|files| files.map_or(Ok(()), |files| self.commit(files)));
+        let outcome = claimed.and_then(|receipts| receipts.map_or(Ok(()), |receipts| self.commit(receipts)));
         Contribution { is_committer, outcome: outcome.map_err(|error| error.to_string()) }
+    }
+
+    fn add(&self, name: String, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Checksum> {
+        let file = self.path.join(name);
+        write(&file)?;
+        sync(&file)?;
+        Checksum::of(&file)
     }
 
     /// Rank 0's last word, once all ranks have finished writing and none has become the committer. A network
@@ -64,29 +86,32 @@ impl Draft {
     /// After a commit it must not be called: such a system may still show the checkpoint under the draft's name.
     pub(crate) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
         let claimed = if all_wrote { self.claim().map_err(|error| error.to_string())? } else { None };
-        let Some(files) = claimed else {
+        let Some(receipts) = claimed else {
             let _ = fs::remove_dir_all(&self.path);
             return Err("rank 0 does not see every rank's file: use a folder that all machines share".into());
         };
-        self.commit(files).map_err(|error| error.to_string())
+        self.commit(receipts).map_err(|error| error.to_string())
     }
 
-    /// All files' checksums, for the one rank that is to commit.
-    fn claim(&self) -> io::Result<Option<Vec<Checksum>>> {
+    /// All receipts, for the one rank that is to commit.
+    fn claim(&self) -> io::Result<Option<Vec<Receipt>>> {
         let read = |rank| serde_json::from_slice(&fs::read(self.receipt(rank)).ok()?).ok();
-        let Some(files) = (0..self.writers).map(read).collect() else { return Ok(None) };
+        let Some(receipts) = (0..self.writers).map(read).collect() else { return Ok(None) };
         // Two ranks may get this far. Only one can remove the receipt.
         match fs::remove_file(self.receipt(0)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            removed => removed.map(|()| Some(files)),
+            removed => removed.map(|()| Some(receipts)),
         }
     }
 
-    fn commit(&self, files: Vec<Checksum>) -> io::Result<()> {
+    fn commit(&self, receipts: Vec<Receipt>) -> io::Result<()> {
+        let mut run = self.run.clone();
+        run.frozen_files.extend(receipts.iter().filter_map(|receipt| receipt.frozen.clone()));
+        let files = receipts.into_iter().map(|receipt| receipt.file).collect();
         (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
         write_durably(
             &self.path.join(manifest::NAME),
-            &serde_json::to_vec_pretty(&Manifest::new(self.run.clone(), files))?,
+            &serde_json::to_vec_pretty(&Manifest::new(run, files))?,
         )?;
         sync(&self.path)?;
 

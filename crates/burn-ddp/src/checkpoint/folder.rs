@@ -116,7 +116,7 @@ impl Folder {
         let path = self.path(name);
         let Ok(manifest) = Manifest::read(&path) else { return Ok(()) };
         let ours: Vec<_> =
-            (0..manifest.files.len()).map(manifest::file_name).chain([manifest::NAME.into()]).collect();
+            manifest.all_files().map(|(name, _)| name).chain([manifest::NAME.into()]).collect();
         let present = names_in(&path)?;
         if present.iter().any(|file| !ours.contains(file)) {
             let mut ours = ours.iter().filter(|file| present.contains(file));

@@ -13,7 +13,7 @@ use crate::params::{Catalog, Role, difference};
 
 pub(super) const NAME: &str = "manifest.json";
 /// The newest. A run writes the oldest that holds what it saves.
-const FORMAT_VERSION: u64 = 3;
+const FORMAT_VERSION: u64 = 4;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,6 +44,15 @@ pub(crate) struct Run {
     /// The replicas after the first, from version 3.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) others: Vec<Run>,
+    /// Whether there is an average of the weights. This and the rest are from version 4.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) averaged: bool,
+    /// Checkpoints with equal stamps have equal frozen weights.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) frozen_stamp: Option<u64>,
+    /// The first replica lists them for all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) frozen_files: Vec<Checksum>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,12 +63,14 @@ pub(super) struct Described {
     pub(super) dtype: String,
     pub(super) updates: u64,
     pub(super) uses: u32,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) frozen: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Checksum {
-    bytes: u64,
+    pub(super) bytes: u64,
     sha256: String,
 }
 
@@ -88,6 +99,10 @@ pub(super) fn file_name(rank: usize) -> String {
     format!("rank-{rank}.bpk")
 }
 
+pub(super) fn frozen_name(number: usize) -> String {
+    format!("frozen-{number}.bpk")
+}
+
 impl Checksum {
     pub(super) fn of(file: &Path) -> io::Result<Self> {
         let mut hasher = Sha256::new();
@@ -100,7 +115,9 @@ impl Manifest {
     pub(super) fn new(run: Run, files: Vec<Checksum>) -> Self {
         let sha256 =
             format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
+        let is_of_4 = |run: &Run| run.averaged || run.frozen_stamp.is_some();
         let format_version = match (run.others.is_empty(), run.extended) {
+            _ if is_of_4(&run) || run.others.iter().any(is_of_4) => 4,
             (false, _) => 3,
             (true, true) => 2,
             (true, false) => 1,
@@ -111,6 +128,12 @@ impl Manifest {
     /// What it says of each replica.
     pub(super) fn replicas(&self) -> Vec<&Run> {
         [&self.run].into_iter().chain(&self.run.others).collect()
+    }
+
+    /// The names and checksums of the files beside it.
+    pub(super) fn all_files(&self) -> impl Iterator<Item = (String, &Checksum)> {
+        let frozen = (0..).map(frozen_name).zip(&self.run.frozen_files);
+        (0..).map(file_name).zip(&self.files).chain(frozen)
     }
 
     /// Refuses a program that saves other things.
@@ -151,8 +174,7 @@ impl Manifest {
 
     /// Checks every `stride`th file from `first`.
     pub(super) fn verify(&self, checkpoint: &Path, first: usize, stride: usize) -> Result<(), Flaw> {
-        for (rank, expected) in self.files.iter().enumerate().skip(first).step_by(stride) {
-            let name = file_name(rank);
+        for (name, expected) in self.all_files().skip(first).step_by(stride) {
             if Checksum::of(&checkpoint.join(&name)).map_err(|error| Flaw::reading(&name, error))?
                 != *expected
             {
@@ -209,6 +231,7 @@ mod tests {
             dtype: "f32".into(),
             updates: 7,
             uses: 1,
+            frozen: true,
         };
         let run = Run {
             step: 7,
@@ -220,6 +243,9 @@ mod tests {
             extras: 2,
             extended: false,
             others: Vec::new(),
+            averaged: true,
+            frozen_stamp: Some(3),
+            frozen_files: vec![Checksum { bytes: 20, sha256: "11".into() }],
         };
         let manifest = Manifest::new(run, vec![Checksum { bytes: 10, sha256: "00".into() }]);
         let json = serde_json::to_vec_pretty(&manifest).unwrap();

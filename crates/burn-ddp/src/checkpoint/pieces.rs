@@ -10,12 +10,15 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use burn::tensor::{Bytes, TensorData};
+use burn::tensor::{Bytes, Device, TensorData};
+use burn_ddp_kernels::AnyTensor;
 use burn_pack::{Reader, Scalar, Writer};
 
-use super::manifest::{Manifest, file_name};
+use super::manifest::Manifest;
 
 pub(super) const VALUES: &str = "values";
+/// The moving average of a weight.
+pub(super) const AVERAGE: &str = "average";
 /// A buffer that layers have moved to f32.
 pub(super) const WIDE: &str = "wide";
 pub(super) const NOTES: &str = "notes";
@@ -27,12 +30,31 @@ pub(super) const STATE: &str = "state.";
 pub(crate) struct Pieces {
     tensors: Vec<(String, TensorData)>,
     scalars: Vec<(String, Scalar)>,
+    /// For a file of their own.
+    frozen: Vec<burn_pack::Tensor>,
 }
 
 impl Pieces {
     pub(super) fn add(&mut self, kind: &str, start: Option<usize>, path: &str, data: TensorData) {
         let start = start.map_or("*".into(), |start| start.to_string());
         self.tensors.push((format!("{kind}:{start}:{path}"), data));
+    }
+
+    /// On the CPU it is not copied until it is written, since nothing changes it in place.
+    pub(super) fn add_frozen(&mut self, start: usize, path: &str, part: AnyTensor) -> Result<(), String> {
+        let (name, dtype, shape) = (format!("{VALUES}:{start}:{path}"), part.dtype(), part.shape());
+        let (len, is_on_host) = (part.elements() * dtype.size(), part.device() == Device::flex());
+        let read = move || match part.clone().into_data() {
+            Ok(data) => Ok(data.into_parts().0),
+            Err(error) => Err(burn_pack::Error::IoError(format!("the device failed: {error}"))),
+        };
+        self.frozen.push(match is_on_host {
+            true => burn_pack::Tensor::deferred(name, dtype, shape, None, len, read),
+            false => {
+                burn_pack::Tensor::new(name, dtype, shape, None, read().map_err(|error| error.to_string())?)
+            }
+        });
+        Ok(())
     }
 
     pub(super) fn add_scalar(&mut self, kind: &str, path: &str, value: Scalar) {
@@ -44,6 +66,15 @@ impl Pieces {
         let rename = |name| format!("{}/{name}", position + 1);
         self.tensors.extend(other.tensors.into_iter().map(|(name, data)| (rename(name), data)));
         self.scalars.extend(other.scalars.into_iter().map(|(name, value)| (rename(name), value)));
+        for mut piece in other.frozen {
+            piece.name = rename(piece.name);
+            self.frozen.push(piece);
+        }
+    }
+
+    pub(super) fn write_frozen(&mut self, file: &Path) -> io::Result<()> {
+        let writer = Writer::new(std::mem::take(&mut self.frozen));
+        writer.write_to_file(file).map_err(|error| io::Error::other(error.to_string()))
     }
 
     pub(super) fn write(self, file: &Path) -> io::Result<()> {
@@ -78,7 +109,7 @@ pub(super) struct Index(HashMap<String, BTreeMap<String, Stored>>);
 impl Index {
     pub(super) fn open(checkpoint: &Path, manifest: &Manifest, position: usize) -> Result<Self, String> {
         let mut index = HashMap::<String, BTreeMap<String, Stored>>::new();
-        for name in (0..manifest.files.len()).map(file_name) {
+        for name in manifest.all_files().map(|(name, _)| name) {
             let unreadable = |error| format!("could not read {name}: {error}");
             let split = |piece: &str| match piece.splitn(3, ':').collect::<Vec<_>>()[..] {
                 [kind, start, path] => Ok((kind.to_owned(), start.parse::<usize>().ok(), path.to_owned())),

@@ -10,7 +10,7 @@ use burn_ddp_kernels::AnyTensor;
 use super::extras;
 use super::manifest::{Manifest, Run};
 use super::notes::Notes;
-use super::pieces::{Index, Stored, VALUES, WIDE};
+use super::pieces::{AVERAGE, Index, Stored, VALUES, WIDE};
 use crate::config::Precision;
 use crate::params::buffers::Snapshot;
 use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Switches};
@@ -60,7 +60,7 @@ impl<'a> Saved<'a> {
     ) -> Result<State, String> {
         let (run, index, catalog) = (self.run, &self.index, &layout.catalog);
         let optimizer = load_states(layout, optimizer, run, index)?;
-        let (mut weights, mut buffers) = (Vec::new(), vec![None; catalog.len()]);
+        let (mut weights, mut average, mut buffers) = (Vec::new(), Vec::new(), vec![None; catalog.len()]);
         for (position, entry) in catalog.entries.iter().enumerate() {
             let read = |kind, range, shape| {
                 Ok::<_, String>(AnyTensor::from_data(
@@ -75,7 +75,10 @@ impl<'a> Saved<'a> {
                 buffers[position] =
                     Some(read(VALUES, 0..entry.len(), &entry.shape)?.cast(precision.of(entry.dtype)));
             } else if !range.is_empty() {
-                weights.push((position, read(VALUES, range, &shape)?));
+                weights.push((position, read(VALUES, range.clone(), &shape)?));
+                if entry.has_trained() && index.has(AVERAGE, &entry.path) {
+                    average.push((position, read(AVERAGE, range, &shape)?));
+                }
             }
         }
         let discrete = load_discrete(catalog, index)?;
@@ -83,12 +86,16 @@ impl<'a> Saved<'a> {
         catalog.optimized().for_each(|index| updates[index] = described[index].updates);
         let fewer = |index: usize| Some((index, *self.notes.fewer_uses.get(&catalog[index].path)?));
         let fewer_uses = catalog.weights().filter_map(fewer).collect();
+        let is_frozen_alike =
+            catalog.weights().all(|index| described[index].frozen == (catalog[index].role == Role::Frozen));
         Ok(State {
             progress: Progress { step: run.step, seed: run.seed, noise: run.noise.clone(), fewer_uses },
             draws: self.notes.draws,
             order: run.order_in(catalog),
             uses: described.iter().map(|tensor| tensor.uses.max(1)).collect(),
             weights,
+            average: run.averaged.then_some(average),
+            frozen_stamp: run.frozen_stamp.filter(|_| is_frozen_alike),
             optimizer,
             updates,
             buffers: Snapshot(buffers),

@@ -78,6 +78,17 @@ impl Gatherer {
         parts.into_iter().for_each(|(index, part)| shards.parts[index] = Some(part));
     }
 
+    /// For a model that never takes a step, and so cannot learn its order.
+    pub(crate) fn expect_in_order(&self) {
+        let mut state = lock(&self.0);
+        let catalog = state.catalog.clone();
+        catalog
+            .weights()
+            .filter(|index| catalog[*index].is_gathered())
+            .for_each(|index| state.orders[0].note(index));
+        state.orders[0].end();
+    }
+
     /// The nodes of the weights gathered since the last step. Any may be in the next loss's graph.
     pub(super) fn end_forward(&self) -> Nodes {
         let mut state = lock(&self.0);

@@ -6,7 +6,7 @@ use burn_ddp_allreduce::{Group, GroupError, Reduce};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
-use super::pass::Board;
+use super::pass::{Board, Mixed};
 use super::shards::serve_pending_gathers;
 use crate::autodiff::with_rule;
 
@@ -33,7 +33,9 @@ impl Mixer {
     pub(crate) fn for_layer(group: &Group, number: u64, statistics: &[ParamId]) -> Self {
         let board = group.attached::<Board>();
         let mut board = lock(&board);
-        board.forward.get_or_insert_default().statistics.extend(statistics);
+        if let Some(mixed) = board.mixing() {
+            mixed.statistics.extend(statistics);
+        }
         let name = board.names.get(&statistics[0]).cloned().unwrap_or_else(|| format!("number {number}"));
         let calls = group.vouched_for().labelled(&format!("the SyncBatchNorm {name}"));
         Self { group: group.clone(), calls, holds_buckets: false }
@@ -69,8 +71,9 @@ impl Mixer {
         };
         let attached = with_rule(&input.into_dispatch(), output.into(), rule)
             .ok_or_else(|| self.group.abort("gradients cross ranks only on the Flex and CUDA backends"))?;
-        lock(&self.group.attached::<Board>()).forward.get_or_insert_default().collectives +=
-            usize::from(self.holds_buckets);
+        if let Some(mixed) = lock(&self.group.attached::<Board>()).mixing() {
+            mixed.collectives += usize::from(self.holds_buckets);
+        }
         Ok(Tensor::from_dispatch(attached))
     }
 
@@ -78,9 +81,9 @@ impl Mixer {
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
         if rows == 0 && result.is_tracked() {
             let (board, sum) = (self.group.attached::<Board>(), result.clone().sum().cast(DType::F32));
-            let mut board = lock(&board);
-            let loss = &mut board.forward.get_or_insert_default().idle_loss;
-            *loss = loss.take().into_iter().chain([sum]).reduce(Tensor::add);
+            if let Some(Mixed { idle_loss, .. }) = lock(&board).mixing() {
+                *idle_loss = idle_loss.take().into_iter().chain([sum]).reduce(Tensor::add);
+            }
         }
     }
 

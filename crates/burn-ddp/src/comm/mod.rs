@@ -10,6 +10,7 @@ mod prefetch;
 mod route;
 mod shards;
 pub(crate) mod start;
+mod wholes;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -28,13 +29,14 @@ pub(crate) use self::pass::Mixed;
 use self::pass::{Board, RunningPass};
 use self::route::{AllReduce, ReduceScatter, Route};
 pub(crate) use self::shards::serve_pending_gathers;
+pub(crate) use self::wholes::Wholes;
 use crate::agree;
 use crate::autodiff::tap::Nodes;
 use crate::config::{DdpConfig, Sharding};
 use crate::error::{DdpError, Result};
 use crate::params::buffers::Snapshot;
 use crate::params::walk::AnyModel;
-use crate::params::{Bucket, Layout, Role, bucket_cap};
+use crate::params::{Bucket, Layout, Role, gather_window};
 
 #[derive(Clone)]
 pub(crate) struct Comm {
@@ -75,7 +77,7 @@ impl Comm {
             let layer = buffer.path.rsplit_once('.').map_or("", |(layer, _)| layer);
             lock(&board).names.insert(buffer.id, format!("`{layer}` of {name}"));
         }
-        let window = bucket_cap(catalog, config.bucket_bytes);
+        let window = gather_window(catalog, config.bucket_bytes);
         let gatherer = (config.sharding == Sharding::Parameters)
             .then(|| Gatherer::new(group, replica, layout.clone(), config.precision, window));
         let route: &dyn Route = if layout.is_divided() { &ReduceScatter } else { &AllReduce };

@@ -20,6 +20,13 @@ pub(super) struct Board {
     pub(super) names: HashMap<ParamId, String>,
 }
 
+impl Board {
+    /// The forward pass's record. There is none for a block that backward runs again.
+    pub(super) fn mixing(&mut self) -> Option<&mut Mixed> {
+        self.backward.is_none().then(|| self.forward.get_or_insert_default())
+    }
+}
+
 /// What a forward pass did with other ranks.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Mixed {

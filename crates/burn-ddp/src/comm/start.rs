@@ -11,15 +11,20 @@ use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Entry, Role, difference, discrete};
 use crate::{DdpConfig, DdpError, Sharding, agree};
 
-/// The catalog, once it is known to be the same on every rank.
-pub(crate) fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M) -> Result<Catalog> {
+/// The catalog, once it is known to be the same on every rank, and to pass `check`.
+pub(crate) fn catalog<M: Module>(
+    config: &DdpConfig,
+    group: &Group,
+    model: &M,
+    check: impl FnOnce(&Catalog) -> Result<(), String>,
+) -> Result<Catalog> {
     if let (Some(seed), Some(device)) = (config.seed, model.devices().first()) {
         device.seed(seed);
     }
     if config.sharding != Sharding::Parameters {
         walk::values(model);
     }
-    let catalog = Catalog::of(model).and_then(|catalog| catalog.check_trainable().map(|()| catalog));
+    let catalog = Catalog::of(model).and_then(|catalog| check(&catalog).map(|()| catalog));
     let lines = catalog.as_ref().map(describe).map_err(String::clone);
     let digest =
         lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
@@ -56,7 +61,8 @@ pub(crate) fn broadcast<M: Module>(
     model: M,
     mut keep: impl FnMut(usize, AnyTensor) -> AnyTensor,
 ) -> Result<M> {
-    let mut outcome = Ok(());
+    let (model, mut outcome) =
+        (if group.rank() == 0 { model } else { walk::skip_initialisation(model) }, Ok(()));
     let model = walk::rewrite(model, Install::Training(catalog), |index, own| {
         let Entry { path, shape, dtype, .. } = &catalog[index];
         if outcome.is_ok() && (*own.shape() != **shape || own.dtype() != *dtype) {

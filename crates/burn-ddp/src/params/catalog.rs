@@ -8,6 +8,8 @@ use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::walk::without_values;
+
 /// The name of a weight's depth hint in a module's tree.
 pub(crate) const DEPTH_HINT: &str = "burn_ddp_depth_hint";
 
@@ -26,6 +28,8 @@ pub(crate) struct Entry {
     pub(crate) shape: Vec<usize>,
     pub(crate) dtype: DType,
     pub(crate) role: Role,
+    /// The type of the module that holds it, as Burn's visitors name it.
+    pub(crate) container: String,
     pub(crate) reparameterized: bool,
     /// Whether it is one of batch norm's buffers, which training never reads.
     pub(crate) is_statistic: bool,
@@ -54,10 +58,20 @@ impl Entry {
         self.len() * self.dtype.size()
     }
 
-    /// Under parameter sharding. Vectors stay on every rank: they are small, and layers read their sizes
-    /// without `val()`.
+    /// Under parameter sharding. Vectors and adapters stay on every rank: they are small, and layers read
+    /// vectors' sizes without `val()`.
     pub(crate) fn is_gathered(&self) -> bool {
-        self.role != Role::Buffer && self.shape.len() > 1 && self.len() > 0
+        self.role != Role::Buffer && self.shape.len() > 1 && self.len() > 0 && !self.is_in("LoraAdapter")
+    }
+
+    /// Whether it trains, or ever has.
+    pub(crate) fn has_trained(&self) -> bool {
+        self.role == Role::Trainable || self.is_switched
+    }
+
+    /// Whether it is a field of the struct with this name.
+    pub(crate) fn is_in(&self, module: &str) -> bool {
+        self.container.strip_prefix("Struct:") == Some(module)
     }
 }
 
@@ -92,9 +106,7 @@ impl Catalog {
             return Err(format!("`{first}` and `{other}` are on different devices, but a rank has one"));
         }
 
-        // A visitor sees running statistics as parameters. Only they keep their id through a map.
-        let renamed = ids(&model.clone().map(&mut Rename));
-        for (entry, _) in entries.iter_mut().zip(renamed).filter(|(entry, id)| entry.id == *id) {
+        for (entry, _) in entries.iter_mut().zip(buffers_among(model)).filter(|(_, is_buffer)| *is_buffer) {
             entry.role = Role::Buffer;
         }
         let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
@@ -119,6 +131,10 @@ impl Catalog {
         if self.with_role(Role::Trainable).next().is_none() {
             return Err("every parameter of the model is frozen".into());
         }
+        self.check_tensors()
+    }
+
+    pub(crate) fn check_tensors(&self) -> Result<(), String> {
         let mut seen = HashMap::new();
         for entry in &self.entries {
             if !entry.dtype.is_float() {
@@ -149,6 +165,23 @@ impl Catalog {
         (0..self.len()).filter(move |index| self[*index].role == role)
     }
 
+    /// Whether this weight has a LoRA adapter, whose two factors are then the next entries.
+    pub(crate) fn has_adapter(&self, index: usize) -> bool {
+        let next = self.entries.get(index + 1).filter(|next| next.is_in("LoraAdapter"));
+        next.is_some_and(|next| next.path.strip_suffix(".lora.a") == Some(&self[index].path))
+    }
+
+    /// The weight whose adapter this is a factor of.
+    pub(crate) fn adapted_by(&self, index: usize) -> Option<usize> {
+        (index.saturating_sub(2)..index).find(|base| self.has_adapter(*base))
+    }
+
+    /// A weight that has a reparameterization other than LoRA.
+    pub(crate) fn foreign_reparameterization(&self) -> Option<&Entry> {
+        let index = (0..self.len()).find(|index| self[*index].reparameterized && !self.has_adapter(*index));
+        index.map(|index| &self[index])
+    }
+
     /// Everything but the buffers.
     pub(crate) fn weights(&self) -> impl Iterator<Item = usize> + '_ {
         (0..self.len()).filter(|index| self[*index].role != Role::Buffer)
@@ -156,7 +189,7 @@ impl Catalog {
 
     /// The weights that may have optimizer state.
     pub(crate) fn optimized(&self) -> impl Iterator<Item = usize> + '_ {
-        self.weights().filter(|index| self[*index].role == Role::Trainable || self[*index].is_switched)
+        self.weights().filter(|index| self[*index].has_trained())
     }
 }
 
@@ -209,7 +242,7 @@ pub(crate) fn difference(
 #[derive(Default)]
 struct Lister {
     path: Vec<String>,
-    is_in_statistic: bool,
+    container: String,
     entries: Vec<Entry>,
     flags: Vec<TrainingFlag>,
     discrete: Vec<(String, Vec<usize>)>,
@@ -222,7 +255,7 @@ impl ModuleVisitor for Lister {
             // A reducer's model keeps the depth hints that it was given, which others can replace.
             base.reparameterized = name != DEPTH_HINT;
         }
-        self.is_in_statistic = container == "Struct:BatchNorm" && name.starts_with("running_");
+        container.clone_into(&mut self.container);
         self.path.push(name.to_owned());
     }
 
@@ -231,23 +264,18 @@ impl ModuleVisitor for Lister {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let device = param.lazy_device();
-        // Loading a stand-in into a clone reveals a lazy parameter's layout and whether it trains.
-        let tensor = if param.is_initialized() {
-            param.base()
-        } else {
-            let stand_in = Tensor::<D>::zeros([1; D], &device).expand(param.lazy_shape());
-            param.clone().transform_for_load(stand_in, param.id).base()
-        };
-        self.devices.push(device);
+        let tensor = without_values(param).base();
+        self.devices.push(param.lazy_device());
+        let is_running = self.path.last().is_some_and(|name| name.starts_with("running_"));
         self.entries.push(Entry {
             path: self.path.join("."),
             id: param.id,
             shape: tensor.dims().to_vec(),
             dtype: tensor.dtype(),
             role: if tensor.is_require_grad() { Role::Trainable } else { Role::Frozen },
+            container: self.container.clone(),
             reparameterized: false,
-            is_statistic: self.is_in_statistic,
+            is_statistic: self.container == "Struct:BatchNorm" && is_running,
             is_switched: false,
         });
     }
@@ -264,6 +292,13 @@ impl ModuleVisitor for Lister {
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
         self.discrete.push((self.path.join("."), param.dims().to_vec()));
     }
+}
+
+/// Which of the model's float tensors are buffers. A visitor sees them as parameters, but only they keep their
+/// id through a map.
+pub(crate) fn buffers_among<M: Module>(model: &M) -> Vec<bool> {
+    let renamed = ids(&model.clone().map(&mut Rename));
+    ids(model).into_iter().zip(renamed).map(|(id, renamed)| id == renamed).collect()
 }
 
 struct Rename;

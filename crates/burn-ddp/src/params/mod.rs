@@ -4,16 +4,21 @@ pub(crate) mod buffers;
 mod catalog;
 pub(crate) mod discrete;
 mod layout;
+pub(crate) mod lora;
 mod owned;
 mod plan;
 mod state;
 pub(crate) mod walk;
 
-pub(crate) use catalog::{Catalog, DEPTH_HINT, Entry, Role, Switches, difference, ids};
+pub(crate) use catalog::{Catalog, DEPTH_HINT, Entry, Role, Switches, buffers_among, difference, ids};
 pub(crate) use layout::{Layout, slice_shape};
 pub(crate) use owned::OwnedTensors;
-pub(crate) use plan::{Bucket, Plan, bucket_cap};
+pub(crate) use plan::{Bucket, Plan, bucket_cap, gather_window};
 pub(crate) use state::{Draws, OptimizerState, Progress, State};
+
+/// Gives the whole tensor at a position in the catalog, or says why it cannot.
+pub(crate) type Fetch =
+    std::sync::Arc<dyn Fn(usize) -> Result<burn_ddp_kernels::AnyTensor, String> + Send + Sync>;
 
 /// The methods of `Module` that have nothing to do when there are no tensors to move.
 macro_rules! stateless_module {

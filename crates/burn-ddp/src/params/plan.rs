@@ -30,8 +30,16 @@ pub(crate) struct Plan {
 
 /// The last bucket cannot overlap with anything, so by default it is kept to an eighth of the model.
 pub(crate) fn bucket_cap(catalog: &Catalog, chosen: Option<usize>) -> usize {
-    let total: usize = catalog.with_role(Role::Trainable).map(|index| catalog[index].bytes()).sum();
-    chosen.unwrap_or(total.div_ceil(8).clamp(4 << 20, 25 << 20))
+    chosen.unwrap_or_else(|| eighth(catalog, catalog.with_role(Role::Trainable)))
+}
+
+/// How many bytes of weights are gathered ahead: a bucket's worth, with the frozen ones counted in.
+pub(crate) fn gather_window(catalog: &Catalog, chosen: Option<usize>) -> usize {
+    chosen.unwrap_or_else(|| eighth(catalog, catalog.weights()))
+}
+
+fn eighth(catalog: &Catalog, indices: impl Iterator<Item = usize>) -> usize {
+    indices.map(|index| catalog[index].bytes()).sum::<usize>().div_ceil(8).clamp(4 << 20, 25 << 20)
 }
 
 impl Plan {

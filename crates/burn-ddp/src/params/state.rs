@@ -19,6 +19,10 @@ pub(crate) struct State {
     pub(crate) uses: Vec<u32>,
     /// This rank's elements.
     pub(crate) weights: Vec<(usize, AnyTensor)>,
+    /// Its elements of their moving average, if there is one.
+    pub(crate) average: Option<Vec<(usize, AnyTensor)>>,
+    /// Stands for the frozen weights and their values, if those are known to be stored somewhere.
+    pub(crate) frozen_stamp: Option<u64>,
     pub(crate) optimizer: BTreeMap<usize, OptimizerState>,
     /// How many updates each parameter has had.
     pub(crate) updates: Vec<u64>,

@@ -90,6 +90,26 @@ fn read<M: Module>(model: &M, tracked: bool) -> Vec<DispatchTensor> {
     read.tensors
 }
 
+/// `param`, or if it is still lazy a twin that has its layout and settings, and zeros that take no memory.
+pub(crate) fn without_values<const D: usize>(param: &Param<Tensor<D>>) -> Param<Tensor<D>> {
+    if param.is_initialized() {
+        return param.clone();
+    }
+    let zeros = Tensor::<D>::zeros([1; D], &param.lazy_device()).expand(param.lazy_shape());
+    param.clone().transform_for_load(zeros, param.id)
+}
+
+/// The model for a rank that is about to receive all its values: lazy parameters are never initialised.
+pub(crate) fn skip_initialisation<M: Module>(model: M) -> M {
+    struct Skip;
+    impl ModuleMapper for Skip {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            without_values(&param)
+        }
+    }
+    model.map(&mut Skip)
+}
+
 /// How a new tensor enters the model.
 #[derive(Clone, Copy)]
 pub(crate) enum Install<'a> {
@@ -97,6 +117,8 @@ pub(crate) enum Install<'a> {
     Plain,
     /// As a leaf of the graph, which takes a gradient if the catalog says so.
     Training(&'a Catalog),
+    /// On the old one's kind of device, and taking no gradient.
+    AsBefore,
 }
 
 /// Passes each tensor in turn through `change`, which owns it unless the model has a clone.
@@ -129,9 +151,11 @@ impl ModuleMapper for Rewrite<'_> {
             return param;
         }
         param.map(|old| {
+            let context = old.clone().into_dispatch().autodiff;
             let new = (self.change)(index, old.into()).typed::<D>();
             match self.install {
                 Install::Plain => new,
+                Install::AsBefore => lift(new, context),
                 Install::Training(catalog) => {
                     lift(new, catalog.autodiff).set_require_grad(catalog[index].role == Role::Trainable)
                 }
@@ -142,5 +166,8 @@ impl ModuleMapper for Rewrite<'_> {
 
 /// Puts `tensor` on the autodiff device that `context` stands for.
 pub(crate) fn lift<const D: usize>(tensor: Tensor<D>, context: DispatchAutodiffContext) -> Tensor<D> {
+    if context == DispatchAutodiffContext::Disabled {
+        return tensor;
+    }
     Tensor::from_dispatch(DispatchTensor { autodiff: context, ..Tensor::from_inner(tensor).into_dispatch() })
 }

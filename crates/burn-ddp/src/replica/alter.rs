@@ -84,6 +84,9 @@ impl<M: Module> Replica<M> {
         let comm = self.driver.comm().with_layout(config, layout.clone());
         self.weights.switch_to(&comm)?;
         self.updater.switch_to(&layout);
+        if let Some(average) = &mut self.average {
+            average.switch_to(&layout, self.weights.own_parts());
+        }
         self.driver.switch_to(comm);
 
         let [on, off] = [true, false].map(|wanted| {

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Module, ModuleVisitor, Param};
-use burn::tensor::Tensor;
-use sha2::{Digest, Sha256};
+use burn::module::Module;
+use sha2::Sha256;
 
 use super::Replica;
 use crate::error::Result;
@@ -33,6 +32,9 @@ pub(crate) trait AnyReplica {
 
     fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String>;
 
+    /// `None` if no weight is frozen.
+    fn frozen_stamp(&self) -> Option<u64>;
+
     fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String>;
 
     fn switch(&mut self, switches: &Switches) -> Result<()>;
@@ -41,7 +43,6 @@ pub(crate) trait AnyReplica {
 
     fn export(&mut self, file: &Path) -> Result<()>;
 
-    /// Feeds `hash` the whole model's floats. Collective.
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()>;
 }
 
@@ -74,6 +75,10 @@ impl<M: Module> AnyReplica for Replica<M> {
         Replica::state(self, buffers, has_tensors)
     }
 
+    fn frozen_stamp(&self) -> Option<u64> {
+        self.weights.frozen_stamp()
+    }
+
     fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
         Replica::optimizer_names(self)
     }
@@ -91,13 +96,6 @@ impl<M: Module> AnyReplica for Replica<M> {
     }
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
-        struct Feed<'a>(&'a mut Sha256);
-        impl ModuleVisitor for Feed<'_> {
-            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-                self.0.update(param.val().into_data().as_bytes());
-            }
-        }
-        self.whole_model()?.visit(&mut Feed(hash));
-        Ok(())
+        Replica::hash_weights(self, hash)
     }
 }

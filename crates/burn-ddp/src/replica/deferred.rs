@@ -74,7 +74,7 @@ impl<M: Module> Replica<M> {
     /// The report on a step that was still unconfirmed.
     pub(super) fn hear(&mut self) -> Result<Option<StepReport>> {
         let Some((report, updated)) = self.driver.confirm(self.model.get())? else { return Ok(None) };
-        self.updater.count(&updated);
+        self.count_update(&updated);
         self.stopping = report.stop.then_some(report);
         Ok(Some(report))
     }

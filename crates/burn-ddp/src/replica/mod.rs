@@ -3,10 +3,11 @@
 mod alter;
 mod any;
 mod deferred;
+mod ema;
+mod export;
 mod state;
 mod together;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
@@ -16,17 +17,18 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
 pub(crate) use self::any::AnyReplica;
+pub use self::ema::Ema;
 pub use self::together::Together;
 use crate::autodiff::stand_in::{self, Source};
 use crate::clock::{self, Activity};
 use crate::comm::{Comm, start};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
-use crate::params::walk::{self, Held, Install};
-use crate::params::{Layout, Role};
+use crate::params::walk::Held;
+use crate::params::{Catalog, Layout, Role};
 use crate::step::{Averaged, Driver, Intent, Timing};
-use crate::update::{Change, Rates, Updater, Weights};
-use crate::{DdpConfig, DdpError, MicroBatch, Optimizer, Sharding, StepReport, agree, checkpoint, data};
+use crate::update::{Average, Change, Rates, Updater, Weights};
+use crate::{DdpConfig, MicroBatch, Optimizer, Sharding, StepReport, data};
 
 /// A model that trains in step with the other ranks' replicas. [`DdpConfig::init`] builds it.
 ///
@@ -39,6 +41,7 @@ pub struct Replica<M: Module> {
     driver: Driver,
     weights: Weights,
     updater: Updater,
+    average: Option<Average>,
     /// The last step's report, if it said to stop.
     stopping: Option<StepReport>,
     /// A deferred step's report, from when it is known until it is asked for.
@@ -69,7 +72,7 @@ impl DdpConfig {
 impl<M: Module> Replica<M> {
     fn new(config: &DdpConfig, group: &Group, model: M, optimizer: Optimizer) -> Result<Self> {
         let _patience = group.be_patient();
-        let catalog = Arc::new(start::catalog(config, group, &model)?);
+        let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let fits =
             if config.sharding == Sharding::Parameters { stand_in::check_model(&catalog) } else { Ok(()) };
         let sliceable = start::sliceable(group, fits.and_then(|()| optimizer.sliceable(config, &catalog)))?;
@@ -87,12 +90,14 @@ impl<M: Module> Replica<M> {
             );
         }
         let (skeleton, updater) = (weights.skeleton(&model), Updater::new(optimizer, &layout));
+        let average = config.ema_decay.map(|decay| Average::new(decay, &layout, weights.own_parts()));
         let mut replica = Self {
             model: Held::new(model),
             skeleton,
             driver,
             weights,
             updater,
+            average,
             stopping: None,
             untold: None,
         };
@@ -230,27 +235,6 @@ impl<M: Module> Replica<M> {
         })
     }
 
-    /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
-    /// Collective.
-    pub fn whole_model(&mut self) -> Result<M> {
-        let buffers = self.agree_on_buffers()?;
-        let mut tensors = self.weights.whole(&self.weights.with_frozen(self.driver.plan()))?;
-        let catalog = &self.layout().catalog;
-        for (index, buffer) in buffers.0.into_iter().enumerate().filter(|(_, buffer)| buffer.is_some()) {
-            tensors[index] = buffer.map(|buffer| buffer.cast(catalog[index].dtype));
-        }
-        self.group().check()?;
-        Ok(walk::replace(self.skeleton.valid(), Install::Plain, &tensors))
-    }
-
-    /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Collective.
-    pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
-        let (model, file) = (self.whole_model()?, file.as_ref());
-        let written = if self.group().rank() == 0 { checkpoint::write_model(model, file) } else { Ok(()) };
-        agree::on_outcome(self.group(), "export", written, |reason| DdpError::checkpoint(file, reason))
-            .map(drop)
-    }
-
     pub(crate) fn layout(&self) -> &Arc<Layout> {
         self.driver.layout()
     }
@@ -292,6 +276,14 @@ impl<M: Module> Replica<M> {
         self.weights.update(&mut self.model, &self.skeleton, &buckets, |_, _| Ok(()))
     }
 
+    /// Once it is known which parameters the last step updated. That is none if it was skipped.
+    fn count_update(&mut self, updated: &[bool]) {
+        self.updater.count(updated);
+        if let Some(average) = self.average.as_mut().filter(|_| updated.contains(&true)) {
+            average.follow(self.weights.own_parts());
+        }
+    }
+
     fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
         let (report, gradients) = self.driver.commit(self.model.get(), averaged)?;
         if let Some(mut gradients) = gradients {
@@ -311,7 +303,7 @@ impl<M: Module> Replica<M> {
                 })
             })?;
             if !self.driver.is_unconfirmed() {
-                self.updater.count(&gradients.present);
+                self.count_update(&gradients.present);
             }
         }
         self.stopping = report.stop.then_some(report);

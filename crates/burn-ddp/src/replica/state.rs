@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 use burn::module::Module;
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_launch::internal::say;
 
 use super::Replica;
 use crate::error::Result;
@@ -33,6 +35,11 @@ impl<M: Module> Replica<M> {
             order: plan.order.clone(),
             uses: plan.uses.clone(),
             weights: if has_tensors { self.weights.own_parts() } else { Vec::new() },
+            average: self
+                .average
+                .as_ref()
+                .map(|average| if has_tensors { average.parts() } else { Vec::new() }),
+            frozen_stamp: self.weights.frozen_stamp(),
             optimizer: if has_tensors { self.updater.export()? } else { Default::default() },
             updates: self.updater.updates().to_vec(),
             buffers,
@@ -53,7 +60,23 @@ impl<M: Module> Replica<M> {
         self.model.change(|model| discrete::write(model, state.discrete));
         state.buffers.restore(self.model.get(), &self.driver.layout().catalog);
         self.driver.resume(self.model.get(), state.progress, state.draws, state.order, state.uses);
-        self.weights.set_own_parts(state.weights);
+        self.weights.set_own_parts(state.weights, state.frozen_stamp);
+        self.restore_average(state.average);
         self.install_weights()
+    }
+
+    fn restore_average(&mut self, saved: Option<Vec<(usize, AnyTensor)>>) {
+        match (&self.average, &saved) {
+            (Some(_), None) => {
+                say::warn_for_job("the checkpoint has no average, so it starts at the saved weights")
+            }
+            (None, Some(_)) => say::warn_for_job(
+                "the checkpoint has an average of the weights, and new ones will not: set `with_ema_decay` to keep it",
+            ),
+            _ => {}
+        }
+        if let Some(average) = &mut self.average {
+            average.restore(saved.unwrap_or_default(), self.weights.own_parts());
+        }
     }
 }

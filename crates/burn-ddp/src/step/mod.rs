@@ -22,6 +22,7 @@ pub(crate) mod together;
 mod unconfirmed;
 mod uses;
 
+pub(crate) use self::seeds::return_to_stream;
 pub(crate) use averaged::Averaged;
 pub(crate) use driver::Driver;
 pub(crate) use facts::{Intent, Timing};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
-use burn_ddp_allreduce::GroupError;
+use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::lock;
 
@@ -141,5 +141,14 @@ impl Seeds {
 impl Drop for Seeds {
     fn drop(&mut self) {
         lock(&self.generator).replicas.remove(&self.replica);
+    }
+}
+
+/// After something else has seeded the device, takes it back to the stream that the group's replicas are in.
+pub(crate) fn return_to_stream(group: &Group, device: &Device) {
+    let generator = group.attached::<Generator>();
+    let generator = lock(&generator);
+    if !generator.replicas.is_empty() {
+        device.seed(generator.stream);
     }
 }

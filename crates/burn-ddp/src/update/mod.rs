@@ -1,5 +1,6 @@
 //! Applies an optimizer to the elements that this rank owns.
 
+mod average;
 pub(crate) mod change;
 mod gradients;
 mod parts;
@@ -19,6 +20,7 @@ use burn_ddp_kernels::update::{Rule, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
 use burn_pack::Scalar;
 
+pub(crate) use self::average::Average;
 pub(crate) use self::change::Change;
 pub(crate) use self::gradients::Gradients;
 pub(crate) use self::parts::register;

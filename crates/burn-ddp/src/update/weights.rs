@@ -26,6 +26,8 @@ pub(crate) struct Weights {
     own: OwnedTensors,
     /// For each weight, a tensor in its shape that takes no memory, and has no values.
     stand_ins: Tensors,
+    /// Drawn anew whenever the frozen weights may have changed.
+    frozen_stamp: u64,
 }
 
 /// A bucket's whole weights, as they travel.
@@ -56,6 +58,7 @@ impl Weights {
                 .iter()
                 .map(|entry| (entry.role != Role::Buffer).then(|| stand_in(entry)))
                 .collect(),
+            frozen_stamp: rand::random(),
         };
         let model =
             start::broadcast(comm.group(), catalog, model, |index, whole| weights.keep(index, whole))?;
@@ -87,13 +90,43 @@ impl Weights {
         }
     }
 
+    /// For weights that will never change, which need no copy in full precision.
+    pub(crate) fn leave_to_gatherer(mut self) {
+        let parts = self.own_parts();
+        self.own = OwnedTensors::new(self.comm.layout());
+        for (index, part) in parts {
+            let cast = part.clone().cast(self.precision.of(part.dtype()));
+            self.comm.gatherer().iter().for_each(|gatherer| gatherer.lend(vec![(index, cast.clone())]));
+        }
+    }
+
+    /// `None` if no weight is frozen.
+    pub(crate) fn frozen_stamp(&self) -> Option<u64> {
+        self.comm.layout().catalog.with_role(Role::Frozen).next().map(|_| self.frozen_stamp)
+    }
+
+    /// Puts `others` in the place of their weights from the next [`Self::update`] on, and gives what was there.
+    pub(crate) fn stand_aside(&mut self, others: Vec<(usize, AnyTensor)>) -> OwnedTensors {
+        let (catalog, mut own) = (&self.comm.layout().catalog, OwnedTensors::new(self.comm.layout()));
+        for (index, part) in self.own_parts().into_iter().chain(others) {
+            own.put_part(index, Some(part.cast(catalog[index].dtype)));
+        }
+        std::mem::replace(&mut self.own, own)
+    }
+
+    /// Undoes [`Self::stand_aside`].
+    pub(crate) fn come_back(&mut self, own: OwnedTensors) {
+        self.own = own;
+    }
+
     /// This rank's elements of every weight.
     pub(crate) fn own_parts(&self) -> Vec<(usize, AnyTensor)> {
         self.own.parts(&Vec::from_iter(self.comm.layout().catalog.weights()), None)
     }
 
     /// The model keeps its weights until the next [`Self::update`].
-    pub(crate) fn set_own_parts(&mut self, parts: Vec<(usize, AnyTensor)>) {
+    pub(crate) fn set_own_parts(&mut self, parts: Vec<(usize, AnyTensor)>, frozen_stamp: Option<u64>) {
+        self.frozen_stamp = frozen_stamp.unwrap_or_else(rand::random);
         self.own = OwnedTensors::new(self.comm.layout());
         parts.into_iter().for_each(|(index, part)| self.own.put_part(index, Some(part)));
     }
@@ -102,6 +135,7 @@ impl Weights {
     pub(crate) fn change(&mut self, change: Change) -> Result<()> {
         let indices = Vec::from_iter(self.comm.layout().catalog.weights());
         self.own = change::apply(&self.comm, &self.own, &indices, 0, Some(change))?;
+        self.frozen_stamp = rand::random();
         Ok(())
     }
 
@@ -122,7 +156,7 @@ impl Weights {
             gatherer.withdraw(new.catalog.weights());
             gatherer.lend(Vec::new());
         }
-        (self.own, self.comm) = (own, comm.clone());
+        (self.own, self.comm, self.frozen_stamp) = (own, comm.clone(), rand::random());
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! What would train wrongly is refused, on every rank and with its cause.
 
 use burn::config::Config;
-use burn::module::{Lora, Param};
+use burn::module::{Param, Reparameterization, Reparameterizer};
 use burn::nn::LinearConfig;
 use burn::prelude::*;
 use burn_ddp::*;
@@ -31,6 +31,31 @@ fn different_models_or_settings_are_named_at_start_up() {
     });
 }
 
+#[derive(Module, Debug)]
+struct Scaled {
+    factor: f64,
+}
+
+impl Reparameterization for Scaled {
+    const NAME: &'static str = "scaled";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        base * self.factor
+    }
+}
+
+impl Reparameterizer for Scaled {
+    type Reparam = Self;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Self>) {
+        (param, Some(self.clone()))
+    }
+}
+
 #[test]
 fn models_that_cannot_train_as_meant_are_refused() {
     ranks(2, || {
@@ -41,12 +66,15 @@ fn models_that_cannot_train_as_meant_are_refused() {
         assert_mentions(refusal(Sharding::None, tied), &["`heads.0.weight` and `heads.1.weight`"]);
         assert_mentions(refusal(Sharding::None, Net::new(&group.device())), &["autodiff"]);
         assert_mentions(refusal(Sharding::None, Net::new(&device).no_grad()), &["frozen"]);
-        let lora = || Net::new(&device).apply_lora(Lora::new(2, 4.0));
-        assert_mentions(refusal(Sharding::Parameters, lora()), &["`stem.weight`", "LoRA"]);
-        let mut replica = config(Sharding::Gradients).init(&group, lora(), sgd()).unwrap();
+        let doubled = || Net::new(&device).apply_reparameterization(Scaled { factor: 2.0 });
+        assert_mentions(refusal(Sharding::Parameters, doubled()), &["`stem.weight`", "reparameterization"]);
+        let mut replica = config(Sharding::Gradients).init(&group, doubled(), sgd()).unwrap();
         let before = agreed(&mut replica);
         train(&mut replica, &plain_schedule(0..2, 2));
         assert_ne!(agreed(&mut replica), before);
+        let export = replica
+            .export_safetensors(&burn_ddp::SafetensorsConfig::new(), burn_ddp_testkit::scratch().join("a"));
+        assert_mentions(export.unwrap_err(), &["`stem.weight`", "cannot be merged"]);
     });
 }
 

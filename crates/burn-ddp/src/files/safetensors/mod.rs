@@ -1,0 +1,172 @@
+//! The safetensors format, which PyTorch and the Hugging Face Hub use.
+
+mod load;
+mod names;
+mod read;
+mod write;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::DType;
+use burn_ddp_config::{json_config, require, setters};
+use serde::{Deserialize, Serialize};
+
+use self::names::Naming;
+use crate::error::{DdpError, Result};
+use crate::params::walk::AnyModel;
+use crate::params::{Catalog, Fetch, discrete};
+
+/// The elements that are converted or transposed at a time.
+const CHUNK: usize = 1 << 18;
+
+/// What a file has of a model with LoRA adapters.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Contents {
+    /// The weights, with any adapters added into them. Loading sets the weights, and leaves adapters as they are.
+    #[default]
+    Merged,
+    /// The adapters alone.
+    Adapters,
+    /// The weights and the adapters, side by side.
+    Separate,
+}
+
+/// How a model's tensors are named and laid out in safetensors files. One config serves both ways.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, optim::SgdConfig};
+/// # use burn_ddp::{DdpConfig, GroupConfig, SafetensorsConfig, Sharding};
+/// # let (group, folder) = (GroupConfig::new().init()?, tempfile::tempdir().unwrap());
+/// # let (published, tuned) = (folder.path().join("published.safetensors"), folder.path().join("tuned.safetensors"));
+/// let files = SafetensorsConfig::new().with_rename("^", "classifier.");
+/// # files.save(&LinearConfig::new(4, 2).init(&group.device()), &published)?;
+/// let config = DdpConfig::new().with_sharding(Sharding::Parameters);
+/// let model = files.load(&published, LinearConfig::new(4, 2).init(&config.device(&group)))?;
+/// let mut replica = config.init(&group, model, SgdConfig::new().init())?;
+/// replica.export_safetensors(&files, &tuned)?;
+/// # assert_eq!(std::fs::read(published).unwrap(), std::fs::read(tuned).unwrap());
+/// # Ok::<(), burn_ddp::DdpError>(())
+/// ```
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SafetensorsConfig {
+    pytorch_names: bool,
+    transposed_linear: bool,
+    renames: Vec<(String, String)>,
+    ignored: Vec<String>,
+    contents: Contents,
+    dtype: Option<DType>,
+}
+json_config!(SafetensorsConfig);
+
+impl Default for SafetensorsConfig {
+    fn default() -> Self {
+        Self {
+            pytorch_names: true,
+            transposed_linear: true,
+            renames: Vec::new(),
+            ignored: Vec::new(),
+            contents: Contents::Merged,
+            dtype: None,
+        }
+    }
+}
+
+impl SafetensorsConfig {
+    /// PyTorch's conventions.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Whether a norm's `gamma` and `beta` are `weight` and `bias` in the file, and adapters are as PEFT
+        /// has them. Default: yes.
+        with_pytorch_names(pytorch_names: bool);
+        /// Whether a `Linear`'s weight is `[outputs, inputs]` in the file. GPT-2's are not. Default: yes.
+        with_transposed_linear(transposed_linear: bool);
+        /// What the file has of a model with adapters. Default: the merged weights.
+        with_contents(contents: Contents);
+        /// The dtype that floats are written in. Loading always converts to the model's. Default: the model's.
+        with_dtype(dtype: DType);
+    }
+
+    /// Adds a rule that turns the model's names into the file's: the first match of the regular expression
+    /// `pattern` becomes `replacement`, in which `${1}` is its first group. Rules apply in their order.
+    #[must_use]
+    pub fn with_rename(mut self, pattern: &str, replacement: &str) -> Self {
+        self.renames.push((pattern.into(), replacement.into()));
+        self
+    }
+
+    /// Neither loads nor writes the tensors whose names in the file match this regular expression. The file or
+    /// the model may have such tensors, and the model's then keep their own values, as a new head should.
+    #[must_use]
+    pub fn with_ignored(mut self, pattern: &str) -> Self {
+        self.ignored.push(pattern.into());
+        self
+    }
+
+    /// Gives `model` the values in a file, in the files that an index lists, or in a folder's `model.safetensors`
+    /// or its index. Every name, shape and length is checked now.
+    ///
+    /// Each weight is read when it is first used, so under parameter sharding no rank holds them all.
+    ///
+    /// # Panics
+    ///
+    /// At that first use, if the file can no longer be read.
+    pub fn load<M: Module>(&self, path: impl AsRef<Path>, model: M) -> Result<M> {
+        let catalog = Catalog::of(&model).map_err(DdpError::Model)?;
+        let (naming, path) = (Naming::new(self).map_err(DdpError::Config)?, path.as_ref());
+        let items = naming.items(&catalog).map_err(DdpError::Model)?;
+        let mut stored = read::open(path)?;
+        stored.retain(|key, _| !naming.is_ignored(key));
+        load::into(model, &catalog, items, stored).map_err(|reason| DdpError::checkpoint(path, reason))
+    }
+
+    /// Writes a plain model. For a replica there is [`export_safetensors`](crate::Replica::export_safetensors).
+    pub fn save<M: Module>(&self, model: &M, file: impl AsRef<Path>) -> Result<()> {
+        let (catalog, values) = (Catalog::of(model).map_err(DdpError::Model)?, model.values());
+        let fetch = Arc::new(move |index: usize| Ok(values[index].clone()));
+        let written = self.write(model, &catalog, fetch, file.as_ref());
+        written.map_err(|reason| DdpError::checkpoint(file.as_ref(), reason))
+    }
+
+    /// Writes the model in a checkpoint, which is found as [`load_checkpoint`](crate::load_checkpoint) finds it,
+    /// with no group. `model` is only looked at, so its lazy weights take no memory.
+    pub fn export_checkpoint<M: Module>(
+        &self,
+        checkpoint: impl AsRef<Path>,
+        model: &M,
+        file: impl AsRef<Path>,
+    ) -> Result<()> {
+        let catalog = Catalog::of(model).map_err(DdpError::Model)?;
+        let (fetch, values) = crate::checkpoint::open_model(checkpoint.as_ref(), &catalog)?;
+        let written = self.write(&discrete::write(model.clone(), values), &catalog, fetch, file.as_ref());
+        written.map_err(|reason| DdpError::checkpoint(file.as_ref(), reason))
+    }
+
+    /// `model` gives everything but its floats' values.
+    pub(crate) fn write<M: Module>(
+        &self,
+        model: &M,
+        catalog: &Catalog,
+        fetch: Fetch,
+        file: &Path,
+    ) -> Result<(), String> {
+        self.validate()?;
+        let items = Naming::new(self)?.items(catalog)?;
+        let tensors = write::Tensors::new(self, model, catalog, fetch)?;
+        super::replace(file, |draft| tensors.write(items, draft))
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        let is_float = |dtype| matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
+        require(self.dtype.is_none_or(is_float), "dtype", self.dtype, "F64, F32, F16 or BF16")?;
+        Naming::new(self).map(drop)
+    }
+}

@@ -1,0 +1,136 @@
+//! Writes a safetensors file, converting, transposing and merging a few rows at a time.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::ops::Range;
+use std::path::Path;
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor, TensorData};
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::names::{Item, Place};
+use super::read::DTYPES;
+use super::{CHUNK, Contents, SafetensorsConfig};
+use crate::params::{Catalog, Fetch, discrete, lora};
+
+/// A model's values.
+pub(super) struct Tensors<'a> {
+    catalog: &'a Catalog,
+    fetch: Fetch,
+    discrete: Vec<TensorData>,
+    dtype: Option<DType>,
+    /// For each weight, the scale of an adapter that is to be merged into it.
+    scales: Vec<Option<f64>>,
+}
+
+impl<'a> Tensors<'a> {
+    pub(super) fn new<M: Module>(
+        config: &SafetensorsConfig,
+        model: &M,
+        catalog: &'a Catalog,
+        fetch: Fetch,
+    ) -> Result<Self, String> {
+        let mut scales = vec![None; catalog.len()];
+        if config.contents == Contents::Merged {
+            if let Some(entry) = catalog.foreign_reparameterization() {
+                return Err(format!(
+                    "`{}` has a reparameterization other than LoRA, which cannot be merged: use `Contents::Separate`",
+                    entry.path
+                ));
+            }
+            let adapters = lora::strip(model.clone(), catalog).1.into_iter();
+            scales = adapters.map(|adapter| Some(adapter?.scale)).collect();
+        }
+        Ok(Self { catalog, fetch, discrete: discrete::read(model), dtype: config.dtype, scales })
+    }
+
+    pub(super) fn write(&self, mut items: Vec<Item>, file: &Path) -> Result<(), String> {
+        // With the widest first, every tensor is aligned for readers that map the file.
+        items.sort_by_key(|item| std::cmp::Reverse(self.dtype_of(item).size()));
+        let (header, failed) = (self.header(&items)?, |error: std::io::Error| error.to_string());
+        let mut file = BufWriter::new(File::create(file).map_err(failed)?);
+        let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(failed);
+        put(&(header.len() as u64).to_le_bytes())?;
+        put(&header)?;
+        for item in &items {
+            match item.place {
+                Place::Float(index) => self.write_float(item, index, &mut put)?,
+                Place::Discrete(index) => put(self.discrete[index].as_bytes())?,
+            }
+        }
+        file.flush().map_err(failed)
+    }
+
+    fn dtype_of(&self, item: &Item) -> DType {
+        match item.place {
+            Place::Float(index) => self.dtype.unwrap_or(self.catalog[index].dtype),
+            Place::Discrete(_) => DType::I64,
+        }
+    }
+
+    fn header(&self, items: &[Item]) -> Result<Vec<u8>, String> {
+        let (mut tensors, mut end) = (Vec::new(), 0);
+        for item in items {
+            let (dtype, start) = (self.dtype_of(item), end);
+            let Some((format, _)) = DTYPES.into_iter().find(|(_, known)| *known == dtype) else {
+                return Err(format!(
+                    "`{}` is {}, which the format lacks: set a `dtype`",
+                    item.key,
+                    dtype.name()
+                ));
+            };
+            end += item.shape.iter().product::<usize>() * dtype.size();
+            let info = TensorInfo { dtype: format, shape: item.shape.clone(), data_offsets: (start, end) };
+            tensors.push((item.key.clone(), info));
+        }
+        // `transformers` asks for this entry.
+        let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), tensors);
+        let mut json = serde_json::to_vec(&metadata.map_err(|error| error.to_string())?).expect("plain data");
+        json.resize(json.len().next_multiple_of(8), b' ');
+        Ok(json)
+    }
+
+    fn write_float(
+        &self,
+        item: &Item,
+        index: usize,
+        put: &mut impl FnMut(&[u8]) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let entry = &self.catalog[index];
+        if entry.len() == 0 {
+            return Ok(());
+        }
+        let as_stored = |matrix: Tensor<2>| if item.is_transposed { matrix.transpose() } else { matrix };
+        let whole = (self.fetch)(index)?.reshape(&[entry.shape[0], entry.len() / entry.shape[0]]);
+        let whole = as_stored(whole.typed());
+        let change =
+            self.scales[index].map(|scale| self.change(index, scale, item.is_transposed)).transpose()?;
+        let [rows, columns] = whole.dims();
+        let step = CHUNK.div_ceil(columns);
+        for range in (0..rows).step_by(step).map(|start| start..rows.min(start + step)) {
+            let mut chunk = whole.clone().slice(range.clone());
+            if let Some(change) = &change {
+                let change = change(range);
+                chunk = chunk.cast(change.dtype()) + change;
+            }
+            let data = chunk.cast(self.dtype_of(item)).try_into_data();
+            put(data.map_err(|error| format!("the device failed: {error}"))?.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Gives rows, as they are stored, of what a weight's adapter adds to it.
+    fn change(
+        &self,
+        index: usize,
+        scale: f64,
+        is_transposed: bool,
+    ) -> Result<impl Fn(Range<usize>) -> Tensor<2>, String> {
+        let wide = if self.catalog[index].dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        let factor = |offset: usize| Ok::<_, String>((self.fetch)(index + offset)?.cast(wide).typed::<2>());
+        let (a, b) = (factor(1)?, factor(2)?);
+        let (left, right) = if is_transposed { (b.transpose(), a.transpose()) } else { (a, b) };
+        Ok(move |rows| left.clone().slice(rows).matmul(right.clone()) * scale)
+    }
+}

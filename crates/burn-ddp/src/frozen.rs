@@ -1,0 +1,63 @@
+//! A second model that only runs, such as a teacher or a reference policy.
+
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn_ddp_allreduce::Group;
+
+use crate::autodiff::DepthHints;
+use crate::autodiff::stand_in::{self, Source};
+use crate::comm::{Comm, serve_pending_gathers, start};
+use crate::error::Result;
+use crate::params::{Catalog, Layout};
+use crate::update::Weights;
+use crate::{DdpConfig, Sharding, step};
+
+impl DdpConfig {
+    /// `model` in inference mode, with rank 0's weights in this config's precision. It is in no checkpoint.
+    /// Collective.
+    ///
+    /// Under [`Sharding::Parameters`] each rank keeps only its share, and forward passes communicate. Make them
+    /// where a replica's could be: before its `accumulate` or `step`, or inside its `evaluate`.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, optim::SgdConfig, tensor::Tensor};
+    /// # use burn_ddp::{DdpConfig, GroupConfig, Sharding};
+    /// # let group = GroupConfig::new().init()?;
+    /// let config = DdpConfig::new().with_sharding(Sharding::Parameters);
+    /// let device = config.device(&group);
+    /// let teacher = config.init_frozen(&group, LinearConfig::new(4, 2).init(&device))?;
+    /// let mut student = config.init(&group, LinearConfig::new(4, 2).init(&device), SgdConfig::new().init())?;
+    ///
+    /// let x = Tensor::<2>::ones([8, 4], &device);
+    /// let target = teacher.forward(x.clone().without_autodiff());
+    /// student.step(0.1, (student.model().forward(x) - target).square().mean())?;
+    /// # Ok::<(), burn_ddp::DdpError>(())
+    /// ```
+    pub fn init_frozen<M: Module>(&self, group: &Group, model: M) -> Result<M> {
+        serve_pending_gathers(group)?;
+        self.agree(group)?;
+        let _patience = group.be_patient();
+        let (model, is_sharded) = (model.freeze(), self.sharding == Sharding::Parameters);
+        let check = |catalog: &Catalog| {
+            catalog
+                .check_tensors()
+                .and_then(|()| if is_sharded { stand_in::check_model(catalog) } else { Ok(()) })
+        };
+        let catalog = Arc::new(start::catalog(self, group, &model, check)?);
+        let layout = match is_sharded {
+            true => Layout::sharded(catalog.clone(), group.rank(), group.world_size(), &[]),
+            false => Layout::unsharded(catalog.clone()),
+        };
+        let comm = Comm::new(self, group, Arc::new(layout));
+        let (mut model, weights) = Weights::adopt(self, &comm, model)?;
+        step::return_to_stream(group, &catalog.device);
+        if let Some(gatherer) = comm.gatherer() {
+            weights.leave_to_gatherer();
+            gatherer.expect_in_order();
+            let source: Arc<dyn Source> = Arc::new(gatherer.clone());
+            model = stand_in::attach(model, &catalog, &source, &DepthHints::new(&catalog), false);
+        }
+        Ok(model.valid())
+    }
+}

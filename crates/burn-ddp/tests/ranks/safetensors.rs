@@ -1,0 +1,316 @@
+//! Published weights in, and files for other programs out.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use ::safetensors::tensor::TensorView;
+use ::safetensors::{Dtype, SafeTensors};
+use burn::module::{Lora, Param};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, LinearLayout};
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_ddp::{CheckpointConfig, Contents, DdpConfig, Precision, SafetensorsConfig, Sharding};
+use burn_ddp_testkit::{assert_mentions, ranks, scratch};
+
+use crate::common::*;
+use crate::lora::{Halve, adapted};
+
+#[derive(Module, Debug)]
+struct Mixed {
+    layer: Linear,
+    by_columns: Linear,
+    norm: BatchNorm,
+    steps: Param<Tensor<1, Int>>,
+    mask: Param<Tensor<1, Bool>>,
+}
+
+fn mixed(device: &Device) -> Mixed {
+    let linear = || LinearConfig::new(2, 3).with_bias(false);
+    Mixed {
+        layer: linear().init(device),
+        by_columns: linear().with_layout(LinearLayout::Col).init(device),
+        norm: BatchNormConfig::new(1).init(device),
+        steps: Param::initialized(Default::default(), Tensor::zeros([2], device)),
+        mask: Param::initialized(Default::default(), Tensor::from_data([false, false], device)),
+    }
+}
+
+type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+
+/// What PyTorch's twin of [`Mixed`] would store.
+fn published() -> Tensors {
+    let matrix = |first: f32| (vec![3, 2], Vec::from_iter((0..6).map(|at| first + at as f32)));
+    let others =
+        [("norm.weight", 0.5), ("norm.bias", -2.0), ("norm.running_mean", 3.0), ("norm.running_var", 4.0)];
+    let others = others.map(|(name, value)| (name, (vec![1], vec![value])));
+    let discrete = [("steps", (vec![2], vec![7.0, -9.0])), ("mask", (vec![2], vec![0.0, 1.0]))];
+    let all = [("layer.weight", matrix(1.0)), ("by_columns.weight", matrix(11.0))].into_iter().chain(others);
+    all.chain(discrete).map(|(name, tensor)| (format!("net.{name}"), tensor)).collect()
+}
+
+fn write(name: &str, tensors: &Tensors, floats: (Dtype, DType)) -> PathBuf {
+    let encode = |(name, (shape, values)): (&String, &(Vec<usize>, Vec<f32>))| {
+        let (format, dtype) = match name.as_str() {
+            "net.steps" => (Dtype::I32, DType::I32),
+            "net.mask" => (Dtype::BOOL, DType::U8),
+            _ => floats,
+        };
+        (name.clone(), format, TensorData::new(values.clone(), shape.clone()).convert_dtype(dtype))
+    };
+    let encoded: Vec<_> = tensors.iter().map(encode).collect();
+    let views = encoded.iter().map(|(name, format, data)| {
+        (name, TensorView::new(*format, data.shape().to_vec(), data.as_bytes()).unwrap())
+    });
+    fs::write(scratch().join(name), ::safetensors::serialize(views, None).unwrap()).unwrap();
+    scratch().join(name)
+}
+
+fn read(file: PathBuf) -> Tensors {
+    let decode = |(name, view): (String, TensorView)| {
+        let dtype = match view.dtype() {
+            Dtype::F32 => DType::F32,
+            Dtype::BF16 => DType::BF16,
+            _ => DType::I64,
+        };
+        let data = TensorData::from_bytes_vec(view.data().to_vec(), view.shape().to_vec(), dtype);
+        (name, (view.shape().to_vec(), data.iter().collect()))
+    };
+    SafeTensors::deserialize(&fs::read(file).unwrap()).unwrap().tensors().into_iter().map(decode).collect()
+}
+
+const F32: (Dtype, DType) = (Dtype::F32, DType::F32);
+
+fn files() -> SafetensorsConfig {
+    SafetensorsConfig::new().with_rename("^(.)", "net.${1}")
+}
+
+#[test]
+fn pytorchs_files_load_lazily_in_every_float_type_and_from_an_index() {
+    let (mut first, device) = (published(), Device::flex().autodiff());
+    let second = first.split_off("net.norm");
+    write("one.safetensors", &first, (Dtype::F16, DType::F16));
+    write("two.safetensors", &second, (Dtype::BF16, DType::BF16));
+    let index = "\u{feff}{\"weight_map\": {\"a\": \"one.safetensors\",\r\n\"b\": \"two.safetensors\", \"c\": \"one.safetensors\"}}";
+    fs::write(scratch().join("model.safetensors.index.json"), index).unwrap();
+    for path in [scratch(), write("whole", &published(), F32)] {
+        let model = files().load(&path, mixed(&device)).unwrap();
+        assert!(!model.layer.weight.is_initialized() && !model.by_columns.weight.is_initialized());
+        let expected = [1, 3, 5, 2, 4, 6, 11, 13, 15, 12, 14, 16].map(|value| value as f32);
+        assert_eq!(values(&model), [&expected[..], &[0.5, -2.0, 3.0, 4.0]].concat());
+        assert!(model.layer.weight.is_require_grad());
+        assert!(
+            model.steps.to_data().iter::<i64>().eq([7, -9])
+                && model.mask.to_data().iter::<bool>().eq([false, true])
+        );
+        assert_eq!(values(&mixed(&device).load_record(model.clone().into_record())), values(&model));
+    }
+    let frozen = files().load(scratch(), mixed(&device).no_grad()).unwrap();
+    assert!(!frozen.layer.weight.is_require_grad());
+}
+
+#[test]
+fn a_matrix_of_many_chunks_keeps_its_order_both_ways() {
+    let (device, shape) = (Device::flex(), [1100, 500]);
+    let stored =
+        Tensors::from([("weight".into(), (shape.to_vec(), (0..550_000).map(|at| at as f32).collect()))]);
+    for is_transposed in [true, false] {
+        let [inputs, outputs] = if is_transposed { [shape[1], shape[0]] } else { shape };
+        let files = SafetensorsConfig::new().with_transposed_linear(is_transposed);
+        let layer = LinearConfig::new(inputs, outputs).with_bias(false).init(&device);
+        let layer = files.load(write("in", &stored, F32), layer).unwrap();
+        let weight = if is_transposed { layer.weight.val().transpose() } else { layer.weight.val() };
+        assert!(weight.to_data().iter::<f32>().eq(stored["weight"].1.iter().copied()));
+        files.save(&layer, scratch().join("out")).unwrap();
+        assert!(read(scratch().join("out")) == stored);
+    }
+}
+
+#[test]
+fn what_does_not_fit_is_listed_and_what_is_ignored_is_not() {
+    let (mut tensors, device) = (published(), Device::flex());
+    tensors.remove("net.norm.bias");
+    tensors.insert("net.norm.num_batches_tracked".into(), (vec![], vec![5.0]));
+    tensors.insert("net.layer.weight".into(), (vec![2, 3], vec![0.0; 6]));
+    let file = write("odd.safetensors", &tensors, F32);
+    assert_mentions(
+        files().load(&file, mixed(&device)).unwrap_err(),
+        &[
+            "odd.safetensors",
+            "1 missing from the file: `net.norm.bias`",
+            "1 not in the model: `net.norm.num_batches_tracked`",
+            "`net.layer.weight` is [2, 3] there, and [3, 2] is needed",
+        ],
+    );
+    let lenient = files().with_ignored("num_batches|bias$").with_ignored(r"^net\.layer\.");
+    assert_ne!(values(&lenient.load(&file, mixed(&device)).unwrap())[..6], [0.0; 6]);
+    let refusal = |files: SafetensorsConfig, file| files.load(file, mixed(&device)).unwrap_err();
+    assert_mentions(
+        refusal(files(), write("int", &published(), (Dtype::I8, DType::I8))),
+        &["`net.layer.weight` is I8"],
+    );
+    assert_mentions(
+        refusal(files().with_rename("(", ""), file.clone()),
+        &["`(` is not a regular expression"],
+    );
+    assert_mentions(refusal(files().with_rename("by_columns", "layer"), file.clone()), &["would both be"]);
+    assert_mentions(refusal(files().with_contents(Contents::Adapters), file), &["no LoRA adapter"]);
+}
+
+#[test]
+fn a_file_that_is_not_whole_is_named_as_what_it_is() {
+    let (whole, file) =
+        (fs::read(write("whole", &published(), F32)).unwrap(), scratch().join("part.safetensors"));
+    let refusal = |path: &PathBuf| files().load(path, mixed(&Device::flex())).unwrap_err();
+    assert_mentions(refusal(&scratch()), &["neither model.safetensors nor"]);
+    fs::write(scratch().join("model.safetensors.index.json"), r#"{"weight_map": {"a": "part.safetensors"}}"#)
+        .unwrap();
+    assert_mentions(refusal(&scratch()), &["part.safetensors", "No such file"]);
+    let cuts = (0..whole.len()).map(|len| (whole[..len].to_vec(), "cut short"));
+    let others = [
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:5af5\nsize 269060552\n".to_vec(),
+            "Git LFS pointer",
+        ),
+        (b"PK\x03\x04 a pickle of PyTorch's".to_vec(), "not a safetensors file"),
+        ([&whole[..], b"more"].concat(), "4 bytes follow"),
+        ([&whole[..9], b"!", &whole[10..]].concat(), "header is damaged"),
+    ];
+    for (bytes, cause) in cuts.chain(others) {
+        fs::write(&file, bytes).unwrap();
+        assert_mentions(refusal(&scratch()), &["part.safetensors", cause]);
+    }
+}
+
+#[test]
+fn every_stage_exports_what_it_loaded_and_what_burn_would_save() {
+    ranks(3, || {
+        let (group, device) = join();
+        let own = |name: &str| format!("{}-{name}", group.rank());
+        let (source, [theirs, burns]) = (
+            write(&own("in"), &published(), F32),
+            ["out/model", "model.bpk"].map(|name| scratch().join(name)),
+        );
+        for (sharding, precision) in
+            STAGES.into_iter().flat_map(|stage| [(stage, Precision::Full), (stage, Precision::Bf16)])
+        {
+            let model = files().load(&source, mixed(&device)).unwrap();
+            let mut replica = config(sharding).with_precision(precision).init(&group, model, sgd()).unwrap();
+            for files in [files(), files().with_dtype(DType::BF16)] {
+                replica.export_safetensors(&files, &theirs).unwrap();
+                assert_eq!(read(theirs.clone()), published());
+            }
+            replica.export(&burns).unwrap();
+            let whole = replica.whole_model().unwrap();
+            if group.rank() == 0 {
+                assert_eq!(fs::read(&burns).unwrap(), whole.into_record().into_bytes().unwrap().to_vec());
+            }
+        }
+    });
+}
+
+#[test]
+fn adapters_leave_alone_or_merged_from_a_replica_and_from_its_checkpoint() {
+    ranks(2, || {
+        let (group, device) = join();
+        let mut replica = config(Sharding::Parameters).init(&group, adapted(&device), fused()).unwrap();
+        let mut checkpoints =
+            CheckpointConfig::new(scratch().join("run")).init(&mut replica, &mut []).unwrap();
+        train(&mut replica, &plain_schedule(0..2, 2));
+        checkpoints.save(&mut replica, &[]).unwrap();
+        checkpoints.wait().unwrap();
+        let whole = replica.whole_model().unwrap();
+        let file = |contents: Contents| scratch().join(format!("{contents:?}"));
+        let files = |contents| SafetensorsConfig::new().with_contents(contents);
+        for contents in [Contents::Merged, Contents::Adapters, Contents::Separate] {
+            replica.export_safetensors(&files(contents), file(contents)).unwrap();
+            let other = scratch().join(group.rank().to_string());
+            files(contents).export_checkpoint(scratch().join("run"), &adapted(&device), &other).unwrap();
+            assert_eq!(fs::read(other).unwrap(), fs::read(file(contents)).unwrap());
+        }
+        let load = |contents, net| values(&files(contents).load(file(contents), net).unwrap());
+        assert_close(&load(Contents::Merged, Net::new(&device)), &values(&whole.clone().materialize()), 1e-6);
+        assert_eq!(load(Contents::Adapters, adapted(&device)), values(&whole));
+        assert_eq!(load(Contents::Separate, adapted(&device).valid().map(&mut Halve)), values(&whole));
+        let shapes =
+            read(file(Contents::Adapters)).into_iter().map(|(name, (shape, _))| format!("{name} {shape:?}"));
+        assert_eq!(Vec::from_iter(shapes)[2..], ["stem.lora_A.weight [2, 5]", "stem.lora_B.weight [7, 2]"]);
+    });
+}
+
+#[test]
+fn an_export_that_fails_midway_fails_everywhere_and_leaves_the_old_file() {
+    ranks(2, || {
+        let (group, device) = join();
+        let model =
+            vec![LinearConfig::new(100, 100).init(&device), LinearConfig::new(100, 100).init(&device)];
+        let mut replica = config(Sharding::Parameters).init(&group, model, sgd()).unwrap();
+        let files = SafetensorsConfig::new();
+        for name in ["model.safetensors", "model.bpk"] {
+            let file = scratch().join("out").join(name);
+            let mut export = || {
+                if name.ends_with("bpk") {
+                    replica.export(&file)
+                } else {
+                    replica.export_safetensors(&files, &file)
+                }
+            };
+            export().unwrap();
+            let before = fs::read(&file).unwrap();
+            burn_ddp_testkit::limit_file_size(Some(20_000));
+            assert_mentions(export().unwrap_err(), &[name, "on rank 0"]);
+            burn_ddp_testkit::limit_file_size(None);
+            assert_eq!(fs::read(&file).unwrap(), before);
+        }
+        assert_eq!(scratch().join("out").read_dir().unwrap().count(), 2);
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn no_rank_holds_the_whole_model_from_loading_to_export() {
+    const LAYERS: usize = 24;
+    ranks(4, || {
+        let group = burn_ddp::GroupConfig::new().init().unwrap();
+        let (config, file) = (DdpConfig::new().with_sharding(Sharding::Parameters), scratch().join("in"));
+        let weight = vec![0; 4 << 20];
+        if group.rank() == 0 {
+            let view = |at| {
+                (format!("{at}.weight"), TensorView::new(Dtype::F32, vec![1024, 1024], &weight).unwrap())
+            };
+            ::safetensors::serialize_to_file((0..LAYERS).map(view), None, &file).unwrap();
+        }
+        group.barrier().unwrap();
+        let (device, files) = (config.device(&group), SafetensorsConfig::new());
+        let idle = burn_ddp::peak_bytes(&device).unwrap();
+        let layers = || {
+            Vec::from_iter((0..LAYERS).map(|_| LinearConfig::new(1024, 1024).with_bias(false).init(&device)))
+        };
+        let model = || burn_ddp::apply_lora(files.load(&file, layers()).unwrap(), Lora::new(2, 2.0));
+        let mut replica = config.init(&group, model(), fused()).unwrap();
+        let mut run = burn_ddp::RunConfig::new(scratch().join("run"))
+            .with_resume(true)
+            .init(&mut replica, &mut [])
+            .unwrap();
+        replica
+            .step(
+                LR,
+                replica
+                    .model()
+                    .iter()
+                    .fold(wave([2, 1024], 1, &device), |x, layer| burn_ddp::layers::linear(layer, x))
+                    .mean(),
+            )
+            .unwrap();
+        run.end_step(&mut replica, &[]).unwrap();
+        run.finish(&mut replica, &[]).unwrap();
+        replica.export_safetensors(&files, scratch().join("out")).unwrap();
+        if group.rank() == 1 {
+            files
+                .export_checkpoint(scratch().join("run/checkpoints"), &model(), scratch().join("again"))
+                .unwrap();
+        }
+        let growth = burn_ddp::peak_bytes(&device).unwrap() - idle;
+        assert!(growth < LAYERS * weight.len() * 3 / 4, "{growth}");
+    });
+}

@@ -1,0 +1,108 @@
+//! Texts and model folders as people have them.
+
+use std::fs;
+
+use burn_ddp_testkit::{assert_mentions, scratch};
+use serde_json::{Value, json};
+
+use crate::{losses, make_model, run, sentences, set_up};
+
+fn write(name: &str, contents: impl AsRef<[u8]>) {
+    fs::write(scratch().join(name), contents).unwrap();
+}
+
+fn held_out(out: &str) -> Vec<Vec<u32>> {
+    serde_json::from_slice(&fs::read(scratch().join(out).join("held-out.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn files_saved_on_windows_train_as_clean_ones_do() {
+    set_up();
+    let records = Vec::from_iter(sentences(60).iter().map(|text| json!({"id": 1, "text": text}).to_string()));
+    write("clean.jsonl", records.join("\n"));
+    let clean = losses("clean", "--max-steps 3 --text notes.txt clean.jsonl");
+    assert!(held_out("clean").iter().all(|passage| passage.len() == 13));
+    assert!(held_out("clean").last().unwrap().contains(&1), "a document ends in the end token");
+
+    write("SAVED.JSONL", format!("\u{feff}{}\r\n\r\n", records.join("\r\n \r\n")));
+    for name in ["notes.txt", "tiny/config.json", "tiny/tokenizer.json"] {
+        write(
+            name,
+            format!(
+                "\u{feff}{}\r\n",
+                fs::read_to_string(scratch().join(name)).unwrap().replace('\n', "\r\n")
+            ),
+        );
+    }
+    assert_eq!(losses("saved", "--max-steps 3 --text notes.txt --text SAVED.JSONL"), clean);
+}
+
+#[test]
+fn a_long_text_has_few_passages_held_out() {
+    set_up();
+    write("long.txt", sentences(30_000).join("\n"));
+    losses("out", "--ranks 2 --max-steps 2 --text long.txt");
+    assert!((32..40).contains(&held_out("out").len()));
+}
+
+#[test]
+fn a_text_that_cannot_be_used_is_named() {
+    set_up();
+    let cases: [(&str, &[u8], &[&str]); 6] = [
+        ("latin.txt", b"caf\xe9 au lait", &["latin.txt", "not UTF-8"]),
+        ("wide.txt", b"t\0h\0e\0", &["wide.txt", "UTF-8"]),
+        ("empty.txt", b"", &["too short"]),
+        ("short.txt", b"the cat sleeps .", &["too short", "--context"]),
+        ("chat.jsonl", br#"{"messages": []}"#, &["chat.jsonl", "messages", "`text`"]),
+        ("list.json", br#"["the cat"]"#, &["list.json", "not a JSON object"]),
+    ];
+    for (name, bytes, words) in cases {
+        write(name, bytes);
+        assert_mentions(run(&format!("--text {name}")).failed(), words);
+    }
+    assert_mentions(run("--text absent.txt").failed(), &["absent.txt"]);
+    assert!(!scratch().join("runs").exists());
+}
+
+#[test]
+fn a_setting_that_is_not_implemented_is_refused_by_name() {
+    set_up();
+    let cases: [(Value, &[&str]); 11] = [
+        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), &["rope_scaling", "yarn"]),
+        (
+            json!({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}),
+            &["partial_rotary_factor"],
+        ),
+        (json!({"rope_scaling": {"factor": 4}}), &["rope_scaling", "factor"]),
+        (json!({"rope_theta": 0}), &["rope_theta"]),
+        (json!({"model_type": "mistral"}), &["mistral"]),
+        (json!({"hidden_act": "gelu"}), &["hidden_act", "gelu"]),
+        (json!({"attention_dropout": 0.1}), &["attention_dropout"]),
+        (json!({"quantization_config": {"bits": 4}}), &["quantization_config"]),
+        (json!({"sliding_window": 16}), &["sliding_window"]),
+        (json!({"num_key_value_heads": 3}), &["num_key_value_heads"]),
+        (json!({"hidden_size": "24"}), &["hidden_size"]),
+    ];
+    for (changes, words) in cases {
+        make_model("odd", changes);
+        assert_mentions(run("--model odd").failed(), &[words, &["odd/config.json"]].concat());
+    }
+    assert_mentions(run("--context 65").failed(), &["--context", "64"]);
+    assert_mentions(run("--lr -1").failed(), &["--lr"]);
+    assert_mentions(run("--model ./absent").failed(), &["neither a folder nor"]);
+}
+
+#[test]
+fn weights_that_cannot_be_used_are_named_before_any_training() {
+    set_up();
+    make_model("untied", json!({"tie_word_embeddings": false}));
+    let weights = fs::read(scratch().join("tiny/model.safetensors")).unwrap();
+    let pointer = b"version https://git-lfs.github.com/spec/v1\n";
+    for (bytes, cause) in
+        [(&weights[..], "`lm_head.weight`"), (&weights[..9000], "cut short"), (pointer, "Git LFS")]
+    {
+        write("untied/model.safetensors", bytes);
+        assert_mentions(run("--ranks 2 --model untied").failed(), &["untied", cause]);
+    }
+    assert!(!scratch().join("runs").exists());
+}

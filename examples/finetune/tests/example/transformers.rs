@@ -1,0 +1,102 @@
+//! Against `transformers` and PEFT, in the Python that `BURN_DDP_TEST_TRANSFORMERS` names, and on a model from the Hub.
+
+use std::fs;
+use std::process::Command;
+
+use burn::prelude::*;
+use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, Sharding};
+use burn_ddp_testkit::{Running, assert_mentions, ranks, scratch};
+use finetune::{Llama, LlamaConfig};
+use hf_hub::api::sync::ApiBuilder;
+use serde_json::json;
+
+use crate::{losses, make_model, set_up};
+
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// What `check.py` prints, which must succeed.
+fn check(outs: &[&str]) -> String {
+    let mut python = Command::new(std::env::var_os("BURN_DDP_TEST_TRANSFORMERS").unwrap_or("python3".into()));
+    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/check.py")).args(outs).current_dir(scratch());
+    Running::start(&mut python).finish().succeeded()
+}
+
+#[test]
+#[ignore = "needs transformers and PEFT"]
+fn each_setting_that_is_accepted_computes_what_transformers_does() {
+    set_up();
+    let llama3 = json!({
+        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    });
+    let models = [
+        (
+            "llama3",
+            json!({"rope_scaling": llama3, "rope_theta": 50.0, "head_dim": 10, "tie_word_embeddings": false}),
+        ),
+        (
+            "linear",
+            json!({"rope_scaling": {"type": "linear", "factor": 3.0}, "attention_bias": true, "mlp_bias": true}),
+        ),
+        (
+            "newer",
+            json!({"rope_parameters": {"rope_type": "default", "rope_theta": 7.0}, "num_key_value_heads": 4}),
+        ),
+    ];
+    for (name, changes) in models {
+        make_model("tiny", changes);
+        fs::rename(scratch().join("tiny"), scratch().join(format!("base-{name}"))).unwrap();
+        // Training makes attention sharp enough for positions to matter.
+        let method = if name == "llama3" { "--lora 4 --lr 0.03" } else { "--recompute" };
+        losses(name, &format!("--model base-{name} --ranks 2 --max-steps 60 {method}"));
+    }
+    assert_mentions(check(&["llama3", "linear", "newer"]), &["PEFT: "]);
+}
+
+#[test]
+#[ignore = "needs the Hub, transformers and PEFT"]
+fn a_real_model_learns_and_transformers_and_peft_agree() {
+    fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE-APACHE"), scratch().join("notes.txt"))
+        .unwrap();
+    for (out, method) in [("full", "--lr 2e-5"), ("lora", "--lr 5e-4 --lora 8")] {
+        let [before, after] =
+            losses(out, &format!("--model {MODEL} --ranks 2 --context 48 --max-steps 5 {method}"));
+        assert!(after < before, "{out}: from {before} to {after}");
+    }
+    assert_mentions(check(&["full", "lora"]), &["transformers: ", "PEFT: "]);
+}
+
+/// The values are those of `transformers` 5.27, in f32.
+#[test]
+#[ignore = "needs the Hub"]
+fn three_steps_of_a_real_model_have_the_right_values_at_every_stage_and_world_size() {
+    const TOKENS: [i32; 13] = [8600, 8014, 2933, 260, 1142, 1833, 28, 588, 260, 10379, 2951, 4037, 30];
+    const RIGHT: [[f64; 2]; 3] = [[4.52465, 23.463], [4.10057, 21.986], [3.72626, 21.258]];
+    let repository = ApiBuilder::from_env().build().unwrap().model(MODEL.into());
+    let [config, weights] = ["config.json", "model.safetensors"].map(|name| repository.get(name).unwrap());
+    let sizes = LlamaConfig::new(&serde_json::from_slice(&fs::read(config).unwrap()).unwrap()).unwrap();
+    let stages = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
+    for (world_size, sharding) in (1..=3).flat_map(|ranks| stages.map(|stage| (ranks, stage))) {
+        ranks(world_size, || {
+            let group = GroupConfig::new().init().unwrap();
+            let config = DdpConfig::new().with_sharding(sharding).with_max_grad_norm(1e9);
+            let device = config.device(&group);
+            let model = Llama::new(&sizes, 12, &device);
+            let model = model.files().load(&weights, model).unwrap();
+            let optimizer = FusedAdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.0).init().unwrap();
+            let mut replica = config.init(&group, model, optimizer).unwrap();
+            // Each rank predicts its share of the tokens, so only their average is right.
+            let own = |at: usize| if at % world_size == group.rank() { TOKENS[at + 1] } else { -1 };
+            let row = |tokens: &[i32]| Tensor::<1, Int>::from_data(tokens, &device).unsqueeze();
+            for right in RIGHT {
+                let loss = replica.model().loss(row(&TOKENS[..12]), row(&Vec::from_iter((0..12).map(own))));
+                replica.step_deferred(1e-5, (loss, 12 / world_size)).unwrap();
+                let report = replica.confirm().unwrap().unwrap();
+                let ours = [report.loss.unwrap(), report.grad_norm.unwrap()];
+                let agrees = ours.iter().zip(right).all(|(ours, right)| (ours / right - 1.0).abs() < 1e-3);
+                assert!(agrees, "{sharding:?} on {world_size} ranks: {ours:?}, not {right:?}");
+                println!("{sharding:?} on {world_size} ranks: {ours:?}");
+            }
+        });
+    }
+}
