@@ -9,8 +9,15 @@ use flate2::{Compression, write::GzEncoder};
 
 use crate::cargo::{self, Device};
 
-const PROGRAMS: [&str; 6] =
-    ["burn-ddp-run", "burn-ddp-doctor", "burn-ddp-parity", "burn-ddp-bench", "resnet-cifar", "char-gpt"];
+const PROGRAMS: [&str; 7] = [
+    "burn-ddp-run",
+    "burn-ddp-doctor",
+    "burn-ddp-parity",
+    "burn-ddp-bench",
+    "resnet-cifar",
+    "char-gpt",
+    "finetune",
+];
 const TESTS: [&str; 4] = ["kernels", "layers", "group", "ranks"];
 
 #[derive(clap::Args)]

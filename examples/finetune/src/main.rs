@@ -3,6 +3,7 @@
 mod args;
 mod hub;
 mod judge;
+mod pretrained;
 mod publish;
 mod text;
 
@@ -12,7 +13,7 @@ use clap::Parser;
 use finetune::Llama;
 use serde::{Deserialize, Serialize};
 
-use crate::hub::Pretrained;
+use crate::pretrained::Pretrained;
 use crate::text::{Corpus, Pad};
 
 const WARMUP_STEPS: f64 = 5.0;

@@ -8,7 +8,7 @@ use burn_ddp::{Contents, Replica};
 use finetune::Llama;
 use serde_json::{Value, json};
 
-use crate::hub::{COMPANIONS, CONFIG, Pretrained, WEIGHTS, read_text};
+use crate::pretrained::{COMPANIONS, CONFIG, Pretrained, WEIGHTS, read_text};
 
 /// Refuses a run that would replace a model that it does not go on from.
 pub fn protect(out: &Path, resumes: bool) -> Result<()> {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokenizers::Tokenizer;
 
-use crate::hub::{Pretrained, TOKENIZER, read_text};
+use crate::pretrained::{Pretrained, TOKENIZER, read_text};
 
 /// The text that is packed at a time. Only its last passage is short.
 const PART_BYTES: u64 = 256 << 10;

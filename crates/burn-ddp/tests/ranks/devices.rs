@@ -1,8 +1,12 @@
 //! What matters only on a device with a queue and tuned kernels. They need a `BURN_DDP_TEST_DEVICE`.
 
-use burn::optim::{LambConfig, SgdConfig};
+use burn::module::{Lora, Module, ModuleMapper, Param};
+use burn::nn::LinearConfig;
+use burn::optim::{GradientsParams, LambConfig, SgdConfig};
 use burn::tensor::Tensor;
-use burn_ddp::{CheckpointConfig, NonFinite, Precision, Replica, RunConfig, Sharding};
+use burn_ddp::{
+    CheckpointConfig, NonFinite, Precision, Replica, RunConfig, SafetensorsConfig, Sharding, layers,
+};
 use burn_ddp_kernels::costs;
 use burn_ddp_testkit::{ranks, scratch};
 
@@ -37,6 +41,49 @@ fn every_stage_averages_resumes_and_runs_in_bf16() {
     });
 }
 
+#[test]
+#[ignore = "needs a test device"]
+fn a_published_layer_is_adapted_recomputed_averaged_and_exported() {
+    ranks(2, || {
+        let (group, device) = join();
+        let (files, flex) = (SafetensorsConfig::new(), burn::tensor::Device::flex().autodiff());
+        let [published, tuned] = [&group.rank().to_string(), "tuned"].map(|name| scratch().join(name));
+        let blank = |device| LinearConfig::new(5, 7).init(device);
+        files.save(&settled(blank(&flex)), &published).unwrap();
+        let adapted = |device| {
+            let mut layer = files.load(&published, blank(device)).unwrap();
+            layer = burn_ddp::apply_lora(layer, Lora::new(2, 3.0));
+            layer.map(&mut Factors)
+        };
+        let expected = adapted(&flex);
+        let loss = expected.forward(wave([4, 5], 1, &flex)).square().mean();
+        let gradients = GradientsParams::from_grads(loss.backward(), &expected);
+        let expected = SgdConfig::new().init().step(LR / 2.0, expected, gradients).materialize();
+
+        let config = config(Sharding::Parameters).with_ema_decay(0.5);
+        let mut replica = config.init(&group, adapted(&device), SgdConfig::new().init()).unwrap();
+        let y = burn_ddp::recompute(replica.model(), [wave([4, 5], 1, &device)], |layer, [x]| {
+            layers::linear(layer, x)
+        });
+        replica.step(LR, y.square().mean()).unwrap();
+        replica.ema().unwrap().export_safetensors(&files, &tuned).unwrap();
+        assert_close(&values(&files.load(tuned, blank(&flex)).unwrap()), &values(&expected), 1e-5);
+    });
+}
+
+/// Gives what trains repeatable values, whatever the device's generator draws.
+struct Factors;
+
+impl ModuleMapper for Factors {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if param.is_require_grad() {
+            param.map(|old| wave(old.dims(), 2, &old.device()).require_grad())
+        } else {
+            param
+        }
+    }
+}
+
 /// Settings that differ a little by rank stand in for kernels that round differently.
 #[test]
 #[ignore = "needs a test device"]
@@ -46,7 +93,7 @@ fn an_update_that_sums_over_a_tensor_has_one_owner() {
         let lamb = LambConfig::new().with_epsilon([1e-3, 1.1e-3][group.rank()]).init();
         let mut moved = Vec::new();
         for optimizer in [lamb, SgdConfig::new().init()] {
-            let model = burn::module::Param::from_tensor(wave([2, 4], 1, &device));
+            let model = Param::from_tensor(wave([2, 4], 1, &device));
             let mut replica = config(Sharding::None).init(&group, model, optimizer).unwrap();
             let before = group.counters().collectives;
             replica.step(LR, replica.model().val().square().sum()).unwrap();

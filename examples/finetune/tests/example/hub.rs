@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::{command, losses, losses_in, set_up};
 
-/// The whole files that have been asked for.
+/// The files that have been asked for.
 type Downloads = Arc<Mutex<Vec<String>>>;
 
 /// Serves `folder` as the model `owner/tiny`.
@@ -29,9 +29,9 @@ fn answer(mut client: TcpStream, folder: &Path, downloads: &Downloads) {
     let (status, body) = if path.starts_with("/api/models/owner/tiny") {
         let files =
             folder.read_dir().unwrap().map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
-        ("200 OK", json!({"sha": "c0ffee", "siblings": Vec::from_iter(files)}).to_string().into())
+        ("200 OK", json!({"id": "owner/tiny", "siblings": Vec::from_iter(files)}).to_string().into())
     } else if let Some(name) = path.strip_prefix("/owner/tiny/resolve/main/") {
-        if !request.iter().any(|line| line.ends_with("bytes=0-0")) {
+        if request[0].starts_with("GET") {
             downloads.lock().unwrap().push(name.into());
         }
         ("200 OK", fs::read(folder.join(name)).unwrap())
@@ -40,7 +40,7 @@ fn answer(mut client: TcpStream, folder: &Path, downloads: &Downloads) {
     };
     let (len, tag) = (body.len(), path.replace(['/', '.'], "-"));
     let head = format!(
-        "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {len}\r\nContent-Range: bytes 0-0/{len}\r\n\
+        "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {len}\r\n\
          ETag: {tag}\r\nX-Repo-Commit: c0ffee\r\n\r\n"
     );
     // A client that wanted only the headers may have left.

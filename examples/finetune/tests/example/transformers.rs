@@ -7,7 +7,7 @@ use burn::prelude::*;
 use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, Sharding};
 use burn_ddp_testkit::{Running, assert_mentions, ranks, scratch};
 use finetune::{Llama, LlamaConfig};
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::HFClientSync;
 use serde_json::json;
 
 use crate::{losses, make_model, set_up};
@@ -72,8 +72,11 @@ fn a_real_model_learns_and_transformers_and_peft_agree() {
 fn three_steps_of_a_real_model_have_the_right_values_at_every_stage_and_world_size() {
     const TOKENS: [i32; 13] = [8600, 8014, 2933, 260, 1142, 1833, 28, 588, 260, 10379, 2951, 4037, 30];
     const RIGHT: [[f64; 2]; 3] = [[4.52465, 23.463], [4.10057, 21.986], [3.72626, 21.258]];
-    let repository = ApiBuilder::from_env().build().unwrap().model(MODEL.into());
-    let [config, weights] = ["config.json", "model.safetensors"].map(|name| repository.get(name).unwrap());
+    let (owner, name) = hf_hub::split_id(MODEL);
+    let repository = HFClientSync::new().unwrap().model(owner, name);
+    let is_rank = std::env::var_os("RANK").is_some();
+    let fetch = |name| repository.download_file().filename(name).local_files_only(is_rank).send().unwrap();
+    let [config, weights] = ["config.json", "model.safetensors"].map(fetch);
     let sizes = LlamaConfig::new(&serde_json::from_slice(&fs::read(config).unwrap()).unwrap()).unwrap();
     let stages = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
     for (world_size, sharding) in (1..=3).flat_map(|ranks| stages.map(|stage| (ranks, stage))) {
@@ -95,7 +98,6 @@ fn three_steps_of_a_real_model_have_the_right_values_at_every_stage_and_world_si
                 let ours = [report.loss.unwrap(), report.grad_norm.unwrap()];
                 let agrees = ours.iter().zip(right).all(|(ours, right)| (ours / right - 1.0).abs() < 1e-3);
                 assert!(agrees, "{sharding:?} on {world_size} ranks: {ours:?}, not {right:?}");
-                println!("{sharding:?} on {world_size} ranks: {ours:?}");
             }
         });
     }
