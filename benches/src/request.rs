@@ -23,8 +23,10 @@ pub enum Request {
     Traffic { work: Work },
     /// Slows shared memory down to this many bytes a second.
     Link { speed: Option<f64> },
-    /// Peak bytes of training with AdamW.
-    Memory { work: Work, sharding: Sharding, is_fused: bool },
+    /// Peak bytes of training with Burn's AdamW.
+    Memory { work: Work, sharding: Sharding },
+    /// The same with the fused AdamW, and two micro-batches in a step.
+    Accumulating { work: Work, sharding: Sharding },
     /// Writes the model to a file, for `Files`.
     Publish { work: Work },
     /// Peak bytes of loading that file into a sharded replica, less those of the process before it.

@@ -55,8 +55,7 @@ impl Bench {
         let wide = ("distilgpt2/parameters".into(), Model::DistilGpt2, Sharding::Parameters);
         for (name, model, sharding) in stages.into_iter().chain([wide]) {
             let work = Work { model, batch: 1 };
-            let peak =
-                self.contenders.ours(ranks, None)?.max(Request::Memory { work, sharding, is_fused: true })?;
+            let peak = self.contenders.ours(ranks, None)?.max(Request::Accumulating { work, sharding })?;
             let row = Row::share("bytes", &(estimate(work, sharding, ranks)? as f64).into(), &peak.into());
             self.table.add(
                 format!("memory/estimate/{name}"),

@@ -39,11 +39,7 @@ impl Bench {
             if !self.wants(&name) {
                 continue;
             }
-            let peak = self.contenders.ours(ranks, None)?.max(Request::Memory {
-                work,
-                sharding,
-                is_fused: false,
-            })?;
+            let peak = self.contenders.ours(ranks, None)?.max(Request::Memory { work, sharding })?;
             let row = Row::share("bytes", &peak.into(), &(formula + TWO_BUCKETS).into());
             self.table.add(name, row.at_most((!self.contenders.on_gpus).then_some(1.2)));
         }

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use burn::optim::AdamWConfig;
 use burn::tensor::DType;
 use burn_ddp::{DdpConfig, FusedAdamWConfig, Group, Optimizer, SafetensorsConfig, Sharding};
 
@@ -17,15 +16,22 @@ pub fn peak(group: &Group) -> Result<f64> {
     Ok(burn_ddp::peak_bytes(&group.device()).context("the system does not report peak memory")? as f64)
 }
 
-/// Of three steps with AdamW.
-pub fn training(group: &Group, work: Work, sharding: Sharding, is_fused: bool) -> Result<f64> {
+/// The peak of three steps.
+pub fn training(
+    group: &Group,
+    work: Work,
+    sharding: Sharding,
+    optimizer: Optimizer,
+    micro_batches: usize,
+) -> Result<f64> {
     let config = DdpConfig::new().with_sharding(sharding);
-    let optimizer: Optimizer =
-        if is_fused { FusedAdamWConfig::new().init()?.into() } else { AdamWConfig::new().init().into() };
     let device = config.device(group);
     let mut replica = config.init(group, Net::new(work, &device), optimizer)?;
     let input = Input::new(work, &device, DType::F32);
-    (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
+    for _ in 0..3 {
+        (1..micro_batches).try_for_each(|_| replica.accumulate(replica.model().loss(&input)))?;
+        replica.step(LR, replica.model().loss(&input))?;
+    }
     peak(group)
 }
 

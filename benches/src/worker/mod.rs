@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{
@@ -89,7 +89,12 @@ fn answer(
             group.simulate_link(speed);
             Ok(0.0)
         }
-        Request::Memory { work, sharding, is_fused } => memory::training(group, work, sharding, is_fused),
+        Request::Memory { work, sharding } => {
+            memory::training(group, work, sharding, AdamWConfig::new().init().into(), 1)
+        }
+        Request::Accumulating { work, sharding } => {
+            memory::training(group, work, sharding, FusedAdamWConfig::new().init()?.into(), 2)
+        }
         Request::Publish { work } => memory::publish(group, work, folder).map(|()| 0.0),
         Request::Files { work, exports } => memory::files(group, work, exports, folder),
         Request::Activations { work, trainer } => memory::activations(group, work, trainer),

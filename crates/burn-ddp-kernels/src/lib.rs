@@ -19,6 +19,7 @@ pub mod verdict;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{keep_freed_memory, make_room, return_freed_memory};
+pub use cpu::host_bytes;
 pub use unreadable::unreadable;
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for

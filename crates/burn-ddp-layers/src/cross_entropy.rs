@@ -2,6 +2,7 @@
 
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{DType, Int, Tensor};
+use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
 use crate::node::{Input, Node};
@@ -57,11 +58,25 @@ pub fn linear_cross_entropy(
     if shape[0] == 0 {
         return node.zeros(&[1], DType::F32);
     }
-    let (loss, gradients) = in_chunks(engine, &node, targets);
+    let (weight, is_transposed) = run!(engine, linear::prepare_weight(node.input(1).typed()));
+    let (loss, gradients) = in_chunks(engine, &node, weight, is_transposed, targets);
     node.finish_as(loss.into(), [false; 3], move |dy, pass| {
-        let dy = dy.reshape(&[1, 1]).typed::<2>();
-        pass.give_all(gradients.map(|gradient| Some(gradient?.cast(DType::F32) * dy.clone())));
+        let [input, weight, bias] = gradients.map(|gradient| Some(scaled(engine, gradient?, dy.clone())));
+        pass.give_all([input, weight.map(|sum| if is_transposed { sum.transpose() } else { sum }), bias]);
     })
+}
+
+/// On the CPU the factor can be read, and is usually 1, which saves a pass over a weight's worth of memory.
+fn scaled(engine: Engine, gradient: Tensor<2>, factor: AnyTensor) -> Tensor<2> {
+    let (gradient, factor) = (gradient.cast(DType::F32), factor.reshape(&[1, 1]).typed::<2>());
+    match engine {
+        Engine::Cpu(_) => match factor.into_scalar::<f32>() {
+            1.0 => gradient,
+            factor => gradient * factor,
+        },
+        #[cfg(feature = "cube")]
+        Engine::Cube => gradient * factor,
+    }
 }
 
 /// The rows in a chunk: enough to repay a pass over the weight, and more while their logits stay small.
@@ -75,10 +90,15 @@ fn chunk_rows(engine: Engine, weight: &Tensor<2>) -> usize {
     (logits / weight.dims()[1]).max(fewest)
 }
 
-/// The loss, and as matrices the gradients that are wanted.
-fn in_chunks(engine: Engine, node: &Node<3>, targets: Tensor<1, Int>) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
+/// The loss, and as matrices the gradients that are wanted. The weight's is laid out as the weight is stored.
+fn in_chunks(
+    engine: Engine,
+    node: &Node<3>,
+    weight: Tensor<2>,
+    is_transposed: bool,
+    targets: Tensor<1, Int>,
+) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
     let (input, bias) = (node.input(0).typed::<2>(), node.optional(2).map(Input::typed::<1>));
-    let (weight, is_transposed) = run!(engine, linear::prepare_weight(node.input(1).typed()));
     let (rows, chunk) = (input.dims()[0], chunk_rows(engine, &weight));
     let scale = count(&targets, DType::F32).recip();
     let [wants_input, wants_weight, wants_bias] = node.wanted();
@@ -107,7 +127,6 @@ fn in_chunks(engine: Engine, node: &Node<3>, targets: Tensor<1, Int>) -> (Tensor
             weight_sum = Some(run!(engine, linear::add_product(weight_sum, left.transpose(), right)));
         }
     }
-    let weight_sum = weight_sum.map(|sum| if is_transposed { sum.transpose() } else { sum });
     let gradients = [wants_input.then(|| Tensor::cat(input_rows, 0)), weight_sum, bias_sum];
     (Tensor::cat(losses, 0).sum() * scale, gradients)
 }

@@ -32,6 +32,7 @@ mod cpu;
 mod cross_entropy;
 #[cfg(feature = "cube")]
 mod cube;
+mod embedding;
 mod engine;
 mod linear;
 mod node;
@@ -47,6 +48,7 @@ pub use attention::causal_attention;
 pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm_relu};
 pub use conv::conv2d;
 pub use cross_entropy::{cross_entropy, linear_cross_entropy};
+pub use embedding::embedding;
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
 pub use path::{Call, Kernels, Path, Reason, paths};

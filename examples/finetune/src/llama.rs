@@ -139,7 +139,7 @@ impl Llama {
     }
 
     fn features(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
-        let mut x = self.model.embed_tokens.forward(tokens.clone());
+        let mut x = layers::embedding(&self.model.embed_tokens, tokens.clone());
         if let Some(token) = self.padding_token.filter(|_| x.is_tracked()) {
             let is_padding = tokens.equal_elem(token).unsqueeze_dim::<3>(2).expand(x.dims());
             x = x.clone().mask_where(is_padding, x.detach());

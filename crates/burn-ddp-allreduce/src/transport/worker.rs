@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use burn::tensor::kind::Numeric;
-use burn::tensor::{Bytes, DType, Tensor, TensorData};
+use burn::tensor::{Bytes, DType, Tensor, TensorData, TensorReadError};
 use burn_ddp_launch::Fault;
 use burn_ddp_launch::internal::{Call, Session, lock};
 
@@ -117,8 +117,8 @@ impl Worker {
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
         let (device, dtype, context) = (flat.device(), flat.dtype(), &self.shared.context);
-        let data = match flat.try_into_data() {
-            Ok(data) => whole_buffer(&op, context.rank, data),
+        let data = match whole_buffer(&op, context.rank, flat) {
+            Ok(data) => data,
             Err(error) => return Pending::ready(Err(context.abort(format!("its device failed: {error}")))),
         };
         let outcome = Arc::new(Mutex::new(None));
@@ -249,11 +249,17 @@ impl Shared {
 
 /// The buffer that `op` works in. It is made on the caller's thread, because glibc gives each thread
 /// a heap of its own, and the communication thread's would keep what the caller frees.
-fn whole_buffer(op: &Op, rank: usize, own: TensorData) -> TensorData {
-    let Op::AllGather(cuts) = op else { return own };
-    let (len, dtype, bytes) = (op.output_len(own.num_elements()), own.dtype(), own.as_bytes());
+fn whole_buffer<K: Numeric>(op: &Op, rank: usize, own: Tensor<1, K>) -> Result<TensorData, TensorReadError> {
+    let Op::AllGather(cuts) = op else { return Ok(own.try_into_data()?) };
+    let (len, dtype) = (op.output_len(own.dims()[0]), own.dtype());
     burn_ddp_kernels::make_room(len * dtype.size());
     let mut whole = vec![0; len * dtype.size()];
-    whole[part(cuts, rank).start * dtype.size()..][..bytes.len()].copy_from_slice(bytes);
-    TensorData::from_bytes(Bytes::from_bytes_vec(whole), [len], dtype)
+    let mut place =
+        |bytes: &[u8]| whole[part(cuts, rank).start * dtype.size()..][..bytes.len()].copy_from_slice(bytes);
+    // A shard is shared with its owner, so taking it as data would copy it first.
+    match burn_ddp_kernels::host_bytes(&own.clone().into_dispatch()) {
+        Some(bytes) => place(bytes),
+        None => place(own.try_into_data()?.as_bytes()),
+    }
+    Ok(TensorData::from_bytes(Bytes::from_bytes_vec(whole), [len], dtype))
 }

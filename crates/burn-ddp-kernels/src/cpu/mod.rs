@@ -6,7 +6,7 @@ pub(crate) mod update;
 pub(crate) mod verdict;
 
 use burn::backend::flex::FlexTensor;
-use burn::backend::{BackendTensor, DispatchTensorKind, Flex};
+use burn::backend::{BackendTensor, DispatchTensor, DispatchTensorKind, Flex};
 use burn::tensor::{Device, Element, Tensor};
 use rayon::prelude::*;
 
@@ -48,6 +48,14 @@ impl Host {
         }
         AnyTensor::from_data(self.0.into_data(), device).flat()
     }
+}
+
+/// The bytes of a float tensor that lies in one piece of host memory.
+pub fn host_bytes(tensor: &DispatchTensor) -> Option<&[u8]> {
+    let DispatchTensorKind::Flex(BackendTensor::Float(flex)) = &tensor.kind else { return None };
+    let (layout, size) = (flex.layout(), flex.dtype().size());
+    let is_one_piece = flex.is_contiguous() && layout.num_elements() > 0;
+    is_one_piece.then(|| &flex.bytes()[layout.start_offset() * size..][..layout.num_elements() * size])
 }
 
 /// Maps the tasks in order, on Flex's thread pool if it has threads to spare.

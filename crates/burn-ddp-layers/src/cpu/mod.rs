@@ -6,6 +6,7 @@ pub(crate) mod batch_norm;
 mod buffer;
 pub(crate) mod conv;
 pub(crate) mod cross_entropy;
+pub(crate) mod embedding;
 pub(crate) mod host;
 pub(crate) mod linear;
 mod matmul;

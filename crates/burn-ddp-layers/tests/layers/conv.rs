@@ -1,7 +1,9 @@
-//! The layers that have CPU kernels only: convolution, the identity shortcut and the linear layer.
+//! The layers that have CPU kernels only: convolution, the identity shortcut, the embedding and the linear layer.
 
-use burn::nn::PaddingConfig2d;
+use burn::module::{LoraAdapter, Module, Param, Reparameterizer};
 use burn::nn::conv::Conv2d;
+use burn::nn::{Embedding, PaddingConfig2d};
+use burn::tensor::Tensor;
 use burn_ddp_layers::{self as layers, Kernels};
 
 use crate::harness::{Case, check_on_the_cpu};
@@ -90,5 +92,47 @@ fn linear_layers_match_burn() {
         let [inputs, outputs] = [(); 2].map(|()| case.pick(&[1, 3, 16, 31, 48, 65, 300, 801]));
         let (x, linear) = (case.activation([batch, rows, inputs]), case.linear(inputs, outputs));
         case.finish(if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) });
+    });
+}
+
+#[test]
+fn linear_layers_with_adapters_match_burn() {
+    check_on_the_cpu(40, |case| {
+        let ([inputs, outputs], rank) = ([(); 2].map(|()| case.pick(&[3, 16, 65, 300])), case.pick(&[1, 8]));
+        let rows = case.pick(&[1, 7, 64]);
+        let (x, linear) = (case.activation([2, rows, inputs]), case.linear(inputs, outputs));
+        let adapter =
+            LoraAdapter { a: case.param([inputs, rank]), b: case.param([rank, outputs]), scale: 0.5 };
+        let linear = linear.apply_reparameterization(Adapt(adapter));
+        case.finish(if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) });
+    });
+}
+
+/// Gives a layer's weight this adapter, and leaves the weight training.
+struct Adapt(LoraAdapter);
+
+impl Reparameterizer for Adapt {
+    type Reparam = LoraAdapter;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
+        (param, (D == 2).then(|| self.0.clone()))
+    }
+}
+
+#[test]
+fn embeddings_match_burn() {
+    check_on_the_cpu(20, |case| {
+        let (rows, width, positions) = (case.pick(&[1, 5, 300]), case.pick(&[1, 33]), case.pick(&[1, 40]));
+        let module = Embedding { weight: case.param([rows, width]) };
+        let tokens = case.targets(2 * positions, rows).clamp_min(0).reshape([2, positions]);
+        case.finish(if case.is_reference {
+            module.forward(tokens)
+        } else {
+            layers::embedding(&module, tokens)
+        });
     });
 }

@@ -106,7 +106,7 @@ struct Gathered {
     /// Of the weight that it stands for. A copy of the model falls behind.
     version: u64,
     keep: bool,
-    /// An embedding's, which a lookup does not keep for backward.
+    /// An embedding's. Tokens take no gradient, so a lookup in a frozen one keeps nothing for backward.
     is_table: bool,
 }
 
