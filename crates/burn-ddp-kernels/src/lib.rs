@@ -18,7 +18,7 @@ pub mod update;
 pub mod verdict;
 
 pub use any_tensor::AnyTensor;
-pub use cpu::heap::{keep_freed_memory, make_room, return_freed_memory};
+pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
 pub use cpu::host_bytes;
 pub use unreadable::unreadable;
 

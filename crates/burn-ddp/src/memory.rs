@@ -5,7 +5,7 @@ use burn::tensor::{Device, Tensor};
 use burn_ddp_kernels::resident;
 
 use crate::error::Result;
-use crate::params::{Catalog, Role, bucket_cap};
+use crate::params::{Catalog, Role, bucket_cap, gather_window};
 use crate::{DdpConfig, DdpError, Precision, Sharding};
 
 /// Bytes on one rank, apart from activations.
@@ -16,9 +16,9 @@ pub struct MemoryEstimate {
     pub weights: usize,
     /// Gradients.
     pub gradients: usize,
-    /// Optimizer state.
+    /// Optimizer state, and any average of the weights.
     pub optimizer: usize,
-    /// Two buckets in flight.
+    /// What is in flight: three buckets, which are at least as large as the largest weight, or gathered weights.
     pub buckets: usize,
 }
 
@@ -61,6 +61,7 @@ impl DdpConfig {
             .map_err(DdpError::Model)?;
         let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(world_size) } else { bytes };
         let (mut weights, mut trained, mut largest) = (0, 0, 0);
+        let (mut largest_gathered, window) = (0, gather_window(&catalog, self.bucket_bytes));
         for entry in &catalog.entries {
             let gathered = self.sharding == Sharding::Parameters && entry.is_gathered();
             if gathered || self.precision != Precision::Full {
@@ -69,15 +70,22 @@ impl DdpConfig {
             if !gathered || self.keep_gathered {
                 weights += entry.len() * self.precision.of(entry.dtype).size();
             }
+            if gathered {
+                largest_gathered = largest_gathered.max(entry.bytes());
+            }
             if entry.role == Role::Trainable {
                 (trained, largest) = (trained + entry.bytes(), entry.bytes().max(largest));
             }
         }
+        // A tied weight has a gradient from each use, and then its bucket.
+        let of_gradients = 3 * bucket_cap(&catalog, self.bucket_bytes).max(largest).min(trained);
+        let of_weights = if largest_gathered > 0 { largest_gathered + window } else { 0 };
+        let state_tensors = state_tensors + usize::from(self.ema_decay.is_some());
         Ok(MemoryEstimate {
             weights,
             gradients: share(trained, matches!(self.sharding, Sharding::Gradients | Sharding::Parameters)),
             optimizer: share(trained * state_tensors, self.sharding != Sharding::None),
-            buckets: 2 * bucket_cap(&catalog, self.bucket_bytes).max(largest).min(trained),
+            buckets: of_gradients.max(of_weights),
         })
     }
 }

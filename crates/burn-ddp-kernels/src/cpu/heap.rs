@@ -1,5 +1,7 @@
 //! Tells glibc's allocator when to keep freed memory, and when to return it.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 /// Keeps freed tensors' memory for the next step. By default glibc returns the top of its heap whenever
 /// backward has emptied it, and every step then faults its activations in afresh.
 ///
@@ -27,29 +29,55 @@ fn raise_thresholds() {
 
 /// Smaller buffers are not worth a look at `/proc`.
 const LARGE_BYTES: usize = 1 << 20;
+const GROWTH_BYTES: usize = 8 << 20;
 
-/// Before a large allocation, returns the heap's holes to the system if the process has grown since
-/// they were last returned. Memory that is merely being reused stays, and is not faulted in again.
+// The heap belongs to the process, so these do too.
+/// The least that has been resident since the last trim.
+static LOWEST_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The most that has been in use at a trim, with the allocation that caused it.
+static NEEDED_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The most that a forward pass has added.
+static ACTIVATION_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+fn resident() -> usize {
+    crate::resident::bytes().unwrap_or(0)
+}
+
+/// Before a large allocation, returns the heap's holes to the system if the process is growing past what it
+/// has been seen to need. Sharding frees many large blocks: without this, a rank's peak is about a third above
+/// what it holds.
 ///
-/// Sharding frees many large blocks: without this, a rank's peak is about a third above what it holds.
+/// The activations' worth of holes may stay. The next forward pass wants that memory again, and faulting it in
+/// at every step takes a third of a transformer's time.
 pub fn make_room(bytes: usize) {
-    if bytes >= LARGE_BYTES {
-        trim_if_grown();
+    if bytes < LARGE_BYTES {
+        return;
+    }
+    let now = resident();
+    let has_grown = now > LOWEST_BYTES.fetch_min(now, Relaxed) + GROWTH_BYTES;
+    if has_grown && now + bytes > NEEDED_BYTES.load(Relaxed) + ACTIVATION_BYTES.load(Relaxed) {
+        return_freed_memory();
+        let in_use = resident();
+        LOWEST_BYTES.store(in_use, Relaxed);
+        NEEDED_BYTES.fetch_max(in_use + bytes, Relaxed);
     }
 }
 
-fn trim_if_grown() {
-    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+/// Measures a job's next forward pass, for [`make_room`].
+#[derive(Debug)]
+pub struct ForwardPass(usize);
 
-    const GROWTH_BYTES: usize = 8 << 20;
-    // The heap belongs to the process, so this does too.
-    static LOWEST_BYTES: AtomicUsize = AtomicUsize::new(0);
-
-    let resident = || crate::resident::bytes().unwrap_or(0);
-    let now = resident();
-    if now > LOWEST_BYTES.fetch_min(now, Relaxed) + GROWTH_BYTES {
+impl ForwardPass {
+    /// Call this once the model's state is in place.
+    pub fn expect() -> Self {
         return_freed_memory();
-        LOWEST_BYTES.store(resident(), Relaxed);
+        Self(resident())
+    }
+
+    /// Call this as backward starts. `others` are the bytes that may have come in weights and their gradients.
+    pub fn end(self, others: usize) {
+        return_freed_memory();
+        ACTIVATION_BYTES.fetch_max(resident().saturating_sub(self.0 + others), Relaxed);
     }
 }
 

@@ -30,7 +30,6 @@ impl Wholes {
             None => Tensor::empty([0], (&layout.catalog.device, entry.dtype)),
         };
         if layout.is_divided() && entry.role != Role::Buffer && entry.len() > 0 {
-            burn_ddp_kernels::make_room(entry.bytes());
             flat = self.comm.calls.gather_parts(flat, layout.cuts(&[index])).wait()?;
         }
         Ok(AnyTensor::from(flat).reshape(&entry.shape))

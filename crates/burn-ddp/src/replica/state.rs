@@ -62,7 +62,9 @@ impl<M: Module> Replica<M> {
         self.driver.resume(self.model.get(), state.progress, state.draws, state.order, state.uses);
         self.weights.set_own_parts(state.weights, state.frozen_stamp);
         self.restore_average(state.average);
-        self.install_weights()
+        self.install_weights()?;
+        self.driver.measure_from_here();
+        Ok(())
     }
 
     fn restore_average(&mut self, saved: Option<Vec<(usize, AnyTensor)>>) {

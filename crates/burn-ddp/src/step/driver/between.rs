@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use burn_ddp_kernels::ForwardPass;
 use burn_ddp_optim::NoiseMeter;
 
 use super::{Driver, Phase};
 use crate::autodiff::DepthHints;
 use crate::comm::Comm;
-use crate::config::DdpConfig;
+use crate::config::{DdpConfig, Sharding};
 use crate::error::Result;
 use crate::params::buffers::{Rollback, Snapshot};
 use crate::params::walk::AnyModel;
@@ -34,6 +35,7 @@ impl Driver {
             stop: Stop::listen()?,
             monitor: Monitor::new(comm.group()),
             has_checked_statistics: false,
+            first_forward: (config.sharding != Sharding::None).then(ForwardPass::expect),
             patience: Some(comm.group().be_patient()),
             comm,
         })
@@ -103,6 +105,11 @@ impl Driver {
         self.replan(order, uses);
         self.buffers = Rollback::new(Snapshot::take(model, &self.layout().catalog));
         self.seeds.resume(&self.progress, draws);
+    }
+
+    /// After a resume has replaced the replica's state, which is no part of a forward pass.
+    pub(crate) fn measure_from_here(&mut self) {
+        self.first_forward = self.first_forward.take().map(|_| ForwardPass::expect());
     }
 
     /// Goes on with other weights frozen, whose order of arrival is yet to be learned.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use burn_ddp_allreduce::internal::Patience;
+use burn_ddp_kernels::ForwardPass;
 
 use self::deferred::Doubt;
 use super::admit::{Admitted, Count, Origin};
@@ -24,7 +25,7 @@ use crate::config::{DdpConfig, NonFinite};
 use crate::error::{DdpError, Result};
 use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
-use crate::params::{OwnedTensors, Plan, Progress, Role};
+use crate::params::{Entry, OwnedTensors, Plan, Progress, Role, gather_window};
 use crate::update::{Change, change};
 
 mod between;
@@ -52,6 +53,8 @@ pub(crate) struct Driver {
     stop: Stop,
     monitor: Monitor,
     has_checked_statistics: bool,
+    /// Under sharding, until the first backward pass.
+    first_forward: Option<ForwardPass>,
     /// Until the first step has compiled its kernels.
     patience: Option<Patience>,
 }
@@ -122,6 +125,11 @@ impl Driver {
             Phase::Lent => return Err(DdpError::Step("an earlier step broke off halfway".into())),
         };
         let Admitted { model, count, mixed_statistics, origin, loss } = micro_batch;
+        if let Some(forward) = self.first_forward.take_if(|_| loss.is_some()) {
+            let catalog = &self.layout().catalog;
+            let largest = catalog.entries.iter().map(Entry::bytes).max().unwrap_or(0);
+            forward.end(largest + gather_window(catalog, self.config.bucket_bytes));
+        }
         step.held += count.weight();
         step.tally.note_loss(*count);
         step.losses.extend(loss.clone().map(|loss| (loss, count.weight())));
