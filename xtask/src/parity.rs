@@ -16,12 +16,15 @@ pub struct Args {
     /// none, optimizer, gradients or parameters; several with commas.
     #[arg(long, default_value = "none")]
     sharding: String,
+    /// Shards within groups of K ranks, and replicates across them. K must divide each case's world size.
+    #[arg(long, value_name = "K", default_value = "world")]
+    shard_size: String,
     /// auto, shm, nccl or mpi.
     #[arg(long, default_value = "auto")]
     transport: String,
 }
 
-pub fn run(Args { cases, device, sharding, transport }: Args) -> Result<()> {
+pub fn run(Args { cases, device, sharding, shard_size, transport }: Args) -> Result<()> {
     ensure!(cases.exists(), "{} does not exist", cases.display());
     let mut features = device.features();
     features.extend((transport == "mpi").then_some("burn-ddp/mpi"));
@@ -31,6 +34,8 @@ pub fn run(Args { cases, device, sharding, transport }: Args) -> Result<()> {
         device.name(),
         "--sharding",
         &sharding,
+        "--shard-size",
+        &shard_size,
         "--transport",
         &transport,
     ]))

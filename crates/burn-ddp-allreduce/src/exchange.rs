@@ -1,11 +1,13 @@
 //! Collectives on small host values. They travel on the control plane and never wait for a device.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::context::Posted;
+use crate::context::{Context, Count};
+use crate::merge::Merge;
+use crate::posted::{Audience, Posted};
 use crate::{Group, GroupError};
 
 impl Group {
@@ -16,15 +18,14 @@ impl Group {
 
     /// The sum of a metric over all ranks.
     pub fn sum(&self, value: f64) -> Result<f64, GroupError> {
-        Ok(self.exchange_as("sum", &value)?.iter().sum())
+        self.merge("sum", &value)
     }
 
     /// The mean of a metric over all samples, from each rank's `total` over its `count` samples.
     /// It is NaN if no rank has any.
     pub fn mean(&self, total: f64, count: usize) -> Result<f64, GroupError> {
-        let parts = self.exchange_as("mean", &(total, count))?;
-        let count: usize = parts.iter().map(|part| part.1).sum();
-        Ok(parts.iter().map(|part| part.0).sum::<f64>() / count as f64)
+        let (total, count) = self.merge("mean", &(total, count))?;
+        Ok(total / count as f64)
     }
 
     /// Returns once every rank has called it.
@@ -35,36 +36,50 @@ impl Group {
     /// A barrier with a deadline of its own, for waiting while one rank prepares data. A rank that
     /// dies meanwhile is still noticed at once.
     pub fn barrier_within(&self, limit: Duration) -> Result<(), GroupError> {
-        self.post_within("barrier", &(), limit)?.wait().map(drop)
+        self.counted().post_merge(self.describe("barrier".into()), &(), limit)?.wait()
     }
+}
 
-    /// An exchange that errors call `name`.
-    #[doc(hidden)]
+/// Errors call each of these by its `name`.
+#[doc(hidden)]
+impl Group {
+    /// Its cost grows with the group, so it is not for every step.
     pub fn exchange_as<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         value: &T,
     ) -> Result<Vec<T>, GroupError> {
+        self.counted().post_list(self.describe(name.into()), value, Audience::All, self.timeout())?.wait()
+    }
+
+    /// Every rank's value on rank 0, and none elsewhere.
+    pub fn gather_on_first<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+    ) -> Result<Vec<T>, GroupError> {
+        self.counted()
+            .post_list(self.describe(name.into()), value, Audience::FirstRank, self.timeout())?
+            .wait()
+    }
+
+    pub fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
         self.post(name, value)?.wait()
     }
 
-    #[doc(hidden)]
-    pub fn post<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-    ) -> Result<Posted<T>, GroupError> {
-        self.post_within(name, value, self.timeout())
+    /// Starts a merge.
+    pub fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError> {
+        self.counted().post_merge(self.describe(name.into()), value, self.timeout())
     }
 
-    fn post_within<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-        limit: Duration,
-    ) -> Result<Posted<T>, GroupError> {
-        let context = &self.inner.context;
-        context.exchanges.fetch_add(1, Relaxed);
-        context.post(self.describe(name.into()), value, limit)
+    /// Gives `bytes` to the rank `distance` further on, round the group, and returns those that come so. They
+    /// are known to be of the same call only after a later merge.
+    pub fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
+        self.counted().pass_on(self.describe(name.into()), bytes, distance, self.timeout())
+    }
+
+    fn counted(&self) -> &Arc<Context> {
+        self.inner.context.count(Count::Exchanges, 1);
+        &self.inner.context
     }
 }

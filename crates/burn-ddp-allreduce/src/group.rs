@@ -2,7 +2,6 @@
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use burn::tensor::Device;
 use burn_ddp_launch::internal::{Session, lock};
 
 use crate::GroupError;
-use crate::context::Context;
+use crate::context::{Context, Count};
 use crate::trace::{Lane, Stamp};
 use crate::transport::{Equipment, Link};
 
@@ -29,8 +28,11 @@ pub struct Group {
 /// While one lives, calls get the longer deadline that compiling kernels needs.
 pub struct Patience(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
-pub(crate) struct Inner {
+/// What is the same in all groups of a process.
+pub(crate) struct Process {
     pub(crate) local_rank: usize,
+    /// The lowest rank of the job on this machine.
+    pub(crate) machine: usize,
     pub(crate) host: String,
     pub(crate) gpu: Option<(usize, String)>,
     pub(crate) device: Device,
@@ -38,9 +40,17 @@ pub(crate) struct Inner {
     pub(crate) long_timeout: Duration,
     /// Each [`Patience`] has a clone.
     pub(crate) patience: Arc<()>,
+}
+
+pub(crate) struct Inner {
+    pub(crate) process: Arc<Process>,
+    /// What errors add to the name of a sub-group's call.
+    pub(crate) suffix: String,
     pub(crate) attachments: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) link: Link,
     pub(crate) context: Arc<Context>,
+    /// Its transport must outlive this one's.
+    pub(crate) parent: Option<Group>,
 }
 
 /// What a rank has communicated so far.
@@ -75,21 +85,21 @@ impl Group {
 
     /// This process's position among the ranks of its machine.
     pub fn local_rank(&self) -> usize {
-        self.inner.local_rank
+        self.inner.process.local_rank
     }
 
     /// This rank's device, without autodiff.
     pub fn device(&self) -> Device {
-        self.inner.device.clone()
+        self.inner.process.device.clone()
     }
 
-    /// The calls and bytes so far.
+    /// The calls and bytes so far, with those of the groups that were split from this one.
     pub fn counters(&self) -> Counters {
         let context = &self.inner.context;
         Counters {
-            collectives: context.collectives.load(Relaxed),
-            exchanges: context.exchanges.load(Relaxed),
-            bytes: context.bytes.load(Relaxed),
+            collectives: context.total(Count::Collectives),
+            exchanges: context.total(Count::Exchanges),
+            bytes: context.total(Count::Bytes),
         }
     }
 
@@ -115,16 +125,35 @@ impl Group {
 
     /// The deadline that a call made now gets.
     pub fn timeout(&self) -> Duration {
-        if Arc::strong_count(&self.inner.patience) > 1 { self.inner.long_timeout } else { self.inner.timeout }
+        if Arc::strong_count(&self.inner.process.patience) > 1 {
+            self.inner.process.long_timeout
+        } else {
+            self.inner.process.timeout
+        }
     }
 
     pub fn be_patient(&self) -> Patience {
-        Patience(self.inner.patience.clone())
+        Patience(self.inner.process.patience.clone())
     }
 
     /// Has the launcher name `rank`, if the job ends before its next call.
     pub fn suspect(&self, rank: usize, reason: &str) {
         self.inner.context.session.iter().for_each(|session| session.suspect(rank, reason));
+    }
+
+    /// Asks the launcher to give the survivors of a fault this long to exit.
+    pub fn ask_for_grace(&self, grace: Duration) {
+        self.inner.context.session.iter().for_each(|session| session.ask_for_grace(grace));
+    }
+
+    /// A number that ranks share exactly if they share a machine.
+    pub fn machine(&self) -> usize {
+        self.inner.process.machine
+    }
+
+    /// The bytes that this process has sent and received on the control plane.
+    pub fn control_bytes(&self) -> u64 {
+        self.inner.context.session.as_ref().map_or(0, Session::traffic)
     }
 
     /// A handle whose calls match only those with the same `label`.
@@ -141,16 +170,16 @@ impl Group {
     /// What this rank runs on.
     pub fn equipment(&self) -> Equipment {
         Equipment {
-            host: self.inner.host.clone(),
-            gpu: self.inner.gpu.clone(),
+            host: self.inner.process.host.clone(),
+            gpu: self.inner.process.gpu.clone(),
             ..self.inner.link.equipment()
         }
     }
 
     pub(crate) fn describe(&self, call: String) -> String {
         match &self.label {
-            Some(label) => format!("{call} of {label}"),
-            None => call,
+            Some(label) => format!("{call} of {label}{}", self.inner.suffix),
+            None => call + &self.inner.suffix,
         }
     }
 
@@ -168,7 +197,7 @@ impl Group {
 
     /// How long this rank has been blocked on other ranks so far.
     pub fn waited(&self) -> Duration {
-        Duration::from_nanos(self.inner.context.waited.load(Relaxed))
+        Duration::from_nanos(self.inner.context.total(Count::Nanoseconds))
     }
 
     /// Marks in the trace, if there is one, that `rank` has just been `seconds` behind the others.
@@ -205,10 +234,11 @@ impl Group {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.link.close();
-        let (trace, session) = (&self.context.trace, &self.context.session);
-        // After a failure the device's timestamps may never arrive.
-        if let (Some(trace), Ok(())) = (trace, session.as_ref().map_or(Ok(()), Session::check)) {
-            trace.finish(self.context.rank);
+        if let Some(trace) = self.context.trace.as_ref().filter(|_| self.parent.is_none()) {
+            trace.finish(
+                self.context.rank,
+                self.context.session.as_ref().is_some_and(|session| session.check().is_err()),
+            );
         }
     }
 }

@@ -22,8 +22,11 @@ mod exchange;
 mod group;
 #[cfg(feature = "cuda")]
 mod kernel_cache;
+mod merge;
 mod op;
 mod pending;
+mod posted;
+mod split;
 mod startup;
 mod tensors;
 mod trace;
@@ -39,9 +42,10 @@ pub use pending::Pending;
 /// What `burn-ddp` builds on, beside the hidden methods of [`Group`]. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::context::Posted;
     pub use crate::group::Patience;
+    pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
+    pub use crate::posted::Posted;
     pub use crate::transport::{Equipment, on_the_host};
 
     /// What a test double of CUDA and NCCL implements.

@@ -1,14 +1,14 @@
 //! From a config to a group: launch or join, share out the machine, and connect a transport.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use burn::tensor::Device;
 use burn_ddp_launch::internal::{Job, Launch, Placement, Session, Timeouts, check_gpu_count, say};
 
 use crate::context::{Context, Setup};
-use crate::group::Inner;
+use crate::group::{Inner, Process};
+use crate::posted::Audience;
 use crate::trace::Trace;
 use crate::transport::{Gpus, Link};
 use crate::{Group, GroupConfig, GroupError, Hardware, Transport};
@@ -75,16 +75,15 @@ fn start(
         rank: job.as_ref().map_or(0, |job| job.rank),
         world_size: job.as_ref().map_or(1, |job| job.world_size),
         session: job.as_ref().map(|job| Session::join(job, timeouts)).transpose()?,
-        collectives: AtomicU64::new(0),
-        exchanges: AtomicU64::new(0),
-        bytes: AtomicU64::new(0),
-        waited: Default::default(),
-        trace: trace.map(Trace::new),
+        counts: Default::default(),
+        trace: trace.map(|folder| Arc::new(Trace::new(folder))),
+        parent: None,
     });
 
-    let setup = Setup { config, context: &context };
+    let setup = Setup { limit: timeouts.join, context: &context };
     let arrival = format!("start-up({:?}, {:?})", config.hardware, config.transport);
-    let placements = setup.exchange(&arrival, &Placement::here(visible.clone()))?;
+    let placements =
+        context.post_list(arrival, &Placement::here(visible.clone()), Audience::All, setup.limit)?.wait()?;
     let local_rank = Placement::local_rank(&placements, context.rank);
     share_cores(placements[context.rank].core_sharers(&placements));
     let choose =
@@ -95,18 +94,25 @@ fn start(
         (None, Some((gpus, choice))) => gpus.device(choice.index),
         (None, None) => Device::flex(),
     };
-    let link = Link::connect(&setup, &placements, gpu)?;
-    Ok(Group::new(Inner {
+    let link = Link::connect(&setup, config.transport, &placements, gpu)?;
+    let own = &placements[context.rank];
+    let process = Arc::new(Process {
         local_rank,
-        host: placements[context.rank].host.clone(),
+        machine: placements.iter().position(|theirs| theirs.is_beside(own)).unwrap_or(context.rank),
+        host: own.host.clone(),
         gpu: gpu.map(|(_, choice)| (choice.index, visible[choice.index].clone())),
         device,
         timeout: seconds(config.timeout),
         long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
         patience: Arc::new(()),
+    });
+    Ok(Group::new(Inner {
+        process,
+        suffix: String::new(),
         attachments: Default::default(),
         link,
         context,
+        parent: None,
     }))
 }
 

@@ -1,12 +1,12 @@
 //! Collectives on tensors: their arguments and shapes. The transports move flat buffers.
 
 use std::any::Any;
-use std::sync::atomic::Ordering::Relaxed;
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{Shape, Tensor};
-use burn_ddp_launch::internal::{Call, lock, say};
+use burn_ddp_launch::internal::{Call, Merger, lock, say};
 
+use crate::context::Count;
 use crate::op::{Op, even_cuts, part};
 use crate::trace::Lane;
 use crate::{Group, GroupError, Pending, Reduce};
@@ -101,7 +101,7 @@ impl Group {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
         }
         self.warn_if_tracked(&tensor);
-        self.inner.context.collectives.fetch_add(1, Relaxed);
+        self.inner.context.count(Count::Collectives, 1);
         let len = tensor.shape().num_elements();
         let flat = tensor.without_autodiff().reshape(Shape::new([len]));
         let Some(session) = &self.inner.context.session else {
@@ -113,7 +113,7 @@ impl Group {
         let (description, link) = (self.describe(op.describe(shape, dtype)), &self.inner.link);
         let needs_match = !link.compares_calls() && !self.is_vouched_for;
         let call = match needs_match {
-            true => session.post(description, Vec::new(), self.timeout()),
+            true => session.post(description, Vec::new(), Merger::CONCAT, self.timeout()),
             false => session.begin(description, self.timeout()),
         };
         let unmatched = needs_match.then(|| call.clone());

@@ -92,8 +92,12 @@ impl Trace {
     }
 
     /// Writes the file, and prints how much communication was exposed.
-    pub(crate) fn finish(&self, rank: usize) {
+    pub(crate) fn finish(&self, rank: usize, has_failed: bool) {
         let spans = lock(&self.spans);
+        // After a failure a device's timestamps may never arrive.
+        if has_failed && !spans.iter().all(|span| matches!(span.2, Stamp::Host(_))) {
+            return;
+        }
         // Start-up's broadcasts have nothing to hide behind, so the trace starts with training.
         let first = spans.iter().find(|span| span.0 == Lane::Compute).or(spans.first());
         let Some((_, _, origin, _)) = first else { return };

@@ -18,35 +18,46 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
 /// Past this many unproven connections the oldest is dropped, so idlers cannot lock ranks out.
 const MAX_UNPROVEN: usize = 128;
 
-/// Listens until dropped.
-pub(crate) struct Gate {
-    address: SocketAddr,
-    closed: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+/// A port at which connections wait until it is opened.
+pub(crate) struct Door {
+    listener: TcpListener,
+    port: u16,
 }
 
-impl Gate {
-    /// Runs `serve` on a thread of its own for each proven connection. Port 0 picks a free one.
-    pub(crate) fn open(
-        loopback_only: bool,
-        port: u16,
-        secret: &str,
-        serve: impl Fn(TcpStream) + Send + Sync + 'static,
-    ) -> Result<Self, LaunchError> {
+impl Door {
+    /// Port 0 picks a free one.
+    pub(crate) fn bind(loopback_only: bool, port: u16) -> Result<Self, LaunchError> {
         let refused = |error: io::Error| match error.kind() {
             ErrorKind::AddrInUse => LaunchError::PortTaken { port },
             _ => LaunchError::system(format!("listen on port {port}"), error),
         };
         let listener = listen(loopback_only, port).map_err(refused)?;
-        let address = listener.local_addr().map_err(refused)?;
-        let closed = Arc::new(AtomicBool::new(false));
-        let (stop, secret) = (closed.clone(), Arc::<str>::from(secret));
-        let thread = std::thread::spawn(move || accept(&listener, &stop, &secret, Arc::new(serve)));
-        Ok(Self { address, closed, thread: Some(thread) })
+        Ok(Self { port: listener.local_addr().map_err(refused)?.port(), listener })
     }
 
     pub(crate) fn port(&self) -> u16 {
-        self.address.port()
+        self.port
+    }
+
+    /// Runs `serve` on a thread of its own for each proven connection.
+    pub(crate) fn open(self, secret: &str, serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Gate {
+        let closed = Arc::new(AtomicBool::new(false));
+        let (stop, secret) = (closed.clone(), Arc::<str>::from(secret));
+        let thread = std::thread::spawn(move || accept(&self.listener, &stop, &secret, Arc::new(serve)));
+        Gate { port: self.port, closed, thread: Some(thread) }
+    }
+}
+
+/// Listens until dropped.
+pub(crate) struct Gate {
+    port: u16,
+    closed: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Gate {
+    pub(crate) fn port(&self) -> u16 {
+        self.port
     }
 }
 

@@ -8,6 +8,7 @@ mod gate;
 mod hostlist;
 mod job;
 mod notices;
+mod open_files;
 mod orphan;
 mod placement;
 mod reminder;
@@ -26,7 +27,9 @@ use sync::lock;
 pub mod internal {
     pub use crate::control::join::Timeouts;
     pub use crate::control::session::{Call, Session};
+    pub use crate::control::tree::Merger;
     pub use crate::job::{Job, Meeting};
+    pub use crate::open_files::allow as allow_open_files;
     pub use crate::orphan::die_with_parent;
     pub use crate::placement::{GpuChoice, Placement, check_gpu_count};
     pub use crate::signals::{StopSignal, exit_at_once};

@@ -74,6 +74,15 @@ impl Notices {
         self.write(&format!("finished/{}", self.attempt), &true);
     }
 
+    /// How long the survivors of a fault have asked for, to save their state.
+    pub(crate) fn grace(&mut self) -> Option<Duration> {
+        self.read(&format!("grace/{}", self.attempt)).ok()?
+    }
+
+    pub(crate) fn set_grace(&mut self, grace: Duration) {
+        self.write(&format!("grace/{}", self.attempt), &grace);
+    }
+
     pub(crate) fn presence(&mut self, rank: usize) -> Option<Presence> {
         let presence: Presence = self.read(&format!("presence/{rank}")).ok()??;
         (presence.attempt == self.attempt).then_some(presence)
@@ -84,12 +93,12 @@ impl Notices {
         self.write(&format!("presence/{rank}"), &presence);
     }
 
-    fn read<T: DeserializeOwned>(&mut self, key: &str) -> io::Result<Option<T>> {
+    pub(crate) fn read<T: DeserializeOwned>(&mut self, key: &str) -> io::Result<Option<T>> {
         let bytes = self.with_store(|store| store.get(&format!("burn-ddp/{key}")))?;
         Ok(bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()))
     }
 
-    fn write(&mut self, key: &str, value: &impl Serialize) {
+    pub(crate) fn write(&mut self, key: &str, value: &impl Serialize) {
         let bytes = postcard::to_stdvec(value).expect("plain data");
         let _ = self.with_store(|store| store.set(&format!("burn-ddp/{key}"), &bytes));
     }

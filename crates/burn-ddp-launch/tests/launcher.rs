@@ -97,3 +97,33 @@ fn a_closed_pipe_stops_no_restart() {
     command.args(["--max-restarts", "1", "sh", "-c", "echo up; [ $TORCHELASTIC_RESTART_COUNT = 1 ]"]);
     assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
 }
+
+#[test]
+fn a_job_goes_on_without_a_machine_and_takes_it_in_at_the_next_restart() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let ends = |attempt: usize| burn_ddp_testkit::scratch().join(attempt.to_string());
+    let script = format!(
+        "n=$TORCHELASTIC_RESTART_COUNT; echo attempt $n: $RANK of $WORLD_SIZE; \
+         until [ -e '{}'/$n ]; do sleep 0.05; done; [ $n = 2 ]",
+        burn_ddp_testkit::scratch().display()
+    );
+    let start = |node| {
+        let flags = "--nnodes 3 --min-nodes 2 --node-wait 4 --max-restarts 2";
+        run(&format!("{flags} --node-rank {node} --master-port {port}"), &script)
+    };
+    let [mut last, mut lost, mut first] = [2, 1, 0].map(start);
+    lost.wait_for("attempt 0: 1 of 3");
+    drop(lost);
+    std::fs::write(ends(0), "").unwrap();
+    first.wait_for("going on with 2 of 3 machines, without machine 1");
+    last.wait_for("attempt 1: 1 of 2");
+
+    let mut all = [first, start(1), last];
+    std::fs::write(ends(1), "").unwrap();
+    for (rank, launcher) in all.iter_mut().enumerate() {
+        launcher.wait_for(&format!("attempt 2: {rank} of 3"));
+    }
+    std::fs::write(ends(2), "").unwrap();
+    all.into_iter().for_each(|launcher| drop(launcher.finish().succeeded()));
+    assert_mentions(run("--nnodes 2 --min-nodes 3", "true").finish().failed(), &["at least 3", "allows 2"]);
+}

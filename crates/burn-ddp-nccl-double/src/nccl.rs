@@ -1,15 +1,15 @@
-//! NCCL's part, behind its C interface. A process has one communicator.
+//! NCCL's part, behind its C interface.
 #![allow(unsafe_code, reason = "it stands in for a transport's C library")]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use burn::tensor::{DType, TensorData};
 use burn_ddp_allreduce::internal::nccl::{
-    CUstream, Config, IN_PROGRESS, Library, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId,
+    CUstream, Config, IN_PROGRESS, Library, ncclDataType_t, ncclRedOp_t, ncclUniqueId,
 };
 
 use crate::Quirk;
@@ -26,17 +26,14 @@ struct Comm {
     is_blocking: bool,
     wires: Wires,
     error: AtomicI32,
-    is_in_group: AtomicBool,
+    aborted: OnceLock<()>,
     /// Calls that have not reached the stream. Without blocking, they do at the next poll.
     held: Mutex<Vec<Job>>,
 }
 
-static COMM: OnceLock<Comm> = OnceLock::new();
-static ABORTED: OnceLock<()> = OnceLock::new();
-
-fn comm() -> &'static Comm {
-    COMM.get().expect("a communicator")
-}
+/// Between `ncclGroupStart` and `ncclGroupEnd`, the communicator that has been called, once one has.
+static GROUP: Mutex<Option<Option<&'static Comm>>> = Mutex::new(None);
+static IDS: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) fn library() -> Result<Library, String> {
     let find = |name: &str| {
@@ -75,109 +72,121 @@ extern "C" fn error_string(_: c_int) -> *const c_char {
     c"the double failed".as_ptr()
 }
 
-extern "C" fn last_error(_: ncclComm_t) -> *const c_char {
+extern "C" fn last_error(_: *const c_void) -> *const c_char {
     c"its last warning".as_ptr()
 }
 
 extern "C" fn unique_id(id: &mut ncclUniqueId) -> c_int {
-    id.internal[..4].copy_from_slice(&std::process::id().to_ne_bytes().map(|byte| byte as c_char));
+    let unique = u64::from(std::process::id()) << 32 | u64::from(IDS.fetch_add(1, SeqCst));
+    id.internal[..8].copy_from_slice(&unique.to_ne_bytes().map(|byte| byte as c_char));
     0
 }
 
-fn connect(size: c_int, id: ncclUniqueId, rank: c_int, is_blocking: bool) -> c_int {
+fn connect(
+    handle: &mut Option<&'static Comm>,
+    size: c_int,
+    id: ncclUniqueId,
+    rank: c_int,
+    is_blocking: bool,
+) -> c_int {
     if Quirk::HiddenPeers.is_on() {
         return CUDA_ERROR;
     }
     let (rank, size, job) = (rank as usize, size as usize, std::array::from_fn(|at| id.internal[at] as u8));
-    let Ok(wires) = Wires::connect(u32::from_ne_bytes(job), rank, size) else { return REMOTE_ERROR };
+    let Ok(wires) = Wires::connect(u64::from_ne_bytes(job), rank, size) else { return REMOTE_ERROR };
     let comm = Comm {
         rank,
         size,
         is_blocking,
         wires,
         error: 0.into(),
-        is_in_group: false.into(),
+        aborted: OnceLock::new(),
         held: Mutex::default(),
     };
-    if COMM.set(comm).is_ok() { issue() } else { INVALID_USAGE }
+    issue(handle.insert(Box::leak(Box::new(comm))))
 }
 
-extern "C" fn init_rank(_: &mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int) -> c_int {
-    connect(size, id, rank, true)
+extern "C" fn init_rank(
+    handle: &mut Option<&'static Comm>,
+    size: c_int,
+    id: ncclUniqueId,
+    rank: c_int,
+) -> c_int {
+    connect(handle, size, id, rank, true)
 }
 
 extern "C" fn init_rank_config(
-    _: &mut ncclComm_t,
+    handle: &mut Option<&'static Comm>,
     size: c_int,
     id: ncclUniqueId,
     rank: c_int,
     config: &Config,
 ) -> c_int {
-    connect(size, id, rank, config.blocking != 0)
+    connect(handle, size, id, rank, config.blocking != 0)
 }
 
-extern "C" fn async_error(_: ncclComm_t, code: &mut c_int) -> c_int {
-    let mut held = comm().held.lock().unwrap();
+extern "C" fn async_error(comm: &'static Comm, code: &mut c_int) -> c_int {
+    let mut held = comm.held.lock().unwrap();
     if Quirk::StuckEnqueue.is_on() && !held.is_empty() {
         *code = IN_PROGRESS;
     } else {
         held.drain(..).for_each(gpu::launch);
-        *code = comm().error.load(SeqCst);
+        *code = comm.error.load(SeqCst);
     }
     0
 }
 
-extern "C" fn abort(_: ncclComm_t) -> c_int {
+extern "C" fn abort(comm: &'static Comm) -> c_int {
     while Quirk::StuckAbort.is_on() {
         std::thread::park();
     }
-    comm().wires.cut();
-    ABORTED.set(()).map_or(INVALID_USAGE, |()| 0)
+    comm.wires.cut();
+    comm.aborted.set(()).map_or(INVALID_USAGE, |()| 0)
 }
 
-extern "C" fn destroy(_: ncclComm_t) -> c_int {
-    comm().wires.cut();
+extern "C" fn destroy(comm: &'static Comm) -> c_int {
+    comm.wires.cut();
     std::thread::sleep(Duration::from_secs(if Quirk::SlowClose.is_on() { 60 } else { 0 }));
     0
 }
 
 extern "C" fn group_start() -> c_int {
-    comm().is_in_group.store(true, SeqCst);
+    *GROUP.lock().unwrap() = Some(None);
     0
 }
 
 extern "C" fn group_end() -> c_int {
-    comm().is_in_group.store(false, SeqCst);
-    issue()
+    let called = GROUP.lock().unwrap().take().flatten();
+    called.map_or(0, issue)
 }
 
-fn issue() -> c_int {
-    if !comm().is_blocking {
+fn issue(comm: &Comm) -> c_int {
+    if !comm.is_blocking {
         return IN_PROGRESS;
     }
     if Quirk::StuckEnqueue.is_on() {
-        ABORTED.wait();
+        comm.aborted.wait();
         return INVALID_USAGE;
     }
-    comm().held.lock().unwrap().drain(..).for_each(gpu::launch);
+    comm.held.lock().unwrap().drain(..).for_each(gpu::launch);
     0
 }
 
 /// A collective that fails holds its stream until the abort.
-fn enqueue(run: impl FnOnce(&Comm) -> io::Result<()> + Send + 'static) -> c_int {
-    let (comm, is_in_group) = (comm(), comm().is_in_group.load(SeqCst));
+fn enqueue(comm: &'static Comm, run: impl FnOnce() -> io::Result<()> + Send + 'static) -> c_int {
+    let is_in_group = GROUP.lock().unwrap().as_mut().map(|called| *called = Some(comm)).is_some();
     let mut held = comm.held.lock().unwrap();
     if !is_in_group && !held.is_empty() {
         return INVALID_USAGE;
     }
     held.push(Box::new(move || {
-        if Quirk::AsyncError.is_on() || run(comm).is_err() {
+        if Quirk::AsyncError.is_on() || run().is_err() {
             comm.error.store(REMOTE_ERROR, SeqCst);
-            ABORTED.wait();
+            comm.aborted.wait();
         }
     }));
     drop(held);
-    if is_in_group { 0 } else { issue() }
+    if is_in_group { 0 } else { issue(comm) }
 }
 
 fn dtype(datatype: ncclDataType_t) -> DType {
@@ -228,10 +237,10 @@ extern "C" fn all_reduce(
     len: usize,
     of: Type,
     op: ncclRedOp_t,
-    _: ncclComm_t,
+    comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
-    enqueue(move |comm| combine(comm, input, len, dtype(of), op).map(|all| write(output, all.len(), &all)))
+    enqueue(comm, move || combine(comm, input, len, dtype(of), op).map(|all| write(output, all.len(), &all)))
 }
 
 extern "C" fn reduce(
@@ -241,10 +250,10 @@ extern "C" fn reduce(
     of: Type,
     op: ncclRedOp_t,
     root: c_int,
-    _: ncclComm_t,
+    comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
-    enqueue(move |comm| {
+    enqueue(comm, move || {
         let all = combine(comm, input, len, dtype(of), op)?;
         write(output, if comm.rank == root as usize { all.len() } else { 0 }, &all);
         Ok(())
@@ -257,11 +266,11 @@ extern "C" fn reduce_scatter(
     len: usize,
     of: Type,
     op: ncclRedOp_t,
-    _: ncclComm_t,
+    comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
     let bytes = len * dtype(of).size();
-    enqueue(move |comm| {
+    enqueue(comm, move || {
         combine(comm, input, len * comm.size, dtype(of), op)
             .map(|all| write(output, bytes, &all[comm.rank * bytes..]))
     })
@@ -272,11 +281,11 @@ extern "C" fn all_gather(
     output: usize,
     len: usize,
     of: Type,
-    _: ncclComm_t,
+    comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
     let bytes = len * dtype(of).size();
-    enqueue(move |comm| {
+    enqueue(comm, move || {
         comm.wires.share(&read(input, bytes)).map(|all| write(output, bytes * comm.size, &all.concat()))
     })
 }
@@ -287,22 +296,36 @@ extern "C" fn broadcast(
     len: usize,
     of: Type,
     root: c_int,
-    _: ncclComm_t,
+    comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
     let (bytes, root) = (len * dtype(of).size(), root as usize);
-    enqueue(move |comm| {
+    enqueue(comm, move || {
         let own = read(input, if comm.rank == root { bytes } else { 0 });
         comm.wires.share(&own).map(|all| write(output, bytes, &all[root]))
     })
 }
 
-extern "C" fn send(input: usize, len: usize, of: Type, peer: c_int, _: ncclComm_t, _: CUstream) -> c_int {
-    enqueue(move |comm| comm.wires.send(peer as usize, &read(input, len * dtype(of).size())))
+extern "C" fn send(
+    input: usize,
+    len: usize,
+    of: Type,
+    peer: c_int,
+    comm: &'static Comm,
+    _: CUstream,
+) -> c_int {
+    enqueue(comm, move || comm.wires.send(peer as usize, &read(input, len * dtype(of).size())))
 }
 
-extern "C" fn receive(output: usize, len: usize, of: Type, peer: c_int, _: ncclComm_t, _: CUstream) -> c_int {
-    enqueue(move |comm| {
+extern "C" fn receive(
+    output: usize,
+    len: usize,
+    of: Type,
+    peer: c_int,
+    comm: &'static Comm,
+    _: CUstream,
+) -> c_int {
+    enqueue(comm, move || {
         comm.wires.receive(peer as usize).map(|bytes| write(output, len * dtype(of).size(), &bytes))
     })
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 pub(crate) struct Wires(Vec<Option<UnixStream>>);
 
 impl Wires {
-    pub(crate) fn connect(job: u32, rank: usize, size: usize) -> io::Result<Self> {
+    pub(crate) fn connect(job: u64, rank: usize, size: usize) -> io::Result<Self> {
         let address = |rank: usize| SocketAddr::from_abstract_name(format!("burn-ddp-double-{job}-{rank}"));
         let listener = UnixListener::bind_addr(&address(rank)?)?;
         let mut wires = Vec::from_iter((0..size).map(|_| None));

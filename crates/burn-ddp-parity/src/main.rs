@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use burn_ddp::{GroupConfig, Hardware, Sharding, Transport};
+use burn_ddp::{DdpConfig, GroupConfig, Hardware, ShardSize, Sharding, Transport};
 use clap::Parser;
 
 use crate::case::Case;
@@ -25,6 +25,9 @@ struct Args {
     /// none, optimizer, gradients or parameters; several with commas.
     #[arg(long, default_value = "none", value_delimiter = ',')]
     sharding: Vec<Sharding>,
+    /// Shards within groups of K ranks, and replicates across them. K must divide each case's world size.
+    #[arg(long, value_name = "K", default_value = "world")]
+    shard_size: ShardSize,
     /// auto, shm, nccl, or mpi, which starts the ranks with mpirun.
     #[arg(long, default_value = "auto")]
     transport: Transport,
@@ -96,8 +99,9 @@ fn rank(args: &Args, file: &Path) -> Result<()> {
     let group = config.with_transport(args.transport).init()?;
     for sharding in &args.sharding {
         let stage = format!("{sharding:?}").to_lowercase();
+        let config = DdpConfig::new().with_sharding(*sharding).with_shard_size(args.shard_size);
         let worst =
-            replay::replay(&case, &group, *sharding).with_context(|| format!("under sharding {stage}"))?;
+            replay::replay(&case, &group, &config).with_context(|| format!("under sharding {stage}"))?;
         if group.rank() == 0 {
             println!(
                 "{RESULT}{} ranks, sharding {stage:<10} largest difference {worst:.1e}",

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, SgdConfig};
-use burn_ddp::{DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, MicroBatch, Optimizer, Sharding};
+use burn_ddp::{DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, MicroBatch, Optimizer};
 
 use crate::case::{Case, OptimizerSpec, Weighting};
 use crate::net::Net;
@@ -13,12 +13,12 @@ const TOLERANCE: f64 = 1e-5;
 
 /// Replays the case with Burn's optimizer and the fused one, in one bucket and in many.
 /// Returns the largest difference from PyTorch.
-pub fn replay(case: &Case, group: &Group, sharding: Sharding) -> Result<f64> {
+pub fn replay(case: &Case, group: &Group, layout: &DdpConfig) -> Result<f64> {
     let mut worst = 0f64;
     for (fused, bucket_bytes) in [(false, 1 << 20), (false, 256), (true, 1 << 20), (true, 256)] {
         // A limit that is never reached still has the norm reported.
-        let config = DdpConfig::new().with_max_grad_norm(case.max_grad_norm.unwrap_or(1e30));
-        let config = config.with_sharding(sharding).with_bucket_bytes(bucket_bytes);
+        let config = layout.clone().with_max_grad_norm(case.max_grad_norm.unwrap_or(1e30));
+        let config = config.with_bucket_bytes(bucket_bytes);
         let error = train(case, group, &config, optimizer(case.optimizer, fused)?);
         let kind = if fused { "the fused" } else { "Burn's" };
         worst = worst

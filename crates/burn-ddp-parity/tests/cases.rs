@@ -38,3 +38,11 @@ fn a_wrong_weight_a_broken_file_and_an_empty_folder_all_fail() {
         &["block.bias[3]", "cut.json is not a parity case", "2 of 2"],
     );
 }
+
+#[test]
+fn cases_on_four_and_six_ranks_equal_pytorch_under_hybrid_sharding() {
+    let cases = format!("{CASES}/hybrid");
+    assert_mentions(parity(&cases, &["--shard-size", "2"]).succeeded(), &["all 3 cases passed"]);
+    let words = ["shard size of 3", "world size, which is 4", "1 of 3"];
+    assert_mentions(parity(&cases, &["--shard-size", "3"]).failed(), &words);
+}

@@ -4,6 +4,7 @@
 //! the call therefore runs in every process, and code after it only in the first.
 
 mod limits;
+mod network;
 mod process;
 
 use std::path::PathBuf;
@@ -11,6 +12,7 @@ use std::process::Command;
 
 use burn_ddp_launch::internal::{Meeting, StoreServer, rank_environment};
 pub use limits::{limit_file_size, limit_memory};
+pub use network::Network;
 pub use process::{Ended, Running, is_alive, signal, wait_until};
 pub use rustix::process::Signal;
 
@@ -69,6 +71,12 @@ pub fn this_test() -> Command {
     command.args(["--exact", thread.name().expect("a test's thread"), "--nocapture", "--include-ignored"]);
     command.env(FOLDER, scratch());
     command
+}
+
+/// The same, as the last arguments of `launcher`.
+pub fn this_test_under(launcher: &mut Command) -> &mut Command {
+    let test = this_test();
+    launcher.arg(test.get_program()).args(test.get_args()).env(FOLDER, scratch())
 }
 
 /// A folder that the test and all its ranks share. It is removed when the test ends.

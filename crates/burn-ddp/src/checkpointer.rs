@@ -1,16 +1,21 @@
 //! Saving and resuming a run.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use burn::module::Module;
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::First;
 use burn_ddp_config::require;
 use burn_ddp_config::{json_config, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Manifest, Saved};
+use crate::checkpoint::{
+    self, Claim, Contribution, Directory, Draft, Extras, Folder, FrozenWeights, Guard, Manifest, Rescue,
+    Saved,
+};
 use crate::clock::{self, Activity};
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
@@ -133,6 +138,8 @@ fn restore(
     };
     let saved = manifest.check_counts(count, extras.len()).and_then(|()| (0..count).map(open).collect());
     let saved: Vec<_> = agree::on_success(&group, "checkpoint open", saved, fail)?;
+    let directory = Directory::survey(path, manifest, group.rank(), group.world_size());
+    let directory = agree::on_outcome(&group, "checkpoint survey", directory, fail)?;
     for (replica, saved) in
         replicas.0.iter_mut().zip(&saved).filter(|(_, saved)| !saved.switches().is_empty())
     {
@@ -140,7 +147,9 @@ fn restore(
     }
     let read = |position: usize| {
         let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
-        let state = |names: Vec<_>| saved[position].state(driver.layout(), driver.config().precision, &names);
+        let state = |names: Vec<_>| {
+            saved[position].state(&directory, driver.layout(), driver.config().precision, &names)
+        };
         replica.optimizer_names().and_then(state).map_err(whose(position))
     };
     let states: Result<Vec<_>, _> = (0..count).map(read).collect();
@@ -162,13 +171,21 @@ fn restore(
     Ok(())
 }
 
+fn segments(replicas: &Together) -> impl Iterator<Item = usize> {
+    replicas.0.iter().map(|replica| replica.driver().layout().segments())
+}
+
+fn most_segments(replicas: &Together) -> usize {
+    segments(replicas).max().expect("there is a replica")
+}
+
 /// Writes a run's checkpoints in the background. Call [`wait`](Self::wait) before the program ends.
 #[derive(Debug)]
 pub struct Checkpointer {
     group: Group,
     folder: Folder,
     /// On rank 0.
-    claim: Option<Claim>,
+    claim: Option<Arc<Claim>>,
     /// Tells this run's drafts from those of one that was killed.
     run: String,
     saves: u64,
@@ -186,8 +203,16 @@ impl Checkpointer {
     ) -> Result<Self> {
         let tidied = if group.rank() == 0 { folder.prepare(damaged) } else { Ok(String::new()) };
         let fail = |reason| DdpError::checkpoint(folder.path(""), reason);
-        let run = agree::on_outcome(group, "checkpoint folder", tidied, fail)?.swap_remove(0);
-        Ok(Self { group: group.clone(), folder, claim, run, saves: 0, writing: None, resumed_from })
+        let First(run) = agree::on_outcome(group, "checkpoint folder", tidied.map(First), fail)?;
+        Ok(Self {
+            group: group.clone(),
+            folder,
+            claim: claim.map(Arc::new),
+            run,
+            saves: 0,
+            writing: None,
+            resumed_from,
+        })
     }
 
     /// The checkpoint that the run went on from, if any.
@@ -208,19 +233,18 @@ impl Checkpointer {
 
     fn start_saving(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
         serve_pending_gathers(&self.group)?;
-        self.group.exchange_as("checkpoint save", &())?;
+        self.group.merge("checkpoint save", &())?;
         self.wait()?;
         let fail = |reason| DdpError::checkpoint(self.folder.path(""), reason);
         let buffers = replicas.0.iter_mut().map(|replica| replica.settle()).collect::<Result<Vec<_>>>()?;
         let (extras, rank) = (Extras::save(&self.group, extras, fail)?, self.group.rank());
-        let is_sharded = replicas.0.iter().any(|replica| replica.driver().layout().is_divided());
-        let writers = checkpoint::writers(is_sharded, &extras, self.group.world_size());
+        let writers = checkpoint::writers(most_segments(replicas), &extras, self.group.world_size());
         self.saves += 1;
         let name = format!("{}-{}", self.run, self.saves);
         let frozen = self.link_frozen(replicas, &name)?;
         let capture = |(position, buffers): (usize, _)| {
             let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
-            let state = replica.state(buffers, rank == 0 || driver.layout().is_divided())?;
+            let state = replica.state(buffers, rank < driver.layout().segments())?;
             let state = State { frozen_stamp: frozen.stamps[position], ..state };
             checkpoint::capture(
                 state,
@@ -230,7 +254,7 @@ impl Checkpointer {
                 frozen.must_be_written(),
             )
         };
-        let parts = (self.claim.as_ref().map_or(Ok(()), Claim::note_save))
+        let parts = (self.claim.as_deref().map_or(Ok(()), Claim::note_save))
             .and_then(|()| buffers.into_iter().enumerate().map(capture).collect());
         let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail)?;
         let (run, pieces) = checkpoint::join(parts, extras, rank);
@@ -241,14 +265,21 @@ impl Checkpointer {
         Ok(())
     }
 
+    /// What lets the survivors of a fault save `replicas` here.
+    pub(crate) fn guard(&self, replicas: &Together) -> Result<Guard> {
+        let rescue =
+            Rescue::new(&self.group, &self.folder, &self.run, self.claim.clone(), most_segments(replicas));
+        Guard::new(&self.group, rescue, segments(replicas).collect())
+    }
+
     /// Rank 0's stamps and links count. Collective.
     fn link_frozen(&self, replicas: &Together, draft: &str) -> Result<FrozenWeights> {
         let stamps: Vec<_> = replicas.0.iter().map(|replica| replica.frozen_stamp()).collect();
         if stamps.iter().all(Option::is_none) {
-            return Ok(FrozenWeights::none(stamps.len()));
+            return Ok(FrozenWeights::unlinked(stamps));
         }
         let own = (self.group.rank() == 0).then(|| FrozenWeights::link(&self.folder, draft, stamps));
-        Ok(self.group.exchange_as("frozen weights", &own)?.swap_remove(0).expect("rank 0 has looked"))
+        Ok(agree::on_first(&self.group, "frozen weights", own)?.expect("rank 0 has looked"))
     }
 
     /// Returns once the last save is whole and durable, or with its error on every rank. Collective.
@@ -262,14 +293,14 @@ impl Checkpointer {
         };
         let panicked = |_| Contribution { is_committer: true, outcome: Err("the writer panicked".into()) };
         let Contribution { is_committer, outcome } = writer.join().unwrap_or_else(panicked);
-        let has_committer = self.group.exchange_as("checkpoint committer", &is_committer)?.contains(&true);
+        let has_committer = self.group.merge("checkpoint committer", &is_committer)?;
         let written = agree::on_outcome(&self.group, "checkpoint write", outcome, fail);
         if has_committer {
-            return written.map(drop);
+            return written;
         }
         let concluded = if self.group.rank() == 0 { draft.conclude(written.is_ok()) } else { Ok(()) };
         written?;
-        agree::on_outcome(&self.group, "checkpoint commit", concluded, fail).map(drop)
+        agree::on_outcome(&self.group, "checkpoint commit", concluded, fail)
     }
 }
 

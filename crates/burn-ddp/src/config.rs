@@ -4,9 +4,11 @@ use burn::tensor::{DType, Device};
 use burn_ddp_allreduce::Group;
 use burn_ddp_config::{from_names, json_config, setters};
 use burn_ddp_config::{require, require_positive};
+use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{DdpError, Result};
+use crate::shard_size::ShardSize;
 
 /// What each of N ranks keeps only its share of. The figures are bytes for P parameters under Adam.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +81,7 @@ from_names!(Sharding, Precision);
 #[non_exhaustive]
 pub struct DdpConfig {
     pub(crate) sharding: Sharding,
+    pub(crate) shard_size: ShardSize,
     pub(crate) slicing: Slicing,
     pub(crate) keep_gathered: bool,
     pub(crate) bucket_bytes: Option<usize>,
@@ -99,6 +102,7 @@ impl Default for DdpConfig {
     fn default() -> Self {
         Self {
             sharding: Sharding::None,
+            shard_size: ShardSize::World,
             slicing: Slicing::Probe,
             keep_gathered: false,
             bucket_bytes: None,
@@ -125,6 +129,8 @@ impl DdpConfig {
     setters! {
         /// What is sharded. Default: nothing.
         with_sharding(sharding: Sharding);
+        /// The ranks that share out one copy of what is sharded. Default: all.
+        with_shard_size(shard_size: impl Into<ShardSize>);
         /// Whether sharding may cut parameters. Default: where a probe allows it.
         with_slicing(slicing: Slicing);
         /// Under [`Sharding::Parameters`], keeps gathered weights from forward to backward, which
@@ -168,6 +174,12 @@ impl DdpConfig {
         if self.frees_weights() { device.gradient_checkpointing() } else { device }
     }
 
+    /// How many of the group's ranks share out one copy of the state, which is 1 without sharding. Collective.
+    pub fn shard_count(&self, group: &Group) -> Result<usize> {
+        let count = self.shard_size.in_group(group)?;
+        Ok(if self.sharding == Sharding::None { 1 } else { count })
+    }
+
     pub(crate) fn shards_gradients(&self) -> bool {
         matches!(self.sharding, Sharding::Gradients | Sharding::Parameters)
     }
@@ -178,12 +190,16 @@ impl DdpConfig {
 
     pub(crate) fn agree(&self, group: &Group) -> Result<()> {
         self.validate().map_err(DdpError::Config)?;
+        if self.sharding == Sharding::None && self.shard_size != ShardSize::World {
+            say::warn_for_job("a shard size is set, but nothing is sharded: choose a `sharding` too");
+        }
         // Only rank 0's seed counts, so ranks may differ in it.
         crate::agree::on_settings(group, "DdpConfig", &Self { seed: None, ..self.clone() })
     }
 
     fn validate(&self) -> Result<(), String> {
         require(self.bucket_bytes != Some(0), "bucket_bytes", 0, "at least 1")?;
+        require(self.shard_size != ShardSize::Ranks(0), "shard_size", 0, "at least 1")?;
         let smoothing = self.noise_smoothing;
         require((0.0..1.0).contains(&smoothing), "noise_smoothing", smoothing, "at least 0 and below 1")?;
         let decay = self.ema_decay.unwrap_or(0.0);

@@ -20,15 +20,21 @@
 use burn::tensor::Tensor;
 use burn_ddp_allreduce::{Group, GroupError, Reduce};
 use burn_ddp_kernels::AnyTensor;
+use serde::{Deserialize, Serialize};
 
-use crate::comm::Mixer;
+use crate::comm::{Merge, Mixer};
 
 type Result<T> = std::result::Result<T, GroupError>;
 
 /// Joins the ranks' tensors along the first dimension, in rank order. They may differ in that dimension.
 pub fn all_gather<const D: usize>(group: &Group, tensor: Tensor<D>) -> Result<Tensor<D>> {
     let (own_shape, rank) = (tensor.shape(), group.rank());
-    let call = Call::open(group, &format!("all_gather(rows of {:?})", &own_shape[1..]), &tensor)?;
+    let call = Call::open(
+        group,
+        &format!("all_gather(rows of {:?})", &own_shape[1..]),
+        &tensor,
+        vec![own_shape[0]],
+    )?;
     let (mut shape, row) = (own_shape.clone(), own_shape[1..].iter().product::<usize>());
     shape[0] = call.rows.iter().sum();
     let cuts = Vec::from_iter((0..=call.rows.len()).map(|end| row * call.rows[..end].iter().sum::<usize>()));
@@ -44,7 +50,7 @@ pub fn all_gather<const D: usize>(group: &Group, tensor: Tensor<D>) -> Result<Te
 /// [`Group::all_reduce`], for a sum or a mean.
 pub fn all_reduce<const D: usize>(group: &Group, tensor: Tensor<D>, reduce: Reduce) -> Result<Tensor<D>> {
     check_linear(reduce)?;
-    let call = Call::open(group, "all_reduce", &tensor)?;
+    let call = Call::open(group, "all_reduce", &tensor, Vec::new())?;
     let result = call.ranks.all_reduce(tensor.clone().without_autodiff(), reduce).wait()?;
     call.finish(tensor, result, move |ranks, gradient| ranks.all_reduce(gradient, reduce).wait())
 }
@@ -52,7 +58,7 @@ pub fn all_reduce<const D: usize>(group: &Group, tensor: Tensor<D>, reduce: Redu
 /// [`Group::reduce_scatter`], for a sum or a mean.
 pub fn reduce_scatter<const D: usize>(group: &Group, tensor: Tensor<D>, reduce: Reduce) -> Result<Tensor<D>> {
     check_linear(reduce)?;
-    let call = Call::open(group, "reduce_scatter", &tensor)?;
+    let call = Call::open(group, "reduce_scatter", &tensor, Vec::new())?;
     let result = call.ranks.reduce_scatter(tensor.clone().without_autodiff(), reduce).wait()?;
     let divisor = if reduce == Reduce::Mean { group.world_size() as f64 } else { 1.0 };
     call.finish(tensor, result, move |ranks, gradient| Ok(ranks.all_gather(gradient).wait()? / divisor))
@@ -60,7 +66,7 @@ pub fn reduce_scatter<const D: usize>(group: &Group, tensor: Tensor<D>, reduce: 
 
 /// [`Group::broadcast`]. The tensor of `root` gets all ranks' gradients.
 pub fn broadcast<const D: usize>(group: &Group, tensor: Tensor<D>, root: usize) -> Result<Tensor<D>> {
-    let call = Call::open(group, "broadcast", &tensor)?;
+    let call = Call::open(group, "broadcast", &tensor, Vec::new())?;
     let result = call.ranks.broadcast(tensor.clone().without_autodiff(), root).wait()?;
     call.finish(tensor, result, move |ranks, gradient| {
         let sum = ranks.all_reduce(gradient, Reduce::Sum).wait()?;
@@ -77,6 +83,16 @@ fn check_linear(reduce: Reduce) -> Result<()> {
     }
 }
 
+/// In rank order.
+#[derive(Serialize, Deserialize)]
+struct Rows(Vec<usize>);
+
+impl Merge for Rows {
+    fn merge(self, later: Self) -> Self {
+        Self([self.0, later.0].concat())
+    }
+}
+
 /// A call whose ranks have told each other about their inputs.
 struct Call {
     mixer: Mixer,
@@ -87,12 +103,12 @@ struct Call {
 }
 
 impl Call {
-    fn open<const D: usize>(group: &Group, name: &str, input: &Tensor<D>) -> Result<Self> {
+    /// Only a gather gives its `rows`, since every rank gets all of them.
+    fn open<const D: usize>(group: &Group, name: &str, input: &Tensor<D>, rows: Vec<usize>) -> Result<Self> {
         let mixer = Mixer::for_collective(group);
         let ranks = mixer.ranks()?.clone();
-        let inputs = ranks.exchange_as(name, &(input.dims()[0], input.is_tracked()))?;
-        let (rows, tracked): (_, Vec<_>) = inputs.into_iter().unzip();
-        Ok(Self { mixer, ranks, rows, is_tracked: tracked.contains(&true) })
+        let (Rows(rows), is_tracked) = ranks.merge(name, &(Rows(rows), input.is_tracked()))?;
+        Ok(Self { mixer, ranks, rows, is_tracked })
     }
 
     fn finish<const D: usize>(

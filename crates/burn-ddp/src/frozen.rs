@@ -7,7 +7,7 @@ use burn_ddp_allreduce::Group;
 
 use crate::autodiff::DepthHints;
 use crate::autodiff::stand_in::{self, Source};
-use crate::comm::{Comm, serve_pending_gathers, start};
+use crate::comm::{Comm, Mesh, serve_pending_gathers, start};
 use crate::error::Result;
 use crate::params::{Catalog, Layout};
 use crate::update::Weights;
@@ -45,11 +45,13 @@ impl DdpConfig {
                 .and_then(|()| if is_sharded { stand_in::check_model(catalog) } else { Ok(()) })
         };
         let catalog = Arc::new(start::catalog(self, group, &model, check)?);
+        let mesh = if is_sharded { Mesh::new(self, group)? } else { Mesh::unsharded(group) };
+        let (segment, segments) = mesh.segment();
         let layout = match is_sharded {
-            true => Layout::sharded(catalog.clone(), group.rank(), group.world_size(), &[]),
+            true => Layout::sharded(catalog.clone(), segment, segments, &[]),
             false => Layout::unsharded(catalog.clone()),
         };
-        let comm = Comm::new(self, group, Arc::new(layout));
+        let comm = Comm::new(self, mesh, Arc::new(layout));
         let (mut model, weights) = Weights::adopt(self, &comm, model)?;
         step::return_to_stream(group, &catalog.device);
         if let Some(gatherer) = comm.gatherer() {

@@ -22,7 +22,7 @@
 //! | To | Use |
 //! |---|---|
 //! | start or join a job, and communicate | [`GroupConfig`], [`Group`] |
-//! | train, with or without [`Sharding`] | [`DdpConfig`], [`Replica`] |
+//! | train, with or without [`Sharding`] | [`DdpConfig`], [`Replica`], [`ShardSize`] |
 //! | keep your own loop and optimizer | [`Reducer`] |
 //! | compute a loss over all ranks' samples | [`differentiable`], [`SyncBatchNorm`] |
 //! | make a step faster | [`layers`] |
@@ -31,6 +31,7 @@
 //! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
 //! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`] |
+//! | lose only one step to a fault | [`Run::guard_step`] |
 //! | only save and resume | [`CheckpointConfig`] |
 //!
 //! | Feature | Adds |
@@ -76,6 +77,8 @@ mod config;
 mod resumable;
 mod seed;
 
+mod shard_size;
+
 mod error;
 
 pub use autodiff::recompute::recompute;
@@ -100,6 +103,7 @@ pub use reducer::Reducer;
 pub use replica::{Ema, Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use run::{Best, Metric, Run, RunConfig, StepMetrics};
+pub use shard_size::ShardSize;
 pub use step::{DeferredStep, MicroBatch, StepReport};
 pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};
 pub use sync_batch_norm::SyncBatchNorm;

@@ -37,7 +37,8 @@ impl MemoryEstimate {
 
 impl DdpConfig {
     /// What each of `world_size` ranks would need for `model`, whose lazy parameters stay
-    /// uninitialised. `state_tensors` is 2 for Adam, 1 for SGD with momentum, and 0 without.
+    /// uninitialised. `state_tensors` is 2 for Adam, 1 for SGD with momentum, and 0 without. If the shard size is a
+    /// machine's, pass [`shard_count`](Self::shard_count) as `world_size`.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, tensor::Device};
@@ -59,7 +60,8 @@ impl DdpConfig {
         let catalog = Catalog::of(model)
             .and_then(|catalog| catalog.check_trainable().map(|()| catalog))
             .map_err(DdpError::Model)?;
-        let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(world_size) } else { bytes };
+        let shards = if self.sharding == Sharding::None { 1 } else { self.shard_size.among(world_size)? };
+        let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(shards) } else { bytes };
         let (mut weights, mut trained, mut largest) = (0, 0, 0);
         let (mut largest_gathered, window) = (0, gather_window(&catalog, self.bucket_bytes));
         for entry in &catalog.entries {

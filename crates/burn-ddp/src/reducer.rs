@@ -7,7 +7,7 @@ use burn::optim::GradientsParams;
 use burn_ddp_allreduce::Group;
 use burn_ddp_config::require;
 
-use crate::comm::{Comm, start};
+use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
 use crate::params::{self, Catalog, Layout};
 use crate::step::{Driver, Intent};
@@ -60,7 +60,7 @@ impl Reducer {
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
         data::train_on(group, model.devices());
         let seed = start::seed(config, group, &catalog)?;
-        let comm = Comm::new(config, group, Arc::new(Layout::unsharded(catalog)));
+        let comm = Comm::new(config, Mesh::new(config, group)?, Arc::new(Layout::unsharded(catalog)));
         let reducer =
             Self { driver: Driver::new(config, comm, &model, seed)?, report: StepReport::default() };
         Ok((reducer.prepare(model), reducer))

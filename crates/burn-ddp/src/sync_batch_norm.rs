@@ -9,10 +9,10 @@ use burn_ddp_layers::internal::{Peers, batch_norm_across, update_running};
 use crate::comm::{Mixer, number_layer};
 use crate::params;
 
-/// Burn's `BatchNorm`, with its statistics taken over the joined batch of all ranks. It runs the
-/// kernels of [`layers::batch_norm`](crate::layers::batch_norm).
+/// Burn's `BatchNorm`, with its statistics taken over the joined batch of a group's ranks, which may be all or those of a
+/// [`split`](Group::split). It runs the kernels of [`layers::batch_norm`](crate::layers::batch_norm).
 ///
-/// In training each call is a collective, forward and backward, so all ranks must make the same
+/// In training each call is a collective, forward and backward, so all ranks of the job must make the same
 /// calls, accumulated micro-batches included. Batches may differ in size: a rank with no samples
 /// runs a batch of no rows, and passes `(loss, 0)`. If the group fails the output is NaN, and the step
 /// returns the error. Inference does not communicate.
@@ -54,7 +54,9 @@ impl SyncBatchNorm {
     /// Normalises an input of shape `[batch, channels, ..]`.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let norm = &self.norm;
-        if self.group.world_size() == 1 || !(input.device().is_autodiff() && norm.training.is_enabled()) {
+        if self.group.whole_job().world_size() == 1
+            || !(input.device().is_autodiff() && norm.training.is_enabled())
+        {
             return burn_ddp_layers::batch_norm(norm, input);
         }
         let statistics = [params::ids(&norm.running_mean), params::ids(&norm.running_var)].concat();

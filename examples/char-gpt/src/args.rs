@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Decay, Hardware, Precision, RunConfig, Sharding};
+use burn_ddp::{Decay, Hardware, Precision, RunConfig, ShardSize, Sharding};
 use char_gpt::Sizes;
 use clap::Parser;
 
@@ -24,6 +24,9 @@ pub struct Args {
     /// none, optimizer, gradients or parameters.
     #[arg(long, default_value = "parameters")]
     pub sharding: Sharding,
+    /// Shards within groups of K ranks, and replicates across them. Without K, a machine's ranks.
+    #[arg(long, value_name = "K", default_value = "world", num_args = 0..=1, default_missing_value = "machine")]
+    pub shard_size: ShardSize,
     /// full or bf16.
     #[arg(long, default_value = "full")]
     pub precision: Precision,
@@ -58,6 +61,9 @@ pub struct Args {
     /// Saves this often, and at the end. A run with a folder always saves when a signal stops it.
     #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u64).range(1..))]
     pub checkpoint_every: Option<u64>,
+    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
+    #[arg(long)]
+    no_rescue: bool,
     /// Goes on from the newest checkpoint under --out, if there is one.
     #[arg(long)]
     pub resume: bool,
@@ -101,5 +107,6 @@ impl Args {
             .with_max_steps(self.max_steps)
             .with_checkpoint_every(self.checkpoint_every)
             .with_resume(self.resume)
+            .with_rescue(!self.no_rescue)
     }
 }

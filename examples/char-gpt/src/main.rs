@@ -24,11 +24,12 @@ fn main() -> Result<()> {
         .init()?;
 
     let Text { alphabet, train, test, prompt } = Text::read(args.text.as_deref(), args.context)?;
+    let accumulation = args.run().accumulation(&group, args.accumulate)?;
     let loader =
-        ShardedLoaderConfig::new(args.batch_size).with_accumulation(args.accumulate).with_shuffle(args.seed);
+        ShardedLoaderConfig::new(args.batch_size).with_accumulation(accumulation).with_shuffle(args.seed);
     let mut loader = loader.init(&group, InMemDataset::new(train), Pad)?.with_augmentation(Passage::slide);
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
-    let mut lr = LrScalingConfig::new(2e-3, 16)
+    let mut schedule = LrScalingConfig::new(2e-3, 16)
         .with_rule(ScalingRule::SquareRoot)
         .with_warmup_steps(10)
         .with_warmup_from_zero(true)
@@ -37,15 +38,17 @@ fn main() -> Result<()> {
 
     let config = DdpConfig::new()
         .with_sharding(args.sharding)
+        .with_shard_size(args.shard_size)
         .with_precision(args.precision)
         .with_max_grad_norm(1.0)
         .with_seed(args.seed);
     let model = Gpt::new(args.sizes(alphabet.len()), &config.device(&group));
-    let (parameters, estimate) = (model.num_params(), config.estimate_memory(&model, group.world_size(), 2)?);
+    let (parameters, estimate) =
+        (model.num_params(), config.estimate_memory(&model, config.shard_count(&group)?, 2)?);
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;
-    let mut run = args.run().init(&mut replica, &mut [&mut loader, &mut lr])?;
+    let mut run = args.run().init(&mut replica, &mut [&mut loader, &mut schedule])?;
     run.say(format!("{parameters} parameters, sharding {:?}", args.sharding));
 
     for batch in run.batches(loader.cycle()) {
@@ -56,8 +59,10 @@ fn main() -> Result<()> {
             replica.accumulate(loss)?;
             continue;
         }
-        replica.step_deferred(lr.step(), loss)?;
-        run.end_step(&mut replica, &[&loader, &lr])?;
+        let lr = schedule.step();
+        run.guard_step(&mut replica, &[&loader, &schedule])?;
+        replica.step_deferred(lr, loss)?;
+        run.end_step(&mut replica, &[&loader, &schedule])?;
     }
 
     let (total, count) = replica.evaluate(|model| {
@@ -84,7 +89,7 @@ fn main() -> Result<()> {
             "memory of rank {rank}: {state:.1} MB of model state by the estimate, {peak} at the peak"
         ));
     }
-    run.finish(&mut replica, &[&loader, &lr])?;
+    run.finish(&mut replica, &[&loader, &schedule])?;
     Ok(args.export.map_or(Ok(()), |file| replica.export(file))?)
 }
 

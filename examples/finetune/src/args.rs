@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{DdpConfig, Hardware, Precision, RunConfig, Sharding};
+use burn_ddp::{DdpConfig, Hardware, Precision, RunConfig, ShardSize, Sharding};
 use clap::Parser;
 use finetune::LlamaConfig;
 
@@ -32,6 +32,9 @@ pub struct Args {
     /// none, optimizer, gradients or parameters.
     #[arg(long, default_value = "parameters")]
     pub sharding: Sharding,
+    /// Shards within groups of K ranks, and replicates across them. Without K, a machine's ranks.
+    #[arg(long, value_name = "K", default_value = "world", num_args = 0..=1, default_missing_value = "machine")]
+    pub shard_size: ShardSize,
     /// full or bf16.
     #[arg(long, default_value = "full")]
     pub precision: Precision,
@@ -62,6 +65,9 @@ pub struct Args {
     /// Saves this often, and at the end. A run always saves when a signal stops it.
     #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u64).range(1..))]
     checkpoint_every: Option<u64>,
+    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
+    #[arg(long)]
+    no_rescue: bool,
     /// Goes on from the newest checkpoint under --out, if there is one.
     #[arg(long)]
     pub resume: bool,
@@ -93,6 +99,7 @@ impl Args {
     pub fn ddp(&self) -> DdpConfig {
         DdpConfig::new()
             .with_sharding(self.sharding)
+            .with_shard_size(self.shard_size)
             .with_precision(self.precision)
             .with_max_grad_norm(1.0)
             .with_seed(self.seed)
@@ -102,7 +109,8 @@ impl Args {
         let config = RunConfig::new(&self.out)
             .with_export(false)
             .with_checkpoint_every(self.checkpoint_every)
-            .with_resume(self.resume);
+            .with_resume(self.resume)
+            .with_rescue(!self.no_rescue);
         match self.max_steps {
             Some(steps) => config.with_max_steps(steps),
             None => config.with_epochs(1),

@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     if let Some((rank, alpha)) = args.lora() {
         model = model.with_lora(rank, alpha);
     }
-    let estimate = config.estimate_memory(&model, group.world_size(), 2)?.total() >> 20;
+    let estimate = config.estimate_memory(&model, config.shard_count(&group)?, 2)?.total() >> 20;
     let mut replica = config.init(&group, model, FusedAdamWConfig::new().with_weight_decay(0.0).init()?)?;
 
     let mut origin = Origin { model: source.name.clone(), loss: None };
@@ -62,6 +62,7 @@ fn main() -> Result<()> {
             continue;
         }
         let warmth = ((replica.steps() + 1) as f64 / WARMUP_STEPS).min(1.0);
+        run.guard_step(&mut replica, &[&loader, &origin])?;
         replica.step_deferred(args.lr() * warmth, loss)?;
         run.end_step(&mut replica, &[&loader, &origin])?;
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Group, GroupConfig, Hardware, Precision, Sharding};
+use burn_ddp::{Best, DdpConfig, Group, GroupConfig, Hardware, Precision, RunConfig, ShardSize, Sharding};
 use clap::builder::RangedU64ValueParser;
 use resnet_cifar::Architecture;
 
@@ -74,6 +74,9 @@ pub struct Args {
     /// none, optimizer, gradients or parameters.
     #[arg(long, default_value = "none")]
     pub sharding: Sharding,
+    /// Shards within groups of K ranks, and replicates across them. Without K, a machine's ranks.
+    #[arg(long, value_name = "K", default_value = "world", num_args = 0..=1, default_missing_value = "machine")]
+    pub shard_size: ShardSize,
     /// full or bf16.
     #[arg(long, default_value = "full")]
     pub precision: Precision,
@@ -86,6 +89,9 @@ pub struct Args {
     /// Saves this often, and at the end. A run that is stopped by a signal always saves.
     #[arg(long, value_name = "STEPS", value_parser = positive::<u64>())]
     pub checkpoint_every: Option<u64>,
+    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
+    #[arg(long)]
+    no_rescue: bool,
     /// Goes on from the newest checkpoint under --out, if there is one.
     #[arg(long)]
     pub resume: bool,
@@ -110,5 +116,23 @@ impl Args {
         let has_two_sizes = group.world_size() > 1 || self.accumulate > 1;
         ensure!(!self.noise_scale || has_two_sizes, "--noise-scale needs two ranks, or --accumulate 2");
         Ok(group)
+    }
+
+    pub fn ddp(&self) -> DdpConfig {
+        DdpConfig::new()
+            .with_seed(self.seed)
+            .with_noise_scale(self.noise_scale)
+            .with_sharding(self.sharding)
+            .with_shard_size(self.shard_size)
+            .with_precision(self.precision)
+    }
+
+    pub fn run(&self) -> RunConfig {
+        RunConfig::new(&self.out)
+            .with_max_steps(self.max_steps)
+            .with_checkpoint_every(self.checkpoint_every)
+            .with_resume(self.resume)
+            .with_rescue(!self.no_rescue)
+            .with_best(Best::Highest("test_accuracy".into()))
     }
 }

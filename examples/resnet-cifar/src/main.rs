@@ -7,7 +7,7 @@ mod recipe;
 
 use anyhow::Result;
 use burn::lr_scheduler::LrScheduler;
-use burn_ddp::{Best, DdpConfig, RunConfig, ShardedLoaderConfig};
+use burn_ddp::ShardedLoaderConfig;
 use clap::Parser;
 
 use crate::data::Stack;
@@ -19,40 +19,35 @@ fn main() -> Result<()> {
     let (train, test) = data::load(&args, &group)?;
     let recipe = recipe::Recipe::new(&args);
 
-    let config = DdpConfig::new().with_seed(args.seed).with_noise_scale(args.noise_scale);
-    let config = config.with_sharding(args.sharding).with_precision(args.precision);
+    let (config, run) = (args.ddp(), args.run().with_epochs(recipe.epochs));
     let model = recipe.model(train.shape[0], train.classes, &config.device(&group))?;
     let mut replica = config.init(&group, model, recipe.optimizer()?)?;
 
     let stack = Stack { shape: train.shape, dtype: replica.dtype() };
     let test = ShardedLoaderConfig::evaluation(recipe.batch_size).init(&group, test, stack)?;
-    let loader = ShardedLoaderConfig::new(recipe.batch_size).with_accumulation(args.accumulate);
+    let accumulation = run.accumulation(&group, args.accumulate)?;
+    let loader = ShardedLoaderConfig::new(recipe.batch_size).with_accumulation(accumulation);
     let loader = loader.with_shuffle(args.seed).with_workers(2).init(&group, train, stack)?;
     let mut loader = loader.with_augmentation(recipe.augmentation);
-    let mut lr = recipe.schedule(loader.plan())?;
+    let mut schedule = recipe.schedule(loader.plan())?;
 
-    let mut run = RunConfig::new(&args.out)
-        .with_epochs(recipe.epochs)
-        .with_max_steps(args.max_steps)
-        .with_checkpoint_every(args.checkpoint_every)
-        .with_resume(args.resume)
-        .with_best(Best::Highest("test_accuracy".into()))
-        .init(&mut replica, &mut [&mut loader, &mut lr])?;
-
+    let mut run = run.init(&mut replica, &mut [&mut loader, &mut schedule])?;
     for batch in run.batches(loader.cycle()) {
         let loss = loss(&run, replica.model(), batch?);
         if !loader.ends_step() {
             replica.accumulate(loss)?;
             continue;
         }
-        replica.step_deferred(lr.step(), loss)?;
+        let lr = schedule.step();
+        run.guard_step(&mut replica, &[&loader, &schedule])?;
+        replica.step_deferred(lr, loss)?;
         if loader.ends_epoch() {
             evaluate(&mut run, &mut replica, &test)?;
         }
-        run.end_step(&mut replica, &[&loader, &lr])?;
+        run.end_step(&mut replica, &[&loader, &schedule])?;
     }
     if !loader.ends_epoch() && !run.was_stopped() {
         evaluate(&mut run, &mut replica, &test)?;
     }
-    Ok(run.finish(&mut replica, &[&loader, &lr])?)
+    Ok(run.finish(&mut replica, &[&loader, &schedule])?)
 }

@@ -46,13 +46,14 @@ pub struct Equipment {
 impl Link {
     pub(crate) fn connect(
         setup: &Setup,
+        asked: Transport,
         placements: &[Placement],
         gpu: Option<(Gpus, GpuChoice)>,
     ) -> Result<Self, GroupError> {
         if setup.context.session.is_none() {
             return Ok(Self::Alone);
         }
-        let chosen = choose(setup.config.transport, gpu.is_some(), placements, cfg!(feature = "mpi"))?;
+        let chosen = choose(asked, gpu.is_some(), placements, cfg!(feature = "mpi"))?;
         let host = |transport| Self::Host(Worker::spawn(transport, setup.context.clone()), chosen);
         match (chosen, gpu) {
             #[cfg(feature = "cuda")]
@@ -62,6 +63,20 @@ impl Link {
             #[cfg(feature = "mpi")]
             (Transport::Mpi, _) => Ok(host(Box::new(mpi::Mpi::connect(setup)?))),
             _ => Ok(host(Box::new(shm::Shm::connect(setup)?))),
+        }
+    }
+
+    /// One of the same kind, for some of this one's ranks.
+    pub(crate) fn split(&self, setup: &Setup) -> Result<Self, GroupError> {
+        let host = |transport, kind| Self::Host(Worker::spawn(transport, setup.context.clone()), kind);
+        match self {
+            _ if setup.context.world_size == 1 => Ok(Self::Alone),
+            Self::Alone => Ok(Self::Alone),
+            #[cfg(feature = "mpi")]
+            Self::Host(_, Transport::Mpi) => Ok(host(Box::new(mpi::Mpi::split(setup)?), Transport::Mpi)),
+            Self::Host(_, kind) => Ok(host(Box::new(shm::Shm::connect(setup)?), *kind)),
+            #[cfg(feature = "cuda")]
+            Self::Nccl(nccl) => nccl.split(setup).map(Self::Nccl),
         }
     }
 

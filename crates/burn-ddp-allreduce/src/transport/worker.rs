@@ -17,7 +17,7 @@ use burn_ddp_launch::Fault;
 use burn_ddp_launch::internal::{Call, Session, lock};
 
 use crate::Pending;
-use crate::context::Context;
+use crate::context::{Context, Count};
 use crate::op::{Op, part};
 use crate::trace::{Lane, Stamp};
 
@@ -211,7 +211,7 @@ impl Shared {
         let result = std::panic::catch_unwind(run)
             .unwrap_or_else(|_| Err(self.session().abort(format!("{} panicked", call.description))));
         if let Ok((_, received)) = result {
-            self.context.bytes.fetch_add(received as u64, Relaxed);
+            self.context.count(Count::Bytes, received as u64);
             if let Some(speed) = speed {
                 std::thread::sleep(
                     Duration::from_secs_f64(received as f64 / speed).saturating_sub(started.elapsed()),

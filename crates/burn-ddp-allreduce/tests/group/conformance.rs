@@ -8,6 +8,20 @@ use burn_ddp_testkit::{assert_mentions, ranks};
 use crate::join;
 
 fn suite(group: &Group) {
+    every_call(group);
+    let (rank, size) = (group.rank(), group.world_size());
+    let part = group.split(rank % 2).unwrap();
+    assert_eq!(part.exchange(&rank).unwrap(), Vec::from_iter((rank % 2..size).step_by(2)));
+    assert_eq!(part.rank(), rank / 2);
+    every_call(&part);
+    // Sub-groups need not make the same calls, and can be split again.
+    if rank % 2 == 0 {
+        collectives::<Float>(&part.split(part.rank() / 2).unwrap(), 7, DType::F32);
+    }
+    collectives::<Float>(group, 7, DType::F32);
+}
+
+fn every_call(group: &Group) {
     for len in [0, 1, 7, 1000] {
         [DType::F32, DType::F16, DType::BF16, DType::F64]
             .into_iter()
@@ -123,6 +137,27 @@ fn the_default_transport_conforms() {
 }
 
 #[test]
+fn a_large_exchange_delays_no_heartbeat() {
+    ranks(4, || {
+        let group = GroupConfig::new().with_heartbeat_timeout(2.0).init().unwrap();
+        let text = |rank: usize| rank.to_string().repeat(30 << 20);
+        assert!(group.exchange(&text(group.rank())).unwrap().into_iter().eq((0..4).map(text)));
+        group.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_merge_costs_no_rank_more_than_its_three_neighbours() {
+    ranks(12, || {
+        let (group, value) = (GroupConfig::new().init().unwrap(), vec![0.5; 100_000]);
+        let before = group.control_bytes();
+        assert!(group.merge("numbers", &value).unwrap().iter().all(|sum| *sum == 6.0));
+        let (moved, each) = (group.control_bytes() - before, 9 * value.len() as u64);
+        assert!(moved < 7 * each, "{moved}");
+    });
+}
+
+#[test]
 fn shared_memory_conforms_on_any_device() {
     ranks(2, || suite(&join(GroupConfig::new().with_transport(Transport::Shm)).unwrap()));
 }
@@ -137,7 +172,7 @@ fn mpi_conforms_over_tcp() {
         suite(&join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap());
         return println!("conforms");
     }
-    for world_size in [2, 3] {
+    for world_size in [2, 3, 4] {
         let (rank, mut mpirun) = (this_test(), std::process::Command::new("mpirun"));
         mpirun.args(["-n", &world_size.to_string()]).arg(rank.get_program()).args(rank.get_args());
         let output = Running::start(mpirun.envs(MPI_OVER_TCP)).finish().succeeded();

@@ -133,3 +133,63 @@ fn shared_memory_that_cannot_be_reserved_is_an_error_on_every_rank() {
         assert_mentions(GroupConfig::new().init().unwrap_err(), &["rank 0", "/dev/shm", "--shm-size"]);
     });
 }
+
+#[test]
+fn a_fault_in_one_sub_group_reaches_all_and_names_the_jobs_rank() {
+    for (signal, cause) in [(Signal::KILL, "rank 3 died"), (Signal::STOP, "rank 3 has been silent")] {
+        let ended = ranks_ending(4, || {
+            let group = join(GroupConfig::new().with_heartbeat_timeout(3.0)).unwrap();
+            let pair = group.split(group.rank() / 2).unwrap();
+            group.barrier().unwrap();
+            if group.rank() == 3 {
+                std::thread::sleep(Duration::from_millis(200));
+                signal_self(signal);
+            }
+            let error = std::iter::repeat_with(|| sum(&pair, 1000, DType::F32)).find_map(Result::err);
+            assert_mentions(error.unwrap(), &[cause]);
+        });
+        for (rank, ended) in ended.into_iter().flatten().enumerate() {
+            assert_eq!(ended.status.success(), rank != 3, "{}", ended.output);
+        }
+    }
+}
+
+#[test]
+fn a_sub_groups_mismatch_and_deadline_name_the_jobs_ranks() {
+    type Odd = fn(&Group) -> Result<(), GroupError>;
+    let absent: Odd = |pair| {
+        burn_ddp_testkit::wait_until(|| pair.check().is_err());
+        pair.check()
+    };
+    let cases: [(Odd, &[&str]); 2] = [
+        (
+            |pair| sum(pair, 5, DType::F32),
+            &["rank 2 called all_reduce(Sum, f32 [4]) in sub-group 1", "rank 3 called"],
+        ),
+        (absent, &["rank 3 did not join all_reduce", "sub-group 1"]),
+    ];
+    for (odd, words) in cases {
+        ranks(4, || {
+            let group = join(GroupConfig::new().with_timeout(4.0)).unwrap();
+            let pair = group.split(group.rank() / 2).unwrap();
+            let outcome = match group.rank() {
+                2 => sum(&pair, 4, DType::F32),
+                3 => odd(&pair),
+                _ => absent(&pair),
+            };
+            assert_mentions(outcome.unwrap_err(), words);
+        });
+    }
+}
+
+#[test]
+fn a_sub_group_goes_on_after_rank_0_has_finished() {
+    ranks(4, || {
+        let group = join(GroupConfig::new()).unwrap();
+        let pair = group.split(group.rank() / 2).unwrap();
+        if group.rank() >= 2 {
+            std::thread::sleep(Duration::from_secs(1));
+            sum(&pair, 4, DType::F32).unwrap();
+        }
+    });
+}

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use burn::tensor::Tensor;
 use burn_ddp_allreduce::{Group, GroupConfig, Reduce};
-use burn_ddp_testkit::{Running, Signal, assert_mentions, is_alive, scratch, signal, signal_self, this_test};
+use burn_ddp_testkit::{
+    Running, Signal, assert_mentions, is_alive, scratch, signal, signal_self, this_test, this_test_under,
+};
 
 const ROLE: &str = "BURN_DDP_TEST_ROLE";
 
@@ -87,4 +89,19 @@ fn a_rank_that_waits_on_leftover_variables_says_so() {
         rank.wait_for("unset them");
         assert_mentions(rank.output(), &[whom, "because RANK is", "WORLD_SIZE is 2"]);
     }
+}
+
+#[test]
+fn a_low_limit_on_open_files_is_raised_or_named() {
+    if std::env::var_os(ROLE).is_some() {
+        let sum = GroupConfig::new().with_ranks(40).init().and_then(|group| group.sum(1.0));
+        return println!("{:?}", sum.map_err(|error| error.to_string()));
+    }
+    let limited = |flag: &str| {
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", &format!("ulimit {flag} 64 && exec \"$0\" \"$@\"")]).env(ROLE, "sum");
+        Running::start(this_test_under(&mut shell)).finish().succeeded()
+    };
+    assert_eq!(limited("-Sn").matches("Ok(40.0)").count(), 40);
+    assert_mentions(limited("-n"), &["run 40 ranks", "the limit is 64", "ulimit -n"]);
 }

@@ -2,10 +2,9 @@
 #![cfg(target_os = "linux")]
 
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use burn_ddp_allreduce::GroupConfig;
-use burn_ddp_testkit::{Running, assert_mentions, ranks, this_test};
+use burn_ddp_testkit::{Network, Running, assert_mentions, ranks, this_test_under};
 
 #[test]
 fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
@@ -32,52 +31,17 @@ fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
     });
 }
 
-/// Two namespaces, joined by a virtual cable and to nothing else.
-struct Network([String; 2]);
-
-fn ip(arguments: &str) {
-    Running::start(Command::new("ip").args(arguments.split(' '))).finish().succeeded();
-}
-
-impl Network {
-    fn new(test: &str) -> Self {
-        let network = Self([0, 1].map(|node| format!("burn-ddp-{test}-{}-{node}", std::process::id())));
-        let [first, second] = &network.0;
-        network.0.iter().for_each(|name| ip(&format!("netns add {name}")));
-        ip(&format!("-n {first} link add cable type veth peer name cable netns {second}"));
-        for (node, name) in network.0.iter().enumerate() {
-            ip(&format!("-n {name} address add 192.0.2.{}/24 dev cable", node + 1));
-            ["cable", "lo"].iter().for_each(|link| ip(&format!("-n {name} link set {link} up")));
-        }
-        network
-    }
-
-    /// Runs this test as the one rank of a node, behind the words of `wrapper`.
-    fn start(&self, node: usize, wrapper: &[&str], secret: &str) -> Running {
-        let (test, mut command) = (this_test(), Command::new("ip"));
-        command
-            .args(["netns", "exec", &self.0[node]])
-            .args(wrapper)
-            .arg(test.get_program())
-            .args(test.get_args());
-        command.envs([
-            ("WORLD_SIZE", "2"),
-            ("LOCAL_RANK", "0"),
-            ("LOCAL_WORLD_SIZE", "1"),
-            ("RANK", &node.to_string()),
-        ]);
-        Running::start(command.envs([
-            ("MASTER_ADDR", "192.0.2.1"),
-            ("MASTER_PORT", "29500"),
-            ("BURN_DDP_SECRET", secret),
-        ]))
-    }
-}
-
-impl Drop for Network {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|name| drop(Command::new("ip").args(["netns", "delete", name]).status()));
-    }
+/// Runs this test as the one rank of a node, behind the words of `wrapper`.
+fn start(network: &Network, node: usize, wrapper: &[&str], secret: &str) -> Running {
+    let mut command = network.on(node);
+    command.envs([
+        ("WORLD_SIZE", "2"),
+        ("LOCAL_RANK", "0"),
+        ("LOCAL_WORLD_SIZE", "1"),
+        ("RANK", &node.to_string()),
+    ]);
+    command.envs([("MASTER_ADDR", Network::FIRST), ("MASTER_PORT", "29500"), ("BURN_DDP_SECRET", secret)]);
+    Running::start(this_test_under(command.args(wrapper)))
 }
 
 #[test]
@@ -90,13 +54,13 @@ fn across_namespaces_only_the_secret_admits_and_a_cut_cable_is_named() {
         });
         return println!("{}", error.unwrap_err());
     }
-    let network = Network::new("cut");
-    let mut first = network.start(0, &[], "ours");
-    assert_mentions(network.start(1, &[], "another").finish().output, &["secret"]);
-    let mut second = network.start(1, &[], "ours");
+    let network = Network::new("cut", 2);
+    let mut first = start(&network, 0, &[], "ours");
+    assert_mentions(start(&network, 1, &[], "another").finish().output, &["secret"]);
+    let mut second = start(&network, 1, &[], "ours");
     first.wait_for("met [0, 1]");
     second.wait_for("met [0, 1]");
-    ip(&format!("-n {} link set cable down", network.0[1]));
+    network.cut(1);
     assert_mentions(first.finish().succeeded(), &["rank 1 has been silent"]);
     assert_mentions(second.finish().succeeded(), &["rank 0 has been silent"]);
 }
@@ -108,9 +72,9 @@ fn a_job_that_spans_machines_without_nccl_or_mpi_is_told_what_to_enable() {
         let config = GroupConfig::new().with_transport(burn_ddp_allreduce::Transport::Shm);
         return println!("{}", config.init().unwrap_err());
     }
-    let network = Network::new("span");
+    let network = Network::new("span", 2);
     let elsewhere = ["unshare", "--uts", "sh", "-c", "hostname elsewhere && exec \"$0\" \"$@\""];
-    for rank in [network.start(0, &[], "ours"), network.start(1, &elsewhere, "ours")] {
+    for rank in [start(&network, 0, &[], "ours"), start(&network, 1, &elsewhere, "ours")] {
         assert_mentions(rank.finish().succeeded(), &["rank 1 on elsewhere", "`cuda`", "`mpi`"]);
     }
 }

@@ -1,9 +1,10 @@
 //! `burn-ddp-run`: starts a program once per rank, with torchrun's flags and variables.
 
 use std::ffi::OsString;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroUsize, ParseIntError};
 use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{Command, exit};
+use std::time::Duration;
 
 use burn_ddp_launch::internal::{Launch, die_with_parent, say};
 use clap::Parser;
@@ -18,9 +19,15 @@ struct Args {
     /// Ranks on each machine.
     #[arg(long, alias = "nproc_per_node", default_value = "1")]
     nproc_per_node: NonZeroUsize,
-    /// Machines in the job. Run this command on each of them.
-    #[arg(long, default_value = "1")]
-    nnodes: NonZeroUsize,
+    /// Machines in the job, or MIN:MAX as in torchrun. Run this command on each of them.
+    #[arg(long, default_value = "1", value_parser = node_range)]
+    nnodes: (NonZeroUsize, NonZeroUsize),
+    /// The fewest machines that the job starts or restarts with. Machine 0 must be one [default: all].
+    #[arg(long, alias = "min_nodes")]
+    min_nodes: Option<NonZeroUsize>,
+    /// With --min-nodes, how long a start that has enough machines waits for the rest.
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    node_wait: u32,
     /// This machine's position, from 0.
     #[arg(long, alias = "node_rank", default_value_t = 0)]
     node_rank: usize,
@@ -39,6 +46,11 @@ struct Args {
     /// The program and its arguments.
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+}
+
+fn node_range(text: &str) -> Result<(NonZeroUsize, NonZeroUsize), ParseIntError> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    Ok((least.parse()?, most.parse()?))
 }
 
 fn main() {
@@ -60,7 +72,13 @@ fn main() {
 }
 
 fn launch(args: Args) -> Result<i32, Box<dyn std::error::Error>> {
-    let (nodes, node_rank) = (args.nnodes.get(), args.node_rank);
+    let (nodes, node_rank) = (args.nnodes.1.get(), args.node_rank);
+    let min_nodes = args.min_nodes.unwrap_or(args.nnodes.0).get();
+    if min_nodes > nodes {
+        return Err(
+            format!("the job is to have at least {min_nodes} machines, but --nnodes allows {nodes}").into()
+        );
+    }
     if node_rank >= nodes {
         return Err(format!("--node-rank is {node_rank} but --nnodes is {nodes}").into());
     }
@@ -68,6 +86,8 @@ fn launch(args: Args) -> Result<i32, Box<dyn std::error::Error>> {
     let command = own.into_iter().chain(args.command).collect();
     let launch = Launch {
         nodes,
+        min_nodes,
+        node_wait: Duration::from_secs(args.node_wait.into()),
         node_rank,
         master_addr: args.master_addr,
         master_port: args.master_port,

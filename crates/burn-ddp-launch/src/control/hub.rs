@@ -1,51 +1,64 @@
-//! The server on rank 0 that hears from every rank and tells them all the same thing.
+//! The server on rank 0 that hears from every rank and tells them all the same thing, from one thread.
 
-use std::io;
-use std::net::TcpStream;
-use std::sync::{Arc, Mutex};
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::ledger::Ledger;
-use super::message::{self, FromHub, Inbox, ToHub};
-use crate::gate::Gate;
+use mio::net::TcpStream;
+use mio::{Events, Interest, Poll, Token, Waker};
+
+use super::ledger::{Ledger, To};
+use super::message::{self, BEAT, FromHub, ToHub, Traffic};
+use crate::gate::{Door, Gate};
+use crate::job::Job;
+use crate::notices::Notices;
 use crate::{LaunchError, lock};
 
+/// Ranks hang up once they have read the last word. Exiting sooner could reset it away.
 const LINGER: Duration = Duration::from_secs(1);
-
-enum Connection {
-    Awaited,
-    Open(TcpStream),
-    Closed,
-}
-
-struct State {
-    ledger: Ledger,
-    connections: Vec<Connection>,
-    /// The job has failed or rank 0 has left, so there is nothing more to announce.
-    ended: bool,
-}
+const WAKE: Token = Token(usize::MAX);
 
 pub(super) struct Hub {
     gate: Gate,
-    state: Arc<Mutex<State>>,
+    ledger: Arc<Mutex<Ledger>>,
+    is_closing: Arc<AtomicBool>,
+    waker: Arc<Waker>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Hub {
     pub(super) fn open(
-        loopback_only: bool,
+        job: &Job,
         secret: &str,
-        world_size: usize,
         patience: Duration,
+        traffic: &Traffic,
     ) -> Result<Self, LaunchError> {
-        let state = Arc::new(Mutex::new(State {
-            ledger: Ledger::new(world_size),
-            connections: (0..world_size).map(|_| Connection::Awaited).collect(),
-            ended: false,
-        }));
-        let shared = state.clone();
-        // An error here is from a connection that never became a rank.
-        let serve = move |stream| drop(serve(&stream, &shared, patience));
-        Ok(Self { gate: Gate::open(loopback_only, 0, secret, serve)?, state })
+        let refused = |error| LaunchError::system("start the hub", error);
+        let poll = Poll::new().map_err(refused)?;
+        let waker = Arc::new(Waker::new(poll.registry(), WAKE).map_err(refused)?);
+        let ((sender, arrivals), bell) = (mpsc::channel(), waker.clone());
+        let gate = Door::bind(job.one_machine, 0)?.open(secret, move |stream| {
+            let _ = sender.send(stream);
+            let _ = bell.wake();
+        });
+        let (ledger, is_closing) = (Arc::new(Mutex::new(Ledger::new(job.world_size))), Arc::default());
+        let server = Server {
+            poll,
+            arrivals,
+            ledger: ledger.clone(),
+            is_closing: Arc::clone(&is_closing),
+            connections: HashMap::new(),
+            tokens: vec![None; job.world_size],
+            next_token: 0,
+            patience,
+            notices: Notices::of_job(job),
+            traffic: traffic.clone(),
+        };
+        Ok(Self { gate, ledger, is_closing, waker, thread: Some(std::thread::spawn(|| server.run())) })
     }
 
     pub(super) fn port(&self) -> u16 {
@@ -54,100 +67,181 @@ impl Hub {
 
     /// A way to ask which ranks have yet to arrive.
     pub(super) fn absentees(&self) -> impl Fn() -> Vec<usize> + Send + use<> {
-        let state = self.state.clone();
-        move || {
-            let state = lock(&state);
-            (0..state.connections.len())
-                .filter(|rank| !state.ended && matches!(state.connections[*rank], Connection::Awaited))
-                .collect()
+        let ledger = self.ledger.clone();
+        move || lock(&ledger).absentees()
+    }
+
+    pub(super) fn wait_for_end(&self) {
+        while !lock(&self.ledger).has_ended {
+            std::thread::sleep(Duration::from_millis(5));
         }
     }
 }
 
 impl Drop for Hub {
-    /// Ranks hang up once they have read the last word. Exiting sooner could reset it away.
     fn drop(&mut self) {
-        let start = Instant::now();
-        let connected = || {
-            lock(&self.state).connections.iter().any(|connection| matches!(connection, Connection::Open(_)))
-        };
-        while connected() && start.elapsed() < LINGER {
-            std::thread::sleep(Duration::from_millis(2));
+        self.is_closing.store(true, SeqCst);
+        let _ = self.waker.wake();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
         }
     }
 }
 
-impl State {
-    fn refusal(&self, rank: usize, world_size: usize) -> Option<FromHub> {
-        let size = self.connections.len();
-        let (reason, retry) = match self.connections.get(rank) {
-            Some(Connection::Awaited) if !self.ended && world_size == size => return None,
-            _ if self.ended => ("the job there has ended".to_owned(), true),
-            Some(_) if world_size == size => (format!("the job there has a rank {rank} already"), true),
-            _ => (format!("its world size is {size}, and this rank's is {world_size}"), false),
-        };
-        Some(FromHub::Refused { reason, retry })
+struct Connection {
+    stream: TcpStream,
+    /// Once it has been admitted.
+    rank: Option<usize>,
+    received: Vec<u8>,
+    unsent: Vec<u8>,
+    silent_beats: u128,
+}
+
+impl Connection {
+    /// Reads all that has come, and says whether more can.
+    fn fill(&mut self, traffic: &Traffic) -> io::Result<()> {
+        let before = self.received.len();
+        let outcome = self.stream.read_to_end(&mut self.received);
+        traffic.add(self.received.len() - before);
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(()),
+            outcome => outcome.and(Err(ErrorKind::UnexpectedEof.into())),
+        }
     }
 
-    fn announce(&mut self, news: &FromHub, patience: Duration) {
-        if self.ended {
-            return;
+    fn next_message(&mut self) -> io::Result<Option<ToHub>> {
+        let Some((head, rest)) = self.received.split_first_chunk() else { return Ok(None) };
+        let Some(body) = rest.get(..message::body_length(*head)?) else { return Ok(None) };
+        let (message, end) = (message::decode(body)?, head.len() + body.len());
+        self.received.drain(..end);
+        self.silent_beats = 0;
+        Ok(Some(message))
+    }
+
+    /// A closed connection is for its reader to judge: it may hold a goodbye yet.
+    fn send(&mut self, frame: &[u8], traffic: &Traffic) {
+        traffic.add(frame.len());
+        self.unsent.extend_from_slice(frame);
+        while !self.unsent.is_empty()
+            && let Ok(count @ 1..) = self.stream.write(&self.unsent)
+        {
+            self.unsent.drain(..count);
         }
-        self.ended = matches!(news, FromHub::Failed(_));
-        let frame = message::frame(news);
-        let mut stuck = None;
-        // Rank 0 hears last, since its exit would end the hub.
-        for (rank, connection) in self.connections.iter_mut().enumerate().rev() {
-            // A closed connection is for its reader to judge: it may hold a goodbye yet.
-            if let Connection::Open(stream) = connection
-                && let Err(error) = message::write(stream, &frame)
-                && error.kind() == io::ErrorKind::WouldBlock
+    }
+}
+
+struct Server {
+    poll: Poll,
+    /// Connections that have proved the secret.
+    arrivals: mpsc::Receiver<std::net::TcpStream>,
+    ledger: Arc<Mutex<Ledger>>,
+    is_closing: Arc<AtomicBool>,
+    connections: HashMap<Token, Connection>,
+    /// By rank.
+    tokens: Vec<Option<Token>>,
+    next_token: usize,
+    patience: Duration,
+    notices: Option<Notices>,
+    traffic: Traffic,
+}
+
+impl Server {
+    fn run(mut self) {
+        let (mut events, mut ticked, mut closing) = (Events::with_capacity(1024), Instant::now(), None);
+        loop {
+            // Only a signal makes it fail.
+            let _ = self.poll.poll(&mut events, Some(BEAT.saturating_sub(ticked.elapsed())));
+            while let Ok(stream) = self.arrivals.try_recv() {
+                // A rank that is dropped here tries again.
+                let _ = self.add(stream);
+            }
+            for event in &events {
+                if let Err(error) = self.serve(event.token()) {
+                    self.remove(event.token(), &error);
+                }
+                self.deliver();
+            }
+            if ticked.elapsed() >= BEAT {
+                ticked = Instant::now();
+                self.tick();
+                self.deliver();
+            }
+            if self.is_closing.load(SeqCst)
+                && (self.connections.is_empty()
+                    || closing.get_or_insert_with(Instant::now).elapsed() > LINGER)
             {
-                *connection = Connection::Closed;
-                stuck = Some(message::lost(rank, &error, patience / 2));
+                return;
             }
         }
-        if let Some(fault) = stuck {
-            self.announce(&FromHub::Failed(fault), patience);
-        }
     }
-}
 
-fn serve(stream: &TcpStream, state: &Mutex<State>, patience: Duration) -> io::Result<()> {
-    let mut inbox = Inbox::new(stream, patience)?;
-    let ToHub::Hello { rank, world_size } = inbox.receive()? else {
-        return Ok(());
-    };
-    {
-        let mut state = lock(state);
-        if let Some(refusal) = state.refusal(rank, world_size) {
-            return message::send(stream, &refusal);
-        }
-        message::send(stream, &FromHub::Admitted)?;
-        state.connections[rank] = Connection::Open(stream.try_clone()?);
+    fn add(&mut self, stream: std::net::TcpStream) -> io::Result<()> {
+        stream.set_nonblocking(true)?;
+        let (mut stream, token) = (TcpStream::from_std(stream), Token(self.next_token));
+        self.next_token += 1;
+        self.poll.registry().register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        let (received, unsent) = (Vec::new(), Vec::new());
+        self.connections.insert(token, Connection { stream, rank: None, received, unsent, silent_beats: 0 });
+        Ok(())
     }
-    let mut over = false;
-    loop {
-        let received = inbox.receive();
-        let mut state = lock(state);
-        match received {
-            Ok(message) => {
-                if matches!(message, ToHub::Calls { value: None, .. }) {
-                    let _ = message::send(stream, &FromHub::Beat);
+
+    fn serve(&mut self, token: Token) -> io::Result<()> {
+        let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
+        connection.send(&[], &self.traffic);
+        let (outcome, mut ledger) = (connection.fill(&self.traffic), lock(&self.ledger));
+        while let Some(message) = connection.next_message()? {
+            match (connection.rank, message) {
+                (Some(rank), message) => ledger.record(rank, message),
+                (None, ToHub::Hello { rank, world_size, port }) => {
+                    match ledger.admit(
+                        rank,
+                        world_size,
+                        SocketAddr::new(connection.stream.peer_addr()?.ip(), port),
+                    ) {
+                        Ok(()) => (connection.rank, self.tokens[rank]) = (Some(rank), Some(token)),
+                        Err(refusal) => connection.send(&message::frame(&refusal), &self.traffic),
+                    }
                 }
-                over |= matches!(message, ToHub::Bye);
-                if let Some(news) = state.ledger.record(rank, message) {
-                    state.announce(&news, patience);
-                }
-            }
-            Err(error) => {
-                state.connections[rank] = Connection::Closed;
-                if !over {
-                    state.announce(&FromHub::Failed(message::lost(rank, &error, patience)), patience);
-                }
-                return Ok(());
+                (None, _) => return Err(ErrorKind::InvalidData.into()),
             }
         }
-        state.ended |= over && rank == 0;
+        outcome
+    }
+
+    fn remove(&mut self, token: Token, error: &io::Error) {
+        if let Some(Connection { rank: Some(rank), .. }) = self.connections.remove(&token) {
+            lock(&self.ledger).lose(rank, message::lost(rank, error, self.patience));
+        }
+    }
+
+    fn tick(&mut self) {
+        lock(&self.ledger).tick();
+        let mut silent = Vec::new();
+        for (token, connection) in &mut self.connections {
+            connection.silent_beats += 1;
+            silent.extend((connection.silent_beats > message::beats_in(self.patience)).then_some(*token));
+        }
+        silent.into_iter().for_each(|token| self.remove(token, &ErrorKind::TimedOut.into()));
+    }
+
+    fn deliver(&mut self) {
+        let news = std::mem::take(&mut lock(&self.ledger).news);
+        for (to, news) in news {
+            // The launcher must know the cause before any rank can exit.
+            if let (FromHub::Failed(fault), Some(notices)) = (&news, &mut self.notices) {
+                notices.record_fault(fault);
+            }
+            let frame = message::frame(&news);
+            let ranks = match to {
+                To::Rank(rank) => rank..rank + 1,
+                To::All => 0..self.tokens.len(),
+            };
+            // Rank 0 hears last, since its exit would end the hub.
+            for token in self.tokens[ranks].iter().rev().flatten() {
+                if let Some(connection) = self.connections.get_mut(token) {
+                    connection.send(&frame, &self.traffic);
+                }
+            }
+        }
     }
 }

@@ -8,13 +8,16 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use super::hub::Hub;
-use super::message::{self, FromHub, Inbox, ToHub};
+use super::message::{self, FromHub, Inbox, ToHub, Traffic};
+use crate::gate::Door;
 use crate::job::{Job, LOOPBACK, StoreHost};
 use crate::reminder::Reminder;
 use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, gate};
+use crate::{LaunchError, gate, open_files};
 
 const HUB_KEY: &str = "burn-ddp/hub";
+/// Beside one for each rank.
+const OTHER_FILES: usize = 32;
 const RETRY: Duration = Duration::from_millis(20);
 
 /// The limits that apply before any call is made.
@@ -34,15 +37,38 @@ pub(super) struct Servers {
     store: Option<StoreServer>,
 }
 
+impl Servers {
+    /// Returns once the job has failed, or every rank has left.
+    pub(super) fn wait_for_all(&self) {
+        self.hub.iter().for_each(Hub::wait_for_end);
+    }
+}
+
+/// A rank that the hub has admitted.
+pub(super) struct Admission {
+    pub(super) stream: TcpStream,
+    pub(super) inbox: Inbox,
+    pub(super) hub_host: String,
+    /// What this attempt's ranks prove to each other.
+    pub(super) secret: String,
+    /// Where its children connect, which is not yet served.
+    pub(super) door: Door,
+}
+
 enum Setback {
     Retry(String),
     Final(String),
 }
 
-pub(super) fn join(job: &Job, timeouts: Timeouts) -> Result<(TcpStream, Inbox, Servers), LaunchError> {
+pub(super) fn join(
+    job: &Job,
+    timeouts: Timeouts,
+    traffic: &Traffic,
+) -> Result<(Admission, Servers), LaunchError> {
     let mut servers = Servers::default();
     let (mut job, mut entry) = (job.clone(), None);
     if job.rank == 0 {
+        open_files::allow(job.world_size + OTHER_FILES, job.world_size)?;
         if job.store == StoreHost::RankZero {
             let meeting = &job.meeting;
             let store = StoreServer::open(job.one_machine, meeting.port, &meeting.secret)?;
@@ -50,17 +76,26 @@ pub(super) fn join(job: &Job, timeouts: Timeouts) -> Result<(TcpStream, Inbox, S
         }
         let token = gate::fresh_secret()?;
         let secret = format!("{}{token}", job.meeting.secret);
-        let hub = Hub::open(job.one_machine, &secret, job.world_size, timeouts.heartbeat)?;
+        let hub = Hub::open(&job, &secret, timeouts.heartbeat, traffic)?;
         let (absentees, job) = (hub.absentees(), job.clone());
         servers.reminder = Some(Reminder::start(move || Some(job.waiting_for(&name_ranks(&absentees())?))));
         entry = Some(format!("{} {token}", servers.hub.insert(hub).port()));
     }
+    let door = Door::bind(job.one_machine, 0)?;
     let line = (job.rank > 0).then(|| job.waiting_for("rank 0"));
     let _reminder = Reminder::start(move || line.clone());
+    let hub_host = if job.one_machine || job.rank == 0 { LOOPBACK } else { &job.meeting.host }.to_owned();
+    let hello = ToHub::Hello { rank: job.rank, world_size: job.world_size, port: door.port() };
     let start = Instant::now();
     let reason = loop {
-        match attempt(&job, entry.as_deref(), timeouts.heartbeat) {
-            Ok((stream, inbox)) => return Ok((stream, inbox, servers)),
+        let attempt = find_hub(&job, entry.as_deref()).and_then(|(port, secret)| {
+            let stream = gate::enter(&hub_host, port, &secret)?;
+            Ok((greet(&stream, &hello, timeouts.heartbeat, traffic)?, stream, secret))
+        });
+        match attempt {
+            Ok((inbox, stream, secret)) => {
+                return Ok((Admission { stream, inbox, hub_host, secret, door }, servers));
+            }
             Err(Setback::Final(reason)) => break reason,
             Err(Setback::Retry(reason)) if start.elapsed() > timeouts.join => {
                 break format!("{reason}, after trying for {} s", timeouts.join.as_secs_f64());
@@ -79,28 +114,34 @@ fn name_ranks(ranks: &[usize]) -> Option<String> {
     Some(if ranks.len() == 1 { first } else { format!("{first} and {} more", ranks.len() - 1) })
 }
 
-fn attempt(job: &Job, own: Option<&str>, patience: Duration) -> Result<(TcpStream, Inbox), Setback> {
-    let retry = |error: io::Error| Setback::Retry(error.to_string());
+impl From<io::Error> for Setback {
+    fn from(error: io::Error) -> Self {
+        Self::Retry(error.to_string())
+    }
+}
+
+/// Its port and its secret. Rank 0 first publishes its `own`.
+fn find_hub(job: &Job, own: Option<&str>) -> Result<(u16, String), Setback> {
     let mut store = StoreClient::of_job(job).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied | ErrorKind::InvalidData => Setback::Final(error.to_string()),
-        _ => retry(error),
+        _ => error.into(),
     })?;
     if let Some(entry) = own {
-        store.set(HUB_KEY, entry.as_bytes()).map_err(retry)?;
+        store.set(HUB_KEY, entry.as_bytes())?;
     }
-    let entry = store.get(HUB_KEY).map_err(retry)?.unwrap_or_default();
+    let entry = store.get(HUB_KEY)?.unwrap_or_default();
     let entry = String::from_utf8_lossy(&entry);
     let hub = entry.split_once(' ').and_then(|(port, token)| Some((port.parse().ok()?, token)));
     let (port, token) = hub.ok_or(Setback::Retry("rank 0 has not arrived".into()))?;
+    Ok((port, format!("{}{token}", job.meeting.secret)))
+}
 
-    let host = if job.one_machine || job.rank == 0 { LOOPBACK } else { &job.meeting.host };
-    let stream = gate::enter(host, port, &format!("{}{token}", job.meeting.secret)).map_err(retry)?;
-    let mut inbox = Inbox::new(&stream, patience).map_err(retry)?;
-    let hello = ToHub::Hello { rank: job.rank, world_size: job.world_size };
-    message::send(&stream, &hello).map_err(retry)?;
-    match inbox.receive().map_err(retry)? {
+fn greet(stream: &TcpStream, hello: &ToHub, patience: Duration, traffic: &Traffic) -> Result<Inbox, Setback> {
+    let mut inbox = Inbox::new(stream, patience)?;
+    message::write(stream, &message::frame(hello), traffic)?;
+    match inbox.receive(traffic)? {
         FromHub::Refused { reason, retry: true } => Err(Setback::Retry(reason)),
         FromHub::Refused { reason, retry: false } => Err(Setback::Final(reason)),
-        _ => Ok((stream, inbox)),
+        _ => Ok(inbox),
     }
 }

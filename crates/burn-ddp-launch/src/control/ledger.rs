@@ -1,177 +1,184 @@
 //! The hub's decisions, as pure functions of what the ranks have reported.
 
-use std::collections::{HashMap, VecDeque};
-use std::fmt::Write;
+use std::collections::HashMap;
+use std::net::SocketAddr;
 
-use super::message::{FromHub, ToHub};
+use super::inquiry::{Inquiry, Witness};
+use super::log::Mark;
+use super::message::{Departure, FromHub, GroupId, ToHub};
 use crate::Fault;
 
-const CALLS_KEPT: usize = 64;
-const CALLS_SHOWN: usize = 4;
-const RANKS_SHOWN: usize = 8;
+/// How long ranks get to show their logs.
+const INQUIRY_BEATS: u32 = 6;
 
-#[derive(Default, Clone)]
-struct History {
-    count: u64,
-    recent: VecDeque<(u64, String)>,
+#[derive(Clone)]
+enum Seat {
+    /// With the ranks that want its address.
+    Awaited(Vec<usize>),
+    Taken(SocketAddr, Vec<(GroupId, Mark)>),
+    Left,
 }
 
-impl History {
-    fn last(&self) -> Option<String> {
-        self.recent.back().map(|(number, call)| format!("{call} #{number}"))
-    }
-}
-
-/// A call that some ranks have made and others have not yet.
-struct Open {
-    call: String,
-    first_rank: usize,
-    joined: usize,
-    values: Vec<(usize, Vec<u8>)>,
+/// Who must hear something.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum To {
+    Rank(usize),
+    All,
 }
 
 pub(super) struct Ledger {
-    ranks: Vec<History>,
-    open: HashMap<u64, Open>,
+    seats: Vec<Seat>,
+    /// Any difference in calls shows here in the end, since a rank that is before it can go on.
+    last_marks: HashMap<GroupId, Mark>,
+    first_departures: HashMap<GroupId, u64>,
+    /// With the beats that it has left.
+    inquiry: Option<(Inquiry, u32)>,
+    /// The job has failed or rank 0 has left, so there is nothing more to announce.
+    pub(super) has_ended: bool,
+    pub(super) news: Vec<(To, FromHub)>,
 }
 
 impl Ledger {
     pub(super) fn new(world_size: usize) -> Self {
-        Self { ranks: vec![History::default(); world_size], open: HashMap::new() }
-    }
-
-    /// Takes in one message from `rank`, and returns what every rank must hear of it.
-    pub(super) fn record(&mut self, rank: usize, message: ToHub) -> Option<FromHub> {
-        match message {
-            ToHub::Hello { .. } => None,
-            ToHub::Calls { new, value } => {
-                self.log(rank, new, value).unwrap_or_else(|fault| Some(FromHub::Failed(fault)))
-            }
-            ToHub::Overdue { number, call, seconds } => {
-                Some(FromHub::Failed(self.timeout(number, &call, seconds)))
-            }
-            ToHub::Abort(reason) => Some(FromHub::Failed(Fault::Aborted { rank, reason })),
-            ToHub::Bye => Some(FromHub::Left {
-                rank,
-                calls: self.ranks[rank].count,
-                last_call: self.ranks[rank].last().unwrap_or_default(),
-            }),
+        Self {
+            seats: vec![Seat::Awaited(Vec::new()); world_size],
+            last_marks: HashMap::new(),
+            first_departures: HashMap::new(),
+            inquiry: None,
+            has_ended: false,
+            news: Vec::new(),
         }
     }
 
-    fn log(
+    pub(super) fn absentees(&self) -> Vec<usize> {
+        let is_awaited = |rank: &usize| !self.has_ended && matches!(self.seats[*rank], Seat::Awaited(_));
+        (0..self.seats.len()).filter(is_awaited).collect()
+    }
+
+    /// Seats a rank that listens at `address`, or gives the refusal to send it.
+    pub(super) fn admit(
         &mut self,
         rank: usize,
-        new: Vec<String>,
-        mut value: Option<Vec<u8>>,
-    ) -> Result<Option<FromHub>, Fault> {
-        let last = self.ranks[rank].count + new.len() as u64;
-        let mut gathered = None;
-        for call in new {
-            let history = &mut self.ranks[rank];
-            history.count += 1;
-            let number = history.count;
-            history.recent.push_back((number, call.clone()));
-            if history.recent.len() > CALLS_KEPT {
-                history.recent.pop_front();
+        world_size: usize,
+        address: SocketAddr,
+    ) -> Result<(), FromHub> {
+        let size = self.seats.len();
+        let (reason, retry) = match self.seats.get(rank) {
+            Some(Seat::Awaited(askers)) if !self.has_ended && world_size == size => {
+                self.news.push((To::Rank(rank), FromHub::Admitted));
+                self.news.extend(askers.iter().map(|asker| (To::Rank(*asker), is_at(rank, address))));
+                self.seats[rank] = Seat::Taken(address, Vec::new());
+                return Ok(());
             }
-            let first = || Open { call: call.clone(), first_rank: rank, joined: 0, values: vec![] };
-            let open = self.open.entry(number).or_insert_with(first);
-            if open.call != call {
-                let mut sides = [(open.first_rank, open.call.clone()), (rank, call)];
-                sides.sort();
-                return Err(self.mismatch(number, sides));
-            }
-            open.joined += 1;
-            open.values.extend(value.take_if(|_| number == last).map(|value| (rank, value)));
-            if open.joined == self.ranks.len() {
-                let mut values = std::mem::take(&mut open.values);
-                self.open.remove(&number);
-                values.sort_by_key(|(rank, _)| *rank);
-                let values: Vec<_> = values.into_iter().map(|(_, value)| value).collect();
-                gathered = (!values.is_empty()).then_some(FromHub::Gathered { number, values });
-            }
-        }
-        Ok(gathered)
-    }
-
-    fn mismatch(&self, number: u64, [(a, first), (b, second)]: [(usize, String); 2]) -> Fault {
-        let mut report = format!(
-            "ranks made different collective calls at #{number}: rank {a} called {first}, rank {b} called {second}"
-        );
-        for (rank, history) in self.ranks.iter().enumerate() {
-            if rank < RANKS_SHOWN || rank == a || rank == b {
-                let calls = history.recent.iter().filter(|(at, _)| *at <= number);
-                let calls: Vec<_> = calls.map(|(at, call)| format!("{call} #{at}")).collect();
-                let shown = calls[calls.len().saturating_sub(CALLS_SHOWN)..].join(", ");
-                let _ = write!(report, "\n  last calls of rank {rank}: {shown}");
-            }
-        }
-        Fault::Mismatch { report }
-    }
-
-    fn timeout(&self, number: u64, call: &str, seconds: f64) -> Fault {
-        let behind = |rank: &usize| self.ranks[*rank].count < number;
-        let missing: Vec<_> = (0..self.ranks.len()).filter(behind).collect();
-        let describe = |rank: &usize| match self.ranks[*rank].last() {
-            Some(last) => format!(
-                "rank {rank} did not join {call} #{number} within {seconds} s; its last call was {last}"
-            ),
-            None => format!("rank {rank} did not arrive within {seconds} s"),
+            _ if self.has_ended => ("the job there has ended".to_owned(), true),
+            Some(_) if world_size == size => (format!("the job there has a rank {rank} already"), true),
+            _ => (format!("its world size is {size}, and this rank's is {world_size}"), false),
         };
-        let mut lines: Vec<_> = missing.iter().take(RANKS_SHOWN).map(describe).collect();
-        if missing.len() > RANKS_SHOWN {
-            lines.push(format!("and {} more ranks", missing.len() - RANKS_SHOWN));
+        Err(FromHub::Refused { reason, retry })
+    }
+
+    pub(super) fn record(&mut self, rank: usize, message: ToHub) {
+        match message {
+            ToHub::Hello { .. } => {}
+            ToHub::Beat(marks) => self.beat(rank, marks),
+            ToHub::WhereIs(peer) => match self.seats.get_mut(peer) {
+                Some(Seat::Awaited(askers)) => askers.push(rank),
+                Some(Seat::Taken(address, _)) => self.news.push((To::Rank(rank), is_at(peer, *address))),
+                _ => {}
+            },
+            ToHub::Complaint(group, complaint) if self.inquiry.is_none() => {
+                let witness = |seat: &Seat| match seat {
+                    Seat::Awaited(_) => Witness::NotArrived,
+                    Seat::Taken(..) => Witness::Asked,
+                    Seat::Left => Witness::Outside,
+                };
+                let ranks = self.seats.iter().map(witness).collect();
+                self.inquiry = Some((Inquiry { complaint, ranks }, INQUIRY_BEATS));
+                self.announce(FromHub::ShowLog(group));
+            }
+            ToHub::Complaint(..) => {}
+            ToHub::Log(log) => self.hear(rank, log.map_or(Witness::Outside, Witness::Answered)),
+            ToHub::Failed(fault) => self.announce(FromHub::Failed(fault)),
+            ToHub::Left(group, departure) => self.depart(group, departure),
+            ToHub::Bye { hub_stays } => {
+                self.seats[rank] = Seat::Left;
+                self.news.push((To::Rank(rank), FromHub::Bye));
+                self.hear(rank, Witness::Outside);
+                if (rank == 0 && !hub_stays) || !self.seats.iter().any(|seat| matches!(seat, Seat::Taken(..)))
+                {
+                    self.announce(FromHub::Bye);
+                }
+            }
         }
-        if missing.is_empty() {
-            lines.push(format!(
-                "every rank joined {call} #{number}, but it did not finish within {seconds} s: a device or the link between them is stuck"
-            ));
+    }
+
+    /// The connection to `rank` is gone, which is `fault` unless it has said goodbye.
+    pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
+        if matches!(self.seats[rank], Seat::Taken(..)) {
+            self.announce(FromHub::Failed(fault));
         }
-        Fault::Timeout { missing, report: lines.join("\n") }
+    }
+
+    /// Once a beat.
+    pub(super) fn tick(&mut self) {
+        self.last_marks.clear();
+        for seat in &self.seats {
+            let Seat::Taken(_, marks) = seat else { continue };
+            for (group, mark) in marks {
+                let last = self.last_marks.entry(*group).or_insert(*mark);
+                if mark.calls < last.calls {
+                    *last = *mark;
+                }
+            }
+        }
+        if let Some((_, beats)) = &mut self.inquiry {
+            *beats = beats.saturating_sub(1);
+            self.conclude_if_due();
+        }
+    }
+
+    fn beat(&mut self, rank: usize, new: Vec<(GroupId, Mark)>) {
+        let last = new.iter().filter_map(|(group, _)| Some((*group, *self.last_marks.get(group)?)));
+        self.news.push((To::Rank(rank), FromHub::Beat(last.collect())));
+        if let Seat::Taken(_, marks) = &mut self.seats[rank] {
+            *marks = new;
+        }
+    }
+
+    /// Only a departure after fewer calls than any before it changes what the others can do.
+    fn depart(&mut self, group: GroupId, departure: Departure) {
+        if self.first_departures.get(&group).is_none_or(|calls| departure.calls < *calls) {
+            self.first_departures.insert(group, departure.calls);
+            self.announce(FromHub::Left(group, departure));
+        }
+    }
+
+    fn hear(&mut self, rank: usize, witness: Witness) {
+        if let Some((inquiry, _)) = &mut self.inquiry
+            && inquiry.ranks[rank] == Witness::Asked
+        {
+            inquiry.ranks[rank] = witness;
+            self.conclude_if_due();
+        }
+    }
+
+    fn conclude_if_due(&mut self) {
+        let is_due =
+            |(inquiry, beats): &mut (Inquiry, u32)| *beats == 0 || !inquiry.ranks.contains(&Witness::Asked);
+        if let Some((inquiry, _)) = self.inquiry.take_if(is_due) {
+            self.announce(FromHub::Failed(inquiry.conclude()));
+        }
+    }
+
+    fn announce(&mut self, news: FromHub) {
+        if !self.has_ended {
+            self.has_ended = matches!(news, FromHub::Failed(_) | FromHub::Bye);
+            self.news.push((To::All, news));
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
-
-    use super::*;
-
-    fn call(name: &str, value: Option<u8>) -> ToHub {
-        ToHub::Calls { new: vec![name.into()], value: value.map(|value| vec![value]) }
-    }
-
-    #[test]
-    fn values_are_gathered_once_in_rank_order_however_ranks_interleave() {
-        let mut rng = ChaCha8Rng::seed_from_u64(3);
-        for _ in 0..200 {
-            let world = rng.random_range(1..6);
-            let (mut ledger, mut made, mut heard) = (Ledger::new(world), vec![0; world], vec![]);
-            while made.iter().any(|count| *count < 5) {
-                let rank = rng.random_range(0..world);
-                if made[rank] < 5 {
-                    made[rank] += 1;
-                    heard.extend(ledger.record(rank, call("exchange", Some(rank as u8))));
-                }
-            }
-            let values: Vec<_> = (0..world as u8).map(|rank| vec![rank]).collect();
-            let expected = (1..=5).map(|number| FromHub::Gathered { number, values: values.clone() });
-            assert_eq!(heard, expected.collect::<Vec<_>>());
-            assert!(ledger.open.is_empty());
-        }
-    }
-
-    #[test]
-    fn a_timeout_names_the_ranks_that_are_behind() {
-        let mut ledger = Ledger::new(3);
-        for (rank, name) in [(0, "barrier"), (1, "barrier"), (0, "all_reduce")] {
-            ledger.record(rank, call(name, None));
-        }
-        assert_eq!(
-            ledger.timeout(2, "all_reduce", 9.0).to_string(),
-            "rank 1 did not join all_reduce #2 within 9 s; its last call was barrier #1\n\
-             rank 2 did not arrive within 9 s"
-        );
-    }
+fn is_at(rank: usize, address: SocketAddr) -> FromHub {
+    let ip = Some(address.ip().to_canonical()).filter(|ip| !ip.is_loopback());
+    FromHub::IsAt { rank, ip, port: address.port() }
 }

@@ -1,25 +1,29 @@
-//! One rank's end of the control plane.
+//! One rank's membership of a job, or of a group within it.
 
-use std::collections::HashMap;
-use std::net::{Shutdown, TcpStream};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::join::{self, Servers, Timeouts};
-use super::message::{self, BEAT, FromHub, Inbox, ToHub};
+use super::join::{self, Admission, Servers, Timeouts};
+use super::link::Head;
+use super::log::{Log, Mark};
+use super::message::{BEAT, Complaint, Departure, GroupId, ToHub, Traffic, WHOLE_JOB};
+use super::plane::{HUB_WAIT, Plane, STRAGGLING, State};
+use super::tree::{Merger, Own, Part, Place};
+use crate::gate::Gate;
 use crate::job::{Job, StoreHost};
 use crate::notices::Notices;
-use crate::stopwatch::Stopwatch;
-use crate::{Fault, LaunchError, lock, orphan};
+use crate::{Fault, LaunchError, open_files, orphan};
 
-/// How long a rank waits for the hub's view of a problem before it settles for its own.
-const HUB_WAIT: Duration = Duration::from_secs(3);
+/// How long calls that nobody waited for may hold up a rank that is leaving.
+const DRAIN: Duration = Duration::from_secs(2);
+const CONNECT_ATTEMPTS: usize = 4;
 
-/// One collective call. All ranks must make the same calls in the same order.
+/// One collective call. All ranks of a group must make the same calls in the same order.
 #[derive(Debug, Clone)]
 pub struct Call {
-    /// Its position among this rank's calls, from 1.
+    /// Its position among this rank's calls in the group, from 1.
     pub number: u64,
     /// Its kind, size and dtype, as errors show them.
     pub description: String,
@@ -28,54 +32,21 @@ pub struct Call {
     limit: Duration,
 }
 
-struct Outbox {
-    stream: TcpStream,
-    calls: u64,
-    unsent: Vec<String>,
-}
-
-impl Outbox {
-    /// A failed write shows as a lost connection on the reading thread.
-    fn flush(&mut self, value: Option<Vec<u8>>) {
-        let new = std::mem::take(&mut self.unsent);
-        let _ = message::send(&self.stream, &ToHub::Calls { new, value });
-    }
-
-    fn say(&mut self, message: &ToHub) {
-        self.flush(None);
-        let _ = message::send(&self.stream, message);
-    }
-
-    fn log(&mut self, description: String, started: Duration, limit: Duration) -> Call {
-        self.calls += 1;
-        self.unsent.push(description.clone());
-        Call { number: self.calls, description, started, limit }
-    }
-}
-
-#[derive(Default)]
-struct Heard {
-    fault: Option<Fault>,
-    gathered: HashMap<u64, Vec<Vec<u8>>>,
-    /// The rank that left after the fewest calls: their number, the rank, and its last call.
-    left: Option<(u64, usize, String)>,
-    hung_up: bool,
-}
-
-struct Shared {
-    job: Job,
-    outbox: Mutex<Outbox>,
-    heard: Mutex<Heard>,
-    news: Condvar,
-    /// A job that is suspended as a whole misses no deadline.
-    clock: Mutex<Stopwatch>,
-}
-
-/// A rank's membership of a job. Dropping it says goodbye.
-pub struct Session {
-    shared: Arc<Shared>,
+/// What lasts until this rank has left all its groups.
+struct Membership {
+    plane: Arc<Plane>,
     has_suspect: AtomicBool,
-    _servers: Servers,
+    _gate: Gate,
+    servers: Servers,
+}
+
+/// A rank's membership of a group. Dropping it says goodbye. Faults name ranks as the whole job does.
+pub struct Session {
+    job: Arc<Membership>,
+    group: GroupId,
+    /// In the whole job, in ascending order.
+    members: Vec<usize>,
+    place: Place,
 }
 
 impl Session {
@@ -87,124 +58,226 @@ impl Session {
         if let Some(mut notices) = Notices::of_job(job) {
             notices.record_presence(job.rank, timeouts.heartbeat);
         }
-        let (stream, inbox, servers) = join::join(job, timeouts)?;
-        let shared = Arc::new(Shared {
-            job: job.clone(),
-            outbox: Mutex::new(Outbox { stream, calls: 0, unsent: Vec::new() }),
-            heard: Mutex::default(),
-            news: Condvar::new(),
-            clock: Mutex::new(Stopwatch::start()),
-        });
-        let (listener, beater) = (shared.clone(), shared.clone());
-        std::thread::spawn(move || listener.listen(inbox, timeouts.heartbeat));
-        std::thread::spawn(move || {
-            while !lock(&beater.heard).hung_up {
-                lock(&beater.outbox).flush(None);
-                beater.now();
-                std::thread::sleep(BEAT);
-            }
-        });
-        Ok(Self { shared, has_suspect: false.into(), _servers: servers })
+        let traffic = Traffic::default();
+        let (Admission { stream, inbox, hub_host, secret, door }, servers) =
+            join::join(job, timeouts, &traffic)?;
+        let plane = Arc::new(Plane::new(job, stream, secret, traffic));
+        let [listener, beater, parent] = [(); 3].map(|()| plane.clone());
+        let gate = door.open(&plane.secret, move |stream| parent.serve_child(stream));
+        let membership = Membership { plane, has_suspect: false.into(), _gate: gate, servers };
+        let session = Self::enter(Arc::new(membership), WHOLE_JOB, (0..job.world_size).collect());
+        std::thread::spawn(move || listener.listen(inbox, &hub_host, timeouts.heartbeat));
+        std::thread::spawn(move || beater.beat());
+        Ok(session)
+    }
+
+    /// The group of these `ranks` of this one, which ascend and include this rank. They must all ask for it
+    /// after the same call.
+    pub fn split(&self, ranks: &[usize]) -> Self {
+        let members: Vec<_> = ranks.iter().map(|rank| self.members[*rank]).collect();
+        let (mut hasher, mut state) = (DefaultHasher::new(), self.plane().state());
+        (self.group, state.logs.get(&self.group).map(|log| log.mark().calls), &members).hash(&mut hasher);
+        state.has_split = true;
+        drop(state);
+        Self::enter(self.job.clone(), hasher.finish(), members)
+    }
+
+    fn enter(job: Arc<Membership>, group: GroupId, members: Vec<usize>) -> Self {
+        let position = members.binary_search(&job.plane.job.rank).expect("a rank is in its group");
+        job.plane.state().logs.insert(group, Log::default());
+        Self { job, group, place: Place::of(position, &members), members }
+    }
+
+    /// What tells this group from the job's others.
+    pub fn group_id(&self) -> u64 {
+        self.group
+    }
+
+    /// The rank in the whole job of this group's `rank`.
+    pub fn job_rank(&self, rank: usize) -> usize {
+        self.members[rank]
+    }
+
+    /// The bytes that this process has sent and received on the control plane, with the hub's on rank 0.
+    pub fn traffic(&self) -> u64 {
+        self.plane().traffic.total()
     }
 
     /// Logs a call whose data travels elsewhere. It is overdue after `limit`.
     pub fn begin(&self, description: String, limit: Duration) -> Call {
-        self.clear_suspect();
-        lock(&self.shared.outbox).log(description, self.shared.now(), limit)
+        self.log(description, limit).0
     }
 
-    /// Logs a call and contributes `value` to it, without waiting.
-    pub fn post(&self, description: String, value: Vec<u8>, limit: Duration) -> Call {
-        self.clear_suspect();
-        let mut outbox = lock(&self.shared.outbox);
-        let call = outbox.log(description, self.shared.now(), limit);
-        outbox.flush(Some(value));
+    /// Logs a call and contributes `value` to it. Only a group's first waits, for a connection.
+    pub fn post(&self, description: String, value: Vec<u8>, merger: Merger, limit: Duration) -> Call {
+        let (call, mark) = self.log(description, limit);
+        // A fault stays, so `collect` returns it.
+        if self.place.parent.is_none_or(|parent| self.reach(parent, &call).is_ok()) {
+            let part = Part { rank: self.plane().job.rank, mark, value };
+            self.plane()
+                .contribute((self.group, call.number), Own { part, merger, place: self.place.clone() });
+        }
         call
     }
 
-    /// Waits for every rank's value for a posted call. All earlier calls have then matched.
-    pub fn collect(&self, call: &Call) -> Result<Vec<Vec<u8>>, Fault> {
-        loop {
-            let ready = |heard: &Heard| heard.gathered.contains_key(&call.number);
-            let doomed = |heard: &Heard| heard.fault.is_some() || Self::deserter(heard, call).is_some();
-            let mut heard = self.shared.wait(BEAT, |heard| ready(heard) || doomed(heard));
-            if let Some(values) = heard.gathered.remove(&call.number) {
-                return Ok(values);
-            }
-            drop(heard);
-            if let Err(fault) = self.watch(call) {
-                // The values may have come in just ahead of the fault.
-                return lock(&self.shared.heard).gathered.remove(&call.number).ok_or(fault);
-            }
+    /// Logs a call that sends `value` to the rank `distance` further on, round the group. Its result is the value
+    /// that comes so.
+    pub fn pass_on(&self, description: String, value: &[u8], distance: usize, limit: Duration) -> Call {
+        let (call, size, own) = (self.begin(description, limit), self.members.len(), self.plane().job.rank);
+        let position = self.members.partition_point(|rank| *rank < own);
+        let [to, from] =
+            [distance, size - distance % size].map(|step| self.members[(position + step) % size]);
+        // The higher of two ranks makes their connection.
+        let connected =
+            [to, from].into_iter().filter(|peer| *peer < own).try_for_each(|peer| self.reach(peer, &call));
+        if connected.and_then(|()| self.wait_for(&call, |state| state.links.get(&to).map(drop))).is_ok() {
+            self.plane().send(to, &Head::Across((self.group, call.number)), value);
         }
+        call
+    }
+
+    /// Waits for the merged value of a posted call. All earlier calls have then matched.
+    pub fn collect(&self, call: &Call) -> Result<Vec<u8>, Fault> {
+        let (plane, id) = (self.plane(), (self.group, call.number));
+        let is_ready = |state: &State| state.results.contains_key(&id);
+        let outcome = self.wait_for(call, |state| is_ready(state).then_some(()));
+        // After a fault, other ranks may have had the result before it, and then this one should too.
+        let is_lost = |state: &State| !plane.has_parent(state) || self.deserter(state, call.number).is_some();
+        let result = plane.wait(STRAGGLING, |state| is_ready(state) || is_lost(state)).results.remove(&id);
+        result.ok_or_else(|| outcome.expect_err("a call is collected once"))
     }
 
     /// Whether an unfinished `call` can still finish. Transports ask this while they wait.
     pub fn watch(&self, call: &Call) -> Result<(), Fault> {
         self.check()?;
-        let deserter = Self::deserter(&lock(&self.shared.heard), call);
-        if let Some(fault) = deserter {
-            return Err(self.shared.fail(fault));
+        let (plane, Call { number, description, .. }) = (self.plane(), call);
+        let deserter = self.deserter(&plane.state(), *number).cloned();
+        if let Some(Departure { rank, last_call, .. }) = deserter {
+            let fault = plane.fail(Fault::Left { rank, call: format!("{description} #{number}"), last_call });
+            // Ranks that wait for this one in another group cannot find that out for themselves.
+            if plane.state().has_split {
+                plane.say(&ToHub::Failed(fault.clone()));
+            }
+            return Err(fault);
         }
-        if self.shared.now() - call.started <= call.limit {
+        if plane.now() - call.started <= call.limit {
             return Ok(());
         }
-        let (number, seconds) = (call.number, call.limit.as_secs_f64());
-        let report = format!("{} #{number} did not finish within {seconds} s", call.description);
-        let overdue = ToHub::Overdue { number, call: call.description.clone(), seconds };
-        lock(&self.shared.outbox).say(&overdue);
-        Err(self.hubs_view_or(Fault::Timeout { missing: Vec::new(), report }))
+        let seconds = call.limit.as_secs_f64();
+        let overdue = Complaint::Overdue { number: *number, call: description.clone(), seconds };
+        plane.say(&ToHub::Complaint(self.group, overdue));
+        let report = format!("{description} #{number} did not finish within {seconds} s");
+        Err(plane.hubs_view_or(Fault::Timeout { missing: Vec::new(), report }))
     }
 
     /// The job's fault, if it has failed. A failed job stays failed.
     pub fn check(&self) -> Result<(), Fault> {
-        lock(&self.shared.heard).fault.clone().map_or(Ok(()), Err)
+        self.plane().state().fault.clone().map_or(Ok(()), Err)
     }
 
-    /// Reports that `peer` is making another call than `call`.
-    pub fn mismatch(&self, call: &Call, peer: usize) -> Fault {
-        lock(&self.shared.outbox).flush(None);
-        let report = format!("rank {peer} is not calling {} #{}", call.description, call.number);
-        self.hubs_view_or(Fault::Mismatch { report })
+    /// Reports that a rank is making another call than `call`.
+    pub fn mismatch(&self, call: &Call, peer: Option<usize>) -> Fault {
+        let who = peer.map_or("another rank".into(), |peer| format!("rank {}", self.members[peer]));
+        let report = format!("{who} is not calling {} #{}", call.description, call.number);
+        self.plane().report_mismatch(self.group, report.clone());
+        self.plane().hubs_view_or(Fault::Mismatch { report })
     }
 
     /// Fails the job on every rank.
     pub fn abort(&self, reason: String) -> Fault {
-        lock(&self.shared.outbox).say(&ToHub::Abort(reason.clone()));
-        self.hubs_view_or(Fault::Aborted { rank: self.shared.job.rank, reason })
+        let fault = Fault::Aborted { rank: self.plane().job.rank, reason };
+        self.plane().say(&ToHub::Failed(fault.clone()));
+        self.plane().hubs_view_or(fault)
     }
 
-    /// Says goodbye, and returns once the other ranks have been told. Doing so again does nothing.
+    /// Tells the group's other ranks that this one will make no more calls. Doing so again does nothing.
     pub fn leave(&self) {
-        lock(&self.shared.outbox).say(&ToHub::Bye);
-        drop(self.shared.wait(HUB_WAIT, |heard| heard.hung_up));
-        let _ = lock(&self.shared.outbox).stream.shutdown(Shutdown::Both);
+        let plane = self.plane();
+        let first_unanswered = |state: &State| {
+            state.unanswered.keys().filter(|(group, _)| *group == self.group).map(|(_, number)| *number).min()
+        };
+        // Others' values pass through this rank, unless it is a leaf.
+        let is_needed = |state: &State| first_unanswered(state).filter(|_| !self.place.children.is_empty());
+        let mut state = plane.wait(DRAIN, |state| {
+            !state.logs.contains_key(&self.group)
+                || is_needed(state).is_none_or(|number| self.is_doomed(state, number))
+        });
+        let Some(log) = state.logs.remove(&self.group) else { return };
+        let calls = is_needed(&state).map_or(log.mark().calls, |number| number - 1);
+        drop(state);
+        let departure = Departure { calls, rank: plane.job.rank, last_call: log.last().unwrap_or_default() };
+        plane.say(&ToHub::Left(self.group, departure));
     }
 
     /// All ranks are about to return an error of `rank`. If they make no other call, the launcher names it.
     pub fn suspect(&self, rank: usize, reason: &str) {
-        if let Some(mut notices) = Notices::of_job(&self.shared.job).filter(|_| self.shared.job.rank == 0) {
-            notices.set_suspect(Some((rank, reason)));
-            self.has_suspect.store(true, Relaxed);
+        if let Some(mut notices) = Notices::of_job(&self.plane().job).filter(|_| self.place.parent.is_none())
+        {
+            notices.set_suspect(Some((self.members[rank], reason)));
+            self.job.has_suspect.store(true, Relaxed);
         }
     }
 
-    fn clear_suspect(&self) {
-        if self.has_suspect.swap(false, Relaxed)
-            && let Some(mut notices) = Notices::of_job(&self.shared.job)
+    /// Asks the launcher to give the survivors of a fault this long to exit.
+    pub fn ask_for_grace(&self, grace: Duration) {
+        Notices::of_job(&self.plane().job).iter_mut().for_each(|notices| notices.set_grace(grace));
+    }
+
+    fn plane(&self) -> &Arc<Plane> {
+        &self.job.plane
+    }
+
+    fn log(&self, description: String, limit: Duration) -> (Call, Mark) {
+        if self.job.has_suspect.swap(false, Relaxed)
+            && let Some(mut notices) = Notices::of_job(&self.plane().job)
         {
             notices.set_suspect(None);
         }
+        let mark = self.plane().state().logs.entry(self.group).or_default().push(description.clone());
+        (Call { number: mark.calls, description, started: self.plane().now(), limit }, mark)
     }
 
-    fn deserter(heard: &Heard, call: &Call) -> Option<Fault> {
-        let (_, rank, last_call) = heard.left.clone().filter(|(calls, ..)| *calls < call.number)?;
-        Some(Fault::Left { rank, call: format!("{} #{}", call.description, call.number), last_call })
+    /// Connects to `parent`, once it has arrived.
+    fn reach(&self, parent: usize, call: &Call) -> Result<(), Fault> {
+        let plane = self.plane();
+        if plane.state().addresses.contains_key(&parent) {
+            return Ok(());
+        }
+        plane.say(&ToHub::WhereIs(parent));
+        let (host, port) = self.wait_for(call, |state| state.addresses.get(&parent).cloned())?;
+        let mut attempts = 0;
+        while let Err(error) = plane.connect_to_parent(parent, &host, port) {
+            // If the parent is dead, the hub is about to say so.
+            drop(plane.wait(BEAT, |state| self.is_doomed(state, call.number)));
+            self.watch(call)?;
+            attempts += 1;
+            if attempts == CONNECT_ATTEMPTS {
+                let error = open_files::explain(&error);
+                return Err(
+                    self.abort(format!("it cannot connect to rank {parent} at {host}, port {port}: {error}"))
+                );
+            }
+        }
+        Ok(())
     }
 
-    fn hubs_view_or(&self, own_view: Fault) -> Fault {
-        drop(self.shared.wait(HUB_WAIT, |heard| heard.hung_up));
-        self.shared.fail(own_view)
+    /// Waits until `find` gives something, for as long as `call` can still finish.
+    fn wait_for<T>(&self, call: &Call, find: impl Fn(&State) -> Option<T>) -> Result<T, Fault> {
+        loop {
+            let is_over = |state: &State| find(state).is_some() || self.is_doomed(state, call.number);
+            if let Some(found) = find(&self.plane().wait(BEAT, is_over)) {
+                return Ok(found);
+            }
+            self.watch(call)?;
+        }
+    }
+
+    fn deserter<'a>(&self, state: &'a State, number: u64) -> Option<&'a Departure> {
+        state.departures.get(&self.group).filter(|departure| departure.calls < number)
+    }
+
+    fn is_doomed(&self, state: &State, number: u64) -> bool {
+        state.fault.is_some() || self.deserter(state, number).is_some()
     }
 }
 
@@ -214,54 +287,16 @@ impl Drop for Session {
     }
 }
 
-impl Shared {
-    fn now(&self) -> Duration {
-        lock(&self.clock).elapsed()
-    }
-
-    fn wait(&self, limit: Duration, done: impl Fn(&Heard) -> bool) -> MutexGuard<'_, Heard> {
-        let waited = self.news.wait_timeout_while(lock(&self.heard), limit, |heard| !done(heard));
-        waited.unwrap_or_else(|poison| poison.into_inner()).0
-    }
-
-    /// Keeps the first fault and returns it.
-    fn fail(&self, fault: Fault) -> Fault {
-        let mut heard = lock(&self.heard);
-        if heard.fault.is_none()
-            && let Some(mut notices) = Notices::of_job(&self.job)
-        {
-            // Under the lock, so that the launcher knows the cause before this rank can exit.
-            notices.record_fault(&fault);
+impl Drop for Membership {
+    /// Groups without rank 0 can go on after it has finished, and they need its hub.
+    fn drop(&mut self) {
+        let hub_stays = self.plane.state().has_split;
+        self.plane.say(&ToHub::Bye { hub_stays });
+        drop(self.plane.wait(HUB_WAIT, |state| state.has_hung_up));
+        self.plane.hang_up();
+        self.plane.close_links();
+        if hub_stays {
+            self.servers.wait_for_all();
         }
-        let fault = heard.fault.get_or_insert(fault).clone();
-        self.news.notify_all();
-        fault
-    }
-
-    fn listen(&self, mut inbox: Inbox, patience: Duration) {
-        let fault = loop {
-            match inbox.receive() {
-                Ok(FromHub::Gathered { number, values }) => {
-                    lock(&self.heard).gathered.insert(number, values);
-                }
-                Ok(FromHub::Left { rank, calls, last_call }) => {
-                    let mut heard = lock(&self.heard);
-                    heard.left = heard.left.take().into_iter().chain([(calls, rank, last_call)]).min();
-                    if rank == 0 || rank == self.job.rank {
-                        break None;
-                    }
-                }
-                Ok(FromHub::Failed(fault)) => break Some(fault),
-                Ok(_) => continue,
-                Err(error) => break Some(message::lost(0, &error, patience)),
-            }
-            self.news.notify_all();
-        };
-        if let Some(fault) = fault {
-            self.fail(fault);
-        }
-        lock(&self.heard).hung_up = true;
-        self.news.notify_all();
-        let _ = lock(&self.outbox).stream.shutdown(Shutdown::Both);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::wire::{self, READY, Request};
-use crate::gate::Gate;
+use crate::gate::{Door, Gate};
 use crate::{LaunchError, lock};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
@@ -21,7 +21,7 @@ impl StoreServer {
     pub fn open(loopback_only: bool, port: u16, secret: &str) -> Result<Self, LaunchError> {
         let keys = Mutex::new(HashMap::new());
         // A connection that breaks the protocol is dropped, and concerns nobody else.
-        Gate::open(loopback_only, port, secret, move |stream| drop(serve(stream, &keys))).map(Self)
+        Ok(Self(Door::bind(loopback_only, port)?.open(secret, move |stream| drop(serve(stream, &keys)))))
     }
 
     /// The port it listens on.

@@ -19,8 +19,9 @@ pub(super) fn supervise(
     notices: &mut Notices,
     signal: &StopSignal,
 ) -> Option<(String, i32)> {
-    let (mut first_exit, mut reported, mut failed_at) = (None, None, None);
+    let (mut first_exit, mut reported, mut failed_at) = (None, None::<Cause>, None);
     let (mut clock, mut polled_at) = (Stopwatch::start(), Duration::ZERO);
+    let mut asked_grace = Duration::ZERO;
     let (mut has_forwarded, mut has_finisher) = (false, false);
     loop {
         let now = clock.elapsed();
@@ -31,14 +32,20 @@ pub(super) fn supervise(
             notices.record_finish();
         }
         let over = ranks.iter().all(|rank| rank.status.is_some());
-        if reported.is_none() && (over || now - polled_at > STORE_POLL) {
-            reported = notices.cause().ok().flatten().or_else(|| frozen(&mut ranks, notices, now));
+        if over || now - polled_at > STORE_POLL {
+            reported = reported
+                .or_else(|| notices.cause().ok().flatten().or_else(|| frozen(&mut ranks, notices, now)));
+            asked_grace = failed_at.and_then(|_| notices.grace()).unwrap_or(asked_grace);
             polled_at = now;
         }
         if first_exit.is_some() || reported.is_some() {
             failed_at.get_or_insert(now);
         }
-        if over || failed_at.is_some_and(|at| now - at > GRACE) {
+        let blamed = reported.as_ref().and_then(|(rank, _)| *rank);
+        let may_be_saving = |rank: &RankProcess| Some(rank.rank) != blamed && rank.is_running();
+        let is_out_of_time =
+            |waited| waited > GRACE && (waited > asked_grace || !ranks.iter().any(may_be_saving));
+        if over || failed_at.is_some_and(|at| is_out_of_time(now - at)) {
             break;
         }
         if signal.received().is_some() && !has_forwarded {

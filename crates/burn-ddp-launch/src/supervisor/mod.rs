@@ -2,6 +2,7 @@
 
 mod attempt;
 mod process;
+mod roll;
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -10,15 +11,18 @@ use std::time::{Duration, Instant};
 
 use self::attempt::supervise;
 use self::process::RankProcess;
+use self::roll::{Muster, Roll};
 use crate::job::{self, LOOPBACK, Meeting};
 use crate::notices::Notices;
 use crate::reminder::Reminder;
 use crate::signals::StopSignal;
 use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, gate, say};
+use crate::{LaunchError, gate, open_files, say};
 
 const STORE_POLL: Duration = Duration::from_millis(250);
 const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);
+/// Beside two pipes for each rank.
+const OTHER_FILES: usize = 16;
 const DEFAULT_PORT: u16 = 29500;
 
 /// A job, as one machine's launcher sees it.
@@ -30,6 +34,10 @@ pub struct Launch {
     pub ranks_per_node: usize,
     /// Machines.
     pub nodes: usize,
+    /// The fewest that it goes on with.
+    pub min_nodes: usize,
+    /// How long an attempt that has enough machines waits for the rest.
+    pub node_wait: Duration,
     /// This machine's position.
     pub node_rank: usize,
     /// The first machine's address.
@@ -72,6 +80,8 @@ impl Launch {
             command,
             ranks_per_node: ranks,
             nodes: 1,
+            min_nodes: 1,
+            node_wait: Duration::ZERO,
             node_rank: 0,
             master_addr: LOOPBACK.into(),
             master_port: None,
@@ -81,13 +91,31 @@ impl Launch {
 
     /// Runs the job to its end, and returns the exit code for the launcher.
     pub fn run(&self) -> Result<i32, LaunchError> {
+        open_files::allow(2 * self.ranks_per_node + OTHER_FILES, self.nodes * self.ranks_per_node)?;
         let (meeting, _server) = self.meet()?;
         self.reach(&meeting)?;
         let signal = StopSignal::listen()?;
-        let mut attempt = 0;
+        let mut roll = Roll::new(self, &meeting, &signal);
+        let outcome = self.run_attempts(&meeting, &signal, &mut roll);
+        roll.close(*outcome.as_ref().unwrap_or(&1));
+        outcome
+    }
+
+    fn run_attempts(
+        &self,
+        meeting: &Meeting,
+        signal: &StopSignal,
+        roll: &mut Roll,
+    ) -> Result<i32, LaunchError> {
+        let mut first_new = 0;
         loop {
-            let (ranks, mut notices) = (self.spawn(&meeting, attempt)?, Notices::new(&meeting, attempt));
-            let Some((line, code)) = supervise(ranks, &mut notices, &signal) else {
+            let (attempt, nodes) = match roll.call(first_new)? {
+                Muster::Start { attempt, nodes } => (attempt, nodes),
+                Muster::End { code } => return Ok(code),
+            };
+            let (ranks, mut notices) =
+                (self.spawn(meeting, attempt, &nodes)?, Notices::new(meeting, attempt));
+            let Some((line, code)) = supervise(ranks, &mut notices, signal) else {
                 return Ok(0);
             };
             say::error(line);
@@ -96,12 +124,16 @@ impl Launch {
                 std::thread::sleep(4 * STORE_POLL);
             }
             let store_is_gone = notices.cause().is_err();
-            if attempt == self.max_restarts || signal.received().is_some() || store_is_gone {
+            if attempt >= self.max_restarts || signal.received().is_some() || store_is_gone {
                 return Ok(code);
             }
-            attempt += 1;
-            say::warn(format!("restart {attempt} of {}", self.max_restarts));
+            first_new = attempt + 1;
+            say::warn(format!("restart {first_new} of {}", self.max_restarts));
         }
+    }
+
+    fn is_elastic(&self) -> bool {
+        self.min_nodes < self.nodes
     }
 
     fn meet(&self) -> Result<(Meeting, Option<StoreServer>), LaunchError> {
@@ -154,14 +186,22 @@ impl Launch {
         }
     }
 
-    fn spawn(&self, meeting: &Meeting, attempt: usize) -> Result<Vec<RankProcess>, LaunchError> {
-        let local = self.node_rank * self.ranks_per_node..(self.node_rank + 1) * self.ranks_per_node;
+    fn spawn(
+        &self,
+        meeting: &Meeting,
+        attempt: usize,
+        nodes: &[usize],
+    ) -> Result<Vec<RankProcess>, LaunchError> {
+        let position = nodes.partition_point(|node| *node < self.node_rank);
+        let local = position * self.ranks_per_node..(position + 1) * self.ranks_per_node;
         let spawn = |rank| {
             let mut command = Command::new(&self.command[0]);
             command.args(&self.command[1..]);
-            command.envs(rank_environment(meeting, rank, &local, self.nodes * self.ranks_per_node));
-            RankProcess::spawn(rank, command.env(job::ATTEMPT, attempt.to_string()))
-                .map_err(|error| LaunchError::system(format!("start {:?}", self.command[0]), error))
+            command.envs(rank_environment(meeting, rank, &local, nodes.len() * self.ranks_per_node));
+            command.envs(self.is_elastic().then_some((job::ELASTIC, "1")));
+            RankProcess::spawn(rank, command.env(job::ATTEMPT, attempt.to_string())).map_err(|error| {
+                LaunchError::system(format!("start {:?}", self.command[0]), open_files::explain(&error))
+            })
         };
         local.clone().map(spawn).collect()
     }

@@ -64,10 +64,18 @@ impl RankProcess {
         self.status.is_some_and(|status| status.signal().is_some())
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        self.status.is_none() && !self.is_frozen()
+    }
+
+    fn is_frozen(&self) -> bool {
+        let pids = [Some(self.child.id()), self.presence.as_ref().map(|presence| presence.pid)];
+        pids.into_iter().flatten().any(is_stopped)
+    }
+
     /// The limit, if a signal has kept it stopped for longer. A debugger's stop does not count.
     pub(super) fn frozen_too_long(&mut self, now: Duration) -> Option<Duration> {
-        let pids = [Some(self.child.id()), self.presence.as_ref().map(|presence| presence.pid)];
-        if !pids.into_iter().flatten().any(is_stopped) {
+        if !self.is_frozen() {
             self.forgive();
             return None;
         }

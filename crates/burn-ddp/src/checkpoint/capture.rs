@@ -12,9 +12,9 @@ use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
 
-/// How many ranks write a file. Without sharding, rank 0 has everything but extras that differ.
-pub(crate) fn writers(is_sharded: bool, extras: &Extras, world_size: usize) -> usize {
-    if is_sharded || extras.differ { world_size } else { 1 }
+/// How many ranks write a file. Those of the first copy have everything but extras that differ.
+pub(crate) fn writers(most_segments: usize, extras: &Extras, world_size: usize) -> usize {
+    if extras.differ { world_size } else { most_segments }
 }
 
 /// Makes one checkpoint of the replicas' parts and the extras.

@@ -65,7 +65,9 @@ impl Draft {
             let unfinished = self.receipt(rank).with_extension("part");
             fs::write(&unfinished, serde_json::to_vec(&Receipt { file, frozen })?)?;
             fs::rename(unfinished, self.receipt(rank))?;
-            self.claim()
+            // Going round from here, all ranks but the last soon find one missing.
+            let mut others = (1..self.writers).map(|further| (rank + further) % self.writers);
+            if others.all(|other| self.receipt(other).exists()) { self.claim() } else { Ok(None) }
         };
         let claimed = if rank < self.writers { write() } else { Ok(None) };
         let is_committer = matches!(claimed, Ok(Some(_)));
@@ -91,6 +93,13 @@ impl Draft {
             return Err("rank 0 does not see every rank's file: use a folder that all machines share".into());
         };
         self.commit(receipts).map_err(|error| error.to_string())
+    }
+
+    /// The same look, for when ranks cannot tell each other that they have finished.
+    pub(super) fn commit_if_complete(&self) -> Result<(), String> {
+        let committed =
+            self.claim().and_then(|receipts| receipts.map_or(Ok(()), |receipts| self.commit(receipts)));
+        committed.map_err(|error| error.to_string())
     }
 
     /// All receipts, for the one rank that is to commit.

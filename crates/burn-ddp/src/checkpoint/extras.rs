@@ -2,7 +2,9 @@
 
 use burn::tensor::TensorData;
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::{Alike, Merge};
 use burn_ddp_launch::internal::say;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::pieces::{EXTRA, Index, Pieces};
@@ -14,7 +16,58 @@ fn kind(rank: usize) -> String {
     if rank == 0 { EXTRA.into() } else { format!("{EXTRA}.{rank}") }
 }
 
-/// What this rank stores of each extra.
+/// One rank's state of each extra, where it has one to give.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct OwnExtras(Vec<Option<Vec<u8>>>);
+
+/// For each extra, whether ranks have the same digest, and whether any has none.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Digests(Vec<(Alike<Vec<u8>>, bool)>);
+
+impl Merge for Digests {
+    fn merge(self, later: Self) -> Self {
+        Self(self.0.merge(later.0))
+    }
+}
+
+impl Digests {
+    /// For each extra, whether every rank's must be stored.
+    pub(crate) fn differences(&self) -> Vec<bool> {
+        self.0.iter().map(|(digests, is_missing)| digests.other.is_some() && !is_missing).collect()
+    }
+}
+
+impl OwnExtras {
+    pub(crate) fn save(rank: usize, extras: &[&dyn Resumable]) -> Result<Self, String> {
+        let save = |(position, extra): (usize, &&dyn Resumable)| {
+            let saved = match extra.per_rank() {
+                PerRank::Never if rank > 0 => Ok(None),
+                // Such as a log that only rank 0 keeps.
+                PerRank::IfItDiffers if rank > 0 => Ok(extra.save().ok()),
+                _ => extra.save().map(Some),
+            };
+            saved.map_err(|reason| format!("extra {position} cannot be saved: {reason}"))
+        };
+        extras.iter().enumerate().map(save).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(crate) fn digests(&self, rank: usize) -> Digests {
+        let digest = |bytes: &Option<Vec<u8>>| {
+            (Alike::new(rank, Sha256::digest(bytes.as_deref().unwrap_or_default()).to_vec()), bytes.is_none())
+        };
+        Digests(self.0.iter().map(digest).collect())
+    }
+
+    pub(crate) fn into_stored(self, rank: usize, differences: &[bool]) -> Extras {
+        let stored = |(bytes, differs): (Option<_>, &bool)| bytes.filter(|_| rank == 0 || *differs);
+        Extras {
+            own: self.0.into_iter().zip(differences).map(stored).collect(),
+            differ: differences.contains(&true),
+        }
+    }
+}
+
+/// What one rank's file has of each extra.
 pub(crate) struct Extras {
     own: Vec<Option<Vec<u8>>>,
     pub(super) differ: bool,
@@ -27,31 +80,21 @@ impl Extras {
         extras: &[&dyn Resumable],
         error: impl Fn(String) -> DdpError,
     ) -> Result<Self> {
-        let is_first = group.rank() == 0;
-        let save = |(position, extra): (usize, &&dyn Resumable)| {
-            let saved = match extra.per_rank() {
-                PerRank::Never if !is_first => Ok(None),
-                // Such as a log that only rank 0 keeps.
-                PerRank::IfItDiffers if !is_first => Ok(extra.save().ok()),
-                _ => extra.save().map(Some),
-            };
-            saved.map_err(|reason| format!("extra {position} cannot be saved: {reason}"))
-        };
-        let own: Result<Vec<_>, String> = extras.iter().enumerate().map(save).collect();
-        let digest = |bytes: &Option<Vec<u8>>| bytes.as_ref().map(|bytes| Sha256::digest(bytes).to_vec());
-        let digests = own.as_ref().map(|own| Vec::from_iter(own.iter().map(digest))).map_err(String::clone);
+        let (rank, own) = (group.rank(), OwnExtras::save(group.rank(), extras));
+        let digests = own.as_ref().map(|own| own.digests(rank)).map_err(String::clone);
         let all = agree::on_outcome(group, "checkpoint extras", digests, &error)?;
-        let differs = |position: usize| {
-            let digests: Option<Vec<_>> = all.iter().map(|theirs| theirs.get(position)?.as_ref()).collect();
-            digests.is_some_and(|digests| digests.iter().any(|digest| *digest != digests[0]))
-        };
-        let stored = |(position, bytes): (usize, Option<_>)| bytes.filter(|_| is_first || differs(position));
-        let own = own.map_err(error)?.into_iter().enumerate().map(stored).collect();
-        Ok(Self { own, differ: (0..all[0].len()).any(differs) })
+        Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
     }
 
     pub(super) fn len(&self) -> usize {
         self.own.len()
+    }
+
+    /// For a file that has nothing else.
+    pub(super) fn into_pieces(self, rank: usize) -> Pieces {
+        let mut pieces = Pieces::default();
+        self.add_to(&mut pieces, rank);
+        pieces
     }
 
     pub(super) fn add_to(self, pieces: &mut Pieces, rank: usize) {

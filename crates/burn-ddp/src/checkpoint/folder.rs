@@ -58,6 +58,14 @@ impl Folder {
         Self { root, keep }
     }
 
+    pub(super) fn keeping_at_least(&self, keep: usize) -> Self {
+        Self::new(self.root.clone(), self.keep.max(keep))
+    }
+
+    pub(super) fn newest_step(&self) -> Option<u64> {
+        Some(parse_name(self.list().ok()?.last()?)?.0)
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }

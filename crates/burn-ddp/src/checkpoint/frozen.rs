@@ -19,8 +19,8 @@ pub(crate) struct FrozenWeights {
 }
 
 impl FrozenWeights {
-    pub(crate) fn none(replicas: usize) -> Self {
-        Self { stamps: vec![None; replicas], linked: Vec::new() }
+    pub(crate) fn unlinked(stamps: Vec<Option<u64>>) -> Self {
+        Self { stamps, linked: Vec::new() }
     }
 
     /// Links the newest checkpoint's files into the draft, if they hold these weights and the file system can.

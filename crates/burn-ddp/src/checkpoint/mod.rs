@@ -2,25 +2,32 @@
 
 mod capture;
 mod claim;
+mod directory;
 mod draft;
 mod extras;
 mod folder;
 mod frozen;
+mod guard;
+mod keepsake;
 mod manifest;
 mod notes;
 mod pieces;
 mod plain;
+mod rescue;
 mod restore;
 mod search;
 
 pub(crate) use capture::{capture, join, writers};
 pub(crate) use claim::Claim;
+pub(crate) use directory::Directory;
 pub(crate) use draft::{Contribution, Draft};
-pub(crate) use extras::Extras;
+pub(crate) use extras::{Extras, OwnExtras};
 pub(crate) use folder::Folder;
 pub(crate) use frozen::FrozenWeights;
+pub(crate) use guard::Guard;
 pub(crate) use manifest::Manifest;
 pub use plain::load_checkpoint;
 pub(crate) use plain::open_model;
+pub(crate) use rescue::{Rescue, Share};
 pub(crate) use restore::Saved;
 pub(crate) use search::{list, newest_whole};

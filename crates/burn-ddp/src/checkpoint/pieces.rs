@@ -96,37 +96,56 @@ pub(super) enum Stored {
     Scalar(Scalar),
 }
 
-/// A piece's name without its replica, if that is the one at `position`.
-fn of_replica(position: usize, piece: &str) -> Option<&str> {
-    let numbered = piece.split_once('/').and_then(|(number, rest)| Some((number.parse().ok()?, rest)));
-    let (number, rest) = numbered.unwrap_or((1, piece));
-    (position + 1 == number).then_some(rest)
+/// A piece's name, taken apart.
+pub(super) struct Name<'a> {
+    /// From 0.
+    pub(super) replica: usize,
+    pub(super) kind: &'a str,
+    start: Option<usize>,
+    pub(super) path: &'a str,
 }
 
-/// Every piece that a checkpoint has of one replica, by path and kind.
+impl<'a> Name<'a> {
+    pub(super) fn parse(piece: &'a str, file: &str) -> Result<Self, String> {
+        let numbered = piece.split_once('/').and_then(|(number, rest)| Some((number.parse().ok()?, rest)));
+        let (number, rest) = numbered.unwrap_or((1, piece));
+        match rest.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [kind, start, path] if number > 0 => {
+                Ok(Self { replica: number - 1, kind, start: start.parse().ok(), path })
+            }
+            _ => Err(format!("{file} has a piece named `{piece}`")),
+        }
+    }
+}
+
+/// The pieces that some of a checkpoint's files have of one replica, by path and kind.
 pub(super) struct Index(HashMap<String, BTreeMap<String, Stored>>);
 
 impl Index {
-    pub(super) fn open(checkpoint: &Path, manifest: &Manifest, position: usize) -> Result<Self, String> {
+    /// It reads the files whose numbers are `wanted`.
+    pub(super) fn open(
+        checkpoint: &Path,
+        manifest: &Manifest,
+        position: usize,
+        wanted: impl Fn(usize) -> bool,
+    ) -> Result<Self, String> {
         let mut index = HashMap::<String, BTreeMap<String, Stored>>::new();
-        for name in manifest.all_files().map(|(name, _)| name) {
-            let unreadable = |error| format!("could not read {name}: {error}");
-            let split = |piece: &str| match piece.splitn(3, ':').collect::<Vec<_>>()[..] {
-                [kind, start, path] => Ok((kind.to_owned(), start.parse::<usize>().ok(), path.to_owned())),
-                _ => Err(format!("{name} has a piece named `{piece}`")),
-            };
-            let reader = Reader::from_file_exact(checkpoint.join(&name)).map_err(unreadable)?;
+        for (_, (file, _)) in manifest.all_files().enumerate().filter(|(number, _)| wanted(*number)) {
+            let unreadable = |error| format!("could not read {file}: {error}");
+            let reader = Reader::from_file_exact(checkpoint.join(&file)).map_err(unreadable)?;
             for (piece, value) in reader.scalars() {
-                let Some(piece) = of_replica(position, piece) else { continue };
-                let (kind, _, path) = split(piece)?;
-                index.entry(path).or_default().insert(kind, Stored::Scalar(*value));
+                let Name { replica, kind, path, .. } = Name::parse(piece, &file)?;
+                if replica == position {
+                    index.entry(path.into()).or_default().insert(kind.into(), Stored::Scalar(*value));
+                }
             }
             for tensor in reader.into_tensors().map_err(unreadable)? {
-                let Some(piece) = of_replica(position, &tensor.name) else { continue };
-                let (kind, start, path) = split(piece)?;
-                let stored =
-                    index.entry(path).or_default().entry(kind).or_insert(Stored::Ranges(BTreeMap::new()));
-                match (stored, start) {
+                let Name { replica, kind, start, path } = Name::parse(&tensor.name, &file)?;
+                if replica != position {
+                    continue;
+                }
+                let kinds = index.entry(path.into()).or_default();
+                match (kinds.entry(kind.into()).or_insert(Stored::Ranges(BTreeMap::new())), start) {
                     (Stored::Ranges(ranges), Some(start)) => drop(ranges.insert(start, tensor)),
                     (stored, _) => *stored = Stored::Whole(tensor),
                 }

@@ -44,7 +44,7 @@ pub(crate) fn open_model(path: &Path, catalog: &Catalog) -> Result<(Fetch, Vec<T
 fn open(checkpoint: &Path, catalog: Catalog) -> Result<(Fetch, Vec<TensorData>), String> {
     let manifest = Manifest::read(checkpoint).map_err(|flaw| flaw.to_string())?;
     manifest.verify(checkpoint, 0, 1).map_err(|flaw| flaw.to_string())?;
-    let index = Index::open(checkpoint, &manifest, fitting_replica(&manifest, &catalog)?)?;
+    let index = Index::open(checkpoint, &manifest, fitting_replica(&manifest, &catalog)?, |_| true)?;
     let values = load_discrete(&catalog, &index)?;
     let fetch = move |position: usize| {
         let entry = &catalog[position];

@@ -7,6 +7,7 @@ use burn::tensor::TensorData;
 use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::AnyTensor;
 
+use super::directory::Directory;
 use super::extras;
 use super::manifest::{Manifest, Run};
 use super::notes::Notes;
@@ -18,23 +19,22 @@ use crate::resumable::Resumable;
 
 /// One replica of a checkpoint, which is known to be of this model.
 pub(crate) struct Saved<'a> {
-    run: &'a Run,
-    writers: usize,
-    index: Index,
+    checkpoint: &'a Path,
+    manifest: &'a Manifest,
+    position: usize,
     notes: Notes,
 }
 
 impl<'a> Saved<'a> {
     pub(crate) fn open(
-        checkpoint: &Path,
+        checkpoint: &'a Path,
         manifest: &'a Manifest,
         position: usize,
         catalog: &Catalog,
     ) -> Result<Self, String> {
-        let run = manifest.replicas()[position];
-        run.check_model(catalog)?;
-        let index = Index::open(checkpoint, manifest, position)?;
-        Ok(Self { notes: Notes::read(&index)?, run, writers: manifest.files.len(), index })
+        manifest.replicas()[position].check_model(catalog)?;
+        let notes = Notes::read(&Index::open(checkpoint, manifest, position, |file| file == 0)?)?;
+        Ok(Self { checkpoint, manifest, position, notes })
     }
 
     /// What the run had frozen and unfrozen. A layout must have it before [`Self::state`].
@@ -48,17 +48,21 @@ impl<'a> Saved<'a> {
         group: &Group,
         extras: &mut [&mut dyn Resumable],
     ) -> Result<(), String> {
-        extras::restore(&self.index, self.writers, group, extras)
+        // The second file shows which differ.
+        let index = Index::open(self.checkpoint, self.manifest, 0, |file| file <= 1 || file == group.rank())?;
+        extras::restore(&index, self.manifest.files.len(), group, extras)
     }
 
     /// `optimizer` has the names that each parameter's state must have.
     pub(crate) fn state(
         &self,
+        directory: &Directory,
         layout: &Layout,
         precision: Precision,
         optimizer: &[BTreeSet<String>],
     ) -> Result<State, String> {
-        let (run, index, catalog) = (self.run, &self.index, &layout.catalog);
+        let (run, catalog) = (self.manifest.replicas()[self.position], &layout.catalog);
+        let index = &self.open_own(directory, layout)?;
         let optimizer = load_states(layout, optimizer, run, index)?;
         let (mut weights, mut average, mut buffers) = (Vec::new(), Vec::new(), vec![None; catalog.len()]);
         for (position, entry) in catalog.entries.iter().enumerate() {
@@ -102,6 +106,20 @@ impl<'a> Saved<'a> {
             discrete,
         })
     }
+
+    /// The files with this rank's elements, and the first, which has what is not divided.
+    fn open_own(&self, directory: &Directory, layout: &Layout) -> Result<Index, String> {
+        let (catalog, mut files) = (&layout.catalog, BTreeSet::from([0]));
+        for index in catalog.weights().filter(|index| !layout.own_range(*index).is_empty()) {
+            files.extend(directory.files(
+                self.position,
+                &catalog[index].path,
+                catalog[index].len(),
+                layout.own_range(index),
+            ));
+        }
+        Index::open(self.checkpoint, self.manifest, self.position, |file| files.contains(&file))
+    }
 }
 
 pub(super) fn load_discrete(catalog: &Catalog, index: &Index) -> Result<Vec<TensorData>, String> {
@@ -117,7 +135,9 @@ fn load_states(
 ) -> Result<BTreeMap<usize, OptimizerState>, String> {
     let described = run.in_order_of(&layout.catalog);
     let mut states = BTreeMap::<usize, OptimizerState>::new();
-    for position in layout.catalog.optimized().filter(|position| described[*position].updates > 0) {
+    let has_state =
+        |position: &usize| described[*position].updates > 0 && !layout.own_range(*position).is_empty();
+    for position in layout.catalog.optimized().filter(has_state) {
         let (entry, range) = (&layout.catalog[position], layout.own_range(position));
         let (saved, expected): (BTreeSet<_>, _) =
             (index.state(&entry.path).map(|(name, _)| name.to_owned()).collect(), &expected[position]);
@@ -127,7 +147,7 @@ fn load_states(
                 entry.path
             ));
         }
-        for (name, stored) in index.state(&entry.path).filter(|_| !range.is_empty()) {
+        for (name, stored) in index.state(&entry.path) {
             let state = states.entry(position).or_default();
             match stored {
                 Stored::Scalar(value) => drop(state.scalars.insert(name.into(), *value)),

@@ -1,6 +1,7 @@
 //! Finds the checkpoint that all ranks go on from.
 
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::First;
 use burn_ddp_launch::internal::say;
 
 use super::folder::Folder;
@@ -13,13 +14,15 @@ const SHARE: &str = "use a folder that all machines share";
 /// The checkpoints that rank 0 sees, oldest first. To `resume`, no rank may see a newer one.
 pub(crate) fn list(group: &Group, folder: &Folder, resume: bool) -> Result<Vec<String>> {
     let fail = |reason| DdpError::checkpoint(folder.path(""), reason);
-    let mut all = agree::on_outcome(group, "checkpoint search", folder.list(), fail)?;
-    for (rank, names) in all.iter().enumerate().filter(|_| resume) {
-        if let Some(newest) = names.last().filter(|newest| !all[0].contains(newest)) {
-            return Err(fail(format!("rank {rank} sees {newest} there, and rank 0 does not: {SHARE}")));
+    let own = agree::on_success(group, "checkpoint search", folder.list(), fail)?;
+    let names = agree::on_first(group, "checkpoint list", own.clone())?;
+    let unknown = own.last().filter(|newest| resume && !names.contains(newest));
+    match group.merge("checkpoint search", &unknown.map(|newest| First((group.rank(), newest.clone()))))? {
+        Some(First((rank, newest))) => {
+            Err(fail(format!("rank {rank} sees {newest} there, and rank 0 does not: {SHARE}")))
         }
+        None => Ok(names),
     }
-    Ok(all.swap_remove(0))
 }
 
 /// Ranks share out the checksums. A newer format is refused, and not passed over as damaged.
@@ -33,12 +36,10 @@ pub(crate) fn newest_whole<'a>(
         let path = folder.path(name);
         let manifest = Manifest::read(&path);
         // Machines' own disks can hold different checkpoints of one name.
-        let seen = (path.exists(), manifest.as_ref().ok().map(|manifest| manifest.sha256.clone()));
-        let seen = group.exchange_as("checkpoint check", &seen)?;
-        let differs = |(exists, sum): &(bool, Option<String>)| {
-            !exists || sum.as_ref().zip(seen[0].1.as_ref()).is_some_and(|(theirs, first)| theirs != first)
-        };
-        if let Some(rank) = seen.iter().position(differs) {
+        let sum = manifest.as_ref().ok().map(|manifest| manifest.sha256.clone());
+        let first = agree::on_first(group, "checkpoint check", sum.clone())?;
+        let differs = !path.exists() || sum.zip(first).is_some_and(|(own, first)| own != first);
+        if let Some(First(rank)) = group.merge("checkpoint check", &differs.then(|| First(group.rank())))? {
             return Err(DdpError::checkpoint(
                 path,
                 format!("rank {rank} does not see what rank 0 does: {SHARE}"),
@@ -46,8 +47,8 @@ pub(crate) fn newest_whole<'a>(
         }
         let own = manifest
             .and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
-        let all = group.exchange_as("checkpoint check", &own.as_ref().err().cloned())?;
-        match (all.into_iter().flatten().next(), own) {
+        let flaw = group.merge("checkpoint check", &own.as_ref().err().cloned().map(First))?;
+        match (flaw.map(|First(flaw)| flaw), own) {
             (None, Ok(manifest)) => return Ok((name, manifest)),
             (Some(Flaw::Damaged(reason)), _) => {
                 let flaw = format!("{} is damaged: {reason}", path.display());

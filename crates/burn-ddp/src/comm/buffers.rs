@@ -4,13 +4,14 @@ use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_kernels::AnyTensor;
 
+use crate::agree;
 use crate::params::buffers::Snapshot;
 
 /// Buffers widen as they are used, so rank 0 first tells their dtypes.
 pub(super) fn of_rank_0(group: &Group, own: Snapshot) -> Result<Snapshot, GroupError> {
     let dtypes: Vec<_> = own.0.iter().map(|value| value.as_ref().map(AnyTensor::dtype)).collect();
     let told = if group.rank() == 0 { dtypes } else { Vec::new() };
-    let dtypes = group.exchange_as("buffer broadcast", &told)?.swap_remove(0);
+    let dtypes = agree::on_first(group, "buffer broadcast", told)?;
     let cast = |(value, dtype): (Option<AnyTensor>, Option<DType>)| Some(value?.cast(dtype?));
     broadcast(group, Snapshot(own.0.into_iter().zip(dtypes).map(cast).collect()), 0)
 }

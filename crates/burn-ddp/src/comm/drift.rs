@@ -3,32 +3,30 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::Alike;
 use burn_ddp_kernels::AnyTensor;
 
 use crate::error::{DdpError, Result};
 use crate::params::Catalog;
 
-/// Compares the weights at `indices`. Only when their joint checksum differs is each one sent.
-pub(super) fn check(
-    group: &Group,
-    catalog: &Catalog,
-    values: &[AnyTensor],
-    indices: &[usize],
-    step: u64,
-) -> Result<()> {
-    let sum = |index: &usize| {
-        let data = values[*index].clone().flat().try_into_data().map_err(DdpError::device)?;
-        Ok(checksum(data.as_bytes()))
-    };
-    let sums = indices.iter().map(sum).collect::<Result<Vec<u64>>>()?;
-    let joint = group.exchange_as("drift check", &checksum(&sums))?;
-    let Some(rank) = joint.iter().position(|sum| *sum != joint[0]) else { return Ok(()) };
-    let all = group.exchange_as("drift search", &sums)?;
-    let first = all[rank].iter().zip(&all[0]).position(|(theirs, ours)| theirs != ours).unwrap_or(0);
-    Err(DdpError::Drift { rank, path: catalog[indices[first]].path.clone(), step })
+/// Short enough that those of a weight's shards can be added up.
+pub(super) fn checksum(tensor: AnyTensor) -> Result<usize> {
+    let data = tensor.flat().try_into_data().map_err(DdpError::device)?;
+    Ok((hash(data.as_bytes()) >> 24) as usize)
 }
 
-fn checksum(value: &(impl Hash + ?Sized)) -> u64 {
+/// Compares the tensors' checksums. Only when they differ is each one sent.
+pub(super) fn check(group: &Group, catalog: &Catalog, sums: Vec<usize>, step: u64) -> Result<()> {
+    if group.merge("drift check", &Alike::new(group.rank(), hash(&sums)))?.other.is_none() {
+        return Ok(());
+    }
+    let Alike { first: (_, ours), other } = group.merge("drift search", &Alike::new(group.rank(), sums))?;
+    let (rank, theirs) = other.expect("their hashes differ");
+    let index = theirs.iter().zip(&ours).position(|(theirs, ours)| theirs != ours).unwrap_or(0);
+    Err(DdpError::Drift { rank, path: catalog[index].path.clone(), step })
+}
+
+fn hash(value: &(impl Hash + ?Sized)) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()

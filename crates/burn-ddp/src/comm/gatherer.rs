@@ -9,6 +9,7 @@ use burn_ddp_allreduce::{Group, GroupError, Pending};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
+use super::mesh::Mesh;
 use super::pass::Board;
 use super::prefetch::PrefetchOrder;
 use super::shards::{self, Shards};
@@ -38,14 +39,15 @@ pub(crate) struct Gatherer(Arc<Mutex<State>>);
 
 impl Gatherer {
     pub(super) fn new(
-        group: &Group,
+        mesh: &Mesh,
         replica: usize,
         layout: Arc<Layout>,
         precision: Precision,
         window_bytes: usize,
     ) -> Self {
-        let catalog = layout.catalog.clone();
-        let shards = Arc::new(Mutex::new(Shards { layout, precision, parts: vec![None; catalog.len()] }));
+        let (catalog, group, holders) = (layout.catalog.clone(), &mesh.all, mesh.shards.vouched_for());
+        let shards =
+            Arc::new(Mutex::new(Shards { layout, holders, precision, parts: vec![None; catalog.len()] }));
         shards::offer(group, replica, &shards);
         Self(Arc::new(Mutex::new(State {
             group: group.clone(),
@@ -76,6 +78,10 @@ impl Gatherer {
         state.is_changing = false;
         let mut shards = lock(&state.shards);
         parts.into_iter().for_each(|(index, part)| shards.parts[index] = Some(part));
+    }
+
+    pub(super) fn parts(&self) -> Vec<Option<AnyTensor>> {
+        lock(&lock(&self.0).shards).parts.clone()
     }
 
     /// For a model that never takes a step, and so cannot learn its order.
@@ -183,7 +189,7 @@ impl State {
             "`{path}` is sharded, and has changed since the forward pass of this loss: step the replicas \
              with `Replica::with`, or set `with_keep_gathered`"
         );
-        match &mut lock(&self.group.attached::<Board>()).backward {
+        match &mut lock(&Board::of(&self.group)).backward {
             Some(pass) => drop(pass.objection.get_or_insert(reason)),
             None => panic!("{reason}"),
         }

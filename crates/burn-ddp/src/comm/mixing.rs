@@ -7,7 +7,7 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
 use super::pass::{Board, Mixed};
-use super::shards::serve_pending_gathers;
+use super::shards::serve_gathers_around;
 use crate::autodiff::with_rule;
 
 type Result<T> = std::result::Result<T, GroupError>;
@@ -20,38 +20,47 @@ pub(crate) struct Mixer {
     holds_buckets: bool,
 }
 
+/// How many differentiable collectives, and how many synchronised layers, a group has had.
+#[derive(Default)]
+struct Counts {
+    collectives: u64,
+    layers: u64,
+}
+
 /// The next number for a synchronised layer.
 pub(crate) fn number_layer(group: &Group) -> u64 {
-    let board = group.attached::<Board>();
-    let mut board = lock(&board);
-    board.layers += 1;
-    board.layers
+    let counts = group.attached::<Counts>();
+    let mut counts = lock(&counts);
+    counts.layers += 1;
+    counts.layers
 }
 
 impl Mixer {
     /// For a layer with these running `statistics`. Outside a replica it goes by its `number`.
     pub(crate) fn for_layer(group: &Group, number: u64, statistics: &[ParamId]) -> Self {
-        let board = group.attached::<Board>();
+        let board = Board::of(group);
         let mut board = lock(&board);
         if let Some(mixed) = board.mixing() {
-            mixed.statistics.extend(statistics);
+            mixed.statistics.extend(statistics.iter().map(|id| (*id, group.id())));
         }
         let name = board.names.get(&statistics[0]).cloned().unwrap_or_else(|| format!("number {number}"));
-        let calls = group.vouched_for().labelled(&format!("the SyncBatchNorm {name}"));
+        // A step's exchanges say nothing of a sub-group's calls.
+        let calls = if group.id() == group.whole_job().id() { group.vouched_for() } else { group.clone() };
+        let calls = calls.labelled(&format!("the SyncBatchNorm {name}"));
         Self { group: group.clone(), calls, holds_buckets: false }
     }
 
     pub(crate) fn for_collective(group: &Group) -> Self {
-        let board = group.attached::<Board>();
-        let mut board = lock(&board);
-        board.collectives += 1;
-        let calls = group.labelled(&format!("differentiable collective {}", board.collectives));
+        let counts = group.attached::<Counts>();
+        let mut counts = lock(&counts);
+        counts.collectives += 1;
+        let calls = group.labelled(&format!("differentiable collective {}", counts.collectives));
         Self { group: group.clone(), calls, holds_buckets: true }
     }
 
     /// The handle to call, once no rank still waits for a weight.
     pub(crate) fn ranks(&self) -> Result<&Group> {
-        serve_pending_gathers(&self.group)?;
+        serve_gathers_around(&self.group)?;
         Ok(&self.calls)
     }
 
@@ -71,7 +80,7 @@ impl Mixer {
         };
         let attached = with_rule(&input.into_dispatch(), output.into(), rule)
             .ok_or_else(|| self.group.abort("gradients cross ranks only on the Flex and CUDA backends"))?;
-        if let Some(mixed) = lock(&self.group.attached::<Board>()).mixing() {
+        if let Some(mixed) = lock(&Board::of(&self.group)).mixing() {
             mixed.collectives += usize::from(self.holds_buckets);
         }
         Ok(Tensor::from_dispatch(attached))
@@ -80,7 +89,7 @@ impl Mixer {
     /// Keeps a way to run backward through `result`, if this rank brought no `rows` to it.
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
         if rows == 0 && result.is_tracked() {
-            let (board, sum) = (self.group.attached::<Board>(), result.clone().sum().cast(DType::F32));
+            let (board, sum) = (Board::of(&self.group), result.clone().sum().cast(DType::F32));
             if let Some(Mixed { idle_loss, .. }) = lock(&board).mixing() {
                 *idle_loss = idle_loss.take().into_iter().chain([sum]).reduce(Tensor::add);
             }
@@ -100,7 +109,7 @@ impl Mixer {
         reduce: impl FnOnce(&Group, Tensor<D>) -> Result<Tensor<D>>,
     ) -> Result<Tensor<D>> {
         let mut scale = 1.0;
-        if let Some(pass) = &mut lock(&self.group.attached::<Board>()).backward {
+        if let Some(pass) = &mut lock(&Board::of(&self.group)).backward {
             pass.collectives_to_come = pass.collectives_to_come.saturating_sub(self.holds_buckets.into());
             scale = pass.scale;
         }

@@ -4,6 +4,7 @@ mod buffers;
 mod drift;
 mod gatherer;
 mod merge;
+mod mesh;
 mod mixing;
 mod pass;
 mod prefetch;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Tensor};
+pub(crate) use burn_ddp_allreduce::internal::Merge;
 use burn_ddp_allreduce::{Group, GroupError, Pending, Reduce};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::SquaredNorm;
@@ -23,7 +25,8 @@ use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
 use burn_ddp_launch::internal::lock;
 
 pub(crate) use self::gatherer::Gatherer;
-pub(crate) use self::merge::{Merge, Merging};
+pub(crate) use self::merge::Merging;
+pub(crate) use self::mesh::Mesh;
 pub(crate) use self::mixing::{Mixer, number_layer};
 pub(crate) use self::pass::Mixed;
 use self::pass::{Board, RunningPass};
@@ -40,9 +43,9 @@ use crate::params::{Bucket, Layout, Role, gather_window};
 
 #[derive(Clone)]
 pub(crate) struct Comm {
-    group: Group,
-    /// The group, under this replica's name.
-    calls: Group,
+    mesh: Mesh,
+    /// The same, under this replica's name.
+    calls: Mesh,
     /// From 1, in the order that the group's replicas were built.
     replica: usize,
     board: Arc<Mutex<Board>>,
@@ -58,33 +61,36 @@ pub(crate) struct Comm {
 struct Replicas(usize);
 
 impl Comm {
-    pub(crate) fn new(config: &DdpConfig, group: &Group, layout: Arc<Layout>) -> Self {
-        let replicas = group.attached::<Replicas>();
+    pub(crate) fn new(config: &DdpConfig, mesh: Mesh, layout: Arc<Layout>) -> Self {
+        let replicas = mesh.all.attached::<Replicas>();
         lock(&replicas).0 += 1;
         let replica = lock(&replicas).0;
-        Self::of_replica(config, group, replica, layout)
+        Self::of_replica(config, mesh, replica, layout)
     }
 
     /// For the same replica, after freezing or unfreezing.
     pub(crate) fn with_layout(&self, config: &DdpConfig, layout: Arc<Layout>) -> Self {
-        Self::of_replica(config, &self.group, self.replica, layout)
+        Self::of_replica(config, self.mesh.clone(), self.replica, layout)
     }
 
-    fn of_replica(config: &DdpConfig, group: &Group, replica: usize, layout: Arc<Layout>) -> Self {
+    fn of_replica(config: &DdpConfig, mesh: Mesh, replica: usize, layout: Arc<Layout>) -> Self {
         let (catalog, name) = (&layout.catalog, format!("replica {replica}"));
-        let board = group.attached::<Board>();
+        let board = Board::of(&mesh.all);
         for buffer in catalog.with_role(Role::Buffer).map(|index| &catalog[index]) {
             let layer = buffer.path.rsplit_once('.').map_or("", |(layer, _)| layer);
             lock(&board).names.insert(buffer.id, format!("`{layer}` of {name}"));
         }
         let window = gather_window(catalog, config.bucket_bytes);
         let gatherer = (config.sharding == Sharding::Parameters)
-            .then(|| Gatherer::new(group, replica, layout.clone(), config.precision, window));
+            .then(|| Gatherer::new(&mesh, replica, layout.clone(), config.precision, window));
         let route: &dyn Route = if layout.is_divided() { &ReduceScatter } else { &AllReduce };
         // Each of a replica's collectives follows from an exchange, or counts only after one.
-        let calls = if replica == 1 { group.vouched_for() } else { group.vouched_for().labelled(&name) };
+        let calls =
+            mesh.map(
+                |group| if replica == 1 { group.vouched_for() } else { group.vouched_for().labelled(&name) },
+            );
         let bf16_wire = config.bf16_wire;
-        Self { group: group.clone(), calls, replica, board, layout, route, bf16_wire, gatherer }
+        Self { mesh, calls, replica, board, layout, route, bf16_wire, gatherer }
     }
 
     pub(crate) fn replica(&self) -> usize {
@@ -92,7 +98,7 @@ impl Comm {
     }
 
     pub(crate) fn group(&self) -> &Group {
-        &self.group
+        &self.mesh.all
     }
 
     pub(crate) fn layout(&self) -> &Arc<Layout> {
@@ -100,31 +106,31 @@ impl Comm {
     }
 
     pub(crate) fn rank(&self) -> usize {
-        self.group.rank()
+        self.mesh.all.rank()
     }
 
     pub(crate) fn check(&self) -> Result<(), GroupError> {
-        self.group.check()
+        self.mesh.all.check()
     }
 
     pub(crate) fn abort(&self, reason: impl std::fmt::Display) -> GroupError {
-        self.group.abort(reason)
+        self.mesh.all.abort(reason)
     }
 
     /// Runs `work`, as a span of the trace if there is one.
     pub(crate) fn traced<T>(&self, name: &str, work: impl FnOnce() -> T) -> T {
-        self.group.traced(name, work)
+        self.mesh.all.traced(name, work)
     }
 
     /// Starts merging every rank's `value`.
     pub(crate) fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Merging<T>, GroupError> {
         self.serve_pending_gathers()?;
-        self.calls.post(name, value).map(Merging::Posted)
+        self.calls.all.post(name, value).map(Merging::Posted)
     }
 
     /// Fails on every rank if it does on any.
     pub(crate) fn agree_on_success(&self, name: &str, own: Result<(), String>) -> Result<()> {
-        agree::on_success(&self.calls, name, own, DdpError::Step)
+        agree::on_success(&self.calls.all, name, own, DdpError::Step)
     }
 
     /// Whether `own` is true on any rank.
@@ -141,8 +147,33 @@ impl Comm {
         bucket: &Bucket,
         pack: impl FnOnce(DType) -> Tensor<1>,
     ) -> Pending<Tensor<1>> {
-        let wire = if self.bf16_wire && bucket.dtype == DType::F32 { DType::BF16 } else { bucket.dtype };
-        self.traced("send bucket", || self.route.start(&self.calls, &self.layout, bucket, pack(wire)))
+        self.traced("send bucket", || {
+            self.route.start(&self.calls, &self.layout, bucket, pack(self.wire(bucket)))
+        })
+    }
+
+    fn wire(&self, bucket: &Bucket) -> DType {
+        if self.bf16_wire && bucket.dtype == DType::F32 { DType::BF16 } else { bucket.dtype }
+    }
+
+    /// Whether other ranks own the same elements.
+    pub(crate) fn has_copies(&self) -> bool {
+        self.mesh.copies.is_some()
+    }
+
+    /// Under hybrid sharding, starts summing the segment that `take` gives with its copies.
+    pub(crate) fn reduce_copies(
+        &self,
+        bucket: &Bucket,
+        take: impl FnOnce() -> Option<Tensor<1>>,
+    ) -> Option<Pending<Tensor<1>>> {
+        let copies = self.calls.copies.as_ref().filter(|_| self.layout.is_divided())?;
+        Some(copies.all_reduce(AnyTensor::from(take()?).cast(self.wire(bucket)).flat(), Reduce::Sum))
+    }
+
+    /// The tensor bytes that this rank has received from its copies' ranks.
+    pub(crate) fn bytes_across_copies(&self) -> u64 {
+        self.mesh.copies.as_ref().map_or(0, |copies| copies.counters().bytes)
     }
 
     pub(crate) fn most_in_flight(&self) -> usize {
@@ -157,30 +188,42 @@ impl Comm {
     /// The squared norm of the whole gradient. Each rank measures a share, so all get the same bits.
     pub(crate) fn norm_sq(&self, kept: &[Tensor<1>]) -> Result<f64, GroupError> {
         let own = SquaredNorm::total(self.norm_shares(kept)).map_err(|error| self.abort(error))?;
-        Merging::Posted(self.calls.post("gradient norm", &own)?).wait()
+        self.calls.all.merge("gradient norm", &own)
     }
 
     /// This rank's share of the whole gradient's squared norm, for each bucket.
     pub(crate) fn norm_shares(&self, kept: &[Tensor<1>]) -> Vec<SquaredNorm> {
-        let share =
-            |flat: &Tensor<1>| AnyTensor::section(flat, self.route.measured(&self.group, flat.dims()[0]));
+        let (copy, copies) =
+            self.mesh.copies.as_ref().map_or((0, 1), |copies| (copies.rank(), copies.world_size()));
+        let share = |flat: &Tensor<1>| {
+            let [len] = flat.dims();
+            AnyTensor::section(flat, len * copy / copies..len * (copy + 1) / copies)
+        };
         kept.iter().map(|flat| SquaredNorm::of(share(flat).into())).collect()
     }
 
     /// The verdict on all ranks' contributions. The host waits for it only where it computes.
     pub(crate) fn reach_verdict(&self, own: Contribution, policy: Policy) -> Result<Verdict, GroupError> {
-        let own = own.into_tensor(self.rank(), self.group.world_size(), &self.layout.catalog.device);
-        Ok(Verdict::reach(self.calls.all_reduce(own, Reduce::Sum).wait()?, policy))
+        let own = own.into_tensor(self.rank(), self.mesh.all.world_size(), &self.layout.catalog.device);
+        Ok(Verdict::reach(self.calls.all.all_reduce(own, Reduce::Sum).wait()?, policy))
     }
 
     /// Starts joining the ranks' segments of a bucket.
     pub(crate) fn gather_bucket(&self, bucket: &Bucket, own: Tensor<1>) -> Pending<Tensor<1>> {
-        self.calls.gather_parts(own, self.layout.cuts(&bucket.params))
+        self.calls.shards.gather_parts(own, self.layout.cuts(&bucket.params))
     }
 
     /// The whole bucket that `root` has.
     pub(crate) fn broadcast_bucket(&self, flat: Tensor<1>, root: usize) -> Result<Tensor<1>, GroupError> {
-        self.calls.broadcast(flat, root).wait()
+        self.calls.all.broadcast(flat, root).wait()
+    }
+
+    /// The first copy of this rank's segment.
+    pub(crate) fn first_copy(&self, own: Tensor<1>) -> Result<Tensor<1>, GroupError> {
+        match &self.calls.copies {
+            Some(copies) => copies.broadcast(own, 0).wait(),
+            None => Ok(own),
+        }
     }
 }
 
@@ -197,7 +240,7 @@ impl Comm {
 
     /// Serves other ranks' gathers until all are at the next collective.
     pub(crate) fn serve_pending_gathers(&self) -> Result<(), GroupError> {
-        serve_pending_gathers(&self.group)
+        serve_pending_gathers(&self.mesh.all)
     }
 
     /// The nodes of the weights gathered since the last step.
@@ -242,21 +285,28 @@ impl Comm {
     /// Rank 0's buffers.
     pub(crate) fn agree_on_buffers(&self, own: Snapshot) -> Result<Snapshot, GroupError> {
         self.serve_pending_gathers()?;
-        buffers::of_rank_0(&self.calls, own)
+        buffers::of_rank_0(&self.calls.all, own)
     }
 
     /// The buffers of `root`. Ranks must have the same ones, in the same dtypes.
     pub(crate) fn broadcast_buffers(&self, own: Snapshot, root: usize) -> Result<Snapshot, GroupError> {
-        buffers::broadcast(&self.calls, own, root)
+        buffers::broadcast(&self.calls.all, own, root)
     }
 
-    /// Compares the weights that every rank holds.
+    /// Compares the weights that every rank holds, and the copies of those that are sharded.
     pub(crate) fn check_drift(&self, model: &dyn AnyModel, step: u64) -> Result<()> {
-        if self.group.world_size() == 1 {
+        if self.mesh.all.world_size() == 1 {
             return Ok(());
         }
-        let catalog = &self.layout.catalog;
-        let resident: Vec<_> = catalog.weights().filter(|index| self.is_resident(*index)).collect();
-        drift::check(&self.calls, catalog, &model.values(), &resident, step)
+        let (catalog, values) = (&self.layout.catalog, model.values());
+        let mut sums = vec![0; catalog.len()];
+        if let Some(gatherer) = self.gatherer.as_ref().filter(|_| self.has_copies()) {
+            let own = gatherer.parts().into_iter().map(|part| part.map_or(Ok(0), drift::checksum));
+            sums = self.calls.shards.merge("drift check", &own.collect::<Result<Vec<_>>>()?)?;
+        }
+        for index in catalog.weights().filter(|index| self.is_resident(*index)) {
+            sums[index] = drift::checksum(values[index].clone())?;
+        }
+        drift::check(&self.calls.all, catalog, sums, step)
     }
 }

@@ -1,11 +1,13 @@
 //! What the operations inside a model and the step that runs it tell each other.
 //!
-//! A layer has only the group at hand, so this is attached to the group.
+//! A layer has only the group at hand, so this is attached to the group of the whole job.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use burn::module::ParamId;
 use burn::tensor::Tensor;
+use burn_ddp_allreduce::Group;
 
 /// Operations *mix* ranks if they communicate in forward, and so again in backward.
 #[derive(Default)]
@@ -13,14 +15,15 @@ pub(super) struct Board {
     /// Since the last backward pass. `None` if nothing has mixed ranks.
     pub(super) forward: Option<Mixed>,
     pub(super) backward: Option<RunningPass>,
-    /// How many differentiable collectives, and how many synchronised layers, the group has had.
-    pub(super) collectives: u64,
-    pub(super) layers: u64,
     /// What all ranks call each buffer of the group's replicas.
     pub(super) names: HashMap<ParamId, String>,
 }
 
 impl Board {
+    pub(super) fn of(group: &Group) -> Arc<Mutex<Self>> {
+        group.whole_job().attached()
+    }
+
     /// The forward pass's record. There is none for a block that backward runs again.
     pub(super) fn mixing(&mut self) -> Option<&mut Mixed> {
         self.backward.is_none().then(|| self.forward.get_or_insert_default())
@@ -30,8 +33,8 @@ impl Board {
 /// What a forward pass did with other ranks.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Mixed {
-    /// The buffers that it moved by the joined batch.
-    pub(crate) statistics: HashSet<ParamId>,
+    /// The buffers that it moved by a joined batch, each with the id of the group that joined it.
+    pub(crate) statistics: HashMap<ParamId, u64>,
     /// Its differentiable collectives that are in the graph.
     pub(crate) collectives: usize,
     /// The sum of the results that this rank brought no rows to. It stands in for a loss that is not given.

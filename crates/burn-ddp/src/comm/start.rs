@@ -3,6 +3,7 @@
 use burn::module::Module;
 use burn::tensor::{DType, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::{Alike, First};
 use burn_ddp_kernels::AnyTensor;
 use sha2::{Digest, Sha256};
 
@@ -28,12 +29,15 @@ pub(crate) fn catalog<M: Module>(
     let lines = catalog.as_ref().map(describe).map_err(String::clone);
     let digest =
         lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
-    let digests = agree::on_outcome(group, "model check", digest, DdpError::Model)?;
-    if let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) {
-        let mut own = lines.unwrap_or_default();
-        own.retain(|_| [0, rank].contains(&group.rank()));
-        let all = group.exchange_as("model comparison", &own)?;
-        let difference = difference(&all[rank], &all[0], "on rank 0").unwrap_or("their order differs".into());
+    let digest = digest.map(|digest| Alike::new(group.rank(), digest));
+    if let Some((rank, _)) = agree::on_outcome(group, "model check", digest, DdpError::Model)?.other {
+        let own = |wanted| lines.clone().ok().filter(|_| group.rank() == wanted).map(First);
+        let (Some(First(theirs)), Some(First(first))) =
+            group.merge("model comparison", &(own(rank), own(0)))?
+        else {
+            unreachable!("both have a digest")
+        };
+        let difference = difference(&theirs, &first, "on rank 0").unwrap_or("their order differs".into());
         return Err(DdpError::Model(format!("rank {rank}'s model differs from rank 0's: {difference}")));
     }
     catalog.map_err(DdpError::Model)
@@ -50,8 +54,8 @@ fn describe(catalog: &Catalog) -> Vec<(String, String)> {
 
 /// The parameters that every rank's optimizer allows to be sliced, or the first rank's objection.
 pub(crate) fn sliceable(group: &Group, own: Result<Vec<bool>, String>) -> Result<Vec<bool>> {
-    let answers = agree::on_outcome(group, "optimizer check", own, DdpError::Model)?;
-    Ok((0..answers[0].len()).map(|index| answers.iter().all(|answer| answer[index])).collect())
+    let negate = |answers: Vec<bool>| Vec::from_iter(answers.into_iter().map(|answer| !answer));
+    agree::on_outcome(group, "optimizer check", own.map(negate), DdpError::Model).map(negate)
 }
 
 /// Broadcasts the tensors one at a time, and leaves in the model what `keep` makes of each.
@@ -94,5 +98,5 @@ pub(crate) fn broadcast<M: Module>(
 /// The job's seed: rank 0's setting, or a draw from its device so that `Device::seed` decides it.
 pub(crate) fn seed(config: &DdpConfig, group: &Group, catalog: &Catalog) -> Result<u64> {
     let own = config.seed.unwrap_or_else(|| crate::seed::draw(&catalog.device));
-    Ok(group.exchange_as("seed", &own)?[0])
+    Ok(agree::on_first(group, "seed", own)?)
 }

@@ -7,6 +7,7 @@ use burn_ddp_allreduce::GroupError;
 use burn_ddp_kernels::AnyTensor;
 
 use super::Comm;
+use crate::agree;
 use crate::params::{Fetch, Role};
 
 pub(crate) struct Wholes {
@@ -30,7 +31,7 @@ impl Wholes {
             None => Tensor::empty([0], (&layout.catalog.device, entry.dtype)),
         };
         if layout.is_divided() && entry.role != Role::Buffer && entry.len() > 0 {
-            flat = self.comm.calls.gather_parts(flat, layout.cuts(&[index])).wait()?;
+            flat = self.comm.calls.shards.gather_parts(flat, layout.cuts(&[index])).wait()?;
         }
         Ok(AnyTensor::from(flat).reshape(&entry.shape))
     }
@@ -56,6 +57,6 @@ impl Wholes {
 
     /// What rank 0 wants next.
     fn ask(&self, index: Option<usize>) -> Result<Option<usize>, GroupError> {
-        Ok(self.comm.calls.exchange_as("export", &index)?[0])
+        agree::on_first(&self.comm.calls.all, "export", index)
     }
 }

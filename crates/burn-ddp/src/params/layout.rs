@@ -1,7 +1,8 @@
 //! Which rank owns which elements, and where they lie in a flat buffer.
 //!
 //! A sharded buffer is rank-major: all that rank 0 owns of its parameters, then rank 1's, and so on.
-//! An unsharded one has a single such segment, which every rank owns.
+//! An unsharded one has a single such segment, which every rank owns. Under hybrid sharding, rank `r` owns segment
+//! `r % segments`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -40,17 +41,17 @@ impl Layout {
 
     /// Parameters that may not be sliced go, largest first, to the rank that has least so far.
     /// Nothing is padded, since padding for every rank would add to the traffic.
-    pub(crate) fn sharded(catalog: Arc<Catalog>, rank: usize, world_size: usize, sliceable: &[bool]) -> Self {
+    pub(crate) fn sharded(catalog: Arc<Catalog>, own: usize, segments: usize, sliceable: &[bool]) -> Self {
         let mut whole: Vec<_> =
             catalog.with_role(Role::Trainable).filter(|index| !sliceable[*index]).collect();
         whole.sort_by_key(|index| std::cmp::Reverse(catalog[*index].bytes()));
-        let (mut owners, mut loads) = (vec![Owner::Sliced; catalog.len()], vec![0; world_size]);
+        let (mut owners, mut loads) = (vec![Owner::Sliced; catalog.len()], vec![0; segments]);
         for index in whole {
-            let lightest = (0..world_size).min_by_key(|rank| loads[*rank]).expect("at least one rank");
+            let lightest = (0..segments).min_by_key(|segment| loads[*segment]).expect("at least one rank");
             loads[lightest] += catalog[index].bytes();
             owners[index] = Owner::Segment(lightest);
         }
-        Self { catalog, owners, segments: world_size, own: rank, alignment: 1 }
+        Self { catalog, owners, segments, own, alignment: 1 }
     }
 
     /// The layout after freezing or unfreezing. Optimizer state stays where it is: only a weight that was
@@ -74,6 +75,10 @@ impl Layout {
     /// Whether other ranks own elements that this one does not.
     pub(crate) fn is_divided(&self) -> bool {
         self.segments > 1
+    }
+
+    pub(crate) fn segments(&self) -> usize {
+        self.segments
     }
 
     fn range(&self, index: usize, segment: usize) -> Range<usize> {

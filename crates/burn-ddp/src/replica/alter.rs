@@ -36,6 +36,7 @@ impl<M: Module> Replica<M> {
     pub fn change_weights(&mut self, mapper: &mut impl ModuleMapper) -> Result<()> {
         self.catch_up()?;
         self.serve_pending_gathers()?;
+        self.mark(None);
         self.weights.change(mapper)?;
         self.install_weights()
     }
@@ -82,6 +83,7 @@ impl<M: Module> Replica<M> {
         let sliceable = catalog.check_trainable().and_then(|()| self.updater.sliceable(config, &catalog));
         let layout = Arc::new(layout.switched(catalog, &start::sliceable(self.group(), sliceable)?));
         let comm = self.driver.comm().with_layout(config, layout.clone());
+        self.mark(None);
         self.weights.switch_to(&comm)?;
         self.updater.switch_to(&layout);
         if let Some(average) = &mut self.average {

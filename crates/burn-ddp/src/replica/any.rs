@@ -8,11 +8,12 @@ use burn::module::Module;
 use sha2::Sha256;
 
 use super::Replica;
+use super::apply::{Committed, Guarded};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::{State, Switches};
+use crate::step::Driver;
 use crate::step::together::Member;
-use crate::step::{Averaged, Driver};
 use crate::{DdpError, StepReport};
 
 /// Where [`Replica`] has a method of the same name, this is it.
@@ -26,7 +27,16 @@ pub(crate) trait AnyReplica {
     /// Whether the last step said to stop.
     fn is_stopping(&self) -> bool;
 
-    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport>;
+    fn update(
+        &mut self,
+        lr: &ModuleLearningRate,
+        committed: Committed,
+        is_secured: bool,
+    ) -> Result<StepReport>;
+
+    fn guarded(&self) -> Option<&Guarded>;
+
+    fn set_guard(&mut self, guarded: Option<Guarded>);
 
     fn settle(&mut self) -> Result<Snapshot>;
 
@@ -63,8 +73,21 @@ impl<M: Module> AnyReplica for Replica<M> {
         self.stopping.is_some()
     }
 
-    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
-        Replica::apply(self, lr, averaged)
+    fn update(
+        &mut self,
+        lr: &ModuleLearningRate,
+        committed: Committed,
+        is_secured: bool,
+    ) -> Result<StepReport> {
+        Replica::update(self, lr, committed, is_secured)
+    }
+
+    fn guarded(&self) -> Option<&Guarded> {
+        self.guarded.as_ref()
+    }
+
+    fn set_guard(&mut self, guarded: Option<Guarded>) {
+        self.guarded = guarded;
     }
 
     fn settle(&mut self) -> Result<Snapshot> {

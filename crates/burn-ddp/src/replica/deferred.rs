@@ -14,8 +14,8 @@ impl<M: Module> Replica<M> {
     ///
     /// With a [`FusedOptimizer`](crate::FusedOptimizer) and unsharded gradients, the device skips or clips by
     /// itself, and a rank that used every parameter waits neither for it nor for the other ranks' hosts. So a GPU
-    /// has the next forward pass to run while this step is confirmed. Any other step waits as `step` does, and only
-    /// its report is late.
+    /// has the next forward pass to run while this step is confirmed. Any other step, and one that is
+    /// [guarded](crate::Run::guard_step), waits as `step` does, and only its report is late.
     ///
     /// [`DdpError::NonFinite`](crate::DdpError::NonFinite) leaves the weights and buffers as they were, though the
     /// step counts. A mistake that only the host can see, such as rates that differ by rank, is found after the
@@ -48,7 +48,7 @@ impl<M: Module> Replica<M> {
         intent.timing = if self.can_defer() { Timing::Deferred } else { Timing::Now };
         intent.wants_loss = true;
         let averaged = self.average(micro_batch.into(), intent, None)?;
-        let report = self.apply(&lr, averaged.expect("a rank that is not joining gets a step"))?;
+        let report = self.apply(lr, averaged.expect("a rank that is not joining gets a step"))?;
         let known = (!self.driver.is_unconfirmed()).then_some(report);
         let previous = std::mem::replace(&mut self.untold, known);
         Ok(DeferredStep { step: report.step, stop: report.stop, previous })
@@ -62,7 +62,7 @@ impl<M: Module> Replica<M> {
     }
 
     pub(super) fn can_defer(&self) -> bool {
-        self.updater.is_fused() && self.driver.can_defer()
+        self.updater.is_fused() && self.driver.can_defer() && !self.is_armed()
     }
 
     /// Confirms a deferred step, and keeps its report. All that reads or changes the replica's state begins so.

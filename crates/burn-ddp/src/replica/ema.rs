@@ -59,11 +59,12 @@ impl<M: Module> Ema<'_, M> {
         let replica = &mut *self.0;
         replica.catch_up()?;
         replica.serve_pending_gathers()?;
-        replica.group().exchange_as("use of the average", &())?;
+        replica.group().merge("use of the average", &())?;
         let average = replica.average.as_ref().expect("`ema` checked that there is one");
-        let live = replica.weights.stand_aside(average.parts());
+        let (mark, live) = (replica.mark(None), replica.weights.stand_aside(average.parts()));
         let result = replica.install_weights().and_then(|()| work(replica));
         replica.weights.come_back(live);
+        replica.mark(mark);
         let restored = replica.install_weights();
         result.and_then(|result| restored.map(|()| result))
     }

@@ -56,7 +56,7 @@ impl<M: Module> Replica<M> {
         let written =
             wholes.on_rank_0(|fetch| write(&self.skeleton.valid(), &self.layout().catalog, fetch, file))?;
         let fail = |reason| DdpError::checkpoint(file, reason);
-        agree::on_outcome(self.group(), "end of an export", written.unwrap_or(Ok(())), fail).map(drop)
+        agree::on_outcome(self.group(), "end of an export", written.unwrap_or(Ok(())), fail)
     }
 
     fn wholes(&mut self) -> Result<Wholes> {

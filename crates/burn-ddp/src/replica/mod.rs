@@ -2,6 +2,7 @@
 
 mod alter;
 mod any;
+mod apply;
 mod deferred;
 mod ema;
 mod export;
@@ -17,11 +18,12 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
 pub(crate) use self::any::AnyReplica;
+pub(crate) use self::apply::Guarded;
 pub use self::ema::Ema;
 pub use self::together::Together;
 use crate::autodiff::stand_in::{self, Source};
 use crate::clock::{self, Activity};
-use crate::comm::{Comm, start};
+use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::walk::Held;
@@ -46,6 +48,7 @@ pub struct Replica<M: Module> {
     stopping: Option<StepReport>,
     /// A deferred step's report, from when it is known until it is asked for.
     untold: Option<StepReport>,
+    guarded: Option<Guarded>,
 }
 
 impl<M: Module> std::fmt::Debug for Replica<M> {
@@ -76,11 +79,13 @@ impl<M: Module> Replica<M> {
         let fits =
             if config.sharding == Sharding::Parameters { stand_in::check_model(&catalog) } else { Ok(()) };
         let sliceable = start::sliceable(group, fits.and_then(|()| optimizer.sliceable(config, &catalog)))?;
+        let mesh = Mesh::new(config, group)?;
+        let (segment, segments) = mesh.segment();
         let layout = Arc::new(match config.sharding {
             Sharding::None => Layout::unsharded(catalog.clone()),
-            _ => Layout::sharded(catalog.clone(), group.rank(), group.world_size(), &sliceable),
+            _ => Layout::sharded(catalog.clone(), segment, segments, &sliceable),
         });
-        let comm = Comm::new(config, group, layout.clone());
+        let comm = Comm::new(config, mesh, layout.clone());
         let (model, weights) = Weights::adopt(config, &comm, model)?;
         data::train_on(group, model.devices());
         let driver = Driver::new(config, comm, &model, start::seed(config, group, &catalog)?)?;
@@ -100,6 +105,7 @@ impl<M: Module> Replica<M> {
             average,
             stopping: None,
             untold: None,
+            guarded: None,
         };
         replica.attach();
         Ok(replica)
@@ -158,7 +164,7 @@ impl<M: Module> Replica<M> {
         lr: impl Into<ModuleLearningRate>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<StepReport> {
-        self.take_step(&lr.into(), micro_batch.into(), None)
+        self.take_step(lr.into(), micro_batch.into(), None)
     }
 
     /// A [`step`](Self::step) in which `gradients` may change each averaged gradient before it is clipped.
@@ -172,7 +178,7 @@ impl<M: Module> Replica<M> {
         micro_batch: impl Into<MicroBatch>,
         gradients: &mut impl ModuleMapper,
     ) -> Result<StepReport> {
-        self.take_step(&lr.into(), micro_batch.into(), Some(gradients))
+        self.take_step(lr.into(), micro_batch.into(), Some(gradients))
     }
 
     /// For ranks with unequal numbers of batches: takes part with no samples in the steps that
@@ -215,7 +221,7 @@ impl<M: Module> Replica<M> {
         let mut intent = Intent::to_join();
         intent.timing = if self.can_defer() { Timing::Follows } else { Timing::Now };
         let Some(averaged) = self.average(MicroBatch::empty(), intent, None)? else { return Ok(None) };
-        let report = self.apply(&lr().into(), averaged)?;
+        let report = self.apply(lr().into(), averaged)?;
         Ok(Some(self.hear()?.unwrap_or(report)))
     }
 
@@ -235,6 +241,12 @@ impl<M: Module> Replica<M> {
         })
     }
 
+    /// The tensor bytes that this rank has received from those that hold copies of its shard.
+    #[doc(hidden)]
+    pub fn bytes_across_copies(&self) -> u64 {
+        self.driver.comm().bytes_across_copies()
+    }
+
     pub(crate) fn layout(&self) -> &Arc<Layout> {
         self.driver.layout()
     }
@@ -250,12 +262,12 @@ impl<M: Module> Replica<M> {
 
     fn take_step(
         &mut self,
-        lr: &ModuleLearningRate,
+        lr: ModuleLearningRate,
         micro_batch: MicroBatch,
         change: Option<Change>,
     ) -> Result<StepReport> {
         self.catch_up()?;
-        let intent = Intent::to_step(Some(Rates::of(lr, &self.layout().catalog)));
+        let intent = Intent::to_step(Some(Rates::of(&lr, &self.layout().catalog)));
         let averaged = self.average(micro_batch, intent, change)?;
         self.apply(lr, averaged.expect("a rank that is not joining gets a step"))
     }
@@ -282,32 +294,5 @@ impl<M: Module> Replica<M> {
         if let Some(average) = self.average.as_mut().filter(|_| updated.contains(&true)) {
             average.follow(self.weights.own_parts());
         }
-    }
-
-    fn apply(&mut self, lr: &ModuleLearningRate, averaged: Averaged) -> Result<StepReport> {
-        let (report, gradients) = self.driver.commit(self.model.get(), averaged)?;
-        if let Some(mut gradients) = gradients {
-            let (plan, catalog) = (gradients.plan.clone(), &self.driver.layout().catalog);
-            // A rank that joins has had its rates compared with no one's.
-            let others = gradients.rates.take().filter(|rates| *rates != Rates::of(lr, catalog));
-            let lr = &others.map_or_else(|| lr.clone(), |rates| rates.for_model(catalog));
-            let comm = self.driver.comm();
-            comm.traced("optimizer", || {
-                self.weights.update(&mut self.model, &self.skeleton, &plan.buckets, |bucket, weights| {
-                    self.updater.update(bucket, lr, weights, &mut gradients);
-                    if comm.group().world_size() > 1 && self.updater.has_one_owner(bucket) {
-                        let flat = comm.broadcast_bucket(weights.take_flat(bucket), 0)?;
-                        weights.put_flat(bucket, flat);
-                    }
-                    Ok(())
-                })
-            })?;
-            if !self.driver.is_unconfirmed() {
-                self.count_update(&gradients.present);
-            }
-        }
-        self.stopping = report.stop.then_some(report);
-        self.driver.check_drift(self.model.get(), report.step)?;
-        Ok(report)
     }
 }

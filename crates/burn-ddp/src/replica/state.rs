@@ -10,6 +10,7 @@ use super::Replica;
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::{State, discrete};
+use crate::update::Average;
 use crate::{DdpError, agree};
 
 impl<M: Module> Replica<M> {
@@ -28,22 +29,34 @@ impl<M: Module> Replica<M> {
                     .into(),
             );
         }
+        let bare = self.bare_state(buffers);
+        if has_tensors { self.with_tensors(bare) } else { Ok(bare) }
+    }
+
+    pub(super) fn bare_state(&self, buffers: Snapshot) -> State {
         let plan = self.driver.plan();
-        Ok(State {
+        State {
             progress: self.driver.progress().clone(),
             draws: self.driver.draws(),
             order: plan.order.clone(),
             uses: plan.uses.clone(),
-            weights: if has_tensors { self.weights.own_parts() } else { Vec::new() },
-            average: self
-                .average
-                .as_ref()
-                .map(|average| if has_tensors { average.parts() } else { Vec::new() }),
+            weights: Vec::new(),
+            average: self.average.as_ref().map(|_| Vec::new()),
             frozen_stamp: self.weights.frozen_stamp(),
-            optimizer: if has_tensors { self.updater.export()? } else { Default::default() },
+            optimizer: Default::default(),
             updates: self.updater.updates().to_vec(),
             buffers,
-            discrete: if has_tensors { discrete::read(&self.skeleton) } else { Vec::new() },
+            discrete: Vec::new(),
+        }
+    }
+
+    pub(super) fn with_tensors(&self, bare: State) -> Result<State, String> {
+        Ok(State {
+            weights: self.weights.own_parts(),
+            average: self.average.as_ref().map(Average::parts),
+            optimizer: self.updater.export()?,
+            discrete: discrete::read(&self.skeleton),
+            ..bare
         })
     }
 
@@ -54,6 +67,7 @@ impl<M: Module> Replica<M> {
 
     /// Goes on from `state`. `error` wraps the optimizer's refusal of it. Collective.
     pub(crate) fn set_state(&mut self, state: State, error: impl FnOnce(String) -> DdpError) -> Result<()> {
+        self.mark(None);
         let imported = self.updater.import(state.optimizer, state.updates);
         agree::on_outcome(self.group(), "optimizer load", imported, error)?;
         self.skeleton = discrete::write(self.skeleton.clone(), state.discrete.clone());

@@ -4,6 +4,7 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn_ddp_allreduce::Group;
 
+use super::apply::apply;
 use super::{AnyReplica, Replica};
 use crate::error::Result;
 use crate::params::{Catalog, Role};
@@ -79,7 +80,7 @@ impl<'a> Together<'a> {
         };
         let intents = self.0.iter().zip(&rates).map(intent).collect();
         let averaged = self.average(micro_batch.into(), intents)?;
-        self.apply(&rates, averaged)
+        apply(&mut self.0, &rates, averaged)
     }
 
     /// [`Replica::join_step`] for all. Collective.
@@ -97,7 +98,8 @@ impl<'a> Together<'a> {
         }
         // A joining rank takes the other ranks' rates, so the number of its own does not matter.
         let rates = rates().into_iter().map(Into::into).chain(std::iter::repeat(0.0.into()));
-        self.apply(&rates.take(self.0.len()).collect::<Vec<_>>(), averaged).map(Some)
+        let rates: Vec<_> = rates.take(self.0.len()).collect();
+        apply(&mut self.0, &rates, averaged).map(Some)
     }
 
     pub(crate) fn catch_up(&mut self) -> Result<()> {
@@ -149,12 +151,5 @@ impl<'a> Together<'a> {
             averaged.swap(0, leader);
         }
         Ok(averaged)
-    }
-
-    fn apply(&mut self, rates: &[ModuleLearningRate], averaged: Vec<Averaged>) -> Result<Vec<StepReport>> {
-        let each = self.0.iter_mut().zip(rates).zip(averaged);
-        // One's error, such as drift, must not leave another halfway through its step.
-        let outcomes: Vec<_> = each.map(|((replica, lr), averaged)| replica.apply(lr, averaged)).collect();
-        outcomes.into_iter().collect()
     }
 }

@@ -19,6 +19,7 @@ pub struct RunConfig {
     pub(super) checkpoint_minutes: Option<f64>,
     pub(super) keep: usize,
     pub(super) resume: bool,
+    pub(super) rescue: bool,
     pub(super) best: Option<Best>,
     pub(super) export: bool,
 }
@@ -61,6 +62,7 @@ impl Default for RunConfig {
             checkpoint_minutes: None,
             keep: 3,
             resume: false,
+            rescue: true,
             best: None,
             export: true,
         }
@@ -87,6 +89,8 @@ impl RunConfig {
         /// Goes on from the newest checkpoint if there is one, and saves at the end. Without this, a folder
         /// that has checkpoints is an error. Default: no.
         with_resume(resume: bool);
+        /// Whether [`guard_step`](super::Run::guard_step) does anything. Default: yes.
+        with_rescue(rescue: bool);
         /// Keeps the model with the best score so far as `best.bpk`. Default: no.
         with_best(best: Best);
         /// Writes `model.bpk` at the end, for which a sharded model must fit on one rank. Default: yes.

@@ -16,6 +16,12 @@ impl Run {
     /// writes only the report, since the run is not finished. Collective.
     pub fn finish<'a>(mut self, replicas: impl Into<Together<'a>>, extras: &[&dyn Resumable]) -> Result<()> {
         let replicas = &mut self.accept(replicas)?;
+        self.conclude(replicas, extras)?;
+        replicas.0.iter_mut().for_each(|replica| replica.set_guard(None));
+        Ok(())
+    }
+
+    fn conclude(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
         self.close_step(replicas, extras)?;
         self.is_over.store(true, Relaxed);
         self.flush(replicas)?;

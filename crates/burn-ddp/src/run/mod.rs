@@ -3,7 +3,9 @@
 mod advice;
 mod config;
 mod console;
+mod elastic;
 mod ending;
+mod guard;
 mod logged;
 mod metrics;
 mod models;
@@ -14,8 +16,8 @@ mod totals;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use burn_ddp_allreduce::Group;
@@ -28,6 +30,7 @@ pub use self::metrics::StepMetrics;
 use self::models::Keeper;
 use self::output::Output;
 use self::pipeline::Pipeline;
+use crate::checkpoint::Guard;
 use crate::clock::{self, Activity};
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
@@ -63,6 +66,8 @@ pub struct Run {
     group: Group,
     pipeline: Pipeline,
     checkpoints: Option<Checkpointer>,
+    /// From the first guarded step.
+    guard: Option<Arc<Mutex<Guard>>>,
     best: Option<Keeper>,
     /// Rank 0 has these two.
     console: Option<Console>,
@@ -196,6 +201,7 @@ impl Run {
         if self.was_stopped {
             return Err(DdpError::Interrupted);
         }
+        self.check_guarded_extras(step, extras)?;
         let position = extras.iter().find_map(|extra| extra.data_position());
         self.config.check_position(position)?;
         let epoch = std::mem::replace(&mut self.position, position).map(|position| position.epoch + 1);

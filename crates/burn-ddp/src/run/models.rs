@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::First;
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -23,11 +24,11 @@ pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str) -> Resu
     Ok(())
 }
 
-/// Each rank's hash of its weights. Collective.
+/// On rank 0, each rank's hash of its weights. Collective.
 pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
     let mut hash = Sha256::new();
     replicas.0.iter_mut().try_for_each(|replica| replica.hash_weights(&mut hash))?;
-    Ok(replicas.group().exchange_as("hash of the weights", &format!("{:x}", hash.finalize()))?)
+    Ok(replicas.group().gather_on_first("hash of the weights", &format!("{:x}", hash.finalize()))?)
 }
 
 /// Refuses a run that would put a model of only `steps` in the place of a better trained one. Collective.
@@ -39,7 +40,7 @@ pub(super) fn protect(group: &Group, folder: &Path, steps: u64) -> Result<()> {
     let model = folder.join("model.bpk");
     let trained =
         if model.exists() { read::<Summary>(&folder.join(SUMMARY)).map_or(1, |last| last.steps) } else { 0 };
-    if group.exchange_as("steps of the last model", &trained)?[0] > steps {
+    if agree::on_first(group, "steps of the last model", trained)? > steps {
         return Err(DdpError::Config(format!(
             "{} is a trained model, and this run would replace it after {steps} steps: \
              move it, or choose another folder",
@@ -49,7 +50,7 @@ pub(super) fn protect(group: &Group, folder: &Path, steps: u64) -> Result<()> {
     Ok(())
 }
 
-fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
+pub(super) fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
     serde_json::from_str(std::fs::read_to_string(file).ok()?.trim_start_matches('\u{feff}')).ok()
 }
 
@@ -85,9 +86,10 @@ impl Keeper {
                 )),
             },
         };
-        let record =
-            agree::on_outcome(group, "best score", found, |reason| DdpError::checkpoint(file, reason))?;
-        Ok(Self { goal, folder: folder.into(), record: record[0].clone(), has_been_scored: false })
+        let First(record) = agree::on_outcome(group, "best score", found.map(First), |reason| {
+            DdpError::checkpoint(file, reason)
+        })?;
+        Ok(Self { goal, folder: folder.into(), record, has_been_scored: false })
     }
 
     /// Keeps the models if this is their best score. Collective.

@@ -62,6 +62,7 @@ impl RunConfig {
             config: self.clone(),
             pipeline: Pipeline::new(replicas),
             checkpoints,
+            guard: None,
             best,
             console: (group.rank() == 0).then(|| Console::new(step, planned)),
             output,

@@ -44,11 +44,15 @@ impl Totals {
             .then(|| self.samples as f64 / self.seconds.max(f64::MIN_POSITIVE))
     }
 
-    /// `None` before the first step. Collective.
+    /// `None` before the first step, and on other ranks than 0. Collective.
     pub(super) fn diagnose(&self, group: &Group) -> Result<Option<Diagnosis>> {
         let share = 1.0 / self.steps.saturating_sub(1).max(1) as f64;
         serve_pending_gathers(group)?;
-        let ranks = group.exchange_as("a run's times", &self.own.times(share))?;
-        Ok((self.steps > 0).then_some(Diagnosis { ranks, spread: self.spread * share, noise: self.noise }))
+        let ranks = group.gather_on_first("a run's times", &self.own.times(share))?;
+        Ok((self.steps > 0 && group.rank() == 0).then_some(Diagnosis {
+            ranks,
+            spread: self.spread * share,
+            noise: self.noise,
+        }))
     }
 }

@@ -102,6 +102,11 @@ impl Accumulator {
         self.reduced[bucket] = Some(Mean { flat, over });
     }
 
+    /// Removes this rank's segment of the bucket's average so far.
+    pub(super) fn take_reduced(&mut self, bucket: usize) -> Option<Tensor<1>> {
+        self.reduced[bucket].take().map(|mean| mean.flat)
+    }
+
     /// The squared norms of all the gradients that have arrived.
     pub(super) fn take_norms(&mut self) -> impl Iterator<Item = SquaredNorm> {
         let waiting = self.waiting.iter().flatten().cloned().map(SquaredNorm::of);

@@ -1,6 +1,6 @@
 //! Checks a micro-batch before anything is sent, and finds the nodes whose gradients count.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use burn::module::ParamId;
 use burn::tensor::Tensor;
@@ -84,9 +84,13 @@ impl<'a> Admitted<'a> {
             let (any_is_empty, any_is_not) = comm.post("micro-batch", &(is_empty, !is_empty))?.wait()?;
             // Burn may build another graph over no rows.
             collectives = if any_is_empty { usize::MAX } else { mixed.collectives };
-            if any_is_not {
-                admitted.mixed_statistics = mixed.statistics;
+            let mut statistics = mixed.statistics;
+            if any_is_empty {
+                let own = statistics.values().copied().filter(|_| !is_empty).collect::<BTreeSet<_>>();
+                let groups_with_rows = comm.post("groups with samples", &own)?.wait()?;
+                statistics.retain(|_, group| groups_with_rows.contains(group));
             }
+            admitted.mixed_statistics = statistics.into_keys().collect();
             if is_empty {
                 loss = loss.or(mixed.idle_loss).filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
             }

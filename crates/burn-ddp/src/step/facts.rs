@@ -203,7 +203,7 @@ impl Merge for Facts {
             inverse_samples: self.inverse_samples + later.inverse_samples,
             norms_sq: self.norms_sq + later.norms_sq,
             loss: self.loss.merge(later.loss),
-            pace: self.pace.into_iter().chain(later.pace).reduce(Merge::merge),
+            pace: self.pace.merge(later.pace),
             absent: &self.absent & &later.absent,
             reused: self.reused,
             is_overused: self.is_overused || later.is_overused,

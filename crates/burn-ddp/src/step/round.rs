@@ -2,6 +2,8 @@
 //!
 //! A deferred round waits for neither exchange. It does not know the ranks' weights, so its buckets hold a
 //! weighted sum, which has room in the f32 of a fused optimizer. It cannot send remainders.
+//!
+//! Under hybrid sharding, the step's last round also sums each rank's segments with their copies.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -49,8 +51,7 @@ pub(super) struct Trailer {
 
 impl Merge for Trailer {
     fn merge(self, later: Self) -> Self {
-        let facts = self.facts.into_iter().chain(later.facts).reduce(Merge::merge);
-        Self { late: &self.late | &later.late, facts }
+        Self { late: self.late.merge(later.late), facts: self.facts.merge(later.facts) }
     }
 }
 
@@ -71,6 +72,8 @@ pub(super) struct Round {
     posted: Option<Merging<Header>>,
     header: Header,
     in_flight: VecDeque<(usize, Pending<Tensor<1>>)>,
+    /// Segments that are being summed with their copies.
+    crossing: Vec<(usize, Pending<Tensor<1>>)>,
 }
 
 impl Outlet for Round {
@@ -102,7 +105,14 @@ impl Round {
         let header = Header { weight: std::mem::take(&mut step.held), is_last, defers };
         step.held_over = 0.0;
         let posted = Some(comm.post("step", &header)?);
-        Ok(Self { comm: comm.clone(), timing, posted, header, in_flight: VecDeque::new() })
+        Ok(Self {
+            comm: comm.clone(),
+            timing,
+            posted,
+            header,
+            in_flight: VecDeque::new(),
+            crossing: Vec::new(),
+        })
     }
 
     /// All ranks' headers together, or in a deferred round this rank's own.
@@ -131,9 +141,31 @@ impl Round {
     /// Waits for the oldest buckets, until no more than `most` are in flight.
     fn wait_until(&mut self, step: &mut OpenStep, most: usize) -> Result<()> {
         let (excess, over) = (self.in_flight.len().saturating_sub(most), self.divisor(step));
-        for (bucket, pending) in self.in_flight.drain(..excess) {
+        for (bucket, pending) in self.in_flight.drain(..excess).collect::<Vec<_>>() {
             let kept = self.comm.kept(&step.plan.buckets[bucket]);
             step.gradients.receive(bucket, pending.wait()?, kept, over);
+            self.cross(step, bucket);
+        }
+        Ok(())
+    }
+
+    fn cross(&mut self, step: &mut OpenStep, bucket: usize) {
+        if self.header.is_last {
+            let pending =
+                self.comm.reduce_copies(&step.plan.buckets[bucket], || step.gradients.take_reduced(bucket));
+            self.crossing.extend(pending.map(|pending| (bucket, pending)));
+        }
+    }
+
+    /// Waits for all that is under way.
+    fn finish(&mut self, step: &mut OpenStep) -> Result<()> {
+        self.wait_until(step, 0)?;
+        // A last round without samples has sent no bucket, and the earlier rounds' have yet to cross.
+        (0..step.plan.buckets.len()).for_each(|bucket| self.cross(step, bucket));
+        for (bucket, pending) in std::mem::take(&mut self.crossing) {
+            let sum = pending.wait()?;
+            let [len] = sum.dims();
+            step.gradients.receive(bucket, sum, 0..len, self.divisor(step));
         }
         Ok(())
     }
@@ -151,7 +183,7 @@ impl Ended<Round> {
         step.overlapped += overlapped;
         let own = Trailer { late: step.gradients.unpacked().into_iter().collect(), facts: Some(facts) };
         let trailer = round.comm.post("end of backward", &own)?;
-        round.wait_until(&mut step, 0)?;
+        round.finish(&mut step)?;
         let header = round.posted.expect("a deferred round keeps its header");
         Ok((
             step,
@@ -176,7 +208,7 @@ impl Ended<Round> {
         for bucket in late {
             round.take(&mut step, bucket, weight)?;
         }
-        round.wait_until(&mut step, 0)?;
+        round.finish(&mut step)?;
         Ok((step, facts))
     }
 }

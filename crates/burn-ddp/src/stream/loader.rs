@@ -14,7 +14,7 @@ use super::Stream;
 use super::reader::Share;
 use super::shuffler::{Cursor, Shuffler};
 use crate::clock::{self, Activity};
-use crate::comm::{Merge, Merging, serve_pending_gathers};
+use crate::comm::{Merge, serve_pending_gathers};
 use crate::data::{check_sizes, training_device};
 use crate::error::Result;
 use crate::resumable::DataPosition;
@@ -257,7 +257,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     fn most_batches(&self, shuffler: &Shuffler<I>) -> Result<usize> {
         serve_pending_gathers(&self.group)?;
         let own = Most(shuffler.known().div_ceil(self.config.batch_size));
-        Ok(Merging::Posted(self.group.post("next batches of a stream", &own)?).wait()?.0)
+        Ok(self.group.merge("next batches of a stream", &own)?.0)
     }
 }
 

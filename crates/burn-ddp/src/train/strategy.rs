@@ -82,7 +82,7 @@ where
             self.tell_valid(LearnerEvent::EndSplit(epoch));
             self.tell_train(LearnerEvent::EndEpoch(epoch));
             let stop = self.group.rank() == 0 && self.conclude(epoch) || self.parts.interrupter.should_stop();
-            if self.group.exchange_as("end of epoch", &stop)?.contains(&true) {
+            if self.group.merge("end of epoch", &stop)? {
                 break;
             }
         }
@@ -144,10 +144,9 @@ where
             return Ok(vec![1.0]);
         }
         let own: Vec<_> = step.iter().map(|(samples, _)| *samples).collect();
-        let all = self.group.exchange_as("batch sizes", &own)?;
-        let total = all.iter().flatten().sum::<usize>() as f64;
-        let in_round = |round| all.iter().filter_map(|sizes| sizes.get(round)).sum::<usize>() as f64;
-        Ok((0..own.len()).map(|round| total / in_round(round)).collect())
+        let rounds = self.group.merge("batch sizes", &own)?;
+        let total = rounds.iter().sum::<usize>() as f64;
+        Ok(rounds[..own.len()].iter().map(|samples| total / *samples as f64).collect())
     }
 
     fn validate(
@@ -171,8 +170,9 @@ where
     fn gather(&self, own: Vec<(usize, impl SharedOutput)>) -> Result<Option<Vec<Output>>> {
         let own: Vec<Output> =
             own.into_iter().map(|(samples, output)| (samples, output.into_parts())).collect();
-        let all = self.group.exchange_as("metrics", &own)?.concat();
-        Ok((!all.is_empty()).then(|| if self.group.rank() == 0 { all } else { Vec::new() }))
+        let any = self.group.post("outputs", &!own.is_empty())?;
+        let all = self.group.gather_on_first("metrics", &own)?.concat();
+        Ok(any.wait()?.then_some(all))
     }
 
     /// Saves the checkpoint, and says whether to stop early.

@@ -74,11 +74,11 @@ impl Optimizer {
 
 impl Kind {
     /// Each rank of a GPU job tunes its own kernels, so an update that sums over a tensor may differ in its last
-    /// bits. With sharding, such a tensor has one owner already.
+    /// bits.
     fn may_round_by_rank(&self, layout: &Layout) -> Vec<bool> {
         let catalog = &layout.catalog;
         match self {
-            Self::Burn(burn) if !layout.is_divided() && catalog.device != Device::flex() => {
+            Self::Burn(burn) if catalog.device != Device::flex() => {
                 let is_clipped = burn.has_gradient_clipping();
                 probe::sliceable(burn, catalog)
                     .into_iter()
@@ -116,7 +116,7 @@ pub(crate) struct Updater {
     moments: Vec<OwnedTensors>,
     /// How many updates each parameter has had.
     updates: Vec<u64>,
-    /// The parameters that every rank updates, but whose result only rank 0's counts.
+    /// The parameters that each copy updates, but whose result only the first's counts.
     has_one_owner: Vec<bool>,
 }
 
@@ -132,7 +132,7 @@ impl Updater {
         Self { kind, layout: layout.clone(), moments, updates: vec![0; layout.catalog.len()], has_one_owner }
     }
 
-    /// Whether ranks must take the bucket's new weights from rank 0.
+    /// Whether ranks must take the bucket's new weights from their first copy.
     pub(crate) fn has_one_owner(&self, bucket: &Bucket) -> bool {
         bucket.params.iter().any(|index| self.has_one_owner[*index])
     }

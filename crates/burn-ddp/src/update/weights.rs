@@ -28,6 +28,8 @@ pub(crate) struct Weights {
     stand_ins: Tensors,
     /// Drawn anew whenever the frozen weights may have changed.
     frozen_stamp: u64,
+    /// Whether what a gather gives back may never take the place of this rank's elements.
+    keeps_own_copy: bool,
 }
 
 /// A bucket's whole weights, as they travel.
@@ -59,6 +61,7 @@ impl Weights {
                 .map(|entry| (entry.role != Role::Buffer).then(|| stand_in(entry)))
                 .collect(),
             frozen_stamp: rand::random(),
+            keeps_own_copy: false,
         };
         let model =
             start::broadcast(comm.group(), catalog, model, |index, whole| weights.keep(index, whole))?;
@@ -119,6 +122,10 @@ impl Weights {
         self.own = own;
     }
 
+    pub(crate) fn keep_own_copy(&mut self, keeps: bool) {
+        self.keeps_own_copy = keeps;
+    }
+
     /// This rank's elements of every weight.
     pub(crate) fn own_parts(&self) -> Vec<(usize, AnyTensor)> {
         self.own.parts(&Vec::from_iter(self.comm.layout().catalog.weights()), None)
@@ -177,19 +184,23 @@ impl Weights {
         Ok(())
     }
 
-    /// A sharded bucket is gathered while the next one changes.
+    /// A sharded bucket is gathered while the next one changes. If that fails, the rest still change, so that this
+    /// rank's elements are all of one step.
     fn run(
         &mut self,
         buckets: &[Bucket],
         mut change: impl FnMut(&Bucket, &mut OwnedTensors) -> Result<()>,
     ) -> Result<Tensors> {
-        let (mut tensors, mut travelling) = (vec![None; self.stand_ins.len()], None);
+        let (mut tensors, mut travelling, mut outcome) = (vec![None; self.stand_ins.len()], None, Ok(()));
         for bucket in buckets {
             change(bucket, &mut self.own)?;
-            if let Some(earlier) = travelling.replace(self.publish(bucket)) {
-                self.receive(earlier, &mut tensors)?;
+            if outcome.is_ok()
+                && let Some(earlier) = travelling.replace(self.publish(bucket))
+            {
+                outcome = self.receive(earlier, &mut tensors);
             }
         }
+        outcome?;
         travelling.map_or(Ok(()), |last| self.receive(last, &mut tensors))?;
         Ok(tensors)
     }
@@ -257,9 +268,9 @@ impl Weights {
             if let Published::Gathering(bucket, _) = &published { Some(bucket.clone()) } else { None };
         self.wait(published, tensors)?;
         // The model now has the same values, so a view of them can replace this rank's own copy.
-        if let Some(bucket) =
-            gathered.filter(|_| self.comm.gatherer().is_none() && self.precision == Precision::Full)
-        {
+        if let Some(bucket) = gathered.filter(|_| {
+            !self.keeps_own_copy && self.comm.gatherer().is_none() && self.precision == Precision::Full
+        }) {
             self.own.take_parts(&bucket);
             for index in bucket.params.iter() {
                 self.own.put_part(

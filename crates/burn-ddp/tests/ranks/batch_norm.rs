@@ -104,6 +104,47 @@ fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
 }
 
 #[test]
+fn a_sub_groups_batch_norm_joins_only_its_own_ranks() {
+    // In the second step the first pair has no rows.
+    let rows = [[1, 4, 2, 3], [0, 0, 2, 1], [2, 0, 3, 1]];
+    ranks(4, || {
+        let (group, device) = join();
+        let share =
+            |step: usize, rank: usize| wave([rows[step][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
+        let (mut plain, mut optimizer) = (model(&device).1, sgd());
+        let first_pairs = model(&device).1;
+        for (step, rows) in rows.iter().enumerate() {
+            let joined = |pair: usize| {
+                let filled = Vec::from_iter(
+                    (2 * pair..2 * pair + 2).filter(|rank| rows[*rank] > 0).map(|rank| share(step, rank)),
+                );
+                (!filled.is_empty()).then(|| Tensor::cat(filled, 0))
+            };
+            joined(0).into_iter().for_each(|x| _ = first_pairs.forward(x));
+            let outputs = (0..2).filter_map(joined).map(|x| plain.forward(x)).collect();
+            let gradients =
+                GradientsParams::from_grads(Tensor::cat(outputs, 0).tanh().mean().backward(), &plain);
+            plain = optimizer.step(0.5, plain, gradients);
+        }
+        // The weights, and then the statistics of rank 0's pair.
+        let expected = [&values(&plain)[..6], &values(&first_pairs)[6..]].concat();
+        let pair = group.split(group.rank() / 2).unwrap();
+        for (sharding, kernels) in
+            STAGES.into_iter().flat_map(|stage| [(stage, Kernels::Fused), (stage, Kernels::Burn)])
+        {
+            println!("{sharding:?} {kernels:?}");
+            let mut replica =
+                config(sharding).init(&group, SyncBatchNorm::new(model(&device).1, &pair), sgd()).unwrap();
+            for (step, rows) in rows.iter().enumerate() {
+                let y = kernels.scope(|| replica.model().forward(share(step, group.rank())));
+                replica.step(0.5, (y.tanh().mean(), rows[group.rank()])).unwrap();
+            }
+            assert_close(&agreed(&mut replica), &expected, 1e-5);
+        }
+    });
+}
+
+#[test]
 fn ranks_that_run_different_synchronised_layers_get_an_error() {
     for kernels in [Kernels::Fused, Kernels::Burn] {
         ranks(2, || {

@@ -57,7 +57,7 @@ impl Communicator {
             }
             Ok(id.internal.to_vec())
         });
-        let id: Vec<c_char> = setup.agree("load NCCL", id)?.swap_remove(0);
+        let id: Vec<c_char> = setup.agree("load NCCL", id)?;
         let id = ncclUniqueId { internal: std::array::from_fn(|index| id[index]) };
         let library = library.map_err(GroupError::Transport)?;
 
@@ -77,7 +77,7 @@ impl Communicator {
             own.finish_call(code).map(|()| own)
         });
         let session = setup.context.transport_session();
-        let call = session.begin("connect NCCL".into(), setup.limit());
+        let call = session.begin("connect NCCL".into(), setup.limit);
         loop {
             match outcome.recv_timeout(Duration::from_millis(100)) {
                 Ok(Ok(connected)) => return Ok(Arc::new(connected)),

@@ -19,16 +19,16 @@ use std::thread::JoinHandle;
 use burn::backend::fusion::custom::StreamId;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::kind::Numeric;
-use burn::tensor::{DType, Shape, Tensor};
+use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_ddp_kernels::cube::{self, CubeTensor};
 use burn_ddp_launch::internal::{Call, GpuChoice, lock};
 
 use self::collectives::Buffers;
 use self::communicator::Communicator;
-use self::platform::{Event, Platform, Reached};
+use self::platform::{Event, Gpu, Platform, Reached};
 use self::shared::Shared;
 use super::environment;
-use crate::context::Setup;
+use crate::context::{Count, Setup};
 use crate::op::Op;
 use crate::trace::{Lane, Stamp};
 use crate::{GroupError, Pending};
@@ -77,18 +77,31 @@ impl Nccl {
         }
         let gpu = platform.open(choice.index).map_err(|error| setup.context.abort(error))?;
         let hint = if choice.hides_peers { HIDDEN_PEERS } else { "" };
+        let communicator = Communicator::connect(setup, platform.nccl(), &gpu, hint)?;
+        Ok(Self::over(setup, communicator, gpu, platform.device(choice.index)))
+    }
+
+    /// A communicator of its own, which any NCCL can make and which is aborted on its own. It shares this one's
+    /// stream, so that the two cannot wait for each other on the GPU.
+    pub(super) fn split(&self, setup: &Setup) -> Result<Self, GroupError> {
+        let Shared { gpu, device, communicator, .. } = &*self.shared;
+        let communicator = Communicator::connect(setup, Ok(communicator.library), gpu, "")?;
+        Ok(Self::over(setup, communicator, gpu.clone(), device.clone()))
+    }
+
+    fn over(setup: &Setup, communicator: Arc<Communicator>, gpu: Arc<dyn Gpu>, device: Device) -> Self {
         let shared = Arc::new(Shared {
             context: setup.context.clone(),
-            communicator: Communicator::connect(setup, platform.nccl(), &gpu, hint)?,
+            communicator,
             gpu,
-            device: platform.device(choice.index),
+            device,
             in_flight: Mutex::default(),
             enqueued: 0.into(),
             events: Mutex::default(),
             closing: false.into(),
         });
         let own = shared.clone();
-        Ok(Self { shared, watchdog: Some(std::thread::spawn(move || watchdog::run(own))) })
+        Self { shared, watchdog: Some(std::thread::spawn(move || watchdog::run(own))) }
     }
 
     /// The GPU, and NCCL's version.
@@ -121,7 +134,7 @@ impl Nccl {
             );
         }
         let traffic = op.nominal_traffic(len, context.rank, context.world_size);
-        context.bytes.fetch_add((traffic * dtype.size()) as u64, Relaxed);
+        context.count(Count::Bytes, (traffic * dtype.size()) as u64);
         // An empty part has no buffer to take an address of.
         let flat = if input_len == 0 {
             Tensor::zeros([1], (&shared.device, dtype))

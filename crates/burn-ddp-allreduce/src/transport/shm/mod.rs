@@ -140,7 +140,7 @@ impl Shm {
         self.segment.flags(self.rank).signatures[slot].store(signature, Relaxed);
         self.meet(task)?;
         let differs = |peer: &usize| self.segment.flags(*peer).signatures[slot].load(Relaxed) != signature;
-        self.peers().find(differs).map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, peer)))
+        self.peers().find(differs).map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, Some(peer))))
     }
 
     /// A barrier, after which everything that peers wrote before it is visible.

@@ -16,7 +16,6 @@ use crate::context::Setup;
 
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
 const SLOT_BYTES: usize = 128 << 10;
-const MIN_CHUNK_BYTES: usize = 16 << 10;
 
 #[repr(C, align(128))]
 pub(super) struct Flags {
@@ -56,7 +55,7 @@ pub(super) struct Segment {
 }
 
 fn chunk_bytes(world_size: usize) -> usize {
-    (SLOT_BYTES / world_size).max(MIN_CHUNK_BYTES).next_multiple_of(align_of::<Flags>())
+    SLOT_BYTES.div_ceil(world_size).next_multiple_of(align_of::<Flags>())
 }
 
 impl Segment {
@@ -70,10 +69,7 @@ impl Segment {
             )
         });
         let path = created.as_ref().map(|created| created.as_ref().map(|(_, path)| path.clone()));
-        let path = setup
-            .agree("create shared memory", path.map_err(String::clone))?
-            .swap_remove(0)
-            .unwrap_or_default();
+        let path = setup.agree("create shared memory", path.map_err(String::clone))?.unwrap_or_default();
         let map = File::options().read(true).write(true).open(&path).and_then(|file| MmapRaw::map_raw(&file));
         let map = map
             .map_err(|error| format!("could not open rank 0's shared memory at {}: {error}", path.display()));

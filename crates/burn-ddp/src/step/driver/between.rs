@@ -69,6 +69,11 @@ impl Driver {
         self.progress.step
     }
 
+    /// This rank's, after its last micro-batch that counts.
+    pub(crate) fn buffers(&self) -> &Snapshot {
+        self.buffers.at_pass()
+    }
+
     pub(crate) fn is_accumulating(&self) -> bool {
         matches!(&self.phase, Phase::Accumulating(step) if step.has_samples())
     }

@@ -3,16 +3,18 @@
 //! The calls are the `mpi` crate's raw ones: its safe requests panic if dropped unfinished, and
 //! after a fault they never finish.
 
+mod communicator;
+
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burn::tensor::{Bytes, DType, TensorData};
 use burn_ddp_launch::Fault;
-use mpi::traits::Communicator;
-use mpi::{Threading, ffi};
+use mpi::ffi;
 
+use self::communicator::{Communicator, describe, turn};
 use super::worker::{HostTransport, Task};
 use crate::context::{Context, Setup};
 use crate::op::{Op, part};
@@ -21,73 +23,43 @@ use crate::{GroupError, Reduce};
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
 
-/// Finalising waits for every rank, and by then all are known to be there.
-const FINALIZE_GRACE: Duration = Duration::from_secs(30);
-
 pub(super) struct Mpi {
     context: Arc<Context>,
-    /// Has the thread that initialised MPI finalise it, as the standard asks, and hears when it has.
-    finalize: mpsc::Sender<mpsc::Sender<()>>,
-}
-
-/// Initialises MPI, reports whether it fits the job, and finalises it if asked to.
-fn own_mpi(
-    expected: (usize, usize),
-    report: &mpsc::Sender<Result<(), String>>,
-    finalize: &mpsc::Receiver<mpsc::Sender<()>>,
-) {
-    let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Serialized) else {
-        return drop(report.send(Err("MPI can be initialised once a process, and already was".into())));
-    };
-    // SAFETY: MPI is initialised, and these are its constants. Its default handler would abort.
-    unsafe { ffi::MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN) };
-    let place = (universe.world().rank() as usize, universe.world().size() as usize);
-    let _ = report.send(if place != expected {
-        Err(format!("MPI sees it as rank {} of {}: start the job with mpirun or srun", place.0, place.1))
-    } else if threading < Threading::Serialized {
-        Err("this MPI library cannot be called from a second thread".into())
-    } else {
-        Ok(())
-    });
-    match finalize.recv() {
-        Ok(_done) => drop(universe),
-        Err(_) => std::mem::forget(universe),
-    }
+    communicator: Communicator,
 }
 
 impl Mpi {
     pub(super) fn connect(setup: &Setup) -> Result<Self, GroupError> {
-        let (context, session) = (setup.context.clone(), setup.context.transport_session());
-        let ((report, reported), (finalize, asked)) = (mpsc::channel(), mpsc::channel());
-        let place = (context.rank, context.world_size);
-        std::thread::spawn(move || own_mpi(place, &report, &asked));
-        let call = session.begin("initialise MPI".into(), setup.limit());
-        let outcome = loop {
-            match reported.recv_timeout(Duration::from_millis(100)) {
-                Ok(outcome) => break outcome,
-                Err(_) => session.watch(&call)?,
-            }
-        };
-        let mpi = Self { context, finalize };
-        setup.agree("start MPI", outcome).map(|_| mpi)
+        Ok(Self { context: setup.context.clone(), communicator: Communicator::of_job(setup)? })
+    }
+
+    pub(super) fn split(setup: &Setup) -> Result<Self, GroupError> {
+        Ok(Self { context: setup.context.clone(), communicator: Communicator::of_group(setup)? })
     }
 
     /// Starts a call on `buffers` and polls it to its end. After a fault the buffers are leaked,
     /// because MPI cannot cancel a collective and may still write to them.
     fn complete(
+        &self,
         task: &Task,
         mut buffers: [Bytes; 2],
         start: impl FnOnce([*mut c_void; 2], ffi::MPI_Comm, *mut ffi::MPI_Request) -> c_int,
     ) -> Result<[Bytes; 2], Fault> {
         // SAFETY: these are constants of the MPI library.
-        let (world, mut request, ignore) =
-            unsafe { (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_STATUS_IGNORE) };
+        let (mut request, ignore) = unsafe { (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_STATUS_IGNORE) };
         let pointers = buffers
             .each_mut()
             .map(|buffer| if buffer.is_empty() { null_mut() } else { buffer.as_mut_ptr().cast() });
-        let mut code = start(pointers, world, &mut request);
+        let mut code = {
+            let _turn = turn(task.session, task.call)?;
+            start(pointers, self.communicator.handle(), &mut request)
+        };
         let (began, mut done) = (Instant::now(), 0);
         let fault = loop {
+            let own_turn = match turn(task.session, task.call) {
+                Ok(own_turn) => own_turn,
+                Err(fault) => break fault,
+            };
             if code != 0 {
                 break task.session.abort(format!(
                     "MPI failed in {}: {}",
@@ -97,6 +69,7 @@ impl Mpi {
             }
             // SAFETY: the request is live, and so are its buffers.
             code = unsafe { ffi::MPI_Test(&mut request, &mut done, ignore) };
+            drop(own_turn);
             if code == 0 && done != 0 {
                 return Ok(buffers);
             }
@@ -113,15 +86,14 @@ impl Mpi {
 
     /// MPI does not check that ranks make the same call, and may crash if they do not.
     fn compare(&self, task: &Task) -> Result<(), Fault> {
-        let own = task.signature().to_ne_bytes();
-        let buffers = [own.to_vec(), vec![0; 8 * self.context.world_size]].map(Bytes::from_bytes_vec);
-        // SAFETY: the buffers hold 8 bytes, and 8 for each rank.
-        let [_, all] = Self::complete(task, buffers, |[own, all], world, request| unsafe {
-            ffi::MPI_Iallgather(own, 8, ffi::RSMPI_UINT8_T, all, 8, ffi::RSMPI_UINT8_T, world, request)
+        // The greatest of the complements is the complement of the least.
+        let own = [task.signature(), !task.signature()].map(u64::to_ne_bytes).concat();
+        let buffers = [own.clone(), vec![0; own.len()]].map(Bytes::from_bytes_vec);
+        // SAFETY: each buffer holds two integers.
+        let [_, extremes] = self.complete(task, buffers, |[own, extremes], comm, request| unsafe {
+            ffi::MPI_Iallreduce(own, extremes, 2, ffi::RSMPI_INT64_T, ffi::RSMPI_MAX, comm, request)
         })?;
-        all.chunks(8)
-            .position(|theirs| theirs != own)
-            .map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, peer)))
+        if *extremes == own { Ok(()) } else { Err(task.session.mismatch(task.call, None)) }
     }
 
     fn reduce(
@@ -149,12 +121,12 @@ impl Mpi {
         let op = unsafe { if reduce == Reduce::Max { ffi::RSMPI_MAX } else { ffi::RSMPI_SUM } };
         let buffers = [send, TensorData::full_dtype([len], 0, wide).into_bytes()];
         // SAFETY: both buffers hold `len` elements, of which `own` is a part. `counts` has one entry a rank.
-        let outcome = Self::complete(task, buffers, |[send, receive], world, request| unsafe {
+        let outcome = self.complete(task, buffers, |[send, receive], comm, request| unsafe {
             let (receive, datatype) = (receive.byte_add(own.start * wide.size()), datatype(wide));
             match &counts {
-                None => ffi::MPI_Iallreduce(send, receive, len as c_int, datatype, op, world, request),
+                None => ffi::MPI_Iallreduce(send, receive, len as c_int, datatype, op, comm, request),
                 Some(counts) => {
-                    ffi::MPI_Ireduce_scatter(send, receive, counts.as_ptr(), datatype, op, world, request)
+                    ffi::MPI_Ireduce_scatter(send, receive, counts.as_ptr(), datatype, op, comm, request)
                 }
             }
         });
@@ -175,10 +147,10 @@ impl Mpi {
         let (rank, datatype) = (self.context.rank, datatype(task.dtype));
         let buffers = [buffer, Bytes::from_bytes_vec(Vec::new())];
         // SAFETY: the buffer holds `count` elements. On other ranks the request stays null, which is complete.
-        let [result, _] = Self::complete(task, buffers, |[data, _], world, request| unsafe {
+        let [result, _] = self.complete(task, buffers, |[data, _], comm, request| unsafe {
             match rank {
-                _ if rank == from => ffi::MPI_Isend(data, count, datatype, to as c_int, 0, world, request),
-                _ if rank == to => ffi::MPI_Irecv(data, count, datatype, from as c_int, 0, world, request),
+                _ if rank == from => ffi::MPI_Isend(data, count, datatype, to as c_int, 0, comm, request),
+                _ if rank == to => ffi::MPI_Irecv(data, count, datatype, from as c_int, 0, comm, request),
                 _ => 0,
             }
         })?;
@@ -190,7 +162,7 @@ impl Mpi {
         let send = Bytes::from_bytes_vec(buffer[own.start * size..own.end * size].to_vec());
         let layout = (counts(cuts), cuts.iter().map(|cut| *cut as c_int).collect::<Vec<_>>());
         // SAFETY: `send` is this rank's part, and the cuts tile the whole buffer.
-        let outcome = Self::complete(task, [send, buffer], |[send, whole], world, request| unsafe {
+        let outcome = self.complete(task, [send, buffer], |[send, whole], comm, request| unsafe {
             let (datatype, counts, starts) = (datatype(task.dtype), layout.0.as_ptr(), layout.1.as_ptr());
             ffi::MPI_Iallgatherv(
                 send,
@@ -200,7 +172,7 @@ impl Mpi {
                 counts,
                 starts,
                 datatype,
-                world,
+                comm,
                 request,
             )
         });
@@ -227,8 +199,8 @@ impl HostTransport for Mpi {
             Op::Broadcast(root) => {
                 let buffers = [input, Bytes::from_bytes_vec(Vec::new())];
                 // SAFETY: the buffer holds `count` elements.
-                let [result, _] = Self::complete(task, buffers, |[data, _], world, request| unsafe {
-                    ffi::MPI_Ibcast(data, count, datatype(task.dtype), *root as c_int, world, request)
+                let [result, _] = self.complete(task, buffers, |[data, _], comm, request| unsafe {
+                    ffi::MPI_Ibcast(data, count, datatype(task.dtype), *root as c_int, comm, request)
                 })?;
                 result
             }
@@ -236,27 +208,6 @@ impl HostTransport for Mpi {
         };
         Ok(task.op.nominal_traffic(len, self.context.rank, self.context.world_size) * task.dtype.size())
     }
-}
-
-impl Drop for Mpi {
-    /// Finalising waits for every rank with no deadline, so it happens only once all are here.
-    fn drop(&mut self) {
-        let all_here = self.context.session.as_ref().is_some_and(|session| {
-            let call = session.post("the end of the job".into(), Vec::new(), Duration::from_secs(3600));
-            session.collect(&call).is_ok()
-        });
-        let (done, finalized) = mpsc::channel();
-        if all_here && self.finalize.send(done).is_ok() {
-            let _ = finalized.recv_timeout(FINALIZE_GRACE);
-        }
-    }
-}
-
-fn describe(code: c_int) -> String {
-    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
-    // SAFETY: the buffer has the length that MPI asks for.
-    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
-    String::from_utf8_lossy(&text[..len as usize]).into_owned()
 }
 
 fn counts(cuts: &[usize]) -> Vec<c_int> {

@@ -1,0 +1,207 @@
+//! Keeps track of which step this rank could save alone, and does so after a fault.
+//!
+//! A guarded step changes no weight until every rank's keepsake for it is with a peer, and a merge has shown that
+//! all collectives before it were sound. The update needs no other rank. So a survivor has either that step whole,
+//! or the one before.
+
+use std::collections::VecDeque;
+
+use burn_ddp_allreduce::{Group, GroupError};
+use burn_ddp_launch::internal::{StopSignal, say};
+
+use super::extras::OwnExtras;
+use super::keepsake::{HostBuffers, Keepsake, peer_distance};
+use super::rescue::{Duty, Rescue, Share};
+use crate::error::{DdpError, Result};
+use crate::params::State;
+use crate::params::buffers::Snapshot;
+
+const ONE_COPY: &str = "each shard has only one copy: set a shard size below the world size";
+const CHANGING_EXTRAS: &str = "an extra changes between `guard_step` and `end_step`: step the schedule first";
+const UNGUARDED: &str = "its weights have changed outside a guarded step of all the run's replicas";
+
+/// A step that all ranks agreed to take.
+struct Agreed {
+    step: u64,
+    /// Which extras differ by rank.
+    differences: Vec<bool>,
+}
+
+/// What this rank does after a fault.
+enum Role {
+    Writer(u64, Duty),
+    Witness(u64),
+    Unable(String),
+}
+
+/// A run and its replicas share it, and the last of them to go saves.
+pub(crate) struct Guard {
+    group: Group,
+    rescue: Rescue,
+    /// Each replica's number of segments.
+    segments: Vec<usize>,
+    /// Why no step is guarded. All ranks learn it together.
+    off: Option<&'static str>,
+    /// For the coming step.
+    extras: Option<OwnExtras>,
+    /// This rank's and its peer's, for the last two steps.
+    keepsakes: VecDeque<[Keepsake; 2]>,
+    /// Whether the extras were the same at `end_step`, once one has shown it.
+    are_extras_steady: Option<bool>,
+    agreed: Option<Agreed>,
+    /// Each replica's state without its tensors, while those are of the agreed step.
+    marks: Vec<Option<State>>,
+    role: Option<Role>,
+    shares: Vec<Option<Result<Share, String>>>,
+    /// Launchers ask the survivors to stop, which must not kill them.
+    _signal: StopSignal,
+}
+
+impl Guard {
+    pub(crate) fn new(group: &Group, rescue: Rescue, segments: Vec<usize>) -> Result<Self> {
+        let off = segments.contains(&group.world_size()).then_some(ONE_COPY);
+        if off.is_none() && group.rank() == 0 {
+            rescue.ask_for_time();
+        }
+        Ok(Self {
+            group: group.clone(),
+            rescue,
+            off,
+            extras: None,
+            keepsakes: VecDeque::new(),
+            are_extras_steady: None,
+            agreed: None,
+            marks: segments.iter().map(|_| None).collect(),
+            role: None,
+            shares: segments.iter().map(|_| None).collect(),
+            segments,
+            _signal: StopSignal::listen().map_err(GroupError::from)?,
+        })
+    }
+
+    /// Guards the coming step, after which the program's state will be `extras`.
+    pub(crate) fn arm(&mut self, extras: impl FnOnce() -> Result<OwnExtras>) -> Result<()> {
+        self.extras = self.off.is_none().then(extras).transpose()?;
+        Ok(())
+    }
+
+    pub(crate) fn is_armed(&self) -> bool {
+        self.extras.is_some()
+    }
+
+    /// Comes before the updates of `step`, in which replicas with these `buffers` take part. It says whether
+    /// they may be [marked](Self::mark) afterwards. Collective.
+    pub(crate) fn secure(&mut self, step: u64, buffers: &[&Snapshot]) -> Result<bool> {
+        let Some(extras) = self.extras.take().filter(|_| buffers.len() == self.marks.len()) else {
+            return Ok(false);
+        };
+        let (group, rank) = (&self.group, self.group.rank());
+        let buffers = buffers.iter().filter(|_| rank == 0).map(|buffers| HostBuffers::read(buffers));
+        let buffers =
+            buffers.collect::<Result<_, _>>().map_err(|error| group.abort(DdpError::Device(error)))?;
+        let own = Keepsake { rank, step, extras, buffers };
+        let bytes = postcard::to_stdvec(&own).expect("plain data");
+        let bytes = group.pass_on("copy for a peer", bytes, peer_distance(group.world_size()))?;
+        let theirs =
+            postcard::from_bytes(&bytes).map_err(|_| group.abort("its peer's copy does not parse"))?;
+
+        let facts = (own.extras.digests(rank), self.are_extras_steady == Some(false));
+        if self.keepsakes.len() == 2 {
+            self.keepsakes.pop_front();
+        }
+        self.keepsakes.push_back([own, theirs]);
+        let (digests, have_extras_changed) = group.merge("guarded step", &facts)?;
+        if have_extras_changed {
+            say::warn_for_job(format!(
+                "a fault will not be followed by a checkpoint, because {CHANGING_EXTRAS}"
+            ));
+            self.off = Some(CHANGING_EXTRAS);
+        }
+        self.marks.fill_with(|| None);
+        self.agreed = Some(Agreed { step, differences: digests.differences() });
+        Ok(true)
+    }
+
+    /// Notes what describes the replica's tensors, or with `None` that they are changing. Gives the earlier mark.
+    pub(crate) fn mark(&mut self, replica: usize, state: Option<State>) -> Option<State> {
+        std::mem::replace(&mut self.marks[replica], state)
+    }
+
+    /// Compares the extras at the end of `step` with those that were kept for it.
+    pub(crate) fn check_extras(&mut self, step: u64, now: impl FnOnce() -> Result<OwnExtras>) -> Result<()> {
+        if let Some([own, _]) = self.keepsakes.back().filter(|[own, _]| own.step == step) {
+            self.are_extras_steady = Some(self.are_extras_steady != Some(false) && own.extras == now()?);
+        }
+        Ok(())
+    }
+
+    /// The replica is going. If this rank is to save it, `complete` gets its mark, and whether to add its tensors.
+    pub(crate) fn take_leave(
+        &mut self,
+        replica: usize,
+        complete: impl FnOnce(State, bool) -> Result<Share, String>,
+    ) {
+        let is_survivor = match self.group.check() {
+            Err(GroupError::Failed(fault)) => fault.rank() != Some(self.group.job_rank(self.group.rank())),
+            _ => false,
+        };
+        if is_survivor && self.role.is_none() {
+            self.role = Some(self.choose_role().unwrap_or_else(Role::Unable));
+        }
+        if let (Some(mark), Some(Role::Writer(_, duty))) = (self.marks[replica].take(), &self.role) {
+            self.shares[replica] = Some(complete(mark, duty.segment < self.segments[replica]));
+        }
+    }
+
+    fn choose_role(&self) -> Result<Role, String> {
+        if let Some(reason) = self.off.or((self.are_extras_steady == Some(false)).then_some(CHANGING_EXTRAS))
+        {
+            return Err(reason.into());
+        }
+        let keepsakes: Vec<_> = self.keepsakes.iter().flatten().collect();
+        self.rescue.publish(&keepsakes).map_err(|error| error.to_string())?;
+        let Some(&Agreed { step, .. }) = self.agreed.as_ref().filter(|_| self.are_extras_steady.is_some())
+        else {
+            return Err("no guarded step has ended yet".into());
+        };
+        if self.marks.iter().any(Option::is_none) {
+            return Err(UNGUARDED.into());
+        }
+        // Replicas may be sharded differently, and a file has the same segment of each.
+        let (rank, segment) = (self.group.rank(), self.rescue.segment());
+        let has_file = self.segments.iter().all(|count| segment >= *count || rank % count == segment);
+        if !has_file || self.rescue.is_saved(step) {
+            return Ok(Role::Witness(step));
+        }
+        let duty = self.rescue.claim(step).map_err(|error| error.to_string())?;
+        Ok(duty.map_or(Role::Witness(step), |duty| Role::Writer(step, duty)))
+    }
+
+    fn write(&mut self, step: u64, duty: Duty) -> Result<(), String> {
+        let shares = self.shares.drain(..).flatten().collect::<Result<_, _>>()?;
+        let agreed = self.agreed.as_ref().expect("a writer has a step");
+        self.rescue.write(duty, step, shares, &agreed.differences)
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let (step, speaks, outcome) = match self.role.take() {
+            None => return,
+            Some(Role::Unable(reason)) => {
+                return say::warn(format!("this rank saves nothing after the fault, because {reason}"));
+            }
+            Some(Role::Witness(step)) => (step, false, self.rescue.wait(step)),
+            Some(Role::Writer(step, duty)) => (step, duty.segment == 0, self.write(step, duty)),
+        };
+        match outcome {
+            Err(reason) if !self.rescue.is_saved(step) => {
+                say::warn(format!(
+                    "step {step} could not be saved after the fault, and the older checkpoints stay: {reason}"
+                ));
+            }
+            _ if speaks => say::info(format!("saved step {step} after the fault: resume to go on")),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A job loses a machine for good, and finishes on the rest.
+//!
+//! These are simulations: the machines are one, and tensors go through its shared memory.
+
+use std::process::Command;
+
+use burn::data::dataset::InMemDataset;
+use burn::module::Param;
+use burn::optim::SgdConfig;
+use burn::prelude::*;
+use burn_ddp::*;
+use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, signal, this_test_under};
+
+use crate::common::*;
+use crate::data::Keep;
+
+const SAMPLES: usize = 121;
+const EPOCHS: usize = 3;
+const STALLED: &str = "stalled in the second epoch";
+
+/// Trains a model whose weights count how often each epoch's samples were used. The first attempt stalls.
+fn count_samples(accumulation: usize) -> Result<(), DdpError> {
+    let (group, device) = join_with(GroupConfig::new().with_heartbeat_timeout(3.0));
+    let counts = Param::from_tensor(Tensor::<1>::zeros([EPOCHS * SAMPLES], &device));
+    let mut replica = DdpConfig::new().init(&group, counts, SgdConfig::new().init())?;
+    let config =
+        RunConfig::new(burn_ddp_testkit::scratch().join("run")).with_epochs(EPOCHS as u64).with_resume(true);
+    let loader = ShardedLoaderConfig::new(2).with_accumulation(config.accumulation(&group, accumulation)?);
+    let mut loader = loader.with_shuffle(1).init(&group, InMemDataset::new((0..SAMPLES).collect()), Keep)?;
+    let mut run = config.init(&mut replica, &mut [&mut loader])?;
+    println!("global batch {}", loader.plan().global_batch);
+    let is_first_attempt = replica.steps() == 0;
+    while !run.is_over() {
+        let (epoch, mut in_step) = (loader.epoch() as usize, 0);
+        for (position, samples) in run.batches(loader.iter()).enumerate() {
+            if is_first_attempt && epoch == 1 && position == 6 {
+                group.barrier()?;
+                println!("{STALLED}");
+                burn_ddp_testkit::wait_until(|| group.check().is_err());
+            }
+            let places: Vec<_> = samples?.iter().map(|sample| (epoch * SAMPLES + sample) as i64).collect();
+            in_step += places.len();
+            let loss = (
+                -replica.model().val().select(0, Tensor::<1, Int>::from_data(&places[..], &device)).mean(),
+                places.len(),
+            );
+            if !loader.ends_step() {
+                replica.accumulate(loss)?;
+                continue;
+            }
+            let lr = group.sum(std::mem::take(&mut in_step) as f64)?;
+            run.guard_step(&mut replica, &[&loader])?;
+            replica.step(lr, loss)?;
+            run.end_step(&mut replica, &[&loader])?;
+        }
+    }
+    for epoch in agreed(&mut replica).chunks(SAMPLES) {
+        let counts: Vec<_> = epoch.iter().map(|count| count.round() as usize).collect();
+        let padding = counts.iter().sum::<usize>() - SAMPLES;
+        assert!(!counts.contains(&0) && padding < 3, "{counts:?}");
+    }
+    println!("{} ranks saw every sample once", group.world_size());
+    run.finish(&mut replica, &[&loader])
+}
+
+/// Whether this process was a rank, and has done its part.
+fn is_rank() -> bool {
+    let Ok(accumulation) = std::env::var("ACCUMULATION") else { return false };
+    count_samples(accumulation.parse().unwrap()).unwrap();
+    true
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn three_machines_lose_the_second_and_finish_on_two() {
+    if is_rank() {
+        return;
+    }
+    // Cargo builds it for the launcher's own tests.
+    let launcher = std::env::current_exe().unwrap().parent().unwrap().with_file_name("burn-ddp-run");
+    for (accumulation, words) in
+        [("2", ["keeps the global batch", "global batch 12"]), ("1", ["is rescaled", "global batch 4"])]
+    {
+        let network = Network::new("elastic", 3);
+        let start = |node: usize| {
+            let mut command = network.on(node);
+            command.arg(&launcher).args("--nnodes 3 --min-nodes 2 --node-wait 5 --max-restarts 1".split(' '));
+            command.args(["--node-rank", &node.to_string(), "--master-addr", Network::FIRST]);
+            Running::start(this_test_under(command.env("ACCUMULATION", accumulation)))
+        };
+        let [last, mut lost, first] = [2, 1, 0].map(start);
+        lost.wait_for(STALLED);
+        network.cut(1);
+        drop(lost);
+        let output = first.finish().succeeded();
+        let (_, second_attempt) = output.split_once("without machine 1").expect(&output);
+        assert_mentions(
+            second_attempt,
+            &[words[0], words[1], "resumed at step", "2 ranks saw every sample once"],
+        );
+        last.finish().succeeded();
+        std::fs::remove_dir_all(burn_ddp_testkit::scratch().join("run")).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs torchrun"]
+fn torchruns_elastic_mode_finishes_on_one_of_two() {
+    if is_rank() {
+        return;
+    }
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let start = |is_host: u8| {
+        let flags = format!(
+            "--no-python --nnodes 1:2 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-id elastic \
+             --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={is_host},last_call_timeout=20"
+        );
+        Running::start(this_test_under(
+            Command::new("torchrun").args(flags.split(' ')).env("ACCUMULATION", "2"),
+        ))
+    };
+    let [first, mut lost] = [1, 0].map(start);
+    lost.wait_for(STALLED);
+    [vec![lost.pid()], lost.children()].concat().into_iter().for_each(|pid| signal(pid, Signal::KILL));
+    let words = ["saved step", "keeps the global batch", "resumed at step", "1 ranks saw every sample once"];
+    assert_mentions(first.finish().succeeded(), &words);
+}
