@@ -4,9 +4,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use burn_ddp_launch::internal::allow_open_files;
 
 use crate::request::{ANSWER, Request};
 
@@ -18,6 +19,7 @@ pub struct Job(Vec<(Child, Receiver<f64>)>);
 impl Job {
     /// Starts `command` once per rank, with torchrun's variables.
     pub fn start(mut command: Command, world_size: usize) -> Result<Self> {
+        allow_open_files(2 * world_size, world_size)?;
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         command.envs([("MASTER_ADDR", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo")]);
         command.env("MASTER_PORT", port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -43,16 +45,39 @@ impl Job {
         Ok(job)
     }
 
-    fn ask(&mut self, request: Request) -> Result<Vec<f64>> {
+    /// Each rank's answer.
+    pub fn ask(&mut self, request: Request) -> Result<Vec<f64>> {
+        self.tell(request)?;
+        self.listen(request)
+    }
+
+    /// Kills a rank while the others wait for it, and gives the seconds until the last has named it.
+    pub fn seconds_to_name(mut self, victim: usize) -> Result<f64> {
+        let (mut child, _) = self.0.remove(victim);
+        let told = self.tell(Request::Culprit);
+        std::thread::sleep(Duration::from_secs(2));
+        let start = Instant::now();
+        child.kill()?;
+        let (named, seconds) =
+            (told.and_then(|()| self.listen(Request::Culprit)), start.elapsed().as_secs_f64());
+        child.wait()?;
+        ensure!(
+            named?.iter().all(|rank| *rank == victim as f64),
+            "some ranks named another than rank {victim}"
+        );
+        Ok(seconds)
+    }
+
+    fn tell(&mut self, request: Request) -> Result<()> {
         let line = serde_json::to_string(&request)? + "\n";
         for (child, _) in &mut self.0 {
-            child
-                .stdin
-                .as_mut()
-                .context("no pipe")?
-                .write_all(line.as_bytes())
-                .context("a rank has ended")?;
+            let pipe = child.stdin.as_mut().context("no pipe")?;
+            pipe.write_all(line.as_bytes()).context("a rank has ended")?;
         }
+        Ok(())
+    }
+
+    fn listen(&self, request: Request) -> Result<Vec<f64>> {
         let answers = self.0.iter().map(|(_, answers)| answers.recv_timeout(DEADLINE));
         answers.collect::<Result<_, _>>().with_context(|| format!("a rank did not answer {request:?}"))
     }

@@ -24,12 +24,13 @@ enum Suite {
     Collectives,
     Training,
     Memory,
+    Scale,
 }
 
 /// Benchmarks burn-ddp. A missed target is marked in the table, and is not an error.
 #[derive(Parser)]
 struct Args {
-    /// [default: all three]
+    /// [default: all four]
     suite: Option<Suite>,
     /// cpu or cuda. [default: the GPUs, if there are any]
     #[arg(long)]
@@ -52,7 +53,7 @@ struct Args {
     /// CIFAR-10, to compare the example with the same step on a resident batch.
     #[arg(long)]
     data: Option<PathBuf>,
-    /// Measures only the training or memory rows whose names start with this, such as pytorch/gpt, and those
+    /// Measures only the training, memory or scale rows whose names start with this, such as pytorch/gpt, and those
     /// that come from the same runs.
     #[arg(long, value_name = "ROW")]
     only: Option<String>,
@@ -77,18 +78,23 @@ fn main() -> Result<()> {
     let (machine, chosen) = (contenders.describe(), args.ranks.map(usize::from));
     println!("{machine}");
     let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
-    let suite_of = |row: &String| if row.starts_with("memory") { Suite::Memory } else { Suite::Training };
+    let suite_of = |row: &String| match row.split('/').next() {
+        Some("memory") => Suite::Memory,
+        Some("control" | "shm" | "tensors" | "hybrid") => Suite::Scale,
+        _ => Suite::Training,
+    };
     let suite = args.suite.or(args.only.as_ref().map(suite_of));
     let (rounds, only) = (args.rounds.into(), args.only.unwrap_or_default());
     let mut bench = Bench { contenders, ranks, rounds, out: args.out, only, table: Default::default() };
 
-    let mut suites = [Suite::Collectives, Suite::Training, Suite::Memory]
+    let mut suites = [Suite::Collectives, Suite::Training, Suite::Memory, Suite::Scale]
         .into_iter()
         .filter(|each| suite.is_none_or(|chosen| chosen == *each));
     let outcome = suites.try_for_each(|suite| match suite {
         Suite::Collectives => bench.collectives(),
         Suite::Training => bench.training(args.data.as_deref()),
         Suite::Memory => bench.memory(chosen.unwrap_or(4)),
+        Suite::Scale => bench.scale(),
     });
     // The rows so far are kept even if a later one failed.
     if let Some(file) = args.json {
@@ -97,6 +103,6 @@ fn main() -> Result<()> {
             .with_context(|| format!("could not write {}", file.display()))?;
     }
     outcome?;
-    ensure!(!bench.table.is_empty(), "no training or memory row starts with {:?}", bench.only);
+    ensure!(!bench.table.is_empty(), "no training, memory or scale row starts with {:?}", bench.only);
     Ok(())
 }

@@ -42,6 +42,20 @@ pub enum Request {
     Convolutions { work: Work },
     /// The most floating-point operations a second that a core can do.
     Peak,
+    /// Bytes on the control plane in a step, heartbeats included.
+    ControlBytes { work: Work, trainer: Trainer },
+    /// Exchanges in a step.
+    Exchanges { work: Work, trainer: Trainer },
+    /// Bytes on the control plane for so many merges, each of a value of about `bytes`.
+    Merges { count: usize, bytes: usize },
+    /// Seconds for a merge of a small value.
+    MergeTime,
+    /// Bytes of shared memory that the rank has mapped.
+    SharedMemory,
+    /// Waits for a fault, and answers with the rank that it names.
+    Culprit,
+    /// Bytes that a step brings from the ranks that hold copies of this rank's shard.
+    AcrossCopies { work: Work, shard_size: usize },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -68,6 +82,8 @@ pub enum Model {
     Llama(usize),
     /// This many parameters of 16 elements.
     Tensors(usize),
+    /// This many linear layers of width 4 in a chain, each with two parameters.
+    Chain(usize),
 }
 
 impl Work {
@@ -76,7 +92,7 @@ impl Work {
     }
 }
 
-/// Those that shard use AdamW, and the others SGD with momentum.
+/// Those that shard or say so use AdamW, and the others SGD with momentum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trainer {
@@ -88,6 +104,14 @@ pub enum Trainer {
     Parallel,
     /// As `Parallel`, in a `Run` that also logs a tensor.
     Recorded,
+    /// As `Recorded`, with each step guarded.
+    Guarded,
+    /// As `Plain`, with Burn's AdamW.
+    PlainAdamW,
+    /// Data-parallel, with Burn's AdamW.
+    BurnAdamW,
+    /// The same with sharded parameters.
+    ShardedBurnAdamW,
     /// Data-parallel, with Burn's optimizer.
     BurnOptimizer,
     /// As `Parallel`, with PyTorch's images stored channels last.

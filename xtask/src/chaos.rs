@@ -1,5 +1,7 @@
-//! Kills or freezes a random rank at a random moment, again and again, in a run that saves every step.
+//! Kills or freezes a random rank at a random moment, again and again, in a run that saves every step or
+//! only after a fault.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -7,11 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
 
 use crate::cargo;
 
 /// A job that takes longer than this to end has hung.
 const DEADLINE: Duration = Duration::from_secs(120);
+/// What each step adds to that, for the undisturbed run.
+const SLOWEST_STEP: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,89 +26,161 @@ pub struct Args {
     seed: u64,
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(2..))]
     ranks: u8,
-    /// none, optimizer, gradients or parameters. With any but none, every rank writes a file.
-    #[arg(long, default_value = "optimizer")]
-    sharding: String,
+    /// none, optimizer, gradients or parameters. [default: optimizer, or none with --rescue]
+    #[arg(long)]
+    sharding: Option<String>,
+    /// Shards within groups of K ranks, and replicates across them.
+    #[arg(long, value_name = "K", default_value = "world")]
+    shard_size: String,
+    /// Has no periodic checkpoints, and checks that no fault repeats more than one step.
+    #[arg(long)]
+    rescue: bool,
     /// A resnet-cifar that is already built.
     #[arg(long)]
     program: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let program = args.program.clone().map_or_else(|| cargo::program("resnet-cifar", &[]), Ok)?;
-    let (folder, mut rng) = (tempfile::tempdir()?, ChaCha8Rng::seed_from_u64(args.seed));
-    let (disturbed, calm, log) =
-        (folder.path().join("disturbed"), folder.path().join("calm"), folder.path().join("log"));
-    let start = |out: &Path, flags: &str| {
-        let mut command = Command::new(&program);
-        command.args(["--ranks", &args.ranks.to_string(), "--sharding", &args.sharding, "--out"]).arg(out);
-        command
-            .args("--epochs 100000 --batch-size 8 --heartbeat-timeout 2 --join-timeout 4".split(' '))
-            .args(flags.split(' '));
-        let sink = std::fs::File::create(&log)?;
-        anyhow::Ok(Job(command.stdout(sink.try_clone()?).stderr(sink).spawn()?))
-    };
-    let output = || std::fs::read_to_string(&log).unwrap_or_default();
-    let (checkpoints, shared_before) = (disturbed.join("checkpoints"), names(Path::new("/dev/shm")));
-    let (mut in_saves, mut slowest) = (0, Duration::ZERO);
+/// The example, and the folder for its runs.
+struct Stage {
+    program: PathBuf,
+    flags: String,
+    folder: TempDir,
+}
 
-    for fault in 1..=args.faults {
-        let mut job = start(&disturbed, "--resume --checkpoint-every 1")?;
-        let ranks = job.ranks(args.ranks.into()).with_context(output)?;
-        // Most faults wait for training to be under way. The rest may hit start-up.
-        let step = newest_step(&checkpoints);
-        if rng.random_bool(0.8) {
-            poll(|| Ok((newest_step(&checkpoints) > step || job.0.try_wait()?.is_some()).then_some(())))
-                .with_context(output)?;
-        }
-        std::thread::sleep(Duration::from_micros(rng.random_range(0..150_000)));
-        let (victim, freeze) = (rng.random_range(0..ranks.len()), rng.random_bool(0.5));
-        ensure!(job.0.try_wait()?.is_none(), "the job ended before its fault:\n{}", output());
-        kill_process(ranks[victim], if freeze { Signal::STOP } else { Signal::KILL })?;
-        let struck = Instant::now();
-        in_saves += usize::from(names(&checkpoints).iter().any(|name| name.starts_with(".draft")));
-
-        let status = job.finish().with_context(output)?;
-        slowest = slowest.max(struck.elapsed());
-        let verdict =
-            output().lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default().to_owned();
-        ensure!(
-            !status.success() && verdict.contains(&format!("rank {victim}")),
-            "rank {victim} was not named:\n{}",
-            output()
-        );
-        ensure!(!output().contains("damaged") && !output().contains("panicked"), "{}", output());
-        ensure!(
-            !ranks.iter().any(|rank| Path::new(&format!("/proc/{rank}")).exists()),
-            "a rank outlived its launcher"
-        );
-        println!(
-            "{fault:>3} {} rank {victim} after step {}: {verdict}",
-            if freeze { "froze " } else { "killed" },
-            newest_step(&checkpoints)
-        );
+impl Stage {
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
     }
 
-    let steps = newest_step(&checkpoints) + 5;
-    let mut hashes = Vec::new();
-    for (out, flags) in
-        [(&disturbed, format!("--resume --max-steps {steps}")), (&calm, format!("--max-steps {steps}"))]
-    {
-        ensure!(start(out, &flags)?.finish()?.success(), "{}", output());
-        hashes.push(cargo::read_json(&out.join("summary.json"))?["weights_sha256"].take());
+    fn start(&self, out: &str, flags: &str) -> Result<Job> {
+        let (mut command, sink) = (Command::new(&self.program), fs::File::create(self.path("log"))?);
+        command.args(self.flags.split(' ')).args(flags.split(' ')).arg("--out").arg(self.path(out));
+        if self.path("trace").exists() {
+            fs::remove_dir_all(self.path("trace"))?;
+        }
+        command.env("BURN_DDP_TRACE", self.path("trace"));
+        Ok(Job(command.stdout(sink.try_clone()?).stderr(sink).spawn()?))
+    }
+
+    fn output(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    fn checkpoints(&self) -> Vec<String> {
+        names(&self.path("disturbed/checkpoints"))
+    }
+
+    fn saved_step(&self) -> u64 {
+        self.checkpoints()
+            .iter()
+            .filter_map(|name| name.strip_prefix("step-")?.parse().ok())
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The most backward passes that a survivor has traced. No rank can have completed more steps.
+    fn steps_begun(&self) -> Result<u64> {
+        let mut most = 0;
+        for file in names(&self.path("trace")) {
+            let trace = cargo::read_json(&self.path("trace").join(file))?;
+            let events = trace["traceEvents"].as_array().context("a trace has no events")?;
+            most = most.max(events.iter().filter(|event| event["name"] == "backward").count() as u64);
+        }
+        Ok(most)
+    }
+}
+
+/// What became of one fault.
+struct Outcome {
+    hit_a_save: bool,
+    ended_after: Duration,
+    repeated_steps: u64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let sharding = args.sharding.as_deref().unwrap_or(if args.rescue { "none" } else { "optimizer" });
+    let stage = Stage {
+        program: args.program.clone().map_or_else(|| cargo::program("resnet-cifar", &[]), Ok)?,
+        flags: format!(
+            "--ranks {} --sharding {sharding} --shard-size {} --epochs 100000 --batch-size 8 --heartbeat-timeout 2 --join-timeout 4",
+            args.ranks, args.shard_size
+        ),
+        folder: tempfile::tempdir()?,
+    };
+    let (mut rng, shared_before) = (ChaCha8Rng::seed_from_u64(args.seed), names(Path::new("/dev/shm")));
+    let strike = |number| strike(&stage, &args, number, &mut rng).with_context(|| stage.output());
+    let outcomes = (1..=args.faults).map(strike).collect::<Result<Vec<_>>>()?;
+
+    let (steps, mut hashes) = (stage.saved_step() + 5, Vec::new());
+    for (out, flags) in [("disturbed", " --resume"), ("calm", "")] {
+        let status = stage
+            .start(out, &format!("--max-steps {steps}{flags}"))?
+            .finish_within(DEADLINE + steps as u32 * SLOWEST_STEP)?;
+        ensure!(status.success(), "{}", stage.output());
+        hashes.push(cargo::read_json(&stage.path(out).join("summary.json"))?["weights_sha256"].take());
     }
     ensure!(hashes[0] == hashes[1], "the weights differ from an undisturbed run's");
-    ensure!(names(&checkpoints).iter().all(|name| name.starts_with("step-")), "a draft was left behind");
+    ensure!(stage.checkpoints().iter().all(|name| name.starts_with("step-")), "a draft was left behind");
     ensure!(
         names(Path::new("/dev/shm")).iter().all(|name| shared_before.contains(name)),
         "shared memory was left behind"
     );
+    let count = |is_so: fn(&Outcome) -> bool| outcomes.iter().filter(|outcome| is_so(outcome)).count();
+    let which = match args.rescue {
+        true => format!(
+            "{} of which repeated one step and none more",
+            count(|outcome| outcome.repeated_steps == 1)
+        ),
+        false => format!("{} of them during a save", count(|outcome| outcome.hit_a_save)),
+    };
     println!(
-        "{} faults, {in_saves} of them during a save; every job ended within {:.1} s; after {steps} steps the weights equal an undisturbed run's",
+        "{} faults, {which}; every job ended within {:.1} s; after {steps} steps the weights equal an undisturbed run's",
         args.faults,
-        slowest.as_secs_f64()
+        outcomes.iter().map(|outcome| outcome.ended_after).max().unwrap_or_default().as_secs_f64()
     );
     Ok(())
+}
+
+/// Resumes the disturbed run, and ends it with a fault.
+fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Result<Outcome> {
+    let first_step = stage.saved_step();
+    let mut job =
+        stage.start("disturbed", if args.rescue { "--resume" } else { "--resume --checkpoint-every 1" })?;
+    let ranks = job.ranks(args.ranks.into())?;
+    // Most faults wait for training to be under way. The rest may hit start-up.
+    if rng.random_bool(0.8) {
+        let is_training = || {
+            if args.rescue {
+                stage.output().contains(&format!("step {}/", first_step + 1))
+            } else {
+                stage.saved_step() > first_step
+            }
+        };
+        poll(DEADLINE, || Ok((is_training() || job.0.try_wait()?.is_some()).then_some(())))?;
+    }
+    std::thread::sleep(Duration::from_micros(rng.random_range(0..150_000)));
+    let (victim, freeze) = (rng.random_range(0..ranks.len()), rng.random_bool(0.5));
+    ensure!(job.0.try_wait()?.is_none(), "the job ended before its fault");
+    kill_process(ranks[victim], if freeze { Signal::STOP } else { Signal::KILL })?;
+    let (struck, hit_a_save) =
+        (Instant::now(), stage.checkpoints().iter().any(|name| name.starts_with(".draft")));
+
+    let (status, ended_after, output) = (job.finish_within(DEADLINE)?, struck.elapsed(), stage.output());
+    let verdict = output.lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default();
+    ensure!(!status.success() && verdict.contains(&format!("rank {victim}")), "rank {victim} was not named");
+    ensure!(!output.contains("damaged") && !output.contains("panicked"), "a checkpoint or a rank broke");
+    ensure!(
+        !ranks.iter().any(|rank| Path::new(&format!("/proc/{rank}")).exists()),
+        "a rank outlived its launcher"
+    );
+
+    let (begun, saved) = (first_step + stage.steps_begun()?, stage.saved_step());
+    if args.rescue {
+        ensure!((saved..=saved + 1).contains(&begun), "step {begun} had begun, and step {saved} is saved");
+    }
+    let what = if freeze { "froze " } else { "killed" };
+    println!("{number:>3} {what} rank {victim} in step {begun}, with {saved} saved: {verdict}");
+    Ok(Outcome { hit_a_save, ended_after, repeated_steps: begun.saturating_sub(saved) })
 }
 
 /// A launcher, which is killed when dropped.
@@ -113,11 +190,11 @@ impl Job {
     /// Its children in rank order, once there are `count`.
     fn ranks(&mut self, count: usize) -> Result<Vec<Pid>> {
         let tasks = PathBuf::from(format!("/proc/{}/task", self.0.id()));
-        poll(|| {
+        poll(DEADLINE, || {
             ensure!(self.0.try_wait()?.is_none(), "the job ended before its fault");
             let lists: String = names(&tasks)
                 .iter()
-                .flat_map(|task| std::fs::read_to_string(tasks.join(task).join("children")))
+                .flat_map(|task| fs::read_to_string(tasks.join(task).join("children")))
                 .collect();
             let pids: Vec<_> =
                 lists.split_whitespace().flat_map(str::parse).flat_map(Pid::from_raw).collect();
@@ -125,8 +202,8 @@ impl Job {
         })
     }
 
-    fn finish(&mut self) -> Result<ExitStatus> {
-        poll(|| Ok(self.0.try_wait()?))
+    fn finish_within(&mut self, limit: Duration) -> Result<ExitStatus> {
+        poll(limit, || Ok(self.0.try_wait()?))
     }
 }
 
@@ -137,15 +214,15 @@ impl Drop for Job {
     }
 }
 
-fn poll<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
-    while start.elapsed() < DEADLINE {
+    while start.elapsed() < limit {
         if let Some(found) = attempt()? {
             return Ok(found);
         }
         std::thread::sleep(Duration::from_millis(2));
     }
-    bail!("the job hung for {DEADLINE:?}")
+    bail!("the job hung for {limit:?}")
 }
 
 fn names(folder: &Path) -> Vec<String> {
@@ -156,8 +233,4 @@ fn names(folder: &Path) -> Vec<String> {
         .flatten()
         .map(|entry| entry.file_name().to_string_lossy().into_owned())
         .collect()
-}
-
-fn newest_step(checkpoints: &Path) -> u64 {
-    names(checkpoints).iter().filter_map(|name| name.strip_prefix("step-")?.parse().ok()).max().unwrap_or(0)
 }

@@ -7,6 +7,7 @@ mod layers;
 mod memory;
 mod overlap;
 mod pytorch;
+mod scale;
 mod training;
 
 use std::path::PathBuf;

@@ -57,7 +57,8 @@ impl Bench {
         Timeline::steps(&folder.join("trace-rank-0.json"))
     }
 
-    /// Not a measurement: a ring all-reduce of each bucket, from the moment it was measured to be ready.
+    /// Not a measurement: a ring all-reduce of each bucket, from the moment it was measured to be ready,
+    /// and the measured control plane, none of which is taken to overlap.
     pub(super) fn projection(&mut self) -> Result<()> {
         let work = if self.contenders.on_gpus { Work { model: Model::Gpt, batch: 16 } } else { MLP };
         let ranks = if self.contenders.on_gpus {
@@ -69,10 +70,17 @@ impl Bench {
             self.traced(&work.name(), ranks, |job| job.mean(self.step(work, Trainer::Parallel)).map(drop))?;
         let timeline = &steps[steps.len() - 1];
         let free = timeline.step_seconds(|_| 0.0);
-        for ranks in [8.0, 64.0, 256.0, 1024.0] {
-            let step =
-                timeline.step_seconds(|bytes| 2.0 * (ranks - 1.0) * (LATENCY + bytes / ranks / BANDWIDTH));
+        // Between two ranks, a merge is one level of the tree, up and down.
+        let mut pair = self.contenders.ours(2, None)?;
+        let exchanges =
+            pair.max(Request::Exchanges { work: Work { batch: 1, ..MLP }, trainer: Trainer::Parallel })?;
+        let level = pair.mean(Request::MergeTime)? + 2.0 * LATENCY;
+        for ranks in [8.0, 64.0, 256.0, 1024.0_f64] {
+            let control = exchanges * ranks.log2() * level;
+            let step = control
+                + timeline.step_seconds(|bytes| 2.0 * (ranks - 1.0) * (LATENCY + bytes / ranks / BANDWIDTH));
             let row = Row::speedup(&step.into(), &free.into())
+                .with("control_ms", 1e3 * control)
                 .note(Some("a model, not a measurement: ring, 5 µs a hop, 25 GB/s"));
             self.table.add(format!("model/{}/{ranks}", work.name()), row);
         }

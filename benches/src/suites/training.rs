@@ -24,7 +24,8 @@ impl Bench {
             self.rows("overlap/mlp", Self::overlap)?;
         }
         self.rows("pytorch/llama/f32", Self::against_fsdp)?;
-        self.rows("run/resnet20", Self::recording)?;
+        self.rows("run/resnet20", |bench| bench.recording("resnet20", Trainer::Recorded, Some(1.01)))?;
+        self.rows("run/guarded", |bench| bench.recording("guarded", Trainer::Guarded, None))?;
         self.rows("host/", Self::host_cost)?;
         self.rows("throughput/", Self::scaling_curve)?;
         self.rows("model/", Self::projection)?;
@@ -71,9 +72,9 @@ impl Bench {
 
     /// What a run adds does not depend on the batch, and would drown in a whole step's spread. So it is measured
     /// on a single image, in pairs of turns, and then added to the whole step.
-    fn recording(&mut self) -> Result<()> {
+    fn recording(&mut self, name: &str, trainer: Trainer, target: Option<f64>) -> Result<()> {
         let (work, mut job) = (self.resnet20(), self.contenders.ours(self.ranks, None)?);
-        let trainers = [Trainer::Parallel, Trainer::Recorded];
+        let trainers = [Trainer::Parallel, trainer];
         let [short, short_recorded] = interleave(4 * self.rounds, |turn| {
             job.mean(Request::Step { work: Work { batch: 1, ..work }, trainer: trainers[turn], count: 20 })
                 .map(Some)
@@ -83,10 +84,10 @@ impl Bench {
         let [whole, whole_recorded] =
             interleave(self.rounds, |turn| job.mean(self.step(work, trainers[turn])).map(Some))?;
         let row = Row::cost(&whole.map(|seconds| seconds + added.median()), &whole)
-            .at_most(1.01)
+            .at_most(target)
             .with("added_ms", 1e3 * added.median())
             .with("direct_ratio", whole_recorded.median() / whole.median());
-        self.table.add("run/resnet20", row.note(self.contenders.sharing(self.ranks)));
+        self.table.add(format!("run/{name}"), row.note(self.contenders.sharing(self.ranks)));
         Ok(())
     }
 

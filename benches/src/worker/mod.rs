@@ -5,8 +5,9 @@ mod built_in;
 mod convolutions;
 mod memory;
 mod models;
+mod scale;
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::path::Path;
 use std::time::Instant;
 
@@ -30,6 +31,7 @@ const LR: f64 = 1e-4;
 const WARM_UP: usize = 2;
 
 type Step = Box<dyn FnMut() -> Result<()>>;
+type Steps = HashMap<(Work, Trainer), Step>;
 
 /// `folder` is for files that jobs leave to each other.
 pub fn serve(hardware: Hardware, folder: &Path) -> Result<()> {
@@ -44,12 +46,7 @@ pub fn serve(hardware: Hardware, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn answer(
-    group: &Group,
-    folder: &Path,
-    steps: &mut HashMap<(Work, Trainer), Step>,
-    request: Request,
-) -> Result<f64> {
+fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> Result<f64> {
     let device = group.device().autodiff();
     match request {
         Request::AllReduce { bytes, count } => {
@@ -65,11 +62,7 @@ fn answer(
             built_in::seconds_each(work, gpus, count)
         }
         Request::Step { work, trainer, count } => {
-            let step = match steps.remove(&(work, trainer)) {
-                Some(step) => step,
-                None => warm_step(group, work, trainer)?,
-            };
-            seconds_each(group, count, steps.entry((work, trainer)).or_insert(step))
+            seconds_each(group, count, kept_step(steps, group, work, trainer)?)
         }
         Request::Backward { work } => {
             let (net, input) = (Net::new(work, &device), Input::new(work, &device, DType::F32));
@@ -105,7 +98,27 @@ fn answer(
         }
         Request::Convolutions { work } => Ok(convolutions::flops(work, &device)),
         Request::Peak => Ok(burn_ddp::layers::internal::peak_flops().unwrap_or(f64::NAN)),
+        Request::ControlBytes { work, trainer } => {
+            scale::growth_each(|| group.control_bytes(), kept_step(steps, group, work, trainer)?)
+        }
+        Request::Exchanges { work, trainer } => {
+            scale::growth_each(|| group.counters().exchanges, kept_step(steps, group, work, trainer)?)
+        }
+        Request::Merges { count, bytes } => {
+            scale::growth_each(|| group.control_bytes(), &mut || scale::merges(group, count, bytes))
+        }
+        Request::MergeTime => seconds_each(group, 200, &mut || scale::merges(group, 1, 200)),
+        Request::SharedMemory => scale::shared_memory(),
+        Request::Culprit => scale::culprit(group),
+        Request::AcrossCopies { work, shard_size } => scale::across_copies(group, work, shard_size),
     }
+}
+
+fn kept_step<'a>(steps: &'a mut Steps, group: &Group, work: Work, trainer: Trainer) -> Result<&'a mut Step> {
+    Ok(match steps.entry((work, trainer)) {
+        Entry::Occupied(step) => step.into_mut(),
+        Entry::Vacant(place) => place.insert(warm_step(group, work, trainer)?),
+    })
 }
 
 fn burn_sgd() -> ModuleOptimizer {
@@ -118,14 +131,16 @@ fn plain_step(net: Net, input: &Input, optimizer: &mut ModuleOptimizer) -> Net {
 }
 
 fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
-    let shards = matches!(trainer, Trainer::Sharded | Trainer::Recomputed);
+    let shards = matches!(trainer, Trainer::Sharded | Trainer::Recomputed | Trainer::ShardedBurnAdamW);
     let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
     let sharding = if shards { Sharding::Parameters } else { Sharding::None };
     let config = DdpConfig::new().with_precision(precision).with_sharding(sharding);
     let device = config.device(group);
     let net = Net::new(work, &device).for_trainer(trainer);
-    let mut step: Step = if matches!(trainer, Trainer::Plain | Trainer::Lockstep) {
-        let (mut net, mut optimizer, input) = (Some(net), burn_sgd(), Input::new(work, &device, DType::F32));
+    let mut step: Step = if matches!(trainer, Trainer::Plain | Trainer::Lockstep | Trainer::PlainAdamW) {
+        let mut optimizer =
+            if trainer == Trainer::PlainAdamW { AdamWConfig::new().init() } else { burn_sgd() };
+        let (mut net, input) = (Some(net), Input::new(work, &device, DType::F32));
         let group = group.clone();
         Box::new(move || {
             net = net.take().map(|net| plain_step(net, &input, &mut optimizer));
@@ -137,6 +152,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
     } else {
         let optimizer: Optimizer = match trainer {
             Trainer::BurnOptimizer => burn_sgd().into(),
+            Trainer::BurnAdamW | Trainer::ShardedBurnAdamW => AdamWConfig::new().init().into(),
             _ if shards => FusedAdamWConfig::new().init()?.into(),
             _ => FusedSgdConfig::new().with_momentum(0.9).init()?.into(),
         };
@@ -145,7 +161,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         // Only a GPU has a queue for a deferred step to keep full.
         let defers = group.equipment().gpu.is_some();
         let mut recorded = None;
-        if trainer == Trainer::Recorded {
+        if matches!(trainer, Trainer::Recorded | Trainer::Guarded) {
             let folder = tempfile::tempdir()?;
             recorded = Some((RunConfig::new(folder.path()).init(&mut replica, &mut [])?, folder));
         }
@@ -153,6 +169,9 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             let loss = replica.model().loss(&input);
             if let Some((run, _)) = &mut recorded {
                 run.log("own", loss.clone())?;
+                if trainer == Trainer::Guarded {
+                    run.guard_step(&mut replica, &[])?;
+                }
             }
             match trainer {
                 Trainer::NoSync => replica.accumulate(loss),

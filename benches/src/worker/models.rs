@@ -33,6 +33,7 @@ pub enum Net {
     Gpt(Gpt),
     Llama(Llama),
     Tensors(Vec<Param<Tensor<1>>>),
+    Chain(Vec<Linear>),
 }
 
 pub fn parameter_count(work: Work) -> usize {
@@ -66,6 +67,7 @@ impl Input {
             Model::DistilGpt2 => (1, 8, DISTIL_GPT2.vocabulary),
             Model::Llama(tokens) => (1, tokens, llama().vocab_size),
             Model::Mlp | Model::Tensors(_) => (1024, 1, 1),
+            Model::Chain(_) => (4, 1, 1),
         };
         Self {
             values: Tensor::<2>::random([batch, values], Distribution::Normal(0.0, 1.0), device).cast(dtype),
@@ -84,6 +86,9 @@ impl Net {
             Model::Gpt | Model::ShortGpt => Self::Gpt(Gpt::new(GPT, device)),
             Model::DistilGpt2 => Self::Gpt(Gpt::new(DISTIL_GPT2, device)),
             Model::Llama(tokens) => Self::Llama(Llama::new(&llama(), tokens, device)),
+            Model::Chain(count) => {
+                Self::Chain((0..count).map(|_| LinearConfig::new(4, 4).init(device)).collect())
+            }
             Model::Tensors(count) => {
                 Self::Tensors((0..count).map(|_| Param::from_tensor(Tensor::ones([16], device))).collect())
             }
@@ -111,6 +116,9 @@ impl Net {
                 .mean(),
             Self::Gpt(gpt) => gpt.loss(labels.clone(), labels),
             Self::Llama(llama) => llama.loss(labels.clone(), labels),
+            Self::Chain(chain) => {
+                chain.iter().fold(values, |x, layer| x.clone() + layer.forward(x) * 1e-3).square().mean()
+            }
             Self::Tensors(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
         }
     }
