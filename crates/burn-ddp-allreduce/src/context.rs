@@ -57,6 +57,11 @@ impl Context {
         self.counts[what as usize].load(Relaxed)
     }
 
+    pub(crate) fn write_trace(&self) {
+        let has_failed = self.session.as_ref().is_some_and(|session| session.check().is_err());
+        self.trace.iter().for_each(|trace| trace.finish(self.rank, has_failed));
+    }
+
     /// Waits for the result of a posted call.
     pub(crate) fn collect(&self, call: &Call) -> Result<Vec<u8>, GroupError> {
         costs::count(Cost::RoundTrip);

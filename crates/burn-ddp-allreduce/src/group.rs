@@ -195,6 +195,13 @@ impl Group {
         self.span(Lane::Compute, name, work)
     }
 
+    /// Writes the trace of a job that has failed. The graph of its last forward pass may keep the group for good.
+    pub fn write_trace_if_failed(&self) {
+        if self.check().is_err() {
+            self.whole_job().inner.context.write_trace();
+        }
+    }
+
     /// How long this rank has been blocked on other ranks so far.
     pub fn waited(&self) -> Duration {
         Duration::from_nanos(self.inner.context.total(Count::Nanoseconds))
@@ -234,11 +241,8 @@ impl Group {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.link.close();
-        if let Some(trace) = self.context.trace.as_ref().filter(|_| self.parent.is_none()) {
-            trace.finish(
-                self.context.rank,
-                self.context.session.as_ref().is_some_and(|session| session.check().is_err()),
-            );
+        if self.parent.is_none() {
+            self.context.write_trace();
         }
     }
 }

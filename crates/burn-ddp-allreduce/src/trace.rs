@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 use std::time::Instant;
 
 use burn_ddp_launch::internal::{lock, say};
@@ -57,6 +57,7 @@ pub(crate) struct Trace {
     folder: PathBuf,
     spans: Mutex<Vec<(Lane, String, Stamp, Stamp)>>,
     delays: Mutex<Delays>,
+    finished: Once,
 }
 
 /// For a rank and a cause, the number of delays and their seconds.
@@ -64,7 +65,7 @@ type Delays = BTreeMap<(usize, &'static str), (usize, f64)>;
 
 impl Trace {
     pub(crate) fn new(folder: PathBuf) -> Self {
-        Self { folder, spans: Mutex::default(), delays: Mutex::default() }
+        Self { folder, spans: Mutex::default(), delays: Mutex::default(), finished: Once::new() }
     }
 
     pub(crate) fn record(&self, lane: Lane, name: &str, start: Stamp, end: Stamp) {
@@ -91,8 +92,12 @@ impl Trace {
         Some(format!("; rank {rank} was {mean:.1} ms behind in {cause}, on average over {count} steps"))
     }
 
-    /// Writes the file, and prints how much communication was exposed.
+    /// Writes the file, and prints how much communication was exposed, the first time that it is called.
     pub(crate) fn finish(&self, rank: usize, has_failed: bool) {
+        self.finished.call_once(|| self.write(rank, has_failed));
+    }
+
+    fn write(&self, rank: usize, has_failed: bool) {
         let spans = lock(&self.spans);
         // After a failure a device's timestamps may never arrive.
         if has_failed && !spans.iter().all(|span| matches!(span.2, Stamp::Host(_))) {

@@ -167,5 +167,6 @@ impl Drop for Driver {
         {
             say::error(error.to_string());
         }
+        self.comm.group().write_trace_if_failed();
     }
 }
