@@ -82,6 +82,8 @@ pub enum Model {
     Llama(usize),
     /// This many parameters of 16 elements.
     Tensors(usize),
+    /// The same as 4 × 4 matrices.
+    Matrices(usize),
     /// This many linear layers of width 4 in a chain, each with two parameters.
     Chain(usize),
 }
@@ -108,10 +110,14 @@ pub enum Trainer {
     Guarded,
     /// As `Plain`, with Burn's AdamW.
     PlainAdamW,
+    /// The same on the gradient-checkpointing device that sharded parameters use.
+    CheckpointingAdamW,
     /// Data-parallel, with Burn's AdamW.
     BurnAdamW,
     /// The same with sharded parameters.
     ShardedBurnAdamW,
+    /// The same on an autodiff device that does not checkpoint.
+    ShardedOnPlainDevice,
     /// Data-parallel, with Burn's optimizer.
     BurnOptimizer,
     /// As `Parallel`, with PyTorch's images stored channels last.

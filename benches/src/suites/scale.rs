@@ -36,6 +36,7 @@ impl Bench {
             self.rows("hybrid/", Self::hybrid)?;
         }
         self.rows("tensors/vectors", |bench| bench.many_tensors("vectors", Model::Tensors(10_000)))?;
+        self.rows("tensors/matrices", |bench| bench.many_tensors("matrices", Model::Matrices(10_000)))?;
         self.rows("tensors/layers", |bench| bench.many_tensors("layers", Model::Chain(5000)))
     }
 
@@ -91,14 +92,26 @@ impl Bench {
 
     fn many_tensors(&mut self, name: &str, model: Model) -> Result<()> {
         let (work, mut job) = (Work { model, batch: 1 }, self.contenders.ours(self.ranks, None)?);
-        let trainers = [Trainer::PlainAdamW, Trainer::BurnAdamW, Trainer::ShardedBurnAdamW];
-        let [plain, wrapped, sharded] = interleave(self.rounds, |turn| {
-            job.mean(Request::Step { work, trainer: trainers[turn], count: 2 }).map(Some)
-        })?;
-        self.table.add(format!("tensors/{name}"), Row::cost(&wrapped, &plain).at_most(self.cpu_target(1.1)));
+        let trainers = [
+            Trainer::PlainAdamW,
+            Trainer::BurnAdamW,
+            Trainer::ShardedBurnAdamW,
+            Trainer::ShardedOnPlainDevice,
+            Trainer::CheckpointingAdamW,
+        ];
+        let [plain, wrapped, sharded, on_plain_device, checkpointing] =
+            interleave(self.rounds.min(7), |turn| {
+                job.mean(Request::Step { work, trainer: trainers[turn], count: 2 }).map(Some)
+            })?;
+        let (name, target) = (format!("tensors/{name}"), self.cpu_target(1.5));
+        self.table.add(&name, Row::cost(&wrapped, &plain).at_most(self.cpu_target(1.1)));
+        let row = Row::cost(&sharded, &plain)
+            .at_most(target)
+            .with("plain_checkpointing_ratio", checkpointing.median() / plain.median());
+        self.table.add(format!("{name}/parameters"), row);
         self.table.add(
-            format!("tensors/{name}/parameters"),
-            Row::cost(&sharded, &plain).at_most(self.cpu_target(1.5)),
+            format!("{name}/parameters/plain-device"),
+            Row::cost(&on_plain_device, &plain).at_most(target),
         );
         Ok(())
     }

@@ -131,15 +131,22 @@ fn plain_step(net: Net, input: &Input, optimizer: &mut ModuleOptimizer) -> Net {
 }
 
 fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
-    let shards = matches!(trainer, Trainer::Sharded | Trainer::Recomputed | Trainer::ShardedBurnAdamW);
+    let shards = matches!(
+        trainer,
+        Trainer::Sharded | Trainer::Recomputed | Trainer::ShardedBurnAdamW | Trainer::ShardedOnPlainDevice
+    );
     let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
     let sharding = if shards { Sharding::Parameters } else { Sharding::None };
     let config = DdpConfig::new().with_precision(precision).with_sharding(sharding);
-    let device = config.device(group);
+    let device = match trainer {
+        Trainer::CheckpointingAdamW => group.device().autodiff().gradient_checkpointing(),
+        Trainer::ShardedOnPlainDevice => group.device().autodiff(),
+        _ => config.device(group),
+    };
     let net = Net::new(work, &device).for_trainer(trainer);
-    let mut step: Step = if matches!(trainer, Trainer::Plain | Trainer::Lockstep | Trainer::PlainAdamW) {
-        let mut optimizer =
-            if trainer == Trainer::PlainAdamW { AdamWConfig::new().init() } else { burn_sgd() };
+    let is_plain_adamw = matches!(trainer, Trainer::PlainAdamW | Trainer::CheckpointingAdamW);
+    let mut step: Step = if is_plain_adamw || matches!(trainer, Trainer::Plain | Trainer::Lockstep) {
+        let mut optimizer = if is_plain_adamw { AdamWConfig::new().init() } else { burn_sgd() };
         let (mut net, input) = (Some(net), Input::new(work, &device, DType::F32));
         let group = group.clone();
         Box::new(move || {
@@ -152,7 +159,9 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
     } else {
         let optimizer: Optimizer = match trainer {
             Trainer::BurnOptimizer => burn_sgd().into(),
-            Trainer::BurnAdamW | Trainer::ShardedBurnAdamW => AdamWConfig::new().init().into(),
+            Trainer::BurnAdamW | Trainer::ShardedBurnAdamW | Trainer::ShardedOnPlainDevice => {
+                AdamWConfig::new().init().into()
+            }
             _ if shards => FusedAdamWConfig::new().init()?.into(),
             _ => FusedSgdConfig::new().with_momentum(0.9).init()?.into(),
         };

@@ -33,6 +33,7 @@ pub enum Net {
     Gpt(Gpt),
     Llama(Llama),
     Tensors(Vec<Param<Tensor<1>>>),
+    Matrices(Vec<Param<Tensor<2>>>),
     Chain(Vec<Linear>),
 }
 
@@ -66,7 +67,7 @@ impl Input {
             Model::ShortGpt => (1, 8, GPT.vocabulary),
             Model::DistilGpt2 => (1, 8, DISTIL_GPT2.vocabulary),
             Model::Llama(tokens) => (1, tokens, llama().vocab_size),
-            Model::Mlp | Model::Tensors(_) => (1024, 1, 1),
+            Model::Mlp | Model::Tensors(_) | Model::Matrices(_) => (1024, 1, 1),
             Model::Chain(_) => (4, 1, 1),
         };
         Self {
@@ -88,6 +89,9 @@ impl Net {
             Model::Llama(tokens) => Self::Llama(Llama::new(&llama(), tokens, device)),
             Model::Chain(count) => {
                 Self::Chain((0..count).map(|_| LinearConfig::new(4, 4).init(device)).collect())
+            }
+            Model::Matrices(count) => {
+                Self::Matrices((0..count).map(|_| Param::from_tensor(Tensor::ones([4, 4], device))).collect())
             }
             Model::Tensors(count) => {
                 Self::Tensors((0..count).map(|_| Param::from_tensor(Tensor::ones([16], device))).collect())
@@ -119,6 +123,7 @@ impl Net {
             Self::Chain(chain) => {
                 chain.iter().fold(values, |x, layer| x.clone() + layer.forward(x) * 1e-3).square().mean()
             }
+            Self::Matrices(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
             Self::Tensors(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
         }
     }

@@ -36,7 +36,7 @@ pub enum Slicing {
     Probe,
     /// Everywhere. This declares that the optimizer treats each element alone.
     Always,
-    /// Nowhere: each parameter belongs to one rank.
+    /// Nowhere: each parameter belongs to one rank, and the optimizer never sees tiny ones joined.
     Never,
 }
 

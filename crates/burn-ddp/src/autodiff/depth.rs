@@ -36,9 +36,9 @@ pub(crate) struct DepthHints {
     taken: Mutex<HashMap<usize, usize>>,
 }
 
-/// Vectors are too small to matter, and convolutions use their weights directly.
+/// Vectors and tiny weights are too small to matter, and convolutions use their weights directly.
 fn needs_hint(entry: &Entry) -> bool {
-    entry.shape.len() == 2 && entry.role != Role::Buffer
+    entry.shape.len() == 2 && entry.role != Role::Buffer && !entry.is_tiny
 }
 
 impl DepthHints {

@@ -1,6 +1,6 @@
 //! Gathers one replica's weights as its passes need them, and a little ahead.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::Tensor;
@@ -147,14 +147,15 @@ impl State {
         if need != Need::Evaluation {
             order.note(index);
         }
-        let upcoming = order.advance(index);
+        let upcoming = order.advance(index, |next| self.prefetched.contains_key(next));
         let is_here = self.prefetched.contains_key(&index);
         let mut wanted = if is_here { Vec::new() } else { vec![index] };
         let mut ahead = self.prefetched_bytes - if is_here { catalog[index].bytes() } else { 0 };
         // Topping up at half keeps gathers in flight, without an exchange for every weight.
         if ahead <= self.window_bytes / 2 {
+            let mut listed = HashSet::new();
             for next in upcoming.iter().take_while(|next| **next != index) {
-                if self.prefetched.contains_key(next) || wanted.contains(next) {
+                if self.prefetched.contains_key(next) || !listed.insert(*next) {
                     continue;
                 }
                 if ahead > 0 && ahead + catalog[*next].bytes() > self.window_bytes {
@@ -199,5 +200,6 @@ impl State {
         // An error stays in the group, where the next call finds it.
         self.prefetched.drain().for_each(|(_, pending)| drop(pending.wait()));
         self.prefetched_bytes = 0;
+        self.orders.iter_mut().for_each(PrefetchOrder::forget);
     }
 }

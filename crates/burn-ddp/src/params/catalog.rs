@@ -13,6 +13,10 @@ use super::walk::without_values;
 /// The name of a weight's depth hint in a module's tree.
 pub(crate) const DEPTH_HINT: &str = "burn_ddp_depth_hint";
 
+/// With so many weights of at most this size, a step's time goes on handling them, and not on their elements.
+const MANY_TINY: usize = 512;
+const TINY_BYTES: usize = 4 << 10;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Role {
     Trainable,
@@ -35,6 +39,8 @@ pub(crate) struct Entry {
     pub(crate) is_statistic: bool,
     /// Whether it has been frozen or unfrozen since the replica was built.
     pub(crate) is_switched: bool,
+    /// Whether it is one of many tiny weights, which are handled as little as possible.
+    pub(crate) is_tiny: bool,
 }
 
 /// Says whether a layer, such as dropout or batch norm, behaves as in training.
@@ -58,10 +64,11 @@ impl Entry {
         self.len() * self.dtype.size()
     }
 
-    /// Under parameter sharding. Vectors and adapters stay on every rank: they are small, and layers read
+    /// Under parameter sharding. Vectors, adapters and tiny weights stay on every rank: they are small, and layers read
     /// vectors' sizes without `val()`.
     pub(crate) fn is_gathered(&self) -> bool {
-        self.role != Role::Buffer && self.shape.len() > 1 && self.len() > 0 && !self.is_in("LoraAdapter")
+        let is_small = self.shape.len() == 1 || self.len() == 0 || self.is_tiny || self.is_in("LoraAdapter");
+        self.role != Role::Buffer && !is_small
     }
 
     /// Whether it trains, or ever has.
@@ -108,6 +115,12 @@ impl Catalog {
 
         for (entry, _) in entries.iter_mut().zip(buffers_among(model)).filter(|(_, is_buffer)| *is_buffer) {
             entry.role = Role::Buffer;
+        }
+        let is_tiny = |entry: &Entry| {
+            entry.role != Role::Buffer && entry.bytes() <= TINY_BYTES && !entry.reparameterized
+        };
+        if entries.iter().filter(|entry| is_tiny(entry)).count() >= MANY_TINY {
+            entries.iter_mut().for_each(|entry| entry.is_tiny = is_tiny(entry));
         }
         let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
         let autodiff = Tensor::<1>::empty([1], &devices[trained]).into_dispatch().autodiff;
@@ -276,6 +289,7 @@ impl ModuleVisitor for Lister {
             container: self.container.clone(),
             reparameterized: false,
             is_statistic: self.container == "Struct:BatchNorm" && is_running,
+            is_tiny: false,
             is_switched: false,
         });
     }

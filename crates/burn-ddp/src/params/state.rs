@@ -50,7 +50,7 @@ pub(crate) struct Draws {
 }
 
 /// One parameter's optimizer state on this rank, under the names that Burn gives it.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct OptimizerState {
     pub(crate) tensors: BTreeMap<String, TensorData>,
     pub(crate) scalars: BTreeMap<String, Scalar>,

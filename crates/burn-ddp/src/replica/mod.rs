@@ -27,7 +27,7 @@ use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::walk::Held;
-use crate::params::{Catalog, Layout, Role};
+use crate::params::{Catalog, Entry, Layout, Role};
 use crate::step::{Averaged, Driver, Intent, Timing};
 use crate::update::{Average, Change, Rates, Updater, Weights};
 use crate::{DdpConfig, MicroBatch, Optimizer, Sharding, StepReport, data};
@@ -89,12 +89,16 @@ impl<M: Module> Replica<M> {
         let (model, weights) = Weights::adopt(config, &comm, model)?;
         data::train_on(group, model.devices());
         let driver = Driver::new(config, comm, &model, start::seed(config, group, &catalog)?)?;
-        if group.rank() == 0 && config.frees_weights() && !catalog.checkpoints() {
+        if group.rank() == 0
+            && config.frees_weights()
+            && !catalog.checkpoints()
+            && catalog.entries.iter().any(Entry::is_gathered)
+        {
             say::warn(
                 "on this device Burn keeps a transformer's gathered weights until backward; build the model on `config.device(&group)`",
             );
         }
-        let (skeleton, updater) = (weights.skeleton(&model), Updater::new(optimizer, &layout));
+        let (skeleton, updater) = (weights.skeleton(&model), Updater::new(optimizer, config, &layout));
         let average = config.ema_decay.map(|decay| Average::new(decay, &layout, weights.own_parts()));
         let mut replica = Self {
             model: Held::new(model),

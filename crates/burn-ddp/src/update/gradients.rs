@@ -23,6 +23,12 @@ pub(crate) struct Gradients {
 impl Gradients {
     /// Removes the bucket's clipped gradients, without those that no rank had.
     pub(crate) fn take_parts(&mut self, bucket: &Bucket) -> Vec<(usize, AnyTensor)> {
+        self.clip(bucket);
+        self.take_clipped(bucket)
+    }
+
+    /// Once for each of the plan's buckets.
+    pub(super) fn clip(&mut self, bucket: &Bucket) {
         let Scale::Known(scale) = self.scale else {
             unreachable!("only fused optimizers' steps are deferred")
         };
@@ -30,7 +36,10 @@ impl Gradients {
             let clipped = self.values.take_flat(bucket).mul_scalar(scale);
             self.values.put_flat(bucket, clipped);
         }
-        let mut parts = self.values.take_parts(bucket);
+    }
+
+    pub(super) fn take_clipped(&mut self, params: &Bucket) -> Vec<(usize, AnyTensor)> {
+        let mut parts = self.values.take_parts(params);
         parts.retain(|(index, _)| self.present[*index]);
         parts
     }

@@ -3,6 +3,7 @@
 mod average;
 pub(crate) mod change;
 mod gradients;
+mod joined;
 mod parts;
 mod probe;
 mod rates;
@@ -23,6 +24,7 @@ use burn_pack::Scalar;
 pub(crate) use self::average::Average;
 pub(crate) use self::change::Change;
 pub(crate) use self::gradients::Gradients;
+use self::joined::Joined;
 pub(crate) use self::parts::register;
 pub(crate) use self::rates::Rates;
 pub(crate) use self::weights::Weights;
@@ -89,6 +91,16 @@ impl Kind {
         }
     }
 
+    /// A GPU's kernels may round otherwise for another size.
+    fn joined(&self, config: &DdpConfig, layout: &Arc<Layout>) -> Option<Joined> {
+        let (Self::Burn(burn), catalog) = (self, &layout.catalog) else { return None };
+        let is_wanted = config.slicing != Slicing::Never
+            && catalog.device == Device::flex()
+            && catalog.entries.iter().any(|entry| entry.is_tiny);
+        (is_wanted && !burn.has_gradient_clipping() && burn.to_record().is_empty())
+            .then(|| Joined::new(burn, layout))?
+    }
+
     fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
         let everywhere = |answer| Ok(vec![answer; catalog.len()]);
         let mut trainable = catalog.with_role(Role::Trainable).map(|index| &catalog[index]);
@@ -114,6 +126,8 @@ pub(crate) struct Updater {
     layout: Arc<Layout>,
     /// A fused optimizer's state tensors.
     moments: Vec<OwnedTensors>,
+    /// The state of a Burn optimizer's tiny weights.
+    joined: Option<Joined>,
     /// How many updates each parameter has had.
     updates: Vec<u64>,
     /// The parameters that each copy updates, but whose result only the first's counts.
@@ -121,15 +135,22 @@ pub(crate) struct Updater {
 }
 
 impl Updater {
-    pub(crate) fn new(Optimizer(kind): Optimizer, layout: &Arc<Layout>) -> Self {
+    pub(crate) fn new(Optimizer(kind): Optimizer, config: &DdpConfig, layout: &Arc<Layout>) -> Self {
         let moments = match &kind {
             Kind::Burn(_) => Vec::new(),
             Kind::Fused(fused) => {
                 fused.rule().state_names().iter().map(|_| OwnedTensors::new(layout)).collect()
             }
         };
-        let has_one_owner = kind.may_round_by_rank(layout);
-        Self { kind, layout: layout.clone(), moments, updates: vec![0; layout.catalog.len()], has_one_owner }
+        let (has_one_owner, joined) = (kind.may_round_by_rank(layout), kind.joined(config, layout));
+        Self {
+            kind,
+            layout: layout.clone(),
+            moments,
+            joined,
+            updates: vec![0; layout.catalog.len()],
+            has_one_owner,
+        }
     }
 
     /// Whether ranks must take the bucket's new weights from their first copy.
@@ -151,6 +172,7 @@ impl Updater {
                 .filter(|index| !has_state(index))
                 .for_each(|index| tensors.put_part(index, None));
         }
+        self.joined.iter_mut().for_each(|joined| joined.switch_to(layout));
         self.layout = layout.clone();
         self.has_one_owner = self.kind.may_round_by_rank(layout);
     }
@@ -178,12 +200,17 @@ impl Updater {
         let catalog = &self.layout.catalog;
         match &mut self.kind {
             Kind::Burn(burn) => {
+                gradients.clip(bucket);
+                let rest = &match &mut self.joined {
+                    Some(joined) => joined.update(bucket, lr, weights, gradients),
+                    None => bucket.clone(),
+                };
                 let updated = parts::step(
                     burn,
                     catalog,
                     lr.clone(),
-                    weights.take_parts(bucket),
-                    gradients.take_parts(bucket),
+                    weights.take_parts(rest),
+                    gradients.take_clipped(rest),
                 );
                 updated.into_iter().for_each(|(index, part)| weights.put_part(index, Some(part)));
             }
@@ -224,7 +251,11 @@ impl Updater {
     pub(crate) fn export(&self) -> Result<BTreeMap<usize, OptimizerState>, String> {
         let catalog = &self.layout.catalog;
         let fused = match &self.kind {
-            Kind::Burn(burn) => return record::read(burn, catalog),
+            Kind::Burn(burn) => {
+                let mut states = record::read(burn, catalog)?;
+                states.extend(self.joined.iter().flat_map(Joined::export));
+                return Ok(states);
+            }
             Kind::Fused(fused) => fused,
         };
         let (mut states, all) = (BTreeMap::<usize, OptimizerState>::new(), Vec::from_iter(0..catalog.len()));
@@ -245,10 +276,11 @@ impl Updater {
     /// Replaces the state. The names must be those of [`state_names`](Self::state_names).
     pub(crate) fn import(
         &mut self,
-        states: BTreeMap<usize, OptimizerState>,
+        mut states: BTreeMap<usize, OptimizerState>,
         updates: Vec<u64>,
     ) -> Result<(), String> {
         let catalog = &self.layout.catalog;
+        self.joined.iter_mut().for_each(|joined| joined.import(&mut states));
         match &mut self.kind {
             Kind::Burn(burn) => *burn = record::write(burn, catalog, states)?,
             Kind::Fused(fused) => {

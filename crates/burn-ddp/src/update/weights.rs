@@ -89,7 +89,9 @@ impl Weights {
     /// Lets the gatherer serve the current shards.
     fn lend_shards(&self) {
         if let Some(gatherer) = self.comm.gatherer() {
-            gatherer.lend(self.own_parts());
+            let gathered =
+                self.comm.layout().catalog.weights().filter(|index| !self.comm.is_resident(*index));
+            gatherer.lend(self.own.parts(&Vec::from_iter(gathered), None));
         }
     }
 
@@ -217,13 +219,24 @@ impl Weights {
 
     /// Drops the model's and the gatherer's references to the weights in `buckets`.
     fn withdraw<M: Module>(&self, model: M, buckets: &[Bucket]) -> M {
-        let changing = || buckets.iter().flat_map(|bucket| bucket.params.iter().copied());
-        self.comm.gatherer().iter().for_each(|gatherer| gatherer.withdraw(changing()));
-        let mut stand_ins = vec![None; self.stand_ins.len()];
-        for index in changing().filter(|index| self.comm.is_resident(*index)) {
-            stand_ins[index].clone_from(&self.stand_ins[index]);
+        if let Some(gatherer) = self.comm.gatherer() {
+            gatherer.withdraw(buckets.iter().flat_map(|bucket| bucket.params.iter().copied()));
         }
-        walk::replace(model, Install::Plain, &stand_ins)
+        // Copying a bucket of tiny weights costs less than taking each out.
+        let catalog = &self.comm.layout().catalog;
+        let large =
+            buckets.iter().filter(|bucket| bucket.params.iter().any(|index| !catalog[*index].is_tiny));
+        let mut stand_ins = vec![None; self.stand_ins.len()];
+        for index in
+            large.flat_map(|bucket| bucket.params.iter()).filter(|index| self.comm.is_resident(**index))
+        {
+            stand_ins[*index].clone_from(&self.stand_ins[*index]);
+        }
+        if stand_ins.iter().all(Option::is_none) {
+            model
+        } else {
+            walk::replace(model, Install::Plain, &stand_ins)
+        }
     }
 
     /// Starts making the model's copy of the bucket's resident weights.

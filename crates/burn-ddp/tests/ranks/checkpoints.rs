@@ -320,3 +320,36 @@ fn format_version_2_still_resumes() {
         assert_eq!(extended_run(&group, &scratch().join("own"), 6), (3, extra, undisturbed));
     });
 }
+
+/// Its tensors are so small that the files are mostly headers, which do not shrink with the shards.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_rank_reads_no_more_to_resume_in_a_larger_job() {
+    let bytes_read = || {
+        let counts = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse::<f64>().unwrap()
+    };
+    let most = |world_size: usize| {
+        let output = outputs(world_size, || {
+            let (group, device) = join();
+            let init = || {
+                let layers =
+                    Vec::from_iter((0..20).map(|_| burn::nn::LinearConfig::new(12, 12).init(&device)));
+                DdpConfig::new().with_sharding(Sharding::Optimizer).init(&group, layers, fused()).unwrap()
+            };
+            let folder = CheckpointConfig::new(scratch().join(world_size.to_string())).with_resume(true);
+            let (mut first, mut resumed) = (init(), init());
+            let mut checkpoints = folder.init(&mut first, &mut []).unwrap();
+            let loss = first.model().iter().fold(wave([2, 12], 0, &device), |x, layer| layer.forward(x));
+            first.step(LR, loss.mean()).unwrap();
+            checkpoints.save(&mut first, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            let before = bytes_read();
+            folder.init(&mut resumed, &mut []).unwrap();
+            println!("read {}", bytes_read() - before);
+        })?;
+        output.lines().filter_map(|line| line.split_once("read ")?.1.parse().ok()).reduce(f64::max)
+    };
+    if let (Some(few), Some(many)) = (most(4), most(12)) {
+        assert!(few > 0.0 && many < 1.05 * few, "{few} bytes on 4 ranks, and {many} on 12");
+    }
+}

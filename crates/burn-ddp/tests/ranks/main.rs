@@ -37,4 +37,5 @@ mod sharding;
 mod stale;
 mod stragglers;
 mod streams;
+mod tiny;
 mod together;
