@@ -105,3 +105,18 @@ fn a_low_limit_on_open_files_is_raised_or_named() {
     assert_eq!(limited("-Sn").matches("Ok(40.0)").count(), 40);
     assert_mentions(limited("-n"), &["run 40 ranks", "the limit is 64", "ulimit -n"]);
 }
+
+#[test]
+fn a_rank_0_that_freezes_before_the_others_have_joined_is_named() {
+    if std::env::var_os(ROLE).is_some() {
+        if std::env::var("RANK").as_deref() == Ok("0") {
+            signal_self(Signal::STOP);
+        }
+        let joined = GroupConfig::new().with_ranks(2).with_join_timeout(1.0).init();
+        std::process::exit(joined.is_err().into());
+    }
+    assert_mentions(
+        launch("join").finish().failed().lines().last().unwrap(),
+        &["burn-ddp: could not join rank 0"],
+    );
+}

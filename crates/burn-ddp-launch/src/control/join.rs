@@ -11,6 +11,7 @@ use super::hub::Hub;
 use super::message::{self, FromHub, Inbox, ToHub, Traffic};
 use crate::gate::Door;
 use crate::job::{Job, LOOPBACK, StoreHost};
+use crate::notices::Notices;
 use crate::reminder::Reminder;
 use crate::store::{client::StoreClient, server::StoreServer};
 use crate::{LaunchError, gate, open_files};
@@ -106,7 +107,12 @@ pub(super) fn join(
             }
         }
     };
-    Err(LaunchError::Rendezvous { address: job.meeting.address(), reason })
+    let error = LaunchError::Rendezvous { address: job.meeting.address(), reason };
+    // Or else the launcher would name the first rank that gave up.
+    if let Some(mut notices) = Notices::of_job(&job) {
+        notices.record_cause(&(Some(0), error.to_string()));
+    }
+    Err(error)
 }
 
 fn name_ranks(ranks: &[usize]) -> Option<String> {
@@ -116,7 +122,10 @@ fn name_ranks(ranks: &[usize]) -> Option<String> {
 
 impl From<io::Error> for Setback {
     fn from(error: io::Error) -> Self {
-        Self::Retry(error.to_string())
+        match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::Retry("it does not answer".into()),
+            _ => Self::Retry(error.to_string()),
+        }
     }
 }
 

@@ -216,3 +216,29 @@ fn replicas_that_step_together_are_saved_together() {
         assert_eq!(run(&group, "hit", None).unwrap(), (2, run(&group, "calm", None).unwrap().1));
     });
 }
+
+/// It has few kernels, so that a simulated GPU can run it too.
+#[test]
+fn the_smallest_hybrid_job_is_saved() {
+    let run = |victim: Option<usize>| {
+        let (group, device) = join();
+        let weight = burn::module::Param::from_tensor(Tensor::<2>::zeros([2, 2], &device));
+        let mut replica = hybrid(Sharding::Parameters).init(&group, weight, FusedSgdConfig::new().init()?)?;
+        let mut run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &mut [])?;
+        let first = replica.steps();
+        for step in first..3 {
+            group.barrier()?;
+            if step == 2 && victim == Some(group.rank()) {
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                signal_self(Signal::KILL);
+            }
+            let loss = replica.model().val().sum() * group.rank() as f32;
+            run.guard_step(&mut replica, &[])?;
+            replica.step(1.0, loss)?;
+            run.end_step(&mut replica, &[])?;
+        }
+        Ok::<_, DdpError>((first, agreed(&mut replica)))
+    };
+    ranks_ending(4, || _ = run(Some(0)));
+    ranks(4, || assert_eq!(run(None).unwrap(), (2, vec![-4.5; 4])));
+}
