@@ -22,6 +22,8 @@ fn every_case_equals_pytorch_at_every_stage() {
 #[ignore = "needs mpirun"]
 fn every_case_equals_pytorch_over_mpi() {
     assert_mentions(parity(CASES, &["--transport", "mpi"]).succeeded(), &["all 9 cases passed"]);
+    let hybrid = parity(format!("{CASES}/hybrid"), &["--transport", "mpi", "--shard-size", "2"]);
+    assert_mentions(hybrid.succeeded(), &["all 3 cases passed"]);
 }
 
 #[test]
