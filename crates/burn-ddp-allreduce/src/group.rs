@@ -243,6 +243,9 @@ impl Drop for Inner {
         self.link.close();
         if self.parent.is_none() {
             self.context.write_trace();
+            // A transport may still need the control plane as it ends.
+            self.link = Link::Alone;
+            self.context.session.iter().for_each(Session::leave_job);
         }
     }
 }

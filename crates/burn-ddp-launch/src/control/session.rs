@@ -1,8 +1,8 @@
 //! One rank's membership of a job, or of a group within it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::join::{self, Admission, Servers, Timeouts};
@@ -14,7 +14,7 @@ use super::tree::{Merger, Own, Part, Place};
 use crate::gate::Gate;
 use crate::job::{Job, StoreHost};
 use crate::notices::Notices;
-use crate::{Fault, LaunchError, open_files, orphan};
+use crate::{Fault, LaunchError, lock, open_files, orphan};
 
 /// How long calls that nobody waited for may hold up a rank that is leaving.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -37,7 +37,8 @@ struct Membership {
     plane: Arc<Plane>,
     has_suspect: AtomicBool,
     _gate: Gate,
-    servers: Servers,
+    /// Until the goodbye.
+    servers: Mutex<Option<Servers>>,
 }
 
 /// A rank's membership of a group. Dropping it says goodbye. Faults name ranks as the whole job does.
@@ -64,7 +65,8 @@ impl Session {
         let plane = Arc::new(Plane::new(job, stream, secret, traffic));
         let [listener, beater, parent] = [(); 3].map(|()| plane.clone());
         let gate = door.open(&plane.secret, move |stream| parent.serve_child(stream));
-        let membership = Membership { plane, has_suspect: false.into(), _gate: gate, servers };
+        let membership =
+            Membership { plane, has_suspect: false.into(), _gate: gate, servers: Some(servers).into() };
         let session = Self::enter(Arc::new(membership), WHOLE_JOB, (0..job.world_size).collect());
         std::thread::spawn(move || listener.listen(inbox, &hub_host, timeouts.heartbeat));
         std::thread::spawn(move || beater.beat());
@@ -209,6 +211,12 @@ impl Session {
         plane.say(&ToHub::Left(self.group, departure));
     }
 
+    /// Leaves the job now, although another thread may keep a session until the process has ended.
+    pub fn leave_job(&self) {
+        self.leave();
+        self.job.say_goodbye();
+    }
+
     /// All ranks are about to return an error of `rank`. If they make no other call, the launcher names it.
     pub fn suspect(&self, rank: usize, reason: &str) {
         if let Some(mut notices) = Notices::of_job(&self.plane().job).filter(|_| self.place.parent.is_none())
@@ -288,15 +296,22 @@ impl Drop for Session {
 }
 
 impl Drop for Membership {
-    /// Groups without rank 0 can go on after it has finished, and they need its hub.
     fn drop(&mut self) {
+        self.say_goodbye();
+    }
+}
+
+impl Membership {
+    /// Groups without rank 0 can go on after it has finished, and they need its hub.
+    fn say_goodbye(&self) {
+        let Some(servers) = lock(&self.servers).take() else { return };
         let hub_stays = self.plane.state().has_split;
         self.plane.say(&ToHub::Bye { hub_stays });
         drop(self.plane.wait(HUB_WAIT, |state| state.has_hung_up));
         self.plane.hang_up();
         self.plane.close_links();
         if hub_stays {
-            self.servers.wait_for_all();
+            servers.wait_for_all();
         }
     }
 }
