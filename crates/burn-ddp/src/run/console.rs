@@ -12,6 +12,7 @@ const BETWEEN_LINES: Duration = Duration::from_secs(5);
 
 pub(super) struct Console {
     bar: ProgressBar,
+    pace: Pace,
     last_line: Option<Instant>,
 }
 
@@ -23,10 +24,8 @@ impl Console {
         };
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
         let bar = bar.with_style(style).with_position(done).with_message("starting");
-        // The tick shows the estimator the steps before a resume, so that the reset forgets them.
         bar.tick();
-        bar.reset_eta();
-        Self { bar, last_line: None }
+        Self { bar, pace: Pace::default(), last_line: None }
     }
 
     /// Unlike `println!`, it survives a closed pipe, so that the run can still save.
@@ -42,12 +41,13 @@ impl Console {
             None => format!("{:.1} steps/s", seconds.recip()),
         };
         self.bar.set_position(step);
+        let left = self.bar.length().and_then(|planned| self.pace.time_left(step, planned, Instant::now()));
         let parts = [
             epoch.map(|epoch| format!("epoch {epoch}")),
             loss.map(|loss| format!("loss {loss:.3}")),
             lr.map(|lr| format!("rate {lr:.2e}")),
             Some(speed),
-            self.bar.length().map(|_| format!("{} left", HumanDuration(self.bar.eta()))),
+            left.map(|left| format!("{} left", HumanDuration(left))),
         ];
         let status = Vec::from_iter(parts.into_iter().flatten()).join(", ");
         if !self.bar.is_hidden() {
@@ -67,16 +67,46 @@ impl Console {
     }
 }
 
+/// The mean time of a step since this start's first one, which pays for the warm-up. The bar's own estimate
+/// remembers only some seconds, so every evaluation or save would double it.
+#[derive(Default)]
+struct Pace {
+    first: Option<(u64, Instant)>,
+}
+
+impl Pace {
+    fn time_left(&mut self, step: u64, planned: u64, now: Instant) -> Option<Duration> {
+        let (first, since) = *self.first.get_or_insert((step, now));
+        let timed = step.checked_sub(first).filter(|steps| *steps > 0)?;
+        let each = (now - since).as_secs_f64() / timed as f64;
+        Duration::try_from_secs_f64(each * planned.saturating_sub(step) as f64).ok()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// The seconds left of 2,000 steps, after steps that ended at these seconds.
+    fn seconds_left(ends: &[(u64, u64)]) -> Vec<Option<u64>> {
+        let (mut pace, start) = (Pace::default(), Instant::now());
+        let left =
+            ends.iter().map(|(step, at)| pace.time_left(*step, 2000, start + Duration::from_secs(*at)));
+        left.map(|left| Some(left?.as_secs())).collect()
+    }
+
     #[test]
-    fn steps_before_a_resume_do_not_shorten_the_time_left() {
-        let console = Console::new(1000, Some(1101));
-        std::thread::sleep(Duration::from_millis(20));
-        console.bar.set_position(1001);
-        assert!(console.bar.eta() > Duration::from_secs(1), "100 steps of 20 ms are left");
-        console.clear();
+    fn neither_the_steps_before_a_resume_nor_the_warm_up_count() {
+        assert_eq!(seconds_left(&[(999, 100), (1000, 102)]), [None, Some(2000)]);
+    }
+
+    #[test]
+    fn a_pause_is_spread_over_all_the_steps() {
+        assert_eq!(seconds_left(&[(960, 0), (999, 78), (1000, 90)]), [None, Some(2002), Some(2250)]);
+    }
+
+    #[test]
+    fn nothing_is_left_past_the_plan() {
+        assert_eq!(seconds_left(&[(1, 0), (2001, 10)]), [None, Some(0)]);
     }
 }
