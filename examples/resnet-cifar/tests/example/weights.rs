@@ -2,7 +2,11 @@
 
 use std::fs;
 
+use burn::prelude::*;
+use burn::store::ModuleRecord;
+use burn::tensor::Tolerance;
 use burn_ddp_testkit::{assert_mentions, scratch};
+use resnet_cifar::{Architecture, ResNet};
 
 use crate::runs::lines;
 use crate::{run, start};
@@ -33,4 +37,19 @@ fn a_file_that_is_not_this_model_is_named_before_any_output() {
         assert_mentions(start("out", flags).finish().failed(), &[cause]);
         assert!(!scratch().join("out").exists());
     }
+}
+
+/// The published accuracy holds only while the file's paths and the network's arithmetic stay as they are.
+#[test]
+fn the_trained_resnet_20_loads_and_gives_the_logits_that_pytorch_does() {
+    // From the same weights and image, in the ResNet-20 of `benches/peers/torch_models.py`.
+    const LOGITS: [f32; 10] =
+        [0.2863, -0.1718, 7.9987, 3.3596, -3.9225, -1.1828, -2.6026, -2.6832, 0.7101, -1.7695];
+
+    let device = Device::flex();
+    let record = ModuleRecord::load(concat!(env!("CARGO_MANIFEST_DIR"), "/resnet20-cifar10.bpk")).unwrap();
+    let model = ResNet::new(Architecture::Resnet20, 3, 10, &device).try_load_record(record).unwrap();
+    let stripes: Vec<f32> = (0..3 * 32 * 32).map(|at| (at % 61) as f32 / 30.0 - 1.0).collect();
+    let logits = model.forward(Tensor::from_data(TensorData::new(stripes, [1, 3, 32, 32]), &device));
+    logits.into_data().assert_approx_eq::<f32>(&TensorData::from([LOGITS]), Tolerance::absolute(1e-3));
 }
