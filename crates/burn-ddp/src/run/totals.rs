@@ -7,7 +7,7 @@ use super::advice::Diagnosis;
 use crate::clock::Times;
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
-use crate::step::Entry;
+use crate::step::{Entry, StepReport};
 
 #[derive(Default)]
 pub(super) struct Totals {
@@ -18,7 +18,9 @@ pub(super) struct Totals {
     /// there is no other.
     own: Times,
     spread: f64,
+    /// The newest estimate, with the batch sizes of a full step.
     pub(super) noise: Option<NoiseScale>,
+    previous_samples: Option<usize>,
 }
 
 impl Totals {
@@ -32,9 +34,20 @@ impl Totals {
             self.seconds += pace.mean().total();
             self.own = self.own.plus(*times);
             self.spread += pace.spread();
+            self.note_noise(report);
+        }
+    }
+
+    fn note_noise(&mut self, report: &StepReport) {
+        let is_short = report.samples < self.previous_samples;
+        self.previous_samples = report.samples;
+        let Some(newest) = report.noise else { return };
+        match &mut self.noise {
             // Noise can drown the gradient for a few steps, and then the last estimate stands.
-            self.noise =
-                report.noise.filter(|noise| noise.noise_scale.is_some()).or(self.noise).or(report.noise);
+            Some(_) if newest.noise_scale.is_none() => {}
+            // Most runs end on an epoch's remainder, whose small batches would overstate how many ranks pay.
+            Some(kept) if is_short => kept.noise_scale = newest.noise_scale,
+            kept => *kept = Some(newest),
         }
     }
 
@@ -54,5 +67,38 @@ impl Totals {
             spread: self.spread * share,
             noise: self.noise,
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn_ddp_optim::NoiseMeter;
+
+    use super::*;
+
+    /// What is kept after steps of four micro-batches, each given as its samples and its true noise scale.
+    fn noise_after(steps: &[(usize, f64)]) -> NoiseScale {
+        let mut totals = Totals::default();
+        for &(samples, scale) in steps {
+            let at = |batch: usize| (batch as f64, 1.0 + scale / batch as f64);
+            let noise = NoiseMeter::new(0.0).observe(at(samples / 4), at(samples));
+            let report = StepReport { samples: Some(samples), noise: Some(noise), ..StepReport::default() };
+            totals.note_noise(&report);
+        }
+        totals.noise.unwrap()
+    }
+
+    #[test]
+    fn a_short_last_step_gives_its_estimate_but_not_its_batch_sizes() {
+        let noise = noise_after(&[(64, 100.0), (8, 200.0)]);
+        assert!((noise.noise_scale.unwrap() - 200.0).abs() < 1e-9);
+        assert!((noise.efficiency().unwrap() - 200.0 / 264.0).abs() < 1e-9);
+        assert_eq!(noise.largest_useful_world_size(), Some(200 / 16));
+    }
+
+    #[test]
+    fn a_batch_that_stays_smaller_becomes_the_full_one() {
+        let noise = noise_after(&[(64, 100.0), (32, 100.0), (32, 100.0)]);
+        assert_eq!(noise.largest_useful_world_size(), Some(100 / 8));
     }
 }
