@@ -100,8 +100,20 @@ impl Contenders {
     }
 
     fn worker(&self) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--device", self.device(), "--worker"]).arg(self.folder.path()).envs(ONE_THREAD);
+        self.worker_under(None, self.device())
+    }
+
+    /// One of our ranks, as the last arguments of `wrapper` if there is one.
+    pub fn worker_under(&self, wrapper: Option<Command>, device: &str) -> Result<Command> {
+        let program = std::env::current_exe()?;
+        let mut command = match wrapper {
+            Some(mut wrapper) => {
+                wrapper.arg(program);
+                wrapper
+            }
+            None => Command::new(program),
+        };
+        command.args(["--device", device, "--worker"]).arg(self.folder.path()).envs(ONE_THREAD);
         Ok(command)
     }
 

@@ -1,8 +1,10 @@
 //! Benchmarks burn-ddp against PyTorch DDP, Gloo, Open MPI and plain Burn, taking turns in one run.
 
 mod contenders;
+mod instructions;
 mod job;
 mod pictures;
+mod recorder;
 mod request;
 mod suites;
 mod table;
@@ -25,12 +27,14 @@ enum Suite {
     Training,
     Memory,
     Scale,
+    /// Counts the CUDA build's calls on a recorder. It needs no GPU, and measures no speed.
+    Launches,
 }
 
 /// Benchmarks burn-ddp. A missed target is marked in the table, and is not an error.
 #[derive(Parser)]
 struct Args {
-    /// [default: all four]
+    /// [default: all but launches]
     suite: Option<Suite>,
     /// cpu or cuda. [default: the GPUs, if there are any]
     #[arg(long)]
@@ -53,10 +57,13 @@ struct Args {
     /// CIFAR-10, to compare the example with the same step on a resident batch.
     #[arg(long)]
     data: Option<PathBuf>,
-    /// Measures only the training, memory or scale rows whose names start with this, such as pytorch/gpt, and those
-    /// that come from the same runs.
-    #[arg(long, value_name = "ROW")]
-    only: Option<String>,
+    /// Measures only the rows whose names start with one of these, such as pytorch/gpt, and those that come from the
+    /// same runs. They must be of one suite, and not of collectives.
+    #[arg(long, value_name = "ROW", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Leaves the host's instructions out of the launches, which Valgrind takes long to count.
+    #[arg(long)]
+    no_instructions: bool,
     /// Makes this process a rank, with a folder for its files.
     #[arg(long, hide = true)]
     worker: Option<PathBuf>,
@@ -79,23 +86,27 @@ fn main() -> Result<()> {
     println!("{machine}");
     let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
     let suite_of = |row: &String| match row.split('/').next() {
+        Some("launches") => Suite::Launches,
         Some("memory") => Suite::Memory,
         Some("control" | "shm" | "tensors" | "hybrid") => Suite::Scale,
         _ => Suite::Training,
     };
-    let suite = args.suite.or(args.only.as_ref().map(suite_of));
-    let (rounds, only) = (args.rounds.into(), args.only.unwrap_or_default());
+    let suite = args.suite.or(args.only.first().map(suite_of));
+    let (rounds, only) = (args.rounds.into(), args.only);
     let mut bench = Bench { contenders, ranks, rounds, out: args.out, only, table: Default::default() };
 
-    let mut suites = [Suite::Collectives, Suite::Training, Suite::Memory, Suite::Scale]
-        .into_iter()
-        .filter(|each| suite.is_none_or(|chosen| chosen == *each));
-    let outcome = suites.try_for_each(|suite| match suite {
-        Suite::Collectives => bench.collectives(),
-        Suite::Training => bench.training(args.data.as_deref()),
-        Suite::Memory => bench.memory(chosen.unwrap_or(4)),
-        Suite::Scale => bench.scale(),
-    });
+    let usual = [Suite::Collectives, Suite::Training, Suite::Memory, Suite::Scale];
+    let outcome =
+        suite.map_or(usual.into(), |chosen| vec![chosen]).into_iter().try_for_each(|suite| match suite {
+            Suite::Collectives => bench.collectives(),
+            Suite::Training => bench.training(args.data.as_deref()),
+            Suite::Memory => bench.memory(chosen.unwrap_or(4)),
+            Suite::Scale => bench.scale(),
+            Suite::Launches => {
+                ensure!(cfg!(feature = "cuda"), "the launches need the `cuda` feature");
+                bench.launches(!args.no_instructions)
+            }
+        });
     // The rows so far are kept even if a later one failed.
     if let Some(file) = args.json {
         let report = serde_json::json!({"machine": machine, "ranks": ranks, "rows": bench.table});
@@ -103,6 +114,6 @@ fn main() -> Result<()> {
             .with_context(|| format!("could not write {}", file.display()))?;
     }
     outcome?;
-    ensure!(!bench.table.is_empty(), "no training, memory or scale row starts with {:?}", bench.only);
+    ensure!(!bench.table.is_empty(), "no row starts with {}", bench.only.join(" or "));
     Ok(())
 }

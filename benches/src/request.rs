@@ -104,6 +104,10 @@ pub enum Trainer {
     Lockstep,
     /// Data-parallel, with the fused optimizer.
     Parallel,
+    /// As `Parallel`, but on a GPU too the host waits for each step.
+    Waiting,
+    /// As `Parallel`, with the passes replayed as a graph.
+    Replayed,
     /// As `Parallel`, in a `Run` that also logs a tensor.
     Recorded,
     /// As `Recorded`, with each step guarded.

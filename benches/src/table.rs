@@ -138,6 +138,11 @@ impl Table {
         self.0.is_empty()
     }
 
+    /// A row that is no comparison, and that its suite has printed.
+    pub fn add_counts(&mut self, name: String, row: Value) {
+        self.0.insert(name, row);
+    }
+
     pub fn add(&mut self, name: impl Into<String>, row: Row) {
         let name = name.into();
         if self.is_empty() {

@@ -16,8 +16,12 @@ pub struct Args {
 pub fn run(Args { flags }: Args) -> Result<()> {
     let has =
         |flag: &str| flags.iter().any(|given| given == flag || given.strip_prefix("--device=") == Some(flag));
-    let device =
-        if has("cuda") || !has("cpu") && cargo::gpu_count() > 0 { Device::Cuda } else { Device::Cpu };
+    let counts_launches = flags.iter().any(|flag| flag.trim_start_matches("--only=").starts_with("launches"));
+    let device = if counts_launches || has("cuda") || !has("cpu") && cargo::gpu_count() > 0 {
+        Device::Cuda
+    } else {
+        Device::Cpu
+    };
     if flags.iter().any(|flag| flag.starts_with("--data")) {
         cargo::program("resnet-cifar", &device.features())?;
     }

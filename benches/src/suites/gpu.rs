@@ -4,54 +4,77 @@ use anyhow::Result;
 
 use super::Bench;
 use crate::contenders::NO_TORCH;
+use crate::job::Job;
 use crate::request::{Model, Trainer, Work};
 use crate::table::{Row, interleave};
 
-const RESNET18: Work = Work { model: Model::Resnet18, batch: 128 };
+pub(super) const RESNET20: Work = Work { model: Model::Resnet20, batch: 128 };
+pub(super) const RESNET18: Work = Work { model: Model::Resnet18, batch: 128 };
+pub(super) const GPT: Work = Work { model: Model::Gpt, batch: 16 };
 
 impl Bench {
     pub(super) fn on_gpus(&mut self) -> Result<()> {
-        for work in [self.resnet20(), RESNET18, Work { model: Model::Gpt, batch: 16 }] {
-            let names = ["overhead", "pytorch", "layers"].map(|row| format!("{row}/{}", work.name()));
-            if names.iter().any(|name| self.wants(name)) {
-                self.one_gpu(work)?;
+        // Starting a job takes longer than measuring a model, so these two serve all three.
+        let mut jobs = None;
+        for work in [RESNET20, RESNET18, GPT] {
+            if ["overhead", "pytorch"].iter().any(|row| self.wants(&format!("{row}/{}", work.name()))) {
+                let jobs = match &mut jobs {
+                    Some(jobs) => jobs,
+                    None => jobs.insert([Some(self.contenders.ours(1, None)?), self.contenders.torch(1)?]),
+                };
+                self.one_gpu(work, jobs)?;
             }
+        }
+        drop(jobs);
+        for work in [RESNET20, RESNET18, GPT] {
+            self.rows(&format!("layers/{}", work.name()), |bench| bench.against_burn_on_a_gpu(work))?;
         }
         self.rows("sync/resnet18", Self::cost_of_sync)?;
         let gpus = self.contenders.gpus.len().min(self.ranks);
         if gpus > 1 { self.rows("burn-built-in/resnet18", |bench| bench.built_in(gpus)) } else { Ok(()) }
     }
 
-    /// One rank, with buckets, NCCL and the default checks all on: by default, and with the CubeCL kernels.
-    fn one_gpu(&mut self, work: Work) -> Result<()> {
-        let fused = self.contenders.ours_with(1, &[("BURN_DDP_LAYERS", "fused")])?;
-        let mut jobs = [Some(self.contenders.ours(1, None)?), Some(fused), self.contenders.torch(1)?];
+    /// One rank with its defaults: buckets, NCCL, the checks, and the kernels that the GPU's trial chose.
+    /// PyTorch takes turns with both layouts of images, and the faster one counts.
+    fn one_gpu(&mut self, work: Work, jobs: &mut [Option<Job>; 2]) -> Result<()> {
+        let has_images = work != GPT;
         let turns = [
-            (0, Trainer::Plain),
-            (0, Trainer::Parallel),
-            (0, Trainer::Bf16),
-            (1, Trainer::Parallel),
-            (1, Trainer::Bf16),
-            (2, Trainer::ChannelsLast),
-            (2, Trainer::Bf16),
+            Some((0, Trainer::Parallel)),
+            Some((0, Trainer::Plain)),
+            Some((0, Trainer::Bf16)),
+            (work == RESNET20).then_some((0, Trainer::Replayed)),
+            Some((1, Trainer::Parallel)),
+            has_images.then_some((1, Trainer::ChannelsLast)),
+            Some((1, Trainer::Bf16)),
         ];
-        let [plain, full, half, fused_full, fused_half, torch_full, torch_half] =
+        let [full, plain, half, replayed, torch_first, torch_last, torch_half] =
             interleave(self.rounds, |turn| {
-                let (job, trainer) = turns[turn];
+                let Some((job, trainer)) = turns[turn] else { return Ok(None) };
                 jobs[job].as_mut().map(|job| job.mean(self.step(work, trainer))).transpose()
             })?;
+        let torch_full = if torch_last.median() < torch_first.median() { torch_last } else { torch_first };
         let name = work.name();
         self.table.add(format!("overhead/{name}"), Row::cost(&full, &plain).at_most(1.0));
-        for (precision, ours, fused, theirs) in
-            [("f32", full, fused_full, torch_full), ("bf16", half, fused_half, torch_half)]
-        {
-            for (suffix, ours) in [("", &ours), ("/fused", &fused)] {
-                let row = Row::speedup(ours, &theirs).at_least(1.0).or_skipped(NO_TORCH);
-                self.table.add(format!("pytorch/{name}/{precision}{suffix}"), row);
-            }
-            let row = Row::speedup(&fused, &ours).note(Some("the CubeCL kernels against the default"));
-            self.table.add(format!("layers/{name}/{precision}"), row);
+        let rows = [
+            ("f32", full, &torch_full, 1.0),
+            ("bf16", half, &torch_half, 1.0),
+            ("replay", replayed, &torch_full, 2.0),
+        ];
+        for (kind, ours, theirs, target) in rows.into_iter().filter(|(_, ours, ..)| !ours.0.is_empty()) {
+            let row = Row::speedup(&ours, theirs).at_least(target).or_skipped(NO_TORCH);
+            self.table.add(format!("pytorch/{name}/{kind}"), row);
         }
+        Ok(())
+    }
+
+    /// Burn's operations take minutes to compile and tune.
+    fn against_burn_on_a_gpu(&mut self, work: Work) -> Result<()> {
+        let mut jobs =
+            [self.contenders.ours(1, None)?, self.contenders.ours_with(1, &[("BURN_DDP_LAYERS", "burn")])?];
+        let [fused, burns] =
+            interleave(self.rounds, |turn| jobs[turn].mean(self.step(work, Trainer::Parallel)).map(Some))?;
+        let row = Row::speedup(&fused, &burns).note(Some("against Burn's operations"));
+        self.table.add(format!("layers/{}", work.name()), row);
         Ok(())
     }
 

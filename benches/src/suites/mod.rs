@@ -3,6 +3,7 @@
 mod collectives;
 mod fine_tuning;
 mod gpu;
+mod launches;
 mod layers;
 mod memory;
 mod overlap;
@@ -23,8 +24,8 @@ pub struct Bench {
     pub ranks: usize,
     pub rounds: usize,
     pub out: PathBuf,
-    /// The start of the names of the rows to measure.
-    pub only: String,
+    /// The starts of the names of the rows to measure, or none for all.
+    pub only: Vec<String>,
     pub table: Table,
 }
 
@@ -46,7 +47,7 @@ impl Bench {
 
     /// Whether `--only` lets in any of the rows whose names start with `name`.
     fn wants(&self, name: &str) -> bool {
-        name.starts_with(&self.only) || self.only.starts_with(name)
+        self.only.is_empty() || self.only.iter().any(|only| name.starts_with(only) || only.starts_with(name))
     }
 
     fn rows(&mut self, name: &str, measure: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
@@ -54,7 +55,7 @@ impl Bench {
     }
 
     fn resnet20(&self) -> Work {
-        Work { model: Model::Resnet20, batch: if self.contenders.on_gpus { 128 } else { 32 } }
+        if self.contenders.on_gpus { gpu::RESNET20 } else { CPU_MODELS[0].0 }
     }
 
     fn step(&self, work: Work, trainer: Trainer) -> Request {

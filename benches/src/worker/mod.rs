@@ -11,14 +11,14 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{
     DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, GroupConfig, Hardware, Optimizer, Precision, Reduce,
-    RunConfig, Sharding, Transport,
+    Replay, RunConfig, Sharding, Transport,
 };
 pub use memory::estimate;
 pub use models::{parameter_count, tensor_bytes};
@@ -168,14 +168,22 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         let mut replica = config.init(group, net, optimizer)?;
         let input = Input::new(work, &device, replica.dtype());
         // Only a GPU has a queue for a deferred step to keep full.
-        let defers = group.equipment().gpu.is_some();
+        let defers = group.equipment().gpu.is_some() && trainer != Trainer::Waiting;
+        let mut replay = Replay::new(|net: &Net, (values, labels)| net.loss(&Input { values, labels }));
         let mut recorded = None;
         if matches!(trainer, Trainer::Recorded | Trainer::Guarded) {
             let folder = tempfile::tempdir()?;
             recorded = Some((RunConfig::new(folder.path()).init(&mut replica, &mut [])?, folder));
         }
         Box::new(move || {
-            let loss = replica.model().loss(&input);
+            let loss = match trainer {
+                Trainer::Replayed => replay.loss(&replica, (input.values.clone(), input.labels.clone()))?,
+                _ => replica.model().loss(&input),
+            };
+            ensure!(
+                trainer != Trainer::Replayed || replica.steps() < 2 || replay.replays() > 0,
+                "no graph was captured"
+            );
             if let Some((run, _)) = &mut recorded {
                 run.log("own", loss.clone())?;
                 if trainer == Trainer::Guarded {
@@ -193,11 +201,14 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             Ok(())
         })
     };
-    (0..WARM_UP).try_for_each(|_| step())?;
+    // The first replays are checked against ordinary passes more often than the later ones.
+    let warm_up = if trainer == Trainer::Replayed { 2 + 32 } else { WARM_UP };
+    (0..warm_up).try_for_each(|_| step())?;
     Ok(step)
 }
 
 /// Before a run of short calls, an untimed one refills the caches that the other contenders emptied.
+#[inline(never)]
 fn seconds_each(group: &Group, count: usize, work: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
     if count > 1 {
         work()?;

@@ -55,8 +55,8 @@ pub fn tensor_bytes(work: Work) -> Vec<usize> {
 }
 
 pub struct Input {
-    values: Tensor<2>,
-    labels: Tensor<2, Int>,
+    pub values: Tensor<2>,
+    pub labels: Tensor<2, Int>,
 }
 
 impl Input {

@@ -11,7 +11,7 @@ use burn_ddp_launch::internal::{Session, lock};
 use crate::GroupError;
 use crate::context::{Context, Count};
 use crate::trace::{Lane, Stamp};
-use crate::transport::{Equipment, Link};
+use crate::transport::{Equipment, Link, Readiness};
 
 /// The ranks of a job, as one of them sees it. Clones are handles on the same group.
 ///
@@ -35,6 +35,7 @@ pub(crate) struct Process {
     pub(crate) machine: usize,
     pub(crate) host: String,
     pub(crate) gpu: Option<(usize, String)>,
+    pub(crate) readiness: Readiness,
     pub(crate) device: Device,
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
@@ -172,6 +173,7 @@ impl Group {
         Equipment {
             host: self.inner.process.host.clone(),
             gpu: self.inner.process.gpu.clone(),
+            readiness: self.inner.process.readiness.clone(),
             ..self.inner.link.equipment()
         }
     }

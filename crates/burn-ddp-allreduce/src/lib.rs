@@ -19,9 +19,9 @@ mod config;
 mod context;
 mod error;
 mod exchange;
-mod group;
 #[cfg(feature = "cuda")]
-mod kernel_cache;
+mod gpu;
+mod group;
 mod merge;
 mod op;
 mod pending;

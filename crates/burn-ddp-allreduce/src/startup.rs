@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::{Job, Launch, Placement, Session, Timeouts, check_gpu_count, say};
+use burn_ddp_launch::internal::{Cores, Job, Launch, Placement, Session, Timeouts, check_gpu_count, say};
 
 use crate::context::{Context, Setup};
 use crate::group::{Inner, Process};
 use crate::posted::Audience;
 use crate::trace::Trace;
-use crate::transport::{Gpus, Link};
+use crate::transport::{Gpus, Link, Readiness};
 use crate::{Group, GroupConfig, GroupError, Hardware, Transport};
 
 impl GroupConfig {
@@ -18,7 +18,8 @@ impl GroupConfig {
     ///
     /// With several ranks and no launcher, this process becomes the launcher: it runs the same
     /// program once per rank, waits, and **exits** with their result. Call it early in `main`,
-    /// since everything before it runs in every process.
+    /// since everything before it runs in every process. The first job on a kind of GPU starts the program a few
+    /// more times, to try the fused layers' kernels, and those processes exit here too.
     pub fn init(&self) -> Result<Group, GroupError> {
         start(self, None, Gpus::real())
     }
@@ -49,13 +50,12 @@ fn start(
         return Err(GroupError::Config("`init_on` chooses the device, so leave `hardware` unset".into()));
     }
     #[cfg(feature = "cuda")]
-    crate::transport::environment::prepare(config);
+    {
+        crate::gpu::serve_trial_if_asked(&gpus);
+        crate::transport::environment::prepare();
+    }
     let gpus = (config.hardware == Hardware::Cuda).then_some(gpus).transpose()?;
     let visible = gpus.map(Gpus::visible).transpose()?.unwrap_or_default();
-    #[cfg(feature = "cuda")]
-    if config.hardware == Hardware::Cuda {
-        crate::kernel_cache::set(config.kernel_cache);
-    }
     let mut job = Job::from_env(config.ranks)?;
     if let (None, Some(ranks @ 2..)) = (&job, config.ranks) {
         if config.hardware == Hardware::Cuda {
@@ -85,10 +85,16 @@ fn start(
     let placements =
         context.post_list(arrival, &Placement::here(visible.clone()), Audience::All, setup.limit)?.wait()?;
     let local_rank = Placement::local_rank(&placements, context.rank);
-    share_cores(placements[context.rank].core_sharers(&placements));
+    let cores = placements[context.rank].cores(&placements);
+    share_cores(cores);
     let choose =
         |gpus| Placement::gpu(&placements, context.rank, config.share_gpus).map(|choice| (gpus, choice));
     let gpu = gpus.map(choose).transpose()?;
+    let readiness = match gpu {
+        #[cfg(feature = "cuda")]
+        Some((gpus, choice)) => crate::gpu::prepare(&setup, config, gpus.0, choice.index, cores)?,
+        _ => Readiness::default(),
+    };
     let device = match (custom, gpu) {
         (Some(device), _) => device(local_rank).without_autodiff(),
         (None, Some((gpus, choice))) => gpus.device(choice.index),
@@ -101,6 +107,7 @@ fn start(
         machine: placements.iter().position(|theirs| theirs.is_beside(own)).unwrap_or(context.rank),
         host: own.host.clone(),
         gpu: gpu.map(|(_, choice)| (choice.index, visible[choice.index].clone())),
+        readiness,
         device,
         timeout: seconds(config.timeout),
         long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
@@ -124,10 +131,17 @@ fn launch(ranks: usize) -> Result<i32, GroupError> {
     Ok(Launch { master_port: Job::chosen_port()?, ..Launch::local(command, ranks) }.run()?)
 }
 
+/// This program with its arguments, for a trial. It runs until it calls [`GroupConfig::init`].
+#[cfg(feature = "cuda")]
+pub(crate) fn this_program() -> std::io::Result<std::process::Command> {
+    let mut command = std::process::Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1));
+    Ok(command)
+}
+
 /// Sizes Flex's thread pool, unless the user has, by `RAYON_NUM_THREADS` or by using it already.
-fn share_cores(sharers: usize) {
+fn share_cores(cores: Cores) {
     let from = |name| std::env::var(name).ok()?.parse::<usize>().ok().filter(|threads| *threads > 0);
-    let share = || std::thread::available_parallelism().map_or(1, |cores| (cores.get() / sharers).max(1));
-    let threads = from("RAYON_NUM_THREADS").or_else(|| from("OMP_NUM_THREADS")).unwrap_or_else(share);
+    let threads = from("RAYON_NUM_THREADS").or_else(|| from("OMP_NUM_THREADS")).unwrap_or(cores.each());
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
 }

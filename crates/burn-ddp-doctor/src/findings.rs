@@ -9,7 +9,7 @@ const SLOW: f64 = 0.5;
 
 pub fn all(ranks: &[Equipment], links: &[Link], products: &[f64]) -> Vec<String> {
     let name = |rank: usize| format!("rank {rank} on {}", ranks[rank].host);
-    let mut findings = Vec::new();
+    let mut findings = ranks[0].readiness.problems.clone();
     // A network is slower than a machine's own bus, so each kind is held against its like.
     let is_inside = |link: &Link| ranks[link.from].host == ranks[link.to].host;
     for link in links {

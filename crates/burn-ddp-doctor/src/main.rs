@@ -12,8 +12,9 @@ use burn_ddp_allreduce::{Group, GroupConfig, Hardware, Transport};
 use clap::Parser;
 
 /// Shows what each rank runs on, checks an all-reduce, and names a slow link or rank.
+/// On GPUs it also shows which kernels each family of layers gets, and why.
 ///
-/// It exits with 1 if the job cannot run or sums wrongly, and with 2 if a part of it is slow.
+/// It exits with 1 if the job cannot run or sums wrongly, and with 2 if a part of it is slow or missing.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -60,6 +61,13 @@ fn examine(args: &Args) -> Result<ExitCode> {
 
     let equipment = group.exchange(&group.equipment())?;
     equipment.iter().enumerate().for_each(|(rank, own)| say(&group, describe(rank, own)));
+    let mut told = Vec::new();
+    for (rank, own) in equipment.iter().enumerate().filter(|(_, own)| !own.readiness.layers.is_empty()) {
+        if !told.contains(&&own.readiness.layers) {
+            told.push(&own.readiness.layers);
+            say(&group, format!("layers on rank {rank} and its like: {}", own.readiness.layers.join("\n  ")));
+        }
+    }
     let len = usize::from(args.mebibytes) << 18;
     measure::check_sums(&group, len)?;
     say(&group, format!("all-reduce of {} MiB: the values are right", args.mebibytes));
@@ -95,7 +103,7 @@ fn say(group: &Group, line: String) {
     }
 }
 
-fn describe(rank: usize, Equipment { host, gpu, driver, transport }: &Equipment) -> String {
+fn describe(rank: usize, Equipment { host, gpu, driver, transport, .. }: &Equipment) -> String {
     let device = gpu.as_ref().map_or("CPU".into(), |(index, id)| format!("GPU {index} ({id})"));
     let driver = driver.as_ref().map(|driver| format!(", {driver}")).unwrap_or_default();
     format!("rank {rank}: host {host}, {device}{driver}, transport {transport}")

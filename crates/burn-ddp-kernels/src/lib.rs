@@ -4,6 +4,8 @@
 #![doc(hidden)]
 
 mod any_tensor;
+#[cfg(feature = "cube")]
+pub mod c_library;
 pub mod costs;
 mod cpu;
 #[cfg(feature = "cube")]

@@ -1,5 +1,7 @@
 //! Packs many tensors into one flat bucket, scaling, casting and measuring them in the same pass.
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Device, Tensor, TensorReadError};
 
 use crate::AnyTensor;
@@ -76,10 +78,29 @@ impl Pack {
 impl SquaredNorm {
     /// The squared norm of `tensor`, accumulated in at least f32.
     pub fn of(tensor: AnyTensor) -> Self {
+        #[cfg(feature = "cube")]
         if tensor.elements() > 0 && crate::has_cube_kernels(&tensor.device()) {
-            return Self::Device(tensor.cast(DType::F32).flat().square().sum());
+            return crate::cube::pack::measure(Pack::whole(tensor, 0.0, 1.0));
         }
         Self::Host(crate::cpu::pack::squared_norm(tensor))
+    }
+
+    /// Norms whose sum is that of these ranges of flat tensors. A GPU measures them all in one launch.
+    pub fn of_ranges(mut ranges: Vec<(Tensor<1>, Range<usize>)>) -> Vec<Self> {
+        ranges.retain(|(_, range)| !range.is_empty());
+        #[cfg(feature = "cube")]
+        if let Some((first, _)) = ranges.first()
+            && crate::has_cube_kernels(&first.device())
+            && ranges.iter().all(|(flat, _)| flat.dtype() == first.dtype())
+        {
+            let mut pack = Pack { sources: Vec::new(), pieces: Vec::new(), keep: 0.0, scale: 1.0 };
+            for (flat, range) in ranges {
+                pack.pieces.push(Piece { from: Some((pack.sources.len(), range.start)), len: range.len() });
+                pack.sources.push(flat.into());
+            }
+            return vec![crate::cube::pack::measure(pack)];
+        }
+        ranges.into_iter().map(|(flat, range)| Self::of(AnyTensor::section(&flat, range).into())).collect()
     }
 
     /// The sum of `norms`, with at most one read from the device.
@@ -109,6 +130,10 @@ impl SquaredNorm {
                 Self::Host(value) => known += value,
                 Self::Device(part) => parts.push(part),
             }
+        }
+        #[cfg(feature = "cube")]
+        if parts.first().is_some_and(|part| crate::has_cube_kernels(&part.device())) {
+            return (known, Some(crate::cube::total::of(parts)));
         }
         (known, (!parts.is_empty()).then(|| Tensor::cat(parts, 0).sum()))
     }

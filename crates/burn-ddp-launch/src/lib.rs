@@ -3,6 +3,7 @@
 //! Users meet this crate as the `burn-ddp-run` program, and through its two error types.
 
 mod control;
+mod cores;
 mod error;
 mod gate;
 mod hostlist;
@@ -28,6 +29,7 @@ pub mod internal {
     pub use crate::control::join::Timeouts;
     pub use crate::control::session::{Call, Session};
     pub use crate::control::tree::Merger;
+    pub use crate::cores::Cores;
     pub use crate::job::{Job, Meeting};
     pub use crate::open_files::allow as allow_open_files;
     pub use crate::orphan::die_with_parent;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::LaunchError;
+use crate::cores::Cores;
 
 /// Where one rank runs, and what it can use there.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -14,6 +15,8 @@ pub struct Placement {
     /// Equal for ranks that can open each other's memory.
     machine: String,
     cores: String,
+    /// How many of them it can use, which a container's quota may lower.
+    core_count: usize,
     gpus: Vec<String>,
 }
 
@@ -26,7 +29,8 @@ impl Placement {
         let machine = format!("{host} {} {processes:?}", read("/proc/sys/kernel/random/boot_id"));
         let status = read("/proc/self/status");
         let cores = status.lines().find(|line| line.starts_with("Cpus_allowed_list"));
-        Self { host, machine, cores: cores.unwrap_or_default().to_owned(), gpus }
+        let core_count = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { host, machine, cores: cores.unwrap_or_default().to_owned(), core_count, gpus }
     }
 
     /// Whether both ranks are on one machine.
@@ -39,12 +43,10 @@ impl Placement {
         placements[..rank].iter().filter(|placement| placement.is_beside(&placements[rank])).count()
     }
 
-    /// How many ranks, this one included, may run on the same cores.
-    pub fn core_sharers(&self, placements: &[Self]) -> usize {
-        placements
-            .iter()
-            .filter(|placement| placement.is_beside(self) && placement.cores == self.cores)
-            .count()
+    /// The cores that this rank may run on, and how many ranks may do so, this one included.
+    pub fn cores(&self, placements: &[Self]) -> Cores {
+        let shares_them = |other: &&Self| other.is_beside(self) && other.cores == self.cores;
+        Cores { count: self.core_count, ranks: placements.iter().filter(shares_them).count() }
     }
 
     /// Gives each rank the least used GPU that it sees. GPUs go by their UUIDs, so it does not matter how a

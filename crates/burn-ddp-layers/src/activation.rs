@@ -4,6 +4,7 @@ use burn::nn::SwiGlu;
 use burn::tensor::{Tensor, activation};
 
 use crate::engine::{Choice, Engine, run};
+use crate::family::Family;
 use crate::linear;
 use crate::node::{Input, Node};
 use crate::shapes::require;
@@ -21,7 +22,7 @@ pub(crate) const TANH_CUBIC: f32 = 0.044715 * TANH_LINEAR;
 
 /// Burn's `activation::gelu`.
 pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    match Choice::new("gelu", &input).engine() {
+    match Choice::new(Family::Activations, "gelu", &input).engine() {
         Some(engine) => fused(engine, Curve::Gelu, input, None),
         None => activation::gelu(input),
     }
@@ -29,7 +30,7 @@ pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
 
 /// Burn's `activation::gelu_approximate`: the form with tanh, which GPT-2 uses.
 pub fn gelu_approximate<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    match Choice::new("gelu_approximate", &input).engine() {
+    match Choice::new(Family::Activations, "gelu_approximate", &input).engine() {
         Some(engine) => fused(engine, Curve::TanhGelu, input, None),
         None => activation::gelu_approximate(input),
     }
@@ -40,7 +41,7 @@ pub fn gelu_approximate<const D: usize>(input: Tensor<D>) -> Tensor<D> {
 pub fn silu_mul<const D: usize>(gate: Tensor<D>, factor: Tensor<D>) -> Tensor<D> {
     let shapes = [("gate", &gate.dims()[..]), ("factor", &factor.dims()[..])];
     require(gate.dims() == factor.dims(), "silu_mul", shapes, "they must be equal");
-    match Choice::new("silu_mul", &gate).with(&factor).engine() {
+    match Choice::new(Family::Activations, "silu_mul", &gate).with(&factor).engine() {
         Some(engine) => fused(engine, Curve::Silu, gate, Some(factor)),
         None => activation::silu(gate) * factor,
     }

@@ -4,6 +4,7 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Tensor};
 
 use crate::engine::{Choice, run};
+use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::shapes::require;
 
@@ -23,7 +24,9 @@ pub fn causal_attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> T
     require(q[2] <= k[2], LAYER, shapes, "there must be a key for each query's position");
     require(k[..3] == v[..3], LAYER, [shapes[1], ("value", &v)], "only their widths may differ");
 
-    let Some(engine) = Choice::new(LAYER, &query).with(&key).with(&value).engine() else {
+    let Some(engine) =
+        Choice::new(Family::Attention, LAYER, &query).multiplying().with(&key).with(&value).engine()
+    else {
         return composed(query, key, value);
     };
     let (shape, dtype) = ([q[0], q[1], q[2], v[3]], query.dtype());

@@ -1,11 +1,14 @@
 //! Batch norm, with a residual add and a ReLU in the same pass.
 
+use burn::backend::{DispatchAutodiffContext, DispatchTensor};
+use burn::module::{Module, ModuleMapper, Param, RunningState};
 use burn::nn::BatchNorm;
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Tensor, module as ops};
 use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
+use crate::family::Family;
 use crate::node::{Input, Node, Pass};
 use crate::shapes::require;
 
@@ -124,7 +127,11 @@ fn choose<const D: usize>(
     if let Some(residual) = residual.map(Tensor::dims) {
         require(residual == shape, LAYER, [("input", &shape), ("residual", &residual)], "they must be equal");
     }
-    Choice::new(LAYER, input).with(&*module.gamma).with(&*module.beta).with(residual).engine()
+    Choice::new(Family::BatchNorm, LAYER, input)
+        .with(&*module.gamma)
+        .with(&*module.beta)
+        .with(residual)
+        .engine()
 }
 
 fn node<const D: usize>(module: &BatchNorm, input: Tensor<D>, residual: Option<Tensor<D>>) -> Node<4> {
@@ -150,6 +157,20 @@ pub(crate) struct Forward {
     /// In f32, for each channel an origin, the mean's offset from it, and the variance. One f32 would round
     /// a mean that dwarfs the deviation too coarsely. `None` has the kernel measure `x`.
     pub(crate) moments: Option<Tensor<2>>,
+    /// The running mean and variance in f32, which a kernel that measures `x` may move by `momentum`.
+    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
+    pub(crate) running: Option<[Tensor<1>; 2]>,
+    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
+    pub(crate) momentum: f64,
+}
+
+/// What a forward kernel gives.
+pub(crate) struct Normalized {
+    pub(crate) y: AnyTensor,
+    /// Those that it used.
+    pub(crate) moments: Tensor<2>,
+    /// The new running mean and variance, if it has moved them.
+    pub(crate) running: Option<[Tensor<1>; 2]>,
 }
 
 /// What a backward kernel is given.
@@ -162,8 +183,12 @@ pub(crate) struct Backward {
     pub(crate) gamma: Tensor<1>,
     pub(crate) epsilon: f64,
     pub(crate) moments: Tensor<2>,
-    /// [`Gradients::sums`] over the whole batch, divided by its size. `None` if `x` is that batch.
+    /// For each channel, gamma's and beta's gradients over the whole batch, divided by its size. `None` if `x` is
+    /// that batch.
     pub(crate) means: Option<Tensor<2>>,
+    /// The least precision that gamma's and beta's gradients may have.
+    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
+    pub(crate) sums_dtype: DType,
     pub(crate) wants_x: bool,
     pub(crate) wants_residual: bool,
 }
@@ -179,17 +204,11 @@ impl Backward {
 pub(crate) struct Gradients {
     pub(crate) x: Option<AnyTensor>,
     pub(crate) residual: Option<AnyTensor>,
-    /// In f32, gamma's and beta's for each channel.
-    pub(crate) sums: Tensor<2>,
+    pub(crate) gamma: Tensor<1>,
+    pub(crate) beta: Tensor<1>,
 }
 
-fn fused(
-    engine: Engine,
-    module: &BatchNorm,
-    node: Node<4>,
-    relu: bool,
-    mode: Mode,
-) -> burn::backend::DispatchTensor {
+fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mode) -> DispatchTensor {
     let (x, epsilon) = (node.input(0).value(), module.epsilon);
     let (channels, dtype, device, is_empty) = (x.shape()[1], x.dtype(), x.device(), x.elements() == 0);
     let zeros = move |columns: usize| Tensor::<2>::zeros([channels, columns], (&device, DType::F32));
@@ -204,46 +223,93 @@ fn fused(
             (Some(moments), Some(count))
         }
     };
-    let (y, moments) = if is_empty {
-        (x, given)
+    let (y, moments, running) = if is_empty {
+        (x, given, None)
     } else {
         let (gamma, beta) = (node.input(1).typed(), node.input(2).typed());
         let residual = node.optional(3).map(Input::value);
-        let pass = Forward { x, gamma, beta, residual, relu, epsilon, moments: given };
-        let (y, moments) = run!(engine, batch_norm::forward(pass));
-        (y.cast(dtype), Some(moments))
+        let running = if matches!(mode, Mode::Batch) { movable_running(engine, module, &x) } else { None };
+        let momentum = module.momentum;
+        let pass = Forward { x, gamma, beta, residual, relu, epsilon, moments: given, running, momentum };
+        let Normalized { y, moments, running } = run!(engine, batch_norm::forward(pass));
+        (y.cast(dtype), Some(moments), running)
     };
-    if let (Some(moments), Mode::Batch | Mode::Shared(_)) = (&moments, &mode) {
+    if let Some([mean, variance]) = running {
+        replace(&module.running_mean, mean);
+        replace(&module.running_var, variance);
+    } else if let (Some(moments), Mode::Batch | Mode::Shared(_)) = (&moments, &mode) {
         let [origin, offset, variance] = [0, 1, 2].map(|index| column(moments, index));
         update_running(module, origin + offset, variance);
     }
 
     let (output, [wants_x, _, _, wants_residual]) = (relu.then(|| y.clone()), node.wanted());
     let rule = move |dy: AnyTensor, pass: &mut Pass<4>| {
-        let (x, gamma) = (pass.take(0), pass.take(1).typed());
-        let moments = moments.unwrap_or_else(|| zeros(3));
-        let mut job =
-            Backward { dy, x, y: output, gamma, epsilon, moments, means: None, wants_x, wants_residual };
+        let mut job = Backward {
+            dy,
+            x: pass.take(0),
+            y: output,
+            gamma: pass.take(1).typed(),
+            epsilon,
+            moments: moments.unwrap_or_else(|| zeros(3)),
+            means: None,
+            sums_dtype: dtype,
+            wants_x,
+            wants_residual,
+        };
         let backward = |job: Backward| match is_empty {
-            true => Gradients { x: Some(job.dy.clone()), residual: Some(job.dy), sums: zeros(2) },
+            true => {
+                let none = zeros(1).squeeze_dim(1);
+                Gradients { x: Some(job.dy.clone()), residual: Some(job.dy), gamma: none.clone(), beta: none }
+            }
             false => run!(engine, batch_norm::backward(job)),
         };
         match (mode, count) {
             (Mode::Running, _) => job.means = Some(zeros(2)),
             (Mode::Shared(peers), Some(count)) if wants_x => {
-                let own = backward(Backward { wants_x: false, ..job.clone() }).sums;
-                job.means = Some(peers.add(own) / count);
+                let own = backward(Backward { wants_x: false, sums_dtype: DType::F32, ..job.clone() });
+                job.means = Some(peers.add(Tensor::stack(vec![own.gamma, own.beta], 1)) / count);
             }
             _ => {}
         }
-        let Gradients { x, residual, sums } = backward(job);
-        pass.give_all([x, Some(column(&sums, 0).into()), Some(column(&sums, 1).into()), residual]);
+        let Gradients { x, residual, gamma, beta } = backward(job);
+        pass.give_all([x, Some(gamma.into()), Some(beta.into()), residual]);
     };
     node.attach(y, [true, true, false, false], Box::new(rule))
 }
 
 fn column(table: &Tensor<2>, index: usize) -> Tensor<1> {
     table.clone().narrow(1, index, 1).squeeze_dim(1)
+}
+
+/// The running mean and variance, if a GPU's kernel can take them.
+fn movable_running(engine: Engine, module: &BatchNorm, beside: &AnyTensor) -> Option<[Tensor<1>; 2]> {
+    if matches!(engine, Engine::Cpu(_)) {
+        return None;
+    }
+    let running =
+        [&module.running_mean, &module.running_var].map(|running| running.value_sync().without_autodiff());
+    running.iter().all(|old| old.dtype() == DType::F32 && old.device() == beside.device()).then_some(running)
+}
+
+/// Burn's `update` keeps the value aside, and later launches a kernel to divide it by its number of threads.
+fn replace(running: &RunningState<Tensor<1>>, value: Tensor<1>) {
+    struct Replace(Tensor<1>);
+    impl ModuleMapper for Replace {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|old| {
+                let new = AnyTensor::from(self.0.clone()).typed::<D>();
+                match old.into_dispatch().autodiff {
+                    DispatchAutodiffContext::Disabled => new,
+                    autodiff => Tensor::from_dispatch(DispatchTensor {
+                        autodiff,
+                        ..Tensor::from_inner(new).into_dispatch()
+                    }),
+                }
+            })
+        }
+    }
+    // Clones share their value.
+    let _ = running.clone().map(&mut Replace(value));
 }
 
 fn running_moments(module: &BatchNorm, beside: &AnyTensor) -> Tensor<2> {

@@ -6,28 +6,86 @@ use burn::tensor::{DType, Tensor};
 
 use crate::cpu::conv::{self, Extent, Sizes};
 use crate::cpu::host::{self, Host};
-use crate::engine::Choice;
+use crate::cpu::simd::Isa;
+use crate::engine::{Choice, Engine};
+use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::path::Reason;
 use crate::shapes::require;
 
-/// `module.forward(input)`, for any kernel, stride, dilation and padding. Groups take Burn's operations.
+/// `module.forward(input)`, for any kernel, stride, dilation and padding. On the CPU, groups take Burn's operations.
 #[track_caller]
 pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let (input_shape, weight_shape) = (input.dims(), module.weight.dims());
     let sizes = sizes(module, input_shape, weight_shape);
-    let choice = Choice::new("conv2d", &input).with(&*module.weight).with(module.bias.as_deref());
-    let is_degenerate = input_shape[1..].contains(&0) || weight_shape.contains(&0);
-    let Some(isa) = choice.unless(module.groups != 1 || is_degenerate, Reason::Module).cpu_only() else {
-        return module.forward(input);
-    };
-
     let shape = [sizes.batch, sizes.outputs, sizes.extents[0].output, sizes.extents[1].output];
-    let (dtype, bias) = (input.dtype(), module.bias.as_ref().map(|bias| Input::new(bias.val())));
-    let node = Node::new([Some(Input::new(input)), Some(Input::without_adapter(&module.weight)), bias]);
-    if sizes.batch == 0 {
-        return node.zeros(&shape, dtype);
+    let choice =
+        Choice::new(Family::Convolution, "conv2d", &input).with(&*module.weight).with(module.bias.as_deref());
+    let is_degenerate = input_shape[1..].contains(&0) || weight_shape.contains(&0);
+    let choice =
+        choice.unless(is_degenerate, Reason::Module).unless_on_cpu(module.groups != 1, Reason::Module);
+    #[cfg(feature = "cube")]
+    if let Some(Engine::Cube(gpu)) = choice.peek().filter(|_| sizes.batch > 0) {
+        return on_gpu(choice, gpu, sizes, shape, module, input);
     }
+    let dtype = input.dtype();
+    match choice.engine() {
+        Some(Engine::Cpu(isa)) if sizes.batch > 0 => on_cpu(isa, sizes, shape, node(module, input)),
+        Some(_) => node(module, input).zeros(&shape, dtype),
+        None => module.forward(input),
+    }
+}
+
+fn node(module: &Conv2d, input: Tensor<4>) -> Node<3> {
+    let bias = module.bias.as_ref().map(|bias| Input::new(bias.val()));
+    Node::new([Some(Input::new(input)), Some(Input::without_adapter(&module.weight)), bias])
+}
+
+#[cfg(feature = "cube")]
+fn on_gpu(
+    choice: Choice,
+    gpu: crate::cube::Gpu,
+    sizes: Sizes,
+    output: [usize; 4],
+    module: &Conv2d,
+    input: Tensor<4>,
+) -> Tensor<4> {
+    // cuDNN pads both sides alike, so what one side has more is added to the image first.
+    let sides = [0, 1].map(|axis| padding(&module.padding, axis, &sizes.extents[axis]));
+    let padding = sides.map(|(before, after)| before.min(after));
+    let more = [0, 1].map(|axis| (sides[axis].0 - padding[axis], sides[axis].1 - padding[axis]));
+    let [batch, channels, height, width] = input.dims();
+    let problem = crate::nvidia::cudnn::Problem {
+        dtype: input.dtype(),
+        input: [batch, channels, height + more[0].0 + more[0].1, width + more[1].0 + more[1].1],
+        weight: module.weight.dims(),
+        output,
+        padding,
+        stride: module.stride,
+        dilation: module.dilation,
+        groups: module.groups,
+    };
+    let convolution = crate::cube::conv::Convolution::new(gpu, &input.device().without_autodiff(), problem);
+    choice.unless(convolution.is_none(), Reason::Module).engine();
+    let Some(convolution) = convolution else { return module.forward(input) };
+
+    let input =
+        if more == [(0, 0); 2] { input } else { input.pad(more, burn::tensor::ops::PadMode::Constant(0.0)) };
+    let node = node(module, input);
+    let y = convolution.clone().forward(
+        node.input(0).value(),
+        node.input(1).value(),
+        node.optional(2).map(Input::value),
+    );
+    let [wants_x, wants_weight, wants_bias] = node.wanted();
+    node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
+        let [x, weight] = [0, 1].map(|index| pass.optional(index));
+        pass.give_all(convolution.backward(dy, x, weight, wants_bias));
+    })
+}
+
+fn on_cpu(isa: Isa, sizes: Sizes, shape: [usize; 4], node: Node<3>) -> Tensor<4> {
+    let [input_shape, weight_shape] = [0, 1].map(|index| node.input(index).value().shape());
     let [x, weight] = [0, 1].map(|index| Host::new(node.input(index).value()));
     let bias = node.optional(2).map(|bias| Host::new(bias.value()));
     let y = host::tensor(conv::forward(isa, sizes, &x, &weight, bias.as_deref()), &shape);

@@ -5,6 +5,7 @@ use burn::tensor::{DType, Int, Tensor};
 use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
+use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::shapes::require;
 
@@ -18,15 +19,17 @@ pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     let (shape, targets) = (logits.dims(), targets.without_autodiff());
     check_targets(LAYER, ("logits", shape), &targets);
     require(shape[1] > 0, LAYER, [("logits", &shape), ("targets", &targets.dims())], "there must be a class");
-    let Some(engine) = Choice::new(LAYER, &logits).engine() else { return composed(logits, targets) };
+    let Some(engine) = Choice::new(Family::Losses, LAYER, &logits).engine() else {
+        return composed(logits, targets);
+    };
 
     let node = Node::new([Some(Input::new(logits))]);
     if shape[0] == 0 {
         return node.zeros(&[1], DType::F32);
     }
-    let count = count(&targets, DType::F32);
-    let loss =
-        run!(engine, cross_entropy::losses(node.input(0).typed(), targets.clone())).sum() / count.clone();
+    let count = count(Some(engine), &targets, DType::F32);
+    let losses = run!(engine, cross_entropy::losses(node.input(0).typed(), targets.clone()));
+    let loss = sum(Some(engine), losses) / count.clone();
     node.finish_as(loss.into(), [true], move |dy, pass| {
         let (logits, scale) = (pass.take(0).typed(), dy.typed() / count);
         pass.give(0, run!(engine, cross_entropy::losses_and_gradient(logits, targets, scale)).1);
@@ -50,7 +53,8 @@ pub fn linear_cross_entropy(
     check_targets(LAYER, ("input", shape), &targets);
     let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
     require(!weight.dims().contains(&0), LAYER, shapes, "the weight must not be empty");
-    let Some(engine) = Choice::new(LAYER, &input).with(&weight).with(bias.as_ref()).engine() else {
+    let choice = Choice::new(Family::Losses, LAYER, &input).multiplying();
+    let Some(engine) = choice.with(&weight).with(bias.as_ref()).engine() else {
         return composed(burn::tensor::module::linear(input, weight, bias), targets);
     };
 
@@ -75,7 +79,7 @@ fn scaled(engine: Engine, gradient: Tensor<2>, factor: AnyTensor) -> Tensor<2> {
             factor => gradient * factor,
         },
         #[cfg(feature = "cube")]
-        Engine::Cube => gradient * factor,
+        Engine::Cube(_) => gradient * factor,
     }
 }
 
@@ -84,7 +88,9 @@ fn chunk_rows(engine: Engine, weight: &Tensor<2>) -> usize {
     #[allow(clippy::match_single_binding, reason = "without CubeCL one arm is left")]
     let (logits, fewest) = match engine {
         #[cfg(feature = "cube")]
-        Engine::Cube if !crate::cube::linear::is_cpu_runtime(&weight.device()) => (1 << 25, 512),
+        Engine::Cube(_) if crate::nvidia::runtime(&weight.device()) != Some(cubecl::RuntimeId::Cpu) => {
+            (1 << 25, 512)
+        }
         _ => (1 << 21, 128),
     };
     (logits / weight.dims()[1]).max(fewest)
@@ -100,7 +106,7 @@ fn in_chunks(
 ) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
     let (input, bias) = (node.input(0).typed::<2>(), node.optional(2).map(Input::typed::<1>));
     let (rows, chunk) = (input.dims()[0], chunk_rows(engine, &weight));
-    let scale = count(&targets, DType::F32).recip();
+    let scale = count(Some(engine), &targets, DType::F32).recip();
     let [wants_input, wants_weight, wants_bias] = node.wanted();
 
     let (mut losses, mut input_rows, mut weight_sum, mut bias_sum) = (Vec::new(), Vec::new(), None, None);
@@ -128,7 +134,7 @@ fn in_chunks(
         }
     }
     let gradients = [wants_input.then(|| Tensor::cat(input_rows, 0)), weight_sum, bias_sum];
-    (Tensor::cat(losses, 0).sum() * scale, gradients)
+    (sum(Some(engine), Tensor::cat(losses, 0)) * scale, gradients)
 }
 
 #[track_caller]
@@ -138,12 +144,21 @@ fn check_targets(layer: &str, (name, shape): (&str, [usize; 2]), targets: &Tenso
 }
 
 /// The rows that count, and at least 1.
-fn count(targets: &Tensor<1, Int>, dtype: DType) -> Tensor<1> {
-    targets.clone().greater_equal_elem(0).float().cast(dtype).sum().clamp_min(1.0)
+fn count(engine: Option<Engine>, targets: &Tensor<1, Int>, dtype: DType) -> Tensor<1> {
+    sum(engine, targets.clone().greater_equal_elem(0).float().cast(dtype)).clamp_min(1.0)
+}
+
+fn sum(engine: Option<Engine>, values: Tensor<1>) -> Tensor<1> {
+    match engine {
+        #[cfg(feature = "cube")]
+        Some(Engine::Cube(_)) => crate::cube::cross_entropy::sum(values),
+        _ => values.sum(),
+    }
 }
 
 fn composed(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     let dtype = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
     let picked = log_softmax(logits.cast(dtype), 1).gather(1, targets.clone().clamp_min(0).unsqueeze_dim(1));
-    -picked.squeeze_dim::<1>(1).mask_fill(targets.clone().lower_elem(0), 0.0).sum() / count(&targets, dtype)
+    -picked.squeeze_dim::<1>(1).mask_fill(targets.clone().lower_elem(0), 0.0).sum()
+        / count(None, &targets, dtype)
 }

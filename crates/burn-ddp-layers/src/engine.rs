@@ -3,14 +3,15 @@
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::cpu::simd::{Isa, Name};
-use crate::path::{self, Kernels, Path, Reason};
+use crate::family::{Family, Finding};
+use crate::path::{self, Call, Kernels, Path, Reason};
 
-/// A family of kernels. The modules `cpu` and `cube` have functions of the same names, which [`run!`] calls.
-#[derive(Debug, Clone, Copy)]
+/// Where kernels run. The modules `cpu` and `cube` have functions of the same names, which [`run!`] calls.
+#[derive(Clone, Copy)]
 pub(crate) enum Engine {
     Cpu(Isa),
     #[cfg(feature = "cube")]
-    Cube,
+    Cube(crate::cube::Gpu),
 }
 
 /// `run!(engine, module::function(arguments))` calls the engine's version of that function.
@@ -19,25 +20,37 @@ macro_rules! run {
         match $engine {
             $crate::engine::Engine::Cpu(isa) => $crate::cpu::$module::$function(isa, $($argument),*),
             #[cfg(feature = "cube")]
-            $crate::engine::Engine::Cube => $crate::cube::$module::$function($($argument),*),
+            $crate::engine::Engine::Cube(gpu) => $crate::cube::$module::$function(gpu, $($argument),*),
         }
     };
 }
 pub(crate) use run;
 
 /// What decides the path of one call. It looks at parameters without their `val()`, which may communicate.
+#[cfg_attr(not(feature = "cube"), expect(dead_code))]
 pub(crate) struct Choice {
+    family: Family,
     layer: &'static str,
     device: Device,
     dtype: DType,
+    multiplies: bool,
+    /// What the device and the settings allow, and the trial's finding if that decided it.
+    offer: Result<Engine, Reason>,
+    finding: Option<Finding>,
     obstacle: Option<Reason>,
 }
 
 impl Choice {
-    pub(crate) fn new<const D: usize>(layer: &'static str, input: &Tensor<D>) -> Self {
-        let choice =
-            Self { layer, device: input.device().without_autodiff(), dtype: input.dtype(), obstacle: None };
-        choice.unless(!matches!(input.dtype(), DType::F32 | DType::BF16 | DType::F16), Reason::Dtype)
+    pub(crate) fn new<const D: usize>(family: Family, layer: &'static str, input: &Tensor<D>) -> Self {
+        let (device, dtype) = (input.device().without_autodiff(), input.dtype());
+        let (offer, finding) = offer(family, &device);
+        let choice = Self { family, layer, device, dtype, multiplies: false, offer, finding, obstacle: None };
+        choice.unless(!matches!(dtype, DType::F32 | DType::BF16 | DType::F16), Reason::Dtype)
+    }
+
+    /// For a layer that has matrix products.
+    pub(crate) fn multiplying(self) -> Self {
+        Self { multiplies: true, ..self }
     }
 
     /// A further operand, if there is one.
@@ -52,50 +65,93 @@ impl Choice {
         self
     }
 
-    /// `None` stands for Burn's operations.
+    pub(crate) fn unless_on_cpu(self, is_obstacle: bool, reason: Reason) -> Self {
+        let is_on_cpu = self.device == Device::flex();
+        self.unless(is_obstacle && is_on_cpu, reason)
+    }
+
+    pub(crate) fn unless_on_cube(self, is_obstacle: bool, reason: Reason) -> Self {
+        let is_on_cpu = self.device == Device::flex();
+        self.unless(is_obstacle && !is_on_cpu, reason)
+    }
+
+    /// What [`engine`](Self::engine) would give, with no note of it.
+    pub(crate) fn peek(&self) -> Option<Engine> {
+        self.offer.ok().filter(|_| self.obstacle.is_none())
+    }
+
+    /// Notes the call. `None` stands for Burn's operations.
     pub(crate) fn engine(self) -> Option<Engine> {
-        let engine = self.obstacle.map_or_else(|| engine_on(&self.device), Err);
-        path::note(self.layer, engine.map_or_else(Path::Burn, Engine::path));
-        engine.ok()
+        path::note(match self.obstacle {
+            Some(reason) => Call::new(self.layer, Path::Burn(reason)),
+            None => {
+                let path = self.offer.map_or_else(Path::Burn, |engine| self.path(engine));
+                Call { finding: self.finding, ..Call::new(self.layer, path) }
+            }
+        });
+        self.peek()
     }
 
-    /// For a layer whose kernels in Burn are the best that CubeCL has.
-    pub(crate) fn cpu_only(self) -> Option<Isa> {
-        let is_elsewhere = self.device != Device::flex();
-        match self.unless(is_elsewhere, Reason::Device).engine()? {
-            Engine::Cpu(isa) => Some(isa),
-            #[cfg(feature = "cube")]
-            Engine::Cube => None,
-        }
-    }
-}
-
-impl Engine {
-    fn path(self) -> Path {
-        match self {
-            Self::Cpu(isa) => match isa.name() {
+    fn path(&self, engine: Engine) -> Path {
+        match engine {
+            Engine::Cpu(isa) => match isa.name() {
                 Name::Avx512 => Path::Avx512,
                 Name::Avx2 => Path::Avx2,
                 Name::Neon => Path::Neon,
             },
             #[cfg(feature = "cube")]
-            Self::Cube => Path::CubeCl,
+            Engine::Cube(_) if self.family == Family::Convolution => Path::Cudnn,
+            #[cfg(feature = "cube")]
+            Engine::Cube(gpu) if self.multiplies && gpu.cublas_lt.is_some() => Path::CublasLt,
+            #[cfg(feature = "cube")]
+            Engine::Cube(_) => Path::CubeCl,
         }
     }
 }
 
-fn engine_on(device: &Device) -> Result<Engine, Reason> {
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+fn offer(family: Family, device: &Device) -> (Result<Engine, Reason>, Option<Finding>) {
     let kernels = Kernels::current();
     if kernels == Kernels::Burn {
-        return Err(Reason::Setting);
+        return (Err(Reason::Setting), None);
     }
     #[cfg(feature = "cube")]
-    if matches!(device.as_dispatch(), burn::backend::DispatchDevice::Cube(_)) {
-        return if kernels == Kernels::Fused { Ok(Engine::Cube) } else { Err(Reason::Setting) };
+    if crate::nvidia::runtime(device).is_some() {
+        return offer_on_cube(kernels, family, device);
     }
-    let isa = instruction_set(kernels).filter(|_| *device == Device::flex()).ok_or(Reason::Device)?;
+    let Some(isa) = instruction_set(kernels).filter(|_| *device == Device::flex()) else {
+        return (Err(Reason::Device), None);
+    };
     burn_ddp_kernels::keep_freed_memory();
-    Ok(Engine::Cpu(isa))
+    (Ok(Engine::Cpu(isa)), None)
+}
+
+#[cfg(feature = "cube")]
+fn offer_on_cube(
+    kernels: Kernels,
+    family: Family,
+    device: &Device,
+) -> (Result<Engine, Reason>, Option<Finding>) {
+    use crate::trial::{Libraries, adopted};
+    let (libraries, finding) = match kernels {
+        Kernels::Fused => (Libraries::BOTH, None),
+        Kernels::CubeCl => (Libraries::NONE, None),
+        _ => match adopted(family, device) {
+            None => return (Err(Reason::Setting), None),
+            Some((_, Some(finding))) if !finding.has_passed() => return (Err(Reason::Trial), Some(finding)),
+            Some(choice) => choice,
+        },
+    };
+    let gpu = crate::cube::Gpu {
+        cublas_lt: libraries.cublas_lt.then(|| crate::nvidia::cublas_lt_on(device)).flatten(),
+        cudnn: (libraries.cudnn && family == Family::Convolution)
+            .then(|| crate::nvidia::cudnn_on(device))
+            .flatten(),
+    };
+    if family == Family::Convolution && gpu.cudnn.is_none() {
+        return (Err(Reason::Library), None);
+    }
+    (Ok(Engine::Cube(gpu)), finding)
 }
 
 pub(crate) fn instruction_set(kernels: Kernels) -> Option<Isa> {

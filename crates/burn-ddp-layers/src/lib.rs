@@ -34,14 +34,24 @@ mod cross_entropy;
 mod cube;
 mod embedding;
 mod engine;
+mod family;
 mod linear;
 mod node;
 mod norm;
+#[cfg(feature = "cube")]
+#[doc(hidden)]
+pub mod nvidia;
 mod path;
+mod pool;
+#[cfg(feature = "cube")]
+mod projection;
 mod rotary;
 mod shapes;
 mod shortcut;
 mod transformer;
+#[cfg(feature = "cube")]
+#[doc(hidden)]
+pub mod trial;
 
 pub use activation::{gelu, gelu_approximate, silu_mul, swiglu};
 pub use attention::causal_attention;
@@ -49,9 +59,11 @@ pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm
 pub use conv::conv2d;
 pub use cross_entropy::{cross_entropy, linear_cross_entropy};
 pub use embedding::embedding;
+pub use family::Finding;
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
 pub use path::{Call, Kernels, Path, Reason, paths};
+pub use pool::global_average_pool;
 pub use rotary::{rotary, rotary_halves};
 pub use shortcut::identity_shortcut;
 pub use transformer::{causal_self_attention, causal_transformer};

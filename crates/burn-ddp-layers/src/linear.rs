@@ -4,9 +4,10 @@ use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_kernels::{AnyTensor, provided};
 
-use crate::cpu::{self, simd::Isa};
-use crate::engine::Choice;
+use crate::engine::{Choice, Engine, run};
+use crate::family::Family;
 use crate::node::{self, Input, Node};
+use crate::path::Reason;
 use crate::shapes::{require, rows};
 
 /// The node's inputs.
@@ -21,10 +22,14 @@ const UP: usize = 4;
 /// A LoRA adapter is applied to the input, so neither the merged weight nor its gradient is ever formed.
 #[track_caller]
 pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
+    let choice = choose(module, &input);
+    #[cfg(feature = "cube")]
+    if let Some(gpu) = crate::projection::plain_gpu(&choice, module, &input) {
+        choice.engine();
+        return crate::projection::project::<D, 4>(gpu, &[module], input, None);
+    }
     let (mut shape, dtype) = (input.dims(), input.dtype());
-    check("linear", &shape, module.weight.dims(), module.bias.as_deref());
-    let choice = Choice::new("linear", &input).with(&*module.weight).with(module.bias.as_deref());
-    let (products, (provider, adapter)) = (Products(choice.cpu_only()), provided::parts(&module.weight));
+    let (products, (provider, adapter)) = (Products(choice.engine()), provided::parts(&module.weight));
     let is_frozen_elsewhere = provider.is_some() && !module.weight.is_require_grad();
     let saves_work = (adapter.is_some() || is_frozen_elsewhere)
         && module.weight.dtype() == dtype
@@ -78,29 +83,57 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
     })
 }
 
+/// `residual + linear(module, input)`, for a residual of the output's shape. A GPU adds it within the product.
+#[track_caller]
+pub(crate) fn linear_add<const D: usize>(
+    module: &Linear,
+    input: Tensor<D>,
+    residual: Tensor<D>,
+) -> Tensor<D> {
+    #[cfg(feature = "cube")]
+    {
+        let choice = choose(module, &input).with(&residual);
+        if let Some(gpu) = crate::projection::plain_gpu(&choice, module, &input) {
+            choice.engine();
+            return crate::projection::project::<D, 4>(gpu, &[module], input, Some(residual));
+        }
+    }
+    residual + linear(module, input)
+}
+
+#[track_caller]
+pub(crate) fn choose<const D: usize>(module: &Linear, input: &Tensor<D>) -> Choice {
+    check("linear", &input.dims(), module.weight.dims(), module.bias.as_deref());
+    let choice = Choice::new(Family::Products, "linear", input).multiplying();
+    choice
+        .with(&*module.weight)
+        .with(module.bias.as_deref())
+        .unless_on_cube(input.dims()[D - 1] == 0, Reason::Module)
+}
+
 fn transposed(matrix: AnyTensor) -> Tensor<2> {
     matrix.typed().transpose()
 }
 
-/// The CPU kernels' matrix products, or with `None` Burn's.
+/// An engine's matrix products, or with `None` Burn's.
 #[derive(Clone, Copy)]
-struct Products(Option<Isa>);
+struct Products(Option<Engine>);
 
 impl Products {
     fn dtype(self, of_input: DType) -> DType {
-        if self.0.is_some() { DType::F32 } else { of_input }
+        if matches!(self.0, Some(Engine::Cpu(_))) { DType::F32 } else { of_input }
     }
 
     fn of(self, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
         match self.0 {
-            Some(isa) => cpu::linear::product(isa, a, b, bias),
+            Some(engine) => run!(engine, linear::product(a, b, bias)),
             None => burn::tensor::module::linear(a, b, bias),
         }
     }
 
     fn add(self, total: Tensor<2>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
         match self.0 {
-            Some(isa) => cpu::linear::add_product(isa, Some(total), a, b),
+            Some(engine) => run!(engine, linear::add_product(Some(total), a, b)),
             None => total + a.matmul(b),
         }
     }

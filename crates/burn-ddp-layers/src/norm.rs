@@ -3,12 +3,12 @@
 use burn::module::{Content, DisplaySettings, ModuleDisplay, Param};
 use burn::nn::{LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
-use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
+use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::path::Reason;
-use crate::shapes::{require, rows};
+use crate::shapes::require;
 
 /// A norm over the last dimension.
 #[derive(Debug, Clone, Copy)]
@@ -75,7 +75,7 @@ fn choose<const D: usize>(
             );
         }
     }
-    Choice::new(layer, input).with(&**gamma).with(beta.map(|beta| &**beta))
+    Choice::new(Family::Norms, layer, input).with(&**gamma).with(beta.map(|beta| &**beta))
 }
 
 fn fused<const D: usize>(
@@ -94,12 +94,10 @@ fn fused<const D: usize>(
     if shape.contains(&0) {
         return node.zeros(&shape, dtype);
     }
-    let (x, gamma, beta) =
-        (rows(node.input(0).value()), node.input(1).typed(), node.optional(2).map(Input::typed));
-    let y = run!(engine, norm::forward(norm, x, gamma, beta));
-    node.finish(AnyTensor::from(y).reshape(&shape), [true, true, false], move |dy, pass| {
-        let [dx, sums] =
-            run!(engine, norm::backward(norm, rows(dy), rows(pass.take(0)), pass.take(1).typed()));
-        pass.give_all([dx, sums.clone().narrow(0, 0, 1), sums.narrow(0, 1, 1)].map(Some));
+    let (gamma, beta) = (node.input(1).typed(), node.optional(2).map(Input::typed));
+    let y = run!(engine, norm::forward(norm, node.input(0).value(), gamma, beta));
+    node.finish(y, [true, true, false], move |dy, pass| {
+        let (x, gamma) = (pass.take(0), pass.take(1).typed());
+        pass.give_all(run!(engine, norm::backward(norm, dy, x, gamma)));
     })
 }

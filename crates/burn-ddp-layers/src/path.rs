@@ -5,18 +5,22 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
+use crate::family::Finding;
+
 const VARIABLE: &str = "BURN_DDP_LAYERS";
 
 /// Which kernels the layers use. The variable `BURN_DDP_LAYERS` sets it for a whole process, as
-/// `auto`, `fused`, `burn` or `avx2`.
+/// `auto`, `fused`, `cubecl`, `burn` or `avx2`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kernels {
-    /// Those that are proved faster than Burn's operations: today, the CPU's.
+    /// The CPU's, and on a GPU those that have passed their trial there.
     #[default]
     Auto,
-    /// The CubeCL kernels too, which serve GPUs.
+    /// All, tried or not.
     Fused,
+    /// As `Fused`, but without cuBLASLt and cuDNN.
+    CubeCl,
     /// None: every layer takes Burn's operations.
     Burn,
     /// As `Auto`, but without AVX-512.
@@ -30,9 +34,10 @@ impl FromStr for Kernels {
         match name.trim().to_lowercase().as_str() {
             "auto" | "" => Ok(Self::Auto),
             "fused" => Ok(Self::Fused),
+            "cubecl" => Ok(Self::CubeCl),
             "burn" => Ok(Self::Burn),
             "avx2" => Ok(Self::Avx2),
-            _ => Err(format!("{name:?} is not auto, fused, burn or avx2")),
+            _ => Err(format!("{name:?} is not auto, fused, cubecl, burn or avx2")),
         }
     }
 }
@@ -59,11 +64,16 @@ impl Kernels {
         run()
     }
 
-    pub(crate) fn current() -> Self {
+    /// What `BURN_DDP_LAYERS` says, or why that is no setting.
+    #[doc(hidden)]
+    pub fn from_environment() -> Result<Self, String> {
         static FROM_ENVIRONMENT: LazyLock<Result<Kernels, String>> =
             LazyLock::new(|| std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().parse());
-        let default = || FROM_ENVIRONMENT.clone().unwrap_or_else(|error| panic!("{VARIABLE}: {error}"));
-        CHOSEN.get().unwrap_or_else(default)
+        FROM_ENVIRONMENT.clone().map_err(|error| format!("{VARIABLE}: {error}"))
+    }
+
+    pub(crate) fn current() -> Self {
+        CHOSEN.get().unwrap_or_else(|| Self::from_environment().unwrap_or_else(|error| panic!("{error}")))
     }
 }
 
@@ -79,6 +89,10 @@ pub enum Path {
     Neon,
     /// The CubeCL kernels.
     CubeCl,
+    /// cuBLASLt's products, with CubeCL kernels around them.
+    CublasLt,
+    /// cuDNN.
+    Cudnn,
     /// Burn's own operations.
     Burn(Reason),
 }
@@ -95,6 +109,10 @@ pub enum Reason {
     Dtype,
     /// The kernel does not cover one of the module's settings, such as a convolution's groups.
     Module,
+    /// The kernel is cuDNN's, which is not installed or is not to be used.
+    Library,
+    /// The kernels did not pass their trial on this GPU. [`Call::finding`] says why.
+    Trial,
 }
 
 impl fmt::Display for Path {
@@ -104,6 +122,10 @@ impl fmt::Display for Path {
             Self::Avx2 => "fused, AVX2",
             Self::Neon => "fused, NEON",
             Self::CubeCl => "fused, CubeCL",
+            Self::CublasLt => "fused, cuBLASLt",
+            Self::Cudnn => "fused, cuDNN",
+            Self::Burn(Reason::Library) => "Burn's operations, without cuDNN",
+            Self::Burn(Reason::Trial) => "Burn's operations",
             Self::Burn(Reason::Setting) => "Burn's operations, unless BURN_DDP_LAYERS=fused",
             Self::Burn(Reason::Device) => "Burn's operations, on this device",
             Self::Burn(Reason::Dtype) => "Burn's operations, for these dtypes",
@@ -120,11 +142,20 @@ pub struct Call {
     pub layer: &'static str,
     /// What ran it, forward and backward.
     pub path: Path,
+    /// What the trial on this GPU found, if that chose the path.
+    pub finding: Option<Finding>,
+}
+
+impl Call {
+    pub(crate) fn new(layer: &'static str, path: Path) -> Self {
+        Self { layer, path, finding: None }
+    }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.layer, self.path)
+        write!(f, "{}: {}", self.layer, self.path)?;
+        self.finding.map_or(Ok(()), |finding| write!(f, " ({finding})"))
     }
 }
 
@@ -149,10 +180,10 @@ pub fn paths<T>(run: impl FnOnce() -> T) -> (T, Vec<Call>) {
     (result, calls)
 }
 
-pub(crate) fn note(layer: &'static str, path: Path) {
+pub(crate) fn note(call: Call) {
     CALLS.with_borrow_mut(|calls| {
         if let Some(calls) = calls {
-            calls.push(Call { layer, path });
+            calls.push(call);
         }
     });
 }

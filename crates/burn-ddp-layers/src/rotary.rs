@@ -5,6 +5,7 @@ use burn::tensor::{DType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
 
 use crate::engine::{Choice, Engine, run};
+use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::path::Reason;
 use crate::shapes::require;
@@ -52,7 +53,7 @@ fn apply<const D: usize>(
     require(start.saturating_add(shape[D - 2]) <= length, "rotary", shapes, &rule);
 
     let is_elsewhere = table.device().without_autodiff() != input.device().without_autodiff();
-    let choice = Choice::new("rotary", &input).unless(is_elsewhere, Reason::Device);
+    let choice = Choice::new(Family::Activations, "rotary", &input).unless(is_elsewhere, Reason::Device);
     let Some(engine) = choice.unless(table.is_tracked(), Reason::Module).engine() else {
         return composed(module, input, start, pairing);
     };

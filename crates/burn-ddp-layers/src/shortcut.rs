@@ -2,10 +2,18 @@
 
 use burn::tensor::{Tensor, s};
 
-use crate::cpu::shortcut::{Sizes, backward, forward};
-use crate::engine::Choice;
+use crate::engine::{Choice, run};
+use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::shapes::require;
+
+/// None of them is zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    pub(crate) from: [usize; 4],
+    pub(crate) to: [usize; 4],
+    pub(crate) stride: usize,
+}
 
 /// Every `stride`th pixel of `input`, `[batch, channels, height, width]`, with channels of zeros after its
 /// own to make `channels`. This is option A of He et al.'s ResNets.
@@ -19,19 +27,19 @@ pub fn identity_shortcut(input: Tensor<4>, stride: usize, channels: usize) -> Te
     if to == from {
         return input;
     }
-    if Choice::new(LAYER, &input).cpu_only().is_none() {
+    let Some(engine) = Choice::new(Family::BatchNorm, LAYER, &input).engine() else {
         let kept = input.slice(s![.., .., ..;stride as isize, ..;stride as isize]);
         if own == channels {
             return kept;
         }
         let zeros = Tensor::zeros([batch, channels - own, to[2], to[3]], (&kept.device(), dtype));
         return Tensor::cat(vec![kept, zeros], 1);
-    }
+    };
     let node = Node::new([Some(Input::new(input))]);
     if from.contains(&0) {
         return node.zeros(&to, dtype);
     }
     let sizes = Sizes { from, to, stride };
-    let y = forward(sizes, node.input(0).value());
-    node.finish(y, [false], move |dy, pass| pass.give(0, backward(sizes, dy)))
+    let y = run!(engine, shortcut::forward(sizes, node.input(0).value()));
+    node.finish(y, [false], move |dy, pass| pass.give(0, run!(engine, shortcut::backward(sizes, dy))))
 }

@@ -5,14 +5,11 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Instant;
 
-use burn::backend::fusion::custom::StreamId;
 use burn::tensor::Device;
-use burn_ddp_allreduce::internal::nccl::{CUstream, Event, Gpu, Library, Platform, Reached};
-use burn_ddp_kernels::cube::CubeTensor;
+use burn_ddp_allreduce::internal::nccl::{CUstream, Event, Gpu, Library, Model, Platform};
 
 use crate::Quirk;
 
-type Server = <cubecl::cpu::CpuRuntime as cubecl_server::runtime::Runtime>::Server;
 pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 const BURNS_STREAM: CUstream = std::ptr::null_mut();
@@ -35,6 +32,14 @@ impl Platform for Machine {
             return Ok(vec![format!("double-{}", std::process::id())]);
         }
         Ok((0..if Quirk::OneGpu.is_on() { 1 } else { 8 }).map(|index| format!("double-{index}")).collect())
+    }
+
+    fn model(&self, _: usize) -> Result<Model, String> {
+        Ok(Model { name: "a test double".into(), driver: "none".into(), memory: 0 })
+    }
+
+    fn is_real(&self) -> bool {
+        false
     }
 
     fn device(&self, _: usize) -> Device {
@@ -65,24 +70,6 @@ impl Gpu for Machine {
 
     fn event(&self, _: bool) -> Result<Arc<dyn Event>, String> {
         Ok(Arc::new(Mark(Mutex::new(Arc::new(Instant::now().into())))))
-    }
-
-    fn reach(
-        &self,
-        _: StreamId,
-        tensors: &[CubeTensor],
-        work: Box<dyn FnOnce(Result<Reached, String>) + Send>,
-    ) {
-        let client = &tensors[0].client;
-        let resources = cubecl::future::block_on(client.sync()).and_then(|()| {
-            let pin = |tensor: &CubeTensor| client.get_resource::<Server>(tensor.handle.clone());
-            tensors.iter().map(pin).collect::<Result<Vec<_>, _>>()
-        });
-        work(resources.map_err(|error| error.to_string()).map(|pins| {
-            let addresses =
-                pins.iter().map(|pin| pin.resource().get_write_ptr_and_length().0 as u64).collect();
-            Reached { stream: BURNS_STREAM, addresses, pins: Box::new(pins) }
-        }));
     }
 }
 
@@ -116,8 +103,11 @@ impl Event for Mark {
         run_on(stream, move || _ = passed.wait())
     }
 
-    fn is_complete(&self) -> bool {
-        self.latest().get().is_some()
+    fn is_complete(&self) -> Result<bool, String> {
+        if Quirk::KernelFault.is_on() {
+            return Err("an illegal memory access was encountered".into());
+        }
+        Ok(self.latest().get().is_some())
     }
 
     fn milliseconds_since(&self, origin: &dyn Event) -> Option<f64> {

@@ -31,6 +31,10 @@ pub enum Quirk {
     StuckAbort,
     /// Destroying a communicator closes its connections, and then takes long.
     SlowClose,
+    /// A collective reads its input only after half a second.
+    SlowRead,
+    /// A kernel has faulted, so every question to the GPU gives an error.
+    KernelFault,
 }
 
 static QUIRKS: Mutex<Vec<Quirk>> = Mutex::new(Vec::new());

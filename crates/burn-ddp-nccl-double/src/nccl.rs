@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::io;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use burn::tensor::{DType, TensorData};
@@ -29,6 +29,12 @@ struct Comm {
     aborted: OnceLock<()>,
     /// Calls that have not reached the stream. Without blocking, they do at the next poll.
     held: Mutex<Vec<Job>>,
+    /// NCCL 2.19 to 2.25 follow such a pointer at the first call after a non-blocking set-up.
+    founders_storage: Weak<()>,
+}
+
+thread_local! {
+    static STORAGE: Arc<()> = Arc::new(());
 }
 
 /// Between `ncclGroupStart` and `ncclGroupEnd`, the communicator that has been called, once one has.
@@ -102,6 +108,7 @@ fn connect(
         error: 0.into(),
         aborted: OnceLock::new(),
         held: Mutex::default(),
+        founders_storage: STORAGE.with(Arc::downgrade),
     };
     issue(handle.insert(Box::leak(Box::new(comm))))
 }
@@ -174,12 +181,19 @@ fn issue(comm: &Comm) -> c_int {
 
 /// A collective that fails holds its stream until the abort.
 fn enqueue(comm: &'static Comm, run: impl FnOnce() -> io::Result<()> + Send + 'static) -> c_int {
+    assert!(
+        comm.is_blocking || comm.founders_storage.strong_count() > 0,
+        "a use after free: the thread that set this communicator up has ended"
+    );
     let is_in_group = GROUP.lock().unwrap().as_mut().map(|called| *called = Some(comm)).is_some();
     let mut held = comm.held.lock().unwrap();
     if !is_in_group && !held.is_empty() {
         return INVALID_USAGE;
     }
     held.push(Box::new(move || {
+        if Quirk::SlowRead.is_on() {
+            std::thread::sleep(Duration::from_millis(500));
+        }
         if Quirk::AsyncError.is_on() || run().is_err() {
             comm.error.store(REMOTE_ERROR, SeqCst);
             comm.aborted.wait();

@@ -93,6 +93,49 @@ fn an_asynchronous_error_reaches_every_rank_with_its_cause() {
 }
 
 #[test]
+fn a_kernels_fault_is_named_and_not_taken_for_a_timeout() {
+    ranks(2, || {
+        let group = working(600.0);
+        if group.rank() == 1 {
+            Quirk::KernelFault.turn_on();
+        }
+        let error = std::iter::repeat_with(|| sum(&group)).find_map(Result::err).unwrap();
+        assert_mentions(error, &["rank 1 stopped the job", "a kernel failed", "illegal memory access"]);
+    });
+}
+
+/// The double aborts the process if that thread has ended.
+#[test]
+fn the_thread_that_set_nccl_up_is_alive_at_the_first_collective() {
+    ranks(2, || {
+        let group = init(GroupConfig::new()).unwrap();
+        std::thread::sleep(Duration::from_millis(300));
+        assert_eq!(sum(&group).unwrap(), 2.0);
+    });
+}
+
+#[test]
+fn a_tensor_may_change_while_its_clone_is_reduced() {
+    ranks(2, || {
+        let group = working(600.0);
+        let add_one = |x: Tensor<1>| {
+            let x = x + 1.0;
+            group.device().sync().unwrap();
+            x
+        };
+        // The first addition compiles the kernel.
+        let x = add_one(Tensor::<1>::from_floats([1.0; 4], &group.device()));
+        Quirk::SlowRead.turn_on();
+        let pending = group.all_reduce(x.clone(), Reduce::Sum);
+        let x = add_one(x);
+        assert_eq!(
+            [pending.wait().unwrap(), x].map(|sums| sums.into_data().iter::<f32>().next().unwrap()),
+            [4.0, 3.0]
+        );
+    });
+}
+
+#[test]
 fn a_call_that_ranks_disagree_on_gives_no_result() {
     ranks(2, || {
         let group = working(600.0);
@@ -126,7 +169,7 @@ fn ranks_pose_as_machines_only_if_they_really_share_a_gpu() {
             }
             let group = init(GroupConfig::new().with_share_gpus(true)).unwrap();
             let [host, interface] =
-                ["NCCL_HOSTID", "NCCL_SOCKET_IFNAME"].map(|name| std::env::var(name).unwrap());
+                ["NCCL_HOSTID", "NCCL_SOCKET_IFNAME"].map(|name| std::env::var(name).unwrap_or_default());
             let hosts = group.exchange(&host).unwrap();
             assert_eq!([hosts[0] != hosts[1], interface == "lo"], [shares; 2]);
         });

@@ -28,6 +28,7 @@
 //! | make a step faster | [`layers`] |
 //! | start from published weights, and publish yours | [`SafetensorsConfig`], [`apply_lora`] |
 //! | keep fewer activations | [`recompute`] |
+//! | replay a small model's passes as one CUDA graph | [`Replay`] |
 //! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
 //! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`] |
@@ -52,6 +53,7 @@ pub mod differentiable;
 mod frozen;
 mod memory;
 mod reducer;
+mod replay;
 mod sync_batch_norm;
 
 mod replica;
@@ -100,6 +102,7 @@ pub use files::{Contents, SafetensorsConfig};
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use params::lora::apply_lora;
 pub use reducer::Reducer;
+pub use replay::{Replay, ReplayInputs};
 pub use replica::{Ema, Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use run::{Best, Metric, Run, RunConfig, StepMetrics};

@@ -56,7 +56,7 @@ impl Gpt {
 
     fn features(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         let positions = Tensor::arange(0..tokens.dims()[1] as i64, &tokens.device()).unsqueeze();
-        let x = layers::embedding(&self.tokens, tokens) + self.positions.forward(positions);
+        let x = layers::embedding(&self.tokens, tokens) + layers::embedding(&self.positions, positions);
         layers::layer_norm(&self.norm, layers::causal_transformer(&self.blocks, x))
     }
 

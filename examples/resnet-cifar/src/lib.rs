@@ -50,7 +50,7 @@ impl ResNet {
     /// The logits of a batch of images.
     pub fn forward(&self, images: Tensor<4>) -> Tensor<2> {
         let x = self.blocks.iter().fold(self.stem.forward_relu(images), |x, block| block.forward(x));
-        layers::linear(&self.head, x.flatten::<3>(2, 3).mean_dim(2).squeeze_dim(2))
+        layers::linear(&self.head, layers::global_average_pool(x))
     }
 }
 

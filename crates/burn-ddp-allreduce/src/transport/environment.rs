@@ -1,20 +1,39 @@
 //! The variables through which alone NCCL and Burn can be told some things.
 //!
-//! Adding a variable can move the whole environment under a C library's thread that is reading it.
-//! Replacing one swaps a pointer, and glibc never frees the old text. So all are added before CUDA
-//! starts its threads, with values that change nothing, and later they are only replaced.
+//! `set_var` can free the list of variables under a C library's thread that is reading it. So a change here makes
+//! a new list, points `environ` at it in one store, and never frees the old one.
 
-use crate::GroupConfig;
+use std::ffi::{CStr, CString, c_char};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use burn_ddp_launch::internal::lock;
 
 const DEFAULT_DEVICE: &str = "BURN_DEVICE";
-/// Each one's value for a job that shares no GPU, and for one that does.
-const WHEN_SHARING: [(&str, &str, &str); 2] =
-    [("NCCL_SOCKET_IFNAME", "", "lo"), ("NCCL_IB_DISABLE", "0", "1")];
-const HOST: &str = "NCCL_HOSTID";
+
+unsafe extern "C" {
+    static mut environ: *mut *const c_char;
+}
 
 fn set(name: &str, value: &str) {
-    // SAFETY: Rust's readers take the standard library's lock, and the module's comment covers C's.
-    unsafe { std::env::set_var(name, value) };
+    static TURN: Mutex<()> = Mutex::new(());
+    let (_turn, start) = (lock(&TURN), format!("{name}="));
+    let entry = CString::new(format!("{start}{value}")).expect("a variable has no zero byte");
+    // SAFETY: `environ` is an aligned pointer, which others only read. Changing the environment beside other
+    // threads is already unsafe for whoever does it.
+    let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
+    let (mut list, mut next) = (Vec::new(), current.load(Ordering::Acquire));
+    // SAFETY: the list is null, or has C strings up to a null.
+    unsafe {
+        while !next.is_null() && !(*next).is_null() {
+            if !CStr::from_ptr(*next).to_bytes().starts_with(start.as_bytes()) {
+                list.push(*next);
+            }
+            next = next.add(1);
+        }
+    }
+    list.extend([entry.into_raw().cast_const(), std::ptr::null()]);
+    current.store(list.leak().as_mut_ptr(), Ordering::Release);
 }
 
 fn add(name: &str, value: &str) {
@@ -23,26 +42,19 @@ fn add(name: &str, value: &str) {
     }
 }
 
-/// Must come before the first CUDA call.
-pub(crate) fn prepare(config: &GroupConfig) {
-    add(DEFAULT_DEVICE, "cuda");
+/// Must come before NCCL starts.
+pub(crate) fn prepare() {
     // Connecting on first use would make that call wait for its peers.
     add("NCCL_RUNTIME_CONNECT", "0");
-    if config.share_gpus {
-        WHEN_SHARING.iter().for_each(|(name, neutral, _)| add(name, neutral));
-        // NCCL's own id of a host is made of the same two.
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        add(HOST, &format!("{}{}", rustix::system::uname().nodename().to_string_lossy(), boot.trim()));
-    }
+    add(DEFAULT_DEVICE, "cuda");
 }
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over TCP.
 pub(super) fn pose_as_own_machine(rank: usize, is_one_machine: bool) {
-    set(HOST, &format!("burn-ddp-rank-{rank}"));
-    for (name, neutral, sharing) in WHEN_SHARING {
-        if is_one_machine && std::env::var_os(name).is_some_and(|value| value == neutral) {
-            set(name, sharing);
-        }
+    set("NCCL_HOSTID", &format!("burn-ddp-rank-{rank}"));
+    if is_one_machine {
+        add("NCCL_SOCKET_IFNAME", "lo");
+        add("NCCL_IB_DISABLE", "1");
     }
 }
 
@@ -53,4 +65,24 @@ pub fn on_the_host<T>(load: impl FnOnce() -> T) -> T {
     let result = load();
     set(DEFAULT_DEVICE, &before);
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_that_a_thread_is_reading_outlives_every_change() {
+        // SAFETY: it only reads the pointer.
+        let old = unsafe { environ };
+        // SAFETY: the list has at least `PATH`.
+        let first = || unsafe { CStr::from_ptr(*old) }.to_owned();
+        let before = first();
+        for number in 0..200 {
+            set(&format!("BURN_DDP_TEST_{}", number / 2), &number.to_string());
+        }
+        assert_eq!(first(), before);
+        assert_eq!(std::env::var("BURN_DDP_TEST_7").unwrap(), "15");
+        assert_eq!(std::env::vars().filter(|(name, _)| name == "BURN_DDP_TEST_7").count(), 1);
+    }
 }

@@ -41,6 +41,17 @@ pub struct Equipment {
     pub driver: Option<String>,
     /// What carries its tensors.
     pub transport: String,
+    /// What start-up found of the GPU.
+    pub readiness: Readiness,
+}
+
+/// What start-up found of a GPU, a line for each fact.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Readiness {
+    /// Its libraries, and then each family of layers' kernels with the reason for them.
+    pub layers: Vec<String>,
+    /// What any rank of the job lacks, each with its cure.
+    pub problems: Vec<String>,
 }
 
 impl Link {

@@ -1,127 +1,216 @@
-//! Packing as one launch for many sources. Each cube takes one row of a table of copies.
-#![allow(missing_docs, reason = "the `cube` macro makes undocumented public items")]
+//! Packing as one launch for many sources, whatever their strides. Each team takes a chunk of one piece.
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape, Tensor};
 use cubecl::prelude::*;
 
-use super::{CubeTensor, allocate, exclusive, flat_arg, queue, tables};
-use crate::pack::{Pack, SquaredNorm};
+use super::buffer::{exclusive, into_contiguous, runs, start, widest_vector};
+use super::team::{self, Team};
+use super::{CubeTensor, SOURCES_PER_LAUNCH, allocate, element, flat_arg, queue_strided, tables};
+use crate::pack::{Pack, Piece, SquaredNorm};
 
-/// Kernel arguments are limited to 4 KiB, which this leaves room in.
-const SOURCES_PER_LAUNCH: usize = 128;
-const ROW_ELEMENTS: usize = 8192;
+const CHUNK_ELEMENTS: usize = 4096;
 const UNITS: usize = 256;
 const ZEROS: u32 = u32::MAX;
 
-/// A row of `rows` is a source, the offset in it, the offset in the bucket, and a length.
+/// A piece's row of the table. Its end is in chunks, and the rest in vectors.
+const END: usize = 0;
+const SOURCE: usize = 1;
+const FROM: usize = 2;
+const TO: usize = 3;
+const LEN: usize = 4;
+/// The two inner sizes of the source's three dimensions, and then all three strides.
+const SIZES: usize = 5;
+const STRIDES: usize = 7;
+const ROW: usize = 10;
+
 #[cube(launch)]
-fn pack_rows<I: Float, O: Float>(
-    sources: &Sequence<Box<[I]>>,
-    rows: &[u32],
-    bucket: &mut [O],
+fn pack_pieces<I: Float, O: Float, N: Size>(
+    sources: &Sequence<Box<[Vector<I, N>]>>,
+    table: &[u32],
+    bucket: &mut [Vector<O, N>],
     squares: &mut [f32],
-    first_square: u32,
+    first_square: usize,
     keep: f32,
     scale: f32,
+    #[comptime] is_strided: bool,
+    #[comptime] writes: bool,
+    #[comptime] team: Team,
     #[define(I, O)] _dtypes: [ElemType; 2],
 ) {
-    let row = CUBE_POS * 4;
-    if row < rows.len() {
-        let source = rows[row];
-        let from = rows[row + 1] as usize;
-        let to = rows[row + 2] as usize;
-        let len = rows[row + 3] as usize;
-        let mut sum = 0.0f32;
-        let mut at = UNIT_POS as usize;
-        while at < len {
-            let mut value = 0.0f32;
-            #[unroll]
-            for index in 0..sources.len() {
-                if source == index as u32 {
-                    value = f32::cast_from(sources[index][from + at]);
-                }
-            }
-            sum += value * value;
-            value *= scale;
-            if keep != 0.0f32 {
-                value += keep * f32::cast_from(bucket[to + at]);
-            }
-            bucket[to + at] = O::cast_from(value);
-            at += CUBE_DIM as usize;
-        }
-        squares[first_square as usize + CUBE_POS * CUBE_DIM as usize + UNIT_POS as usize] = sum;
+    let chunk = team::position();
+    if chunk >= table[table.len() - ROW + END] as usize {
+        terminate!();
     }
+    let row = tables::find(table, ROW, chunk) * ROW;
+    let source = table[row + SOURCE];
+    let from = table[row + FROM] as usize;
+    let to = table[row + TO] as usize;
+    let len = table[row + LEN] as usize;
+    let size = CHUNK_ELEMENTS / N::value();
+    let first = (chunk + (len + size - 1) / size - table[row + END] as usize) * size;
+
+    let mut sum = Vector::<f32, N>::new(0.0f32);
+    for at in range_stepped(first + team::unit(), min(len, first + size), comptime![team.units]) {
+        let mut place = from + at;
+        if is_strided {
+            let middle = table[row + SIZES] as usize;
+            let inner = table[row + SIZES + 1] as usize;
+            place = place / inner / middle * table[row + STRIDES] as usize
+                + place / inner % middle * table[row + STRIDES + 1] as usize
+                + place % inner * table[row + STRIDES + 2] as usize;
+        }
+        let mut value = Vector::<f32, N>::new(0.0f32);
+        #[unroll]
+        for index in 0..sources.len() {
+            if source == index as u32 {
+                value = Vector::cast_from(sources[index][place]);
+            }
+        }
+        sum += value * value;
+        if writes {
+            value *= Vector::new(scale);
+            if keep != 0.0f32 {
+                value += Vector::new(keep) * Vector::cast_from(bucket[to + at]);
+            }
+            bucket[to + at] = Vector::cast_from(value);
+        }
+    }
+    let sum = team::sum::<N>(sum, team);
+    if team::unit() == 0 {
+        squares[first_square + chunk] = sum;
+    }
+}
+
+/// A source, as three dimensions.
+struct Source {
+    buffer: CubeTensor,
+    /// Sizes with their strides, outermost first.
+    runs: [(usize, usize); 3],
+}
+
+impl Source {
+    fn new(buffer: CubeTensor) -> Self {
+        let runs = match runs(buffer.meta.shape(), buffer.meta.strides())[..] {
+            [] => [(1, 0), (1, 0), (1, 1)],
+            [inner] => [(1, 0), (1, 0), inner],
+            [middle, inner] => [(1, 0), middle, inner],
+            [outer, middle, inner] => [outer, middle, inner],
+            _ => return Self::new(into_contiguous(buffer)),
+        };
+        Self { buffer, runs }
+    }
+
+    fn is_strided(&self) -> bool {
+        !matches!(self.runs, [(1, _), (1, _), (_, 1)])
+    }
+
+    /// What a vector must divide.
+    fn counts(&self) -> [usize; 4] {
+        let [(_, outer), (_, middle), (width, step)] = self.runs;
+        [start(&self.buffer), outer, middle, if step == 1 { width } else { 1 }]
+    }
+
+    /// Its part of a row of the table.
+    fn describe(&self, vector: usize) -> [usize; ROW - SIZES] {
+        let [(_, outer), (len, middle), (width, step)] = self.runs;
+        [len, width / vector, outer / vector, middle / vector, step]
+    }
+}
+
+/// Where a launch writes: `bucket = keep * bucket + scale * sources`.
+pub(super) struct Target<'a> {
+    pub(super) bucket: &'a CubeTensor,
+    pub(super) keep: f32,
+    pub(super) scale: f32,
+}
+
+fn chunks(pieces: &[Piece]) -> usize {
+    pieces.iter().map(|piece| piece.len.div_ceil(CHUNK_ELEMENTS)).sum()
+}
+
+/// Returns each chunk's sum of squares. The sources must have one dtype, and there must be at least one.
+pub(super) fn launch(sources: Vec<CubeTensor>, pieces: &[Piece], target: Option<Target>) -> CubeTensor {
+    let squares = allocate(&sources[0], chunks(pieces), DType::F32);
+    let sources: Vec<_> = sources.into_iter().map(Source::new).collect();
+    let (client, dtype) = (&squares.client, sources[0].buffer.dtype);
+    let writes = target.is_some();
+    let Target { bucket, keep, scale } = target.unwrap_or(Target { bucket: &squares, keep: 0.0, scale: 0.0 });
+
+    let of_pieces = pieces.iter().flat_map(|piece| [piece.len, piece.from.map_or(0, |(_, from)| from)]);
+    let vector = widest_vector(dtype, of_pieces.chain(sources.iter().flat_map(Source::counts)));
+    let mut tables = vec![(0, Vec::new()); sources.len().div_ceil(SOURCES_PER_LAUNCH)];
+    let mut to = 0;
+    for piece in pieces.iter().filter(|piece| piece.len > 0) {
+        let (source, from) = piece.from.unwrap_or_default();
+        let (end, table) = &mut tables[source / SOURCES_PER_LAUNCH];
+        *end += piece.len.div_ceil(CHUNK_ELEMENTS);
+        let number = if piece.from.is_some() { source % SOURCES_PER_LAUNCH } else { ZEROS as usize };
+        let row = [*end, number, from / vector, to / vector, piece.len / vector];
+        table.extend(row.into_iter().chain(sources[source].describe(vector)).map(|value| value as u32));
+        to += piece.len;
+    }
+
+    let team = Team::new(client, UNITS, 1);
+    let mut first_square = 0;
+    for (sources, (chunks, table)) in sources.chunks(SOURCES_PER_LAUNCH).zip(tables) {
+        if chunks == 0 {
+            continue;
+        }
+        let (count, dim) = team.grid(client, chunks);
+        pack_pieces::launch(
+            client,
+            count,
+            dim,
+            vector,
+            SequenceArg { values: sources.iter().map(|source| flat_arg(&source.buffer)).collect() },
+            tables::kept(&squares, table),
+            flat_arg(bucket),
+            flat_arg(&squares),
+            first_square,
+            keep,
+            scale,
+            sources.iter().any(Source::is_strided),
+            writes,
+            team,
+            [dtype, bucket.dtype].map(element),
+        );
+        first_square += chunks;
+    }
+    squares
 }
 
 pub(crate) fn run(pack: Pack, bucket: Tensor<1>) -> (Tensor<1>, SquaredNorm) {
     let Pack { mut sources, pieces, keep, scale } = pack;
-    let (device, dtype, [len]) = (bucket.device(), bucket.dtype(), bucket.dims());
+    let (dtype, [len]) = (bucket.dtype(), bucket.dims());
     assert!(u32::try_from(len).is_ok(), "a bucket on a CubeCL device holds under 2^32 elements");
     if sources.is_empty() {
-        sources.push(Tensor::<1>::zeros([1], (&device, dtype)).into());
+        sources.push(Tensor::<1>::empty([1], (&bucket.device(), dtype)).into());
     }
-
-    let mut launches = vec![Vec::new(); sources.len().div_ceil(SOURCES_PER_LAUNCH)];
-    let (mut to, mut row_count) = (0, 0);
-    for piece in pieces {
-        for start in (0..piece.len).step_by(ROW_ELEMENTS) {
-            let (launch, source, from) = piece.from.map_or((0, ZEROS, 0), |(source, from)| {
-                (source / SOURCES_PER_LAUNCH, (source % SOURCES_PER_LAUNCH) as u32, from + start)
-            });
-            let len = ROW_ELEMENTS.min(piece.len - start);
-            launches[launch].extend([source, from as u32, (to + start) as u32, len as u32]);
-            row_count += 1;
-        }
-        to += piece.len;
-    }
-
-    let units = units(&device);
     let source_dtype = sources[0].dtype();
     let sources = sources.into_iter().map(|source| source.cast(source_dtype).into_dispatch());
     let inputs = [bucket.into_dispatch()].into_iter().chain(sources).collect();
-    let outputs = vec![(Shape::new([len]), dtype), (Shape::new([row_count * units]), DType::F32)];
-    let launch = move |mut inputs: Vec<CubeTensor>| {
-        let bucket = match inputs.remove(0) {
+    let outputs = vec![(Shape::new([len]), dtype), (Shape::new([chunks(&pieces)]), DType::F32)];
+    let run = move |mut sources: Vec<CubeTensor>| {
+        let bucket = match into_contiguous(sources.remove(0)) {
             shared if keep == 0.0 && !shared.can_mut() => allocate(&shared, len, dtype),
             bucket => exclusive(bucket),
         };
-        let squares = allocate(&bucket, row_count * units, DType::F32);
-        let mut first_square = 0;
-        for (sources, rows) in inputs.chunks(SOURCES_PER_LAUNCH).zip(launches) {
-            let (mut arguments, dim) = (SequenceArg::new(), CubeDim::new_1d(units as u32));
-            sources.iter().for_each(|source| arguments.push(flat_arg(source)));
-            let threads = rows.len() / 4 * units;
-            if threads > 0 {
-                pack_rows::launch(
-                    &bucket.client,
-                    cubecl::calculate_cube_count_elemwise(&bucket.client, threads, dim),
-                    dim,
-                    arguments,
-                    tables::kept(&bucket, rows),
-                    flat_arg(&bucket),
-                    flat_arg(&squares),
-                    first_square as u32,
-                    keep as f32,
-                    scale as f32,
-                    [source_dtype, dtype].map(dtype_to_storage_type),
-                );
-            }
-            first_square += threads;
-        }
+        let target = Target { bucket: &bucket, keep: keep as f32, scale: scale as f32 };
+        let squares = launch(sources, &pieces, Some(target));
         vec![bucket, squares]
     };
-    let mut outputs = queue("burn_ddp_pack", inputs, outputs, launch).into_iter().map(Tensor::from_dispatch);
+    let mut outputs =
+        queue_strided("burn_ddp_pack", inputs, outputs, run).into_iter().map(Tensor::from_dispatch);
     let mut next = || outputs.next().expect("two outputs");
     (next(), SquaredNorm::Device(next()))
 }
 
-/// CubeCL's CPU runtime gives each unit a thread, so it gets few.
-fn units(device: &burn::tensor::Device) -> usize {
-    match device.as_dispatch() {
-        burn::backend::DispatchDevice::Cube(cube) => {
-            CubeDim::new(&cube.client(), ROW_ELEMENTS).num_elems().min(UNITS as u32) as usize
-        }
-        _ => UNITS,
-    }
+/// The squared norm of what `pack` would read, which must not be empty. Its sources must have one dtype.
+pub(crate) fn measure(Pack { sources, pieces, .. }: Pack) -> SquaredNorm {
+    let inputs = sources.into_iter().map(|source| source.into_dispatch()).collect();
+    let outputs = vec![(Shape::new([chunks(&pieces)]), DType::F32)];
+    let run = move |sources| vec![launch(sources, &pieces, None)];
+    SquaredNorm::Device(Tensor::from_dispatch(
+        queue_strided("burn_ddp_measure", inputs, outputs, run).remove(0),
+    ))
 }

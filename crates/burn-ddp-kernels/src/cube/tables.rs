@@ -47,3 +47,19 @@ fn upload<T: bytemuck::Pod>(beside: &CubeTensor, values: &[T], dtype: DType) -> 
         dtype,
     )
 }
+
+/// The first row that ends after `at`. Rows have `width` values, the first of which is the row's end.
+#[cube]
+pub(super) fn find(table: &[u32], #[comptime] width: usize, at: usize) -> usize {
+    let mut low = 0usize;
+    let mut high = table.len() / width - 1;
+    while low < high {
+        let middle = (low + high) / 2;
+        if at < table[middle * width] as usize {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    low
+}

@@ -1,10 +1,11 @@
 //! The fused updates as one launch a bucket. Each element looks its parameter up in a table.
-#![allow(missing_docs, reason = "the `cube` macro makes undocumented public items")]
 
 use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
 
-use super::{CubeTensor, allocate, exclusive, flat_arg, queue, tables};
+use super::buffer::{exclusive, widest_vector};
+use super::team::unit_each;
+use super::{CubeTensor, flat_arg, queue, tables};
 use crate::update::{Rule, Scale, Span};
 use crate::verdict::{GOES, SCALE};
 
@@ -13,12 +14,13 @@ type Flat = burn::tensor::Tensor<1>;
 /// A row of `steps`: 1 if the span is updated, its rate, its decay, and Adam's two corrections.
 const ROW: usize = 5;
 
+/// `ends` are in vectors, and no vector lies across two spans.
 #[cube(launch)]
-fn update_spans(
-    weights: &mut [f32],
-    first: &mut [f32],
-    second: &mut [f32],
-    gradient: &[f32],
+fn update_spans<N: Size>(
+    weights: &mut [Vector<f32, N>],
+    first: &mut [Vector<f32, N>],
+    second: &mut [Vector<f32, N>],
+    gradient: &[Vector<f32, N>],
     ends: &[u32],
     steps: &[f32],
     verdict: &[f32],
@@ -31,41 +33,32 @@ fn update_spans(
 ) {
     let at = ABSOLUTE_POS;
     if at < ends[ends.len() - 1] as usize {
-        let mut low = 0usize;
-        let mut high = ends.len() - 1;
-        while low < high {
-            let middle = (low + high) / 2;
-            if at < ends[middle] as usize {
-                high = middle;
-            } else {
-                low = middle + 1;
-            }
-        }
-        let row = low * ROW;
+        let row = tables::find(ends, 1usize, at) * ROW;
         if steps[row] != 0.0f32 && verdict[GOES] != 0.0f32 {
             let lr = steps[row + 1];
             let decay = steps[row + 2];
             let w = weights[at];
-            let g = gradient[at] * (scale * verdict[SCALE]);
+            let g = gradient[at] * Vector::new(scale * verdict[SCALE]);
             if comptime![states == 2] {
-                let m = first[at] * beta_1 + g * (1.0f32 - beta_1);
-                let v = second[at] * beta_2 + g * g * (1.0f32 - beta_2);
+                let m = first[at] * Vector::new(beta_1) + g * Vector::new(1.0f32 - beta_1);
+                let v = second[at] * Vector::new(beta_2) + g * g * Vector::new(1.0f32 - beta_2);
                 first[at] = m;
                 second[at] = v;
-                let delta = m * steps[row + 3] / ((v * steps[row + 4]).sqrt() + epsilon);
-                weights[at] = w * (1.0f32 - lr * decay) - lr * delta;
+                let deviation = (v * Vector::new(steps[row + 4])).sqrt() + Vector::new(epsilon);
+                let delta = m * Vector::new(steps[row + 3]) / deviation;
+                weights[at] = w * Vector::new(1.0f32 - lr * decay) - Vector::new(lr) * delta;
             } else {
-                let mut delta = w * decay + g;
+                let mut delta = w * Vector::new(decay) + g;
                 if comptime![states == 1] {
-                    let velocity = delta + first[at] * beta_1;
+                    let velocity = delta + first[at] * Vector::new(beta_1);
                     first[at] = velocity;
                     if nesterov {
-                        delta += velocity * beta_1;
+                        delta += velocity * Vector::new(beta_1);
                     } else {
                         delta = velocity;
                     }
                 }
-                weights[at] = w - lr * delta;
+                weights[at] = w - Vector::new(lr) * delta;
             }
         }
     }
@@ -80,9 +73,10 @@ pub(crate) fn run(
 ) -> Vec<Flat> {
     let [len] = gradient.dims();
     assert!(u32::try_from(len).is_ok(), "a bucket on a CubeCL device holds under 2^32 elements");
+    let vector = widest_vector(DType::F32, spans.iter().map(|span| span.len));
     let (mut ends, mut steps) = (Vec::new(), Vec::new());
     for span in spans {
-        ends.push(ends.last().unwrap_or(&0) + span.len as u32);
+        ends.push(ends.last().unwrap_or(&0) + (span.len / vector) as u32);
         steps.extend(span.step.map_or([0.0; ROW], |step| {
             let [correct_1, correct_2] = rule.corrections(step.time);
             [1.0, step.lr, step.weight_decay, correct_1, correct_2]
@@ -107,15 +101,14 @@ pub(crate) fn run(
             false => tables::kept(&gradient, vec![1f32.to_bits(); 2]),
         };
         let tensors: Vec<_> = inputs.into_iter().map(exclusive).collect();
-        let argument = |index: usize| match tensors.get(index) {
-            Some(tensor) => flat_arg(tensor),
-            None => flat_arg(&allocate(&gradient, 1, DType::F32)),
-        };
-        let dim = CubeDim::new(&gradient.client, len);
+        // The kernel does not touch a state that the rule lacks.
+        let argument = |index: usize| flat_arg(tensors.get(index).unwrap_or(&tensors[0]));
+        let (count, dim) = unit_each(&gradient.client, len / vector);
         update_spans::launch(
             &gradient.client,
-            cubecl::calculate_cube_count_elemwise(&gradient.client, len, dim),
+            count,
             dim,
+            vector,
             argument(0),
             argument(1),
             argument(2),

@@ -1,5 +1,4 @@
 //! The verdict as one launch of one unit.
-#![allow(missing_docs, reason = "the `cube` macro makes undocumented public items")]
 
 use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
@@ -13,7 +12,7 @@ type Flat = burn::tensor::Tensor<1>;
 const EXPONENT: u32 = 0x7f80_0000;
 
 #[cube(launch)]
-fn reach(
+fn reach_verdict(
     sums: &[f32],
     verdict: &mut [f32],
     len: u32,
@@ -44,7 +43,7 @@ pub(crate) fn run(sums: Flat, policy: Policy) -> Flat {
     let [len] = sums.dims();
     let launch = move |inputs: Vec<CubeTensor>| {
         let (sums, verdict) = (&inputs[0], allocate(&inputs[0], SUMS + len, DType::F32));
-        reach::launch(
+        reach_verdict::launch(
             &sums.client,
             CubeCount::new_single(),
             CubeDim::new_single(),

@@ -11,7 +11,7 @@ use super::matrix::{Mat, MatMut, ranges};
 use super::simd::math::F32_TERMS;
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
-use crate::batch_norm::{Backward, Forward, Gradients};
+use crate::batch_norm::{Backward, Forward, Gradients, Normalized};
 
 /// How a tensor of `[batch, channels, ..]` is read as `[batch, channels, area]`.
 struct Planes {
@@ -103,8 +103,8 @@ pub(crate) fn moments(isa: Isa, x: AnyTensor) -> Tensor<2> {
     table(moments)
 }
 
-/// The output, and the moments that it used.
-pub(crate) fn forward(isa: Isa, pass: Forward) -> (AnyTensor, Tensor<2>) {
+/// It leaves the running statistics to its caller.
+pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
     let planes = Planes::of(&pass.x);
     let (x, residual) = (planes.read(pass.x), pass.residual.map(|residual| planes.read(residual)));
     let (gamma, beta, measures) = (Host::new(pass.gamma), Host::new(pass.beta), pass.moments.is_none());
@@ -125,7 +125,7 @@ pub(crate) fn forward(isa: Isa, pass: Forward) -> (AnyTensor, Tensor<2>) {
             vectorized!(isa, normalize(x, line, residual, pass.relu, planes.channel_mut(&mut y, index)));
         }
     });
-    (planes.restore(host::tensor(y, &planes.shape)), table(moments))
+    Normalized { y: planes.restore(host::tensor(y, &planes.shape)), moments: table(moments), running: None }
 }
 
 pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
@@ -165,7 +165,9 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
         None if pass.wants_x => (Some(dy), None),
         None => (None, Some(dy)),
     };
-    Gradients { x, residual, sums: table(sums) }
+    let field =
+        |index: usize| host::tensor(sums.iter().map(|sums| sums[index]).collect(), &[sums.len()]).typed();
+    Gradients { x, residual, gamma: field(0), beta: field(1) }
 }
 
 fn inverse_deviation(variance: f32, epsilon: f64) -> f64 {

@@ -4,9 +4,15 @@ use burn::tensor::{Int, Tensor};
 use burn_ddp_kernels::AnyTensor;
 
 use super::host::{self, Host};
+use super::simd::Isa;
 
 /// Adds each row of `dy` to its token's row of a table of zeros.
-pub(crate) fn backward([rows, width]: [usize; 2], tokens: Tensor<2, Int>, dy: AnyTensor) -> AnyTensor {
+pub(crate) fn backward(
+    _: Isa,
+    [rows, width]: [usize; 2],
+    tokens: Tensor<2, Int>,
+    dy: AnyTensor,
+) -> AnyTensor {
     let (mut table, dy) = (vec![0.0; rows * width], Host::new(dy));
     for (token, row) in tokens.into_data().iter::<i64>().zip(dy.chunks(width)) {
         let sums = &mut table[token as usize * width..][..width];

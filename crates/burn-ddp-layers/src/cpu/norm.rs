@@ -1,6 +1,7 @@
 //! Layer norm and RMS norm. A row stays in cache, so backward measures it again instead of keeping that.
 
 use burn::tensor::Tensor;
+use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::unwritten;
 use super::host::{self, Host};
@@ -12,27 +13,28 @@ use crate::norm::RowNorm;
 pub(crate) fn forward(
     isa: Isa,
     norm: RowNorm,
-    x: Tensor<2>,
+    x: AnyTensor,
     gamma: Tensor<1>,
     beta: Option<Tensor<1>>,
-) -> Tensor<2> {
-    let (shape, x, gamma, beta) = (x.dims(), Host::new(x), Host::new(gamma), beta.map(Host::new));
-    let (mut y, task) = (unwritten(x.len()), threads::items_per_task(shape[1]) * shape[1]);
+) -> AnyTensor {
+    let (shape, x, gamma, beta) = (x.shape(), Host::new(x), Host::new(gamma), beta.map(Host::new));
+    let (mut y, task) = (unwritten(x.len()), threads::items_per_task(gamma.len()) * gamma.len());
     threads::for_each(x.chunks(task).zip(y.chunks_mut(task)), |(x, y)| {
         vectorized!(isa, normalize(norm, x, &gamma, beta.as_deref(), y));
     });
-    host::tensor(y, &shape).typed()
+    host::tensor(y, &shape)
 }
 
-/// The input's gradient, and gamma's and beta's as two rows.
+/// The gradients of the input, of gamma and of beta.
 pub(crate) fn backward(
     isa: Isa,
     norm: RowNorm,
-    dy: Tensor<2>,
-    x: Tensor<2>,
+    dy: AnyTensor,
+    x: AnyTensor,
     gamma: Tensor<1>,
-) -> [Tensor<2>; 2] {
-    let ([rows, width], mut gradient, x, gamma) = (x.dims(), Host::new(dy), Host::new(x), Host::new(gamma));
+) -> [Option<AnyTensor>; 3] {
+    let (mut gradient, x, gamma) = (Host::new(dy), Host::new(x), Host::new(gamma));
+    let width = gamma.len();
     let task = threads::items_per_task(width).max(32) * width;
     let mut parts = vec![0.0; x.len().div_ceil(task) * 2 * width];
     let tasks = gradient.make_mut().chunks_mut(task).zip(x.chunks(task)).zip(parts.chunks_mut(2 * width));
@@ -43,8 +45,8 @@ pub(crate) fn backward(
     for part in parts.chunks(2 * width) {
         sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += f64::from(*value));
     }
-    let sums = sums.into_iter().map(|sum| sum as f32).collect();
-    [gradient.into_tensor().reshape(&[rows, width]).typed(), host::tensor(sums, &[2, width]).typed()]
+    let vector = |sums: &[f64]| host::tensor(sums.iter().map(|sum| *sum as f32).collect(), &[width]);
+    [gradient.into_tensor(), vector(&sums[..width]), vector(&sums[width..])].map(Some)
 }
 
 /// The mean is `origin + offset`, which is more exact than one f32 where it dwarfs the deviation.

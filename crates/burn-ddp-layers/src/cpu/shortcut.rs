@@ -4,17 +4,11 @@ use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::unwritten;
 use super::host::{self, Host};
+use super::simd::Isa;
 use super::threads;
+use crate::shortcut::Sizes;
 
-/// None of them is zero.
-#[derive(Clone, Copy)]
-pub(crate) struct Sizes {
-    pub(crate) from: [usize; 4],
-    pub(crate) to: [usize; 4],
-    pub(crate) stride: usize,
-}
-
-pub(crate) fn forward(Sizes { from, to, stride }: Sizes, x: AnyTensor) -> AnyTensor {
+pub(crate) fn forward(_: Isa, Sizes { from, to, stride }: Sizes, x: AnyTensor) -> AnyTensor {
     by_planes(x, to, |x, y| {
         for (x, y) in x.chunks(from[3]).step_by(stride).zip(y.chunks_mut(to[3])) {
             y.iter_mut().zip(x.chunks(stride)).for_each(|(y, x)| *y = x[0]);
@@ -22,7 +16,7 @@ pub(crate) fn forward(Sizes { from, to, stride }: Sizes, x: AnyTensor) -> AnyTen
     })
 }
 
-pub(crate) fn backward(Sizes { from, to, stride }: Sizes, dy: AnyTensor) -> AnyTensor {
+pub(crate) fn backward(_: Isa, Sizes { from, to, stride }: Sizes, dy: AnyTensor) -> AnyTensor {
     by_planes(dy, from, |dy, dx| {
         for (dy, dx) in dy.chunks(to[3]).zip(dx.chunks_mut(from[3]).step_by(stride)) {
             dx.chunks_mut(stride).zip(dy).for_each(|(dx, dy)| dx[0] = *dy);

@@ -1,9 +1,14 @@
 //! GELU, and SiLU as a gate.
 
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::buffer::vector_size;
+use burn_ddp_kernels::cube::team::unit_each;
+use burn_ddp_kernels::cube::{element, flat_arg};
 use cubecl::prelude::*;
 
-use super::launch::{Work, element, launch};
+use super::Gpu;
+use super::layout::{allocate_like, pitch, place, rows, sizes};
+use super::operation::{like, operation, single};
 use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
 use crate::cpu::simd::math::{NORMAL_PEAK, TAIL, TAIL_SCALE};
 
@@ -44,79 +49,141 @@ fn gate(x: f32, #[comptime] curve: Curve) -> (f32, f32) {
     }
 }
 
+/// The gate and its derivative for each element.
+#[cube]
+fn gates<N: Size>(x: Vector<f32, N>, #[comptime] curve: Curve) -> (Vector<f32, N>, Vector<f32, N>) {
+    let mut gates = Vector::<f32, N>::empty();
+    let mut slopes = Vector::<f32, N>::empty();
+    #[unroll]
+    for index in 0..N::value() {
+        let (gate, slope) = gate(x.extract(index), curve);
+        gates.insert(index, gate);
+        slopes.insert(index, slope);
+    }
+    (gates, slopes)
+}
+
 #[cube(launch)]
-fn apply<F: Float>(
-    x: &[F],
-    factor: &[F],
-    y: &mut [F],
+fn activate<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    factor: &[Vector<F, N>],
+    y: &mut [Vector<F, N>],
+    len: usize,
+    vectors: usize,
+    x_pitch: usize,
+    factor_pitch: usize,
     #[comptime] curve: Curve,
     #[comptime] has_factor: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let at = ABSOLUTE_POS;
-    if at < y.len() {
-        let input = f32::cast_from(x[at]);
-        let (gate, _) = gate(input, curve);
+    if at < len {
+        let input = Vector::<f32, N>::cast_from(x[place(at, vectors, x_pitch)]);
+        let (gate, _) = gates::<N>(input, curve);
         let mut value = input * gate;
         if has_factor {
-            value *= f32::cast_from(factor[at]);
+            value *= Vector::cast_from(factor[place(at, vectors, factor_pitch)]);
         }
-        y[at] = F::cast_from(value);
+        y[at] = Vector::cast_from(value);
     }
 }
 
 #[cube(launch)]
-fn differentiate<F: Float>(
-    dy: &[F],
-    x: &[F],
-    factor: &[F],
-    dx: &mut [F],
-    factor_gradient: &mut [F],
+fn activate_backward<F: Float, N: Size>(
+    dy: &[Vector<F, N>],
+    x: &[Vector<F, N>],
+    factor: &[Vector<F, N>],
+    dx: &mut [Vector<F, N>],
+    factor_gradient: &mut [Vector<F, N>],
+    len: usize,
+    vectors: usize,
+    dy_pitch: usize,
+    x_pitch: usize,
+    factor_pitch: usize,
     #[comptime] curve: Curve,
     #[comptime] has_factor: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let at = ABSOLUTE_POS;
-    if at < dx.len() {
-        let input = f32::cast_from(x[at]);
-        let mut gradient = f32::cast_from(dy[at]);
-        let (gate, slope) = gate(input, curve);
+    if at < len {
+        let input = Vector::<f32, N>::cast_from(x[place(at, vectors, x_pitch)]);
+        let mut gradient = Vector::<f32, N>::cast_from(dy[place(at, vectors, dy_pitch)]);
+        let (gate, slope) = gates::<N>(input, curve);
         if has_factor {
-            factor_gradient[at] = F::cast_from(gradient * input * gate);
-            gradient *= f32::cast_from(factor[at]);
+            factor_gradient[at] = Vector::cast_from(gradient * input * gate);
+            gradient *= Vector::cast_from(factor[place(at, vectors, factor_pitch)]);
         }
-        dx[at] = F::cast_from(gradient * (input * slope + gate));
+        dx[at] = Vector::cast_from(gradient * (input * slope + gate));
     }
 }
 
 /// `curve(x)`, times `factor` if there is one.
-pub(crate) fn forward(curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
-    let (shape, dtype, work, has_factor) =
-        (x.shape(), x.dtype(), Work::Items(x.elements()), factor.is_some());
-    let inputs = [factor.unwrap_or_else(|| x.clone()), x];
-    let [y] = launch("activation", work, inputs, [(&shape, dtype)], move |grid, [factor, x], [y]| {
-        apply::launch(&grid.client, grid.count, grid.dim, x, factor, y, curve, has_factor, element(dtype));
-    });
-    y
+pub(crate) fn forward(_: Gpu, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
+    let output = like(&x);
+    single("activation", [x], [factor], output, move |[x], [factor]| {
+        let (y, has_factor) = (allocate_like(&x), factor.is_some());
+        let x = rows(x);
+        let factor = factor.map_or_else(|| x.clone(), rows);
+        let ([rows, width], vector) = (sizes(&x), vector_size([&x, &factor]));
+        let len = rows * width / vector;
+        let (count, dim) = unit_each(&x.client, len);
+        activate::launch(
+            &x.client,
+            count,
+            dim,
+            vector,
+            flat_arg(&x),
+            flat_arg(&factor),
+            flat_arg(&y),
+            len,
+            width / vector,
+            pitch(&x, vector),
+            pitch(&factor, vector),
+            curve,
+            has_factor,
+            element(x.dtype),
+        );
+        y
+    })
 }
 
 /// The gradients of `x` and of `factor`.
 pub(crate) fn backward(
+    _: Gpu,
     curve: Curve,
     dy: AnyTensor,
     x: AnyTensor,
     factor: Option<AnyTensor>,
 ) -> (AnyTensor, Option<AnyTensor>) {
-    let (shape, dtype, work, has_factor) =
-        (x.shape(), x.dtype(), Work::Items(x.elements()), factor.is_some());
-    let inputs = [factor.unwrap_or_else(|| x.clone()), x, dy];
-    let outputs = [(&shape[..], dtype), (if has_factor { &shape[..] } else { &[1] }, dtype)];
-    let [dx, dfactor] =
-        launch("activation_backward", work, inputs, outputs, move |grid, [factor, x, dy], [dx, dfactor]| {
-            let (client, dtype) = (&grid.client, element(dtype));
-            differentiate::launch(
-                client, grid.count, grid.dim, dy, x, factor, dx, dfactor, curve, has_factor, dtype,
+    let outputs = [Some(like(&x)), factor.as_ref().map(like)];
+    let [dx, of_factor] =
+        operation("activation_backward", [dy, x], [factor], outputs, move |[dy, x], [factor]| {
+            let (dx, of_factor) = (allocate_like(&x), factor.as_ref().map(allocate_like));
+            let [dy, x] = [dy, x].map(rows);
+            let factor = factor.map_or_else(|| x.clone(), rows);
+            let ([rows, width], vector) = (sizes(&x), vector_size([&dy, &x, &factor]));
+            let len = rows * width / vector;
+            let (count, dim) = unit_each(&x.client, len);
+            activate_backward::launch(
+                &x.client,
+                count,
+                dim,
+                vector,
+                flat_arg(&dy),
+                flat_arg(&x),
+                flat_arg(&factor),
+                flat_arg(&dx),
+                flat_arg(of_factor.as_ref().unwrap_or(&dx)),
+                len,
+                width / vector,
+                pitch(&dy, vector),
+                pitch(&x, vector),
+                pitch(&factor, vector),
+                curve,
+                of_factor.is_some(),
+                element(x.dtype),
             );
+            [Some(dx), of_factor]
         });
-    (dx, has_factor.then_some(dfactor))
+    (dx.expect("it was promised"), of_factor)
 }

@@ -1,97 +1,160 @@
-//! Cross-entropy, with a cube for each row.
+//! Cross-entropy, with a team for each row.
 
-use burn::tensor::{DType, Int, IntDType, Tensor};
+use burn::tensor::{DType, Int, IntDType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::buffer::{allocate, into_contiguous, vector_size, view};
+use burn_ddp_kernels::cube::team::{self, Team};
+use burn_ddp_kernels::cube::{element, flat_arg};
 use cubecl::prelude::*;
 
-use super::launch::{Work, element, launch};
-use super::reduce::{row_largest, total};
+use super::layout::{allocate_like, pitch, rows};
+use super::operation::{operation, single};
+use super::{Gpu, columns};
+
+/// `ln(1 + x)` for an `x` that is not negative. CubeCL's `log1p` adds first, which rounds a tiny loss to 0.
+#[cube]
+fn ln_1p(x: f32) -> f32 {
+    let z = x / (x + 2.0f32);
+    let square = z * z;
+    let series = 2.0f32 * z * (1.0f32 + square * (1.0f32 / 3.0f32 + square * (0.2f32 + square / 7.0f32)));
+    select(x < 0.25f32, series, (x + 1.0f32).ln())
+}
+
+/// The exponentials of a vector of logits, with `instead` in the place of the target's.
+#[cube]
+fn exponentials<N: Size>(logits: Vector<f32, N>, at: usize, target: usize, instead: f32) -> Vector<f32, N> {
+    let mut values = Vector::<f32, N>::empty();
+    #[unroll]
+    for index in 0..N::value() {
+        values.insert(index, select(at * N::value() + index == target, instead, logits.extract(index).exp()));
+    }
+    values
+}
 
 #[cube(launch)]
-fn differentiate<F: Float>(
-    logits: &[F],
+fn cross_entropy<F: Float, N: Size>(
+    logits: &[Vector<F, N>],
     targets: &[i32],
     scale: &[f32],
     losses: &mut [f32],
-    gradient: &mut [F],
-    classes: usize,
+    gradient: &mut [Vector<F, N>],
+    vectors: usize,
+    pitch: usize,
     nan: f32,
     #[comptime] wants_gradient: bool,
-    #[comptime] units: usize,
+    #[comptime] team: Team,
     #[define(F)] _dtype: ElemType,
 ) {
-    if CUBE_POS >= losses.len() {
+    let row = team::position();
+    if row >= losses.len() {
         terminate!();
     }
-    let start = CUBE_POS * classes;
-    let counts = targets[CUBE_POS] >= 0;
-    let given = max(targets[CUBE_POS], 0) as usize;
-    let target = min(given, classes - 1);
-    let largest = row_largest::<F>(logits, start, classes, units);
-    // Summed apart from the target's, the others keep their digits when it is nearly certain.
-    let mut sum = 0.0f32;
-    for at in range_stepped(UNIT_POS as usize, classes, units) {
-        sum += select(at == target, 0.0f32, (f32::cast_from(logits[start + at]) - largest).exp());
+    let units = comptime![team.units];
+    let start = row * pitch;
+    let counts = targets[row] >= 0;
+    let given = max(targets[row], 0) as usize;
+    let target = min(given, vectors * N::value() - 1);
+
+    let mut largest = Vector::<f32, N>::cast_from(logits[start]);
+    for at in range_stepped(team::unit(), vectors, units) {
+        largest = max(largest, Vector::cast_from(logits[start + at]));
     }
-    let others = select(given == target, total(sum, units), nan);
-    let lead = largest - f32::cast_from(logits[start + target]);
+    let largest = team::largest::<N>(largest, team);
+    // Summed apart from the target's, the others keep their digits when it is nearly certain.
+    let mut sum = Vector::<f32, N>::new(0.0f32);
+    for at in range_stepped(team::unit(), vectors, units) {
+        sum += exponentials::<N>(
+            Vector::cast_from(logits[start + at]) - Vector::new(largest),
+            at,
+            target,
+            0.0f32,
+        );
+    }
+    let others = select(given == target, team::sum::<N>(sum, team), nan);
+    let around = Vector::<f32, N>::cast_from(logits[start + target / N::value()]);
+    let lead = largest - around.extract_dynamic(target % N::value());
     let own = (-lead).exp();
-    if UNIT_POS == 0 {
-        losses[CUBE_POS] = select(counts, lead + (own - 1.0f32 + others).log1p(), 0.0f32);
+    if team::unit() == 0 {
+        losses[row] = select(counts, lead + ln_1p(own - 1.0f32 + others), 0.0f32);
     }
     if wants_gradient {
-        let factor = scale[0] / (own + others);
-        for at in range_stepped(UNIT_POS as usize, classes, units) {
-            let weight = select(at == target, -others, (f32::cast_from(logits[start + at]) - largest).exp());
-            gradient[start + at] = F::cast_from(select(counts, weight * factor, 0.0f32));
+        let factor = Vector::<f32, N>::new(scale[0] / (own + others));
+        for at in range_stepped(team::unit(), vectors, units) {
+            let mut slopes = Vector::<f32, N>::new(0.0f32);
+            if counts {
+                let below = Vector::cast_from(logits[start + at]) - Vector::new(largest);
+                slopes = exponentials::<N>(below, at, target, -others) * factor;
+            }
+            gradient[row * vectors + at] = Vector::cast_from(slopes);
         }
     }
 }
 
 /// Each row's loss, which is 0 where its target is negative.
-pub(crate) fn losses(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+pub(crate) fn losses(_: Gpu, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     run(logits, targets, None).0
 }
 
 /// The losses, and `scale` times the gradient of their sum.
 pub(crate) fn losses_and_gradient(
+    _: Gpu,
     logits: Tensor<2>,
     targets: Tensor<1, Int>,
     scale: Tensor<1>,
 ) -> (Tensor<1>, Tensor<2>) {
-    run(logits, targets, Some(scale))
+    let (losses, gradient) = run(logits, targets, Some(scale));
+    (losses, gradient.expect("it was promised"))
 }
 
-fn run(logits: Tensor<2>, targets: Tensor<1, Int>, scale: Option<Tensor<1>>) -> (Tensor<1>, Tensor<2>) {
-    let ([rows, classes], dtype, wants_gradient) = (logits.dims(), logits.dtype(), scale.is_some());
-    let scale = scale.unwrap_or_else(|| Tensor::empty([1], (&logits.device(), DType::F32)));
-    let inputs = [logits.into(), AnyTensor::new(targets.cast(IntDType::I32).into_dispatch()), scale.into()];
-    let shape = if wants_gradient { [rows, classes] } else { [1, 1] };
-    let (work, outputs) =
-        (Work::Rows { rows, width: classes }, [(&[rows][..], DType::F32), (&shape[..], dtype)]);
-    let [losses, gradient] = launch(
+/// Unlike Burn's, it needs no tuning.
+pub(crate) fn sum(values: Tensor<1>) -> Tensor<1> {
+    let [len] = values.dims();
+    let sum = single("sum", [values.into()], [], (Shape::new([1]), DType::F32), move |[values], []| {
+        let sum = allocate(&values, 1, DType::F32);
+        columns::sum(&view(&values, 0, &[len, 1], &[values.meta.strides()[0], 1]), &sum);
+        sum
+    });
+    sum.typed()
+}
+
+fn run(
+    logits: Tensor<2>,
+    targets: Tensor<1, Int>,
+    scale: Option<Tensor<1>>,
+) -> (Tensor<1>, Option<Tensor<2>>) {
+    let ([count, classes], dtype) = (logits.dims(), logits.dtype());
+    let outputs = [Some((Shape::new([count]), DType::F32)), scale.is_some().then(|| (logits.shape(), dtype))];
+    let inputs = [logits.into(), AnyTensor::new(targets.cast(IntDType::I32).into_dispatch())];
+    let [losses, gradient] = operation(
         "cross_entropy",
-        work,
         inputs,
+        [scale.map(Into::into)],
         outputs,
-        move |grid, [logits, targets, scale], [losses, gradient]| {
-            let (client, dtype) = (&grid.client, element(dtype));
-            differentiate::launch(
-                client,
-                grid.count,
-                grid.dim,
-                logits,
-                targets,
-                scale,
-                losses,
-                gradient,
-                classes,
+        move |[logits, targets], [scale]| {
+            let logits = rows(logits);
+            let losses = allocate(&logits, count, DType::F32);
+            let gradient = scale.is_some().then(|| allocate_like(&logits));
+            let (vector, team) = (vector_size([&logits]), Team::for_row(&logits.client, classes));
+            let (count, dim) = team.grid(&logits.client, count);
+            cross_entropy::launch(
+                &logits.client,
+                count,
+                dim,
+                vector,
+                flat_arg(&logits),
+                flat_arg(&into_contiguous(targets)),
+                flat_arg(scale.as_ref().unwrap_or(&losses)),
+                flat_arg(&losses),
+                flat_arg(gradient.as_ref().unwrap_or(&logits)),
+                classes / vector,
+                pitch(&logits, vector),
                 f32::NAN,
-                wants_gradient,
-                grid.units,
-                dtype,
+                gradient.is_some(),
+                team,
+                element(dtype),
             );
+            [Some(losses), gradient]
         },
     );
-    (losses.typed(), gradient.typed())
+    (losses.expect("it was promised").typed(), gradient.map(AnyTensor::typed))
 }

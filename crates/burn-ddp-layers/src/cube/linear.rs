@@ -1,64 +1,127 @@
-//! Matrix products, which on a GPU are Burn's.
+//! Linear layers, and the plain products that other layers are built from.
 
-use burn::backend::DispatchDevice;
-use burn::tensor::{DType, Device, Tensor};
-use cubecl::prelude::*;
+use burn::tensor::{DType, Shape, Tensor};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::CubeTensor;
+use burn_ddp_kernels::cube::buffer::{allocate_shaped, exclusive, into_contiguous};
 
-use super::launch::{Work, element, launch};
+use super::layout::{self, rows, sizes, transposed};
+use super::operation::{Output, operation, single};
+use super::product::{Onto, Product};
+use super::{Gpu, columns};
 
-pub(crate) fn is_cpu_runtime(device: &Device) -> bool {
-    matches!(device.as_dispatch(), DispatchDevice::Cube(cube) if cube.runtime() == cubecl::RuntimeId::Cpu)
-}
+/// The most layers that share one input: attention's query, key and value.
+pub(crate) const MOST: usize = 3;
 
-/// `a · b`, for equal leading dimensions.
-///
-/// CubeCL's CPU runtime serves tests, and takes minutes to compile and tune Burn's kernels for each shape.
-/// It gets a plain loop instead.
-pub(super) fn matmul<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
-    if !is_cpu_runtime(&a.device()) {
-        return a.matmul(b);
-    }
-    let (mut shape, dtype, columns) = (a.dims(), a.dtype(), b.dims()[D - 1]);
-    let (rows, depth) = (shape[D - 2], std::mem::replace(&mut shape[D - 1], columns));
-    let work = Work::Items(shape.iter().product());
-    let [c] = launch("matmul", work, [a.into(), b.into()], [(&shape, dtype)], move |grid, [a, b], [c]| {
-        multiply::launch(&grid.client, grid.count, grid.dim, a, b, c, rows, depth, columns, element(dtype));
-    });
-    c.typed()
-}
+/// One value for each of the layers that share an input, and `None` past the last.
+pub(crate) type Each<T> = [Option<T>; MOST];
 
-#[cube(launch)]
-fn multiply<F: Float>(
-    a: &[F],
-    b: &[F],
-    c: &mut [F],
-    rows: usize,
-    depth: usize,
-    columns: usize,
-    #[define(F)] _dtype: ElemType,
-) {
-    if ABSOLUTE_POS < c.len() {
-        let row = ABSOLUTE_POS / columns;
-        let first = row / rows * depth * columns + ABSOLUTE_POS % columns;
-        let mut sum = 0.0f64;
-        for step in 0..depth {
-            sum += f64::cast_from(a[row * depth + step]) * f64::cast_from(b[first + step * columns]);
+/// The layers' outputs side by side in a tensor of `shape`, plus `residual`, which only a lone layer may have.
+pub(crate) fn forward(
+    gpu: Gpu,
+    x: AnyTensor,
+    [w0, w1, w2]: Each<AnyTensor>,
+    [b0, b1, b2]: Each<AnyTensor>,
+    residual: Option<AnyTensor>,
+    shape: Shape,
+) -> AnyTensor {
+    let output = (shape.clone(), x.dtype());
+    single("linear", [x], [w0, w1, w2, b0, b1, b2, residual], output, move |[x], optional| {
+        let [w0, w1, w2, b0, b1, b2, residual] = optional;
+        let y = allocate_shaped(&x, &shape, x.dtype);
+        let (x, outputs, residual) = (rows(x), rows(y.clone()), residual.map(rows));
+        let mut start = 0;
+        for (weight, bias) in [w0, w1, w2].into_iter().flatten().zip([b0, b1, b2]) {
+            let (bias, width) = (bias.map(into_contiguous), sizes(&weight)[1]);
+            let onto = residual.as_ref().map_or(Onto::Nothing, Onto::Matrix);
+            let product = Product { onto, bias: bias.as_ref(), ..Product::of(&x, &weight) };
+            product.write(gpu, &layout::columns(&outputs, start, width));
+            start += width;
         }
-        c[ABSOLUTE_POS] = F::cast_from(sum);
-    }
+        y
+    })
+}
+
+/// What [`backward`] is asked for, by shape.
+pub(crate) struct Wanted {
+    pub(crate) x: Option<Shape>,
+    pub(crate) weights: Each<Shape>,
+    pub(crate) biases: [bool; MOST],
+    /// Each layer's number of outputs.
+    pub(crate) widths: Each<usize>,
+}
+
+/// The gradients of the input, of the weights and of the biases. It needs `x` for a weight's, and all `weights`
+/// for the input's.
+pub(crate) fn backward(
+    gpu: Gpu,
+    dy: AnyTensor,
+    x: Option<AnyTensor>,
+    [w0, w1, w2]: Each<AnyTensor>,
+    wanted: Wanted,
+) -> [Option<AnyTensor>; 1 + 2 * MOST] {
+    let dtype = dy.dtype();
+    let of_bias =
+        |index: usize| wanted.widths[index].filter(|_| wanted.biases[index]).map(|len| Shape::new([len]));
+    let [of_w0, of_w1, of_w2] = wanted.weights.clone();
+    let shapes = [wanted.x.clone(), of_w0, of_w1, of_w2, of_bias(0), of_bias(1), of_bias(2)];
+    let outputs = shapes.clone().map(|shape| Some((shape?, dtype)));
+    operation("linear_backward", [dy], [x, w0, w1, w2], outputs, move |[dy], [x, weights @ ..]| {
+        let gradients = shapes.map(|shape| Some(allocate_shaped(&dy, &shape?, dtype)));
+        let (dy, x, dx) = (rows(dy), x.map(|x| transposed(&rows(x))), gradients[0].clone().map(rows));
+        let mut start = 0;
+        for (index, width) in wanted.widths.into_iter().flatten().enumerate() {
+            let dy = layout::columns(&dy, start, width);
+            start += width;
+            if let Some((dx, weight)) = dx.as_ref().zip(weights[index].as_ref()) {
+                let onto = if index == 0 { Onto::Nothing } else { Onto::Output };
+                Product { onto, ..Product::of(&dy, &transposed(weight)) }.write(gpu, dx);
+            }
+            let column_sums = gradients[1 + MOST + index].as_ref();
+            match (gradients[1 + index].as_ref().zip(x.as_ref()), column_sums) {
+                (Some((dw, x)), _) => Product { column_sums, ..Product::of(x, &dy) }.write(gpu, dw),
+                (None, Some(sums)) => columns::sum(&dy, sums),
+                (None, None) => {}
+            }
+        }
+        gradients
+    })
+}
+
+fn output(a: &Tensor<2>, b: &Tensor<2>, dtype: DType) -> Output {
+    (Shape::new([a.dims()[0], b.dims()[1]]), dtype)
+}
+
+fn allocate_product(a: &CubeTensor, b: &CubeTensor, dtype: DType) -> CubeTensor {
+    allocate_shaped(a, &[sizes(a)[0], sizes(b)[1]], dtype)
 }
 
 /// `a · b + bias`.
-pub(crate) fn product(a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
-    bias.into_iter().fold(matmul(a, b), |product, bias| product + bias.unsqueeze())
+pub(crate) fn product(gpu: Gpu, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
+    let output = output(&a, &b, a.dtype());
+    let run = move |[a, b]: [CubeTensor; 2], [bias]: [Option<CubeTensor>; 1]| {
+        let (out, bias) = (allocate_product(&a, &b, a.dtype), bias.map(into_contiguous));
+        Product { bias: bias.as_ref(), ..Product::of(&a, &b) }.write(gpu, &out);
+        out
+    };
+    single("product", [a.into(), b.into()], [bias.map(Into::into)], output, run).typed()
 }
 
-/// `total + a · b`, in f32.
-pub(crate) fn add_product(total: Option<Tensor<2>>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
-    total.into_iter().fold(matmul(a, b).cast(DType::F32), Tensor::add)
+/// `total + a · b`, in the dtype of `total`, or in f32 if there is none.
+pub(crate) fn add_product(gpu: Gpu, total: Option<Tensor<2>>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
+    let output = output(&a, &b, total.as_ref().map_or(DType::F32, Tensor::dtype));
+    let run = move |[a, b]: [CubeTensor; 2], [total]: [Option<CubeTensor>; 1]| {
+        let (onto, out) = match total {
+            Some(total) => (Onto::Output, exclusive(into_contiguous(total))),
+            None => (Onto::Nothing, allocate_product(&a, &b, DType::F32)),
+        };
+        Product { onto, ..Product::of(&a, &b) }.write(gpu, &out);
+        out
+    };
+    single("add_product", [a.into(), b.into()], [total.map(Into::into)], output, run).typed()
 }
 
 /// The fusion layer hides how a tensor is stored.
-pub(crate) fn prepare_weight(weight: Tensor<2>) -> (Tensor<2>, bool) {
+pub(crate) fn prepare_weight(_: Gpu, weight: Tensor<2>) -> (Tensor<2>, bool) {
     (weight, false)
 }

@@ -1,217 +1,295 @@
-//! Layer norm and RMS norm, with a cube for each row.
+//! Layer norm and RMS norm. A team takes a row, and keeps it in its units' registers.
 
 use burn::tensor::{DType, Tensor};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::buffer::{allocate, allocate_shaped, into_contiguous, vector_size, view};
+use burn_ddp_kernels::cube::team::{self, Team};
+use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
-use super::launch::{Work, element, launch};
-use super::reduce::{add_lots, lots, total};
+use super::layout::{allocate_like, pitch, rows, sizes};
+use super::operation::{like, operation, single};
+use super::{Gpu, columns};
 use crate::norm::RowNorm;
 
-/// A row's origin, its mean's offset from that, and the inverse of its deviation.
+/// Each sums gamma's and beta's gradients over its own rows.
+const BACKWARD_TEAMS: usize = 1024;
+
+/// What a kernel is compiled for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Form {
+    team: Team,
+    /// The most vectors of a row that a unit has.
+    turns: usize,
+    centers: bool,
+}
+
+impl Form {
+    fn new(norm: RowNorm, x: &CubeTensor, vector: usize) -> Self {
+        let width = sizes(x)[1];
+        let team = Team::for_row(&x.client, width);
+        Self { team, turns: (width / vector).div_ceil(team.units), centers: norm.centers }
+    }
+
+    /// Only an unrolled loop keeps an array in registers, and a long one does not fit there.
+    fn unrolls(self) -> bool {
+        self.turns <= 8
+    }
+}
+
+/// This unit's column in one of its turns.
 #[cube]
-fn measure<F: Float>(
-    x: &[F],
+fn column(turn: usize, #[comptime] form: Form) -> usize {
+    turn * comptime![form.team.units] + team::unit()
+}
+
+/// Fills `values` with a row's distances from its mean, and zeros past its end. Returns the inverse of its deviation.
+#[cube]
+fn center<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    values: &mut Array<Vector<f32, N>>,
     start: usize,
-    width: usize,
+    vectors: usize,
     epsilon: f32,
-    #[comptime] centers: bool,
-    #[comptime] units: usize,
-) -> (f32, f32, f32) {
-    let count = f32::cast_from(width);
-    let mut origin = 0.0f32;
-    let mut offset = 0.0f32;
-    if centers {
-        origin = f32::cast_from(x[start]);
-        let mut sum = 0.0f32;
-        for at in range_stepped(UNIT_POS as usize, width, units) {
-            sum += f32::cast_from(x[start + at]) - origin;
+    #[comptime] form: Form,
+) -> f32 {
+    let unrolls = comptime![form.unrolls()];
+    let width = f32::cast_from(vectors * N::value());
+    let zero = Vector::<f32, N>::new(0.0f32);
+    // A mean that dwarfs the deviation is kept as the first value plus an offset.
+    let mut origin = zero;
+    if comptime![form.centers] {
+        origin = Vector::new(f32::cast_from(x[start].extract(0usize)));
+    }
+    let mut sum = zero;
+    #[unroll(unrolls)]
+    for turn in 0..comptime![form.turns] {
+        let mut value = zero;
+        if column(turn, form) < vectors {
+            value = Vector::cast_from(x[start + column(turn, form)]) - origin;
         }
-        offset = total(sum, units) / count;
+        values[turn] = value;
+        sum += value;
     }
-    let mut square = 0.0f32;
-    for at in range_stepped(UNIT_POS as usize, width, units) {
-        let distance = f32::cast_from(x[start + at]) - origin - offset;
-        square += distance * distance;
+    let mut offset = zero;
+    if comptime![form.centers] {
+        offset = Vector::new(team::sum::<N>(sum, comptime![form.team]) / width);
     }
-    (origin, offset, 1.0f32 / (total(square, units) / count + epsilon).sqrt())
+    let mut squares = zero;
+    #[unroll(unrolls)]
+    for turn in 0..comptime![form.turns] {
+        if column(turn, form) < vectors {
+            let distance = values[turn] - offset;
+            values[turn] = distance;
+            squares += distance * distance;
+        }
+    }
+    1.0f32 / (team::sum::<N>(squares, comptime![form.team]) / width + epsilon).sqrt()
 }
 
 #[cube(launch)]
-fn normalize<F: Float>(
-    x: &[F],
-    gamma: &[F],
-    beta: &[F],
-    y: &mut [F],
+fn row_norm<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    gamma: &[Vector<F, N>],
+    beta: &[Vector<F, N>],
+    y: &mut [Vector<F, N>],
+    rows: usize,
+    vectors: usize,
+    pitch: usize,
     epsilon: f32,
-    #[comptime] centers: bool,
     #[comptime] has_beta: bool,
-    #[comptime] units: usize,
+    #[comptime] form: Form,
     #[define(F)] _dtype: ElemType,
 ) {
-    let width = gamma.len();
-    if CUBE_POS >= y.len() / width {
+    let row = team::position();
+    if row >= rows {
         terminate!();
     }
-    let start = CUBE_POS * width;
-    let (origin, offset, scale) = measure::<F>(x, start, width, epsilon, centers, units);
-    for at in range_stepped(UNIT_POS as usize, width, units) {
-        let mut value = (f32::cast_from(x[start + at]) - origin - offset) * scale * f32::cast_from(gamma[at]);
-        if has_beta {
-            value += f32::cast_from(beta[at]);
+    let unrolls = comptime![form.unrolls()];
+    let mut values = Array::<Vector<f32, N>>::new(comptime![form.turns]);
+    let scale = Vector::new(center::<F, N>(x, &mut values, row * pitch, vectors, epsilon, form));
+    #[unroll(unrolls)]
+    for turn in 0..comptime![form.turns] {
+        let at = column(turn, form);
+        if at < vectors {
+            let mut value = values[turn] * scale * Vector::cast_from(gamma[at]);
+            if has_beta {
+                value += Vector::cast_from(beta[at]);
+            }
+            y[row * vectors + at] = Vector::cast_from(value);
         }
-        y[start + at] = F::cast_from(value);
     }
 }
 
-/// It also leaves each row's three moments.
+/// Each team leaves a row of `parts`: gamma's gradient, and beta's from `beta_start` on.
 #[cube(launch)]
-fn differentiate<F: Float>(
-    dy: &[F],
-    x: &[F],
-    gamma: &[F],
-    dx: &mut [F],
-    moments: &mut [f32],
+fn row_norm_backward<F: Float, N: Size>(
+    dy: &[Vector<F, N>],
+    x: &[Vector<F, N>],
+    gamma: &[Vector<F, N>],
+    dx: &mut [Vector<F, N>],
+    parts: &mut [Vector<f32, N>],
+    rows: usize,
+    teams: usize,
+    vectors: usize,
+    dy_pitch: usize,
+    x_pitch: usize,
+    beta_start: usize,
     epsilon: f32,
-    #[comptime] centers: bool,
     #[comptime] is_degenerate: bool,
-    #[comptime] units: usize,
+    #[comptime] form: Form,
     #[define(F)] _dtype: ElemType,
 ) {
-    let width = gamma.len();
-    if CUBE_POS >= dx.len() / width {
+    let own = team::position();
+    if own >= teams {
         terminate!();
     }
-    let start = CUBE_POS * width;
-    let (origin, offset, scale) = measure::<F>(x, start, width, epsilon, centers, units);
-    if UNIT_POS == 0 {
-        moments[3 * CUBE_POS] = origin;
-        moments[3 * CUBE_POS + 1] = offset;
-        moments[3 * CUBE_POS + 2] = scale;
+    let unrolls = comptime![form.unrolls()];
+    let turns = comptime![form.turns];
+    let width = vectors * N::value();
+    let zero = Vector::<f32, N>::new(0.0f32);
+    let mut values = Array::<Vector<f32, N>>::new(turns);
+    let mut scaled = Array::<Vector<f32, N>>::new(turns);
+    let mut of_gamma = Array::<Vector<f32, N>>::new(turns);
+    let mut of_beta = Array::<Vector<f32, N>>::new(turns);
+    #[unroll(unrolls)]
+    for turn in 0..turns {
+        of_gamma[turn] = zero;
+        of_beta[turn] = zero;
     }
-    let mut sum = 0.0f32;
-    let mut dot = 0.0f32;
-    for at in range_stepped(UNIT_POS as usize, width, units) {
-        let scaled = f32::cast_from(dy[start + at]) * f32::cast_from(gamma[at]);
-        sum += scaled;
-        dot += scaled * (f32::cast_from(x[start + at]) - origin - offset) * scale;
-    }
-    let mut mean = 0.0f32;
-    if centers {
-        mean = total(sum, units) / f32::cast_from(width);
-    }
-    let mut slope = total(dot, units) / f32::cast_from(width);
-    let mut factor = scale;
-    if is_degenerate {
-        slope = 0.0f32;
-        factor *= epsilon * scale * scale;
-    }
-    // A lone value is its own mean. A fused multiply-add below would leave the rounding of that mean.
-    if centers && width == 1 {
-        factor = 0.0f32;
-    }
-    for at in range_stepped(UNIT_POS as usize, width, units) {
-        let scaled = f32::cast_from(dy[start + at]) * f32::cast_from(gamma[at]);
-        let standard = (f32::cast_from(x[start + at]) - origin - offset) * scale;
-        dx[start + at] = F::cast_from((scaled - mean - standard * slope) * factor);
-    }
-}
-
-/// `parts` is `[lots, 2, width]`: gamma's gradient, then beta's.
-#[cube(launch)]
-fn sum_columns<F: Float>(
-    dy: &[F],
-    x: &[F],
-    moments: &[f32],
-    parts: &mut [f32],
-    width: usize,
-    lots: usize,
-    #[define(F)] _dtype: ElemType,
-) {
-    let lot = ABSOLUTE_POS / width;
-    let column = ABSOLUTE_POS % width;
-    if lot < lots {
-        let mut dot = 0.0f32;
-        let mut sum = 0.0f32;
-        for row in range_stepped(lot, x.len() / width, lots) {
-            let gradient = f32::cast_from(dy[row * width + column]);
-            let distance = f32::cast_from(x[row * width + column]) - moments[3 * row] - moments[3 * row + 1];
-            dot += gradient * distance * moments[3 * row + 2];
-            sum += gradient;
+    for row in range_stepped(own, rows, teams) {
+        let scale = center::<F, N>(x, &mut values, row * x_pitch, vectors, epsilon, form);
+        let mut sum = zero;
+        let mut dot = zero;
+        #[unroll(unrolls)]
+        for turn in 0..turns {
+            let at = column(turn, form);
+            let mut product = zero;
+            if at < vectors {
+                let gradient = Vector::<f32, N>::cast_from(dy[row * dy_pitch + at]);
+                let standard = values[turn] * Vector::new(scale);
+                product = gradient * Vector::cast_from(gamma[at]);
+                values[turn] = standard;
+                of_gamma[turn] += gradient * standard;
+                of_beta[turn] += gradient;
+                sum += product;
+                dot += product * standard;
+            }
+            scaled[turn] = product;
         }
-        parts[2 * lot * width + column] = dot;
-        parts[(2 * lot + 1) * width + column] = sum;
+        let mut mean = 0.0f32;
+        if comptime![form.centers] {
+            mean = team::sum::<N>(sum, comptime![form.team]) / f32::cast_from(width);
+        }
+        let mut slope = team::sum::<N>(dot, comptime![form.team]) / f32::cast_from(width);
+        let mut factor = scale;
+        if is_degenerate {
+            slope = 0.0f32;
+            factor *= epsilon * scale * scale;
+        }
+        // A lone value is its own mean. A fused multiply-add below would leave the rounding of that mean.
+        if comptime![form.centers] {
+            factor = select(width == 1, 0.0f32, factor);
+        }
+        #[unroll(unrolls)]
+        for turn in 0..turns {
+            let at = column(turn, form);
+            if at < vectors {
+                let centered = scaled[turn] - Vector::new(mean) - values[turn] * Vector::new(slope);
+                dx[row * vectors + at] = Vector::cast_from(centered * Vector::new(factor));
+            }
+        }
+    }
+    let start = own * (beta_start + vectors);
+    #[unroll(unrolls)]
+    for turn in 0..turns {
+        let at = column(turn, form);
+        if at < vectors {
+            parts[start + at] = of_gamma[turn];
+            parts[start + beta_start + at] = of_beta[turn];
+        }
     }
 }
 
-pub(crate) fn forward(norm: RowNorm, x: Tensor<2>, gamma: Tensor<1>, beta: Option<Tensor<1>>) -> Tensor<2> {
-    let (shape @ [rows, width], dtype, has_beta) = (x.dims(), x.dtype(), beta.is_some());
-    let inputs = [x.into(), beta.unwrap_or_else(|| gamma.clone()).into(), gamma.into()];
-    let [y] = launch(
-        "norm",
-        Work::Rows { rows, width },
-        inputs,
-        [(&shape, dtype)],
-        move |grid, [x, beta, gamma], [y]| {
-            let (client, epsilon, dtype) = (&grid.client, norm.epsilon as f32, element(dtype));
-            normalize::launch(
-                client,
-                grid.count,
-                grid.dim,
-                x,
-                gamma,
-                beta,
-                y,
-                epsilon,
-                norm.centers,
-                has_beta,
-                grid.units,
-                dtype,
-            );
-        },
-    );
-    y.typed()
+pub(crate) fn forward(
+    _: Gpu,
+    norm: RowNorm,
+    x: AnyTensor,
+    gamma: Tensor<1>,
+    beta: Option<Tensor<1>>,
+) -> AnyTensor {
+    let output = like(&x);
+    single("norm", [x, gamma.into()], [beta.map(Into::into)], output, move |[x, gamma], [beta]| {
+        let y = allocate_like(&x);
+        let (x, gamma, beta) = (rows(x), into_contiguous(gamma), beta.map(into_contiguous));
+        let ([rows, width], vector) = (sizes(&x), vector_size([&x]));
+        let form = Form::new(norm, &x, vector);
+        let (count, dim) = form.team.grid(&x.client, rows);
+        row_norm::launch(
+            &x.client,
+            count,
+            dim,
+            vector,
+            flat_arg(&x),
+            flat_arg(&gamma),
+            flat_arg(beta.as_ref().unwrap_or(&gamma)),
+            flat_arg(&y),
+            rows,
+            width / vector,
+            pitch(&x, vector),
+            norm.epsilon as f32,
+            beta.is_some(),
+            form,
+            element(x.dtype),
+        );
+        y
+    })
 }
 
-/// The input's gradient, and gamma's and beta's as two rows.
-pub(crate) fn backward(norm: RowNorm, dy: Tensor<2>, x: Tensor<2>, gamma: Tensor<1>) -> [Tensor<2>; 2] {
-    let (shape @ [rows, width], dtype) = (x.dims(), x.dtype());
-    let inputs = [dy.clone().into(), x.clone().into(), gamma.into()];
-    let (work, outputs) = (Work::Rows { rows, width }, [(&shape[..], dtype), (&[rows, 3][..], DType::F32)]);
-    let [dx, moments] =
-        launch("norm_backward", work, inputs, outputs, move |grid, [dy, x, gamma], [dx, moments]| {
-            let (client, epsilon, dtype) = (&grid.client, norm.epsilon as f32, element(dtype));
-            differentiate::launch(
-                client,
-                grid.count,
-                grid.dim,
-                dy,
-                x,
-                gamma,
-                dx,
-                moments,
-                epsilon,
-                norm.centers,
-                norm.is_degenerate(width),
-                grid.units,
-                dtype,
-            );
-        });
-
-    let (lots, inputs) = (lots(shape), [dy.into(), x.into(), moments]);
-    let (work, outputs) = (Work::Items(lots * width), [(&[lots, 2, width][..], DType::F32)]);
-    let [parts] = launch("norm_sums", work, inputs, outputs, move |grid, [dy, x, moments], [parts]| {
-        sum_columns::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            dy,
-            x,
-            moments,
-            parts,
-            width,
-            lots,
-            element(dtype),
+/// The gradients of the input, of gamma and of beta.
+pub(crate) fn backward(
+    _: Gpu,
+    norm: RowNorm,
+    dy: AnyTensor,
+    x: AnyTensor,
+    gamma: Tensor<1>,
+) -> [Option<AnyTensor>; 3] {
+    let gamma = AnyTensor::from(gamma);
+    let outputs = [like(&x), like(&gamma), like(&gamma)].map(Some);
+    operation("norm_backward", [dy, x, gamma], [], outputs, move |[dy, x, gamma], []| {
+        let dx = allocate_like(&x);
+        let [dy, x] = [dy, x].map(rows);
+        let ([rows, width], vector) = (sizes(&x), vector_size([&dy, &x]));
+        // Both gradients become tensors, which must be aligned. The gap between them is summed and never read.
+        let alignment = x.client.properties().memory.alignment as usize / x.dtype.size();
+        let beta_start = width.next_multiple_of(alignment);
+        let (form, teams) = (Form::new(norm, &x, vector), rows.min(BACKWARD_TEAMS));
+        let parts = allocate_shaped(&x, &[teams, beta_start + width], DType::F32);
+        let (count, dim) = form.team.grid(&x.client, teams);
+        row_norm_backward::launch(
+            &x.client,
+            count,
+            dim,
+            vector,
+            flat_arg(&dy),
+            flat_arg(&x),
+            flat_arg(&into_contiguous(gamma)),
+            flat_arg(&dx),
+            flat_arg(&parts),
+            rows,
+            teams,
+            width / vector,
+            pitch(&dy, vector),
+            pitch(&x, vector),
+            beta_start / vector,
+            norm.epsilon as f32,
+            norm.is_degenerate(width),
+            form,
+            element(x.dtype),
         );
-    });
-    [dx.typed(), add_lots(parts)]
+        let sums = allocate(&x, beta_start + width, x.dtype);
+        columns::sum(&parts, &sums);
+        let [of_gamma, of_beta] = [0, beta_start].map(|start| view(&sums, start, &[width], &[1]));
+        [dx, of_gamma, of_beta].map(Some)
+    })
 }

@@ -1,50 +1,100 @@
-//! Rotary positions.
+//! Rotary positions. A unit takes two vectors of a head, which hold whole pairs between them.
 
 use burn::tensor::Tensor;
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::buffer::{vector_size, widest_vector};
+use burn_ddp_kernels::cube::team::unit_each;
+use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
-use super::launch::{Work, element, launch};
+use super::Gpu;
+use super::layout::{allocate_like, pitch, rows, sizes};
+use super::operation::{like, single};
 use crate::rotary::Pairing;
 
+/// `half` is half a head's width, in vectors.
 #[cube(launch)]
-fn turn_pairs<F: Float>(
-    x: &[F],
+fn turn_pairs<F: Float, N: Size>(
+    x: &[Vector<F, N>],
     table: &[f32],
-    y: &mut [F],
+    y: &mut [Vector<F, N>],
+    rows: usize,
     positions: usize,
     heads: usize,
-    width: usize,
-    stride: usize,
-    partner: usize,
+    half: usize,
+    pitch: usize,
+    table_pitch: usize,
     direction: f32,
+    #[comptime] by_halves: bool,
     #[define(F)] _dtype: ElemType,
 ) {
-    let at = 2 * ABSOLUTE_POS;
-    if at < y.len() {
-        let angle = 2 * (at / (heads * width) % positions * width + at % width);
-        let cosine = table[angle];
-        let sine = table[angle + 1] * direction;
-        let own = at - at % width + at % width / 2 * stride;
-        let first = f32::cast_from(x[own]);
-        let second = f32::cast_from(x[own + partner]);
-        y[own] = F::cast_from(first * cosine - second * sine);
-        y[own + partner] = F::cast_from(second * cosine + first * sine);
+    let row = ABSOLUTE_POS / half;
+    if row < rows {
+        let size = N::value();
+        let own = ABSOLUTE_POS % half;
+        let near = if by_halves { own } else { 2 * own };
+        let far = if by_halves { own + half } else { 2 * own + 1 };
+        let mut low = Vector::<f32, N>::cast_from(x[row * pitch + near]);
+        let mut high = Vector::<f32, N>::cast_from(x[row * pitch + far]);
+        let mut values = Array::<f32>::new(comptime![2 * size]);
+        #[unroll]
+        for index in 0..size {
+            values[index] = low.extract(index);
+            values[size + index] = high.extract(index);
+        }
+        #[unroll]
+        for pair in 0..size {
+            // A row of the table is a cosine and a sine, and each pair has that row twice.
+            let angle = 2 * table_pitch * ((row / heads % positions * half + own) * size + pair);
+            let cosine = table[angle];
+            let sine = table[angle + 1] * direction;
+            let left = comptime![if by_halves { pair } else { 2 * pair }];
+            let right = comptime![if by_halves { size + pair } else { 2 * pair + 1 }];
+            let first = values[left];
+            let second = values[right];
+            values[left] = first * cosine - second * sine;
+            values[right] = second * cosine + first * sine;
+        }
+        #[unroll]
+        for index in 0..size {
+            low.insert(index, values[index]);
+            high.insert(index, values[size + index]);
+        }
+        y[2 * row * half + near] = Vector::cast_from(low);
+        y[2 * row * half + far] = Vector::cast_from(high);
     }
 }
 
 /// As the CPU's.
-pub(crate) fn turn(x: Tensor<4>, table: Tensor<3>, pairing: Pairing, direction: f32) -> Tensor<4> {
-    let (shape @ [_, positions, heads, width], dtype) = (x.dims(), x.dtype());
-    // The columns from one pair to the next, and between the two of a pair.
-    let (stride, partner) = if pairing == Pairing::Halves { (1, width / 2) } else { (2, 1) };
-    let work = Work::Items(x.shape().num_elements() / 2);
-    let [y] =
-        launch("rotary", work, [x.into(), table.into()], [(&shape, dtype)], move |grid, [x, table], [y]| {
-            let (client, dtype) = (&grid.client, element(dtype));
-            turn_pairs::launch(
-                client, grid.count, grid.dim, x, table, y, positions, heads, width, stride, partner,
-                direction, dtype,
-            );
-        });
-    y.typed()
+pub(crate) fn turn(_: Gpu, x: Tensor<4>, table: Tensor<3>, pairing: Pairing, direction: f32) -> Tensor<4> {
+    let ([_, positions, heads, _], x) = (x.dims(), AnyTensor::from(x));
+    let run = move |[x, table]: [CubeTensor; 2], []: [Option<CubeTensor>; 0]| {
+        let y = allocate_like(&x);
+        let [x, table] = [x, table].map(rows);
+        let [rows, width] = sizes(&x);
+        let vector = widest_vector(x.dtype, [vector_size([&x]), width / 2]);
+        let half = width / 2 / vector;
+        let (count, dim) = unit_each(&x.client, rows * half);
+        turn_pairs::launch(
+            &x.client,
+            count,
+            dim,
+            vector,
+            flat_arg(&x),
+            flat_arg(&table),
+            flat_arg(&y),
+            rows,
+            positions,
+            heads,
+            half,
+            pitch(&x, vector),
+            pitch(&table, 1),
+            direction,
+            pairing == Pairing::Halves,
+            element(x.dtype),
+        );
+        y
+    };
+    let output = like(&x);
+    single("rotary", [x, table.into()], [], output, run).typed()
 }

@@ -1,6 +1,7 @@
 //! Causal attention, and the modules that are built from it.
 
 use burn::module::Module;
+use burn::nn::Linear;
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
 use burn::tensor::activation::softmax;
@@ -45,6 +46,33 @@ fn attention_matches_burn() {
 #[test]
 fn attention_over_several_blocks_matches_burn() {
     check(4, |case| attend(case, &[270, 401]));
+}
+
+/// On a GPU its query, key and value are one node, and its residuals are added within the products.
+#[test]
+fn a_transformers_block_matches_burn() {
+    check(18, |case| {
+        let (heads, positions) = (case.pick(&[1, 3]), case.pick(&[2, 9]));
+        let width = heads * case.pick(&[5, 8]);
+        let config = TransformerEncoderConfig::new(width, 12, heads, 1).with_norm_first(case.flip());
+        let mut model = config.with_dropout(0.0).init(&case.device);
+        let (x, layer) = (case.weight([2, positions, width]), &mut model.layers[0]);
+        let attention = &mut layer.mha;
+        for linear in [&mut attention.query, &mut attention.value, &mut attention.output] {
+            *linear = case.linear(width, width);
+        }
+        // A key's bias changes no softmax, so its gradient would be rounding noise.
+        attention.key = Linear { bias: None, weight: case.matrix(width, width) };
+        (layer.pwff.linear_inner, layer.pwff.linear_outer) = (case.linear(width, 12), case.linear(12, width));
+        for norm in [&mut layer.norm_1, &mut layer.norm_2] {
+            (norm.gamma, norm.beta) = (case.param([width]), Some(case.param([width])));
+        }
+        let mask = generate_autoregressive_mask(2, positions, &case.device);
+        case.finish(match case.is_reference {
+            true => model.forward(TransformerEncoderInput::new(x).mask_attn(mask)),
+            false => layers::causal_transformer(&model, x),
+        });
+    });
 }
 
 #[test]

@@ -8,7 +8,7 @@ use burn::nn::{BatchNormConfig, LayerNormConfig, LinearConfig, RmsNormConfig, Ro
 use burn::tensor::{DType, Device, Distribution, Int, Shape, Tensor};
 use burn_ddp_layers::{self as layers, Kernels, Path, Reason, paths};
 
-use crate::harness::{Case, distance, read, subjects};
+use crate::harness::{Case, distance, has_cudnn, read, subjects};
 
 fn ones<const D: usize>(shape: [usize; D], device: &Device) -> Tensor<D> {
     Tensor::ones(Shape::new(shape), device)
@@ -35,11 +35,11 @@ fn what_no_kernel_covers_takes_burns_path_and_says_why() {
     let ((_, inner), outer) = paths(|| paths(|| layers::gelu(x.cast(DType::F64))));
     assert_eq!((inner[0].path, &inner), (Path::Burn(Reason::Dtype), &outer));
     assert_eq!(" AVX2\n".parse(), Ok(Kernels::Avx2));
-    assert_eq!("fast".parse::<Kernels>(), Err("\"fast\" is not auto, fused, burn or avx2".into()));
+    assert_eq!("fast".parse::<Kernels>(), Err("\"fast\" is not auto, fused, cubecl, burn or avx2".into()));
 }
 
 #[test]
-fn cubecl_kernels_wait_for_the_setting() {
+fn cubecl_kernels_wait_for_a_trial_or_the_setting() {
     for (_, device, path) in subjects() {
         let (_, calls) = Kernels::Auto.scope(|| paths(|| layers::gelu(ones([3], &device))));
         assert_eq!(calls[0].path == Path::Burn(Reason::Setting), path == Path::CubeCl);
@@ -108,10 +108,10 @@ fn an_empty_batch_gives_an_empty_result_and_gradients_of_zero() {
         kernels.scope(|| {
             let (conv, head) =
                 (Conv2dConfig::new([3, 8], [3, 3]).init(device), LinearConfig::new(4, 6).init(device));
-            if path != Path::CubeCl {
+            if path != Path::CubeCl || has_cudnn() {
                 check(layers::conv2d(&conv, ones([0, 3, 5, 5], device)), [0, 8, 3, 3], conv.weight.val());
-                check(layers::linear(&head, ones([2, 0, 4], device)), [2, 0, 6], head.weight.val());
             }
+            check(layers::linear(&head, ones([2, 0, 4], device)), [2, 0, 6], head.weight.val());
             let norm = BatchNormConfig::new(3).init(device);
             check(layers::batch_norm_relu(&norm, ones([0, 3, 2], device)), [0, 3, 2], norm.gamma.val());
             assert_eq!(read(norm.running_var.value_sync()), [1.0; 3]);

@@ -1,4 +1,4 @@
-//! The layers that have CPU kernels only: convolution, the identity shortcut, the embedding and the linear layer.
+//! Convolution, the identity shortcut, the embedding and the linear layer.
 
 use burn::module::{LoraAdapter, Module, Param, Reparameterizer};
 use burn::nn::conv::Conv2d;
@@ -6,9 +6,16 @@ use burn::nn::{Embedding, PaddingConfig2d};
 use burn::tensor::Tensor;
 use burn_ddp_layers::{self as layers, Kernels};
 
-use crate::harness::{Case, check_on_the_cpu};
+use crate::harness::{Case, check, check_on_the_cpu, cube_device, has_cudnn};
 
 const STRIDES: [[usize; 2]; 6] = [[1, 1], [1, 1], [2, 2], [2, 2], [1, 2], [3, 1]];
+
+/// Without cuDNN, a CubeCL device leaves them to Burn.
+fn check_convolutions(cases: u64, body: impl Fn(&mut Case)) {
+    if cube_device().is_none() || has_cudnn() {
+        check(cases, body);
+    }
+}
 
 fn convolve(
     case: &mut Case,
@@ -41,7 +48,7 @@ fn convolve(
 
 #[test]
 fn convolutions_of_odd_shapes_match_burn() {
-    check_on_the_cpu(150, |case| {
+    check_convolutions(150, |case| {
         let (batch, inputs) = (case.pick(&[1, 2, 3, 5]), case.pick(&[1, 2, 3, 9, 16, 17, 33]));
         let image = [(); 2].map(|()| case.pick(&[1, 2, 4, 5, 7, 8, 13, 18]));
         let outputs = case.pick(&[1, 5, 8, 16, 24, 32, 47, 64, 70]);
@@ -53,7 +60,7 @@ fn convolutions_of_odd_shapes_match_burn() {
 
 #[test]
 fn convolutions_that_span_several_patches_and_blocks_match_burn() {
-    check_on_the_cpu(24, |case| {
+    check_convolutions(24, |case| {
         let (input, outputs, kernel) = case.pick(&[
             ([2, 3, 61, 45], 16, 7),
             ([3, 16, 32, 32], 32, 3),
@@ -76,18 +83,45 @@ fn convolutions_by_winograds_method_match_burn() {
 }
 
 #[test]
+fn grouped_convolutions_in_cudnn_match_burn() {
+    check(if has_cudnn() { 12 } else { 0 }, |case| {
+        let (groups, [inputs, outputs]) = (case.pick(&[2, 8]), case.pick(&[[1, 1], [3, 2], [4, 8]]));
+        let (x, weight) =
+            (case.activation([2, groups * inputs, 7, 6]), case.param([groups * outputs, inputs, 3, 3]));
+        let (stride, padding) = (case.pick(&STRIDES), PaddingConfig2d::Same);
+        let conv =
+            Conv2d { weight, bias: None, stride, kernel_size: [3; 2], dilation: [1; 2], groups, padding };
+        case.finish(if case.is_reference { conv.forward(x) } else { layers::conv2d(&conv, x) });
+    });
+}
+
+#[test]
 fn identity_shortcuts_match_burn() {
-    check_on_the_cpu(24, |case| {
-        let shape = [case.pick(&[1, 5]), case.pick(&[1, 3]), case.pick(&[2, 7, 8]), case.pick(&[1, 5, 8])];
-        let (x, (stride, more)) = (case.activation(shape), case.pick(&[(1, 2), (2, 0), (2, 3), (3, 1)]));
+    check(24, |case| {
+        let shape = [case.pick(&[1, 5]), case.pick(&[1, 3, 8]), case.pick(&[2, 7, 8]), case.pick(&[1, 5, 8])];
+        let (x, (stride, more)) =
+            (case.activation(shape), case.pick(&[(1, 2), (2, 0), (2, 3), (3, 1), (2, 8)]));
         let shortcut = || layers::identity_shortcut(x, stride, shape[1] + more);
         case.finish(if case.is_reference { Kernels::Burn.scope(shortcut) } else { shortcut() });
     });
 }
 
 #[test]
+fn global_average_pools_on_a_gpu_match_burn() {
+    check(if cube_device().is_some() { 18 } else { 0 }, |case| {
+        let shape = [case.pick(&[1, 5]), case.pick(&[1, 3, 40]), case.pick(&[1, 7, 8]), case.pick(&[1, 8])];
+        let x = case.activation(shape);
+        case.finish(if case.is_reference {
+            x.mean_dims(&[2, 3]).flatten(1, 3)
+        } else {
+            layers::global_average_pool(x)
+        });
+    });
+}
+
+#[test]
 fn linear_layers_match_burn() {
-    check_on_the_cpu(90, |case| {
+    check(90, |case| {
         let (batch, rows) = (case.pick(&[1, 1, 3]), case.pick(&[1, 2, 7, 25, 64, 140]));
         let [inputs, outputs] = [(); 2].map(|()| case.pick(&[1, 3, 16, 31, 48, 65, 300, 801]));
         let (x, linear) = (case.activation([batch, rows, inputs]), case.linear(inputs, outputs));
@@ -97,7 +131,7 @@ fn linear_layers_match_burn() {
 
 #[test]
 fn linear_layers_with_adapters_match_burn() {
-    check_on_the_cpu(40, |case| {
+    check(40, |case| {
         let ([inputs, outputs], rank) = ([(); 2].map(|()| case.pick(&[3, 16, 65, 300])), case.pick(&[1, 8]));
         let rows = case.pick(&[1, 7, 64]);
         let (x, linear) = (case.activation([2, rows, inputs]), case.linear(inputs, outputs));
@@ -125,8 +159,9 @@ impl Reparameterizer for Adapt {
 
 #[test]
 fn embeddings_match_burn() {
-    check_on_the_cpu(20, |case| {
-        let (rows, width, positions) = (case.pick(&[1, 5, 300]), case.pick(&[1, 33]), case.pick(&[1, 40]));
+    check(20, |case| {
+        let (rows, width, positions) =
+            (case.pick(&[1, 5, 300]), case.pick(&[1, 33, 40]), case.pick(&[1, 40]));
         let module = Embedding { weight: case.param([rows, width]) };
         let tokens = case.targets(2 * positions, rows).clamp_min(0).reshape([2, positions]);
         case.finish(if case.is_reference {

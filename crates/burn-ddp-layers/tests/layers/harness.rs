@@ -12,13 +12,21 @@ pub fn cube_device() -> Option<Device> {
         #[cfg(feature = "cuda")]
         "cuda" => Device::cuda(0),
         #[cfg(feature = "cubecl-cpu")]
-        "cubecl-cpu" => Device::cpu(),
+        "cubecl-cpu" => {
+            // SAFETY: the doubles have the signatures of NVIDIA's headers, and compute on host memory.
+            #[allow(unsafe_code, reason = "the doubles stand in for C libraries")]
+            unsafe {
+                burn_ddp_layers::nvidia::use_doubles(&burn_ddp_cuda_double::symbol);
+            }
+            Device::cpu()
+        }
         "default" => Device::default(),
         other => panic!("this build has no device called {other}"),
     })
 }
 
 /// Each family of kernels under test, with its device and the path that it must report.
+/// On a CubeCL device, a layer that has a library may report that instead.
 pub fn subjects() -> Vec<(Kernels, Device, Path)> {
     if let Some(device) = cube_device() {
         return vec![(Kernels::Fused, device, Path::CubeCl)];
@@ -129,13 +137,14 @@ impl Case {
         Param::initialized(ParamId::new(), self.weight(shape))
     }
 
-    /// Its weights are scaled by a power of two, so that outputs are about as large as inputs.
-    pub fn linear(&mut self, inputs: usize, outputs: usize) -> Linear {
+    /// It is scaled by a power of two, so that outputs are about as large as inputs.
+    pub fn matrix(&mut self, inputs: usize, outputs: usize) -> Param<Tensor<2>> {
         let weight = self.weight([inputs, outputs]).div_scalar(inputs.isqrt().next_power_of_two() as f64);
-        Linear {
-            weight: Param::initialized(ParamId::new(), weight),
-            bias: self.flip().then(|| self.param([outputs])),
-        }
+        Param::initialized(ParamId::new(), weight)
+    }
+
+    pub fn linear(&mut self, inputs: usize, outputs: usize) -> Linear {
+        Linear { weight: self.matrix(inputs, outputs), bias: self.flip().then(|| self.param([outputs])) }
     }
 
     /// Outside the graph, and centred as activations are if `is_offset`.
@@ -208,10 +217,20 @@ pub fn check(cases: u64, body: impl Fn(&mut Case)) {
         let precisions = [(DType::F32, 1e-5), (half, 1.0 / 64.0)];
         for (dtype, share) in precisions.into_iter().take(if exact.is_coarse { 2 } else { 1 }) {
             let burns = reference(dtype);
-            for (kernels, device, path) in subjects() {
+            let mut subjects = subjects();
+            while let Some((kernels, device, path)) = subjects.pop() {
                 let mut case = Case::new(seed, &device, dtype);
                 let ((), calls) = kernels.scope(|| paths(|| body(&mut case)));
+                let library = calls
+                    .iter()
+                    .map(|call| call.path)
+                    .find(|path| [Path::CublasLt, Path::Cudnn].contains(path));
+                let path = library.unwrap_or(path);
                 assert!(calls.iter().any(|call| call.path == path), "{path:?} is not in {calls:?}");
+                // On a GPU, Burn takes a minute to tune its products for each shape.
+                if path == Path::CublasLt && !is_cuda() {
+                    subjects.push((Kernels::CubeCl, device, Path::CubeCl));
+                }
                 let share = share + tf32_share(&calls);
                 let names =
                     |case: &Case| case.results.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
@@ -233,10 +252,10 @@ pub fn check(cases: u64, body: impl Fn(&mut Case)) {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// On a GPU, Burn may round both factors of a product to TF32, whose ten bits of mantissa leave each within
+/// On a GPU, the libraries round both factors of a product to TF32, whose ten bits of mantissa leave each within
 /// 2^-11. A gradient comes of at most four products in a row.
 fn tf32_share(calls: &[burn_ddp_layers::Call]) -> f64 {
-    let multiplies = |layer: &str| layer.contains("attention") || layer.contains("linear");
+    let multiplies = |layer: &str| ["attention", "linear", "conv"].iter().any(|name| layer.contains(name));
     if is_cuda() && calls.iter().any(|call| multiplies(call.layer)) { 4.0 * 2f64.powi(-10) } else { 0.0 }
 }
 
@@ -244,7 +263,12 @@ fn is_cuda() -> bool {
     std::env::var("BURN_DDP_TEST_DEVICE").as_deref() == Ok("cuda")
 }
 
-/// For the layers that have no CubeCL kernel.
+/// Whether the device under test has cuDNN, or its double.
+pub fn has_cudnn() -> bool {
+    ["cuda", "cubecl-cpu"].contains(&std::env::var("BURN_DDP_TEST_DEVICE").unwrap_or_default().as_str())
+}
+
+/// For what only the CPU's kernels do.
 pub fn check_on_the_cpu(cases: u64, body: impl Fn(&mut Case)) {
     if cube_device().is_none() {
         check(cases, body);

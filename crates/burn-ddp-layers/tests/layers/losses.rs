@@ -5,7 +5,7 @@ use burn::tensor::module::linear;
 use burn::tensor::{Device, Distribution, Int, Tensor};
 use burn_ddp_layers::{self as layers, Kernels};
 
-use crate::harness::{Case, check, distance, read};
+use crate::harness::{Case, check, distance, read, subjects};
 
 fn composed(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     let counts = targets.clone().greater_equal_elem(0).float().cast(logits.dtype());
@@ -44,6 +44,16 @@ fn cross_entropy_joined_to_a_projection_matches_burn() {
 #[test]
 fn a_large_vocabulary_in_several_chunks_matches_burn() {
     check(3, |case| project(case, [270, 5, 17_001]));
+}
+
+#[test]
+fn a_tiny_loss_keeps_its_digits() {
+    for (kernels, device, _) in subjects() {
+        let (logits, targets) =
+            (Tensor::<2>::from_data([[0.0, 25.0]], &device), Tensor::from_data([1], &device));
+        let loss = read(kernels.scope(|| layers::cross_entropy(logits, targets)))[0];
+        assert!((loss / (-25f64).exp() - 1.0).abs() < 1e-5, "{loss}");
+    }
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Every layer against Burn's composed operations in f64.
 //!
 //! They run on each instruction set that the processor has. `BURN_DDP_TEST_DEVICE` moves them to the
-//! CubeCL kernels: it is `cuda`, `cubecl-cpu`, or `default` for the device that `BURN_DEVICE` names.
+//! GPU's kernels: it is `cuda`, `cubecl-cpu`, or `default` for the device that `BURN_DEVICE` names. On `cubecl-cpu`
+//! they run with the doubles of cuBLASLt and cuDNN, and again without.
 
 mod attention;
 mod behaviour;
@@ -9,4 +10,8 @@ mod conv;
 mod harness;
 mod losses;
 mod norms;
+#[cfg(feature = "cube")]
+mod nvidia;
 mod pointwise;
+#[cfg(feature = "cubecl-cpu")]
+mod trial;

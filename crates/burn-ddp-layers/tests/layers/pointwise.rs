@@ -4,7 +4,7 @@ use burn::nn::{RotaryEncoding, RotaryEncodingConfig, SwiGlu};
 use burn::tensor::{DType, Shape, Tensor, activation};
 use burn_ddp_layers as layers;
 
-use crate::harness::{Case, check, check_on_the_cpu};
+use crate::harness::{Case, check};
 
 fn input(case: &mut Case) -> Tensor<2> {
     let shape = [case.pick(&[1, 3, 70]), case.pick(&[1, 7, 16, 33, 1001])];
@@ -40,7 +40,7 @@ fn a_gate_matches_burn() {
 
 #[test]
 fn swiglu_matches_burn() {
-    check_on_the_cpu(6, |case| {
+    check(6, |case| {
         let x = case.weight([2, 9, 21]);
         let module = SwiGlu { linear_inner: case.linear(21, 35), linear_outer: case.linear(21, 35) };
         case.finish(if case.is_reference { module.forward(x) } else { layers::swiglu(&module, x) });

@@ -3,6 +3,7 @@
 mod depth;
 mod gather;
 pub(crate) mod lost;
+pub(crate) mod opaque;
 pub(crate) mod recompute;
 mod rule;
 pub(crate) mod stand_in;
@@ -19,6 +20,12 @@ pub(crate) use self::rule::with_rule;
 /// `None` outside autodiff, and on a backend whose graph cannot be reached.
 pub(crate) fn node_id(tensor: &DispatchTensor) -> Option<NodeId> {
     first_backend!(B::tracked(tensor).map(|tensor| tensor.id()))
+}
+
+/// Whether a gradient would flow to `tensor`, or through it.
+#[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+pub(crate) fn is_tracked(tensor: &DispatchTensor) -> bool {
+    first_backend!(B::tracked(tensor).map(|tensor| tensor.is_tracked())).unwrap_or(false)
 }
 
 pub(crate) fn takes_gradient(tensor: &DispatchTensor) -> bool {

@@ -191,15 +191,15 @@ impl Comm {
         self.calls.all.merge("gradient norm", &own)
     }
 
-    /// This rank's share of the whole gradient's squared norm, for each bucket.
+    /// This rank's share of the whole gradient's squared norm, in parts.
     pub(crate) fn norm_shares(&self, kept: &[Tensor<1>]) -> Vec<SquaredNorm> {
         let (copy, copies) =
             self.mesh.copies.as_ref().map_or((0, 1), |copies| (copies.rank(), copies.world_size()));
         let share = |flat: &Tensor<1>| {
             let [len] = flat.dims();
-            AnyTensor::section(flat, len * copy / copies..len * (copy + 1) / copies)
+            (flat.clone(), len * copy / copies..len * (copy + 1) / copies)
         };
-        kept.iter().map(|flat| SquaredNorm::of(share(flat).into())).collect()
+        SquaredNorm::of_ranges(kept.iter().map(share).collect())
     }
 
     /// The verdict on all ranks' contributions. The host waits for it only where it computes.

@@ -14,7 +14,7 @@ use burn_ddp_kernels::{AnyTensor, has_cube_kernels};
 use super::{Catalog, Role};
 
 /// CubeCL can view a buffer only from an aligned address. This is 512 bytes of bf16.
-const CUBE_ALIGNMENT: usize = 256;
+pub(crate) const CUBE_ALIGNMENT: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Owner {

@@ -3,7 +3,7 @@
 pub(crate) mod buffers;
 mod catalog;
 pub(crate) mod discrete;
-mod layout;
+pub(crate) mod layout;
 pub(crate) mod lora;
 mod owned;
 mod plan;

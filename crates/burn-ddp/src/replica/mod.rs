@@ -255,6 +255,12 @@ impl<M: Module> Replica<M> {
         self.driver.layout()
     }
 
+    /// Whether a forward pass has to gather weights.
+    #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+    pub(crate) fn gathers_weights(&self) -> bool {
+        self.driver.comm().gatherer().is_some()
+    }
+
     pub(crate) fn serve_pending_gathers(&self) -> Result<()> {
         Ok(self.driver.comm().serve_pending_gathers()?)
     }

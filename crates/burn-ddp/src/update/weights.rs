@@ -204,6 +204,7 @@ impl Weights {
         }
         outcome?;
         travelling.map_or(Ok(()), |last| self.receive(last, &mut tensors))?;
+        AnyTensor::store_channels_last(&mut tensors);
         Ok(tensors)
     }
 

@@ -21,7 +21,9 @@ use crate::op::Op;
 const CALL_GRACE: Duration = Duration::from_secs(1);
 /// Closing may wait for peers that are still running, so it is left behind after this long.
 const CLOSE_GRACE: Duration = Duration::from_secs(5);
+/// From 2.23 on, NCCL enqueues each call on a thread of its own, and Burn's kernels wait behind it.
 const SPIN: Duration = Duration::from_millis(1);
+const NAP: Duration = Duration::from_micros(50);
 
 #[derive(Clone, Copy)]
 struct Handle(ncclComm_t);
@@ -38,6 +40,8 @@ pub(super) struct Communicator {
     rank: usize,
     ended: AtomicBool,
     turn: Mutex<()>,
+    /// Keeps the thread that set it up alive. NCCL 2.19 to 2.26 keep a pointer into that thread's local storage.
+    _founder: mpsc::Sender<()>,
 }
 
 impl Communicator {
@@ -62,7 +66,8 @@ impl Communicator {
         let library = library.map_err(GroupError::Transport)?;
 
         let gpu = gpu.clone();
-        let outcome = aside(move || {
+        let (founder, ended) = mpsc::channel();
+        let connect = move || {
             let (mut comm, place) = (std::ptr::null_mut(), rank as c_int);
             gpu.bind()?;
             // SAFETY: the GPU's context is current, and either call writes one handle.
@@ -72,9 +77,21 @@ impl Communicator {
                     None => (library.init_rank)(&mut comm, world_size, id, place),
                 }
             };
-            let own =
-                Self { library, gpu, handle: Handle(comm), rank, ended: false.into(), turn: Mutex::new(()) };
+            let own = Self {
+                library,
+                gpu,
+                handle: Handle(comm),
+                rank,
+                ended: false.into(),
+                turn: Mutex::new(()),
+                _founder: founder,
+            };
             own.finish_call(code).map(|()| own)
+        };
+        let (sender, outcome) = mpsc::channel();
+        std::thread::spawn(move || {
+            let _ = sender.send(connect());
+            let _ = ended.recv();
         });
         let session = setup.context.transport_session();
         let call = session.begin("connect NCCL".into(), setup.limit);
@@ -106,7 +123,7 @@ impl Communicator {
             if start.elapsed() < SPIN {
                 std::thread::yield_now()
             } else {
-                std::thread::sleep(SPIN)
+                std::thread::sleep(NAP)
             }
             code = self.state()?;
         }

@@ -1,22 +1,14 @@
-//! The real platform. All use of CUDA's driver and of CubeCL's server is in this file.
+//! The real platform. All use of CUDA's driver is in this file.
 
 use std::any::Any;
 use std::sync::Arc;
 
-use burn::backend::fusion::custom::StreamId;
 use burn::tensor::Device;
-use burn_ddp_kernels::cube::CubeTensor;
-use cubecl::cuda::CudaRuntime;
-use cubecl::server::ServerStorage;
-use cubecl_common::device_handle::DeviceHandle;
-use cubecl_server::stream::WriteScoped;
-use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUstream};
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUresult, CUstream};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 
 use super::library::Library;
-use super::platform::{Event, Gpu, Platform, Reached};
-
-type Server = <CudaRuntime as cubecl_server::runtime::Runtime>::Server;
+use super::platform::{Event, Gpu, Model, Platform};
 
 pub(crate) struct Cuda;
 
@@ -38,6 +30,21 @@ impl Platform for Cuda {
         })
     }
 
+    fn model(&self, index: usize) -> Result<Model, String> {
+        let device = result::init().and_then(|()| result::device::get(index as i32)).map_err(text)?;
+        // SAFETY: the device is one that the driver gave.
+        let memory = unsafe { result::device::total_mem(device) }.map_err(text)?;
+        // The driver's interface tells only which CUDA it serves.
+        let release = std::fs::read_to_string("/sys/module/nvidia/version");
+        let driver =
+            release.map_or_else(|_| format!("for CUDA {}", cuda_version()), |release| release.trim().into());
+        Ok(Model { name: result::device::get_name(device).map_err(text)?, driver, memory })
+    }
+
+    fn is_real(&self) -> bool {
+        true
+    }
+
     fn device(&self, index: usize) -> Device {
         Device::cuda(index)
     }
@@ -56,15 +63,15 @@ struct CudaGpu(Arc<CudaStream>);
 
 impl Gpu for CudaGpu {
     fn describe(&self) -> String {
-        let mut version = 0;
-        // SAFETY: it writes one integer.
-        let _ = unsafe { sys::cuDriverGetVersion(&mut version) };
-        let name = self.0.context().name().unwrap_or_default();
-        format!("{name}, driver for CUDA {}.{}", version / 1000, version % 1000 / 10)
+        format!("{}, driver for CUDA {}", self.0.context().name().unwrap_or_default(), cuda_version())
     }
 
     fn bind(&self) -> Result<(), String> {
-        self.0.context().bind_to_thread().map_err(text)
+        self.0.context().bind_to_thread().map_err(text)?;
+        // Otherwise a call from this thread would fail while another captures a graph, and would spoil that graph.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it exchanges one integer.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().map_err(text)
     }
 
     fn stream(&self) -> CUstream {
@@ -74,30 +81,6 @@ impl Gpu for CudaGpu {
     fn event(&self, is_timed: bool) -> Result<Arc<dyn Event>, String> {
         let flags = is_timed.then_some(CUevent_flags::CU_EVENT_DEFAULT);
         Ok(Arc::new(self.0.context().new_event(flags).map_err(text)?))
-    }
-
-    /// `work` runs on the device's thread, where a panic is only logged.
-    fn reach(
-        &self,
-        stream: StreamId,
-        tensors: &[CubeTensor],
-        work: Box<dyn FnOnce(Result<Reached, String>) + Send>,
-    ) {
-        let bindings: Vec<_> = tensors.iter().map(|tensor| tensor.handle.clone().binding()).collect();
-        let device = DeviceHandle::<Server>::new(tensors[0].client.service_id().device);
-        device.submit(move |server| {
-            let reach = || {
-                let resources = bindings.into_iter().map(|binding| server.get_resource(binding, stream));
-                let resources: Vec<_> =
-                    resources.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
-                let addresses = resources.iter().map(|resource| resource.resource().ptr).collect();
-                let compute = server.write_streams().try_stream_mut(&stream);
-                let stream = compute.ok_or("Burn has no stream for this thread")?.sys;
-                Ok(Reached { stream, addresses, pins: Box::new(resources) })
-            };
-            work(reach());
-        });
-        device.flush_queue();
     }
 }
 
@@ -114,13 +97,25 @@ impl Event for CudaEvent {
         unsafe { result::stream::wait_event(stream, self.cu_event(), flags) }.map_err(text)
     }
 
-    fn is_complete(&self) -> bool {
-        CudaEvent::is_complete(self)
+    fn is_complete(&self) -> Result<bool, String> {
+        // SAFETY: the event is live.
+        match unsafe { result::event::query(self.cu_event()) } {
+            Ok(()) => Ok(true),
+            Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+            Err(error) => Err(text(error)),
+        }
     }
 
     fn milliseconds_since(&self, origin: &dyn Event) -> Option<f64> {
         (origin as &dyn Any).downcast_ref::<Self>()?.elapsed_ms(self).ok().map(f64::from)
     }
+}
+
+fn cuda_version() -> String {
+    let mut version = 0;
+    // SAFETY: it writes one integer.
+    let _ = unsafe { sys::cuDriverGetVersion(&mut version) };
+    format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
 fn text(error: DriverError) -> String {

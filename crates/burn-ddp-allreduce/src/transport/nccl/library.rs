@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
+use burn_ddp_kernels::c_library::{Find, Loaded};
 use cudarc::driver::sys::CUstream;
 pub use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
@@ -31,38 +32,21 @@ impl Config {
     }
 }
 
-macro_rules! library {
-    (
-        required { $($field:ident = $symbol:literal ($($argument:ty),*) -> $result:ty;)* }
-        newer { $($new_field:ident = $new_symbol:literal ($($new_argument:ty),*) -> $new_result:ty;)* }
-    ) => {
-        /// NCCL's functions. Results are plain integers, because a newer NCCL may return a code that an
-        /// enum lacks.
-        pub struct Library {
-            $(pub(super) $field: unsafe extern "C" fn($($argument),*) -> $result,)*
-            $(pub(super) $new_field: Option<unsafe extern "C" fn($($new_argument),*) -> $new_result>,)*
-            version: c_int,
-        }
-
-        impl Library {
-            /// # Safety
-            /// Each address must be that of a function with the signature in `nccl.h`, for good.
-            #[allow(clippy::missing_transmute_annotations, reason = "the fields have the types")]
-            unsafe fn look_up(find: &dyn Fn(&str) -> Option<*const c_void>) -> Result<Self, String> {
-                // SAFETY: the caller vouches for the addresses.
-                unsafe {
-                    Ok(Self {
-                        $($field: std::mem::transmute(find($symbol).ok_or(concat!("NCCL has no ", $symbol))?),)*
-                        $($new_field: find($new_symbol).map(|address| std::mem::transmute(address)),)*
-                        version: 0,
-                    })
-                }
-            }
-        }
-    };
+/// A loaded NCCL.
+pub struct Library {
+    functions: Functions,
+    version: c_int,
 }
 
-library! {
+impl std::ops::Deref for Library {
+    type Target = Functions;
+
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
+burn_ddp_kernels::c_functions! {
     required {
         get_version = "ncclGetVersion"(*mut c_int) -> c_int;
         error_string = "ncclGetErrorString"(c_int) -> *const c_char;
@@ -92,16 +76,18 @@ impl Library {
     ///
     /// # Safety
     /// Each address must be that of a function with the signature in `nccl.h`, for good.
-    pub unsafe fn from_symbols(find: &dyn Fn(&str) -> Option<*const c_void>) -> Result<Self, String> {
+    pub unsafe fn from_symbols(find: Find) -> Result<Self, String> {
         // SAFETY: the caller vouches for the addresses.
-        let (mut library, mut version) = (unsafe { Self::look_up(find) }?, 0);
+        let functions =
+            unsafe { Functions::find(find) }.map_err(|error| format!("could not use NCCL: {error}"))?;
+        let (mut library, mut version) = (Self { functions, version: 0 }, 0);
         // SAFETY: it writes one integer.
         library.check(unsafe { (library.get_version)(&mut version) })?;
         if version < OLDEST {
             return Err(format!("NCCL's version is {version}, and 2.10 or newer is needed"));
         }
         library.version = version;
-        library.init_rank_config.take_if(|_| version < OLDEST_NON_BLOCKING);
+        library.functions.init_rank_config.take_if(|_| version < OLDEST_NON_BLOCKING);
         Ok(library)
     }
 
@@ -112,16 +98,14 @@ impl Library {
 
     fn load() -> Result<Self, String> {
         // SAFETY: NCCL's initialisers are harmless.
-        let open = |name| unsafe { libloading::Library::new(name) };
-        let file = open(NAMES[0]).or_else(|first| open(NAMES[1]).map_err(|_| first)).map_err(|error| {
+        let file = unsafe { Loaded::first_of(&NAMES) }.map_err(|error| {
             format!(
                 "could not load {}: {error}. Install NCCL, or add its folder to LD_LIBRARY_PATH",
                 NAMES[0]
             )
         })?;
-        let file = Box::leak(Box::new(file));
         // SAFETY: these are NCCL's own functions, and it stays loaded.
-        unsafe { Self::from_symbols(&|name| file.get::<*const c_void>(name).ok().map(|symbol| *symbol)) }
+        unsafe { Self::from_symbols(&|name| file.find(name)) }
     }
 
     pub(super) fn version(&self) -> String {

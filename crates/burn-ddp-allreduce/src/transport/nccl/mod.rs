@@ -16,16 +16,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use burn::backend::fusion::custom::StreamId;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::kind::Numeric;
 use burn::tensor::{DType, Device, Shape, Tensor};
+use burn_ddp_kernels::cube::stream::{self, Reached};
 use burn_ddp_kernels::cube::{self, CubeTensor};
 use burn_ddp_launch::internal::{Call, GpuChoice, lock};
 
 use self::collectives::Buffers;
 use self::communicator::Communicator;
-use self::platform::{Event, Gpu, Platform, Reached};
+use self::platform::{Event, Gpu, Platform};
 use self::shared::Shared;
 use super::environment;
 use crate::context::{Count, Setup};
@@ -142,7 +142,7 @@ impl Nccl {
             flat.to_device(&shared.device)
         };
 
-        let (number, pins, stream) = (call.number, Pins::default(), StreamId::current());
+        let (number, pins) = (call.number, Pins::default());
         lock(&shared.in_flight).insert(number, (call, None));
         let request = Request {
             shared: shared.clone(),
@@ -155,7 +155,7 @@ impl Nccl {
             pins: pins.clone(),
         };
         let outputs = vec![(Shape::new([len]), dtype)];
-        let submit = move |mut inputs: Vec<CubeTensor>| vec![request.submit(inputs.remove(0), stream)];
+        let submit = move |mut inputs: Vec<CubeTensor>| vec![request.submit(inputs.remove(0))];
         let output = cube::run_now("burn_ddp_start", vec![flat.into_dispatch()], outputs, submit).pop();
 
         let mut started = InFlight { shared: shared.clone(), output, done, pins };
@@ -169,35 +169,44 @@ impl Nccl {
     /// Marks the point that Burn's stream has been given work up to.
     pub(crate) fn stamp(&self) -> Stamp {
         let Ok(event) = self.shared.event() else { return Stamp::now() };
-        let (mark, stream, shared) = (event.clone(), StreamId::current(), self.shared.clone());
+        let (mark, shared) = (event.clone(), self.shared.clone());
         let anchor = Tensor::<1>::empty([1], &shared.device).into_dispatch();
         cube::run_now("burn_ddp_stamp", vec![anchor], Vec::new(), move |anchor| {
-            let gpu = shared.gpu.clone();
-            let record = move |reached: Result<Reached, _>| {
-                shared.require(reached.and_then(|at| mark.record(at.stream)))
-            };
-            gpu.reach(stream, &anchor, Box::new(record));
+            reach(shared, &[&anchor[0]], move |reached| mark.record(reached?.stream.cast()));
             Vec::new()
         });
         Stamp::Device(event)
     }
 }
 
+/// Has `work` run at once on Burn's stream, after the kernels so far. Its error fails the job.
+fn reach(
+    shared: Arc<Shared>,
+    tensors: &[&CubeTensor],
+    work: impl FnOnce(Result<Reached, String>) -> Result<(), String> + Send + 'static,
+) {
+    stream::reach(tensors, 0, move |reached| {
+        shared.require(work(reached));
+        Ok(())
+    });
+    stream::flush(tensors[0]);
+}
+
 impl Request {
     /// Returns the buffer that will hold the result.
-    fn submit(self, input: CubeTensor, stream: StreamId) -> CubeTensor {
+    fn submit(self, input: CubeTensor) -> CubeTensor {
         let in_place = input.can_mut() && !matches!(self.op, Op::AllGather(_));
         let output = if in_place { input.clone() } else { cube::allocate(&input, self.len, self.dtype) };
-        let (gpu, tensors) = (self.shared.gpu.clone(), [input, output.clone()]);
-        let enqueue =
-            move |reached: Result<Reached, _>| self.shared.require(reached.and_then(|at| self.enqueue(at)));
-        gpu.reach(stream, &tensors, Box::new(enqueue));
+        // Burn overwrites a buffer that only one tensor holds, whatever pins it. So an input that the caller still
+        // has must have a second holder for as long as NCCL reads it.
+        let holder = (!in_place).then(|| input.clone());
+        reach(self.shared.clone(), &[&input, &output], move |reached| self.enqueue(reached?, holder));
         output
     }
 
-    fn enqueue(&self, reached: Reached) -> Result<(), String> {
+    fn enqueue(&self, reached: Reached, holder: Option<CubeTensor>) -> Result<(), String> {
         let (shared, number) = (&self.shared, self.number);
-        *lock(&self.pins) = Some(reached.pins);
+        *lock(&self.pins) = Some(Box::new((reached.pins, holder)));
         // NCCL matches calls by their order alone.
         if shared.enqueued.swap(number, Relaxed) > number {
             return Err(format!(
@@ -205,7 +214,7 @@ impl Request {
             ));
         }
         let ours = shared.gpu.stream();
-        self.done.record(reached.stream)?;
+        self.done.record(reached.stream.cast())?;
         self.done.hold(ours)?;
         self.began.iter().try_for_each(|began| began.record(ours))?;
         let [input, output] = [0, 1].map(|which| reached.addresses[which]);
@@ -225,15 +234,14 @@ impl InFlight {
     fn wait(&mut self) -> Option<DispatchTensor> {
         let output = self.output.take()?;
         let (shared, done, pins) = (self.shared.clone(), self.done.clone(), self.pins.clone());
-        let (outputs, stream) = (vec![(output.shape(), output.dtype())], StreamId::current());
+        let outputs = vec![(output.shape(), output.dtype())];
         let wait = move |output: Vec<CubeTensor>| {
-            let gpu = shared.gpu.clone();
-            let hold = move |reached: Result<Reached, _>| {
-                shared.require(reached.and_then(|at| done.hold(at.stream)));
+            reach(shared, &[&output[0]], move |reached| {
+                let held = reached.and_then(|at| done.hold(at.stream.cast()));
                 // Whatever reuses or moves the buffers now runs after the collective.
                 lock(&pins).take();
-            };
-            gpu.reach(stream, &output, Box::new(hold));
+                held
+            });
             output
         };
         cube::queue("burn_ddp_wait", vec![output], outputs, wait).pop()

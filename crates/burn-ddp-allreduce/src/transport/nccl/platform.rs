@@ -3,10 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burn::backend::fusion::custom::StreamId;
 use burn::tensor::Device;
-use burn_ddp_kernels::cube::CubeTensor;
 pub use cudarc::driver::sys::CUstream;
+use serde::{Deserialize, Serialize};
 
 use super::library::Library;
 
@@ -14,6 +13,12 @@ use super::library::Library;
 pub trait Platform: Sync {
     /// The UUIDs of the GPUs that this process sees.
     fn visible_gpus(&self) -> Result<Vec<String>, String>;
+
+    /// The model of one of them. It does not open that GPU.
+    fn model(&self, index: usize) -> Result<Model, String>;
+
+    /// Whether kernels are CUDA's. Only then do the toolkit, the cores and the layers' trial matter.
+    fn is_real(&self) -> bool;
 
     /// Burn's device for one of them.
     fn device(&self, index: usize) -> Device;
@@ -23,6 +28,16 @@ pub trait Platform: Sync {
 
     /// It is never unloaded, since its threads outlive a communicator.
     fn nccl(&self) -> Result<&'static Library, String>;
+}
+
+/// A kind of GPU, under its driver.
+#[derive(Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Model {
+    pub name: String,
+    pub driver: String,
+    /// In bytes.
+    pub memory: usize,
 }
 
 /// One GPU, with a stream for collectives.
@@ -38,25 +53,6 @@ pub trait Gpu: Send + Sync {
 
     /// A new event.
     fn event(&self, is_timed: bool) -> Result<Arc<dyn Event>, String>;
-
-    /// Runs `work` after every kernel launched so far on Burn's `stream`, and before any later one. It may
-    /// return first. There is at least one tensor.
-    fn reach(
-        &self,
-        stream: StreamId,
-        tensors: &[CubeTensor],
-        work: Box<dyn FnOnce(Result<Reached, String>) + Send>,
-    );
-}
-
-/// Burn's stream, at one point in its work.
-pub struct Reached {
-    /// The stream.
-    pub stream: CUstream,
-    /// The tensors' device addresses.
-    pub addresses: Vec<u64>,
-    /// CubeCL's pool may move a tensor, but not while this lives.
-    pub pins: Box<dyn Any + Send>,
 }
 
 /// A mark on a stream. Streams must be those of its [`Gpu`].
@@ -67,8 +63,8 @@ pub trait Event: Any + Send + Sync {
     /// Makes the stream's later work wait for it, as it is recorded now.
     fn hold(&self, stream: CUstream) -> Result<(), String>;
 
-    /// Whether its stream has passed it.
-    fn is_complete(&self) -> bool;
+    /// Whether its stream has passed it. After a kernel's fault it is an error.
+    fn is_complete(&self) -> Result<bool, String>;
 
     /// For timed events.
     fn milliseconds_since(&self, origin: &dyn Event) -> Option<f64>;

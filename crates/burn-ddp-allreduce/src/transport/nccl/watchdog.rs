@@ -62,7 +62,7 @@ fn free_the_gpu(shared: &Arc<Shared>) -> bool {
     let drain = move || {
         let _ = own.gpu.bind();
         let events: Vec<_> = lock(&own.in_flight).values().filter_map(|(_, done)| done.clone()).collect();
-        while !events.iter().all(|done| done.is_complete()) {
+        while events.iter().any(|done| done.is_complete() == Ok(false)) {
             std::thread::sleep(WATCH_EVERY);
         }
     };
@@ -70,14 +70,17 @@ fn free_the_gpu(shared: &Arc<Shared>) -> bool {
         && aside(drain).recv_timeout(ABORT_GRACE.saturating_sub(start.elapsed())).is_ok()
 }
 
-/// Forgets finished collectives. No CUDA call is made under the lock.
+/// Forgets finished collectives, and fails the job if the GPU has. No CUDA call is made under the lock.
 fn reap(shared: &Shared) {
     let _ = shared.gpu.bind();
     while !shared.communicator.has_ended() {
         let oldest =
             lock(&shared.in_flight).first_key_value().map(|(number, (_, done))| (*number, done.clone()));
-        match oldest {
-            Some((number, Some(done))) if done.is_complete() => drop(lock(&shared.in_flight).remove(&number)),
+        match oldest.and_then(|(number, done)| Some((number, done?.is_complete()))) {
+            Some((number, Ok(true))) => drop(lock(&shared.in_flight).remove(&number)),
+            Some((_, Err(error))) => {
+                return shared.require(Err(format!("a kernel failed on its GPU: {error}")));
+            }
             _ => std::thread::sleep(WATCH_EVERY),
         }
     }

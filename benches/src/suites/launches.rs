@@ -1,0 +1,173 @@
+//! What a steady step of the real CUDA build asks of the driver, counted on the recorder. No kernel runs.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::Bench;
+use super::gpu::{GPT, RESNET18, RESNET20};
+use crate::instructions;
+use crate::job::Job;
+use crate::recorder::{self, Calls, Recorder};
+use crate::request::{Model, Request, Trainer, Work};
+
+const LLAMA: Work = Work { model: Model::Llama(256), batch: 2 };
+/// Requests of so many steps. The first lets the pool settle, and the difference of the others is a steady step's.
+const STEPS: [usize; 3] = [6, 2, 6];
+
+/// One row, with its budgets for a step.
+#[derive(Clone, Copy)]
+struct Setting {
+    name: &'static str,
+    work: Work,
+    trainer: Trainer,
+    ranks: usize,
+    /// Whether cuBLASLt and cuDNN serve.
+    has_libraries: bool,
+    arch: u32,
+    launches: f64,
+    bytes_copied: f64,
+    waits: f64,
+}
+
+/// Each row in bf16 may have a tenth more launches than in f32.
+fn settings() -> Vec<Setting> {
+    let deferred = |name, work, launches, bytes_copied| Setting {
+        name,
+        work,
+        trainer: Trainer::Parallel,
+        ranks: 1,
+        has_libraries: true,
+        arch: 90,
+        launches,
+        bytes_copied,
+        // For the verdict. CubeCL also waits once in 64 uploads, for those that are long done.
+        waits: 1.5,
+    };
+    let half =
+        |name, own: Setting| Setting { name, trainer: Trainer::Bf16, launches: 1.1 * own.launches, ..own };
+    let alone =
+        |name, own: Setting, launches| Setting { name, has_libraries: false, arch: 80, launches, ..own };
+    let resnet20 = deferred("resnet20/f32", RESNET20, 220.0, 2e3);
+    let resnet18 = deferred("resnet18/f32", RESNET18, 240.0, 2e3);
+    let gpt = deferred("gpt/f32", GPT, 600.0, 8e3);
+    let llama = deferred("llama/f32", LLAMA, 1800.0, 8e3);
+    let resnet20_alone = alone("resnet20/cubecl/f32", resnet20, 350.0);
+    let gpt_alone = alone("gpt/cubecl/f32", gpt, 750.0);
+    vec![
+        resnet20,
+        half("resnet20/bf16", resnet20),
+        Setting { name: "resnet20/plain", trainer: Trainer::Waiting, ranks: 2, arch: 80, ..resnet20 },
+        Setting { name: "resnet20/replay", trainer: Trainer::Replayed, launches: 30.0, ..resnet20 },
+        resnet20_alone,
+        half("resnet20/cubecl/bf16", resnet20_alone),
+        resnet18,
+        half("resnet18/bf16", resnet18),
+        gpt,
+        half("gpt/bf16", gpt),
+        gpt_alone,
+        half("gpt/cubecl/bf16", gpt_alone),
+        llama,
+        Setting { arch: 80, ..half("llama/bf16", llama) },
+        Setting {
+            name: "llama/sharded",
+            trainer: Trainer::Sharded,
+            ranks: 2,
+            arch: 80,
+            launches: 2600.0,
+            ..llama
+        },
+    ]
+}
+
+impl Bench {
+    /// It fails if a budget is broken, since counts do not depend on the machine.
+    pub fn launches(&mut self, counts_instructions: bool) -> Result<()> {
+        recorder::ptxas()?;
+        println!("Counts for one steady step on the recorder. No kernel has run, and these are no speeds.");
+        println!(
+            "{:<30} {:>8} {:>7} {:>7} {:>7} {:>7} {:>6} {:>7} {:>13}",
+            "row", "launches", "budget", "copies", "bytes", "allocs", "waits", "spills", "instructions"
+        );
+        let (mut spills, mut broken) = (BTreeMap::new(), Vec::new());
+        for setting in settings() {
+            let name = format!("launches/{}", setting.name);
+            if !self.wants(&name) {
+                continue;
+            }
+            let recorder = Recorder::new(setting.arch)?;
+            let calls = self.record(setting, &recorder)?;
+            recorder.assemble(&mut spills)?;
+            let spilling: BTreeMap<_, _> = spills
+                .iter()
+                .filter(|(module, bytes)| **bytes > 0 && calls.launches.contains_key(*module))
+                .collect();
+            let spilled: u64 = spilling.values().copied().sum();
+            let millions = if counts_instructions { self.instructions(setting, &recorder)? } else { None };
+            let millions = millions.map(|count| count / 1e6);
+            let (launches, copies) = (calls.count(|_| true), calls.copies());
+            println!(
+                "{name:<30} {launches:>8.0} {:>7.0} {copies:>7.0} {:>7.0} {:>7.1} {:>6.2} {spilled:>7} {:>13}",
+                setting.launches,
+                calls.bytes_copied,
+                calls.allocations,
+                calls.waits,
+                millions.map_or("-".into(), |millions| format!("{millions:.1} M")),
+            );
+            let limits_copies =
+                setting.has_libraries && matches!(setting.trainer, Trainer::Parallel | Trainer::Waiting);
+            let budgets = [
+                ("launches", launches <= setting.launches),
+                ("copies", !limits_copies || copies <= 0.1 * launches),
+                ("bytes", calls.bytes_copied <= setting.bytes_copied),
+                ("allocations", calls.allocations == 0.0),
+                ("waits", calls.waits <= setting.waits),
+                // Without the libraries some kernels are Burn's, and the recorder's choice among those is arbitrary.
+                ("spills", !setting.has_libraries || spilled == 0),
+            ];
+            broken.extend(
+                budgets.iter().filter(|(_, holds)| !holds).map(|(what, _)| format!("{what} in {name}")),
+            );
+            let row = serde_json::json!({"calls": calls, "bytes_spilled": spilling, "million_instructions": millions});
+            self.table.add_counts(name, row);
+        }
+        println!("{} modules assemble", spills.len());
+        anyhow::ensure!(broken.is_empty(), "over budget: {}", broken.join(", "));
+        Ok(())
+    }
+
+    /// The recorder's GPUs have names of their own, so what they tune never reaches a real one's cache.
+    fn start(
+        &self,
+        setting: Setting,
+        recorder: &Recorder,
+        under: Option<std::process::Command>,
+    ) -> Result<Job> {
+        let mut command = self.contenders.worker_under(under, "cuda")?;
+        let kernels = if setting.has_libraries { "fused" } else { "cubecl" };
+        command.envs(recorder.variables()).env("BURN_DDP_LAYERS", kernels);
+        Job::start(command, setting.ranks)
+    }
+
+    fn record(&self, setting: Setting, recorder: &Recorder) -> Result<Calls> {
+        let mut job = self.start(setting, recorder, None)?;
+        let [_, fewer, more] = STEPS.map(|count| {
+            job.mean(Request::Step { work: setting.work, trainer: setting.trainer, count })?;
+            recorder.take()
+        });
+        Ok(more?.each_beyond(fewer?, (STEPS[2] - STEPS[1]) as f64))
+    }
+
+    /// The kernels are in the cache by now. `None` without Valgrind, and for several ranks, which wait for each other.
+    fn instructions(&self, setting: Setting, recorder: &Recorder) -> Result<Option<f64>> {
+        let Some(counter) = instructions::counter(recorder.folder()).filter(|_| setting.ranks == 1) else {
+            return Ok(None);
+        };
+        let mut job = self.start(setting, recorder, Some(counter))?;
+        for count in STEPS.into_iter().chain([0]) {
+            job.mean(Request::Step { work: setting.work, trainer: setting.trainer, count })?;
+        }
+        let [fewer, more] = [2, 3].map(|number| instructions::of_request(recorder.folder(), number));
+        Ok(Some((more? - fewer?) / (STEPS[2] - STEPS[1]) as f64))
+    }
+}

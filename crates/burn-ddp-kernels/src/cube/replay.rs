@@ -1,0 +1,116 @@
+//! A function of tensors, captured once as a CUDA graph and then run with one call.
+#![allow(unsafe_code, reason = "a graph's kernels work on the addresses that they were captured with")]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use burn::backend::fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
+use burn::backend::{Backend, BackendGraph, Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
+use burn::tensor::Device;
+use burn_ir::{FloatOperationIr, NumericOperationIr, OperationIr};
+
+use super::buffer::allocate_shaped;
+use super::{CubeTensor, element, queue_strided, run_now};
+
+/// Runs in which Burn's fusion layer settles on its kernels, and the pool gets the memory that they need.
+const WARM_UP: usize = 3;
+
+/// It must give the same kernels whenever it is given the same shapes.
+pub type Function<'a> = &'a dyn Fn(Vec<DispatchTensor>) -> Vec<DispatchTensor>;
+
+/// The buffers that a graph reads and writes. No one else gets hold of them.
+pub struct Graph {
+    device: Device,
+    inputs: Vec<DispatchTensor>,
+    outputs: Vec<DispatchTensor>,
+    /// CubeCL's CPU runtime, which serves tests, has none. There the function runs on those buffers each time.
+    hardware: Option<BackendGraph<Dispatch>>,
+}
+
+impl Graph {
+    /// There must be an input, and all must be outside autodiff. `function` is called several times.
+    pub fn capture(inputs: Vec<DispatchTensor>, function: Function) -> Result<Self, String> {
+        let device = Device::new(inputs[0].device());
+        let (dispatch, inputs) = (device.as_dispatch(), copies(inputs));
+        if matches!(dispatch, DispatchDevice::Cube(cube) if cube.runtime() == cubecl::RuntimeId::Cpu) {
+            return Ok(Self { device, inputs, outputs: Vec::new(), hardware: None });
+        }
+        let text = |error: burn::backend::ExecutionError| error.to_string();
+        Dispatch::graph_prepare(dispatch).map_err(text)?;
+        let warm = (0..WARM_UP).try_for_each(|_| {
+            // Burn leaves out what no one holds.
+            let _outputs = function(inputs.clone());
+            Dispatch::sync(dispatch)
+        });
+        let outputs =
+            warm.and_then(|()| Dispatch::graph_start_capture(dispatch)).map(|()| function(inputs.clone()));
+        // Only this call takes the stream out of its preparation, so it follows a failure too.
+        let graph = Dispatch::graph_stop_capture(dispatch);
+        Ok(Self { outputs: outputs.map_err(text)?, hardware: Some(graph.map_err(text)?), inputs, device })
+    }
+
+    /// `inputs` must have the captured shapes and dtypes, and this must be the thread that captured it.
+    pub fn run(
+        &self,
+        inputs: Vec<DispatchTensor>,
+        function: Function,
+    ) -> Result<Vec<DispatchTensor>, String> {
+        let overwrite = |buffers: Vec<CubeTensor>| {
+            let (sources, targets) = buffers.split_at(buffers.len() / 2);
+            sources.iter().zip(targets).for_each(|(source, target)| copy(source, target));
+            Vec::new()
+        };
+        // The graph's own buffers are contiguous, so the operation gets them and not copies.
+        run_now("burn_ddp_graph_inputs", [inputs, self.inputs.clone()].concat(), Vec::new(), overwrite);
+        let Some(graph) = &self.hardware else { return Ok(copies(function(self.inputs.clone()))) };
+        // SAFETY: `self` keeps the inputs and outputs alive, CubeCL guards the rest, and all is on one stream. Burn's
+        // queue has run dry, so whatever read the last outputs has been launched.
+        unsafe { Dispatch::graph_replay(self.device.as_dispatch(), graph) }
+            .map_err(|error| error.to_string())?;
+        Ok(copies(self.outputs.clone()))
+    }
+}
+
+fn copy(source: &CubeTensor, target: &CubeTensor) {
+    let [from, to] = [source, target].map(|tensor| tensor.clone().binding());
+    cubecl::std::tensor::copy_into(&source.client, from, to, element(source.dtype));
+}
+
+/// Contiguous copies, in memory of their own.
+fn copies(tensors: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+    let outputs = tensors.iter().map(|tensor| (tensor.shape(), tensor.dtype())).collect();
+    queue_strided("burn_ddp_copies", tensors, outputs, |sources| {
+        let targets = Vec::from_iter(
+            sources.iter().map(|source| allocate_shaped(source, source.meta.shape(), source.dtype)),
+        );
+        sources.iter().zip(&targets).for_each(|(source, target)| copy(source, target));
+        targets
+    })
+}
+
+/// Calls `run`, and tells whether a random tensor was made meanwhile. A graph would repeat its values.
+pub fn watch_draws<T>(device: &Device, run: impl FnOnce() -> T) -> (T, bool) {
+    struct Draws(AtomicBool);
+    impl FusionObserver for Draws {
+        fn registered(&self, operation: &OperationIr) {
+            let draws = matches!(
+                operation,
+                OperationIr::Float(_, FloatOperationIr::Random(_))
+                    | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(_))
+            );
+            self.0.fetch_or(draws, Relaxed);
+        }
+
+        fn block_starts(&self, _: BlockOperations<'_>) {}
+
+        fn block_ran(&self) {}
+    }
+    // The observer is on Burn's thread, which lags behind this one.
+    let catch_up = || drop(device.sync());
+    let draws = Arc::new(Draws(false.into()));
+    catch_up();
+    let _observation = FusionObservation::new(draws.clone());
+    let result = run();
+    catch_up();
+    (result, draws.0.load(Relaxed))
+}

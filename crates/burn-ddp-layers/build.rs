@@ -1,0 +1,24 @@
+//! Hashes the source, so that a GPU's trial is made anew when the kernels change within one version.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+
+fn main() -> std::io::Result<()> {
+    let mut hasher = DefaultHasher::new();
+    for folder in ["src/cube", "src/nvidia", "src/trial"] {
+        println!("cargo::rerun-if-changed={folder}");
+        hash(Path::new(folder), &mut hasher)?;
+    }
+    println!("cargo::rustc-env=KERNELS_HASH={:016x}", hasher.finish());
+    Ok(())
+}
+
+fn hash(path: &Path, hasher: &mut DefaultHasher) -> std::io::Result<()> {
+    if path.is_file() {
+        std::fs::read(path)?.hash(hasher);
+        return Ok(());
+    }
+    let mut entries = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    entries.sort();
+    entries.iter().try_for_each(|entry| hash(entry, hasher))
+}

@@ -1,0 +1,247 @@
+//! Matrix products inside an operation: cuBLASLt's if it is there, and otherwise Burn's.
+
+use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
+use burn_ddp_kernels::cube::buffer::{allocate_shaped, into_contiguous, start, vector_size, view};
+use burn_ddp_kernels::cube::team::unit_each;
+use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
+use cubecl::prelude::*;
+
+use super::{Gpu, columns};
+use crate::nvidia::cublas_lt::{CublasLt, Epilogue, Layout, Operands, Problem};
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(super) enum Onto<'a> {
+    Nothing,
+    /// What the output holds.
+    Output,
+    /// A matrix like the output.
+    Matrix(&'a CubeTensor),
+}
+
+/// `a · b`, of two matrices or of two equal batches of them. A product has a bias or column sums, never both.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
+    pub(super) a: &'a CubeTensor,
+    pub(super) b: &'a CubeTensor,
+    pub(super) onto: Onto<'a>,
+    /// A contiguous vector that is added to each row.
+    pub(super) bias: Option<&'a CubeTensor>,
+    /// Takes the sum of each column of `b`, which must then be stored by rows.
+    pub(super) column_sums: Option<&'a CubeTensor>,
+}
+
+impl<'a> Product<'a> {
+    pub(super) fn of(a: &'a CubeTensor, b: &'a CubeTensor) -> Self {
+        Self { a, b, onto: Onto::Nothing, bias: None, column_sums: None }
+    }
+
+    /// `out` must be stored by rows. It has the factors' dtype, or f32.
+    pub(super) fn write(self, gpu: Gpu, out: &CubeTensor) {
+        if gpu.cublas_lt.is_some_and(|library| self.in_library(library, out)) {
+            return;
+        }
+        if let Some(sums) = self.column_sums {
+            columns::sum(self.b, sums);
+            return Self { column_sums: None, ..self }.write(gpu, out);
+        }
+        let (a, b, out) = (batched(self.a), batched(self.b), batched(out));
+        let ([batch, rows, _], strides) = (out.meta.shape().dims(), out.meta.strides());
+        let is_plain = matches!(self.onto, Onto::Nothing) && self.bias.is_none() && a.dtype == out.dtype;
+        if is_plain && (batch == 1 || strides[0] == rows * strides[1]) {
+            return in_cubecl(a, b, out);
+        }
+        let product = allocate_shaped(&out, out.meta.shape(), a.dtype);
+        in_cubecl(a, b, product.clone());
+        add(Some(&product), self.bias, self.onto, &out);
+    }
+
+    /// False if the library has no kernel for it.
+    fn in_library(self, library: &'static CublasLt, out: &CubeTensor) -> bool {
+        let ((a, of_a), (b, of_b)) = (readable(self.a, true), readable(self.b, true));
+        let of_out = layout(out).expect("an output is stored by rows");
+        let onto = match self.onto {
+            Onto::Nothing => None,
+            Onto::Output => Some((out.clone(), of_out)),
+            Onto::Matrix(matrix) => Some(readable(matrix, false)),
+        };
+        let epilogue = match (self.bias, self.column_sums) {
+            (Some(_), _) => Epilogue::Bias,
+            (None, Some(_)) => Epilogue::ColumnSums,
+            (None, None) => Epilogue::None,
+        };
+        let problem = Problem {
+            batch: batched(out).meta.shape()[0],
+            a: of_a,
+            b: of_b,
+            onto: onto.as_ref().map(|(_, layout)| *layout),
+            out: of_out,
+            epilogue,
+        };
+        let Some(plan) = library.plan(&out.client, problem) else { return false };
+        let (onto, vector) = (onto.as_ref().map(|(onto, _)| onto), self.bias.or(self.column_sums));
+        library.run(plan, Operands { a: &a, b: &b, onto, out, vector });
+        true
+    }
+}
+
+/// A matrix as a batch of one.
+fn batched(tensor: &CubeTensor) -> CubeTensor {
+    match (&tensor.meta.shape()[..], &tensor.meta.strides()[..]) {
+        (&[rows, columns], &[down, across]) => {
+            view(tensor, 0, &[1, rows, columns], &[(rows * down).max(columns * across), down, across])
+        }
+        _ => tensor.clone(),
+    }
+}
+
+/// `None` if the library cannot describe it.
+fn layout(tensor: &CubeTensor) -> Option<Layout> {
+    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
+    let last = shape.len() - 1;
+    let pitch = |inner: usize, outer: usize| {
+        let pitch = if shape[outer] == 1 { shape[inner] } else { strides[outer] };
+        ((shape[inner] == 1 || strides[inner] == 1) && pitch >= shape[inner]).then_some(pitch)
+    };
+    let by_rows = pitch(last, last - 1);
+    let batch_stride = if last == 2 && shape[0] > 1 { strides[0] } else { 0 };
+    let address_bits = (start(tensor) | batch_stride) * tensor.dtype.size();
+    Some(Layout {
+        dtype: tensor.dtype,
+        rows: shape[last - 1],
+        columns: shape[last],
+        is_by_columns: by_rows.is_none(),
+        pitch: by_rows.or_else(|| pitch(last - 1, last))?,
+        batch_stride,
+        alignment: 1 << (address_bits | 256).trailing_zeros(),
+    })
+}
+
+/// The tensor, or a copy that the library can describe.
+fn readable(tensor: &CubeTensor, may_be_by_columns: bool) -> (CubeTensor, Layout) {
+    match layout(tensor).filter(|layout| may_be_by_columns || !layout.is_by_columns) {
+        Some(layout) => (tensor.clone(), layout),
+        None => readable(&into_contiguous(tensor.clone()), may_be_by_columns),
+    }
+}
+
+/// CubeCL's CPU runtime serves tests, and takes minutes to compile and tune Burn's kernels for each shape.
+/// It gets a plain loop instead.
+fn in_cubecl(a: CubeTensor, b: CubeTensor, out: CubeTensor) {
+    let dtype = a.dtype;
+    if a.device.runtime() != cubecl::RuntimeId::Cpu {
+        matmul(a, b, Some(out), MatmulStrategy::default(), dtype)
+            .expect("Burn has a kernel for every product");
+        return;
+    }
+    let ([batch, rows, columns], depth) = (out.meta.shape().dims(), a.meta.shape()[2]);
+    let (count, dim) = unit_each(&out.client, batch * rows * columns);
+    let [a, b] = [a, b].map(into_contiguous);
+    let [a, b, sums] = [&a, &b, &out].map(flat_arg);
+    let pitch = out.meta.strides()[1];
+    multiply::launch(&out.client, count, dim, a, b, sums, batch, rows, depth, columns, pitch, element(dtype));
+}
+
+#[cube(launch)]
+fn multiply<F: Float>(
+    a: &[F],
+    b: &[F],
+    out: &mut [F],
+    batch: usize,
+    rows: usize,
+    depth: usize,
+    columns: usize,
+    pitch: usize,
+    #[define(F)] _dtype: ElemType,
+) {
+    let row = ABSOLUTE_POS / columns;
+    if row < batch * rows {
+        let first = row / rows * depth * columns + ABSOLUTE_POS % columns;
+        let mut sum = 0.0f64;
+        for step in 0..depth {
+            sum += f64::cast_from(a[row * depth + step]) * f64::cast_from(b[first + step * columns]);
+        }
+        out[row * pitch + ABSOLUTE_POS % columns] = F::cast_from(sum);
+    }
+}
+
+/// Which terms [`add_terms`] has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Terms {
+    product: bool,
+    bias: bool,
+    matrix: bool,
+    output: bool,
+}
+
+/// `product` is contiguous. A second matrix has no batch.
+#[cube(launch)]
+fn add_terms<I: Float, O: Float, N: Size>(
+    product: &[Vector<I, N>],
+    bias: &[Vector<I, N>],
+    matrix: &[Vector<O, N>],
+    out: &mut [Vector<O, N>],
+    len: usize,
+    rows: usize,
+    vectors: usize,
+    matrix_pitch: usize,
+    batch_stride: usize,
+    pitch: usize,
+    #[comptime] terms: Terms,
+    #[define(I, O)] _dtypes: [ElemType; 2],
+) {
+    if ABSOLUTE_POS < len {
+        let row = ABSOLUTE_POS / vectors;
+        let column = ABSOLUTE_POS % vectors;
+        let at = row / rows * batch_stride + row % rows * pitch + column;
+        let mut sum = Vector::<f32, N>::new(0.0f32);
+        if comptime![terms.product] {
+            sum += Vector::cast_from(product[ABSOLUTE_POS]);
+        }
+        if comptime![terms.bias] {
+            sum += Vector::cast_from(bias[column]);
+        }
+        if comptime![terms.matrix] {
+            sum += Vector::cast_from(matrix[row * matrix_pitch + column]);
+        }
+        if comptime![terms.output] {
+            sum += Vector::cast_from(out[at]);
+        }
+        out[at] = Vector::cast_from(sum);
+    }
+}
+
+/// `out = product + bias + onto`. There must be a product or a bias.
+pub(super) fn add(product: Option<&CubeTensor>, bias: Option<&CubeTensor>, onto: Onto, out: &CubeTensor) {
+    let out = batched(out);
+    let matrix = if let Onto::Matrix(matrix) = onto { Some(matrix) } else { None };
+    let terms = Terms {
+        product: product.is_some(),
+        bias: bias.is_some(),
+        matrix: matrix.is_some(),
+        output: matches!(onto, Onto::Output),
+    };
+    let vector = vector_size([&out].into_iter().chain(product).chain(bias).chain(matrix));
+    let ([batch, rows, width], strides) = (out.meta.shape().dims(), out.meta.strides());
+    let len = batch * rows * width / vector;
+    let (count, dim) = unit_each(&out.client, len);
+    let given = product.or(bias).expect("there is something to add");
+    add_terms::launch(
+        &out.client,
+        count,
+        dim,
+        vector,
+        flat_arg(given),
+        flat_arg(bias.unwrap_or(given)),
+        flat_arg(matrix.unwrap_or(&out)),
+        flat_arg(&out),
+        len,
+        rows,
+        width / vector,
+        matrix.map_or(0, |matrix| super::layout::pitch(matrix, vector)),
+        strides[0] / vector,
+        strides[1] / vector,
+        terms,
+        [given.dtype, out.dtype].map(element),
+    );
+}

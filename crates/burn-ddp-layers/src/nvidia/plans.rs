@@ -1,0 +1,78 @@
+//! What a library has worked out for each problem, and the objects that it holds for that.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use burn_ddp_kernels::cube::stream::on_device_thread;
+use cubecl::device::DeviceId;
+use cubecl::prelude::Client;
+
+/// Data of ever new shapes would pile plans up. Past this many, all are forgotten.
+const MOST_PLANS: usize = 4096;
+
+/// An object of a library's, which is destroyed with this.
+pub struct Object {
+    pub(super) raw: *mut c_void,
+    destroy: unsafe extern "C" fn(*mut c_void) -> c_int,
+}
+
+// SAFETY: descriptors are plain data. Once planned, one is used only on its device's thread.
+unsafe impl Send for Object {}
+// SAFETY: as above.
+unsafe impl Sync for Object {}
+
+impl Object {
+    /// `create` must write an object that `destroy` takes, or fail.
+    pub(super) fn new(
+        create: impl FnOnce(*mut *mut c_void) -> Result<(), String>,
+        destroy: unsafe extern "C" fn(*mut c_void) -> c_int,
+    ) -> Result<Self, String> {
+        let mut raw = std::ptr::null_mut();
+        create(&raw mut raw)?;
+        Ok(Self { raw, destroy })
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: it was created for this function, and nothing else destroys it.
+        unsafe { (self.destroy)(self.raw) };
+    }
+}
+
+type Known<Problem, Plan> = HashMap<(DeviceId, Problem), Option<Arc<Plan>>>;
+
+/// A problem that the library has no kernel for has no plan.
+pub(super) struct Plans<Problem, Plan>(Mutex<Known<Problem, Plan>>);
+
+impl<Problem: Copy + Eq + Hash + Send + Sync, Plan: Send + Sync> Plans<Problem, Plan> {
+    pub(super) fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    /// `make` runs on the device's thread.
+    ///
+    /// # Panics
+    /// If the library fails, as Burn's own operations do.
+    pub(super) fn get(
+        &self,
+        client: &Client,
+        problem: Problem,
+        make: impl FnOnce() -> Result<Option<Plan>, String> + Send,
+    ) -> Option<Arc<Plan>> {
+        let key = (client.service_id().device, problem);
+        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(plan) = known().get(&key) {
+            return plan.clone();
+        }
+        let plan = on_device_thread(client, make).unwrap_or_else(|error| panic!("{error}")).map(Arc::new);
+        let mut known = known();
+        if known.len() == MOST_PLANS {
+            known.clear();
+        }
+        known.insert(key, plan.clone());
+        plan
+    }
+}

@@ -1,0 +1,85 @@
+//! A loss whose forward and backward pass a GPU replays as one graph.
+
+#[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+mod flats;
+#[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+mod graphs;
+mod inputs;
+#[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+mod pass;
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+
+pub use self::inputs::ReplayInputs;
+use crate::Replica;
+use crate::error::Result;
+
+/// Computes a loss, and on a GPU replays its forward and backward pass as one CUDA graph.
+///
+/// A small model's step is bound by the host, which launches hundreds of kernels. A graph takes one launch.
+///
+/// ```
+/// # use burn::{nn::{Linear, LinearConfig}, tensor::Tensor};
+/// # let group = burn_ddp::GroupConfig::new().init()?;
+/// # let device = group.device().autodiff();
+/// # let (model, optimizer) = (LinearConfig::new(4, 1).init(&device), burn_ddp::FusedSgdConfig::new().init()?);
+/// # let mut replica = burn_ddp::DdpConfig::new().init(&group, model, optimizer)?;
+/// let mut replay = burn_ddp::Replay::new(|model: &Linear, [x, y]| (model.forward(x) - y).square().mean());
+/// for _ in 0..10 {
+///     let batch = [Tensor::<2>::ones([8, 4], &device), Tensor::zeros([8, 1], &device)];
+///     let loss = replay.loss(&replica, batch)?;
+///     replica.step_deferred(0.1, loss)?;
+/// }
+/// # Ok::<(), burn_ddp::DdpError>(())
+/// ```
+///
+/// The loss must depend only on the model and the inputs, and must read no tensor on the host. Replays are held
+/// against ordinary passes from time to time. Gradients arrive all at once, so buckets do not overlap with backward.
+///
+/// It makes an ordinary pass where no graph can serve: on the CPU, with sharded parameters, for inputs that take a
+/// gradient, and for a loss that draws random numbers or calls other ranks.
+pub struct Replay<M, I> {
+    loss: fn(&M, I) -> Tensor<1>,
+    #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+    graphs: graphs::Graphs,
+    replays: u64,
+}
+
+impl<M, I> std::fmt::Debug for Replay<M, I> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Replay({} replays)", self.replays)
+    }
+}
+
+impl<M: Module, I: ReplayInputs> Replay<M, I> {
+    /// `loss` is a plain function, since a graph would not see a captured value change.
+    pub fn new(loss: fn(&M, I) -> Tensor<1>) -> Self {
+        Self {
+            loss,
+            #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+            graphs: Default::default(),
+            replays: 0,
+        }
+    }
+
+    /// The loss of `replica.model()` on `inputs`, for [`Replica::step`] or any of its like.
+    ///
+    /// # Errors
+    ///
+    /// [`DdpError::Step`](crate::DdpError::Step) if a replay no longer gives what an ordinary pass does.
+    pub fn loss(&mut self, replica: &Replica<M>, inputs: I) -> Result<Tensor<1>> {
+        #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
+        if burn_ddp_kernels::has_cube_kernels(&replica.layout().catalog.device) {
+            let (loss, was_replayed) = self.graphs.loss(replica, self.loss, inputs)?;
+            self.replays += u64::from(was_replayed);
+            return Ok(loss);
+        }
+        Ok((self.loss)(replica.model(), inputs))
+    }
+
+    /// How many of its losses have come from a graph.
+    pub fn replays(&self) -> u64 {
+        self.replays
+    }
+}
