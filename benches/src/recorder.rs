@@ -53,11 +53,13 @@ impl Recorder {
         self.folder.path()
     }
 
-    pub fn variables(&self) -> [(&'static str, OsString); 3] {
+    pub fn variables(&self) -> [(&'static str, OsString); 4] {
         [
             ("LD_LIBRARY_PATH", self.folder().into()),
             ("BURN_DDP_RECORDING", self.folder().into()),
             ("BURN_DDP_RECORDED_ARCH", self.arch.to_string().into()),
+            // At other levels CubeCL measures the GPU's peak speed, and panics when that has no bound.
+            ("CUBECL_AUTOTUNE_LEVEL", "full".into()),
         ]
     }
 

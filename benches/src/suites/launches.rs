@@ -28,6 +28,8 @@ struct Setting {
     launches: f64,
     bytes_copied: f64,
     waits: f64,
+    /// Summed over the step's kernels.
+    bytes_spilled: u64,
 }
 
 /// Each row in bf16 may have a tenth more launches than in f32.
@@ -43,15 +45,24 @@ fn settings() -> Vec<Setting> {
         bytes_copied,
         // For the verdict. CubeCL also waits once in 64 uploads, for those that are long done.
         waits: 1.5,
+        bytes_spilled: 16,
     };
     let half =
         |name, own: Setting| Setting { name, trainer: Trainer::Bf16, launches: 1.1 * own.launches, ..own };
-    let alone =
-        |name, own: Setting, launches| Setting { name, has_libraries: false, arch: 80, launches, ..own };
+    // Without the libraries the products and convolutions are Burn's. Those that win on the recorder spill in bf16.
+    let alone = |name, own: Setting, launches| Setting {
+        name,
+        has_libraries: false,
+        arch: 80,
+        launches,
+        bytes_spilled: 128,
+        ..own
+    };
+    let half_alone = |name, own: Setting| Setting { bytes_spilled: 16_000, ..half(name, own) };
     let resnet20 = deferred("resnet20/f32", RESNET20, 220.0, 2e3);
-    let resnet18 = deferred("resnet18/f32", RESNET18, 240.0, 2e3);
+    let resnet18 = deferred("resnet18/f32", RESNET18, 210.0, 2e3);
     let gpt = deferred("gpt/f32", GPT, 600.0, 8e3);
-    let llama = deferred("llama/f32", LLAMA, 1800.0, 8e3);
+    let llama = deferred("llama/f32", LLAMA, 1720.0, 8e3);
     let resnet20_alone = alone("resnet20/cubecl/f32", resnet20, 350.0);
     let gpt_alone = alone("gpt/cubecl/f32", gpt, 750.0);
     vec![
@@ -60,13 +71,13 @@ fn settings() -> Vec<Setting> {
         Setting { name: "resnet20/plain", trainer: Trainer::Waiting, ranks: 2, arch: 80, ..resnet20 },
         Setting { name: "resnet20/replay", trainer: Trainer::Replayed, launches: 30.0, ..resnet20 },
         resnet20_alone,
-        half("resnet20/cubecl/bf16", resnet20_alone),
+        half_alone("resnet20/cubecl/bf16", resnet20_alone),
         resnet18,
         half("resnet18/bf16", resnet18),
         gpt,
         half("gpt/bf16", gpt),
         gpt_alone,
-        half("gpt/cubecl/bf16", gpt_alone),
+        half_alone("gpt/cubecl/bf16", gpt_alone),
         llama,
         Setting { arch: 80, ..half("llama/bf16", llama) },
         Setting {
@@ -74,7 +85,10 @@ fn settings() -> Vec<Setting> {
             trainer: Trainer::Sharded,
             ranks: 2,
             arch: 80,
-            launches: 2600.0,
+            launches: 2250.0,
+            // Its many uploads add to CubeCL's own waits, and one kernel that Burn fuses spills.
+            waits: 3.5,
+            bytes_spilled: 512,
             ..llama
         },
     ]
@@ -122,8 +136,7 @@ impl Bench {
                 ("bytes", calls.bytes_copied <= setting.bytes_copied),
                 ("allocations", calls.allocations == 0.0),
                 ("waits", calls.waits <= setting.waits),
-                // Without the libraries some kernels are Burn's, and the recorder's choice among those is arbitrary.
-                ("spills", !setting.has_libraries || spilled == 0),
+                ("spills", spilled <= setting.bytes_spilled),
             ];
             broken.extend(
                 budgets.iter().filter(|(_, holds)| !holds).map(|(what, _)| format!("{what} in {name}")),

@@ -87,6 +87,59 @@ fn packing_reads_strided_sources_ignores_old_contents_and_sees_nan() {
 }
 
 #[test]
+fn packing_reads_any_part_of_a_tensor_in_any_order_of_its_axes() {
+    let mut rng = ChaCha8Rng::seed_from_u64(4);
+    for device in devices() {
+        for axes in [[0, 1, 2, 3], [0, 3, 1, 2], [3, 2, 1, 0], [1, 0, 2, 3]] {
+            let shape = [(); 4].map(|()| rng.random_range(1..10));
+            let values = draw(&mut rng, shape.iter().product());
+            let [source, expected] =
+                [&device, &Device::flex()].map(|device| tensor(&values, device).reshape(shape).permute(axes));
+            let start = rng.random_range(0..values.len());
+            let pieces = vec![Piece { from: Some((0, start)), len: values.len() - start }];
+            let pack = Pack { sources: vec![source.into()], pieces, keep: 0.0, scale: 1.0 };
+            let expected = Vec::from_iter(expected.into_data().iter::<f32>().skip(start));
+            assert_close(pack.run(None, DType::F32, &device).0, &expected, 0.0);
+        }
+    }
+}
+
+#[test]
+fn storing_channels_last_changes_no_value() {
+    let mut rng = ChaCha8Rng::seed_from_u64(5);
+    let shapes =
+        [Shape::new([5, 3, 3, 2]), Shape::new([7, 2]), Shape::new([4, 8, 1, 1]), Shape::new([16, 16, 3, 3])];
+    let values = shapes.clone().map(|shape| draw(&mut rng, shape.num_elements()));
+    for device in devices() {
+        let shaped = |(values, shape): (&Vec<f32>, &Shape)| {
+            Some(AnyTensor::from(tensor(values, &device)).reshape(shape))
+        };
+        let mut tensors = Vec::from_iter(values.iter().zip(&shapes).map(shaped).chain([None]));
+        AnyTensor::store_channels_last(&mut tensors);
+        assert!(tensors.pop().unwrap().is_none());
+        for ((stored, values), shape) in tensors.into_iter().map(Option::unwrap).zip(&values).zip(&shapes) {
+            assert_eq!(&stored.shape(), shape);
+            assert_close(stored.flat(), values, 0.0);
+        }
+    }
+}
+
+#[test]
+fn the_norm_of_ranges_covers_them_and_nothing_else() {
+    let mut rng = ChaCha8Rng::seed_from_u64(6);
+    for device in devices() {
+        let (mut ranges, mut squares) = (Vec::new(), 0.0);
+        for len in [0, 1, 7, 256, 70_001] {
+            let (start, values) = (rng.random_range(0..5), draw(&mut rng, len));
+            squares += values.iter().map(|x| f64::from(x * x)).sum::<f64>();
+            let flat = [vec![f32::NAN; start], values, vec![f32::NAN; 3]].concat();
+            ranges.push((tensor(&flat, &device), start..start + len));
+        }
+        assert!((SquaredNorm::total(SquaredNorm::of_ranges(ranges)).unwrap() / squares - 1.0).abs() < 5e-4);
+    }
+}
+
+#[test]
 fn packing_keeps_every_bit_of_f64() {
     for device in devices() {
         let value = 1.0 + f64::EPSILON;

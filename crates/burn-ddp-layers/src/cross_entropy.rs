@@ -145,7 +145,11 @@ fn check_targets(layer: &str, (name, shape): (&str, [usize; 2]), targets: &Tenso
 
 /// The rows that count, and at least 1.
 fn count(engine: Option<Engine>, targets: &Tensor<1, Int>, dtype: DType) -> Tensor<1> {
-    sum(engine, targets.clone().greater_equal_elem(0).float().cast(dtype)).clamp_min(1.0)
+    match engine {
+        #[cfg(feature = "cube")]
+        Some(Engine::Cube(_)) => crate::cube::cross_entropy::count(targets.clone()),
+        _ => targets.clone().greater_equal_elem(0).float().cast(dtype).sum().clamp_min(1.0),
+    }
 }
 
 fn sum(engine: Option<Engine>, values: Tensor<1>) -> Tensor<1> {

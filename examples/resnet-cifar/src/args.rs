@@ -80,6 +80,9 @@ pub struct Args {
     /// full or bf16.
     #[arg(long, default_value = "full")]
     pub precision: Precision,
+    /// On a GPU, launches each forward and backward pass as one CUDA graph.
+    #[arg(long)]
+    pub replay: bool,
     /// Estimates the critical batch size. Needs two ranks, or --accumulate 2.
     #[arg(long)]
     pub noise_scale: bool,

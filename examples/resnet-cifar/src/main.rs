@@ -11,7 +11,7 @@ use burn_ddp::ShardedLoaderConfig;
 use clap::Parser;
 
 use crate::data::Stack;
-use crate::objective::{evaluate, loss};
+use crate::objective::{Objective, evaluate};
 
 fn main() -> Result<()> {
     let args = args::Args::parse();
@@ -30,10 +30,11 @@ fn main() -> Result<()> {
     let loader = loader.with_shuffle(args.seed).with_workers(2).init(&group, train, stack)?;
     let mut loader = loader.with_augmentation(recipe.augmentation);
     let mut schedule = recipe.schedule(loader.plan())?;
+    let mut objective = Objective::new(args.replay);
 
     let mut run = run.init(&mut replica, &mut [&mut loader, &mut schedule])?;
     for batch in run.batches(loader.cycle()) {
-        let loss = loss(&run, replica.model(), batch?);
+        let loss = objective.loss(&run, &replica, batch?)?;
         if !loader.ends_step() {
             replica.accumulate(loss)?;
             continue;

@@ -1,24 +1,42 @@
 //! What training lowers, and what the test set measures.
 
 use std::collections::BTreeSet;
-use std::sync::Once;
 
 use anyhow::Result;
-use burn::tensor::Tensor;
-use burn_ddp::{Replica, Run, ShardedLoader, layers};
+use burn::tensor::{Int, Tensor};
+use burn_ddp::{Replay, Replica, Run, ShardedLoader, layers};
 use resnet_cifar::ResNet;
 
 use crate::data::{Batch, Image};
 
-/// The mean loss, and the samples that it is over. The first call says which code runs each kind of layer.
-pub fn loss(run: &Run, model: &ResNet, Batch { images, labels }: Batch) -> (Tensor<1>, usize) {
-    static SAID: Once = Once::new();
-    let samples = labels.dims()[0];
-    let (loss, calls) = layers::paths(|| layers::cross_entropy(model.forward(images), labels));
-    SAID.call_once(|| {
-        BTreeSet::from_iter(calls.iter().map(ToString::to_string)).iter().for_each(|kind| run.say(kind));
-    });
-    (loss, samples)
+pub struct Objective {
+    replay: Option<Replay<ResNet, Inputs>>,
+    has_spoken: bool,
+}
+
+type Inputs = (Tensor<4>, Tensor<1, Int>);
+
+fn mean_loss(model: &ResNet, (images, labels): Inputs) -> Tensor<1> {
+    layers::cross_entropy(model.forward(images), labels)
+}
+
+impl Objective {
+    pub fn new(replays: bool) -> Self {
+        Self { replay: replays.then(|| Replay::new(mean_loss)), has_spoken: false }
+    }
+
+    /// The mean loss, and the samples that it is over. The first call says which code runs each kind of layer.
+    pub fn loss(&mut self, run: &Run, replica: &Replica<ResNet>, batch: Batch) -> Result<(Tensor<1>, usize)> {
+        let (samples, inputs) = (batch.labels.dims()[0], (batch.images, batch.labels));
+        let (loss, calls) = layers::paths(|| match &mut self.replay {
+            Some(replay) => replay.loss(replica, inputs),
+            None => Ok(mean_loss(replica.model(), inputs)),
+        });
+        if !std::mem::replace(&mut self.has_spoken, true) {
+            BTreeSet::from_iter(calls.iter().map(ToString::to_string)).iter().for_each(|kind| run.say(kind));
+        }
+        Ok((loss?, samples))
+    }
 }
 
 /// Scores the accuracy over all ranks' shares of the test set.

@@ -106,6 +106,34 @@ pub(crate) fn losses_and_gradient(
     (losses, gradient.expect("it was promised"))
 }
 
+#[cube(launch)]
+fn count_targets(targets: &[i32], count: &mut [f32], #[comptime] team: Team) {
+    let mut own = 0.0f32;
+    for at in range_stepped(team::unit(), targets.len(), comptime![team.units]) {
+        own += select(targets[at] >= 0, 1.0f32, 0.0f32);
+    }
+    let all = team::sum::<Const<1>>(Vector::new(own), team);
+    if UNIT_POS == 0 {
+        count[0] = max(all, 1.0f32);
+    }
+}
+
+/// The targets that are not negative, and at least 1.
+pub(crate) fn count(targets: Tensor<1, Int>) -> Tensor<1> {
+    let count = single("count", [as_i32(targets)], [], (Shape::new([1]), DType::F32), |[targets], []| {
+        let (count, team) = (allocate(&targets, 1, DType::F32), Team::new(&targets.client, 512, 1));
+        let (teams, dim) = team.grid(&count.client, 1);
+        let targets = into_contiguous(targets);
+        count_targets::launch(&count.client, teams, dim, flat_arg(&targets), flat_arg(&count), team);
+        count
+    });
+    count.typed()
+}
+
+fn as_i32(targets: Tensor<1, Int>) -> AnyTensor {
+    AnyTensor::new(targets.cast(IntDType::I32).into_dispatch())
+}
+
 /// Unlike Burn's, it needs no tuning.
 pub(crate) fn sum(values: Tensor<1>) -> Tensor<1> {
     let [len] = values.dims();
@@ -124,7 +152,7 @@ fn run(
 ) -> (Tensor<1>, Option<Tensor<2>>) {
     let ([count, classes], dtype) = (logits.dims(), logits.dtype());
     let outputs = [Some((Shape::new([count]), DType::F32)), scale.is_some().then(|| (logits.shape(), dtype))];
-    let inputs = [logits.into(), AnyTensor::new(targets.cast(IntDType::I32).into_dispatch())];
+    let inputs = [logits.into(), as_i32(targets)];
     let [losses, gradient] = operation(
         "cross_entropy",
         inputs,

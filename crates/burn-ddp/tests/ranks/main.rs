@@ -27,6 +27,7 @@ mod precision;
 mod random;
 mod recompute;
 mod refusals;
+mod replay;
 mod rescue;
 mod run;
 mod run_together;
