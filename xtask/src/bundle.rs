@@ -48,7 +48,7 @@ pub fn run(Args { device, out, debug }: Args) -> Result<()> {
     archive.append_path_with_name(cargo::root().join("xtask/check.sh"), "burn-ddp/check.sh")?;
     archive.into_inner()?.finish()?;
     println!(
-        "wrote {}: unpack it, then run `burn-ddp/check.sh {}` and `burn-ddp/burn-ddp-bench`",
+        "wrote {}: unpack it, then run `burn-ddp/check.sh {} --quick`",
         out.display(),
         device.name()
     );
