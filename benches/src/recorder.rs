@@ -5,13 +5,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-const FILE: &str = "libburn_ddp_cuda_double.so";
-const DRIVER: [&str; 2] = ["libcuda.so", "libnccl.so.2"];
-const LIBRARIES: [&str; 5] =
-    ["libcublasLt.so.13", "libcudnn.so.9", "libcudnn_graph.so.9", "libcudnn_ops.so.9", "libcudnn_cnn.so.9"];
 /// The kernels that move values and do nothing else have one of these in their names.
 const COPIES: [&str; 4] = ["copy", "slice", "move_heads", "cast"];
 
@@ -20,6 +16,8 @@ pub struct Recorder {
     folder: TempDir,
     /// 80 for an A100, and 90 for an H100.
     arch: u32,
+    /// Those that make a program use it.
+    pub variables: [(&'static str, OsString); 4],
 }
 
 /// Calls, or their mean over some steps.
@@ -36,31 +34,12 @@ pub struct Calls {
 
 impl Recorder {
     pub fn new(arch: u32) -> Result<Self> {
-        let program = std::env::current_exe()?;
-        let places = [program.with_file_name("deps").join(FILE), program.with_file_name(FILE)];
-        let library = places.iter().find(|file| file.exists());
-        let library = library.with_context(|| {
-            format!("{} is missing: run `cargo xtask bench launches`", places[0].display())
-        })?;
         let folder = tempfile::tempdir()?;
-        for name in DRIVER.iter().chain(&LIBRARIES) {
-            std::os::unix::fs::symlink(library, folder.path().join(name))?;
-        }
-        Ok(Self { folder, arch })
+        Ok(Self { variables: burn_ddp_testkit::record_in(folder.path(), arch)?, folder, arch })
     }
 
     pub fn folder(&self) -> &Path {
         self.folder.path()
-    }
-
-    pub fn variables(&self) -> [(&'static str, OsString); 4] {
-        [
-            ("LD_LIBRARY_PATH", self.folder().into()),
-            ("BURN_DDP_RECORDING", self.folder().into()),
-            ("BURN_DDP_RECORDED_ARCH", self.arch.to_string().into()),
-            // At other levels CubeCL measures the GPU's peak speed, and panics when that has no bound.
-            ("CUBECL_AUTOTUNE_LEVEL", "full".into()),
-        ]
     }
 
     /// Rank 0's calls since this was last asked.

@@ -47,10 +47,6 @@ pub fn run(Args { device, out, debug }: Args) -> Result<()> {
     archive.append_dir_all("burn-ddp/cases", cargo::root().join("crates/burn-ddp-parity/cases"))?;
     archive.append_path_with_name(cargo::root().join("xtask/check.sh"), "burn-ddp/check.sh")?;
     archive.into_inner()?.finish()?;
-    println!(
-        "wrote {}: unpack it, then run `burn-ddp/check.sh {} --quick`",
-        out.display(),
-        device.name()
-    );
+    println!("wrote {}: unpack it, then run `burn-ddp/check.sh {} --quick`", out.display(), device.name());
     Ok(())
 }

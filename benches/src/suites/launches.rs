@@ -158,7 +158,7 @@ impl Bench {
     ) -> Result<Job> {
         let mut command = self.contenders.worker_under(under, "cuda")?;
         let kernels = if setting.has_libraries { "fused" } else { "cubecl" };
-        command.envs(recorder.variables()).env("BURN_DDP_LAYERS", kernels);
+        command.envs(recorder.variables.clone()).env("BURN_DDP_LAYERS", kernels);
         Job::start(command, setting.ranks)
     }
 

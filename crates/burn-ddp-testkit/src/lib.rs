@@ -6,6 +6,7 @@
 mod limits;
 mod network;
 mod process;
+mod recorder;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -14,6 +15,7 @@ use burn_ddp_launch::internal::{Meeting, StoreServer, rank_environment};
 pub use limits::{limit_file_size, limit_memory};
 pub use network::Network;
 pub use process::{Ended, Running, is_alive, signal, wait_until};
+pub use recorder::record_in;
 pub use rustix::process::Signal;
 
 const PHASE: &str = "BURN_DDP_TEST_PHASE";

@@ -1,7 +1,7 @@
 //! Chooses what carries a group's tensors, and hands each collective to it.
 #![allow(unsafe_code, reason = "the transports map memory and call C libraries")]
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", test))]
 pub(crate) mod environment;
 #[cfg(feature = "mpi")]
 mod mpi;

@@ -15,7 +15,7 @@ fn records(count: usize, labels: &[u8]) -> Vec<u8> {
         .collect()
 }
 
-fn cifar_10() -> PathBuf {
+pub fn cifar_10() -> PathBuf {
     let folder = scratch().join("data/cifar-10-batches-bin");
     fs::create_dir_all(&folder).unwrap();
     (1..=5).for_each(|number| {

@@ -4,6 +4,8 @@ mod data;
 mod events;
 mod launchers;
 mod mishaps;
+#[cfg(feature = "cuda")]
+mod recorded;
 mod runs;
 mod weights;
 

@@ -1,0 +1,45 @@
+//! The CUDA build on the recorder. No kernel runs there, so these check calls and not values.
+
+use std::fs;
+
+use burn_ddp_testkit::{Ended, Running, assert_mentions, record_in, scratch};
+
+use crate::command;
+
+/// Two ranks, which write their calls to the folder `name`. CubeCL's cache, with the trial's, is the test's own.
+fn on_the_recorder(name: &str, layers: &str, flags: &str) -> Ended {
+    let folder = scratch().join(name);
+    fs::create_dir(&folder).unwrap();
+    fs::write(scratch().join("cubecl.toml"), "[environment]\npath = { directory = \"cache\" }\n").unwrap();
+    let mut command = command("", "out", &format!("--device cuda --ranks 2 {flags}"));
+    Running::start(command.envs(record_in(&folder, 90).unwrap()).env("BURN_DDP_LAYERS", layers)).finish()
+}
+
+fn calls(name: &str, function: &str) -> usize {
+    fs::read_to_string(scratch().join(name).join("rank-1.log")).unwrap().matches(function).count()
+}
+
+#[test]
+#[ignore = "needs libdevice"]
+fn two_ranks_step_through_the_libraries_with_and_without_replays() {
+    let data = crate::data::cifar_10();
+    let flags = format!("--data {} --batch-size 1 --max-steps 4", data.display());
+    let output = on_the_recorder("eager", "fused", &flags).succeeded();
+    assert_mentions(output, &["conv2d: fused, cuDNN", "linear: fused, cuBLASLt", "finished at step 4"]);
+    assert_eq!(calls("eager", "cudnnConvolutionBackwardFilter"), 4 * 19);
+    assert_eq!(calls("eager", "cuGraphLaunch"), 0);
+
+    on_the_recorder("replayed", "fused", &format!("{flags} --replay")).succeeded();
+    assert_eq!(calls("replayed", "cuGraphLaunch"), 2);
+}
+
+/// Kernels that do not run give wrong results. The data is absent, so that the job ends before Burn tunes its own.
+#[test]
+#[ignore = "needs libdevice"]
+fn the_first_job_tries_the_kernels_on_one_rank_and_the_second_does_not() {
+    let [first, second] =
+        ["first", "second"].map(|name| on_the_recorder(name, "auto", "--data absent").failed());
+    assert_eq!(first.matches("gave a wrong result").count(), 7, "{first}");
+    assert_mentions(first, &["trying the fused kernels", "absent does not exist"]);
+    assert!(second.contains("absent does not exist") && !second.contains("fused kernels"), "{second}");
+}
