@@ -1,9 +1,14 @@
 //! Keeps compiled kernels and autotune results on disk, so that a second run starts in seconds.
 //!
-//! The store is CubeCL's: a database that the ranks of a machine share under its locks.
+//! The store is CubeCL's database. Processes that open one together can make each other panic, so each process
+//! locks a numbered database for itself.
 
-use std::path::PathBuf;
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use burn_ddp_launch::internal::say;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 use crate::transport::nccl::platform::Model;
@@ -12,14 +17,38 @@ use crate::transport::nccl::platform::Model;
 ///
 /// CubeCL takes its settings once, so a program that has already used a GPU keeps those it had.
 pub(super) fn set(enabled: bool, model: &Model) -> PathBuf {
+    static CLAIM: OnceLock<io::Result<(usize, File)>> = OnceLock::new();
     let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
+    let folder = config.environment.path.root();
+    let (number, enabled) = match CLAIM.get_or_init(|| claim(&folder)) {
+        Ok((number, _)) => (number.to_string(), enabled),
+        Err(error) => {
+            if enabled {
+                say::warn_for_job(format!("compiled kernels are not kept in {}: {error}", folder.display()));
+            }
+            (format!("process-{}", std::process::id()), false)
+        }
+    };
     config.compilation.cache = enabled;
     config.autotune.disable_cache |= !enabled;
     // A tuning's key names neither the GPU nor the compiler, and CubeCL panics on a winner that does not run.
     let compiler = format!("{:?}", cubecl::cuda::compiler::CudaBackend::default()).to_lowercase();
     config.environment.name =
-        format!("{}-{}-{}-{compiler}", config.environment.name, model.name, model.driver);
-    let folder = config.environment.path.root();
+        format!("{}-{}-{}-{compiler}-{number}", config.environment.name, model.name, model.driver);
     CubeClRuntimeConfig::try_set(config);
     folder
+}
+
+/// The lowest number that no one holds, and its lock.
+fn claim(folder: &Path) -> io::Result<(usize, File)> {
+    std::fs::create_dir_all(folder)?;
+    let mut number = 0;
+    loop {
+        let file = File::create(folder.join(format!("burn-ddp-{number}.lock")))?;
+        match file.try_lock() {
+            Ok(()) => return Ok((number, file)),
+            Err(TryLockError::WouldBlock) => number += 1,
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
 }

@@ -31,6 +31,10 @@ fn two_ranks_step_through_the_libraries_with_and_without_replays() {
 
     on_the_recorder("replayed", "fused", &format!("{flags} --replay")).succeeded();
     assert_eq!(calls("replayed", "cuGraphLaunch"), 2);
+
+    // Each rank has a database of its own, and the second job has found the same two.
+    let names = scratch().join("cache").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    assert_eq!(names.filter(|name| name.to_string_lossy().ends_with(".db")).count(), 2);
 }
 
 /// Kernels that do not run give wrong results. The data is absent, so that the job ends before Burn tunes its own.
