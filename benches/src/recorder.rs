@@ -101,7 +101,7 @@ pub fn ptxas() -> Result<PathBuf> {
 }
 
 impl Calls {
-    /// What each of `steps` adds to `fewer`.
+    /// What each of `steps` adds to `fewer`. Allocations are all those of `self`, as a request makes none of its own.
     pub fn each_beyond(mut self, fewer: Self, steps: f64) -> Self {
         for (name, count) in fewer.launches {
             *self.launches.entry(name).or_default() -= count;
@@ -111,7 +111,7 @@ impl Calls {
         Self {
             launches: self.launches,
             bytes_copied: (self.bytes_copied - fewer.bytes_copied) / steps,
-            allocations: (self.allocations - fewer.allocations) / steps,
+            allocations: self.allocations,
             waits: (self.waits - fewer.waits) / steps,
         }
     }

@@ -43,8 +43,8 @@ fn settings() -> Vec<Setting> {
         arch: 90,
         launches,
         bytes_copied,
-        // For the verdict. CubeCL also waits once in 64 uploads, for those that are long done.
-        waits: 1.5,
+        // One for the verdict. CubeCL also waits once in 64 uploads, for those that are long done.
+        waits: 1.75,
         bytes_spilled: 16,
     };
     let half =
@@ -87,7 +87,7 @@ fn settings() -> Vec<Setting> {
             arch: 80,
             launches: 2250.0,
             // Its many uploads add to CubeCL's own waits, and one kernel that Burn fuses spills.
-            waits: 3.5,
+            waits: 3.25,
             bytes_spilled: 512,
             ..llama
         },
@@ -121,7 +121,7 @@ impl Bench {
             let millions = millions.map(|count| count / 1e6);
             let (launches, copies) = (calls.count(|_| true), calls.copies());
             println!(
-                "{name:<30} {launches:>8.0} {:>7.0} {copies:>7.0} {:>7.0} {:>7.1} {:>6.2} {spilled:>7} {:>13}",
+                "{name:<30} {launches:>8.0} {:>7.0} {copies:>7.0} {:>7.0} {:>7.0} {:>6.2} {spilled:>7} {:>13}",
                 setting.launches,
                 calls.bytes_copied,
                 calls.allocations,
