@@ -124,12 +124,10 @@ pub(crate) fn prepare(
 
 /// Each kind of problem, on the first rank that has it.
 fn problems(all: &[Survey]) -> Vec<String> {
-    let kinds: [&dyn Fn((usize, &Survey)) -> Option<String>; 3] =
-        [&|(_, own)| own.shortage_of_cores.clone(), &|(_, own)| own.lack_of_libdevice.clone(), &|(
-            rank,
-            own,
-        )| {
-            own.toolkit.as_ref()?.lack(rank)
-        }];
-    kinds.into_iter().filter_map(|kind| all.iter().enumerate().find_map(kind)).collect()
+    let kinds = [
+        all.iter().find_map(|own| own.shortage_of_cores.clone()),
+        all.iter().find_map(|own| own.lack_of_libdevice.clone()),
+        all.iter().enumerate().find_map(|(rank, own)| own.toolkit.as_ref()?.lack(rank)),
+    ];
+    kinds.into_iter().flatten().collect()
 }

@@ -47,7 +47,7 @@ fn pack_pieces<I: Float, O: Float, N: Size>(
     let to = table[row + TO] as usize;
     let len = table[row + LEN] as usize;
     let size = CHUNK_ELEMENTS / N::value();
-    let first = (chunk + (len + size - 1) / size - table[row + END] as usize) * size;
+    let first = (chunk + len.div_ceil(size) - table[row + END] as usize) * size;
 
     let mut sum = Vector::<f32, N>::new(0.0f32);
     for at in range_stepped(first + team::unit(), min(len, first + size), comptime![team.units]) {

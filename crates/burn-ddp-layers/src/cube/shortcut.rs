@@ -40,7 +40,7 @@ fn copy_pixels<F: Float, N: Size>(
         let down = pixel / to.width % to.height * skip;
         let image = pixel / to.width / to.height;
         let mut value = Vector::<F, N>::cast_from(0.0f32);
-        if channel < from.vectors && across % spread == 0 && down % spread == 0 {
+        if channel < from.vectors && across.is_multiple_of(spread) && down.is_multiple_of(spread) {
             value = source
                 [((image * from.height + down / spread) * from.width + across / spread) * pitch + channel];
         }

@@ -51,7 +51,7 @@ fn causal_softmax<F: Float, N: Size>(
     let units = comptime![team.units];
     let start = row * mask.vectors;
     let seen = mask.keys - mask.queries + row / mask.members % mask.queries + 1;
-    let seen_vectors = (seen + N::value() - 1) / N::value();
+    let seen_vectors = seen.div_ceil(N::value());
     let zero = Vector::<f32, N>::new(0.0f32);
     let scale = Vector::<f32, N>::new(scale);
 

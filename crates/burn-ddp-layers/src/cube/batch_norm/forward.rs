@@ -136,7 +136,8 @@ fn batch_norm<F: Float, N: Size>(
     };
     if part.is_inside {
         if comptime![form.measures] {
-            if part.lot == 0 && part.turn == 0 {
+            let is_first = part.lot == 0 && part.turn == 0;
+            if is_first {
                 moments.write(table, column);
                 if comptime![form.moves_running] {
                     let kept = Vector::new(1.0f32 - momentum);

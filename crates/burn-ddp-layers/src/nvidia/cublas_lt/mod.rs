@@ -137,8 +137,8 @@ impl CublasLt {
         let (dtype, pitch) = (data_type(layout.dtype), layout.pitch as i64);
         let [inner, outer] =
             if layout.is_by_columns { [layout.rows, layout.columns] } else { [layout.columns, layout.rows] };
-        // SAFETY: it writes one descriptor.
         let create = |raw| {
+            // SAFETY: it writes one descriptor.
             self.check(unsafe { (self.call.create_layout)(raw, dtype, inner as u64, outer as u64, pitch) })
         };
         let object = Object::new(create, self.call.destroy_layout)?;

@@ -110,8 +110,8 @@ impl Cudnn {
     /// It needs no GPU. It fails if cuDNN would give the output another shape than the problem has.
     pub fn describe(&self, problem: Problem, pass: Pass) -> Result<Descriptors, String> {
         let (call, dtype) = (&self.call, data_type(problem.dtype));
-        // SAFETY: each writes one descriptor.
         let new = |create: unsafe extern "C" fn(_) -> _, destroy| {
+            // SAFETY: each writes one descriptor.
             Object::new(|raw| self.check(unsafe { create(raw) }), destroy)
         };
         let image = |shape: [usize; 4]| {
