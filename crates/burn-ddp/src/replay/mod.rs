@@ -25,7 +25,7 @@ use crate::error::Result;
 /// # let device = group.device().autodiff();
 /// # let (model, optimizer) = (LinearConfig::new(4, 1).init(&device), burn_ddp::FusedSgdConfig::new().init()?);
 /// # let mut replica = burn_ddp::DdpConfig::new().init(&group, model, optimizer)?;
-/// let mut replay = burn_ddp::Replay::new(|model: &Linear, [x, y]| (model.forward(x) - y).square().mean());
+/// let mut replay = burn_ddp::Replay::new(|model: &Linear, [x, y]: [Tensor<2>; 2]| (model.forward(x) - y).square().mean());
 /// for _ in 0..10 {
 ///     let batch = [Tensor::<2>::ones([8, 4], &device), Tensor::zeros([8, 1], &device)];
 ///     let loss = replay.loss(&replica, batch)?;
