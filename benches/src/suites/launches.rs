@@ -69,6 +69,14 @@ fn settings() -> Vec<Setting> {
         resnet20,
         half("resnet20/bf16", resnet20),
         Setting { name: "resnet20/plain", trainer: Trainer::Waiting, ranks: 2, arch: 80, ..resnet20 },
+        Setting {
+            name: "resnet20/sharded",
+            trainer: Trainer::Sharded,
+            ranks: 2,
+            arch: 80,
+            launches: 300.0,
+            ..resnet20
+        },
         Setting { name: "resnet20/replay", trainer: Trainer::Replayed, launches: 30.0, ..resnet20 },
         resnet20_alone,
         half_alone("resnet20/cubecl/bf16", resnet20_alone),
@@ -80,17 +88,6 @@ fn settings() -> Vec<Setting> {
         half_alone("gpt/cubecl/bf16", gpt_alone),
         llama,
         Setting { arch: 80, ..half("llama/bf16", llama) },
-        Setting {
-            name: "llama/sharded",
-            trainer: Trainer::Sharded,
-            ranks: 2,
-            arch: 80,
-            launches: 2250.0,
-            // Its many uploads add to CubeCL's own waits, and one kernel that Burn fuses spills.
-            waits: 3.25,
-            bytes_spilled: 512,
-            ..llama
-        },
     ]
 }
 

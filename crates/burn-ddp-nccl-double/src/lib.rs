@@ -51,9 +51,12 @@ impl Quirk {
     }
 }
 
-/// Joins the job on a make-believe machine of eight GPUs.
+/// Joins the job on a make-believe machine of eight GPUs, with the doubles of cuBLASLt and cuDNN.
 #[cfg(feature = "enabled")]
+#[allow(unsafe_code, reason = "the doubles stand in for C libraries")]
 pub fn init(config: GroupConfig) -> Result<Group, GroupError> {
+    // SAFETY: the doubles have the signatures of NVIDIA's headers, and compute on host memory.
+    unsafe { burn_ddp_layers::nvidia::use_doubles(&burn_ddp_cuda_double::symbol) };
     config.with_hardware(burn_ddp_allreduce::Hardware::Cuda).init_with(&gpu::Machine)
 }
 
