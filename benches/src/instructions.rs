@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// The functions in which threads spin while they wait for each other.
 const SPINNING: [&str; 4] = ["device::handle::channel", "oneshot", "sched_yield", "yield_now"];
@@ -26,7 +26,9 @@ pub fn counter(folder: &Path) -> Option<Command> {
 
 /// Outside spinning and the recorder, from the start of timed request `number` to that of the next. The first is 1.
 pub fn of_request(folder: &Path, number: usize) -> Result<f64> {
-    Ok(outside_spinning(&std::fs::read_to_string(folder.join(format!("instructions.{}", number + 1)))?))
+        let profile = std::fs::read_to_string(folder.join(format!("instructions.{}", number + 1)))
+        .context("Valgrind counted nothing: a stripped program needs --no-instructions")?;
+    Ok(outside_spinning(&profile))
 }
 
 fn outside_spinning(profile: &str) -> f64 {

@@ -1,11 +1,9 @@
 //! Packs everything that checks a GPU box into one archive.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use flate2::{Compression, write::GzEncoder};
+use anyhow::Result;
 
 use crate::cargo::{self, Device};
 
@@ -35,18 +33,19 @@ pub fn run(Args { device, out, debug }: Args) -> Result<()> {
     let mut targets: Vec<_> = PROGRAMS.iter().flat_map(|name| ["--bin", name]).collect();
     targets.extend(TESTS.iter().flat_map(|name| ["--test", name]).chain((!debug).then_some("--release")));
     let staging = tempfile::tempdir()?;
+    let folder = staging.path().join("burn-ddp");
+    std::fs::create_dir(&folder)?;
     for (file, message) in cargo::executables(&targets, &device.features())? {
         let name = message["target"]["name"].as_str().unwrap_or_default();
-        let copy =
-            staging.path().join(if TESTS.contains(&name) { format!("test-{name}") } else { name.into() });
+        let copy = folder.join(if TESTS.contains(&name) { format!("test-{name}") } else { name.into() });
         cargo::run(Command::new("strip").arg(file).arg("-o").arg(copy))?;
     }
-    let file = File::create(&out).with_context(|| format!("could not write {}", out.display()))?;
-    let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
-    archive.append_dir_all("burn-ddp", staging.path())?;
-    archive.append_dir_all("burn-ddp/cases", cargo::root().join("crates/burn-ddp-parity/cases"))?;
-    archive.append_path_with_name(cargo::root().join("xtask/check.sh"), "burn-ddp/check.sh")?;
-    archive.into_inner()?.finish()?;
+    let sources = ["crates/burn-ddp-parity/cases", "xtask/check.sh"].map(|path| cargo::root().join(path));
+    cargo::run(Command::new("cp").arg("-R").args(sources).arg(&folder))?;
+    let mut tar = Command::new("tar");
+    cargo::run(
+        tar.arg("-czf").arg(std::path::absolute(&out)?).arg("-C").arg(staging.path()).arg("burn-ddp"),
+    )?;
     println!("wrote {}: unpack it, then run `burn-ddp/check.sh {} --quick`", out.display(), device.name());
     Ok(())
 }
