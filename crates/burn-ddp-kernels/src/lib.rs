@@ -10,11 +10,13 @@ pub mod costs;
 mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
+pub mod dead_end;
 pub mod graph;
 pub mod pack;
 pub mod provided;
 pub mod reading;
 pub mod resident;
+pub mod rule;
 mod unreadable;
 pub mod update;
 pub mod verdict;
@@ -22,7 +24,7 @@ pub mod verdict;
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
 pub use cpu::host_bytes;
-pub use unreadable::unreadable;
+pub use unreadable::{failed, unreadable};
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
 /// one, allows a kernel far fewer buffers than packing takes.

@@ -21,6 +21,17 @@ pub fn unreadable(device: &Device, dtype: DType, why: String) -> AnyTensor {
         .into()
 }
 
+/// A tensor of `shape` that takes no memory, and whose reader fails with `why`.
+///
+/// On CubeCL it is the output of an operation that has failed. While one exists, Burn checks every operation's inputs.
+pub fn failed(device: &Device, dtype: DType, shape: &[usize], why: String) -> AnyTensor {
+    #[cfg(feature = "cube")]
+    if crate::has_cube_kernels(device) {
+        return AnyTensor::new(crate::cube::fail(device, shape.into(), dtype, why));
+    }
+    unreadable(device, dtype, why).spread(shape)
+}
+
 struct Trap(String);
 
 impl AllocationController for Trap {

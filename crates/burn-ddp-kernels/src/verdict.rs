@@ -11,10 +11,9 @@ use crate::reading::Reading;
 
 /// Places in the sum of contributions. Each rank's own squared norm follows, in rank order.
 pub(crate) const WEIGHT: usize = 0;
-pub(crate) const VETOES: usize = 1;
-pub(crate) const LOSS: usize = 2;
-pub(crate) const NORM_SQ: usize = 3;
-pub(crate) const OWN_NORMS_SQ: usize = 4;
+pub(crate) const LOSS: usize = 1;
+pub(crate) const NORM_SQ: usize = 2;
+pub(crate) const OWN_NORMS_SQ: usize = 3;
 
 /// Places in a verdict. The sum that it was reached from follows.
 pub(crate) const GOES: usize = 0;
@@ -26,8 +25,6 @@ pub(crate) const SUMS: usize = 2;
 pub struct Contribution {
     /// The weight of its micro-batches.
     pub weight: f64,
-    /// Whether it knows that the update must not go ahead.
-    pub vetoes: bool,
     /// The weighted sum of its losses.
     pub loss: Option<Tensor<1>>,
     /// The squared norm of its share of all ranks' weighted sum of gradients.
@@ -40,10 +37,10 @@ impl Contribution {
     /// What this rank gives to the all-reduce.
     pub fn into_tensor(self, rank: usize, world_size: usize, device: &Device) -> Tensor<1> {
         costs::count(Cost::Upload);
-        let known = Tensor::<1>::from_data([self.weight as f32, self.vetoes.into()], (device, DType::F32));
+        let known = Tensor::<1>::from_data([self.weight as f32], (device, DType::F32));
         let (mut sources, mut pieces) = (Vec::new(), Vec::new());
         for (len, source) in [
-            (2, Some(known)),
+            (1, Some(known)),
             (1, self.loss),
             (1, self.norm_sq),
             (rank, None),

@@ -174,14 +174,14 @@ fn assert_matches_burn<O: Optimizer>(rule: Rule, burn: O) {
             let gradient = draw(&mut rng, 70_006);
             let step = Some(SpanStep { lr: 0.1, weight_decay: 0.01, time });
             let spans = [Span { len: 5, step: None }, Span { len: 0, step }, Span { len: 70_001, step }];
-            let decided = |vetoes| {
-                let own = Contribution { weight: 2.0, vetoes, ..Contribution::default() };
+            let decided = |weight| {
+                let own = Contribution { weight, ..Contribution::default() };
                 let policy = Policy { needs_finite: true, max_norm: None };
                 Scale::Decided(Verdict::reach(own.into_tensor(0, 1, &device), policy))
             };
-            let scale = if time == 2 { decided(false) } else { Scale::Known(0.5) };
+            let scale = if time == 2 { decided(2.0) } else { Scale::Known(0.5) };
             fused = rule.apply(fused, tensor(&gradient, &device), &scale, &spans);
-            fused = rule.apply(fused, tensor(&[f32::NAN; 70_006], &device), &decided(true), &spans);
+            fused = rule.apply(fused, tensor(&[f32::NAN; 70_006], &device), &decided(0.0), &spans);
             (expected, state) =
                 burn.step(0.1, expected, tensor(&gradient[5..], &Device::flex()) * 0.5, state);
         }
@@ -213,14 +213,14 @@ fn every_device_reaches_the_verdict_of_the_cpu() {
     let mut rng = ChaCha8Rng::seed_from_u64(3);
     for _ in 0..100 {
         let policy = Policy { needs_finite: rng.random(), max_norm: rng.random_bool(0.5).then_some(1.0) };
-        let (weight, vetoes) = (f64::from(rng.random_range(0..4)), rng.random_bool(0.2));
+        let weight = f64::from(rng.random_range(0..4));
         let [norm_sq, own_norm_sq] =
             [(); 2].map(|()| [0.0, 0.5, 40.0, 900.0, f32::INFINITY, f32::NAN][rng.random_range(0..6)]);
         let rank = rng.random_range(0..3);
         let reach = |device: &Device| {
             let [loss, norm_sq, own_norm_sq] =
                 [3.0, norm_sq, own_norm_sq].map(|x| Some(tensor(&[x], device)));
-            let own = Contribution { weight, vetoes, loss, norm_sq, own_norm_sq };
+            let own = Contribution { weight, loss, norm_sq, own_norm_sq };
             let verdict = Verdict::reach(own.into_tensor(rank, 3, device), policy);
             let [before, after] = [0.0, 1.0].map(|value| tensor(&[value; 2], device).into());
             (verdict.start_reading().wait().unwrap(), verdict.choose(before, after))

@@ -58,7 +58,7 @@ pub use attention::causal_attention;
 pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm_relu};
 pub use conv::conv2d;
 pub use cross_entropy::{cross_entropy, linear_cross_entropy};
-pub use embedding::embedding;
+pub use embedding::{embedding, positional_encoding};
 pub use family::Finding;
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
@@ -72,6 +72,7 @@ pub use transformer::{causal_self_attention, causal_transformer};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::batch_norm::{Peers, batch_norm_across, update_running};
+    pub use crate::embedding::has_looked_up;
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.
     pub fn peak_flops() -> Option<f64> {

@@ -18,6 +18,7 @@ pub use burn::backend::cubecl::dtype_to_storage_type as element;
 pub use burn_cubecl::tensor::CubeTensor;
 
 pub use self::buffer::{allocate, flat_arg};
+pub(crate) use self::queue::fail;
 pub use self::queue::{queue, queue_strided, run_now};
 
 /// The most buffers that one launch reads. Kernel arguments are limited to 4 KiB, which this leaves room in.

@@ -6,7 +6,7 @@ use burn::backend::fusion::custom::{
     CustomOpIr, HandleContainer, OperationFn, OperationIr, StreamId, TensorIr,
 };
 use burn::backend::{BackendTensor, DispatchTensor, DispatchTensorKind};
-use burn::tensor::{DType, Shape};
+use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{into_contiguous, untile};
 
@@ -45,6 +45,25 @@ pub fn run_now(
     run: impl FnOnce(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + 'static,
 ) -> Vec<DispatchTensor> {
     register(name, inputs, outputs, move |inputs| run(contiguous(inputs)), true)
+}
+
+/// The output of an operation that fails for this `reason`. So do reads of it, and of all that is computed from it.
+pub(crate) fn fail(device: &Device, shape: Shape, dtype: DType, reason: String) -> DispatchTensor {
+    let DispatchTensorKind::Cube(BackendTensor::Float(any)) =
+        Tensor::<1>::empty([1], device).into_dispatch().kind
+    else {
+        unreachable!("callers check the device")
+    };
+    let output = TensorIr::uninit(any.client.create_empty_handle(), shape, dtype);
+    let description = OperationIr::Custom(CustomOpIr::new("unreadable", &[], &[output]));
+    let operation = OperationFn(move |_: &mut HandleContainer<_>| {
+        Err(burn_std::ExecutionError::with_context(reason.clone()))
+    });
+    let output = any.client.register(StreamId::current(), description, operation).remove(0);
+    DispatchTensor {
+        kind: DispatchTensorKind::Cube(BackendTensor::Float(output)),
+        autodiff: Default::default(),
+    }
 }
 
 fn contiguous(buffers: Vec<CubeTensor>) -> Vec<CubeTensor> {

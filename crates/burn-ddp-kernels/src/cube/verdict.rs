@@ -4,7 +4,7 @@ use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
 
 use super::{CubeTensor, allocate, flat_arg, queue};
-use crate::verdict::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, VETOES, WEIGHT};
+use crate::verdict::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, WEIGHT};
 
 type Flat = burn::tensor::Tensor<1>;
 
@@ -21,7 +21,7 @@ fn reach_verdict(
     #[comptime] clips: bool,
 ) {
     let weight = sums[WEIGHT];
-    let mut goes = weight > 0.0f32 && sums[VETOES] == 0.0f32;
+    let mut goes = weight > 0.0f32;
     for at in 0..len as usize {
         verdict[SUMS + at] = sums[at];
         if needs_finite {

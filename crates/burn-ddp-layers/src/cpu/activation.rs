@@ -2,7 +2,7 @@
 
 use burn_ddp_kernels::AnyTensor;
 
-use super::buffer::unwritten;
+use super::buffer::{Slot, Unwritten};
 use super::host::{self, Host};
 use super::simd::{Isa, Vector, math, vectorized};
 use super::threads::{self, TASK_ELEMENTS};
@@ -11,13 +11,14 @@ use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
 /// `curve(x)`, times `factor` if there is one.
 pub(crate) fn forward(isa: Isa, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
     let (shape, x, factor) = (x.shape(), Host::new(x), factor.map(Host::new));
-    let mut y = unwritten(x.len());
+    let mut y = Unwritten::new(x.len());
     threads::for_each(y.chunks_mut(TASK_ELEMENTS).enumerate(), |(task, y)| {
         let range = task * TASK_ELEMENTS..task * TASK_ELEMENTS + y.len();
         let factor = factor.as_deref().map(|factor| &factor[range.clone()]);
         vectorized!(isa, apply(curve, &x[range], factor, y));
     });
-    host::tensor(y, &shape)
+    // SAFETY: each task has written all of its chunk.
+    host::tensor(unsafe { y.assume_written() }, &shape)
 }
 
 /// The gradients of `x` and of `factor`.
@@ -29,7 +30,8 @@ pub(crate) fn backward(
     factor: Option<AnyTensor>,
 ) -> (AnyTensor, Option<AnyTensor>) {
     let (shape, mut gradient, x, factor) = (x.shape(), Host::new(dy), Host::new(x), factor.map(Host::new));
-    let mut factor_gradient = unwritten(factor.as_deref().map_or(0, <[f32]>::len));
+    assert!(gradient.len() == x.len() && factor.as_ref().is_none_or(|factor| factor.len() == x.len()));
+    let mut factor_gradient = Unwritten::new(factor.as_deref().map_or(0, <[f32]>::len));
     let mut factor_parts = factor
         .iter()
         .flat_map(|factor| factor.chunks(TASK_ELEMENTS))
@@ -38,6 +40,8 @@ pub(crate) fn backward(
     threads::for_each(tasks.map(|task| (task, factor_parts.next())), |((gradient, x), factor)| {
         vectorized!(isa, differentiate(curve, gradient, x, factor));
     });
+    // SAFETY: it is empty, or as long as `x`, and then each task has written all of its chunk.
+    let factor_gradient = unsafe { factor_gradient.assume_written() };
     (gradient.into_tensor(), factor.is_some().then(|| host::tensor(factor_gradient, &shape)))
 }
 
@@ -56,7 +60,7 @@ fn gate<V: Vector>(curve: Curve, x: V) -> (V, V) {
 }
 
 #[inline(always)]
-fn apply<V: Vector>(curve: Curve, x: &[f32], factor: Option<&[f32]>, y: &mut [f32]) {
+fn apply<V: Vector>(curve: Curve, x: &[f32], factor: Option<&[f32]>, y: &mut [Slot]) {
     for at in V::starts(x.len()) {
         let x = V::read(&x[at..]);
         let mut value = x * gate(curve, x).0;
@@ -72,7 +76,7 @@ fn differentiate<V: Vector>(
     curve: Curve,
     gradient: &mut [f32],
     x: &[f32],
-    mut factor: Option<(&[f32], &mut [f32])>,
+    mut factor: Option<(&[f32], &mut [Slot])>,
 ) {
     for at in V::starts(x.len()) {
         let (x, mut dy) = (V::read(&x[at..]), V::read(&gradient[at..]));

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use burn::tensor::Tensor;
 
-use super::buffer::{Scratch, spread_stride, unwritten};
+use super::buffer::{Scratch, Unwritten, fill, spread_stride};
 use super::host::{self, Host};
 use super::matmul::Multiplier;
 use super::matrix::{Mat, MatMut, ranges};
@@ -50,19 +50,19 @@ impl Heads {
     }
 
     fn scratch(&self) -> Scratch {
-        Scratch::unwritten(self.shape[2] * self.shape[3])
+        Scratch::stale(self.shape[2] * self.shape[3])
     }
 }
 
 /// A result of `[batch, heads, positions, width]`, to be written a few heads at a time.
 struct Output {
-    values: Vec<f32>,
+    values: Unwritten,
     shape: [usize; 4],
 }
 
 impl Output {
     fn new(shape: [usize; 4]) -> Self {
-        Self { values: unwritten(shape.iter().product()), shape }
+        Self { values: Unwritten::new(shape.iter().product()), shape }
     }
 
     /// Each sample's heads in groups of `size`.
@@ -72,9 +72,13 @@ impl Output {
         all.into_blocks([positions, size * width]).map(|(_, _, group)| group)
     }
 
-    fn into_tensor(self) -> Tensor<4> {
+    /// # Safety
+    /// Every head must have been written.
+    unsafe fn into_tensor(self) -> Tensor<4> {
         let [batch, heads, positions, width] = self.shape;
-        host::tensor(self.values, &[batch, positions, heads, width]).typed().swap_dims(1, 2)
+        // SAFETY: the caller vouches for it.
+        let values = unsafe { self.values.assume_written() };
+        host::tensor(values, &[batch, positions, heads, width]).typed().swap_dims(1, 2)
     }
 }
 
@@ -88,7 +92,7 @@ struct Scores {
 impl Scores {
     fn new(keys: usize) -> Self {
         let stride = spread_stride(keys);
-        Self { values: Scratch::unwritten(BLOCK * stride), stride, shape: [0, 0] }
+        Self { values: Scratch::stale(BLOCK * stride), stride, shape: [0, 0] }
     }
 
     /// Becomes `queries · keysᵀ`.
@@ -137,7 +141,8 @@ pub(crate) fn forward(isa: Isa, query: Tensor<4>, key: Tensor<4>, value: Tensor<
             }
         },
     );
-    output.into_tensor()
+    // SAFETY: each head is a task, whose blocks cover its queries.
+    unsafe { output.into_tensor() }
 }
 
 /// The gradients of the query, the key and the value.
@@ -161,9 +166,11 @@ pub(crate) fn backward(
             let k = key.centered(sample, shared, centered_keys);
             let v = value.centered(sample, shared, centered_values);
             for position in 0..keys {
-                dk.row(position).fill(0.0);
-                dv.row(position).fill(0.0);
+                fill(dk.row(position), 0.0);
+                fill(dv.row(position), 0.0);
             }
+            // SAFETY: it is used only for `dk` and `dv`, which have just been cleared.
+            let onto_sums = unsafe { Onto::result() };
             let first = shared * group;
             let inputs = [
                 key.head(sample, shared),
@@ -193,20 +200,21 @@ pub(crate) fn backward(
                     multiplier.run(
                         slopes.view().transposed(),
                         q,
-                        Onto::Result,
+                        onto_sums,
                         dk.block(seen.clone(), 0..width),
                     );
                     multiplier.run(
                         weights.view().transposed(),
                         dy,
-                        Onto::Result,
+                        onto_sums,
                         dv.block(seen, 0..value_width),
                     );
                 }
             }
         },
     );
-    [dq, dk, dv].map(Output::into_tensor)
+    // SAFETY: each task has cleared its keys and values, and its blocks cover the queries of its group.
+    [dq, dk, dv].map(|gradient| unsafe { gradient.into_tensor() })
 }
 
 /// A head is a short piece of each of many rows, which no hardware prefetcher follows. Only a short one

@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::tensor::Tensor;
 use burn_ddp_kernels::AnyTensor;
 
-use super::buffer::unwritten;
+use super::buffer::{Slot, Target, Unwritten};
 use super::host::{self, Host};
 use super::matrix::{Mat, MatMut, ranges};
 use super::simd::math::F32_TERMS;
@@ -63,14 +63,14 @@ impl Planes {
     }
 
     /// The part of `values` that each task writes.
-    fn parts<'a>(&self, values: &'a mut [f32]) -> impl Iterator<Item = MatMut<'a>> {
+    fn parts<'a, T: Target>(&self, values: &'a mut [T]) -> impl Iterator<Item = MatMut<'a, T>> {
         let width = self.channels * self.area;
-        let all = MatMut::new(values, [self.batch, width], width);
+        let all = MatMut::of(values, [self.batch, width], width);
         all.into_blocks([self.batch, self.channels_per_task() * self.area]).map(|(_, _, part)| part)
     }
 
     /// A part's `index`th channel.
-    fn channel_mut<'a>(&self, part: &'a mut MatMut, index: usize) -> MatMut<'a> {
+    fn channel_mut<'a, T: Target>(&self, part: &'a mut MatMut<T>, index: usize) -> MatMut<'a, T> {
         part.block(0..self.batch, index * self.area..(index + 1) * self.area)
     }
 
@@ -109,7 +109,7 @@ pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
     let (x, residual) = (planes.read(pass.x), pass.residual.map(|residual| planes.read(residual)));
     let (gamma, beta, measures) = (Host::new(pass.gamma), Host::new(pass.beta), pass.moments.is_none());
     let mut moments = pass.moments.map_or_else(|| vec![Moments::default(); planes.channels], rows);
-    let mut y = unwritten(x.len());
+    let mut y = Unwritten::new(x.len());
     let tasks = planes.tasks().zip(planes.shares(&mut moments)).zip(planes.parts(&mut y));
     threads::for_each(tasks, |((channels, moments), mut y)| {
         for (index, (channel, moments)) in channels.zip(moments).enumerate() {
@@ -125,6 +125,8 @@ pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
             vectorized!(isa, normalize(x, line, residual, pass.relu, planes.channel_mut(&mut y, index)));
         }
     });
+    // SAFETY: the tasks cover every channel, and each channel is written whole.
+    let y = unsafe { y.assume_written() };
     Normalized { y: planes.restore(host::tensor(y, &planes.shape)), moments: table(moments), running: None }
 }
 
@@ -134,7 +136,7 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
     let (gamma, moments, means) = (Host::new(pass.gamma), rows::<3>(pass.moments), pass.means.map(rows::<2>));
     let mut sums = vec![[0.0; 2]; planes.channels];
     // The input's gradient replaces the output's, unless the residual needs that.
-    let mut apart = (pass.wants_x && pass.wants_residual).then(|| unwritten(x.len()));
+    let mut apart = (pass.wants_x && pass.wants_residual).then(|| Unwritten::new(x.len()));
     let mut parts = apart.iter_mut().flat_map(|dx| planes.parts(dx));
     let tasks = planes.tasks().zip(planes.shares(&mut sums)).zip(planes.parts(dy.make_mut()));
     threads::for_each(tasks.map(move |task| (task, parts.next())), |(((channels, sums), mut dy), mut dx)| {
@@ -161,7 +163,11 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
     });
     let dy = planes.restore(dy.into_tensor());
     let (x, residual) = match apart {
-        Some(dx) => (Some(planes.restore(host::tensor(dx, &planes.shape))), Some(dy)),
+        Some(dx) => {
+            // SAFETY: the tasks cover every channel, and with `wants_x` each channel is written whole.
+            let dx = unsafe { dx.assume_written() };
+            (Some(planes.restore(host::tensor(dx, &planes.shape))), Some(dy))
+        }
         None if pass.wants_x => (Some(dy), None),
         None => (None, Some(dy)),
     };
@@ -197,8 +203,8 @@ fn distance_ahead(channel: Mat) -> usize {
 }
 
 #[inline(always)]
-fn prefetch<V: Vector>(plane: &[f32], at: usize) {
-    V::prefetch_far(plane.as_ptr().wrapping_add(at));
+fn prefetch<V: Vector>(plane: &[impl Target], at: usize) {
+    V::prefetch_far(plane.as_ptr().wrapping_add(at).cast());
 }
 
 /// Two sums, which move from f32 lanes to f64 before rounding adds up.
@@ -278,7 +284,7 @@ fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, m
 
 /// Clears the gradient where the ReLU's output `y` was 0. Returns the sums of `dy * (x - origin)` and `dy`.
 #[inline(always)]
-fn mask_and_sum<V: Vector>(mut dy: MatMut, x: Mat, y: Option<Mat>, origin: f32) -> [f64; 2] {
+fn mask_and_sum<V: Vector>(mut dy: MatMut<f32>, x: Mat, y: Option<Mat>, origin: f32) -> [f64; 2] {
     let (mut sums, ahead) = (Sums::<V>::new(), distance_ahead(x));
     for sample in 0..x.rows {
         let (dy, x, y) = (dy.row(sample), x.row(sample), y.map(|y| y.row(sample)));
@@ -299,15 +305,25 @@ fn mask_and_sum<V: Vector>(mut dy: MatMut, x: Mat, y: Option<Mat>, origin: f32) 
 
 /// Writes `(dy + line(x)) * scale` to `dx`, or else over `dy`.
 #[inline(always)]
-fn differentiate<V: Vector>(mut dy: MatMut, x: Mat, line: Line, scale: f32, mut dx: Option<MatMut>) {
+fn differentiate<V: Vector>(
+    mut dy: MatMut<f32>,
+    x: Mat,
+    line: Line,
+    scale: f32,
+    mut dx: Option<MatMut<Slot>>,
+) {
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {
         let (dy, x, mut dx) = (dy.row(sample), x.row(sample), dx.as_mut().map(|dx| dx.row(sample)));
         for at in V::starts(x.len()) {
             let value = (V::read(&dy[at..]) + line.at(V::read(&x[at..]))) * V::splat(scale);
-            let to = dx.as_deref_mut().unwrap_or(dy);
-            prefetch::<V>(to, at + ahead);
-            value.write(&mut to[at..]);
+            if let Some(dx) = &mut dx {
+                prefetch::<V>(dx, at + ahead);
+                value.write(&mut dx[at..]);
+            } else {
+                prefetch::<V>(dy, at + ahead);
+                value.write(&mut dy[at..]);
+            }
         }
     }
 }

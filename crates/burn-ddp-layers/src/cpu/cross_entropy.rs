@@ -2,7 +2,7 @@
 
 use burn::tensor::{Int, Tensor};
 
-use super::buffer::unwritten;
+use super::buffer::Scratch;
 use super::host::{self, Host};
 use super::simd::{Isa, Vector, math, vectorized};
 use super::threads;
@@ -10,12 +10,12 @@ use super::threads;
 /// Each row's loss, which is 0 where its target is negative.
 pub(crate) fn losses(isa: Isa, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     let ([rows, classes], logits) = (logits.dims(), Host::new(logits));
-    let (targets, mut losses) = (read_targets(targets, classes), unwritten(rows));
+    let (targets, mut losses) = (read_targets(targets, classes), vec![0.0; rows]);
     let task = threads::items_per_task(classes);
     let tasks = logits.chunks(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));
     threads::for_each_with(
         tasks,
-        || unwritten(classes),
+        || Scratch::stale(classes),
         |scratch, ((logits, targets), losses)| {
             for ((row, target), loss) in logits.chunks(classes).zip(targets).zip(losses) {
                 scratch.copy_from_slice(row);
@@ -34,7 +34,7 @@ pub(crate) fn losses_and_gradient(
     scale: Tensor<1>,
 ) -> (Tensor<1>, Tensor<2>) {
     let ([rows, classes], mut logits, scale) = (logits.dims(), Host::new(logits), Host::new(scale)[0]);
-    let (targets, mut losses) = (read_targets(targets, classes), unwritten(rows));
+    let (targets, mut losses) = (read_targets(targets, classes), vec![0.0; rows]);
     let task = threads::items_per_task(classes);
     let tasks =
         logits.make_mut().chunks_mut(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));

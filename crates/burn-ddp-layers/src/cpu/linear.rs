@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::buffer::unwritten;
+use super::buffer::Unwritten;
 use super::host::{self, Host, HostMatrix};
 use super::matmul::matmul;
 use super::matrix::MatMut;
@@ -13,10 +13,11 @@ use super::simd::Isa;
 pub(crate) fn product(isa: Isa, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
     let shape = [a.dims()[0], b.dims()[1]];
     let (a, b, bias) = (HostMatrix::new(a), HostMatrix::new(b), bias.map(Host::new));
-    let mut c = unwritten(shape[0] * shape[1]);
+    let mut c = Unwritten::new(shape[0] * shape[1]);
     let onto = bias.as_deref().map_or(Onto::Zero, Onto::Bias);
     matmul(isa, a.view(), b.view(), onto, MatMut::new(&mut c, shape, shape[1]));
-    host::tensor(c, &shape).typed()
+    // SAFETY: a product writes all of its result.
+    host::tensor(unsafe { c.assume_written() }, &shape).typed()
 }
 
 /// `total + a · b`, in the memory of `total`.
@@ -24,7 +25,9 @@ pub(crate) fn add_product(isa: Isa, total: Option<Tensor<2>>, a: Tensor<2>, b: T
     let Some(total) = total else { return product(isa, a, b, None) };
     let shape = total.dims();
     let (mut total, a, b) = (Host::new(total), HostMatrix::new(a), HostMatrix::new(b));
-    matmul(isa, a.view(), b.view(), Onto::Result, MatMut::new(total.make_mut(), shape, shape[1]));
+    // SAFETY: the result is a tensor's values.
+    let onto = unsafe { Onto::result() };
+    matmul(isa, a.view(), b.view(), onto, MatMut::new(total.make_mut(), shape, shape[1]));
     total.into_tensor().typed()
 }
 

@@ -37,7 +37,7 @@ pub(super) fn matmul(isa: Isa, a: Mat, b: Mat, onto: Onto, c: MatMut) {
 fn copy_by_rows(isa: Isa, from: Mat) -> Scratch {
     use matrix::copy;
     let stride = spread_stride(from.cols);
-    let mut values = Scratch::unwritten(from.rows * stride);
+    let mut values = Scratch::stale(from.rows * stride);
     let blocks = MatMut::new(&mut values, [from.rows, from.cols], stride).into_blocks([1024, 128]);
     threads::for_each(blocks, |(rows, cols, to)| vectorized!(isa, copy(from.block(rows, cols), to)));
     values
@@ -82,7 +82,8 @@ impl Multiplier {
             self.steps.extend(steps.clone().map(|step| step * a.col_stride));
             self.panels.reshape([steps.len(), cols.len()]);
             self.panels.put(0, b.block(steps.clone(), cols.clone()));
-            let onto = onto.columns(cols.clone()).at_step(steps.start);
+            // SAFETY: these columns' depths come in order, and each writes all their rows.
+            let onto = unsafe { onto.columns(cols.clone()).at_step(steps.start) };
             for rows in ranges(a.rows, HEIGHT) {
                 if self.is_cold {
                     let next_rows = rows.end..a.rows.min(rows.end + HEIGHT);

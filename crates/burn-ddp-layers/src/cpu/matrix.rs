@@ -4,6 +4,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::buffer::{Slot, Target};
 use super::simd::{self, Vector};
 
 #[derive(Debug, Clone, Copy)]
@@ -44,20 +45,31 @@ impl<'a> Mat<'a> {
 }
 
 /// A writable matrix whose columns are adjacent. Its blocks can go to different threads.
-pub(super) struct MatMut<'a> {
-    start: *mut f32,
+///
+/// Only one of f32 can be read too.
+pub(super) struct MatMut<'a, T: Target = Slot> {
+    start: *mut T,
     rows: usize,
     cols: usize,
     stride: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: like the slice that it was made from, it is the only way to its elements.
-unsafe impl Send for MatMut<'_> {}
+unsafe impl<T: Target + Send> Send for MatMut<'_, T> {}
 
 impl<'a> MatMut<'a> {
+    /// Over values that have been written or not.
     #[inline(always)]
-    pub(super) fn new(values: &'a mut [f32], [rows, cols]: [usize; 2], stride: usize) -> Self {
+    pub(super) fn new(values: &'a mut [impl Target], shape: [usize; 2], stride: usize) -> Self {
+        let MatMut { start, rows, cols, stride, .. } = MatMut::of(values, shape, stride);
+        Self { start: start.cast(), rows, cols, stride, borrow: PhantomData }
+    }
+}
+
+impl<'a, T: Target> MatMut<'a, T> {
+    #[inline(always)]
+    pub(super) fn of(values: &'a mut [T], [rows, cols]: [usize; 2], stride: usize) -> Self {
         assert!(cols <= stride && (rows == 0 || (rows - 1) * stride + cols <= values.len()));
         Self { start: values.as_mut_ptr(), rows, cols, stride, borrow: PhantomData }
     }
@@ -70,19 +82,20 @@ impl<'a> MatMut<'a> {
     /// Its first element, and the distance between rows.
     #[inline(always)]
     pub(super) fn raw(&mut self) -> (*mut f32, usize) {
-        (self.start, self.stride)
+        (self.start.cast(), self.stride)
     }
 
     #[inline(always)]
-    pub(super) fn row(&mut self, row: usize) -> &mut [f32] {
+    pub(super) fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
         // SAFETY: the row lies within the view, which stays borrowed.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
     }
 
     #[inline(always)]
-    pub(super) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatMut<'_> {
-        self.alias(rows, cols)
+    pub(super) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatMut<'_, T> {
+        // SAFETY: this view stays borrowed for as long as the block lives.
+        unsafe { self.alias(rows, cols) }
     }
 
     /// Cuts it into blocks of at most this many rows and columns, in reading order, each with its ranges.
@@ -93,12 +106,14 @@ impl<'a> MatMut<'a> {
         let cols = self.cols;
         let ranges = ranges(self.rows, height)
             .flat_map(move |rows| ranges(cols, width).map(move |cols| (rows.clone(), cols)));
-        ranges.map(move |(rows, cols)| (rows.clone(), cols.clone(), self.alias(rows, cols)))
+        // SAFETY: the blocks do not overlap, and this view is used for nothing else.
+        ranges.map(move |(rows, cols)| (rows.clone(), cols.clone(), unsafe { self.alias(rows, cols) }))
     }
 
-    /// Callers must keep the result apart from every other view.
+    /// # Safety
+    /// While the result lives, no other view of its elements may be used.
     #[inline(always)]
-    fn alias(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
+    unsafe fn alias(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
         let start = self.start.wrapping_add(rows.start * self.stride + cols.start);
         Self { start, rows: rows.len(), cols: cols.len(), stride: self.stride, borrow: PhantomData }
@@ -130,7 +145,7 @@ pub(super) fn copy<V: Vector>(from: Mat, mut to: MatMut) {
     } else {
         for row in 0..from.rows {
             for (col, value) in to.row(row).iter_mut().enumerate() {
-                *value = from.values[row * from.row_stride + col * from.col_stride];
+                value.set(from.values[row * from.row_stride + col * from.col_stride]);
             }
         }
     }

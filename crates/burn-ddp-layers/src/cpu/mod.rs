@@ -1,4 +1,5 @@
 //! The CPU kernels, for Flex. They compute in f32, whatever float type they are given, and return f32.
+#![allow(unsafe_code, reason = "a kernel vouches that it has written all of its result")]
 
 pub(crate) mod activation;
 pub(crate) mod attention;

@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 use burn_ddp_kernels::AnyTensor;
 
-use super::buffer::unwritten;
+use super::buffer::{Slot, Unwritten};
 use super::host::{self, Host};
 use super::simd::math::{self, F32_TERMS};
 use super::simd::{Isa, Vector, vectorized};
@@ -18,11 +18,12 @@ pub(crate) fn forward(
     beta: Option<Tensor<1>>,
 ) -> AnyTensor {
     let (shape, x, gamma, beta) = (x.shape(), Host::new(x), Host::new(gamma), beta.map(Host::new));
-    let (mut y, task) = (unwritten(x.len()), threads::items_per_task(gamma.len()) * gamma.len());
+    let (mut y, task) = (Unwritten::new(x.len()), threads::items_per_task(gamma.len()) * gamma.len());
     threads::for_each(x.chunks(task).zip(y.chunks_mut(task)), |(x, y)| {
         vectorized!(isa, normalize(norm, x, &gamma, beta.as_deref(), y));
     });
-    host::tensor(y, &shape)
+    // SAFETY: the tasks cover every row, and each row is written whole.
+    host::tensor(unsafe { y.assume_written() }, &shape)
 }
 
 /// The gradients of the input, of gamma and of beta.
@@ -84,7 +85,7 @@ impl Moments {
 }
 
 #[inline(always)]
-fn normalize<V: Vector>(norm: RowNorm, x: &[f32], gamma: &[f32], beta: Option<&[f32]>, y: &mut [f32]) {
+fn normalize<V: Vector>(norm: RowNorm, x: &[f32], gamma: &[f32], beta: Option<&[f32]>, y: &mut [Slot]) {
     for (x, y) in x.chunks(gamma.len()).zip(y.chunks_mut(gamma.len())) {
         let moments = Moments::of::<V>(norm, x);
         for at in V::starts(x.len()) {

@@ -2,7 +2,7 @@
 
 use burn_ddp_kernels::AnyTensor;
 
-use super::buffer::unwritten;
+use super::buffer::{self, Unwritten};
 use super::host::{self, Host};
 use super::simd::Isa;
 use super::threads;
@@ -28,13 +28,15 @@ pub(crate) fn backward(_: Isa, Sizes { from, to, stride }: Sizes, dy: AnyTensor)
 fn by_planes(source: AnyTensor, shape: [usize; 4], fill: impl Fn(&[f32], &mut [f32]) + Sync) -> AnyTensor {
     let [_, channels, height, width] = source.shape().dims();
     let (source, mut target, area) =
-        (Host::new(source), unwritten(shape.iter().product()), shape[2] * shape[3]);
+        (Host::new(source), Unwritten::new(shape.iter().product()), shape[2] * shape[3]);
+    assert_eq!(source.len(), shape[0] * channels * height * width);
     let images = source.chunks(channels * height * width).zip(target.chunks_mut(shape[1] * area));
     threads::for_each(threads::in_lots(images), |images| {
         for (source, target) in images {
-            target.fill(0.0);
+            let target = buffer::fill(target, 0.0);
             source.chunks(height * width).zip(target.chunks_mut(area)).for_each(|(from, to)| fill(from, to));
         }
     });
-    host::tensor(target, &shape)
+    // SAFETY: each image was filled.
+    host::tensor(unsafe { target.assume_written() }, &shape)
 }

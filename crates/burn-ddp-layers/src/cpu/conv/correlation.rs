@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, Mixture, PLAIN_POINT, POINTS, STRIP, from_points, panels_to_points};
 use super::{Sizes, multiply};
-use crate::cpu::buffer::{Scratch, unwritten};
+use crate::cpu::buffer::{Scratch, Unwritten};
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{self, Isa, Vector, vectorized};
@@ -65,7 +65,7 @@ impl Correlation {
     pub(super) fn run(&self, source: &[f32], onto: Onto, chores: Vec<Chore>) -> Vec<f32> {
         let (windows, channels) = (&self.windows, self.channels);
         let area = windows.down.target * windows.across.target;
-        let mut target = unwritten(self.batch * channels * area);
+        let mut target = Unwritten::new(self.batch * channels * area);
         let patches = windows.patches(self.batch);
         let parts = MatMut::new(&mut target, [self.batch * channels, area], area)
             .into_blocks([windows.images * channels, windows.rows * windows.across.target]);
@@ -73,8 +73,8 @@ impl Correlation {
         let len = windows.patch_pixels() * channels.min(WIDEST_PANEL);
         let space = || Workspace {
             planes: windows.planes(),
-            sums: Scratch::unwritten(len),
-            parts: Scratch::unwritten(len.div_ceil(STRIP) * POINTS),
+            sums: Scratch::stale(len),
+            parts: Scratch::stale(len.div_ceil(STRIP) * POINTS),
             ahead: Ahead::default(),
         };
         threads::for_each_after(chores, threads::in_lots(patches.iter().zip(parts)), space, |space, lot| {
@@ -90,7 +90,8 @@ impl Correlation {
                 self.sum_patch(patch, onto, space, target);
             }
         });
-        target
+        // SAFETY: the patches cover every image's pixels, and each is written for all channels.
+        unsafe { target.assume_written() }
     }
 
     /// `target` has a row for each of the patch's planes.

@@ -106,6 +106,8 @@ fn multiply(left: Gathered, right: &Panels, first: usize, onto: Onto, mut result
     // A phase that no tap reaches still has to be written.
     for steps in ranges(depth, even_size(depth, DEPTH, 1)).chain((depth == 0).then_some(0..0)) {
         let (done, part) = (steps.start, Gathered { steps: &left.steps[steps], ..left });
-        right.multiply(part, first + done, onto.at_step(done), result.block(0..rows, 0..cols), ahead);
+        // SAFETY: the parts come in order, and each writes all of the result.
+        let onto = unsafe { onto.at_step(done) };
+        right.multiply(part, first + done, onto, result.block(0..rows, 0..cols), ahead);
     }
 }

@@ -1,17 +1,18 @@
 //! The forward product with its tables exchanged: a row is a channel's tap, and the sum runs over pixels.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, STRIP, Transposed, from_points, panels_to_points};
 use super::{Sizes, multiply};
-use crate::cpu::buffer::{Scratch, unwritten};
+use crate::cpu::buffer::{Scratch, Unwritten};
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{Isa, vectorized};
 use crate::cpu::threads::{self, Chore};
 
-/// `run` must have all the chores done.
+/// `run` must have all the chores done, or this panics.
 pub(super) fn weight_gradient(
     isa: Isa,
     sizes: Sizes,
@@ -30,26 +31,32 @@ pub(super) fn weight_gradient(
     let share = sizes.outputs.div_ceil(threads::count()).next_multiple_of(WIDEST_PANEL);
     let lots = (threads::count() / sizes.outputs.div_ceil(share)).min(patches.len());
     let lots = patches.chunks(patches.len().div_ceil(lots));
-    let mut gradients: Vec<_> = lots.clone().map(|_| unwritten(sizes.outputs * depth)).collect();
+    let mut gradients: Vec<_> = lots.clone().map(|_| Unwritten::new(sizes.outputs * depth)).collect();
     let tasks = lots.zip(&mut gradients).flat_map(|(patches, gradient)| {
         let shares = ranges(sizes.outputs, share).zip(gradient.chunks_mut(share * depth));
         shares.map(move |(outputs, gradient)| (patches, outputs, gradient))
     });
+    let undone = &AtomicUsize::new(0);
     let chores = tasks.map(|(patches, outputs, gradient)| -> Chore {
+        undone.fetch_add(1, Ordering::Relaxed);
         Box::new(move || {
             let sums = sum.over(patches, outputs);
             for (sums, gradient) in sums.into_iter().zip(gradient.chunks_mut(WIDEST_PANEL * depth)) {
                 let shape = [gradient.len() / depth, depth];
                 sum.write(sums, MatMut::new(gradient, shape, depth));
             }
+            undone.fetch_sub(1, Ordering::Release);
         })
     });
     run(chores.collect());
+    assert_eq!(undone.load(Ordering::Acquire), 0);
+    // SAFETY: every chore is done, and a lot's chores cover its output channels.
+    let gradients = gradients.into_iter().map(|gradient| unsafe { gradient.assume_written() });
     let add = |mut total: Vec<f32>, lot: Vec<f32>| {
         total.iter_mut().zip(lot).for_each(|(total, value)| *total += value);
         total
     };
-    gradients.into_iter().reduce(add).expect("there is at least one patch")
+    gradients.reduce(add).expect("there is at least one patch")
 }
 
 struct Sum<'a> {
@@ -71,7 +78,7 @@ impl Sum<'_> {
         let blocks = ranges(outputs.len(), WIDEST_PANEL)
             .map(|block| outputs.start + block.start..outputs.start + block.end);
         let mut sums: Vec<_> =
-            blocks.clone().map(|block| Scratch::unwritten(windows.points() * depth * block.len())).collect();
+            blocks.clone().map(|block| Scratch::stale(windows.points() * depth * block.len())).collect();
         for (index, patch) in patches.iter().enumerate() {
             windows.stage(*isa, self.x, patch, &mut planes);
             let pixels = patch.images.len() * windows.summed_pixels(patch.rows.len());
@@ -88,7 +95,9 @@ impl Sum<'_> {
                 for (point, (values, sums)) in points.enumerate() {
                     let left = Gathered { values, rows: &phase.steps, steps: &phase.pixels[..count] };
                     let sums = MatMut::new(sums, [depth, cols], cols);
-                    multiply(left, right, point * count, Onto::Zero.at_step(index), sums, &mut ahead);
+                    // SAFETY: scratch memory can always be read.
+                    let onto = unsafe { Onto::Zero.at_step(index) };
+                    multiply(left, right, point * count, onto, sums, &mut ahead);
                 }
             }
         }
@@ -130,7 +139,7 @@ impl Sum<'_> {
     fn write(&self, mut sums: Scratch, gradient: MatMut) {
         let [cols, depth] = gradient.shape();
         if self.windows.in_strips {
-            let points = std::mem::replace(&mut sums, Scratch::unwritten(depth * cols));
+            let points = std::mem::replace(&mut sums, Scratch::stale(depth * cols));
             let (mixture, row) = (Transposed(winograd::Kernel), self.sizes.extents[1].kernel * cols);
             vectorized!(self.isa, from_points::<KERNEL>(&mixture, &points, row, &mut sums));
         }

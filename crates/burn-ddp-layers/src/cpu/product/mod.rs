@@ -11,7 +11,7 @@ mod tile;
 use std::ops::Range;
 
 pub(super) use self::ahead::Ahead;
-use super::buffer::Scratch;
+use super::buffer::{Scratch, fill};
 use super::matrix::{self, Mat, MatMut, ranges};
 use super::simd::{self, Isa, Vector, vectorized};
 
@@ -30,17 +30,30 @@ pub(super) enum Onto<'a> {
     /// One value for each column.
     Bias(&'a [f32]),
     /// What the result holds already.
-    Result,
+    Result(Written),
 }
+
+/// The promise that a product's result has been written, and so may be read.
+#[derive(Clone, Copy)]
+pub(super) struct Written(());
 
 impl Onto<'_> {
     pub(super) fn columns(self, cols: Range<usize>) -> Self {
         if let Self::Bias(bias) = self { Self::Bias(&bias[cols]) } else { self }
     }
 
+    /// # Safety
+    /// Every element of the result that it is used for must have been written.
+    pub(super) unsafe fn result() -> Self {
+        Self::Result(Written(()))
+    }
+
     /// For the part of a sum that starts at `step`.
-    pub(super) fn at_step(self, step: usize) -> Self {
-        if step == 0 { self } else { Self::Result }
+    ///
+    /// # Safety
+    /// Unless that is 0, the part before it must have written the result that this is used for.
+    pub(super) unsafe fn at_step(self, step: usize) -> Self {
+        if step == 0 { self } else { Self::Result(Written(())) }
     }
 }
 
@@ -62,19 +75,19 @@ pub(super) struct Panels {
 }
 
 impl Panels {
-    /// Its rows are unwritten.
+    /// Its rows are stale.
     pub(super) fn new(isa: Isa, [depth, cols]: [usize; 2]) -> Self {
-        Self { isa, values: Scratch::unwritten(Self::room([depth, cols])), depth, cols }
+        Self { isa, values: Scratch::stale(Self::room([depth, cols])), depth, cols }
     }
 
     fn room([depth, cols]: [usize; 2]) -> usize {
         depth * cols.next_multiple_of(super::buffer::LINE)
     }
 
-    /// Takes another shape, with unwritten rows, in the same memory if that is enough.
+    /// Takes another shape, with stale rows, in the same memory if that is enough.
     pub(super) fn reshape(&mut self, shape: [usize; 2]) {
         if Self::room(shape) > self.values.len() {
-            self.values = Scratch::unwritten(Self::room(shape));
+            self.values = Scratch::stale(Self::room(shape));
         }
         [self.depth, self.cols] = shape;
     }
@@ -157,9 +170,9 @@ fn largest(offsets: &[usize]) -> usize {
 fn write_onto<V: Vector>(onto: Onto, mut c: MatMut) {
     for row in 0..c.shape()[0] {
         match onto {
-            Onto::Zero => c.row(row).fill(0.0),
+            Onto::Zero => _ = fill(c.row(row), 0.0),
             Onto::Bias(bias) => simd::copy::<V>(bias, c.row(row)),
-            Onto::Result => {}
+            Onto::Result(_) => {}
         }
     }
 }

@@ -7,6 +7,7 @@
 
 use super::ahead::{Ahead, STEPS_PER_FETCH};
 use super::{Gathered, Onto};
+use crate::cpu::buffer::Slot;
 use crate::cpu::matrix::MatMut;
 use crate::cpu::simd::Vector;
 
@@ -86,7 +87,9 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
             }
             for (row, sums) in (top..height).zip(sums.as_flattened()) {
                 // SAFETY: this is a row of `c`.
-                write(sums, onto, unsafe { std::slice::from_raw_parts_mut(result.add(row * stride), cols) });
+                write(sums, onto, unsafe {
+                    std::slice::from_raw_parts_mut(result.add(row * stride).cast(), cols)
+                });
             }
         }
     }
@@ -133,13 +136,17 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
 }
 
 #[inline(always)]
-fn write<V: Vector, const VECTORS: usize>(sums: &[V; VECTORS], onto: Onto, to: &mut [f32]) {
+fn write<V: Vector, const VECTORS: usize>(sums: &[V; VECTORS], onto: Onto, to: &mut [Slot]) {
     for vector in 0..VECTORS {
         let at = vector * V::LANES;
         let sum = match onto {
             Onto::Zero => sums[vector],
             Onto::Bias(bias) => sums[vector] + V::read(&bias[at..]),
-            Onto::Result => sums[vector] + V::read(&to[at..]),
+            Onto::Result(_) => {
+                // SAFETY: whoever made this `Onto` vouches that the result has been written.
+                let earlier = unsafe { std::slice::from_raw_parts(to.as_ptr().cast(), to.len()) };
+                sums[vector] + V::read(&earlier[at..])
+            }
         };
         sum.write(&mut to[at..]);
     }

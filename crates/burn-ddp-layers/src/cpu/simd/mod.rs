@@ -13,6 +13,8 @@ pub(crate) mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use super::buffer::Target;
+
 /// An instruction set that this processor has. Only [`Isa::available`] makes one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Isa(Name);
@@ -97,7 +99,7 @@ pub(crate) trait Vector:
     fn read_few(values: &[f32], fill: f32) -> Self;
 
     /// Fills `values`, which are fewer than `LANES`.
-    fn write_few(self, values: &mut [f32]);
+    fn write_few(self, values: &mut [impl Target]);
 
     /// `self * factor + term`, rounded once.
     fn mul_add(self, factor: Self, term: Self) -> Self;
@@ -143,12 +145,12 @@ pub(crate) trait Vector:
 
     /// Writes as many lanes as fit.
     #[inline(always)]
-    fn write(self, values: &mut [f32]) {
+    fn write(self, values: &mut [impl Target]) {
         if values.len() < Self::LANES {
             return self.write_few(values);
         }
         // SAFETY: the slice is long enough.
-        unsafe { self.store(values.as_mut_ptr()) }
+        unsafe { self.store(values.as_mut_ptr().cast()) }
     }
 
     /// Where each vector of `len` values starts.
@@ -179,7 +181,7 @@ use operators;
 
 /// A copy that is quick for a few values, where a call to `memcpy` is not.
 #[inline(always)]
-pub(crate) fn copy<V: Vector>(from: &[f32], to: &mut [f32]) {
+pub(crate) fn copy<V: Vector>(from: &[f32], to: &mut [impl Target]) {
     let to = &mut to[..from.len()];
     for at in V::starts(from.len()) {
         V::read(&from[at..]).write(&mut to[at..]);

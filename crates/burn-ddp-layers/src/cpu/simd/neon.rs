@@ -7,6 +7,7 @@
 use std::arch::aarch64::*;
 
 use super::{Vector, operators};
+use crate::cpu::buffer::Target;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(float32x4_t);
@@ -49,12 +50,12 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn write_few(self, values: &mut [f32]) {
+    fn write_few(self, values: &mut [impl Target]) {
         let mut lanes = [0.0; 4];
         // SAFETY: the array is one vector long.
         unsafe { self.store(lanes.as_mut_ptr()) };
         for (value, lane) in values.iter_mut().zip(lanes) {
-            *value = lane;
+            value.set(lane);
         }
     }
 

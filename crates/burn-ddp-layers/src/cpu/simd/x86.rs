@@ -7,6 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::{Vector, operators};
+use crate::cpu::buffer::Target;
 
 pub(super) fn has_avx512() -> bool {
     has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl")
@@ -63,9 +64,9 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    fn write_few(self, values: &mut [f32]) {
+    fn write_few(self, values: &mut [impl Target]) {
         // SAFETY: the mask keeps it within the slice.
-        unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr(), Self::mask(values.len()), self.0) }
+        unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr().cast(), Self::mask(values.len()), self.0) }
     }
 
     #[inline(always)]
@@ -172,9 +173,9 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn write_few(self, values: &mut [f32]) {
+    fn write_few(self, values: &mut [impl Target]) {
         // SAFETY: the mask keeps it within the slice.
-        unsafe { _mm256_maskstore_ps(values.as_mut_ptr(), Self::mask(values.len()), self.0) }
+        unsafe { _mm256_maskstore_ps(values.as_mut_ptr().cast(), Self::mask(values.len()), self.0) }
     }
 
     #[inline(always)]
