@@ -76,10 +76,20 @@ impl Context {
     /// Counts the time that `blocked` takes as waiting.
     pub(crate) fn wait<T>(&self, blocked: impl FnOnce() -> T) -> T {
         let started = Instant::now();
+        WAITING.fetch_add(1, Relaxed);
         let result = blocked();
+        WAITING.fetch_sub(1, Relaxed);
         self.count(Count::Nanoseconds, started.elapsed().as_nanos() as u64);
         result
     }
+}
+
+/// This process's threads that are blocked on other ranks.
+static WAITING: AtomicU64 = AtomicU64::new(0);
+
+/// Whether any thread of this process is blocked on other ranks.
+pub fn is_waiting_for_ranks() -> bool {
+    WAITING.load(Relaxed) > 0
 }
 
 /// The group while it is being set up.

@@ -39,6 +39,7 @@ pub(crate) struct Process {
     pub(crate) device: Device,
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
+    pub(crate) heartbeat_timeout: Duration,
     /// Each [`Patience`] has a clone.
     pub(crate) patience: Arc<()>,
 }
@@ -131,6 +132,11 @@ impl Group {
         } else {
             self.inner.process.timeout
         }
+    }
+
+    /// How long a rank may be silent.
+    pub fn heartbeat_timeout(&self) -> Duration {
+        self.inner.process.heartbeat_timeout
     }
 
     pub fn be_patient(&self) -> Patience {

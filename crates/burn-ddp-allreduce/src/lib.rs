@@ -42,6 +42,7 @@ pub use pending::Pending;
 /// What `burn-ddp` builds on, beside the hidden methods of [`Group`]. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::context::is_waiting_for_ranks;
     pub use crate::group::Patience;
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;

@@ -64,7 +64,10 @@ fn start(
         std::process::exit(launch(ranks)?);
     }
     let forced = matches!(config.transport, Transport::Nccl | Transport::Mpi);
-    job = job.or_else(|| forced.then(Job::alone)).filter(|job| job.world_size > 1 || forced);
+    if forced && job.is_none() {
+        job = Some(Job::alone()?);
+    }
+    job = job.filter(|job| job.world_size > 1 || forced);
 
     let seconds = Duration::from_secs_f64;
     let timeouts =
@@ -111,6 +114,7 @@ fn start(
         device,
         timeout: seconds(config.timeout),
         long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
+        heartbeat_timeout: seconds(config.heartbeat_timeout),
         patience: Arc::new(()),
     });
     Ok(Group::new(Inner {

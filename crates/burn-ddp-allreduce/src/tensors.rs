@@ -4,14 +4,19 @@ use std::any::Any;
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{Shape, Tensor};
-use burn_ddp_launch::internal::{Call, Merger, lock, say};
+use burn_ddp_kernels::dead_end::DeadEnd;
+use burn_ddp_launch::internal::{Call, Merger};
 
 use crate::context::Count;
 use crate::op::{Op, even_cuts, part};
 use crate::trace::Lane;
 use crate::{Group, GroupError, Pending, Reduce};
 
-/// Each call returns at once. Results are outside the autodiff graph, and on the input's device.
+const NO_GRADIENT: &str = "the loss depends on the result of one of `Group`'s collectives, through which no gradient \
+    flows: call its form in `burn_ddp::differentiable`, or detach the tensor";
+
+/// Each call returns at once. Results are on the input's device. No gradient flows through them, so a backward pass
+/// that reaches the result for a tracked tensor is an error.
 /// A tensor that nothing else refers to is reused for the result.
 impl Group {
     /// Combines every rank's tensor, and gives all ranks the same bits.
@@ -96,11 +101,30 @@ impl Group {
         tensor: Tensor<D, K>,
         shape: &Shape,
     ) -> Pending<Tensor<1, K>> {
+        let tracked = (&tensor as &dyn Any).downcast_ref::<Tensor<D>>().filter(|float| float.is_tracked());
+        let Some(dead_end) = tracked.map(DeadEnd::like) else {
+            return self.start_untracked(op, tensor, shape);
+        };
+        self.start_untracked(op, tensor, shape).map(|mut result| {
+            let float: &mut Tensor<1> =
+                (&mut result as &mut dyn Any).downcast_mut().expect("it is of its input's kind");
+            if let Some(marked) = dead_end.attach(float.clone(), NO_GRADIENT) {
+                *float = marked;
+            }
+            result
+        })
+    }
+
+    fn start_untracked<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        op: Op,
+        tensor: Tensor<D, K>,
+        shape: &Shape,
+    ) -> Pending<Tensor<1, K>> {
         let dtype = tensor.dtype();
         if !(dtype.is_float() || dtype.is_int() || dtype.is_uint()) {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
         }
-        self.warn_if_tracked(&tensor);
         self.inner.context.count(Count::Collectives, 1);
         let len = tensor.shape().num_elements();
         let flat = tensor.without_autodiff().reshape(Shape::new([len]));
@@ -120,20 +144,7 @@ impl Group {
         let started = Started { result: link.start(call, op, flat), unmatched, group: self.clone() };
         Pending::new(move || started.wait())
     }
-
-    fn warn_if_tracked<const D: usize>(&self, tensor: &Tensor<D, impl Numeric + 'static>) {
-        let is_tracked = (tensor as &dyn Any).downcast_ref::<Tensor<D>>().is_some_and(Tensor::is_tracked);
-        if is_tracked && !std::mem::replace(&mut lock(&self.attached::<HasWarned>()).0, true) {
-            say::warn(
-                "a collective was given a tracked tensor, and no gradient will flow back through it: \
-                 call its form in `burn_ddp::differentiable`, or pass `tensor.without_autodiff()`",
-            );
-        }
-    }
 }
-
-#[derive(Default)]
-struct HasWarned(bool);
 
 /// A collective that keeps its group, and so its transport, alive.
 struct Started<T> {

@@ -11,12 +11,33 @@ use std::time::{Duration, Instant};
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use crate::{LaunchError, lock};
+use crate::{LaunchError, lock, secret};
 
 const GREETING: &[u8; 8] = b"burnddp1";
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
 /// Past this many unproven connections the oldest is dropped, so idlers cannot lock ranks out.
 const MAX_UNPROVEN: usize = 128;
+
+/// How long the rest of a job may still take to arrive, once a connection has had another secret. That one may well
+/// have been a stranger's, which must not end a job that is complete.
+const AFTER_A_REFUSAL: Duration = Duration::from_secs(10);
+
+/// When this process first turned a connection away for its secret, since it last asked.
+static REFUSED: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// For a job that still lacks ranks: the error, if they seem to have been turned away.
+pub(crate) fn overdue_refusal() -> Option<String> {
+    lock(&REFUSED).take_if(|at| at.elapsed() > AFTER_A_REFUSAL)?;
+    Some(format!(
+        "ranks are missing, and a machine was turned away for having another secret: {}",
+        secret::cures()
+    ))
+}
+
+/// The job is complete, so whoever was turned away was no part of it.
+pub(crate) fn forget_refusals() {
+    *lock(&REFUSED) = None;
+}
 
 /// A port at which connections wait until it is opened.
 pub(crate) struct Door {
@@ -130,6 +151,7 @@ fn challenge(stream: &mut TcpStream, secret: &str) -> io::Result<()> {
     let answer: [u8; 64] = read_by(stream, deadline)?;
     let (proof, theirs) = answer.split_at(32);
     if sign(secret, b"client", &ours).verify_slice(proof).is_err() {
+        lock(&REFUSED).get_or_insert_with(Instant::now);
         stream.write_all(&[0; 32])?;
         return Err(ErrorKind::PermissionDenied.into());
     }
@@ -152,7 +174,7 @@ pub(crate) fn enter(host: &str, port: u16, secret: &str) -> io::Result<TcpStream
         Ok(()) => Ok(stream),
         Err(_) => Err(io::Error::new(
             ErrorKind::PermissionDenied,
-            "the job on that port has a different BURN_DDP_SECRET",
+            format!("the job on that port has another secret: {}", secret::cures()),
         )),
     }
 }

@@ -2,9 +2,8 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::{LaunchError, hostlist};
+use crate::{LaunchError, gate, hostlist, secret};
 
-pub(crate) const SECRET: &str = "BURN_DDP_SECRET";
 pub(crate) const LAUNCHER_PID: &str = "BURN_DDP_LAUNCHER_PID";
 pub(crate) const ATTEMPT: &str = "TORCHELASTIC_RESTART_COUNT";
 pub(crate) const ELASTIC: &str = "BURN_DDP_ELASTIC";
@@ -27,7 +26,7 @@ pub struct Meeting {
     pub host: String,
     /// The store's port.
     pub port: u16,
-    /// What a connection must prove that it knows. Empty if the job has no secret.
+    /// What a connection must prove that it knows.
     pub secret: String,
 }
 
@@ -136,20 +135,29 @@ impl Job {
     ///
     /// `ranks` is the world size that the program asked for, if it did.
     pub fn from_env(ranks: Option<usize>) -> Result<Option<Self>, LaunchError> {
-        Self::detect(&Vars(&|name| std::env::var(name).ok()), ranks).map_err(LaunchError::Environment)
+        let vars = Vars(&|name| std::env::var(name).ok());
+        let Some(mut job) = Self::detect(&vars, ranks).map_err(LaunchError::Environment)? else {
+            return Ok(None);
+        };
+        let secret = match secret::given() {
+            None if job.world_size == 1 => gate::fresh_secret()?,
+            _ => secret::shared()?,
+        };
+        job.meeting.secret.insert_str(0, &secret);
+        Ok(Some(job))
     }
 
     /// A job of one rank that still runs its control plane.
-    pub fn alone() -> Self {
-        let meeting = Meeting { host: LOOPBACK.into(), port: 0, secret: String::new() };
-        Self {
+    pub fn alone() -> Result<Self, LaunchError> {
+        let meeting = Meeting { host: LOOPBACK.into(), port: 0, secret: gate::fresh_secret()? };
+        Ok(Self {
             rank: 0,
             world_size: 1,
             one_machine: true,
             meeting,
             store: StoreHost::RankZero,
             variables: [""; 2],
-        }
+        })
     }
 
     /// A line on a wait for `whom`. Variables left over from another job are a common cause.
@@ -179,6 +187,7 @@ impl Job {
         vars.number(&["MASTER_PORT"]).map_err(LaunchError::Environment)
     }
 
+    /// The meeting's secret has only what this job adds to the user's.
     fn detect(vars: &Vars, ranks: Option<usize>) -> Result<Option<Self>, String> {
         let Some((dialect, sign)) = vars.dialect()? else {
             return Self::check_no_leftovers(vars, ranks).map(|()| None);
@@ -224,7 +233,7 @@ impl Job {
             (vars.number::<usize>(dialect.local_world_size)?).map(|local| local == world_size)
         };
 
-        let mut secret = vars.text(SECRET).unwrap_or_default();
+        let mut secret = String::new();
         let (host, port) = (
             vars.text("MASTER_ADDR").map(|host| bare(&host).to_owned()),
             vars.number::<u16>(&["MASTER_PORT"])?,
@@ -295,10 +304,29 @@ fn job_id(vars: &Vars, dialect: &Dialect) -> Option<String> {
     (!parts.is_empty()).then(|| parts.join("/"))
 }
 
+/// The nearest ancestor that is not itself part of this rank, as a wrapper script is.
+fn starter() -> u32 {
+    let is_of_this_rank = |pid: u32| {
+        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        variables.split(|byte| *byte == 0).any(|variable| variable.starts_with(b"PMI_RANK="))
+    };
+    let parent_of = |pid: u32| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    let mut pid = std::os::unix::process::parent_id();
+    while is_of_this_rank(pid)
+        && let Some(parent) = parent_of(pid)
+    {
+        pid = parent;
+    }
+    pid
+}
+
 /// A port below Linux's ephemeral range, so that no outgoing connection holds it.
 fn derived_port(id: Option<String>, one_machine: bool) -> u16 {
     // MPICH passes no job id, but one proxy process starts all the ranks of a machine.
-    let parent = || one_machine.then(|| std::os::unix::process::parent_id().to_string());
+    let parent = || one_machine.then(|| starter().to_string());
     let digest = Sha256::digest(id.or_else(parent).unwrap_or_default());
     20_000 + u16::from_le_bytes([digest[0], digest[1]]) % 12_000
 }

@@ -14,6 +14,7 @@ mod orphan;
 mod placement;
 mod reminder;
 mod say;
+mod secret;
 mod signals;
 mod stopwatch;
 mod store;

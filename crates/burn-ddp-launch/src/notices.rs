@@ -74,6 +74,15 @@ impl Notices {
         self.write(&format!("finished/{}", self.attempt), &true);
     }
 
+    /// The signal by which some machine's launcher has been told to stop.
+    pub(crate) fn stop_signal(&mut self) -> Option<i32> {
+        self.read(&format!("stop/{}", self.attempt)).ok()?
+    }
+
+    pub(crate) fn record_stop_signal(&mut self, signal: i32) {
+        self.write(&format!("stop/{}", self.attempt), &signal);
+    }
+
     /// How long the survivors of a fault have asked for, to save their state.
     pub(crate) fn grace(&mut self) -> Option<Duration> {
         self.read(&format!("grace/{}", self.attempt)).ok()?

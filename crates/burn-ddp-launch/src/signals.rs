@@ -1,14 +1,16 @@
-//! Turns the first SIGTERM or SIGINT into a request to stop, and lets the second kill.
+//! Turns the first of some signals into a request to stop, and lets a second SIGTERM or SIGINT kill.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 
 use crate::LaunchError;
 
+/// Open MPI kills its ranks soon after it has passed on any of these but the last.
+pub(crate) const STOPS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1];
 /// Ctrl-C reaches a rank from the terminal and again from its launcher. That is one request.
 const ECHO: Duration = Duration::from_millis(250);
 
@@ -41,8 +43,8 @@ impl Drop for StopSignal {
 }
 
 fn install() -> Result<(), LaunchError> {
-    let mut signals =
-        Signals::new([SIGINT, SIGTERM]).map_err(|error| LaunchError::system("catch signals", error))?;
+    let caught = STOPS.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup());
+    let mut signals = Signals::new(caught).map_err(|error| LaunchError::system("catch signals", error))?;
     std::thread::spawn(move || {
         let mut first: Option<Instant> = None;
         for signal in signals.forever() {
@@ -51,12 +53,21 @@ fn install() -> Result<(), LaunchError> {
                     first = Some(Instant::now());
                     RECEIVED.store(signal, SeqCst);
                 }
-                Some(first) if first.elapsed() < ECHO => {}
+                // A terminal that closes hangs up more than once.
+                Some(first) if first.elapsed() < ECHO || [SIGHUP, SIGUSR1].contains(&signal) => {}
                 _ => drop(signal_hook::low_level::emulate_default_handler(signal)),
             }
         }
     });
     Ok(())
+}
+
+/// Whether this process was started with SIGHUP ignored.
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (SIGHUP - 1) & 1 == 1)
 }
 
 /// Ends the process without running C libraries' exit handlers, which can wait for a stuck GPU.

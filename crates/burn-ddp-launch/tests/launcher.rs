@@ -127,3 +127,76 @@ fn a_job_goes_on_without_a_machine_and_takes_it_in_at_the_next_restart() {
     all.into_iter().for_each(|launcher| drop(launcher.finish().succeeded()));
     assert_mentions(run("--nnodes 2 --min-nodes 3", "true").finish().failed(), &["at least 3", "allows 2"]);
 }
+
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// A rank that leaves cleanly once any rank has been told to stop, as those of a job do.
+fn stoppable(folder: &std::path::Path) -> String {
+    let stop = format!("{}/stop-$TORCHELASTIC_RESTART_COUNT", folder.display());
+    format!(
+        "trap 'touch {stop}' TERM HUP USR1; echo up $RANK of $WORLD_SIZE; until [ -e {stop} ]; do sleep 0.05; done"
+    )
+}
+
+#[test]
+fn a_job_that_a_signal_has_stopped_exits_with_128_plus_that() {
+    for (which, code) in [(Signal::HUP, 129), (Signal::INT, 130), (Signal::USR1, 138), (Signal::TERM, 143)] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut job = run("--nproc-per-node 1 --max-restarts 2", &stoppable(folder.path()));
+        job.wait_for("up 0");
+        signal(job.pid(), which);
+        let ended = job.finish();
+        assert_eq!(
+            (ended.status.code(), ended.output.matches("up 0").count()),
+            (Some(code), 1),
+            "{}",
+            ended.output
+        );
+    }
+}
+
+#[test]
+fn an_elastic_job_goes_on_without_a_machine_that_was_told_to_stop() {
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let flags = format!("--nnodes 3 --min-nodes 2 --node-wait 3 --master-port {port}");
+    let meet =
+        format!("cd {}; touch $RANK; until [ -e 0 -a -e 1 ]; do sleep 0.05; done", folder.path().display());
+    let script = format!(
+        "[ $WORLD_SIZE = 2 ] && {{ {meet}; echo finished on two; exit; }}; {}",
+        stoppable(folder.path())
+    );
+    let [mut drained, last, first] =
+        [1, 2, 0].map(|node| run(&format!("{flags} --node-rank {node}"), &script));
+    drained.wait_for("up 1 of 3");
+    signal(drained.pid(), Signal::TERM);
+    assert_eq!(drained.finish().status.code(), Some(143));
+    [first, last]
+        .into_iter()
+        .for_each(|machine| assert_mentions(machine.finish().succeeded(), &["finished on two"]));
+}
+
+#[test]
+fn machines_that_share_a_home_meet_and_those_with_other_keys_both_fail() {
+    let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let start = |port: u16, node: usize, home: usize, script: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-run"));
+        command.env_remove("BURN_DDP_SECRET").env("XDG_CONFIG_HOME", homes[home].path());
+        command.args(format!("--nnodes 2 --node-rank {node} --master-port {port}").split(' '));
+        Running::start(command.args(["sh", "-c", script]))
+    };
+    let port = free_port();
+    let shared = [0, 1].map(|node| start(port, node, 0, "echo secret $BURN_DDP_SECRET; sleep 2"));
+    let outputs = shared.map(|machine| machine.finish().succeeded());
+    let key = std::fs::read_to_string(homes[0].path().join("burn-ddp/secret")).unwrap();
+    outputs.iter().for_each(|output| assert_mentions(output, &[&format!("secret {key}")]));
+
+    let port = free_port();
+    for machine in [0, 1].map(|node| start(port, node, node, "exec sleep 1000")) {
+        assert_mentions(
+            machine.finish().failed(),
+            &["another secret", "BURN_DDP_SECRET", "copy", "burn-ddp/secret"],
+        );
+    }
+}

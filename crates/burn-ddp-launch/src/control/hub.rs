@@ -13,10 +13,10 @@ use mio::{Events, Interest, Poll, Token, Waker};
 
 use super::ledger::{Ledger, To};
 use super::message::{self, BEAT, FromHub, ToHub, Traffic};
-use crate::gate::{Door, Gate};
+use crate::gate::{self, Door, Gate};
 use crate::job::Job;
 use crate::notices::Notices;
-use crate::{LaunchError, lock};
+use crate::{Fault, LaunchError, lock};
 
 /// Ranks hang up once they have read the last word. Exiting sooner could reset it away.
 const LINGER: Duration = Duration::from_secs(1);
@@ -215,7 +215,14 @@ impl Server {
     }
 
     fn tick(&mut self) {
-        lock(&self.ledger).tick();
+        let mut ledger = lock(&self.ledger);
+        ledger.tick();
+        if ledger.absentees().is_empty() {
+            gate::forget_refusals();
+        } else if let Some(reason) = gate::overdue_refusal() {
+            ledger.record(0, ToHub::Failed(Fault::Aborted { rank: 0, reason }));
+        }
+        drop(ledger);
         let mut silent = Vec::new();
         for (token, connection) in &mut self.connections {
             connection.silent_beats += 1;

@@ -19,6 +19,8 @@ use crate::{LaunchError, gate, open_files};
 const HUB_KEY: &str = "burn-ddp/hub";
 /// Beside one for each rank.
 const OTHER_FILES: usize = 32;
+/// A stale entry is soon replaced, so a hub that refuses for longer has another secret.
+const STALE_ENTRY: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(20);
 
 /// The limits that apply before any call is made.
@@ -88,9 +90,16 @@ pub(super) fn join(
     let hub_host = if job.one_machine || job.rank == 0 { LOOPBACK } else { &job.meeting.host }.to_owned();
     let hello = ToHub::Hello { rank: job.rank, world_size: job.world_size, port: door.port() };
     let start = Instant::now();
+    let mut first_refusal = None;
     let reason = loop {
         let attempt = find_hub(&job, entry.as_deref()).and_then(|(port, secret)| {
-            let stream = gate::enter(&hub_host, port, &secret)?;
+            let stream = gate::enter(&hub_host, port, &secret).map_err(|error| {
+                let is_refused = error.kind() == ErrorKind::PermissionDenied;
+                match is_refused && first_refusal.get_or_insert_with(Instant::now).elapsed() > STALE_ENTRY {
+                    true => Setback::Final(error.to_string()),
+                    false => error.into(),
+                }
+            })?;
             Ok((greet(&stream, &hello, timeouts.heartbeat, traffic)?, stream, secret))
         });
         match attempt {

@@ -5,20 +5,31 @@ use std::time::Duration;
 use super::STORE_POLL;
 use super::process::{self, RankProcess};
 use crate::notices::{Cause, Notices};
-use crate::say;
 use crate::signals::StopSignal;
 use crate::stopwatch::Stopwatch;
+use crate::{gate, say};
 
 const POLL: Duration = Duration::from_millis(10);
 /// How long the survivors of a failure get to print their own errors.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// If it fails, returns a line on why, and an exit code.
+/// How an attempt ended on this machine.
+pub(super) enum Ending {
+    Finished,
+    /// Its ranks have left by themselves, after this signal to some machine's launcher.
+    Stopped(i32),
+    /// With a line on why, and an exit code.
+    Failed(String, i32),
+}
+
+/// The job has `world_size` ranks on all machines.
 pub(super) fn supervise(
     mut ranks: Vec<RankProcess>,
+    world_size: usize,
     notices: &mut Notices,
     signal: &StopSignal,
-) -> Option<(String, i32)> {
+) -> Ending {
+    let mut stop_signal = None;
     let (mut first_exit, mut reported, mut failed_at) = (None, None::<Cause>, None);
     let (mut clock, mut polled_at) = (Stopwatch::start(), Duration::ZERO);
     let mut asked_grace = Duration::ZERO;
@@ -26,7 +37,8 @@ pub(super) fn supervise(
     loop {
         let now = clock.elapsed();
         ranks.iter_mut().for_each(RankProcess::poll);
-        first_exit = first_exit.or(ranks.iter().position(|rank| rank.failure().is_some()));
+        let has_failed = |rank: &RankProcess| rank.failure().is_some() && rank.stopped_for().is_none();
+        first_exit = first_exit.or(ranks.iter().position(has_failed));
         if !has_finisher && ranks.iter().any(RankProcess::has_succeeded) {
             has_finisher = true;
             notices.record_finish();
@@ -36,6 +48,8 @@ pub(super) fn supervise(
             reported = reported
                 .or_else(|| notices.cause().ok().flatten().or_else(|| frozen(&mut ranks, notices, now)));
             asked_grace = failed_at.and_then(|_| notices.grace()).unwrap_or(asked_grace);
+            stop_signal = stop_signal.or_else(|| notices.stop_signal());
+            reported = reported.or_else(|| turned_away(world_size, notices));
             polled_at = now;
         }
         if first_exit.is_some() || reported.is_some() {
@@ -48,19 +62,38 @@ pub(super) fn supervise(
         if over || failed_at.is_some_and(|at| is_out_of_time(now - at)) {
             break;
         }
-        if signal.received().is_some() && !has_forwarded {
+        if let Some(signal) = signal.received()
+            && !has_forwarded
+        {
             has_forwarded = true;
+            stop_signal = Some(signal);
+            notices.record_stop_signal(signal);
             say::info("asking the ranks to stop; a second signal kills them");
-            ranks.iter().for_each(RankProcess::terminate);
+            ranks.iter().for_each(|rank| rank.pass_on(signal));
         }
         std::thread::sleep(POLL);
     }
-    if ranks.iter().all(RankProcess::has_succeeded) {
-        return None;
+    let has_left = |rank: &RankProcess| rank.has_succeeded() || rank.stopped_for().is_some();
+    match stop_signal {
+        Some(signal) if ranks.iter().all(has_left) => return Ending::Stopped(signal),
+        None if ranks.iter().all(RankProcess::has_succeeded) => return Ending::Finished,
+        _ => {}
     }
-    let outcome = explain(&ranks, first_exit, reported, notices.suspect())?;
-    notices.record_cause(&(None, outcome.0.clone()));
-    Some(outcome)
+    let stopped = || {
+        let signal = ranks.iter().find_map(RankProcess::stopped_for)?;
+        Some((format!("the ranks have stopped for {}", process::name(signal)), 128 + signal))
+    };
+    let Some((line, code)) = explain(&ranks, first_exit, reported, notices.suspect()).or_else(stopped) else {
+        return Ending::Finished;
+    };
+    notices.record_cause(&(None, line.clone()));
+    Ending::Failed(line, code)
+}
+
+/// Whether ranks are missing because their machine has another secret.
+fn turned_away(world_size: usize, notices: &mut Notices) -> Option<Cause> {
+    let reason = gate::overdue_refusal()?;
+    (0..world_size).any(|rank| notices.presence(rank).is_none()).then_some((None, reason))
 }
 
 /// Once the others have finished, no heartbeat is missed. Until then the job may be suspended as a whole.

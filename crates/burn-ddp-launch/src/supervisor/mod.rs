@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use self::attempt::supervise;
+use self::attempt::{Ending, supervise};
 use self::process::RankProcess;
 use self::roll::{Muster, Roll};
 use crate::job::{self, LOOPBACK, Meeting};
@@ -17,7 +17,7 @@ use crate::notices::Notices;
 use crate::reminder::Reminder;
 use crate::signals::StopSignal;
 use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, gate, open_files, say};
+use crate::{LaunchError, gate, open_files, say, secret};
 
 const STORE_POLL: Duration = Duration::from_millis(250);
 const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);
@@ -63,7 +63,7 @@ pub fn rank_environment(
         ("GROUP_RANK", (local.start / local.len()).to_string()),
         ("MASTER_ADDR", meeting.host.clone()),
         ("MASTER_PORT", meeting.port.to_string()),
-        (job::SECRET, meeting.secret.clone()),
+        (secret::VARIABLE, meeting.secret.clone()),
         (job::LAUNCHER_PID, std::process::id().to_string()),
     ];
     if std::env::var_os("OMP_NUM_THREADS").is_none() {
@@ -71,6 +71,11 @@ pub fn rank_environment(
         env.push(("OMP_NUM_THREADS", (cores / local.len()).max(1).to_string()));
     }
     env
+}
+
+/// An attempt that a machine was told to leave is no failure.
+fn failures_before(meeting: &Meeting, attempt: usize) -> usize {
+    (0..attempt).filter(|earlier| Notices::new(meeting, *earlier).stop_signal().is_none()).count()
 }
 
 impl Launch {
@@ -115,20 +120,30 @@ impl Launch {
             };
             let (ranks, mut notices) =
                 (self.spawn(meeting, attempt, &nodes)?, Notices::new(meeting, attempt));
-            let Some((line, code)) = supervise(ranks, &mut notices, signal) else {
-                return Ok(0);
+            let ending = supervise(ranks, nodes.len() * self.ranks_per_node, &mut notices, signal);
+            let (code, may_go_on) = match &ending {
+                Ending::Finished => return Ok(0),
+                Ending::Stopped(signal) => (128 + signal, self.is_elastic()),
+                Ending::Failed(line, code) => {
+                    say::error(line);
+                    (*code, failures_before(meeting, attempt) < self.max_restarts)
+                }
             };
-            say::error(line);
             if self.nodes > 1 && self.node_rank == 0 {
-                // The other machines learn of the failure from our store.
+                // The other machines learn of the end from our store.
                 std::thread::sleep(4 * STORE_POLL);
             }
             let store_is_gone = notices.cause().is_err();
-            if attempt >= self.max_restarts || signal.received().is_some() || store_is_gone {
+            if !may_go_on || signal.received().is_some() || store_is_gone {
                 return Ok(code);
             }
             first_new = attempt + 1;
-            say::warn(format!("restart {first_new} of {}", self.max_restarts));
+            say::warn(match ending {
+                Ending::Stopped(_) => {
+                    "another machine was told to stop, so the job starts again without it".into()
+                }
+                _ => format!("restart {} of {}", failures_before(meeting, first_new), self.max_restarts),
+            });
         }
     }
 
@@ -137,12 +152,11 @@ impl Launch {
     }
 
     fn meet(&self) -> Result<(Meeting, Option<StoreServer>), LaunchError> {
-        let given = std::env::var(job::SECRET).ok();
         let mut meeting = match self.nodes {
             1 => Meeting {
                 host: LOOPBACK.into(),
                 port: self.master_port.unwrap_or(0),
-                secret: given.map_or_else(gate::fresh_secret, Ok)?,
+                secret: secret::given().map_or_else(gate::fresh_secret, Ok)?,
             },
             _ => Meeting {
                 host: if job::is_loopback(&self.master_addr) {
@@ -152,7 +166,7 @@ impl Launch {
                 }
                 .into(),
                 port: self.master_port.unwrap_or(DEFAULT_PORT),
-                secret: given.unwrap_or_default(),
+                secret: secret::shared()?,
             },
         };
         if self.node_rank > 0 {

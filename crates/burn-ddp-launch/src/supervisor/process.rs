@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::notices::Presence;
+use crate::signals::STOPS;
 
 /// A line longer than this is passed on in pieces.
 const LONGEST_LINE: u64 = 1 << 16;
@@ -56,6 +57,12 @@ impl RankProcess {
         self.status.filter(|status| !status.success())
     }
 
+    /// The signal that its exit code says it has stopped for, of its own accord.
+    pub(super) fn stopped_for(&self) -> Option<i32> {
+        let code = self.status?.code()?;
+        STOPS.into_iter().find(|signal| code == 128 + signal)
+    }
+
     pub(super) fn has_succeeded(&self) -> bool {
         self.status.is_some_and(|status| status.success())
     }
@@ -87,9 +94,15 @@ impl RankProcess {
         self.frozen_since = None;
     }
 
-    pub(super) fn terminate(&self) {
+    /// A rank that a script has put in the background ignores SIGINT, so that one goes on as SIGTERM.
+    pub(super) fn pass_on(&self, signal: i32) {
         if self.status.is_none() {
-            let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+            let _ = kill_process(
+                Pid::from_child(&self.child),
+                Signal::from_named_raw(signal)
+                    .filter(|signal| *signal != Signal::INT)
+                    .unwrap_or(Signal::TERM),
+            );
         }
     }
 }
@@ -131,13 +144,14 @@ fn relay(
     })
 }
 
+pub(super) fn name(signal: i32) -> String {
+    format!("signal {signal} ({})", signal_hook::low_level::signal_name(signal).unwrap_or("unknown"))
+}
+
 /// How a process ended, in words, and as the exit code that a shell would give.
 pub(super) fn describe(status: ExitStatus) -> (String, i32) {
     match (status.signal(), status.code().unwrap_or(1)) {
-        (Some(signal), _) => {
-            let name = signal_hook::low_level::signal_name(signal).unwrap_or("unknown");
-            (format!("was killed by signal {signal} ({name})"), 128 + signal)
-        }
+        (Some(signal), _) => (format!("was killed by {}", name(signal)), 128 + signal),
         (None, code) => (format!("failed with exit code {code}"), code),
     }
 }

@@ -9,7 +9,7 @@ use crate::job::Meeting;
 use crate::notices::Notices;
 use crate::reminder::Reminder;
 use crate::signals::StopSignal;
-use crate::{LaunchError, say};
+use crate::{LaunchError, gate, say};
 
 const ROLL: &str = "roll";
 
@@ -82,6 +82,11 @@ impl<'a> Roll<'a> {
                 let muster = Muster::Start { attempt, nodes };
                 self.notices.write(ROLL, &Word::Settled(muster.clone()));
                 return Ok(muster);
+            }
+            if nodes.len() < min_nodes
+                && let Some(reason) = gate::overdue_refusal()
+            {
+                return Err(LaunchError::system("gather enough machines", reason));
             }
             if start.elapsed() > FIRST_NODE_WAIT.max(node_wait) {
                 let reason = format!("{} did not come, and --min-nodes is {min_nodes}", name(&absent));
