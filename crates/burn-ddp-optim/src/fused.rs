@@ -20,11 +20,17 @@ pub struct FusedOptimizer {
 }
 
 impl FusedOptimizer {
-    /// Exempts `group` from weight decay, as is usual for biases and normalisation gains.
+    /// Exempts `group` from weight decay, as is usual for biases and normalisation gains. A replica refuses a
+    /// group that matches none of its parameters.
     #[must_use]
     pub fn without_decay(mut self, group: ParamGroup) -> Self {
         self.exempt.push(group);
         self
+    }
+
+    #[doc(hidden)]
+    pub fn exempt_groups(&self) -> &[ParamGroup] {
+        &self.exempt
     }
 
     #[doc(hidden)]

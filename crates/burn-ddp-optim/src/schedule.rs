@@ -3,7 +3,6 @@
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn_ddp_config::{json_config, setters};
 use burn_ddp_config::{require, require_not_negative, require_positive};
-use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
 use crate::decay::Moment;
@@ -105,8 +104,7 @@ impl LrScalingConfig {
         with_warmup_epochs(warmup_epochs: f64);
         /// The same in steps. Set one of the two.
         with_warmup_steps(warmup_steps: u64);
-        /// Starts warmup at zero. Default: at the base rate, so that at or below the reference batch it does
-        /// nothing, and warns of that.
+        /// Starts warmup at zero. Default: at the base rate if the scaled one is higher, and otherwise at zero.
         with_warmup_from_zero(warmup_from_zero: bool);
         /// What follows warmup. Default: a constant rate.
         with_decay(decay: Decay);
@@ -117,13 +115,6 @@ impl LrScalingConfig {
     /// Builds the schedule.
     pub fn init(&self, plan: BatchPlan) -> Result<LrScaling, OptimError> {
         self.validate().and_then(|()| self.check_plan(plan)).map_err(OptimError::Config)?;
-        let (batch, reference) = (plan.global_batch, self.reference_batch);
-        if self.warmup(plan).steps > 0.0 && !self.warmup_from_zero && batch <= reference {
-            say::warn_for_job(format!(
-                "warmup does nothing: it starts at the base rate, and a global batch of {batch} against \
-                 {reference} gives no higher one. `with_warmup_from_zero(true)` starts it at zero"
-            ));
-        }
         Ok(LrScaling { config: self.clone(), plan, step: 0 })
     }
 
@@ -176,9 +167,9 @@ impl LrScaling {
         let ratio = self.plan.global_batch as f64 / reference_batch as f64;
         let scaled = base_lr * if rule == ScalingRule::Linear { ratio } else { ratio.sqrt() };
         let (now, warmup) = (self.plan.moment(step), self.config.warmup(self.plan));
-        let first = if warmup_from_zero { 0.0 } else { base_lr };
+        let first = if warmup_from_zero || scaled <= base_lr { 0.0 } else { base_lr };
         let warmed = match now.epochs < warmup.epochs {
-            true => scaled.min(first + (scaled - first) * now.epochs / warmup.epochs),
+            true => first + (scaled - first) * now.epochs / warmup.epochs,
             false => scaled,
         };
         warmed * self.config.decay.share(now, warmup, self.config.final_share)
@@ -222,7 +213,7 @@ mod tests {
         let mut rng = ChaCha8Rng::seed_from_u64(1);
         for _ in 0..200 {
             let (times, steps, epochs) =
-                (rng.random_range(1..64), rng.random_range(1..30), rng.random_range(1..6));
+                (rng.random_range(2..64), rng.random_range(1..30), rng.random_range(1..6));
             let config = LrScalingConfig::new(0.1, 128).with_warmup_epochs(epochs as f64);
             let mut lr = schedule(config, 128 * times, steps);
             for step in 0..steps * epochs + 3 {
@@ -236,7 +227,8 @@ mod tests {
     fn rules_and_decays_give_the_published_rates() {
         let base = || LrScalingConfig::new(1.0, 8);
         assert_eq!(schedule(base().with_rule(ScalingRule::SquareRoot), 32, 1).step(), 2.0);
-        assert_eq!(schedule(base().with_warmup_epochs(5.0), 4, 1).step(), 0.5);
+        let small = schedule(base().with_warmup_epochs(2.0), 4, 1);
+        assert_eq!([0, 1, 2].map(|at| small.rate_at(at)), [0.0, 0.25, 0.5]);
         let step = schedule(base().with_decay(Decay::Step { epochs: vec![2.0, 3.0], factor: 0.5 }), 16, 10);
         assert_eq!([19, 20, 30].map(|at| step.rate_at(at)), [2.0, 1.0, 0.5]);
         let cosine =

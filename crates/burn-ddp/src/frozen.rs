@@ -9,6 +9,7 @@ use crate::autodiff::DepthHints;
 use crate::autodiff::stand_in::{self, Source};
 use crate::comm::{Comm, Mesh, serve_pending_gathers, start};
 use crate::error::Result;
+use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Layout};
 use crate::update::Weights;
 use crate::{DdpConfig, Sharding, step};
@@ -38,7 +39,7 @@ impl DdpConfig {
         serve_pending_gathers(group)?;
         self.agree(group)?;
         let _patience = group.be_patient();
-        let (model, is_sharded) = (model.freeze(), self.sharding == Sharding::Parameters);
+        let (model, is_sharded) = (walk::unshared(model).freeze(), self.sharding == Sharding::Parameters);
         let check = |catalog: &Catalog| {
             catalog
                 .check_tensors()
@@ -52,6 +53,7 @@ impl DdpConfig {
             false => Layout::unsharded(catalog.clone()),
         };
         let comm = Comm::new(self, mesh, Arc::new(layout));
+        let buffers = walk::buffer_values(&model, &catalog);
         let (mut model, weights) = Weights::adopt(self, &comm, model)?;
         step::return_to_stream(group, &catalog.device);
         if let Some(gatherer) = comm.gatherer() {
@@ -60,6 +62,9 @@ impl DdpConfig {
             let source: Arc<dyn Source> = Arc::new(gatherer.clone());
             model = stand_in::attach(model, &catalog, &source, &DepthHints::new(&catalog), false);
         }
-        Ok(model.valid())
+        let frozen = model.valid();
+        // Any clone of the model shares these buffers, and must not be left with the frozen one's.
+        walk::replace(model, Install::AsBefore, &buffers);
+        Ok(frozen)
     }
 }

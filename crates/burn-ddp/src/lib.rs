@@ -77,6 +77,7 @@ mod agree;
 mod clock;
 mod config;
 mod resumable;
+mod room;
 mod seed;
 
 mod shard_size;
@@ -93,10 +94,12 @@ pub use burn_ddp_optim::{
     BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig,
     NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
 };
-pub use checkpoint::load_checkpoint;
+pub use checkpoint::{load_checkpoint, load_weights};
 pub use checkpointer::{CheckpointConfig, Checkpointer};
 pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};
-pub use data::{Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig};
+pub use data::{
+    Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig, Source,
+};
 pub use error::DdpError;
 pub use files::{Contents, SafetensorsConfig};
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
@@ -105,7 +108,7 @@ pub use reducer::Reducer;
 pub use replay::{Replay, ReplayInputs};
 pub use replica::{Ema, Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
-pub use run::{Best, Metric, Run, RunConfig, StepMetrics};
+pub use run::{Best, Metric, Reserve, Run, RunConfig, StepMetrics};
 pub use shard_size::ShardSize;
 pub use step::{DeferredStep, MicroBatch, StepReport};
 pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};

@@ -4,6 +4,9 @@ use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrSchedu
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn::tensor::Bytes;
 
+/// The one scalar in a [`ResumableSchedule`]'s record.
+const STEPS_TAKEN: &str = "steps_taken";
+
 /// Something that is saved with a checkpoint. Loaders and Burn's `LrScheduler`s are, and a
 /// [`ResumableSchedule`] wraps what Burn's scheduler configs build.
 pub trait Resumable {
@@ -23,6 +26,10 @@ pub trait Resumable {
     fn data_position(&self) -> Option<DataPosition> {
         None
     }
+
+    /// Keeps a run from counting the epochs that were read before it, and not trained on.
+    #[doc(hidden)]
+    fn rewind_if_untrained(&mut self) {}
 }
 
 /// How far a loader has come.
@@ -59,12 +66,19 @@ impl<S: LrScheduler> Resumable for S {
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
-        self.load_record(from_bytes(saved)?);
+        let record = from_bytes(saved)?;
+        match record.scalar::<u64>(STEPS_TAKEN) {
+            Some(steps) => (0..steps).for_each(|_| _ = self.step()),
+            None => self.load_record(record),
+        }
         Ok(())
     }
 }
 
 /// Burn's `ModuleLrScheduler`, in a form that a checkpoint can keep.
+///
+/// A checkpoint has only its number of steps. So a program that resumes with other settings gets its new schedule
+/// at that step.
 ///
 /// ```
 /// # use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
@@ -74,7 +88,12 @@ impl<S: LrScheduler> Resumable for S {
 /// # Ok::<(), String>(())
 /// ```
 #[derive(Clone)]
-pub struct ResumableSchedule(ModuleLrScheduler);
+pub struct ResumableSchedule {
+    fresh: ModuleLrScheduler,
+    current: ModuleLrScheduler,
+    /// Unknown after a checkpoint of format 4 or before, which has Burn's own record.
+    steps: Option<u64>,
+}
 
 impl std::fmt::Debug for ResumableSchedule {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -85,23 +104,35 @@ impl std::fmt::Debug for ResumableSchedule {
 impl ResumableSchedule {
     /// Wraps what a scheduler config's `init` returns.
     pub fn new(scheduler: impl Into<ModuleLrScheduler>) -> Self {
-        Self(scheduler.into())
+        let fresh = scheduler.into();
+        Self { current: fresh.clone(), fresh, steps: Some(0) }
     }
 
     /// The rates for the next step.
     pub fn step(&mut self) -> ModuleLearningRate {
-        self.0.step()
+        self.steps = self.steps.map(|steps| steps + 1);
+        self.current.step()
     }
 }
 
 impl Resumable for ResumableSchedule {
     fn save(&self) -> Result<Vec<u8>, String> {
-        to_bytes(self.0.to_record())
+        to_bytes(match self.steps {
+            Some(steps) => LrSchedulerRecord::new().with_scalar(STEPS_TAKEN, steps),
+            None => self.current.to_record(),
+        })
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
+        let record = from_bytes(saved)?;
+        if let Some(steps) = record.scalar::<u64>(STEPS_TAKEN) {
+            *self = Self::new(self.fresh.clone());
+            (0..steps).for_each(|_| _ = self.step());
+            return Ok(());
+        }
         // Burn passes over what it does not recognise.
-        let restored = Self(self.0.clone().load_record(from_bytes(saved)?));
+        let restored =
+            Self { current: self.fresh.clone().load_record(record), fresh: self.fresh.clone(), steps: None };
         if restored.save()? != saved {
             return Err("it is the state of another kind of schedule, or of other groups".into());
         }

@@ -5,7 +5,7 @@ mod gather;
 pub(crate) mod lost;
 pub(crate) mod opaque;
 pub(crate) mod recompute;
-mod rule;
+mod stall;
 pub(crate) mod stand_in;
 pub(crate) mod tap;
 
@@ -15,7 +15,7 @@ use burn_ddp_kernels::first_backend;
 use burn_ddp_kernels::graph::Concrete;
 
 pub(crate) use self::depth::DepthHints;
-pub(crate) use self::rule::with_rule;
+pub(crate) use burn_ddp_kernels::rule::with_rule;
 
 /// `None` outside autodiff, and on a backend whose graph cannot be reached.
 pub(crate) fn node_id(tensor: &DispatchTensor) -> Option<NodeId> {

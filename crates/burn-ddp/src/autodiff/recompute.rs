@@ -5,14 +5,15 @@
 //! gradients under the nodes that they stand for.
 
 use std::cell::Cell;
+use std::panic::Location;
 
 use burn::module::{Module, ModuleMapper, Param};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 use burn_autodiff::NodeId;
 use burn_ddp_kernels::AnyTensor;
 
 use super::opaque::{Found, attach};
-use super::{node_id, takes_gradient, with_rule};
+use super::{node_id, stall, takes_gradient, with_rule};
 use crate::params::buffers_among;
 use crate::params::walk::{self, AnyModel, Install, lift};
 use crate::seed;
@@ -65,7 +66,7 @@ impl Phase {
 /// # Panics
 ///
 /// If the result depends on a tracked tensor that is neither in `block` nor among `inputs`. `forward` must not
-/// compute with one at all, and only its result has a gradient.
+/// compute with one at all: if it does so on the side, backward ends the process with an error.
 #[track_caller]
 pub fn recompute<M: Module + 'static, const D: usize, const N: usize, const E: usize>(
     block: &M,
@@ -81,6 +82,7 @@ pub fn recompute<M: Module + 'static, const D: usize, const N: usize, const E: u
     let is_tracked = !tracked_inputs.is_empty() || weights.iter().any(takes_gradient);
 
     let replay = Replay {
+        caller: Location::caller(),
         block: block.clone(),
         inputs: inputs.map(|input| (target_of(&input), input.set_require_grad(false))),
         buffers: buffers_of(block),
@@ -119,6 +121,7 @@ fn buffers_of<M: Module>(block: &M) -> Vec<Option<AnyTensor>> {
 
 /// What the second run needs.
 struct Replay<M, const D: usize, const N: usize> {
+    caller: &'static Location<'static>,
     block: M,
     inputs: [(Option<NodeId>, Tensor<D>); N],
     /// As the first run found them.
@@ -142,7 +145,8 @@ impl<M: Module, const D: usize, const N: usize> Replay<M, D, N> {
 
         self.write_buffers(&self.buffers);
         device.seed(self.seed);
-        let output = Phase::Replay.during(|| forward(&block, inputs.clone().map(|(_, input)| input)));
+        let again = || Phase::Replay.during(|| forward(&block, inputs.clone().map(|(_, input)| input)));
+        let output = stall::watch(self.caller, device == Device::flex(), again);
         // Going on from here would repeat the numbers that followed the first run.
         device.seed(seed::scramble(self.seed));
         self.write_buffers(&present);

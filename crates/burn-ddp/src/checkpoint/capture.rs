@@ -75,12 +75,17 @@ pub(crate) fn capture(
         }
     }
     if rank == 0 {
-        for (entry, buffer) in catalog.entries.iter().zip(state.buffers.0) {
+        for (index, (entry, buffer)) in catalog.entries.iter().zip(state.buffers.0).enumerate() {
             if let Some(buffer) = buffer {
                 if is_wide(entry, &buffer) {
                     pieces.add(WIDE, Some(0), &entry.path, host(buffer.clone())?);
                 }
-                pieces.add(VALUES, Some(0), &entry.path, host(buffer.cast(entry.dtype))?);
+                pieces.add(
+                    VALUES,
+                    Some(0),
+                    &entry.path,
+                    host(state.unrounded.restore(catalog, index, buffer))?,
+                );
             }
         }
         for ((path, _), data) in catalog.discrete.iter().zip(state.discrete) {

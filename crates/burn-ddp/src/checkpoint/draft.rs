@@ -31,6 +31,18 @@ struct Receipt {
     frozen: Option<Checksum>,
 }
 
+impl Receipt {
+    /// It appears as `file` whole, or not at all.
+    fn leave(&self, unfinished: &Path, file: &Path) -> io::Result<()> {
+        fs::write(unfinished, serde_json::to_vec(self)?)?;
+        fs::rename(unfinished, file)
+    }
+
+    fn read(file: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(file).ok()?).ok()
+    }
+}
+
 /// How a rank's part of a save went.
 #[derive(Debug)]
 pub(crate) struct Contribution {
@@ -54,17 +66,11 @@ impl Draft {
     }
 
     /// Writes this rank's file, and commits the draft if that was the last.
-    pub(crate) fn contribute(&self, rank: usize, mut pieces: Pieces) -> Contribution {
+    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Contribution {
         let write = || {
             fs::create_dir_all(&self.path)?;
-            let frozen = self
-                .writes_frozen
-                .then(|| self.add(manifest::frozen_name(rank), |file| pieces.write_frozen(file)));
-            let frozen = frozen.transpose()?;
-            let file = self.add(manifest::file_name(rank), |file| pieces.write(file))?;
-            let unfinished = self.receipt(rank).with_extension("part");
-            fs::write(&unfinished, serde_json::to_vec(&Receipt { file, frozen })?)?;
-            fs::rename(unfinished, self.receipt(rank))?;
+            let receipt = self.write_files(&self.path, rank, pieces)?;
+            receipt.leave(&self.receipt(rank).with_extension("part"), &self.receipt(rank))?;
             // Going round from here, all ranks but the last soon find one missing.
             let mut others = (1..self.writers).map(|further| (rank + further) % self.writers);
             if others.all(|other| self.receipt(other).exists()) { self.claim() } else { Ok(None) }
@@ -75,11 +81,12 @@ impl Draft {
         Contribution { is_committer, outcome: outcome.map_err(|error| error.to_string()) }
     }
 
-    fn add(&self, name: String, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Checksum> {
-        let file = self.path.join(name);
-        write(&file)?;
-        sync(&file)?;
-        Checksum::of(&file)
+    fn write_files(&self, folder: &Path, rank: usize, mut pieces: Pieces) -> io::Result<Receipt> {
+        let frozen = self
+            .writes_frozen
+            .then(|| add(folder.join(manifest::frozen_name(rank)), |file| pieces.write_frozen(file)));
+        let frozen = frozen.transpose()?;
+        Ok(Receipt { file: add(folder.join(manifest::file_name(rank)), |file| pieces.write(file))?, frozen })
     }
 
     /// Rank 0's last word, once all ranks have finished writing and none has become the committer. A network
@@ -95,16 +102,9 @@ impl Draft {
         self.commit(receipts).map_err(|error| error.to_string())
     }
 
-    /// The same look, for when ranks cannot tell each other that they have finished.
-    pub(super) fn commit_if_complete(&self) -> Result<(), String> {
-        let committed =
-            self.claim().and_then(|receipts| receipts.map_or(Ok(()), |receipts| self.commit(receipts)));
-        committed.map_err(|error| error.to_string())
-    }
-
     /// All receipts, for the one rank that is to commit.
     fn claim(&self) -> io::Result<Option<Vec<Receipt>>> {
-        let read = |rank| serde_json::from_slice(&fs::read(self.receipt(rank)).ok()?).ok();
+        let read = |rank| Receipt::read(&self.receipt(rank));
         let Some(receipts) = (0..self.writers).map(read).collect() else { return Ok(None) };
         // Two ranks may get this far. Only one can remove the receipt.
         match fs::remove_file(self.receipt(0)) {
@@ -114,18 +114,72 @@ impl Draft {
     }
 
     fn commit(&self, receipts: Vec<Receipt>) -> io::Result<()> {
+        (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
+        self.write_manifest(&self.path, receipts)?;
+        self.admit()
+    }
+
+    fn write_manifest(&self, folder: &Path, receipts: Vec<Receipt>) -> io::Result<()> {
         let mut run = self.run.clone();
         run.frozen_files.extend(receipts.iter().filter_map(|receipt| receipt.frozen.clone()));
         let files = receipts.into_iter().map(|receipt| receipt.file).collect();
-        (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
-        write_durably(
-            &self.path.join(manifest::NAME),
-            &serde_json::to_vec_pretty(&Manifest::new(run, files))?,
-        )?;
-        sync(&self.path)?;
+        write_durably(&folder.join(manifest::NAME), &serde_json::to_vec_pretty(&Manifest::new(run, files))?)
+    }
 
+    fn admit(&self) -> io::Result<()> {
+        sync(&self.path)?;
         self.folder.admit(&self.path, self.run.step)
     }
+}
+
+/// Where a survivor of a fault works.
+pub(super) struct Desk {
+    /// Its own folder.
+    pub(super) own: PathBuf,
+    /// The folder of all survivors' receipts for the step.
+    pub(super) receipts: PathBuf,
+}
+
+impl Desk {
+    fn receipt(&self, rank: usize) -> PathBuf {
+        self.receipts.join(rank.to_string())
+    }
+
+    pub(super) fn is_written(&self, rank: usize) -> bool {
+        self.receipt(rank).exists()
+    }
+}
+
+/// The same for survivors, any of which may die or freeze while another repeats its work. So files enter the draft
+/// only whole, receipts stay, and any number may try to commit.
+impl Draft {
+    pub(super) fn contribute_from(&self, desk: &Desk, rank: usize, pieces: Pieces) -> io::Result<()> {
+        if desk.is_written(rank) {
+            return Ok(());
+        }
+        [&desk.own, &desk.receipts, &self.path].into_iter().try_for_each(fs::create_dir_all)?;
+        let receipt = self.write_files(&desk.own, rank, pieces)?;
+        let frozen = receipt.frozen.is_some().then(|| manifest::frozen_name(rank));
+        for name in frozen.into_iter().chain([manifest::file_name(rank)]) {
+            fs::rename(desk.own.join(&name), self.path.join(&name))?;
+        }
+        receipt.leave(&desk.own.join("receipt"), &desk.receipt(rank))
+    }
+
+    pub(super) fn commit_if_complete(&self, desk: &Desk) -> io::Result<()> {
+        let receipts = (0..self.writers).map(|rank| Receipt::read(&desk.receipt(rank)));
+        let Some(receipts) = receipts.collect() else { return Ok(()) };
+        fs::create_dir_all(&desk.own)?;
+        self.write_manifest(&desk.own, receipts)?;
+        fs::rename(desk.own.join(manifest::NAME), self.path.join(manifest::NAME))?;
+        self.admit()
+    }
+}
+
+fn add(file: PathBuf, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Checksum> {
+    write(&file)?;
+    sync(&file)?;
+    Checksum::of(&file)
 }
 
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -11,7 +11,8 @@ use burn_ddp_launch::internal::{StopSignal, say};
 
 use super::extras::OwnExtras;
 use super::keepsake::{HostBuffers, Keepsake, peer_distance};
-use super::rescue::{Duty, Rescue, Share};
+use super::rescue::{Rescue, Share};
+use super::turns::Turn;
 use crate::error::{DdpError, Result};
 use crate::params::State;
 use crate::params::buffers::Snapshot;
@@ -29,7 +30,8 @@ struct Agreed {
 
 /// What this rank does after a fault.
 enum Role {
-    Writer(u64, Duty),
+    /// Now, or if those before it fail.
+    Writer(u64, Turn),
     Witness(u64),
     Unable(String),
 }
@@ -148,8 +150,8 @@ impl Guard {
         if is_survivor && self.role.is_none() {
             self.role = Some(self.choose_role().unwrap_or_else(Role::Unable));
         }
-        if let (Some(mark), Some(Role::Writer(_, duty))) = (self.marks[replica].take(), &self.role) {
-            self.shares[replica] = Some(complete(mark, duty.segment < self.segments[replica]));
+        if let (Some(mark), Some(Role::Writer(_, turn))) = (self.marks[replica].take(), &self.role) {
+            self.shares[replica] = Some(complete(mark, turn.segment < self.segments[replica]));
         }
     }
 
@@ -173,14 +175,15 @@ impl Guard {
         if !has_file || self.rescue.is_saved(step) {
             return Ok(Role::Witness(step));
         }
-        let duty = self.rescue.claim(step).map_err(|error| error.to_string())?;
-        Ok(duty.map_or(Role::Witness(step), |duty| Role::Writer(step, duty)))
+        let turn = self.rescue.queue_up(step).map_err(|error| error.to_string())?;
+        Ok(turn.map_or(Role::Witness(step), |turn| Role::Writer(step, turn)))
     }
 
-    fn write(&mut self, step: u64, duty: Duty) -> Result<(), String> {
+    /// It says whether this rank has written.
+    fn write(&mut self, step: u64, turn: Turn) -> Result<bool, String> {
         let shares = self.shares.drain(..).flatten().collect::<Result<_, _>>()?;
         let agreed = self.agreed.as_ref().expect("a writer has a step");
-        self.rescue.write(duty, step, shares, &agreed.differences)
+        self.rescue.take_turn(turn, step, shares, &agreed.differences)
     }
 }
 
@@ -192,7 +195,11 @@ impl Drop for Guard {
                 return say::warn(format!("this rank saves nothing after the fault, because {reason}"));
             }
             Some(Role::Witness(step)) => (step, false, self.rescue.wait(step)),
-            Some(Role::Writer(step, duty)) => (step, duty.segment == 0, self.write(step, duty)),
+            Some(Role::Writer(step, turn)) => {
+                let is_first_segment = turn.segment == 0;
+                let outcome = self.write(step, turn);
+                (step, is_first_segment && outcome != Ok(false), outcome.map(drop))
+            }
         };
         match outcome {
             Err(reason) if !self.rescue.is_saved(step) => {

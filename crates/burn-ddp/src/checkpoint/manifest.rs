@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 use crate::params::{Catalog, Role, difference};
 
 pub(super) const NAME: &str = "manifest.json";
-/// The newest. A run writes the oldest that holds what it saves.
-const FORMAT_VERSION: u64 = 4;
+/// The one that is written. All earlier ones are read.
+const FORMAT_VERSION: u64 = 5;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -115,14 +115,7 @@ impl Manifest {
     pub(super) fn new(run: Run, files: Vec<Checksum>) -> Self {
         let sha256 =
             format!("{:x}", Sha256::digest(serde_json::to_vec(&(&run, &files)).expect("plain data")));
-        let is_of_4 = |run: &Run| run.averaged || run.frozen_stamp.is_some();
-        let format_version = match (run.others.is_empty(), run.extended) {
-            _ if is_of_4(&run) || run.others.iter().any(is_of_4) => 4,
-            (false, _) => 3,
-            (true, true) => 2,
-            (true, false) => 1,
-        };
-        Self { format_version, run, files, sha256 }
+        Self { format_version: FORMAT_VERSION, run, files, sha256 }
     }
 
     /// What it says of each replica.
@@ -166,7 +159,7 @@ impl Manifest {
             return Err(Flaw::Newer(format_version));
         }
         let manifest: Self = serde_json::from_slice(json).map_err(damaged)?;
-        if manifest != Self::new(manifest.run.clone(), manifest.files.clone()) {
+        if manifest.sha256 != Self::new(manifest.run.clone(), manifest.files.clone()).sha256 {
             return Err(Flaw::Damaged(format!("{NAME} does not match its checksum")));
         }
         Ok(manifest)

@@ -16,6 +16,7 @@ mod plain;
 mod rescue;
 mod restore;
 mod search;
+mod turns;
 
 pub(crate) use capture::{capture, join, writers};
 pub(crate) use claim::Claim;
@@ -26,8 +27,8 @@ pub(crate) use folder::Folder;
 pub(crate) use frozen::FrozenWeights;
 pub(crate) use guard::Guard;
 pub(crate) use manifest::Manifest;
-pub use plain::load_checkpoint;
 pub(crate) use plain::open_model;
+pub use plain::{load_checkpoint, load_weights};
 pub(crate) use rescue::{Rescue, Share};
 pub(crate) use restore::Saved;
 pub(crate) use search::{list, newest_whole};

@@ -6,7 +6,7 @@ use burn::tensor::TensorData;
 use serde::{Deserialize, Serialize};
 
 use super::pieces::{Index, NOTES, Pieces};
-use crate::params::{Catalog, Draws, State, Switches};
+use crate::params::{Adam, Catalog, Draws, Scales, State, Switches};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -15,6 +15,8 @@ pub(super) struct Notes {
     pub(super) fewer_uses: BTreeMap<String, u32>,
     /// What `freeze` and `unfreeze` have done.
     pub(super) trains: Switches,
+    pub(super) lora_scales: Scales,
+    pub(super) adam: Option<Adam>,
 }
 
 impl Notes {
@@ -22,7 +24,13 @@ impl Notes {
     pub(super) fn of(state: &State, catalog: &Catalog) -> Option<Self> {
         let by_path = |(index, uses): (&usize, &u32)| (catalog[*index].path.clone(), *uses);
         let fewer_uses = state.progress.fewer_uses.iter().map(by_path).collect();
-        let notes = Self { draws: state.draws, fewer_uses, trains: catalog.switches() };
+        let notes = Self {
+            draws: state.draws,
+            fewer_uses,
+            trains: catalog.switches(),
+            lora_scales: catalog.scales.clone(),
+            adam: state.adam,
+        };
         (notes != Self::default()).then_some(notes)
     }
 

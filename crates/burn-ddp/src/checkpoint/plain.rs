@@ -9,6 +9,7 @@ use burn_ddp_kernels::AnyTensor;
 
 use super::folder::Folder;
 use super::manifest::{self, Manifest};
+use super::notes::Notes;
 use super::pieces::{Index, VALUES};
 use super::restore::load_discrete;
 use crate::DdpError;
@@ -22,15 +23,40 @@ use crate::params::{Catalog, Fetch, discrete};
 /// taken. Of several replicas, the one that fits `model` is taken. The model comes back in inference mode, ready for Burn's `save_file`.
 pub fn load_checkpoint<M: Module>(path: impl AsRef<Path>, model: M) -> Result<M> {
     let (model, fail) = (model.valid(), |reason| DdpError::checkpoint(path.as_ref(), reason));
-    let catalog = Catalog::of(&model).map_err(fail)?;
-    let (fetch, values) = open_model(path.as_ref(), &catalog)?;
-    let float = |index: usize| (catalog[index].len() > 0).then(|| fetch(index)).transpose();
-    let tensors: Vec<_> = (0..catalog.len()).map(float).collect::<Result<_, _>>().map_err(fail)?;
-    Ok(discrete::write(walk::replace(model, Install::Plain, &tensors), values))
+    let catalog = Catalog::of(&model).map_err(fail)?.with_scales(&model);
+    let saved = open_model(path.as_ref(), &catalog)?;
+    let tensors = saved.floats(&catalog).map_err(fail)?;
+    Ok(discrete::write(walk::replace(model, Install::Plain, &tensors), saved.discrete))
 }
 
-/// The way to a checkpoint's floats, and its other tensors' values.
-pub(crate) fn open_model(path: &Path, catalog: &Catalog) -> Result<(Fetch, Vec<TensorData>)> {
+/// As [`load_checkpoint`], for a new run from those weights: the model stays on its device, and what trains still does.
+pub fn load_weights<M: Module>(path: impl AsRef<Path>, model: M) -> Result<M> {
+    let fail = |reason| DdpError::checkpoint(path.as_ref(), reason);
+    let catalog = Catalog::of(&model).map_err(fail)?.with_scales(&model);
+    let saved = open_model(path.as_ref(), &catalog)?;
+    let tensors = saved.floats(&catalog).map_err(fail)?;
+    let model = walk::replace(walk::skip_initialisation(model), Install::Training(&catalog), &tensors);
+    Ok(discrete::write(model, saved.discrete))
+}
+
+/// One replica of a checkpoint, in the order of a catalog.
+pub(crate) struct SavedModel {
+    /// The way to its floats.
+    pub(crate) fetch: Fetch,
+    pub(crate) discrete: Vec<TensorData>,
+    /// Which floats have had an update.
+    pub(crate) trained: Vec<bool>,
+}
+
+impl SavedModel {
+    fn floats(&self, catalog: &Catalog) -> Result<Vec<Option<AnyTensor>>, String> {
+        (0..catalog.len())
+            .map(|index| (catalog[index].len() > 0).then(|| (self.fetch)(index)).transpose())
+            .collect()
+    }
+}
+
+pub(crate) fn open_model(path: &Path, catalog: &Catalog) -> Result<SavedModel> {
     let mut path = path.to_owned();
     if !path.join(manifest::NAME).exists() {
         let newest = Folder::new(path.clone(), 1)
@@ -41,11 +67,15 @@ pub(crate) fn open_model(path: &Path, catalog: &Catalog) -> Result<(Fetch, Vec<T
     open(&path, catalog.clone()).map_err(|reason| DdpError::checkpoint(path, reason))
 }
 
-fn open(checkpoint: &Path, catalog: Catalog) -> Result<(Fetch, Vec<TensorData>), String> {
+fn open(checkpoint: &Path, catalog: Catalog) -> Result<SavedModel, String> {
     let manifest = Manifest::read(checkpoint).map_err(|flaw| flaw.to_string())?;
     manifest.verify(checkpoint, 0, 1).map_err(|flaw| flaw.to_string())?;
-    let index = Index::open(checkpoint, &manifest, fitting_replica(&manifest, &catalog)?, |_| true)?;
-    let values = load_discrete(&catalog, &index)?;
+    let position = fitting_replica(&manifest, &catalog)?;
+    let index = Index::open(checkpoint, &manifest, position, |_| true)?;
+    catalog.check_scales(&Notes::read(&index)?.lora_scales)?;
+    let discrete = load_discrete(&catalog, &index)?;
+    let described = manifest.replicas()[position].in_order_of(&catalog);
+    let trained = described.iter().map(|tensor| tensor.updates > 0).collect();
     let fetch = move |position: usize| {
         let entry = &catalog[position];
         Ok(AnyTensor::from_data(
@@ -53,7 +83,7 @@ fn open(checkpoint: &Path, catalog: Catalog) -> Result<(Fetch, Vec<TensorData>),
             &catalog.device,
         ))
     };
-    Ok((Arc::new(fetch), values))
+    Ok(SavedModel { fetch: Arc::new(fetch), discrete, trained })
 }
 
 fn fitting_replica(manifest: &Manifest, catalog: &Catalog) -> Result<usize, String> {

@@ -1,9 +1,9 @@
 //! The survivors of a fault save a checkpoint, with only the folder to talk through.
 //!
-//! Each puts its keepsakes in a meeting folder, and tries to claim its segment of the step that it has whole.
-//! Those that succeed write an ordinary draft. So a checkpoint appears only if one step has all its segments.
+//! Each puts its keepsakes in a meeting folder, and queues up to write its segment of the step that it has whole.
+//! The first of each queue that lives writes into an ordinary draft. So a checkpoint appears only if one step has all its segments.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 
 use burn_ddp_allreduce::Group;
 
+use super::draft::Desk;
 use super::keepsake::{HostBuffers, Keepsake, peer_distance};
+use super::turns::{Queues, Turn};
 use super::{Claim, Draft, Folder, FrozenWeights, capture, join};
 use crate::config::Precision;
 use crate::params::{Layout, State};
@@ -25,12 +27,6 @@ pub(crate) struct Share {
     pub(crate) state: State,
     pub(crate) layout: Arc<Layout>,
     pub(crate) precision: Precision,
-}
-
-/// The right to write one segment. Its lock shows the others that the writer lives.
-pub(crate) struct Duty {
-    pub(crate) segment: usize,
-    _locked: File,
 }
 
 pub(crate) struct Rescue {
@@ -77,27 +73,53 @@ impl Rescue {
         fs::rename(unfinished, file)
     }
 
-    /// `None` if another survivor was first.
-    pub(crate) fn claim(&self, step: u64) -> io::Result<Option<Duty>> {
-        let file = match File::create_new(self.claim_file(step, self.segment())) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
-            file => file?,
-        };
-        // Without locks, the others wait for a dead writer until the deadline.
-        let _ = file.lock();
+    /// `None` if enough other survivors were first.
+    pub(crate) fn queue_up(&self, step: u64) -> io::Result<Option<Turn>> {
+        let turn = self.queues(step).join(self.segment())?;
         self.group.ask_for_grace(MUSTER + self.group.timeout());
-        Ok(Some(Duty { segment: self.segment(), _locked: file }))
+        Ok(turn)
     }
 
-    /// Writes the segment's file, and those of its copies' ranks if there are `differences` in the extras. It
-    /// returns once the checkpoint is there.
-    pub(crate) fn write(
+    fn queues(&self, step: u64) -> Queues {
+        Queues::new(&self.folder.draft_path(&self.name), step, self.group.heartbeat_timeout())
+    }
+
+    fn desk(&self, step: u64) -> Desk {
+        Desk {
+            own: self.meeting(format!("rank-{}", self.group.rank())),
+            receipts: self.meeting(format!("receipts-{step}")),
+        }
+    }
+
+    /// Waits for its turn, and then writes. It returns once the checkpoint is there, and says whether its turn came.
+    pub(crate) fn take_turn(
         &self,
-        duty: Duty,
+        turn: Turn,
         step: u64,
         shares: Vec<Share>,
         differences: &[bool],
-    ) -> Result<(), String> {
+    ) -> Result<bool, String> {
+        let (desk, mut shares, mut draft) = (self.desk(step), Some(shares), None);
+        self.wait_while(step, |queues| {
+            if let Some(shares) = shares.take_if(|_| queues.first_alive(turn.segment) >= Some(turn.number)) {
+                draft = Some(self.write(turn.segment, step, shares, differences)?);
+            }
+            draft
+                .iter()
+                .try_for_each(|draft| draft.commit_if_complete(&desk))
+                .map_err(|error| error.to_string())
+        })?;
+        Ok(draft.is_some())
+    }
+
+    /// Writes the segment's file, and those of its copies' ranks if there are `differences` in the extras.
+    fn write(
+        &self,
+        segment: usize,
+        step: u64,
+        shares: Vec<Share>,
+        differences: &[bool],
+    ) -> Result<Draft, String> {
         let deadline = Instant::now() + MUSTER;
         let first = self.keepsake(0, step, deadline)?;
         let writers = if differences.contains(&true) { self.group.world_size() } else { self.segments };
@@ -112,40 +134,51 @@ impl Rescue {
         let frozen = FrozenWeights::unlinked(shares.iter().map(|share| share.state.frozen_stamp).collect());
         let part = |(Share { state, layout, precision }, buffers): (Share, &HostBuffers)| {
             let state = State { buffers: buffers.clone().into_snapshot(&layout.catalog), ..state };
-            capture(state, &layout, precision, duty.segment, true)
+            capture(state, &layout, precision, segment, true)
         };
         let parts = shares.into_iter().zip(&first.buffers).map(part).collect::<Result<_, _>>()?;
-        let (run, pieces) = join(parts, extras(duty.segment)?, duty.segment);
+        let (run, pieces) = join(parts, extras(segment)?, segment);
         let draft = Draft::new(&self.folder, &format!("{}-{step}", self.name), run, writers, frozen);
-        draft.contribute(duty.segment, pieces).outcome?;
-        for rank in (duty.segment..writers).step_by(self.segments).skip(1) {
-            draft.contribute(rank, extras(rank)?.into_pieces(rank)).outcome?;
+        let contribute = |rank, pieces| {
+            draft.contribute_from(&self.desk(step), rank, pieces).map_err(|error| error.to_string())
+        };
+        // The segment's own receipt comes last, and so stands for all.
+        for rank in (segment..writers).step_by(self.segments).skip(1) {
+            contribute(rank, extras(rank)?.into_pieces(rank))?;
         }
-        self.wait_while(step, || draft.commit_if_complete())
+        contribute(segment, pieces)?;
+        Ok(draft)
     }
 
     /// Stays until the checkpoint is there, so that the job does not start again without it.
     pub(crate) fn wait(&self, step: u64) -> Result<(), String> {
-        self.wait_while(step, || Ok(()))
+        self.wait_while(step, |_| Ok(()))
     }
 
-    fn wait_while(&self, step: u64, each_time: impl Fn() -> Result<(), String>) -> Result<(), String> {
-        let started = Instant::now();
-        let has_writer = |segment: &usize| {
-            File::open(self.claim_file(step, *segment)).is_ok_and(|file| file.try_lock_shared().is_err())
-        };
+    fn wait_while(
+        &self,
+        step: u64,
+        mut each_time: impl FnMut(&mut Queues) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let (started, desk, mut queues) = (Instant::now(), self.desk(step), self.queues(step));
         while !self.is_saved(step) {
-            if started.elapsed() > MUSTER
-                && let Some(segment) = (0..self.segments).find(|segment| !has_writer(segment))
-            {
+            each_time(&mut queues)?;
+            let unwritten = (0..self.segments).filter(|segment| !desk.is_written(*segment));
+            let orphans: Vec<_> =
+                unwritten.filter(|segment| queues.first_alive(*segment).is_none()).collect();
+            if let (Some(segment), true) = (orphans.first(), started.elapsed() > MUSTER) {
                 return Err(format!("no survivor has written shard {segment} of it"));
+            }
+            let is_deserted =
+                |queues: &mut Queues| (0..self.segments).all(|segment| queues.first_alive(segment).is_none());
+            if started.elapsed() > MUSTER && is_deserted(&mut queues) {
+                return Err("no survivor is left to finish it".into());
             }
             if started.elapsed() > MUSTER + self.group.timeout() {
                 return Err(
                     "its files were not finished in time, or the machines do not share the folder".into()
                 );
             }
-            each_time()?;
             std::thread::sleep(POLL);
         }
         Ok(())
@@ -170,10 +203,6 @@ impl Rescue {
             }
             std::thread::sleep(POLL);
         }
-    }
-
-    fn claim_file(&self, step: u64, segment: usize) -> PathBuf {
-        self.meeting(format!("writer-{step}-{segment}"))
     }
 
     fn meeting(&self, file: String) -> PathBuf {

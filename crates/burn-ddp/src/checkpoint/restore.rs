@@ -13,7 +13,7 @@ use super::manifest::{Manifest, Run};
 use super::notes::Notes;
 use super::pieces::{AVERAGE, Index, Stored, VALUES, WIDE};
 use crate::config::Precision;
-use crate::params::buffers::Snapshot;
+use crate::params::buffers::{Snapshot, Unrounded};
 use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Switches};
 use crate::resumable::Resumable;
 
@@ -34,6 +34,7 @@ impl<'a> Saved<'a> {
     ) -> Result<Self, String> {
         manifest.replicas()[position].check_model(catalog)?;
         let notes = Notes::read(&Index::open(checkpoint, manifest, position, |file| file == 0)?)?;
+        catalog.check_scales(&notes.lora_scales)?;
         Ok(Self { checkpoint, manifest, position, notes })
     }
 
@@ -65,6 +66,7 @@ impl<'a> Saved<'a> {
         let index = &self.open_own(directory, layout)?;
         let optimizer = load_states(layout, optimizer, run, index)?;
         let (mut weights, mut average, mut buffers) = (Vec::new(), Vec::new(), vec![None; catalog.len()]);
+        let mut unrounded = Unrounded::default();
         for (position, entry) in catalog.entries.iter().enumerate() {
             let read = |kind, range, shape| {
                 Ok::<_, String>(AnyTensor::from_data(
@@ -73,11 +75,13 @@ impl<'a> Saved<'a> {
                 ))
             };
             let (range, shape) = (layout.own_range(position), layout.own_shape(position));
-            if entry.role == Role::Buffer && index.has(WIDE, &entry.path) {
-                buffers[position] = Some(read(WIDE, 0..entry.len(), &entry.shape)?);
-            } else if entry.role == Role::Buffer {
-                buffers[position] =
-                    Some(read(VALUES, 0..entry.len(), &entry.shape)?.cast(precision.of(entry.dtype)));
+            if entry.role == Role::Buffer {
+                let exact = read(VALUES, 0..entry.len(), &entry.shape)?;
+                unrounded.keep(position, exact.clone(), precision);
+                buffers[position] = Some(match index.has(WIDE, &entry.path) {
+                    true => read(WIDE, 0..entry.len(), &entry.shape)?,
+                    false => exact.cast(precision.of(entry.dtype)),
+                });
             } else if !range.is_empty() {
                 weights.push((position, read(VALUES, range.clone(), &shape)?));
                 if entry.has_trained() && index.has(AVERAGE, &entry.path) {
@@ -103,6 +107,8 @@ impl<'a> Saved<'a> {
             optimizer,
             updates,
             buffers: Snapshot(buffers),
+            unrounded,
+            adam: self.notes.adam,
             discrete,
         })
     }

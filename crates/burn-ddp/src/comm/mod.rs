@@ -19,9 +19,9 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::{DType, Tensor};
 pub(crate) use burn_ddp_allreduce::internal::Merge;
 use burn_ddp_allreduce::{Group, GroupError, Pending, Reduce};
-use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::SquaredNorm;
 use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
+use burn_ddp_kernels::{AnyTensor, dead_end};
 use burn_ddp_launch::internal::lock;
 
 pub(crate) use self::gatherer::Gatherer;
@@ -263,8 +263,9 @@ impl Comm {
     ) -> (T, Option<String>) {
         lock(&self.board).backward =
             Some(RunningPass { scale, collectives_to_come: collectives, objection: None });
-        let result = self.traced("backward", backward);
-        (result, lock(&self.board).backward.take().and_then(|pass| pass.objection))
+        let (result, dead_end) = dead_end::catch(|| self.traced("backward", backward));
+        let objection = lock(&self.board).backward.take().and_then(|pass| pass.objection);
+        (result, objection.or(dead_end.map(String::from)))
     }
 
     pub(crate) fn holds_buckets(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Start-up: checks that ranks built the same model, and gives them rank 0's values.
 
 use burn::module::Module;
-use burn::tensor::{DType, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::{Alike, First};
 use burn_ddp_kernels::AnyTensor;
@@ -10,22 +10,32 @@ use sha2::{Digest, Sha256};
 use crate::error::Result;
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Entry, Role, difference, discrete};
-use crate::{DdpConfig, DdpError, Sharding, agree};
+use crate::{DdpConfig, DdpError, Sharding, agree, room};
 
 /// The catalog, once it is known to be the same on every rank, and to pass `check`.
 pub(crate) fn catalog<M: Module>(
     config: &DdpConfig,
     group: &Group,
     model: &M,
-    check: impl FnOnce(&Catalog) -> Result<(), String>,
+    check: impl Fn(&Catalog) -> Result<(), String>,
 ) -> Result<Catalog> {
     if let (Some(seed), Some(device)) = (config.seed, model.devices().first()) {
         device.seed(seed);
     }
-    if config.sharding != Sharding::Parameters {
+    let list = || {
+        let catalog = Catalog::of(model)?;
+        check(&catalog)?;
+        check_room(config, &catalog, group.world_size())?;
+        if config.sharding == Sharding::Parameters {
+            return Ok(catalog.with_scales(model));
+        }
+        // A lazy parameter may turn out otherwise than it declares.
         walk::values(model);
-    }
-    let catalog = Catalog::of(model).and_then(|catalog| check(&catalog).map(|()| catalog));
+        let catalog = Catalog::of(model)?;
+        check(&catalog)?;
+        Ok(catalog.with_scales(model))
+    };
+    let catalog: Result<Catalog, String> = list();
     let lines = catalog.as_ref().map(describe).map_err(String::clone);
     let digest =
         lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
@@ -43,10 +53,31 @@ pub(crate) fn catalog<M: Module>(
     catalog.map_err(DdpError::Model)
 }
 
+/// Refuses a model whose weights and gradients alone are more than a rank on the CPU may hold.
+fn check_room(config: &DdpConfig, catalog: &Catalog, world_size: usize) -> Result<(), String> {
+    if catalog.device != Device::flex() {
+        return Ok(());
+    }
+    let bytes = |entry: &Entry| entry.shape.iter().product::<usize>() as f64 * entry.dtype.size() as f64;
+    let share = |is_sharded: bool| if is_sharded { 1.0 / world_size as f64 } else { 1.0 };
+    let weights: f64 = catalog.entries.iter().map(bytes).sum();
+    let gradients: f64 = catalog.with_role(Role::Trainable).map(|index| bytes(&catalog[index])).sum();
+    let held = weights * share(config.sharding == Sharding::Parameters)
+        + gradients * share(config.sharding != Sharding::None);
+    let largest = catalog.entries.iter().map(bytes).fold(0.0, f64::max);
+    room::check(held.max(largest) as u64)
+        .map_err(|shortage| format!("the model {shortage}: shard it over more ranks"))
+}
+
 fn describe(catalog: &Catalog) -> Vec<(String, String)> {
     let float = |entry: &Entry| {
         let role = if entry.role == Role::Frozen { "frozen " } else { "" };
-        (entry.path.clone(), format!("{role}{} {:?}", entry.dtype.name(), entry.shape))
+        let scale =
+            catalog.scales.get(&entry.path).map(|scale| format!(" with LoRA's alpha at {scale} of the rank"));
+        (
+            entry.path.clone(),
+            format!("{role}{} {:?}{}", entry.dtype.name(), entry.shape, scale.unwrap_or_default()),
+        )
     };
     let discrete = catalog.discrete.iter().map(|(path, shape)| (path.clone(), format!("{shape:?}")));
     catalog.entries.iter().map(float).chain(discrete).collect()

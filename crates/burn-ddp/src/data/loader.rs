@@ -3,7 +3,7 @@
 //! Threads fetch and augment. The batcher runs on the caller's thread, because each thread that
 //! touches a GPU keeps a stream and a memory pool for good.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use burn::data::dataloader::batcher::Batcher;
@@ -14,13 +14,14 @@ use burn_ddp_optim::BatchPlan;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::device::training_device;
 use super::order::Shuffle;
 use super::packing::Packing;
+use super::place::Place;
 use super::position::{Position, Saved};
 use super::prefetch::Prefetch;
-use super::{DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig};
-use crate::clock::{self, Activity};
+use super::{
+    Batches, DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig, Source, Usage, check_unchanged,
+};
 use crate::error::Result;
 use crate::resumable::DataPosition;
 use crate::seed::{self, Purpose};
@@ -34,25 +35,27 @@ const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token 
 
 /// This rank's micro-batches, epoch after epoch.
 pub struct ShardedLoader<I, O> {
-    config: ShardedLoaderConfig,
+    pub(super) config: ShardedLoaderConfig,
     /// It deals samples, or the batches of a `packing`.
     sampler: DistributedSampler,
     packing: Option<Arc<Packing>>,
     dataset: Arc<dyn Dataset<I>>,
-    batcher: Box<dyn Batcher<I, O>>,
+    pub(super) batcher: Box<dyn Batcher<I, O>>,
     augment: Option<Augment<I>>,
-    group: Group,
-    device: Option<Device>,
-    position: Cell<Position>,
-    /// Whether the last iterator stopped before the end of its epoch.
-    unfinished: Cell<bool>,
-    ends_step: Cell<bool>,
-    ends_epoch: Cell<bool>,
+    sources: Vec<Source>,
+    pub(super) group: Group,
+    pub(super) usage: Usage,
+    /// Among the group's loaders.
+    pub(super) number: usize,
+    pub(super) device: Option<Device>,
+    pub(super) place: RefCell<Place>,
+    pub(super) ends_step: Cell<bool>,
+    pub(super) ends_epoch: Cell<bool>,
 }
 
 impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "ShardedLoader({:?}, {:?})", self.config, self.position.get())
+        write!(f, "ShardedLoader({:?}, {:?})", self.config, self.position())
     }
 }
 
@@ -64,6 +67,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         dataset: Arc<dyn Dataset<I>>,
         batcher: Box<dyn Batcher<I, O>>,
     ) -> Self {
+        let usage = Usage::of(group);
         Self {
             device: (config.remainder == Remainder::Exact).then(|| group.device()),
             config,
@@ -73,8 +77,10 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
             batcher,
             augment: None,
             group: group.clone(),
-            position: Cell::default(),
-            unfinished: Cell::new(false),
+            sources: Vec::new(),
+            number: usage.number_loader(),
+            place: RefCell::new(Place::new(usage.clone())),
+            usage,
             ends_step: Cell::new(true),
             ends_epoch: Cell::new(false),
         }
@@ -87,6 +93,13 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static,
     ) -> Self {
         self.augment = Some(Arc::new(augment));
+        self
+    }
+
+    /// Adds something that the dataset was read from. A resume is refused if that has changed.
+    #[must_use]
+    pub fn with_source(mut self, source: Source) -> Self {
+        self.sources.push(source);
         self
     }
 
@@ -150,12 +163,12 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
 
     /// The number of epochs whose last batch has been handed out.
     pub fn epoch(&self) -> u64 {
-        self.position.get().epoch
+        self.position().epoch
     }
 
     /// Makes the next [`iter`](Self::iter) start `epoch`. Training does not need it.
     pub fn set_epoch(&mut self, epoch: u64) {
-        self.go_to(Position { epoch, offset: 0 });
+        self.place.get_mut().go_to(Position::start_of(epoch));
     }
 
     /// Whether the batch just handed out is the last of its step.
@@ -169,16 +182,20 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     }
 
     /// The next epoch's batches, or after a resume the rest of the interrupted one.
+    ///
+    /// Looking does not move the loader. A pass is a look if it is inside [`evaluate`](crate::Replica::evaluate), or
+    /// if it stops early and nothing is trained before the next.
     pub fn iter(&self) -> Batches<'_, I, O> {
-        if self.unfinished.replace(true) {
-            self.end_epoch();
-        }
-        let Position { epoch, offset } = self.position.get();
-        let count = self.sampler.own(offset, self.step_turns()).div_ceil(self.batch_turns());
-        if count == 0 {
-            self.end_epoch();
-        }
-        let members = clock::during(&self.group, Activity::Data, || self.members(epoch, offset));
+        Batches::new(self)
+    }
+
+    /// Starts reading the `count` batches that follow a position.
+    pub(super) fn prefetch(
+        &self,
+        Position { epoch, offset, .. }: Position,
+        count: usize,
+    ) -> Prefetch<Result<Vec<I>>> {
+        let members = self.members(epoch, offset);
         let (dataset, augment, seed) = (self.dataset.clone(), self.augment.clone(), self.sampler.seed());
         let fetch = move |(index, identity): (usize, usize)| {
             let item = dataset
@@ -196,7 +213,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
             Ok(members) => members(batch).into_iter().map(&fetch).collect(),
             Err(reason) => Err(DdpError::Data(reason.clone())),
         };
-        Batches { loader: self, items: Prefetch::start(count, self.config.workers, items), next: 0, count }
+        Prefetch::start(count, self.config.workers, items)
     }
 
     /// The batches of epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
@@ -234,67 +251,31 @@ impl<I, O> ShardedLoader<I, O> {
         self.sampler.dealt(offset, self.step_turns()).div_ceil(self.step_turns() * self.sampler.world_size)
     }
 
-    fn go_to(&self, position: Position) {
-        self.position.set(position);
-        self.unfinished.set(false);
+    /// How far one batch on every rank moves the position.
+    pub(super) fn stride(&self) -> usize {
+        self.batch_turns() * self.sampler.world_size
     }
 
-    fn end_epoch(&self) {
-        self.go_to(Position { epoch: self.position.get().epoch + 1, offset: 0 });
+    /// This rank's.
+    pub(super) fn batches_after(&self, offset: usize) -> usize {
+        self.sampler.own(offset, self.step_turns()).div_ceil(self.batch_turns())
     }
-}
 
-/// One epoch of a [`ShardedLoader`].
-pub struct Batches<'a, I, O> {
-    loader: &'a ShardedLoader<I, O>,
-    items: Prefetch<Result<Vec<I>>>,
-    next: usize,
-    count: usize,
-}
-
-impl<I: Send + 'static, O> Batches<'_, I, O> {
-    fn take_next(&mut self) -> Result<O> {
-        let (loader, items) = (self.loader, self.items.take(self.next));
-        self.next += 1;
-        let (position, last) = (loader.position.get(), self.next == self.count);
-        let offset = position.offset + loader.batch_turns() * loader.sampler.world_size;
-        loader.position.set(Position { offset, ..position });
-        loader.ends_step.set(last || self.next.is_multiple_of(loader.config.accumulation));
-        loader.ends_epoch.set(last);
-        if last {
-            loader.end_epoch();
-        }
-        let items =
-            items.ok_or_else(|| DdpError::Data("the dataset or the augmentation panicked".into()))??;
-        let device = loader.device.clone().unwrap_or_else(|| training_device(&loader.group));
-        Ok(loader.batcher.batch(items, &device))
+    fn position(&self) -> Position {
+        self.place.borrow().current()
     }
 }
-
-impl<I: Send + 'static, O> Iterator for Batches<'_, I, O> {
-    type Item = Result<O>;
-
-    fn next(&mut self) -> Option<Result<O>> {
-        let group = &self.loader.group;
-        (self.next < self.count).then(|| clock::during(group, Activity::Data, || self.take_next()))
-    }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.count - self.next, Some(self.count - self.next))
-    }
-}
-
-impl<I: Send + 'static, O> ExactSizeIterator for Batches<'_, I, O> {}
 
 impl<I, O> Resumable for ShardedLoader<I, O> {
     fn save(&self) -> Result<Vec<u8>, String> {
         let packing = self.packing.as_ref().map(|packing| packing.digest.clone());
-        let (at, samples, shuffle) = (self.position.get(), self.dataset.len(), self.sampler.shuffle);
-        Ok(Saved { at, samples, shuffle, packing }.into_bytes())
+        let (at, samples, shuffle) = (self.position(), self.dataset.len(), self.sampler.shuffle);
+        Ok(Saved { at, samples, shuffle, packing, sources: self.sources.clone() }.into_bytes())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
-        let Saved { at, samples, shuffle, packing } = Saved::from_bytes(saved)?;
+        let Saved { at, samples, shuffle, packing, sources } = Saved::from_bytes(saved)?;
+        check_unchanged(&sources, &self.sources)?;
         if samples != self.dataset.len() {
             return Err(format!(
                 "its dataset had {samples} samples, and this one has {}",
@@ -308,11 +289,13 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
         }
         // The rest of the epoch exists only in the saved order.
         self.sampler.shuffle = shuffle;
-        self.go_to(at);
-        if at.offset > 0 && self.steps_after(at.offset) == 0 {
-            self.end_epoch();
-        }
+        let is_used_up = at.offset > 0 && self.steps_after(at.offset) == 0;
+        self.place.get_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
         Ok(())
+    }
+
+    fn rewind_if_untrained(&mut self) {
+        self.place.get_mut().rewind_if_untrained();
     }
 
     /// A position counts all ranks' samples, and rank 0 is the last to run out.
@@ -322,7 +305,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
 
     /// An exact loader's epochs end at different steps on different ranks, so a run cannot count by them.
     fn data_position(&self) -> Option<DataPosition> {
-        let Position { epoch, offset } = self.position.get();
+        let Position { epoch, offset, .. } = self.position();
         let steps = Some((self.steps_after(offset), self.steps_after(0)));
         (self.config.remainder != Remainder::Exact).then_some(DataPosition { epoch, steps })
     }

@@ -3,12 +3,22 @@
 use serde::{Deserialize, Serialize};
 
 use super::order::Shuffle;
+use super::source::Source;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Position {
     pub(super) epoch: u64,
     /// What all ranks together have been handed of this epoch: samples, or under a token budget batches.
     pub(super) offset: usize,
+    /// The offset at which this epoch ends early, if the program has asked for only its first batches.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) end: Option<usize>,
+}
+
+impl Position {
+    pub(super) fn start_of(epoch: u64) -> Self {
+        Self { epoch, offset: 0, end: None }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -18,10 +28,12 @@ pub(super) struct Saved {
     pub(super) shuffle: Option<Shuffle>,
     /// The digest of the batches under a token budget.
     pub(super) packing: Option<String>,
+    #[serde(default)]
+    pub(super) sources: Vec<Source>,
 }
 
-/// The forms share no key for the position, so a reader that knows only the first refuses the second.
-#[derive(Serialize, Deserialize)]
+/// Checkpoints up to format 4 can have the first form.
+#[derive(Deserialize)]
 #[serde(untagged)]
 enum Stored {
     Plain { position: Position, samples: usize, shuffle: Option<u64> },
@@ -30,20 +42,18 @@ enum Stored {
 
 impl Saved {
     pub(super) fn into_bytes(self) -> Vec<u8> {
-        let plain = |shuffle| Stored::Plain { position: self.at, samples: self.samples, shuffle };
-        let stored = match (self.shuffle, &self.packing) {
-            (None, None) => plain(None),
-            (Some(Shuffle::Listed(seed)), None) => plain(Some(seed)),
-            _ => Stored::Extended(self),
-        };
-        serde_json::to_vec(&stored).expect("plain data")
+        serde_json::to_vec(&self).expect("plain data")
     }
 
     pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
         Ok(match serde_json::from_slice(bytes).map_err(|_| "it is not a loader's position")? {
-            Stored::Plain { position, samples, shuffle } => {
-                Self { at: position, samples, shuffle: shuffle.map(Shuffle::Listed), packing: None }
-            }
+            Stored::Plain { position, samples, shuffle } => Self {
+                at: position,
+                samples,
+                shuffle: shuffle.map(Shuffle::Listed),
+                packing: None,
+                sources: Vec::new(),
+            },
             Stored::Extended(saved) => saved,
         })
     }

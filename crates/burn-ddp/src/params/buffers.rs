@@ -1,13 +1,15 @@
 //! Running statistics, and undoing the forward passes that must not count.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use burn::module::ParamId;
+use burn::tensor::DType;
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::verdict::Verdict;
 
 use super::walk::AnyModel;
 use super::{Catalog, Entry, Role};
+use crate::config::Precision;
 
 /// The buffers' values by position, with `None` for weights. Empty if the model has no buffers.
 #[derive(Clone, Default)]
@@ -32,6 +34,28 @@ impl Snapshot {
         if self.0.iter().any(Option::is_some) {
             model.write_buffers(catalog, &self.0);
         }
+    }
+}
+
+/// The buffers as they were built or loaded, where the model computes with rounded copies.
+#[derive(Clone, Default)]
+pub(crate) struct Unrounded(BTreeMap<usize, AnyTensor>);
+
+impl Unrounded {
+    pub(crate) fn keep(&mut self, index: usize, value: AnyTensor, precision: Precision) {
+        if precision.of(value.dtype()) != value.dtype() {
+            self.0.insert(index, value);
+        }
+    }
+
+    /// A buffer in the dtype that it was built with. The elements that training has not changed get their bits back.
+    pub(crate) fn restore(&self, catalog: &Catalog, index: usize, current: AnyTensor) -> AnyTensor {
+        let Entry { shape, dtype, .. } = &catalog[index];
+        let current = current.cast(*dtype);
+        let Some(first) = self.0.get(&index).filter(|first| first.elements() > 0) else { return current };
+        let (current, rounded) = (current.flat(), first.clone().cast(DType::BF16).cast(*dtype).flat());
+        AnyTensor::from(current.clone().mask_where(current.equal(rounded), first.clone().flat()))
+            .reshape(shape)
     }
 }
 

@@ -8,6 +8,7 @@ use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::refusal::REFUSAL;
 use super::walk::without_values;
 
 /// The name of a weight's depth hint in a module's tree.
@@ -55,6 +56,9 @@ pub(crate) struct TrainingFlag {
 /// Whether the weight or the flag at each path trains.
 pub(crate) type Switches = BTreeMap<String, bool>;
 
+/// LoRA's alpha over the rank, for the weight at each path.
+pub(crate) type Scales = BTreeMap<String, f64>;
+
 impl Entry {
     pub(crate) fn len(&self) -> usize {
         self.shape.iter().product()
@@ -91,6 +95,8 @@ pub(crate) struct Catalog {
     /// Without autodiff.
     pub(crate) device: Device,
     pub(crate) autodiff: DispatchAutodiffContext,
+    /// Each LoRA adapter's alpha over its rank, by its weight's path, once [`Self::with_scales`] has read them.
+    pub(crate) scales: Scales,
 }
 
 impl std::ops::Index<usize> for Catalog {
@@ -106,7 +112,8 @@ impl Catalog {
     pub(crate) fn of<M: Module>(model: &M) -> Result<Self, String> {
         let mut lister = Lister::default();
         model.visit(&mut lister);
-        let Lister { mut entries, flags, discrete, devices, .. } = lister;
+        let Lister { mut entries, flags, discrete, devices, refusal, .. } = lister;
+        refusal.map_or(Ok(()), Err)?;
         let Some(device) = devices.first() else { return Err("the model has no float parameters".into()) };
         if let Some(index) = devices.iter().position(|other| other != device) {
             let (first, other) = (&entries[0].path, &entries[index].path);
@@ -124,7 +131,8 @@ impl Catalog {
         }
         let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
         let autodiff = Tensor::<1>::empty([1], &devices[trained]).into_dispatch().autodiff;
-        Ok(Self { entries, flags, discrete, device: device.clone().without_autodiff(), autodiff })
+        let device = device.clone().without_autodiff();
+        Ok(Self { entries, flags, discrete, device, autodiff, scales: Scales::new() })
     }
 
     /// A model of `count` trainable scalars.
@@ -260,10 +268,14 @@ struct Lister {
     flags: Vec<TrainingFlag>,
     discrete: Vec<(String, Vec<usize>)>,
     devices: Vec<Device>,
+    refusal: Option<String>,
 }
 
 impl ModuleVisitor for Lister {
     fn enter_module(&mut self, name: &str, container: &str) {
+        if container == REFUSAL {
+            self.refusal = Some(name.to_owned());
+        }
         if let (Some(base), "Reparameterization") = (self.entries.last_mut(), container) {
             // A reducer's model keeps the depth hints that it was given, which others can replace.
             base.reparameterized = name != DEPTH_HINT;

@@ -5,11 +5,15 @@ use std::any::Any;
 use burn::module::{Initializer, Lora, LoraAdapter, Module, ModuleMapper, Param, ParamId, Reparameterizer};
 use burn::tensor::{DType, Device, Tensor};
 
-use super::Catalog;
-use super::walk::without_values;
+use super::catalog::Scales;
+use super::walk::{unshared, without_values};
+use super::{Catalog, Entry, refusal};
 
 /// Burn's `model.apply_lora(lora)`, except that lazy weights stay lazy. Burn's loads them all, so every rank
-/// would hold the whole model.
+/// would hold the whole model. Clones of the model stay as they are, and so do the adapters of an earlier call.
+///
+/// The group must match a matrix, and no convolution or weight that has an adapter. Otherwise
+/// [`DdpConfig::init`](crate::DdpConfig::init) returns an error for the model, and a forward pass panics with it.
 ///
 /// ```
 /// # use burn::{module::Lora, nn::LinearConfig, tensor::Device};
@@ -18,10 +22,82 @@ use super::walk::without_values;
 /// assert!(model.weight.adapter().is_some() && !model.weight.is_initialized());
 /// ```
 pub fn apply_lora<M: Module>(model: M, lora: Lora) -> M {
-    model.apply_reparameterization(Lazily(lora))
+    let Ok(catalog) = Catalog::of(&model) else { return model };
+    if let Err(reason) = check(&lora, &catalog) {
+        return refusal::mark(model, reason);
+    }
+    let is_first = !catalog.has_adapters();
+    unshared(model).apply_reparameterization(Lazily { lora, is_first })
 }
 
-struct Lazily(Lora);
+fn check(lora: &Lora, catalog: &Catalog) -> Result<(), String> {
+    let group = &lora.param_group;
+    let is_member =
+        |index: &usize| catalog.adapted_by(*index).is_none() && catalog[*index].is_member_of(group);
+    let members: Vec<_> = catalog.weights().filter(is_member).collect();
+    let find = |is_wanted: fn(&Entry) -> bool| {
+        members.iter().map(|index| &catalog[*index]).find(|entry| is_wanted(entry))
+    };
+    let is_everything = group.matches(&ParamId::new(), None);
+    if lora.rank == 0 {
+        return Err("LoRA's rank is 0, but must be at least 1".into());
+    }
+    if let Some(Entry { path, .. }) = find(|entry| entry.shape.len() > 2).filter(|_| !is_everything) {
+        return Err(format!(
+            "LoRA's group matches `{path}`, but only matrices take adapters: exclude it, and unfreeze it to train it whole"
+        ));
+    }
+    if let Some(Entry { path, .. }) = find(|entry| entry.reparameterized) {
+        return Err(format!(
+            "LoRA's group matches `{path}`, which has an adapter or another reparameterization already"
+        ));
+    }
+    match find(|entry| entry.shape.len() == 2) {
+        Some(_) => Ok(()),
+        None => Err(format!(
+            "LoRA's group matches no matrix of the model, whose first weight is `{}`",
+            catalog[0].path
+        )),
+    }
+}
+
+impl Catalog {
+    pub(crate) fn has_adapters(&self) -> bool {
+        (0..self.len()).any(|index| self.has_adapter(index))
+    }
+
+    /// Reads the scales of the adapters of `model`, which must hold its own weights.
+    pub(crate) fn with_scales<M: Module>(mut self, model: &M) -> Self {
+        if self.has_adapters() && self.foreign_reparameterization().is_none() {
+            let adapters = self.entries.iter().zip(strip(model.clone(), &self).1);
+            self.scales =
+                adapters.filter_map(|(entry, adapter)| Some((entry.path.clone(), adapter?.scale))).collect();
+        }
+        self
+    }
+
+    /// Refuses adapters that were trained at `saved` scales, and would now act at others.
+    pub(crate) fn check_scales(&self, saved: &Scales) -> Result<(), String> {
+        for base in (0..self.len()).filter(|index| self.has_adapter(*index)) {
+            let (path, rank) = (&self[base].path, self[base + 1].shape[1] as f64);
+            if let (Some(theirs), Some(ours)) = (saved.get(path), self.scales.get(path))
+                && theirs != ours
+            {
+                let (theirs, ours) = (theirs * rank, ours * rank);
+                return Err(format!(
+                    "the adapter of `{path}` was trained with an alpha of {theirs}, and has {ours} in this model"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Lazily {
+    lora: Lora,
+    /// The first call freezes all that it does not adapt, and later ones leave that as it is.
+    is_first: bool,
+}
 
 impl Reparameterizer for Lazily {
     type Reparam = LoraAdapter;
@@ -31,8 +107,9 @@ impl Reparameterizer for Lazily {
         path: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
-        let Lora { rank, alpha, init_std, dtype, ref param_group } = self.0;
-        let adapter = (D == 2 && param_group.matches(&param.id, Some(path))).then(|| {
+        let Lora { rank, alpha, init_std, dtype, ref param_group } = self.lora;
+        let is_factor = path.ends_with("lora.a") || path.ends_with("lora.b");
+        let adapter = (D == 2 && !is_factor && param_group.matches(&param.id, Some(path))).then(|| {
             let base = without_values(&param).base();
             let ([inputs, outputs], device) = (base.shape().dims(), base.device());
             let dtype = dtype.map_or(base.dtype(), DType::from);
@@ -45,7 +122,7 @@ impl Reparameterizer for Lazily {
             let (a, b) = (factor(normal, [inputs, rank]), factor(Initializer::Zeros, [rank, outputs]));
             LoraAdapter { a, b, scale: alpha / rank as f64 }
         });
-        (param.set_require_grad(false), adapter)
+        (if self.is_first || adapter.is_some() { param.set_require_grad(false) } else { param }, adapter)
     }
 }
 

@@ -3,18 +3,23 @@
 pub(crate) mod buffers;
 mod catalog;
 pub(crate) mod discrete;
+mod groups;
 pub(crate) mod layout;
 pub(crate) mod lora;
 mod owned;
 mod plan;
+mod refusal;
 mod state;
 pub(crate) mod walk;
 
-pub(crate) use catalog::{Catalog, DEPTH_HINT, Entry, Role, Switches, buffers_among, difference, ids};
+pub(crate) use catalog::{
+    Catalog, DEPTH_HINT, Entry, Role, Scales, Switches, buffers_among, difference, ids,
+};
+pub(crate) use groups::misnamed;
 pub(crate) use layout::{Layout, slice_shape};
 pub(crate) use owned::OwnedTensors;
 pub(crate) use plan::{Bucket, Plan, bucket_cap, gather_window};
-pub(crate) use state::{Draws, OptimizerState, Progress, State};
+pub(crate) use state::{Adam, Draws, OptimizerState, Progress, State};
 
 /// Gives the whole tensor at a position in the catalog, or says why it cannot.
 pub(crate) type Fetch =

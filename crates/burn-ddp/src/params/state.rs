@@ -8,7 +8,7 @@ use burn_ddp_optim::NoiseMeter;
 use burn_pack::Scalar;
 use serde::{Deserialize, Serialize};
 
-use super::buffers::Snapshot;
+use super::buffers::{Snapshot, Unrounded};
 
 /// Parameters go by their position in the catalog.
 pub(crate) struct State {
@@ -27,6 +27,9 @@ pub(crate) struct State {
     /// How many updates each parameter has had.
     pub(crate) updates: Vec<u64>,
     pub(crate) buffers: Snapshot,
+    pub(crate) unrounded: Unrounded,
+    /// Which of the optimizers with Adam's state it is, if it is one.
+    pub(crate) adam: Option<Adam>,
     /// The integer and boolean tensors.
     pub(crate) discrete: Vec<TensorData>,
 }
@@ -38,6 +41,25 @@ pub(crate) struct Progress {
     pub(crate) noise: NoiseMeter,
     /// The parameters that last had fewer gradients than the plan expects, and how many.
     pub(crate) fewer_uses: BTreeMap<usize, u32>,
+}
+
+/// Optimizers that keep the same state, and differ in their weight decay.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Adam {
+    NoDecay,
+    Coupled,
+    Decoupled,
+}
+
+impl std::fmt::Display for Adam {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::NoDecay => "Adam without weight decay",
+            Self::Coupled => "Adam with weight decay in the gradient",
+            Self::Decoupled => "AdamW",
+        })
+    }
 }
 
 /// Which random streams have been used up since the last step.

@@ -110,6 +110,46 @@ pub(crate) fn skip_initialisation<M: Module>(model: M) -> M {
     model.map(&mut Skip)
 }
 
+/// The model with lazy parameters that are its own, and that will have the same values.
+///
+/// Clones of a model share what their lazy parameters are to become, so freezing one clone would freeze all.
+pub(crate) fn unshared<M: Module>(model: M) -> M {
+    struct Unshare;
+    impl ModuleMapper for Unshare {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if param.is_initialized() { param } else { param.init_mapper(|value| value) }
+        }
+    }
+    model.map(&mut Unshare)
+}
+
+/// The buffers' values by position, with `None` for weights. It initialises nothing.
+pub(crate) fn buffer_values<M: Module>(model: &M, catalog: &Catalog) -> Vec<Option<AnyTensor>> {
+    struct Read<'a>(&'a Catalog, Vec<Option<AnyTensor>>);
+    impl ModuleVisitor for Read<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let is_buffer = self.0[self.1.len()].role == Role::Buffer;
+            self.1.push(is_buffer.then(|| param.base().into()));
+        }
+    }
+    let mut read = Read(catalog, Vec::new());
+    model.visit(&mut read);
+    read.1
+}
+
+/// Which tensors take a gradient in training. A model in inference mode still knows.
+pub(crate) fn trained_among<M: Module>(model: &M) -> Vec<bool> {
+    struct Ask(Vec<bool>);
+    impl ModuleVisitor for Ask {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(without_values(param).valid().train().is_require_grad());
+        }
+    }
+    let mut ask = Ask(Vec::new());
+    model.visit(&mut ask);
+    ask.0
+}
+
 /// How a new tensor enters the model.
 #[derive(Clone, Copy)]
 pub(crate) enum Install<'a> {

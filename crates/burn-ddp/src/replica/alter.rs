@@ -57,20 +57,18 @@ impl<M: Module> Replica<M> {
     fn set_training(&mut self, group: &ParamGroup, wanted: bool) -> Result<()> {
         self.catch_up()?;
         self.serve_pending_gathers()?;
-        let (mut after, mut switches, mut matches) = (Switches::new(), Switches::new(), false);
+        let (mut after, mut switches) = (Switches::new(), Switches::new());
         for (path, id, trains, _) in self.layout().catalog.switchable() {
             let is_in_group = group.matches(&id, Some(path));
-            matches |= is_in_group;
             after.insert(path.clone(), if is_in_group { wanted } else { trains });
             if is_in_group && trains != wanted {
                 switches.insert(path.clone(), wanted);
             }
         }
         agree::on_settings(self.group(), "what trains", &after)?;
-        let is_usable = match (matches, self.driver.is_accumulating()) {
-            (false, _) => Err("the group matches no parameter of the model".into()),
-            (_, true) => Err("micro-batches have been accumulated: freeze or unfreeze after a step".into()),
-            _ => Ok(()),
+        let is_usable = match self.driver.is_accumulating() {
+            true => Err("micro-batches have been accumulated: freeze or unfreeze after a step".into()),
+            false => self.layout().catalog.check_matches(group, "the group"),
         };
         agree::on_success(self.group(), "freeze", is_usable, DdpError::Step)?;
         if switches.is_empty() { Ok(()) } else { self.switch(&switches) }

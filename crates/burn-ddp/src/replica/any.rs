@@ -7,8 +7,8 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use sha2::Sha256;
 
-use super::Replica;
 use super::apply::{Committed, Guarded};
+use super::{Replica, Version};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::{State, Switches};
@@ -51,7 +51,9 @@ pub(crate) trait AnyReplica {
 
     fn set_state(&mut self, state: State, error: &dyn Fn(String) -> DdpError) -> Result<()>;
 
-    fn export(&mut self, file: &Path) -> Result<()>;
+    /// The weights that a score is of, as this rank saw them used. `None` if it could be of either.
+    fn scored_version(&mut self) -> Option<Version>;
+    fn export(&mut self, file: &Path, version: Version) -> Result<()>;
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()>;
 }
@@ -114,8 +116,15 @@ impl<M: Module> AnyReplica for Replica<M> {
         Replica::set_state(self, state, error)
     }
 
-    fn export(&mut self, file: &Path) -> Result<()> {
-        Replica::export(self, file)
+    fn scored_version(&mut self) -> Option<Version> {
+        self.sightings.score(self.steps())
+    }
+
+    fn export(&mut self, file: &Path, version: Version) -> Result<()> {
+        match version {
+            Version::Live => Replica::export(self, file),
+            Version::Average => self.ema()?.export(file),
+        }
     }
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {

@@ -13,7 +13,7 @@ impl<M: Module> Replica<M> {
     /// A [`step`](Self::step) whose report and error come from the next call on the replica. Collective.
     ///
     /// With a [`FusedOptimizer`](crate::FusedOptimizer) and unsharded gradients, the device skips or clips by
-    /// itself, and a rank that used every parameter waits neither for it nor for the other ranks' hosts. So a GPU
+    /// itself, and the host waits only for the other ranks' hosts, once. So a GPU
     /// has the next forward pass to run while this step is confirmed. Any other step, and one that is
     /// [guarded](crate::Run::guard_step), waits as `step` does, and only its report is late.
     ///

@@ -5,6 +5,7 @@ use std::path::Path;
 use burn::module::Module;
 
 use super::Replica;
+use super::sightings::Version;
 use crate::error::Result;
 use crate::{DdpError, SafetensorsConfig};
 
@@ -35,14 +36,16 @@ impl<M: Module> Replica<M> {
 }
 
 impl<M: Module> Ema<'_, M> {
-    /// [`Replica::evaluate`].
+    /// [`Replica::evaluate`]. A [score](crate::Run::score) that follows is the average's.
     pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
-        self.swapped_in(|replica| replica.evaluate(run))
+        self.0.sightings.note_evaluation(self.0.steps(), Version::Average);
+        self.swapped_in(|replica| replica.run_in_inference(run))
     }
 
     /// [`Replica::whole_model`].
     pub fn whole_model(&mut self) -> Result<M> {
-        self.swapped_in(Replica::whole_model)
+        self.0.sightings.note_copy(self.0.steps(), Version::Average);
+        self.swapped_in(Replica::copy_whole)
     }
 
     /// [`Replica::export`].

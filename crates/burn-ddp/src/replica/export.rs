@@ -6,22 +6,35 @@ use burn::module::Module;
 use sha2::{Digest, Sha256};
 
 use super::Replica;
+use super::sightings::Version;
 use crate::comm::Wholes;
 use crate::error::Result;
 use crate::files::burnpack;
+use crate::params::buffers::Snapshot;
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Fetch};
+use crate::update::nothing;
 use crate::{DdpError, SafetensorsConfig, agree};
+use burn_ddp_kernels::AnyTensor;
 
 impl<M: Module> Replica<M> {
     /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
     /// Collective.
     pub fn whole_model(&mut self) -> Result<M> {
+        self.sightings.note_copy(self.steps(), Version::Live);
+        self.copy_whole()
+    }
+
+    pub(super) fn copy_whole(&mut self) -> Result<M> {
         let buffers = self.agree_on_buffers()?;
         let mut tensors = self.weights.whole(&self.weights.with_frozen(self.driver.plan()))?;
         let catalog = &self.layout().catalog;
-        for (index, buffer) in buffers.0.into_iter().enumerate().filter(|(_, buffer)| buffer.is_some()) {
-            tensors[index] = buffer.map(|buffer| buffer.cast(catalog[index].dtype));
+        for (index, buffer) in self.as_built(buffers) {
+            tensors[index] = Some(buffer);
+        }
+        for (tensor, entry) in tensors.iter_mut().zip(&catalog.entries).filter(|(_, entry)| entry.len() == 0)
+        {
+            *tensor = Some(nothing(&catalog.device, entry.dtype, &entry.shape));
         }
         self.group().check()?;
         Ok(walk::replace(self.skeleton.valid(), Install::Plain, &tensors))
@@ -59,9 +72,21 @@ impl<M: Module> Replica<M> {
         agree::on_outcome(self.group(), "end of an export", written.unwrap_or(Ok(())), fail)
     }
 
+    /// The buffers by position, in the dtypes that they were built with.
+    fn as_built(&self, buffers: Snapshot) -> Vec<(usize, AnyTensor)> {
+        let restore =
+            |index, buffer| (index, self.weights.unrounded.restore(&self.layout().catalog, index, buffer));
+        buffers
+            .0
+            .into_iter()
+            .enumerate()
+            .filter_map(|(index, buffer)| Some(restore(index, buffer?)))
+            .collect()
+    }
+
     fn wholes(&mut self) -> Result<Wholes> {
-        let buffers = self.agree_on_buffers()?.0.into_iter().enumerate();
-        let buffers = buffers.filter_map(|(index, buffer)| Some((index, buffer?)));
+        let buffers = self.agree_on_buffers()?;
+        let buffers = self.as_built(buffers);
         Ok(Wholes::new(self.driver.comm(), self.weights.own_parts().into_iter().chain(buffers)))
     }
 }

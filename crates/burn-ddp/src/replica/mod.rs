@@ -6,6 +6,7 @@ mod apply;
 mod deferred;
 mod ema;
 mod export;
+mod sightings;
 mod state;
 mod together;
 
@@ -20,6 +21,8 @@ use burn_ddp_launch::internal::say;
 pub(crate) use self::any::AnyReplica;
 pub(crate) use self::apply::Guarded;
 pub use self::ema::Ema;
+use self::sightings::Sightings;
+pub(crate) use self::sightings::Version;
 pub use self::together::Together;
 use crate::autodiff::stand_in::{self, Source};
 use crate::clock::{self, Activity};
@@ -44,6 +47,7 @@ pub struct Replica<M: Module> {
     weights: Weights,
     updater: Updater,
     average: Option<Average>,
+    sightings: Sightings,
     /// The last step's report, if it said to stop.
     stopping: Option<StepReport>,
     /// A deferred step's report, from when it is known until it is asked for.
@@ -78,6 +82,7 @@ impl<M: Module> Replica<M> {
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let fits =
             if config.sharding == Sharding::Parameters { stand_in::check_model(&catalog) } else { Ok(()) };
+        let fits = fits.and_then(|()| optimizer.check_groups(&catalog));
         let sliceable = start::sliceable(group, fits.and_then(|()| optimizer.sliceable(config, &catalog)))?;
         let mesh = Mesh::new(config, group)?;
         let (segment, segments) = mesh.segment();
@@ -107,6 +112,7 @@ impl<M: Module> Replica<M> {
             weights,
             updater,
             average,
+            sightings: Sightings::default(),
             stopping: None,
             untold: None,
             guarded: None,
@@ -239,6 +245,11 @@ impl<M: Module> Replica<M> {
     /// Ranks may run different numbers of batches. Combine their metrics after this returns. Its
     /// random numbers are its own, so evaluating does not change training.
     pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
+        self.sightings.note_evaluation(self.steps(), Version::Live);
+        self.run_in_inference(run)
+    }
+
+    fn run_in_inference<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
         clock::during(&self.group().clone(), Activity::Aside, || {
             self.agree_on_buffers()?;
             self.driver.evaluate(|| run(&self.model.get().valid()))

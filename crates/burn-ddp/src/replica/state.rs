@@ -46,6 +46,8 @@ impl<M: Module> Replica<M> {
             optimizer: Default::default(),
             updates: self.updater.updates().to_vec(),
             buffers,
+            unrounded: self.weights.unrounded.clone(),
+            adam: self.updater.adam(),
             discrete: Vec::new(),
         }
     }
@@ -70,6 +72,14 @@ impl<M: Module> Replica<M> {
         self.mark(None);
         let imported = self.updater.import(state.optimizer, state.updates);
         agree::on_outcome(self.group(), "optimizer load", imported, error)?;
+        if let (Some(saved), Some(own)) = (state.adam, self.updater.adam())
+            && saved != own
+        {
+            say::warn_for_job(format!(
+                "the checkpoint's optimizer was {saved}, and its state now goes on under {own}"
+            ));
+        }
+        self.weights.unrounded = state.unrounded;
         self.skeleton = discrete::write(self.skeleton.clone(), state.discrete.clone());
         self.model.change(|model| discrete::write(model, state.discrete));
         state.buffers.restore(self.model.get(), &self.driver.layout().catalog);

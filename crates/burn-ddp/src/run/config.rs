@@ -22,6 +22,7 @@ pub struct RunConfig {
     pub(super) rescue: bool,
     pub(super) best: Option<Best>,
     pub(super) export: bool,
+    pub(super) reuse_folder: bool,
 }
 json_config!(RunConfig);
 
@@ -65,6 +66,7 @@ impl Default for RunConfig {
             rescue: true,
             best: None,
             export: true,
+            reuse_folder: true,
         }
     }
 }
@@ -95,6 +97,9 @@ impl RunConfig {
         with_best(best: Best);
         /// Writes `model.bpk` at the end, for which a sharded model must fit on one rank. Default: yes.
         with_export(export: bool);
+        /// Whether a new run may start in a folder that has a finished one. That one's models and metrics then move
+        /// to `earlier-1`, and so on. Default: yes.
+        with_reuse_folder(reuse_folder: bool);
     }
 
     pub(super) fn saves_at_the_end(&self) -> bool {

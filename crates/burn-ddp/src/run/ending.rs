@@ -9,11 +9,13 @@ use super::advice::Diagnosis;
 use super::models::{self, Keeper};
 use super::output::Overview;
 use crate::error::Result;
-use crate::{Resumable, Together};
+use crate::replica::Version;
+use crate::{DdpError, Resumable, Together};
 
 impl Run {
     /// Saves if the settings ask for it, and writes `model.bpk`, `summary.json` and the report. After a signal it
-    /// writes only the report, since the run is not finished. Collective.
+    /// writes only the report, since the run is not finished. If the model cannot be written, it tries to
+    /// save a checkpoint. Collective.
     pub fn finish<'a>(mut self, replicas: impl Into<Together<'a>>, extras: &[&dyn Resumable]) -> Result<()> {
         let replicas = &mut self.accept(replicas)?;
         self.conclude(replicas, extras)?;
@@ -28,7 +30,7 @@ impl Run {
         let (step, leftovers) = (replicas.steps(), self.pipeline.leftovers()?);
         self.write(|output| output.amend(step, leftovers))?;
         if self.saved != step && self.config.saves_at_the_end() {
-            self.save(replicas, extras)?;
+            self.start_saving(replicas, extras)?;
         }
         self.checkpoints.as_mut().map_or(Ok(()), |checkpoints| checkpoints.wait())?;
 
@@ -36,14 +38,23 @@ impl Run {
         self.write(|output| output.report(&overview))?;
         self.console.iter().for_each(|console| console.clear());
         let Some(folder) = self.config.folder.clone() else { return Ok(()) };
-        if self.was_stopped {
+        if self.was_stopped() {
             self.say(format!("stopped and saved at step {step}: resume to go on"));
-            return Ok(());
+            // Some launchers kill all ranks once one has left with its exit code.
+            return Ok(self.group.barrier()?);
         }
         self.best.iter_mut().for_each(Keeper::warn_if_unscored);
         let mut summary = json!(self.notes);
         if self.config.export {
-            models::export(replicas, &folder, "model")?;
+            self.reserve = None;
+            if let Err(error) =
+                models::export(replicas, &folder, "model", &vec![Version::Live; replicas.0.len()])
+            {
+                if self.save_and_wait(replicas, extras).is_ok() {
+                    self.say(format!("saved step {step}: resume to write the model"));
+                }
+                return Err(error);
+            }
             summary["weights_sha256"] = models::hashes(replicas)?.into();
         }
         let (totals, advice) = (&self.pipeline.totals, overview.diagnosis.iter().flat_map(Diagnosis::advice));
@@ -60,7 +71,12 @@ impl Run {
         advice.for_each(|sentence| self.say(sentence));
         self.say(format!("finished at step {step}; results are in {}", folder.display()));
         // No rank may report success while rank 0 can still fail.
-        Ok(self.group.barrier()?)
+        self.group.barrier()?;
+        let has_other_scores = self.has_scores && step > self.started;
+        match self.best.as_ref().and_then(Keeper::why_none).filter(|_| has_other_scores) {
+            Some(reason) => Err(DdpError::Config(format!("the run's results are written, but {reason}"))),
+            None => Ok(()),
+        }
     }
 
     /// Writes the report, unless it is fresh. Collective.
@@ -70,7 +86,7 @@ impl Run {
     }
 
     fn overview(&self) -> Result<Overview> {
-        let state = match (self.was_stopped, self.is_over()) {
+        let state = match (self.was_stopped(), self.is_over()) {
             (true, _) => "Stopped",
             (false, true) => "Finished",
             (false, false) => "Running",

@@ -3,6 +3,7 @@
 mod advice;
 mod config;
 mod console;
+mod earlier;
 mod elastic;
 mod ending;
 mod guard;
@@ -11,11 +12,13 @@ mod metrics;
 mod models;
 mod output;
 mod pipeline;
+mod reserve;
 mod start;
 mod totals;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -30,6 +33,7 @@ pub use self::metrics::StepMetrics;
 use self::models::Keeper;
 use self::output::Output;
 use self::pipeline::Pipeline;
+pub use self::reserve::Reserve;
 use crate::checkpoint::Guard;
 use crate::clock::{self, Activity};
 use crate::comm::serve_pending_gathers;
@@ -69,6 +73,8 @@ pub struct Run {
     /// From the first guarded step.
     guard: Option<Arc<Mutex<Guard>>>,
     best: Option<Keeper>,
+    /// For `model.bpk`.
+    reserve: Option<Reserve>,
     /// Rank 0 has these two.
     console: Option<Console>,
     output: Option<Output>,
@@ -83,11 +89,13 @@ pub struct Run {
     notes: BTreeMap<String, Value>,
     /// Whether there has been a score since the last `end_step`.
     is_scored: bool,
+    has_scores: bool,
     /// Complete steps that `end_step` has yet to give.
     untold: Vec<StepMetrics>,
     /// Iterators of batches share it.
     is_over: Arc<AtomicBool>,
-    was_stopped: bool,
+    /// The signal that has ended the run early.
+    signal: Option<i32>,
 }
 
 impl std::fmt::Debug for Run {
@@ -115,7 +123,8 @@ impl Run {
     }
 
     /// Records, prints and returns an evaluation of the current weights: the mean of each rank's `total` over
-    /// its `count` samples. If it is the [best](RunConfig::with_best) so far, the model is kept. Collective.
+    /// its `count` samples. If it is the [best](RunConfig::with_best) so far, the model is kept: the
+    /// weights or their average, whichever was just evaluated. Collective.
     pub fn score<'a>(
         &mut self,
         replicas: impl Into<Together<'a>>,
@@ -134,11 +143,12 @@ impl Run {
                 self.pipeline.open.scores.insert(name.into(), value);
             } else {
                 self.flush(replicas)?;
-                self.write(|output| output.amend(step, BTreeMap::from([(name.into(), value)])))?;
+                self.write(|output| output.set(step, name, value))?;
             }
             self.say(format!("step {step}: {name} {value:.4}"));
             self.note(name, value);
             self.is_scored = true;
+            self.has_scores = true;
             self.best.as_mut().map_or(Ok(()), |best| best.consider(replicas, name, value))?;
             Ok(value)
         })
@@ -176,7 +186,26 @@ impl Run {
 
     /// Whether a signal has ended the run early. It has saved, and the program should leave soon.
     pub fn was_stopped(&self) -> bool {
-        self.was_stopped
+        self.signal.is_some()
+    }
+
+    /// What `main` should return: success, or 128 plus the signal that has ended the run early. A scheduler then
+    /// knows that the job is not done.
+    pub fn exit_code(&self) -> ExitCode {
+        self.signal.map_or(ExitCode::SUCCESS, |signal| ExitCode::from(128 + signal as u8))
+    }
+
+    /// Saves a checkpoint now, and waits for it. Call it after [`end_step`](Self::end_step). Collective.
+    pub fn save<'a>(&mut self, replicas: impl Into<Together<'a>>, extras: &[&dyn Resumable]) -> Result<()> {
+        self.save_and_wait(&mut self.accept(replicas)?, extras)
+    }
+
+    fn save_and_wait(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
+        self.flush(replicas)?;
+        if self.saved != replicas.steps() {
+            self.start_saving(replicas, extras)?;
+        }
+        self.checkpoints.as_mut().map_or(Ok(()), Checkpointer::wait)
     }
 
     fn accept<'a>(&self, replicas: impl Into<Together<'a>>) -> Result<Together<'a>> {
@@ -198,7 +227,7 @@ impl Run {
         if step == before {
             return Ok(());
         }
-        if self.was_stopped {
+        if self.was_stopped() {
             return Err(DdpError::Interrupted);
         }
         self.check_guarded_extras(step, extras)?;
@@ -223,9 +252,9 @@ impl Run {
         }
         clock::during(&self.group.clone(), Activity::Aside, || {
             self.flush(replicas)?;
-            self.was_stopped = replicas.0.iter().any(|replica| replica.driver().has_reported_signal());
+            self.signal = replicas.0.iter().find_map(|replica| replica.driver().reported_signal());
             if saves {
-                self.save(replicas, extras)?;
+                self.start_saving(replicas, extras)?;
             }
             if is_scored {
                 self.best.iter_mut().for_each(Keeper::warn_if_unscored);
@@ -249,7 +278,7 @@ impl Run {
     }
 
     /// The metrics are written first, so a checkpoint is never ahead of them.
-    fn save(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
+    fn start_saving(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
         let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
         checkpoints.save_together(replicas, extras)?;
         if self.is_over.load(Relaxed) {

@@ -9,17 +9,18 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::config::Best;
-use super::output::{SUMMARY, replace};
+use super::output::replace;
 use crate::error::Result;
+use crate::replica::Version;
 use crate::{DdpError, Together, agree};
 
-const RECORD: &str = "best.json";
+pub(super) const RECORD: &str = "best.json";
 
 /// `model.bpk`, then `model-2.bpk` for a second replica, and so on. Collective.
-pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str) -> Result<()> {
-    for (position, replica) in replicas.0.iter_mut().enumerate() {
+pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, versions: &[Version]) -> Result<()> {
+    for (position, (replica, version)) in replicas.0.iter_mut().zip(versions).enumerate() {
         let number = if position == 0 { String::new() } else { format!("-{}", position + 1) };
-        replica.export(&folder.join(format!("{stem}{number}.bpk")))?;
+        replica.export(&folder.join(format!("{stem}{number}.bpk")), *version)?;
     }
     Ok(())
 }
@@ -29,25 +30,6 @@ pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
     let mut hash = Sha256::new();
     replicas.0.iter_mut().try_for_each(|replica| replica.hash_weights(&mut hash))?;
     Ok(replicas.group().gather_on_first("hash of the weights", &format!("{:x}", hash.finalize()))?)
-}
-
-/// Refuses a run that would put a model of only `steps` in the place of a better trained one. Collective.
-pub(super) fn protect(group: &Group, folder: &Path, steps: u64) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Summary {
-        steps: u64,
-    }
-    let model = folder.join("model.bpk");
-    let trained =
-        if model.exists() { read::<Summary>(&folder.join(SUMMARY)).map_or(1, |last| last.steps) } else { 0 };
-    if agree::on_first(group, "steps of the last model", trained)? > steps {
-        return Err(DdpError::Config(format!(
-            "{} is a trained model, and this run would replace it after {steps} steps: \
-             move it, or choose another folder",
-            model.display()
-        )));
-    }
-    Ok(())
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
@@ -67,6 +49,7 @@ pub(super) struct Keeper {
     folder: PathBuf,
     pub(super) record: Option<Record>,
     has_been_scored: bool,
+    has_warned: bool,
 }
 
 impl Keeper {
@@ -89,20 +72,27 @@ impl Keeper {
         let First(record) = agree::on_outcome(group, "best score", found.map(First), |reason| {
             DdpError::checkpoint(file, reason)
         })?;
-        Ok(Self { goal, folder: folder.into(), record, has_been_scored: false })
+        Ok(Self { goal, folder: folder.into(), record, has_been_scored: false, has_warned: false })
     }
 
     /// Keeps the models if this is their best score. Collective.
     pub(super) fn consider(&mut self, replicas: &mut Together, name: &str, value: f64) -> Result<()> {
+        let versions: Vec<_> = replicas.0.iter_mut().map(|replica| replica.scored_version()).collect();
         if name != self.goal.name() {
             return Ok(());
         }
+        let versions = versions.into_iter().collect::<Option<Vec<_>>>().ok_or_else(|| {
+DdpError::Config(format!(
+"both the weights and their average were evaluated before `{name}` was scored, so it is not known \
+                 which to keep as the best: call `score` right after the `evaluate` that it is from"
+))
+})?;
         self.has_been_scored = true;
         let is_better = self.record.as_ref().is_none_or(|record| self.goal.prefers(value, record.value));
         if !is_better || !value.is_finite() || replicas.steps() == 0 {
             return Ok(());
         }
-        export(replicas, &self.folder, "best")?;
+        export(replicas, &self.folder, "best", &versions)?;
         let (record, file) =
             (Record { name: name.into(), value, step: replicas.steps() }, self.folder.join(RECORD));
         let text = format!("{:#}\n", serde_json::json!(record));
@@ -115,13 +105,17 @@ impl Keeper {
         Ok(())
     }
 
-    /// Once, if the program scores other things and not the goal.
+    /// Why there is no best model, if the goal has never been scored.
+    pub(super) fn why_none(&self) -> Option<String> {
+        let is_missing = !self.has_been_scored && self.record.is_none();
+        is_missing.then(|| format!("the best model's name `{}` matches no score", self.goal.name()))
+    }
+
+    /// Once, if the program scores other things and not the goal. The goal may come later.
     pub(super) fn warn_if_unscored(&mut self) {
-        if !std::mem::replace(&mut self.has_been_scored, true) && self.record.is_none() {
-            say::warn_for_job(format!(
-                "no best model is kept so far: no score was named `{}`",
-                self.goal.name()
-            ));
+        if let Some(reason) = self.why_none().filter(|_| !self.has_warned) {
+            self.has_warned = true;
+            say::warn_for_job(format!("no best model is kept so far: {reason}"));
         }
     }
 }

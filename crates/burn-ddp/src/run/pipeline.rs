@@ -106,7 +106,8 @@ impl Pipeline {
         let mut complete = None;
         if let Some((mut metrics, shared)) = self.posted.take() {
             let (sums, is_time_to_save) = shared.wait()?;
-            metrics.scalars.extend(sums.means());
+            // A score takes the place of a logged value of its name, as it does in the summary.
+            metrics.scalars = sums.means().chain(std::mem::take(&mut metrics.scalars)).collect();
             self.is_time_to_save |= is_time_to_save;
             complete = Some(metrics);
         }

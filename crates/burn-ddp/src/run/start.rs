@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::console::Console;
-use super::models::{self, Keeper};
+use super::earlier::Start;
+use super::models::Keeper;
 use super::output::Output;
 use super::pipeline::Pipeline;
-use super::{Run, RunConfig};
+use super::{Reserve, Run, RunConfig};
 use crate::comm::serve_pending_gathers;
 use crate::error::Result;
+use crate::params::Entry;
 use crate::resumable::DataPosition;
 use crate::{CheckpointConfig, DdpError, Resumable, Together, agree};
 
@@ -37,6 +39,7 @@ impl RunConfig {
             &Self { folder: folder.map(|_| "set".into()), ..self.clone() },
         )?;
 
+        extras.iter_mut().for_each(|extra| extra.rewind_if_untrained());
         let open = |folder: &Path| {
             let config = CheckpointConfig::new(folder.join("checkpoints"));
             config.with_keep(self.keep).with_resume(self.resume).init_together(replicas, extras)
@@ -47,11 +50,19 @@ impl RunConfig {
         let left = self.steps_left(step, position);
         let planned = left.map(|left| step.saturating_add(left));
 
-        let (mut best, mut output) = (None, None);
+        let (mut best, mut output, mut reserve) = (None, None, None);
         if let Some(folder) = folder {
-            if self.export && (left == Some(0) || (self.resume && !is_resumed)) {
-                models::protect(&group, folder, planned.unwrap_or(u64::MAX))?;
+            if self.export {
+                let entries =
+                    replicas.0.iter().flat_map(|replica| &replica.driver().layout().catalog.entries);
+                reserve =
+                    Some(Reserve::take(&group, folder, entries.map(Entry::bytes).sum::<usize>() as u64)?);
             }
+            self.protect_earlier_run(
+                &group,
+                folder,
+                Start { is_resumed, last_step: planned.unwrap_or(u64::MAX) },
+            )?;
             best =
                 self.best.clone().map(|goal| Keeper::open(&group, folder, goal, is_resumed)).transpose()?;
             let opened = (group.rank() == 0).then(|| Output::open(folder, step)).transpose();
@@ -63,6 +74,7 @@ impl RunConfig {
             pipeline: Pipeline::new(replicas),
             checkpoints,
             guard: None,
+            reserve,
             best,
             console: (group.rank() == 0).then(|| Console::new(step, planned)),
             output,
@@ -74,9 +86,10 @@ impl RunConfig {
             position,
             notes: BTreeMap::new(),
             is_scored: false,
+            has_scores: false,
             untold: Vec::new(),
             is_over: Arc::new((left == Some(0)).into()),
-            was_stopped: false,
+            signal: None,
         };
         if is_resumed {
             run.say(format!("resumed at step {step}"));

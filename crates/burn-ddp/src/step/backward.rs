@@ -18,9 +18,9 @@ pub(super) trait Outlet: Send + 'static {
         true
     }
 
-    /// Whether it can take a gradient that comes after its bucket.
-    fn takes_remainders(&self) -> bool {
-        true
+    /// Whether a bucket that it has taken needs less memory than its gradients did.
+    fn frees_gradients(&self) -> bool {
+        false
     }
 }
 
@@ -62,7 +62,7 @@ impl<O: Outlet> Sink for Backward<O> {
         while self.overlaps
             && self.outcome.is_ok()
             && self.outlet.is_open()
-            && let Some(bucket) = self.readiness.next_if_full()
+            && let Some(bucket) = self.readiness.next_if_ready()
         {
             self.outcome = self.outlet.take(&mut self.step, bucket, self.weight);
         }
@@ -71,10 +71,7 @@ impl<O: Outlet> Sink for Backward<O> {
 
 impl<O: Outlet> Backward<O> {
     pub(super) fn new(step: OpenStep, outlet: O, weight: f64, overlaps: bool) -> Self {
-        let mut readiness = Readiness::new(step.plan.clone());
-        if !outlet.takes_remainders() {
-            readiness.hold_reused();
-        }
+        let readiness = Readiness::new(step.plan.clone(), outlet.frees_gradients());
         Self { readiness, step, outlet, weight, overlaps, outcome: Ok(()) }
     }
 

@@ -22,8 +22,6 @@ pub(super) struct Setting<'a> {
     pub(super) norm_sq: Option<f64>,
     /// The same after the caller's change to it, if there was one.
     pub(super) changed_norm_sq: Option<f64>,
-    /// Whether a deferred step had a gradient that came too late to be sent.
-    pub(super) is_incomplete: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -48,7 +46,7 @@ pub(super) enum Action {
 
 pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
     let Setting { config, weight, norm_sq, .. } = *setting;
-    let decision = |action| Ok(Decision { action, stop: facts.stop || facts.signalled });
+    let decision = |action| Ok(Decision { action, stop: facts.stop || facts.signal.is_some() });
     if weight == 0.0 && !facts.is_asked_for {
         return decision(Action::None);
     }
@@ -57,6 +55,7 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
     }
     check_rates(facts, setting.catalog).map_err(DdpError::Step)?;
     check_counts(facts, config).map_err(DdpError::Step)?;
+    facts.epochs.check().map_err(DdpError::Step)?;
     if weight == 0.0 {
         return decision(Action::Skip { is_non_finite: false });
     }
@@ -71,9 +70,6 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
         (Some(rank), NonFinite::Stop) => return Err(DdpError::NonFinite { rank, step: setting.step }),
         (Some(_), NonFinite::Skip) => return decision(Action::Skip { is_non_finite: true }),
         _ => {}
-    }
-    if setting.is_incomplete {
-        return decision(Action::Skip { is_non_finite: false });
     }
     let clipped = setting.changed_norm_sq.or(norm_sq);
     let scale = clipped.zip(config.max_grad_norm).map_or(1.0, |(sq, most)| clip_factor(sq.sqrt(), most));
@@ -142,7 +138,6 @@ mod tests {
                 weight,
                 norm_sq: Some(25.0),
                 changed_norm_sq: None,
-                is_incomplete: false,
             },
             facts,
         )
@@ -181,7 +176,7 @@ mod tests {
 
     #[test]
     fn a_signal_stops_one_step_and_fails_the_next() {
-        let facts = Facts { signalled: true, ..asked() };
+        let facts = Facts { signal: Some(15), ..asked() };
         assert!(outcome(&DdpConfig::new(), 4.0, false, &facts).unwrap().stop);
         assert!(matches!(outcome(&DdpConfig::new(), 4.0, true, &facts), Err(DdpError::Interrupted)));
     }
@@ -194,7 +189,7 @@ mod tests {
             let non_finite = [NonFinite::Stop, NonFinite::Skip, NonFinite::Ignore][rng.random_range(0..3)];
             let limit = rng.random_bool(0.6).then(|| rng.random_range(0.1..4.0));
             let config = &DdpConfig::new().with_non_finite(non_finite).with_max_grad_norm(limit);
-            let (mut facts, mut weight, mut sum_sq, mut is_incomplete) = (asked(), 0.0, 0.0, false);
+            let (mut facts, mut weight, mut sum_sq) = (asked(), 0.0, 0.0);
             let contribute = |rank| {
                 let [share, own] = [(); 2].map(|()| match rng.random_range(0..20) {
                     0 => f32::NAN,
@@ -203,14 +198,12 @@ mod tests {
                 });
                 let contribution = Contribution {
                     weight: rng.random_range(0..3).into(),
-                    vetoes: rng.random_bool(0.05),
                     loss: None,
                     norm_sq: Some(Tensor::from_data([share], &device)),
                     own_norm_sq: Some(Tensor::from_data([own], &device)),
                 };
                 facts.note_norms(rank, own.into());
                 (weight, sum_sq) = (weight + contribution.weight, sum_sq + f64::from(share));
-                is_incomplete |= contribution.vetoes;
                 contribution.into_tensor(rank, 3, &device)
             };
             let sums = (0..3).map(contribute).reduce(Tensor::add).unwrap();
@@ -223,7 +216,6 @@ mod tests {
                 weight,
                 norm_sq: Some(sum_sq / (weight * weight)),
                 changed_norm_sq: None,
-                is_incomplete,
             };
             match decide(&setting, &facts).map(|decision| decision.action) {
                 Ok(Action::Update { scale, .. }) => {

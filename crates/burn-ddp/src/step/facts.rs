@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::admit::Count;
 use super::pace::Pace;
 use crate::comm::Merge;
+use crate::data::StartedEpochs;
 use crate::params::{Catalog, Plan, Role};
 use crate::update::Rates;
 
@@ -35,7 +36,8 @@ pub(crate) struct Intent {
     /// It has a change to make to the averaged gradient.
     pub(super) changes: bool,
     pub(super) stop: bool,
-    pub(super) signalled: bool,
+    pub(super) signal: Option<i32>,
+    pub(super) epochs: StartedEpochs,
 }
 
 impl Intent {
@@ -78,6 +80,10 @@ impl Tally {
         self.objection = self.objection.take().or(objection);
     }
 
+    pub(super) fn has_gradient(&self, index: usize) -> bool {
+        self.uses.iter().any(|(used, _)| *used == index)
+    }
+
     pub(super) fn note_uses(&mut self, uses: Vec<(usize, u32)>) {
         self.uses.extend(uses);
     }
@@ -92,7 +98,9 @@ pub(super) struct Facts {
     /// Whether any rank asked for the step, and was not just joining.
     pub(super) is_asked_for: bool,
     pub(super) stop: bool,
-    pub(super) signalled: bool,
+    /// A signal that has asked a rank to stop.
+    pub(super) signal: Option<i32>,
+    pub(super) epochs: StartedEpochs,
     /// The first rank that gave rates, and the first that gave others.
     pub(super) rates: Option<RatesOf>,
     pub(super) other_rates: Option<RatesOf>,
@@ -116,7 +124,7 @@ pub(super) struct Facts {
     pub(super) absent: BTreeSet<usize>,
     /// Parameters with several gradients in one pass, and the most that they had.
     pub(super) reused: BTreeMap<usize, u32>,
-    /// Whether any had more than the plan expects.
+    /// Whether a gradient was measured in parts, since it had more uses than the plan expects or came late.
     pub(super) is_overused: bool,
     /// The order in which gradients were complete, until the plan has learned one.
     pub(super) order: Vec<usize>,
@@ -141,7 +149,8 @@ impl Facts {
         Self {
             is_asked_for: !intent.joining,
             stop: intent.stop,
-            signalled: intent.signalled,
+            signal: intent.signal,
+            epochs: intent.epochs.clone(),
             rates: intent.rates.clone().map(|rates| (rank, rates)),
             other_rates: None,
             counts: (tally.counted > 0).then_some(rank),
@@ -191,7 +200,8 @@ impl Merge for Facts {
         Self {
             is_asked_for: self.is_asked_for || later.is_asked_for,
             stop: self.stop || later.stop,
-            signalled: self.signalled || later.signalled,
+            signal: self.signal.or(later.signal),
+            epochs: self.epochs.merge(later.epochs),
             rates,
             other_rates,
             counts: self.counts.or(later.counts),
@@ -234,7 +244,7 @@ mod tests {
             joining: rng.random(),
             changes: rng.random(),
             stop: rng.random(),
-            signalled: rng.random(),
+            signal: rng.random_bool(0.3).then_some(rank as i32),
             ..Intent::default()
         };
         let mut facts = Facts::of_rank(rank, &intent, &tally, catalog, plan);

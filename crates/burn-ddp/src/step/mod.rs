@@ -10,6 +10,7 @@ mod backward;
 mod decide;
 mod driver;
 mod facts;
+mod half;
 mod monitor;
 mod open;
 mod pace;

@@ -53,7 +53,9 @@ impl OpenStep {
 
     /// What this rank knows of the step without asking the device.
     pub(super) fn facts(&self, rank: usize, intent: &Intent) -> Facts {
-        Facts::of_rank(rank, intent, &self.tally, &self.layout.catalog, &self.plan)
+        let mut facts = Facts::of_rank(rank, intent, &self.tally, &self.layout.catalog, &self.plan);
+        facts.is_overused |= !self.gradients.unpacked().is_empty();
+        facts
     }
 
     /// The same, with the gradients' norms if it `measures`, and the loss if that is wanted. Each waits for

@@ -10,6 +10,10 @@ pub(super) struct Readiness {
     uses: Vec<u32>,
     /// For each bucket, how many of its parameters still expect a gradient.
     incomplete: Vec<usize>,
+    /// How many buckets are full, and wait for an earlier one.
+    blocked: usize,
+    /// Whether a bucket leaves incomplete, so that later ones do not pile up behind it.
+    saves_memory: bool,
     /// The buckets before this one have left.
     next: usize,
     arrivals: Vec<usize>,
@@ -25,8 +29,11 @@ pub(super) struct Arrivals {
 }
 
 impl Readiness {
-    pub(super) fn new(plan: Arc<Plan>) -> Self {
+    pub(super) fn new(plan: Arc<Plan>, saves_memory: bool) -> Self {
         Self {
+            blocked: 0,
+            // While the order is a guess, most buckets would have to travel twice.
+            saves_memory: saves_memory && plan.order.is_some(),
             uses: vec![0; plan.uses.len()],
             incomplete: plan.buckets.iter().map(|bucket| bucket.params.len()).collect(),
             next: 0,
@@ -34,12 +41,6 @@ impl Readiness {
             overlapped: 0,
             plan,
         }
-    }
-
-    /// Keeps each bucket until the end of backward in which a parameter is expected more than once.
-    pub(super) fn hold_reused(&mut self) {
-        let reused = self.plan.uses.iter().zip(&self.plan.bucket_of).filter(|(uses, _)| **uses > 1);
-        reused.flat_map(|(_, bucket)| *bucket).for_each(|bucket| self.incomplete[bucket] += 1);
     }
 
     /// Notes a gradient, and says whether any bucket takes it.
@@ -50,14 +51,22 @@ impl Readiness {
         self.uses[index] += 1;
         if self.uses[index] == self.plan.uses[index] {
             self.incomplete[bucket] -= 1;
+            self.blocked += usize::from(self.incomplete[bucket] == 0 && bucket >= self.next);
         }
         true
     }
 
     /// Ranks can fill buckets in different orders, but collectives match by position, so a full bucket
     /// waits for the ones before it.
-    pub(super) fn next_if_full(&mut self) -> Option<usize> {
-        if self.incomplete.get(self.next) == Some(&0) { self.next_as_it_is() } else { None }
+    pub(super) fn next_if_ready(&mut self) -> Option<usize> {
+        let is_full = *self.incomplete.get(self.next)? == 0;
+        if is_full || self.holds_up_others() { self.next_as_it_is() } else { None }
+    }
+
+    /// Whether to stop waiting for the next bucket. What it still gets then follows as a remainder.
+    fn holds_up_others(&self) -> bool {
+        let is_used = || self.plan.buckets[self.next].params.iter().all(|index| self.uses[*index] > 0);
+        self.saves_memory && (self.blocked > 1 || (self.blocked == 1 && is_used()))
     }
 
     /// For after backward.
@@ -66,6 +75,7 @@ impl Readiness {
         if bucket == self.incomplete.len() {
             return None;
         }
+        self.blocked -= usize::from(self.incomplete[bucket] == 0);
         self.next += 1;
         Some(bucket)
     }
@@ -96,10 +106,10 @@ mod tests {
             let mut to_come: Vec<_> =
                 (0..count).flat_map(|index| vec![index; uses[index] as usize]).collect();
             to_come.shuffle(&mut rng);
-            let (mut readiness, mut left) = (Readiness::new(plan.clone()), Vec::new());
+            let (mut readiness, mut left) = (Readiness::new(plan.clone(), false), Vec::new());
             while let Some(index) = to_come.pop() {
                 assert!(readiness.arrive(index));
-                left.extend(std::iter::from_fn(|| readiness.next_if_full()));
+                left.extend(std::iter::from_fn(|| readiness.next_if_ready()));
                 let first_unfilled = to_come.iter().flat_map(|index| plan.bucket_of[*index]).min();
                 assert_eq!(left, Vec::from_iter(0..first_unfilled.unwrap_or(plan.buckets.len())));
             }

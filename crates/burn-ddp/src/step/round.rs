@@ -1,7 +1,7 @@
 //! A pass whose buckets are reduced: a header, each bucket in order, a trailer, and any remainders.
 //!
-//! A deferred round waits for neither exchange. It does not know the ranks' weights, so its buckets hold a
-//! weighted sum, which has room in the f32 of a fused optimizer. It cannot send remainders.
+//! A deferred round does not wait for the header. It does not know the ranks' weights, so its buckets hold a
+//! weighted sum, which has room in the f32 of a fused optimizer.
 //!
 //! Under hybrid sharding, the step's last round also sums each rank's segments with their copies.
 
@@ -42,11 +42,11 @@ impl Merge for Header {
 
 /// Sent once backward has ended, while buckets are still in flight.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Trailer {
+struct Trailer {
     /// Buckets that got a gradient after they had left.
-    pub(super) late: BTreeSet<usize>,
+    late: BTreeSet<usize>,
     /// In the step's last round.
-    pub(super) facts: Option<Facts>,
+    facts: Option<Facts>,
 }
 
 impl Merge for Trailer {
@@ -59,10 +59,9 @@ impl Merge for Trailer {
 pub(super) struct Left {
     /// This rank's own weight.
     pub(super) weight: f64,
-    /// Whether a gradient came after its bucket had left this rank.
-    pub(super) has_late_gradients: bool,
     pub(super) header: Merging<Header>,
-    pub(super) trailer: Merging<Trailer>,
+    /// Those of all ranks, without what the device measures.
+    pub(super) facts: Facts,
 }
 
 pub(super) struct Round {
@@ -94,8 +93,8 @@ impl Outlet for Round {
         !self.comm.holds_buckets()
     }
 
-    fn takes_remainders(&self) -> bool {
-        self.timing != Timing::Deferred
+    fn frees_gradients(&self) -> bool {
+        self.comm.layout().is_divided()
     }
 }
 
@@ -157,6 +156,19 @@ impl Round {
         }
     }
 
+    /// Sends the trailer, and then the remainders that any rank has. They have this `weight` on this rank.
+    fn conclude(&mut self, step: &mut OpenStep, weight: f64, facts: Option<Facts>) -> Result<Option<Facts>> {
+        let late = step.gradients.unpacked().into_iter().collect();
+        let trailer = self.comm.post("end of backward", &Trailer { late, facts })?;
+        self.wait_until(step, 0)?;
+        let Trailer { late, facts } = trailer.wait()?;
+        for bucket in late {
+            self.take(step, bucket, weight)?;
+        }
+        self.finish(step)?;
+        Ok(facts)
+    }
+
     /// Waits for all that is under way.
     fn finish(&mut self, step: &mut OpenStep) -> Result<()> {
         self.wait_until(step, 0)?;
@@ -179,16 +191,11 @@ impl Ended<Round> {
 
     /// Ends a deferred round, of which this rank knows `facts`.
     pub(super) fn leave(self, facts: Facts) -> Result<(OpenStep, Left)> {
-        let Self { mut step, outlet: mut round, overlapped, .. } = self;
+        let Self { mut step, outlet: mut round, weight, overlapped } = self;
         step.overlapped += overlapped;
-        let own = Trailer { late: step.gradients.unpacked().into_iter().collect(), facts: Some(facts) };
-        let trailer = round.comm.post("end of backward", &own)?;
-        round.finish(&mut step)?;
+        let facts = round.conclude(&mut step, weight, Some(facts))?.expect("this rank gave its own");
         let header = round.posted.expect("a deferred round keeps its header");
-        Ok((
-            step,
-            Left { weight: round.header.weight, has_late_gradients: !own.late.is_empty(), header, trailer },
-        ))
+        Ok((step, Left { weight: round.header.weight, header, facts }))
     }
 
     /// If it was every rank's last round, it asks for this rank's `facts`, and gives those of all.
@@ -201,14 +208,7 @@ impl Ended<Round> {
         let facts = round.header(&mut step)?.is_last.then(|| facts(&mut step));
         let facts =
             facts.transpose().map_err(|error| round.comm.abort(format!("the device failed: {error}")))?;
-        let late = step.gradients.unpacked().into_iter().collect();
-        let trailer = round.comm.post("end of backward", &Trailer { late, facts })?;
-        round.wait_until(&mut step, 0)?;
-        let Trailer { late, facts } = trailer.wait()?;
-        for bucket in late {
-            round.take(&mut step, bucket, weight)?;
-        }
-        round.finish(&mut step)?;
+        let facts = round.conclude(&mut step, weight, facts)?;
         Ok((step, facts))
     }
 }

@@ -8,8 +8,8 @@ use super::facts::{Facts, Intent};
 pub(super) struct Stop {
     signal: StopSignal,
     pub(super) is_requested: bool,
-    /// Whether a step has reported a signal to any rank.
-    pub(super) has_reported_signal: bool,
+    /// The signal that a step has reported to all ranks.
+    pub(super) reported_signal: Option<i32>,
     /// The wishes of a deferred step, which became known too late for its own report.
     delayed: Wishes,
 }
@@ -17,7 +17,7 @@ pub(super) struct Stop {
 #[derive(Default)]
 struct Wishes {
     stop: bool,
-    signalled: bool,
+    signal: Option<i32>,
 }
 
 impl Stop {
@@ -25,32 +25,31 @@ impl Stop {
         Ok(Self {
             signal: StopSignal::listen()?,
             is_requested: false,
-            has_reported_signal: false,
+            reported_signal: None,
             delayed: Wishes::default(),
         })
     }
 
     /// A request counts for one step, and a signal for all.
     pub(super) fn add_to(&mut self, intent: Intent) -> Intent {
-        let (stop, signalled) = (std::mem::take(&mut self.is_requested), self.signal.received().is_some());
-        Intent { stop, signalled, ..intent }
+        Intent { stop: std::mem::take(&mut self.is_requested), signal: self.signal.received(), ..intent }
     }
 
     /// Whether the next step will say to stop, whatever ranks wish in it.
     pub(super) fn is_due(&self) -> bool {
-        self.delayed.stop || self.delayed.signalled
+        self.delayed.stop || self.delayed.signal.is_some()
     }
 
     /// Adds the delayed wishes to those of a step that reports at once.
     pub(super) fn catch_up(&mut self, facts: &mut Facts) {
         let delayed = std::mem::take(&mut self.delayed);
         facts.stop |= delayed.stop;
-        facts.signalled |= delayed.signalled;
+        facts.signal = facts.signal.or(delayed.signal);
     }
 
     /// Gives a deferred step the delayed wishes, and delays its own.
     pub(super) fn delay(&mut self, facts: &mut Facts) {
         std::mem::swap(&mut self.delayed.stop, &mut facts.stop);
-        std::mem::swap(&mut self.delayed.signalled, &mut facts.signalled);
+        std::mem::swap(&mut self.delayed.signal, &mut facts.signal);
     }
 }

@@ -3,7 +3,7 @@
 use burn_ddp_kernels::verdict::{Awaited, Verdict};
 
 use super::facts::Facts;
-use super::round::{Header, Trailer};
+use super::round::Header;
 use crate::comm::{Comm, Merging};
 use crate::error::{DdpError, Result};
 use crate::update::Rates;
@@ -18,7 +18,7 @@ pub(super) struct Deferral {
 
 pub(super) struct Unconfirmed {
     pub(super) header: Merging<Header>,
-    pub(super) trailer: Merging<Trailer>,
+    pub(super) facts: Facts,
     pub(super) verdict: Awaited,
     /// Which parameters had a gradient on any rank.
     pub(super) present: Vec<bool>,
@@ -30,23 +30,21 @@ pub(super) struct Heard {
     pub(super) facts: Facts,
     pub(super) weight: f64,
     pub(super) norm_sq: f64,
-    pub(super) is_incomplete: bool,
     /// Which parameters the device updated, if it went ahead.
     pub(super) updated: Option<Vec<bool>>,
     pub(super) overlapped: usize,
 }
 
 impl Unconfirmed {
-    /// The exchanges come first, since only they name a rank that is missing or has made other calls.
+    /// The exchange comes first, since only it names a rank that is missing or has made other calls.
     pub(super) fn hear(self, comm: &Comm) -> Result<Heard> {
         let weight = self.header.wait()?.weight;
-        let Trailer { late, facts } = self.trailer.wait()?;
         let outcome = self.verdict.wait();
         // An aborted collective leaves anything in its buffer.
         comm.check()?;
         let outcome = outcome.map_err(|error| comm.abort(DdpError::Device(error)))?;
 
-        let mut facts = facts.expect("a deferred round is a step's last");
+        let mut facts = self.facts;
         outcome
             .own_norms_sq
             .iter()
@@ -57,7 +55,6 @@ impl Unconfirmed {
             facts,
             weight,
             norm_sq: outcome.norm_sq,
-            is_incomplete: !late.is_empty(),
             updated: outcome.goes.then_some(self.present),
             overlapped: self.overlapped,
         })

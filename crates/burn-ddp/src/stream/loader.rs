@@ -15,7 +15,7 @@ use super::reader::Share;
 use super::shuffler::{Cursor, Shuffler};
 use crate::clock::{self, Activity};
 use crate::comm::{Merge, serve_pending_gathers};
-use crate::data::{check_sizes, training_device};
+use crate::data::{Source, Usage, check_sizes, check_unchanged, training_device};
 use crate::error::Result;
 use crate::resumable::DataPosition;
 use crate::{DdpError, PerRank, Resumable, agree};
@@ -32,6 +32,8 @@ pub struct StreamLoaderConfig {
     shuffle: Option<u64>,
     #[serde(default = "default_buffer")]
     buffer: usize,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    evaluation: bool,
 }
 json_config!(StreamLoaderConfig);
 
@@ -46,7 +48,13 @@ fn default_buffer() -> usize {
 impl StreamLoaderConfig {
     /// With `batch_size` items in one rank's micro-batch.
     pub fn new(batch_size: usize) -> Self {
-        Self { batch_size, accumulation: 1, shuffle: None, buffer: default_buffer() }
+        Self { batch_size, accumulation: 1, shuffle: None, buffer: default_buffer(), evaluation: false }
+    }
+
+    /// For evaluation: every [`iter`](StreamLoader::iter) starts at the first item, and batches are on the device
+    /// without autodiff.
+    pub fn evaluation(batch_size: usize) -> Self {
+        Self { evaluation: true, ..Self::new(batch_size) }
     }
 
     setters! {
@@ -74,10 +82,12 @@ impl StreamLoaderConfig {
         }
         Ok(StreamLoader {
             config: self.clone(),
+            sources: stream.sources(),
+            untrained_since: Some(Usage::of(group).micro_batches()),
             stream: Arc::new(stream),
             batcher: Box::new(batcher),
             group: group.clone(),
-            device: None,
+            device: self.evaluation.then(|| group.device()),
             epoch: Cell::new(0),
             state: RefCell::new(State::Waiting(None)),
             ends_step: Cell::new(true),
@@ -150,6 +160,9 @@ impl Merge for Most {
 pub struct StreamLoader<I, O> {
     config: StreamLoaderConfig,
     stream: Arc<dyn Stream<Item = I>>,
+    sources: Vec<Source>,
+    /// The group's micro-batches when the loader was built. `None` once a checkpoint has moved it.
+    untrained_since: Option<u64>,
     batcher: Box<dyn Batcher<I, O>>,
     group: Group,
     device: Option<Device>,
@@ -195,6 +208,9 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
 
     /// The batches that are left of this epoch. Collective: about once a buffer, ranks ask who has more.
     pub fn iter(&self) -> impl Iterator<Item = Result<Option<O>>> {
+        if self.config.evaluation {
+            self.rewind();
+        }
         let epoch = self.epoch();
         self.batches(move || self.epoch() == epoch)
     }
@@ -202,6 +218,11 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     /// The same for epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
     pub fn cycle(&self) -> impl Iterator<Item = Result<Option<O>>> {
         self.batches(|| true)
+    }
+
+    fn rewind(&self) {
+        self.epoch.set(0);
+        self.state.replace(State::Waiting(None));
     }
 
     /// An error is the last item.
@@ -246,7 +267,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     }
 
     fn start(&self, cursor: Cursor) -> Result<Shuffler<I>> {
-        let StreamLoaderConfig { batch_size, accumulation, shuffle, buffer } = self.config;
+        let StreamLoaderConfig { batch_size, accumulation, shuffle, buffer, .. } = self.config;
         let (rank, world_size) = (self.group.rank(), self.group.world_size());
         let share = Share { rank, world_size, seed: shuffle, epoch: self.epoch() };
         let ahead = (2 * batch_size * accumulation).min(MOST_AHEAD);
@@ -268,6 +289,8 @@ struct Saved {
     epoch: u64,
     /// Partway through the epoch: the world size, and this rank's place.
     partway: Option<(usize, Cursor)>,
+    #[serde(default)]
+    sources: Vec<Source>,
 }
 
 impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
@@ -283,13 +306,15 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
             shuffle: self.config.shuffle,
             epoch: self.epoch(),
             partway,
+            sources: self.sources.clone(),
         };
         serde_json::to_vec(&saved).map_err(|error| error.to_string())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
-        let Saved { stream, shuffle, epoch, partway } =
+        let Saved { stream, shuffle, epoch, partway, sources } =
             serde_json::from_slice(saved).map_err(|_| "it is not a stream's position")?;
+        check_unchanged(&sources, &self.sources)?;
         let own = describe(&*self.stream);
         if stream != own {
             return Err(format!("its stream had {stream}, and this one has {own}"));
@@ -301,6 +326,7 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
             ));
         }
         self.config.shuffle = shuffle;
+        self.untrained_since = None;
         self.epoch.set(epoch);
         self.state.replace(State::Waiting(partway.map(|(_, cursor)| cursor)));
         Ok(())
@@ -311,6 +337,12 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
     }
 
     fn data_position(&self) -> Option<DataPosition> {
-        Some(DataPosition { epoch: self.epoch(), steps: None })
+        (!self.config.evaluation).then(|| DataPosition { epoch: self.epoch(), steps: None })
+    }
+
+    fn rewind_if_untrained(&mut self) {
+        if self.untrained_since.is_some_and(|since| Usage::of(&self.group).is_idle_since(since)) {
+            self.rewind();
+        }
     }
 }

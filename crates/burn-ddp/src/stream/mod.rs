@@ -7,6 +7,8 @@ mod text;
 
 use std::io;
 
+use crate::Source;
+
 pub use loader::{StreamLoader, StreamLoaderConfig};
 pub use text::TextLines;
 
@@ -30,6 +32,11 @@ pub trait Stream: Send + Sync + 'static {
     /// Something short that changes if the items do. Ranks must agree on it, and so must a checkpoint.
     fn fingerprint(&self) -> String {
         String::new()
+    }
+
+    /// What it reads from. A resume is refused, by name, if one of these has changed.
+    fn sources(&self) -> Vec<Source> {
+        Vec::new()
     }
 
     /// The same stream, with each item passed through `change` on the loader's thread.
@@ -59,5 +66,9 @@ impl<S: Stream, T: Send + 'static, F: Fn(S::Item) -> T + Send + Sync + 'static> 
 
     fn fingerprint(&self) -> String {
         self.0.fingerprint()
+    }
+
+    fn sources(&self) -> Vec<Source> {
+        self.0.sources()
     }
 }

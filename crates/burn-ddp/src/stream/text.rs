@@ -2,18 +2,21 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
 use super::{Items, Stream};
-use crate::DdpError;
 use crate::error::Result;
+use crate::{DdpError, Source};
 
 /// Checkpoints count in parts, so these never change.
 const PARTS_WANTED: u64 = 1 << 14;
 const PART_BYTES: (u64, u64) = (256, 4 << 20);
 const LONGEST_LINE: u64 = 64 << 20;
+/// A file's digest is of so many evenly spaced blocks of so many bytes. That is all of a file of up to 4 MiB.
+const DIGESTED: (u64, u64) = (64, 64 << 10);
 
 /// Every line of some UTF-8 files, without its line ending. Blank lines count, and none may pass 64 MiB.
 ///
@@ -30,6 +33,7 @@ struct TextFile {
     path: PathBuf,
     bytes: u64,
     first_part: usize,
+    digest: String,
 }
 
 impl TextLines {
@@ -73,6 +77,23 @@ impl Stream for TextLines {
         let total: u64 = self.files.iter().map(|file| file.bytes).sum();
         format!("{} files of {total} bytes in all ({:.8x})", self.files.len(), sizes.finalize())
     }
+
+    fn sources(&self) -> Vec<Source> {
+        self.files.iter().map(|file| Source::new(file.path.display(), &file.digest)).collect()
+    }
+}
+
+/// Reading all of a large file would hold up every start.
+fn digest(path: &Path, bytes: u64) -> io::Result<String> {
+    let (blocks, block_bytes) = DIGESTED;
+    let file = File::open(path)?;
+    let mut digest = Sha256::new_with_prefix(bytes.to_le_bytes());
+    for start in (0..bytes).step_by(bytes.div_ceil(blocks).max(block_bytes) as usize) {
+        let mut block = vec![0; block_bytes.min(bytes - start) as usize];
+        file.read_exact_at(&mut block, start)?;
+        digest.update(block);
+    }
+    Ok(format!("{:.16x}", digest.finalize()))
 }
 
 fn named(path: &Path, error: io::Error) -> io::Error {
@@ -85,7 +106,12 @@ impl TextFile {
         if !metadata.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let file = Self { path: path.into(), bytes: metadata.len(), first_part: 0 };
+        let file = Self {
+            path: path.into(),
+            bytes: metadata.len(),
+            first_part: 0,
+            digest: digest(path, metadata.len())?,
+        };
         let first = file.lines(0, 1)?.next().transpose()?.unwrap_or_default();
         if first.trim_end().contains('\r') && file.lines(1, file.bytes)?.next().is_none() {
             return Err(io::Error::other("its lines end in carriage returns alone: save it with line feeds"));

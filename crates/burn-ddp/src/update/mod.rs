@@ -27,9 +27,9 @@ pub(crate) use self::gradients::Gradients;
 use self::joined::Joined;
 pub(crate) use self::parts::register;
 pub(crate) use self::rates::Rates;
-pub(crate) use self::weights::Weights;
+pub(crate) use self::weights::{Weights, nothing};
 use crate::config::{DdpConfig, Sharding, Slicing};
-use crate::params::{Bucket, Catalog, Layout, OptimizerState, OwnedTensors, Role};
+use crate::params::{Adam, Bucket, Catalog, Layout, OptimizerState, OwnedTensors, Role};
 
 /// The name under which Burn's Adam counts a parameter's updates.
 const TIME: &str = "momentum.time";
@@ -63,6 +63,17 @@ impl From<FusedOptimizer> for Optimizer {
 }
 
 impl Optimizer {
+    /// Refuses a group that matches no parameter.
+    pub(crate) fn check_groups(&self, catalog: &Catalog) -> Result<(), String> {
+        match &self.0 {
+            Kind::Burn(burn) => probe::check_groups(burn, catalog),
+            Kind::Fused(fused) => fused
+                .exempt_groups()
+                .iter()
+                .try_for_each(|group| catalog.check_matches(group, "a group without decay")),
+        }
+    }
+
     /// Which parameters may be cut into slices, or why the optimizer cannot be used.
     pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
         match &self.0 {
@@ -75,6 +86,18 @@ impl Optimizer {
 }
 
 impl Kind {
+    /// Judged by the largest weight.
+    fn adam(&self, catalog: &Catalog) -> Option<Adam> {
+        let largest = catalog.optimized().max_by_key(|index| catalog[*index].len())?;
+        match self {
+            Self::Burn(burn) => probe::adam(burn, catalog, largest),
+            Self::Fused(fused) => matches!(fused.rule(), Rule::AdamW { .. }).then(|| {
+                let decays = fused.weight_decay(catalog[largest].id, &catalog[largest].path) > 0.0;
+                if decays { Adam::Decoupled } else { Adam::NoDecay }
+            }),
+        }
+    }
+
     /// Each rank of a GPU job tunes its own kernels, so an update that sums over a tensor may differ in its last
     /// bits.
     fn may_round_by_rank(&self, layout: &Layout) -> Vec<bool> {
@@ -132,6 +155,7 @@ pub(crate) struct Updater {
     updates: Vec<u64>,
     /// The parameters that each copy updates, but whose result only the first's counts.
     has_one_owner: Vec<bool>,
+    adam: Option<Adam>,
 }
 
 impl Updater {
@@ -144,6 +168,7 @@ impl Updater {
         };
         let (has_one_owner, joined) = (kind.may_round_by_rank(layout), kind.joined(config, layout));
         Self {
+            adam: kind.adam(&layout.catalog),
             kind,
             layout: layout.clone(),
             moments,
@@ -179,6 +204,10 @@ impl Updater {
 
     pub(crate) fn updates(&self) -> &[u64] {
         &self.updates
+    }
+
+    pub(crate) fn adam(&self) -> Option<Adam> {
+        self.adam
     }
 
     pub(crate) fn is_fused(&self) -> bool {

@@ -4,13 +4,16 @@ use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrSchedu
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 
-use crate::params::{Catalog, Role};
+use crate::params::{Catalog, Role, misnamed};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Rates {
     pub(crate) base: f64,
     /// Each trainable parameter whose rate is not that of the one before it, or at first the base rate.
     changes: Vec<(usize, f64)>,
+    /// A parameter whose name in PyTorch has a rate that no parameter has. Burn does not show a schedule's groups, so
+    /// only this kind of group that matches nothing is found.
+    misnamed: Option<usize>,
 }
 
 /// By bits, so that a NaN equals itself.
@@ -30,7 +33,16 @@ impl Rates {
                 changes.push((index, rate));
             }
         }
-        Self { base, changes }
+        let rate = |index: usize, path: &str| lr.lr_from_param(catalog[index].id, Some(path)).to_bits();
+        let is_anyones = |bits| {
+            bits == lr.base().to_bits()
+                || catalog.weights().any(|index| rate(index, &catalog[index].path) == bits)
+        };
+        let is_misnamed = |index: &usize| {
+            let theirs = catalog[*index].pytorch_path().map(|path| rate(*index, &path));
+            theirs.is_some_and(|theirs| theirs != rate(*index, &catalog[*index].path) && !is_anyones(theirs))
+        };
+        Self { base, changes, misnamed: catalog.weights().find(is_misnamed) }
     }
 
     /// The same rates, for this rank's parameters.
@@ -45,8 +57,11 @@ impl Rates {
         self.changes.iter().zip(ends).fold(ModuleLrScheduler::new(self.base), add).step()
     }
 
-    /// Refuses a rate that is negative or not finite.
+    /// Refuses a rate that is negative or not finite, or that is for no parameter.
     pub(crate) fn check(&self, rank: usize, catalog: &Catalog) -> Result<(), String> {
+        if let Some(index) = self.misnamed {
+            return Err(misnamed("a group of the learning rates", &catalog[index]));
+        }
         match self.listed().find(|(_, rate)| !(rate.is_finite() && *rate >= 0.0)) {
             Some((index, rate)) => Err(format!("{} is {rate} on rank {rank}", name(index, catalog))),
             None => Ok(()),

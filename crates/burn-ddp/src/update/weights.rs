@@ -4,15 +4,16 @@
 //! that the update can work in place and old weights are freed as new ones appear.
 
 use burn::module::Module;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn_ddp_allreduce::Pending;
-use burn_ddp_kernels::{AnyTensor, unreadable};
+use burn_ddp_kernels::{AnyTensor, failed, unreadable};
 
 use super::change::{self, Change};
 use crate::autodiff::lost;
 use crate::comm::{Comm, start};
 use crate::config::{DdpConfig, Precision};
 use crate::error::Result;
+use crate::params::buffers::Unrounded;
 use crate::params::walk::{self, Held, Install};
 use crate::params::{Bucket, Entry, OwnedTensors, Plan, Role, bucket_cap};
 
@@ -24,6 +25,7 @@ pub(crate) struct Weights {
     precision: Precision,
     bucket_bytes: usize,
     own: OwnedTensors,
+    pub(crate) unrounded: Unrounded,
     /// For each weight, a tensor in its shape that takes no memory, and has no values.
     stand_ins: Tensors,
     /// Drawn anew whenever the frozen weights may have changed.
@@ -38,17 +40,27 @@ enum Published {
     Gathering(Bucket, Pending<Tensor<1>>),
 }
 
+/// A tensor whose `shape` has no elements.
+pub(crate) fn nothing(device: &Device, dtype: DType, shape: &[usize]) -> AnyTensor {
+    AnyTensor::from(Tensor::<1>::empty([0], (device, dtype))).reshape(shape)
+}
+
 impl Weights {
     /// Takes over rank 0's weights. Under parameter sharding only one is whole at a time.
     pub(crate) fn adopt<M: Module>(config: &DdpConfig, comm: &Comm, model: M) -> Result<(M, Self)> {
         let (catalog, precision) = (&comm.layout().catalog, config.precision);
-        let stand_in = |entry: &Entry| {
+        let stand_in = |index: usize, entry: &Entry| {
+            let dtype = precision.of(entry.dtype);
             let why = format!(
                 "`{}` has no values here, because the model is sharded or its job failed in mid-update: \
                  read or keep `replica.whole_model()`",
                 entry.path
             );
-            unreadable(&catalog.device, precision.of(entry.dtype), why).spread(&entry.shape)
+            match comm.is_resident(index) {
+                _ if entry.len() == 0 => nothing(&catalog.device, dtype, &entry.shape),
+                true => unreadable(&catalog.device, dtype, why).spread(&entry.shape),
+                false => failed(&catalog.device, dtype, &entry.shape, why),
+            }
         };
         let mut weights = Self {
             comm: comm.clone(),
@@ -58,8 +70,10 @@ impl Weights {
             stand_ins: catalog
                 .entries
                 .iter()
-                .map(|entry| (entry.role != Role::Buffer).then(|| stand_in(entry)))
+                .enumerate()
+                .map(|(index, entry)| (entry.role != Role::Buffer).then(|| stand_in(index, entry)))
                 .collect(),
+            unrounded: Unrounded::default(),
             frozen_stamp: rand::random(),
             keeps_own_copy: false,
         };
@@ -79,6 +93,8 @@ impl Weights {
                 part = part.map(|part| layout.copy_part(index, part));
             }
             self.own.put_part(index, part);
+        } else {
+            self.unrounded.keep(index, whole.clone(), self.precision);
         }
         match &self.stand_ins[index] {
             Some(stand_in) if !resident => stand_in.clone(),

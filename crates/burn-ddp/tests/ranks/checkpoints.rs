@@ -277,7 +277,7 @@ fn format_version_1_still_resumes() {
         assert_eq!(first, 2);
         assert_close(&resumed, &run(None).1, 1e-4);
         let manifest = std::fs::read_to_string(scratch().join("step-00000005/manifest.json")).unwrap();
-        assert_mentions(manifest, &[r#""format_version": 1"#]);
+        assert_mentions(manifest, &[r#""format_version": 5"#]);
     });
 }
 
@@ -352,4 +352,47 @@ fn a_rank_reads_no_more_to_resume_in_a_larger_job() {
     if let (Some(few), Some(many)) = (most(4), most(12)) {
         assert!(few > 0.0 && many < 1.05 * few, "{few} bytes on 4 ranks, and {many} on 12");
     }
+}
+
+/// A run that writes what version 5 added: an adapter's scale, the kind of Adam, a schedule's steps, and an epoch's
+/// early end with its loader's source.
+fn run_of_version_5(
+    group: &Group,
+    folder: &Path,
+    alpha: f64,
+    steps: u64,
+) -> Result<(u64, Vec<f32>), DdpError> {
+    let device = group.device().autodiff();
+    let model = settled(apply_lora(Net::new(&device), burn::module::Lora::new(2, alpha)));
+    let mut replica = config(Sharding::Optimizer).with_seed(3).init(group, model, fused())?;
+    let dataset = burn::data::dataset::InMemDataset::new((0..24).collect::<Vec<usize>>());
+    let loader = ShardedLoaderConfig::new(1).with_shuffle(1).init(group, dataset, crate::data::Keep)?;
+    let mut loader = loader.with_source(Source::new("numbers", 24));
+    let schedule = burn::lr_scheduler::linear::LinearLrSchedulerConfig::new(0.1, 0.0, 10).init().unwrap();
+    let mut schedule = ResumableSchedule::new(schedule);
+    let config = CheckpointConfig::new(folder).with_resume(true);
+    let mut checkpoints = config.init(&mut replica, &mut [&mut loader, &mut schedule])?;
+    let first = replica.steps();
+    for samples in std::iter::repeat_with(|| loader.iter().take(3)).flatten().take((steps - first) as usize) {
+        replica.step(schedule.step(), replica.model().loss(batch(samples?[0])))?;
+    }
+    checkpoints.save(&mut replica, &[&loader, &schedule]).and_then(|()| checkpoints.wait())?;
+    Ok((first, agreed(&mut replica)))
+}
+
+/// The fixture is the first two steps of that run, on two ranks. It must never be rewritten.
+#[test]
+fn format_version_5_still_resumes() {
+    ranks(2, || {
+        let group = GroupConfig::new().init().unwrap();
+        copy_fixture(&group, "format-5", "step-00000002");
+        assert_mentions(run_of_version_5(&group, &scratch(), 2.0, 5).unwrap_err(), &["alpha"]);
+        let (first, resumed) = run_of_version_5(&group, &scratch(), 4.0, 5).unwrap();
+        assert_eq!(first, 2);
+        assert_close(
+            &resumed,
+            &run_of_version_5(&group, &scratch().join("undisturbed"), 4.0, 5).unwrap().1,
+            1e-4,
+        );
+    });
 }

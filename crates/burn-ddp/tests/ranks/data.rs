@@ -107,8 +107,8 @@ fn another_world_size_finishes_the_epoch_with_no_sample_repeated_or_skipped() {
     ranks(4, || {
         let (group, _) = join();
         let loader = loader(&group, config.clone(), 41);
-        let seen =
-            group.exchange(&loader.iter().take(2).flat_map(Result::unwrap).collect::<Vec<_>>()).unwrap();
+        let mut batches = loader.iter();
+        let seen = group.exchange(&[(); 2].map(|()| batches.next().unwrap().unwrap()).concat()).unwrap();
         if group.rank() == 0 {
             std::fs::write(
                 scratch().join("saved"),

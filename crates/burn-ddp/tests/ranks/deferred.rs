@@ -68,7 +68,7 @@ fn the_loss_is_the_mean_over_all_ranks_samples() {
 }
 
 #[test]
-fn a_steady_step_waits_for_no_read_and_no_round_trip() {
+fn a_steady_step_reads_nothing_from_the_device_and_asks_its_peers_once() {
     ranks(2, || {
         let (group, device) = join();
         for sharding in [Sharding::None, Sharding::Optimizer] {
@@ -79,10 +79,11 @@ fn a_steady_step_waits_for_no_read_and_no_round_trip() {
                 costs::take();
                 replica.step_deferred(LR, (normed_loss(&replica, seed, 1.0), 4)).unwrap();
                 let [reads, .., round_trips] = costs::take();
-                waits.push(reads + round_trips);
+                waits.push((reads, round_trips));
                 replica.confirm().unwrap();
             }
-            assert!(waits[0] > 0 && waits[1..] == [0, 0], "{waits:?}");
+            // The hosts must hear whether any of them has a gradient that came after its bucket had left.
+            assert!(waits[0].0 > 0 && waits[1..] == [(0, 1); 2], "{waits:?}");
         }
     });
 }
@@ -230,21 +231,4 @@ fn a_request_or_a_signal_stops_all_a_step_later_even_a_rank_that_is_joining() {
             assert_eq!(matches!(replica.step_deferred(LR, None), Err(DdpError::Interrupted)), is_signal);
         }
     });
-}
-
-#[test]
-fn a_weight_that_is_first_reused_in_mid_run_costs_one_step_and_says_so() {
-    let said = outputs(2, || {
-        let (group, device) = join();
-        let mut schedule = plain_schedule(0..8, 2);
-        for (ranks, repeats) in schedule.iter_mut().zip([1, 1, 2, 2, 1, 1, 1, 5]) {
-            ranks[1][0].repeats = repeats;
-        }
-        let mut replica = config(Sharding::None).init(&group, Net::new(&device), fused()).unwrap();
-        let skipped = train_deferred(&mut replica, &schedule).into_iter().filter(|report| report.skipped);
-        assert!(skipped.map(|report| report.step).eq([3]));
-        schedule.remove(2);
-        assert_close(&agreed(&mut replica), &reference(Net::new(&device), adamw(), &schedule), 1e-5);
-    });
-    said.iter().for_each(|said| assert_mentions(said, &["step 3 was skipped: `block.", "used again"]));
 }

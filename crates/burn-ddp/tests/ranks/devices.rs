@@ -150,10 +150,10 @@ fn a_steady_step_costs_the_host_no_more_than_this() {
             cost_of(&plain);
             cost_of(&deferred);
         }
-        assert_eq!(cost_of(&confirm), (0, [1, 0, 0, 2]));
+        assert_eq!(cost_of(&confirm), (0, [1, 0, 0, 1]));
         let (buckets, costs) = cost_of(&plain);
         assert_eq!(costs, [1, buckets + 1, buckets, 2]);
-        assert_eq!(cost_of(&deferred), (buckets + 1, [0, buckets + 3, buckets + 1, 0]));
+        assert_eq!(cost_of(&deferred), (buckets + 1, [0, buckets + 3, buckets + 1, 1]));
     });
 }
 
@@ -176,5 +176,28 @@ fn a_run_reads_logged_tensors_in_one_copy_a_step_later() {
             means.extend(complete.iter().flat_map(|metrics| metrics.scalars.values().copied()));
         }
         assert_eq!((&reads[1..5], means), (&[0, 0, 1, 0][..], vec![1.5; 2]));
+    });
+}
+
+#[test]
+fn a_visitor_or_a_mapper_that_reads_a_sharded_copy_gets_the_same_error_on_every_device() {
+    ranks(2, || {
+        let (group, device) = join();
+        let weight = burn::module::Param::from_tensor(Tensor::<2>::ones([2, 2], &device));
+        let mut replica = config(Sharding::Parameters)
+            .init(&group, weight, burn_ddp::FusedSgdConfig::new().init().unwrap())
+            .unwrap();
+        let copy = replica.model().valid();
+        let reads: [&dyn Fn(); 2] =
+            [&|| drop(values(&copy)), &|| drop((copy.base() * 2.0).sum().into_data())];
+        for read in reads {
+            let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(read)).unwrap_err();
+            burn_ddp_testkit::assert_mentions(
+                panic.downcast_ref::<String>().unwrap(),
+                &["has no values here"],
+            );
+        }
+        replica.step(1.0, replica.model().val().sum()).unwrap();
+        assert_eq!(agreed(&mut replica), [0.0; 4]);
     });
 }

@@ -89,16 +89,3 @@ fn gradients_flow_back_through_the_other_collectives() {
         assert_mentions(largest.unwrap_err(), &["Max", "all_gather"]);
     });
 }
-
-#[test]
-fn a_plain_collective_warns_once_that_it_drops_the_gradient() {
-    for (is_tracked, warnings) in [(false, 0), (true, 2)] {
-        let output = outputs(2, || {
-            let (group, device) = join();
-            let keys = wave([2, 2], 1, &device).set_require_grad(is_tracked) * 2.0;
-            assert!(!group.all_gather(keys.clone()).wait().unwrap().is_tracked());
-            group.all_reduce(keys, Reduce::Sum).wait().unwrap();
-        });
-        assert!(output.is_none_or(|output| output.matches("burn_ddp::differentiable").count() == warnings));
-    }
-}

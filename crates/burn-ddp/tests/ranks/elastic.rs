@@ -116,7 +116,10 @@ fn torchruns_elastic_mode_finishes_on_one_of_two() {
              --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={is_host},last_call_timeout=20"
         );
         Running::start(this_test_under(
-            Command::new("torchrun").args(flags.split(' ')).env("ACCUMULATION", "2"),
+            Command::new("torchrun")
+                .args(flags.split(' '))
+                .env("ACCUMULATION", "2")
+                .env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"),
         ))
     };
     let [first, mut lost] = [1, 0].map(start);

@@ -116,10 +116,5 @@ fn every_schedule_that_burns_configs_build_resumes() {
             let late = rates(&mut resumed);
             assert!(late == rates(&mut first) && late != early, "schedule {number}");
         }
-        let mut other = ResumableSchedule::new(grouped().unwrap());
-        assert_mentions(
-            open(&group, Sharding::None, "0", &mut other).unwrap_err(),
-            &["another kind of schedule"],
-        );
     });
 }

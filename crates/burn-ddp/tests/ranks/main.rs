@@ -3,6 +3,7 @@
 //! `BURN_DDP_TEST_DEVICE=cuda` runs them over NCCL on shared GPUs, `cubecl-cpu` on CubeCL's CPU
 //! runtime, and `nccl-double` on that over a stand-in for NCCL. Each needs its features.
 
+mod adapters;
 mod altering;
 mod averaging;
 mod batch_norm;
@@ -17,22 +18,29 @@ mod elastic;
 mod extras;
 mod faults;
 mod folders;
+mod groups;
+mod half_sums;
 mod hybrid;
+mod late_gradients;
 mod layers;
 mod learner;
+mod looking;
 mod lora;
 mod noise;
 mod overlap;
+mod own_optimizers;
 mod precision;
 mod random;
 mod recompute;
 mod refusals;
 mod replay;
 mod rescue;
+mod results;
 mod run;
 mod run_together;
 mod safetensors;
 mod sampling;
+mod schedules;
 mod second_models;
 mod sharding;
 mod stale;

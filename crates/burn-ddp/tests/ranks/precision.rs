@@ -78,8 +78,8 @@ fn running_mean<M: Module>(
 }
 
 #[test]
-fn running_statistics_stay_in_f32_and_burns_own_layer_warns_that_they_cannot() {
-    let ours = outputs(2, || {
+fn running_statistics_stay_in_f32() {
+    ranks(2, || {
         let (group, _) = join();
         for kernels in [Kernels::Fused, Kernels::Burn] {
             let fused = kernels.scope(|| running_mean(&group, |norm| norm, layers::batch_norm));
@@ -89,9 +89,6 @@ fn running_statistics_stay_in_f32_and_burns_own_layer_warns_that_they_cannot() {
             assert_close(&[fused, shared], &[99.76; 2], 0.01);
         }
     });
-    assert!(ours.is_none_or(|output| !output.contains("half precision")));
-    let burns = outputs(2, || assert!(running_mean(&join().0, |norm| norm, BatchNorm::forward) > 50.0));
-    assert!(burns.is_none_or(|output| output.matches("keeps `running_mean` in half precision").count() == 1));
 }
 
 #[test]

@@ -242,3 +242,62 @@ fn the_smallest_hybrid_job_is_saved() {
     ranks_ending(4, || _ = run(Some(0)));
     ranks(4, || assert_eq!(run(None).unwrap(), (2, vec![-4.5; 4])));
 }
+
+/// Rank 2 is the first to queue up for shard 0, and fails before it has written anything.
+#[test]
+fn a_copy_takes_over_from_a_survivor_that_dies_or_freezes_as_it_saves() {
+    let run = |folder: &str, second_fault: Option<Signal>| {
+        let (group, device) = join_with(GroupConfig::new().with_heartbeat_timeout(3.0));
+        let mut replica = hybrid(Sharding::Parameters).init(&group, Net::new(&device), fused()).unwrap();
+        let config = RunConfig::new(scratch().join(folder)).with_resume(true);
+        let mut run = config.init(&mut replica, &mut []).unwrap();
+        let first = replica.steps();
+        for step in first as usize..3 {
+            group.barrier().unwrap();
+            if let (2, Some(signal)) = (step, second_fault) {
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                if group.rank() == 1 {
+                    signal_self(Signal::KILL);
+                }
+                burn_ddp_testkit::wait_until(|| group.check().is_err());
+                if group.rank() == 2 {
+                    drop(replica);
+                    std::fs::write(scratch().join(folder).join("queued"), "").unwrap();
+                    signal_self(signal);
+                }
+                burn_ddp_testkit::wait_until(|| scratch().join(folder).join("queued").exists());
+                return (first, Vec::new());
+            }
+            let loss = replica.model().loss(batch(10 * step + group.rank()));
+            run.guard_step(&mut replica, &[]).unwrap();
+            replica.step(LR, loss).unwrap();
+            run.end_step(&mut replica, &[]).unwrap();
+        }
+        (first, agreed(&mut replica))
+    };
+    for (folder, signal) in [("killed", Signal::KILL), ("frozen", Signal::STOP)] {
+        if let Some(ended) = ranks_ending(6, || drop(run(folder, Some(signal)))) {
+            assert_mentions(
+                String::from_iter(ended.into_iter().map(|rank| rank.output)),
+                &["saved step 2 after the fault"],
+            );
+        }
+    }
+    let calm = scratch().join("calm.json");
+    ranks(6, || {
+        std::fs::write(
+            calm.with_extension(std::env::var("RANK").unwrap()),
+            format!("{:?}", run("calm", None).1),
+        )
+        .unwrap()
+    });
+    for folder in ["killed", "frozen"] {
+        ranks(6, || {
+            let (first, weights) = run(folder, None);
+            assert_eq!(
+                (first, format!("{weights:?}")),
+                (2, std::fs::read_to_string(calm.with_extension("0")).unwrap())
+            );
+        });
+    }
+}

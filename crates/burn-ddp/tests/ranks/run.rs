@@ -228,7 +228,8 @@ fn after_a_crash_and_a_resume_no_step_appears_twice() {
             Vec::from_iter(lines(folder).iter().map(|line| [&line["step"], &line["loss"]].map(Value::clone)))
         };
         assert!(curve("out") == curve("calm") && curve("out").len() == 9);
-        assert_eq!(scratch().join("out/tensorboard").read_dir().unwrap().count(), 1);
+        let files = scratch().join("out/tensorboard").read_dir().unwrap().flatten();
+        assert_eq!(files.filter(|file| file.metadata().unwrap().len() > 0).count(), 1);
     });
 }
 
@@ -269,12 +270,16 @@ fn the_best_model_is_that_of_the_best_score_also_across_a_resume() {
 }
 
 #[test]
-fn a_best_score_that_never_comes_is_reported() {
-    let output = outputs(1, || {
-        let config = in_folder("out").with_max_steps(3).with_best(Best::Highest("acuracy".into()));
-        train_run(&join().0, config, |run, replica| _ = run.score(replica, "accuracy", 1.0, 1).unwrap());
+fn a_best_score_that_never_comes_is_an_error_once_the_results_are_written() {
+    ranks(1, || {
+        let config = in_folder("out").with_best(Best::Highest("acuracy".into()));
+        let (mut replica, mut run) = start(&join().0, config);
+        step(&mut replica);
+        run.score(&mut replica, "accuracy", 1.0, 1).unwrap();
+        run.end_step(&mut replica, &[]).unwrap();
+        assert_mentions(run.finish(&mut replica, &[]).unwrap_err(), &["`acuracy`", "matches no score"]);
+        assert!(scratch().join("out/model.bpk").exists());
     });
-    assert!(output.is_none_or(|output| output.matches("no score was named `acuracy`").count() == 1));
 }
 
 #[test]

@@ -314,3 +314,55 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
         assert!(growth < LAYERS * weight.len() * 3 / 4, "{growth}");
     });
 }
+
+fn write_raw(name: &str, header: &str, data: &[u8]) -> std::path::PathBuf {
+    let file = scratch().join(name);
+    std::fs::write(&file, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()).unwrap();
+    file
+}
+
+#[test]
+fn a_scalar_a_prelu_and_unsigned_integers_load() {
+    #[derive(Module, Debug)]
+    struct Odd {
+        scale: burn::module::Param<Tensor<1>>,
+        act: burn::nn::PRelu,
+        ids: burn::module::Param<Tensor<1, Int>>,
+    }
+    let device = Device::flex();
+    let data = [2.5f32.to_le_bytes(), 0.125f32.to_le_bytes(), 70_000u32.to_le_bytes()].concat();
+    // Earlier releases wrote the second name.
+    for slope in ["weight", "alpha"] {
+        let header = serde_json::json!({
+            "scale": {"dtype": "F32", "shape": [], "data_offsets": [0, 4]},
+            format!("act.{slope}"): {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+            "ids": {"dtype": "U32", "shape": [1], "data_offsets": [8, 12]},
+        });
+        let model = Odd {
+            scale: burn::module::Param::from_tensor(Tensor::zeros([1], &device)),
+            act: burn::nn::PReluConfig::new().init(&device),
+            ids: burn::module::Param::initialized(Default::default(), Tensor::zeros([1], &device)),
+        };
+        let model =
+            SafetensorsConfig::new().load(write_raw("odd", &header.to_string(), &data), model).unwrap();
+        assert_eq!((values(&model), model.ids.val().into_scalar::<i64>()), (vec![2.5, 0.125], 70_000));
+    }
+}
+
+#[test]
+fn a_header_with_millions_of_dimensions_is_refused_in_little_memory() {
+    ranks(1, || {
+        let header = |count| {
+            format!(r#"{{"w":{{"dtype":"F32","shape":[1{}],"data_offsets":[0,4]}}}}"#, ",1".repeat(count))
+        };
+        let files =
+            [45_000_000, 1_000_000].map(|count| write_raw(&count.to_string(), &header(count), &[0; 4]));
+        burn_ddp_testkit::limit_memory(200 << 20);
+        for (file, limit) in files.iter().zip(["limit is 16 MiB", "limit is 64"]) {
+            assert_mentions(
+                SafetensorsConfig::new().load(file, Net::new(&Device::flex())).unwrap_err(),
+                &[limit],
+            );
+        }
+    });
+}

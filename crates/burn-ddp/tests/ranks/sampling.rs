@@ -1,13 +1,10 @@
 //! Lazy shuffles, weights and token budgets.
 
 use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
-use burn_ddp::{
-    BatchPlan, DistributedSampler, Group, LrScalingConfig, Remainder, Resumable, ShardedLoader,
-    ShardedLoaderConfig,
-};
+use burn_ddp::{DistributedSampler, Group, Remainder, Resumable, ShardedLoader, ShardedLoaderConfig};
 use burn_ddp_testkit::{assert_mentions, limit_memory, ranks, scratch};
 
-use crate::common::{join, outputs};
+use crate::common::join;
 use crate::data::Keep;
 
 /// The numbers below its own.
@@ -148,16 +145,4 @@ fn weights_and_lengths_that_differ_by_rank_or_do_not_fit_are_refused() {
             assert_mentions(refused.unwrap_err(), &[cause]);
         }
     });
-}
-
-#[test]
-fn a_warmup_that_does_nothing_says_so_once() {
-    let output = outputs(2, || {
-        let _job = join();
-        let config = LrScalingConfig::new(0.1, 128).with_warmup_steps(10);
-        for (batch, from_zero) in [(128, false), (128, true), (256, false)] {
-            config.clone().with_warmup_from_zero(from_zero).init(BatchPlan::new(batch, 5)).unwrap();
-        }
-    });
-    assert!(output.is_none_or(|output| output.matches("warmup does nothing").count() == 1));
 }

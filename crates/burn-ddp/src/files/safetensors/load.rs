@@ -11,6 +11,7 @@ use super::names::{Item, Place};
 use super::read::Stored;
 use crate::params::walk::{lift, without_values};
 use crate::params::{Catalog, discrete};
+use crate::room;
 
 /// The most names of one kind that an error lists.
 const MOST_LISTED: usize = 20;
@@ -22,6 +23,11 @@ pub(super) fn into<M: Module>(
     mut stored: BTreeMap<String, Stored>,
 ) -> Result<M, String> {
     check(&items, &stored)?;
+    if catalog.device == Device::flex()
+        && let Some(largest) = catalog.entries.iter().max_by_key(|entry| entry.bytes())
+    {
+        room::check(largest.bytes() as u64).map_err(|shortage| format!("`{}` {shortage}", largest.path))?;
+    }
     let (mut floats, mut others) = (BTreeMap::new(), discrete::read(&model));
     for item in items {
         let stored = stored.remove(&item.key).expect("none is missing");

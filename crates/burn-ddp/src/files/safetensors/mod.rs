@@ -13,10 +13,10 @@ use burn::tensor::DType;
 use burn_ddp_config::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
-use self::names::Naming;
+use self::names::{Item, Naming, Place};
 use crate::error::{DdpError, Result};
-use crate::params::walk::AnyModel;
-use crate::params::{Catalog, Fetch, discrete};
+use crate::params::walk::{self, AnyModel};
+use crate::params::{Catalog, Fetch, Role, discrete};
 
 /// The elements that are converted or transposed at a time.
 const CHUNK: usize = 1 << 18;
@@ -29,7 +29,8 @@ pub enum Contents {
     /// The weights, with any adapters added into them. Loading sets the weights, and leaves adapters as they are.
     #[default]
     Merged,
-    /// The adapters alone.
+    /// The adapters, and all else that training changes: buffers, and any weights that are not frozen, as with PEFT's
+    /// `modules_to_save`. Loading takes whichever of the model's other tensors the file has.
     Adapters,
     /// The weights and the adapters, side by side.
     Separate,
@@ -96,7 +97,8 @@ impl SafetensorsConfig {
     }
 
     /// Adds a rule that turns the model's names into the file's: the first match of the regular expression
-    /// `pattern` becomes `replacement`, in which `${1}` is its first group. Rules apply in their order.
+    /// `pattern` becomes `replacement`, in which `${1}` is its first group. Rules apply in their order, and
+    /// one that matches no name is an error.
     #[must_use]
     pub fn with_rename(mut self, pattern: &str, replacement: &str) -> Self {
         self.renames.push((pattern.into(), replacement.into()));
@@ -120,17 +122,23 @@ impl SafetensorsConfig {
     ///
     /// At that first use, if the file can no longer be read.
     pub fn load<M: Module>(&self, path: impl AsRef<Path>, model: M) -> Result<M> {
-        let catalog = Catalog::of(&model).map_err(DdpError::Model)?;
+        let catalog = Catalog::of(&model).map_err(DdpError::Model)?.with_scales(&model);
         let (naming, path) = (Naming::new(self).map_err(DdpError::Config)?, path.as_ref());
-        let items = naming.items(&catalog).map_err(DdpError::Model)?;
-        let mut stored = read::open(path)?;
+        let mut items = naming.items(&catalog).map_err(DdpError::Model)?;
+        let read::Files { tensors: mut stored, scales } = read::open(path)?;
         stored.retain(|key, _| !naming.is_ignored(key));
-        load::into(model, &catalog, items, stored).map_err(|reason| DdpError::checkpoint(path, reason))
+        items.iter_mut().for_each(|item| item.prefer_stored(|key| stored.contains_key(key)));
+        if self.contents == Contents::Adapters {
+            items.retain(|item| item.is_factor || stored.contains_key(&item.key));
+        }
+        let loaded = catalog.check_scales(&scales).and_then(|()| load::into(model, &catalog, items, stored));
+        loaded.map_err(|reason| DdpError::checkpoint(path, reason))
     }
 
     /// Writes a plain model. For a replica there is [`export_safetensors`](crate::Replica::export_safetensors).
     pub fn save<M: Module>(&self, model: &M, file: impl AsRef<Path>) -> Result<()> {
-        let (catalog, values) = (Catalog::of(model).map_err(DdpError::Model)?, model.values());
+        let catalog = Catalog::of(model).map_err(DdpError::Model)?.with_scales(model);
+        let values = model.values();
         let fetch = Arc::new(move |index: usize| Ok(values[index].clone()));
         let written = self.write(model, &catalog, fetch, file.as_ref());
         written.map_err(|reason| DdpError::checkpoint(file.as_ref(), reason))
@@ -144,9 +152,15 @@ impl SafetensorsConfig {
         model: &M,
         file: impl AsRef<Path>,
     ) -> Result<()> {
-        let catalog = Catalog::of(model).map_err(DdpError::Model)?;
-        let (fetch, values) = crate::checkpoint::open_model(checkpoint.as_ref(), &catalog)?;
-        let written = self.write(&discrete::write(model.clone(), values), &catalog, fetch, file.as_ref());
+        let mut catalog = Catalog::of(model).map_err(DdpError::Model)?.with_scales(model);
+        let saved = crate::checkpoint::open_model(checkpoint.as_ref(), &catalog)?;
+        catalog
+            .entries
+            .iter_mut()
+            .zip(saved.trained)
+            .for_each(|(entry, has_trained)| entry.is_switched = has_trained);
+        let model = discrete::write(model.clone(), saved.discrete);
+        let written = self.write(&model, &catalog, saved.fetch, file.as_ref());
         written.map_err(|reason| DdpError::checkpoint(file.as_ref(), reason))
     }
 
@@ -159,7 +173,16 @@ impl SafetensorsConfig {
         file: &Path,
     ) -> Result<(), String> {
         self.validate()?;
-        let items = Naming::new(self)?.items(catalog)?;
+        let mut items = Naming::new(self)?.items(catalog)?;
+        if self.contents == Contents::Adapters {
+            let trains = walk::trained_among(model);
+            let has_changed = |index: usize| {
+                trains[index] || catalog[index].has_trained() || catalog[index].role == Role::Buffer
+            };
+            items.retain(|item: &Item| {
+                item.is_factor || matches!(item.place, Place::Float(index) if has_changed(index))
+            });
+        }
         let tensors = write::Tensors::new(self, model, catalog, fetch)?;
         super::replace(file, |draft| tensors.write(items, draft))
     }

@@ -21,6 +21,18 @@ pub(super) struct Item {
     pub(super) key: String,
     pub(super) shape: Vec<usize>,
     pub(super) is_transposed: bool,
+    /// Whether it is half of an adapter.
+    pub(super) is_factor: bool,
+    /// The key under Burn's own name for a PReLU's slope, which earlier releases wrote.
+    earlier_key: Option<String>,
+}
+
+impl Item {
+    pub(super) fn prefer_stored(&mut self, is_stored: impl Fn(&str) -> bool) {
+        if let Some(key) = self.earlier_key.take().filter(|key| is_stored(key)) {
+            self.key = key;
+        }
+    }
 }
 
 pub(super) struct Naming<'a> {
@@ -44,26 +56,25 @@ impl<'a> Naming<'a> {
         self.ignored.iter().any(|pattern| pattern.is_match(key))
     }
 
-    /// In the model's order, floats first.
+    /// All that the file could have, in the model's order, floats first.
     pub(super) fn items(&self, catalog: &Catalog) -> Result<Vec<Item>, String> {
         let contents = self.config.contents;
-        let is_wanted = |is_factor: bool| match contents {
-            Contents::Merged => !is_factor,
-            Contents::Adapters => is_factor,
-            Contents::Separate => true,
-        };
+        if contents == Contents::Adapters && !catalog.has_adapters() {
+            return Err("`contents` is Adapters, but the model has no LoRA adapter".into());
+        }
+        self.check_rules(catalog)?;
         let mut items = Vec::new();
         for (index, entry) in catalog.entries.iter().enumerate() {
-            if is_wanted(catalog.adapted_by(index).is_some()) {
-                let (name, is_transposed) = self.convention(catalog, index);
-                items.push((&entry.path, self.item(Place::Float(index), name, &entry.shape, is_transposed)));
+            let (name, is_transposed) = self.convention(catalog, index);
+            let mut item = self.item(Place::Float(index), name, &entry.shape, is_transposed);
+            item.is_factor = catalog.adapted_by(index).is_some();
+            item.earlier_key = entry.is_in("PRelu").then(|| self.key(entry.path.clone()));
+            if !(item.is_factor && contents == Contents::Merged) {
+                items.push((&entry.path, item));
             }
         }
-        for (index, (path, shape)) in catalog.discrete.iter().enumerate().filter(|_| is_wanted(false)) {
+        for (index, (path, shape)) in catalog.discrete.iter().enumerate() {
             items.push((path, self.item(Place::Discrete(index), path.clone(), shape, false)));
-        }
-        if items.is_empty() {
-            return Err("`contents` is Adapters, but the model has no LoRA adapter".into());
         }
         items.retain(|(_, item)| !self.is_ignored(&item.key));
         let mut paths = HashMap::new();
@@ -75,13 +86,33 @@ impl<'a> Naming<'a> {
         Ok(items.into_iter().map(|(_, item)| item).collect())
     }
 
+    /// A rule that matches nothing would leave names in the file that its reader does not expect.
+    fn check_rules(&self, catalog: &Catalog) -> Result<(), String> {
+        let floats = (0..catalog.len())
+            .flat_map(|index| [self.convention(catalog, index).0, catalog[index].path.clone()]);
+        let mut names: Vec<_> = floats.chain(catalog.discrete.iter().map(|(path, _)| path.clone())).collect();
+        for (pattern, new) in &self.renames {
+            if !names.iter().any(|name| pattern.is_match(name)) {
+                return Err(format!(
+                    "the rule `{pattern}` matches no name of the model, whose first is `{}`",
+                    names[0]
+                ));
+            }
+            names.iter_mut().for_each(|name| *name = pattern.replace(name, *new).into());
+        }
+        Ok(())
+    }
+
+    fn key(&self, name: String) -> String {
+        self.renames.iter().fold(name, |name, (pattern, new)| pattern.replace(&name, *new).into())
+    }
+
     fn item(&self, place: Place, name: String, shape: &[usize], is_transposed: bool) -> Item {
-        let key = self.renames.iter().fold(name, |name, (pattern, new)| pattern.replace(&name, *new).into());
         let mut shape = shape.to_vec();
         if is_transposed {
             shape.reverse();
         }
-        Item { place, key, shape, is_transposed }
+        Item { place, key: self.key(name), shape, is_transposed, is_factor: false, earlier_key: None }
     }
 
     /// A float's name before the rules, and whether it is transposed.
@@ -99,11 +130,7 @@ impl<'a> Naming<'a> {
                 };
                 field_as(&catalog[base].path, "weight", &field).map(|name| (name, true))
             }
-            None if entry.container.ends_with("Norm") => {
-                let name = field_as(&entry.path, "gamma", "weight").or(field_as(&entry.path, "beta", "bias"));
-                name.map(|name| (name, false))
-            }
-            None => None,
+            None => entry.pytorch_path().map(|name| (name, false)),
         };
         renamed.unwrap_or_else(|| (entry.path.clone(), is_transposed))
     }

@@ -12,15 +12,21 @@ use burn::tensor::{BoolStore, DType, TensorData};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::error::{DdpError, Result};
+use crate::params::Scales;
 
-/// The format's own limit. An index is held to it too.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+/// Room for over 100,000 tensors. Parsing takes up to twenty times a header's size.
+const MOST_HEADER_BYTES: u64 = 16 << 20;
+/// As in NumPy.
+const MOST_DIMENSIONS: usize = 64;
+/// The entry of a header's metadata that has the scale of each LoRA adapter, as JSON.
+pub(super) const SCALES: &str = "burn_ddp_lora_scales";
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// The dtypes that both Burn and the format have.
-pub(super) const DTYPES: [(Dtype, DType); 10] = [
+pub(super) const DTYPES: [(Dtype, DType); 13] = [
     (Dtype::F64, DType::F64),
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
@@ -29,6 +35,9 @@ pub(super) const DTYPES: [(Dtype, DType); 10] = [
     (Dtype::I32, DType::I32),
     (Dtype::I16, DType::I16),
     (Dtype::I8, DType::I8),
+    (Dtype::U64, DType::U64),
+    (Dtype::U32, DType::U32),
+    (Dtype::U16, DType::U16),
     (Dtype::U8, DType::U8),
     (Dtype::BOOL, DType::Bool(BoolStore::Native)),
 ];
@@ -57,8 +66,14 @@ impl Stored {
     }
 }
 
-/// The tensors of a file, of an index's files, or of a folder's model.
-pub(super) fn open(path: &Path) -> Result<BTreeMap<String, Stored>> {
+#[derive(Default)]
+pub(super) struct Files {
+    pub(super) tensors: BTreeMap<String, Stored>,
+    pub(super) scales: Scales,
+}
+
+/// A file, an index's files, or a folder's model.
+pub(super) fn open(path: &Path) -> Result<Files> {
     let named = |path: &Path| {
         let path = path.to_owned();
         move |reason: String| DdpError::checkpoint(path, reason)
@@ -66,10 +81,12 @@ pub(super) fn open(path: &Path) -> Result<BTreeMap<String, Stored>> {
     let path = if path.is_dir() { model_in(path).map_err(named(path))? } else { path.to_owned() };
     let is_index = path.extension().is_some_and(|extension| extension == "json");
     let files = if is_index { listed_in(&path).map_err(named(&path))? } else { vec![path] };
-    let mut all = BTreeMap::<String, Stored>::new();
+    let mut all = Files::default();
     for file in &files {
-        for (key, stored) in tensors_in(file).map_err(named(file))? {
-            if let Some(other) = all.insert(key.clone(), stored) {
+        let Files { tensors, scales } = open_one(file).map_err(named(file))?;
+        all.scales.extend(scales);
+        for (key, stored) in tensors {
+            if let Some(other) = all.tensors.insert(key.clone(), stored) {
                 return Err(named(file)(format!("`{key}` is also in {}", other.file.0.display())));
             }
         }
@@ -106,15 +123,38 @@ fn listed_in(index: &Path) -> Result<Vec<PathBuf>, String> {
     Ok(BTreeSet::from_iter(weight_map.into_values()).iter().map(|name| index.with_file_name(name)).collect())
 }
 
-fn tensors_in(path: &Path) -> Result<Vec<(String, Stored)>, String> {
+fn open_one(path: &Path) -> Result<Files, String> {
     let file = File::open(path).map_err(|error| error.to_string())?;
     let (data_start, header) = read_header(&file)?;
     let file = Arc::new((path.to_owned(), file));
     let stored = header.tensors().into_iter().map(|(key, info)| {
         let offset = data_start + info.data_offsets.0 as u64;
-        (key, Stored { file: file.clone(), offset, format: info.dtype, shape: info.shape.clone() })
+        // Burn has no tensors without a dimension.
+        let shape = if info.shape.is_empty() { vec![1] } else { info.shape.clone() };
+        (key, Stored { file: file.clone(), offset, format: info.dtype, shape })
     });
-    Ok(stored.collect())
+    let scales = header.metadata().as_ref().and_then(|metadata| metadata.get(SCALES));
+    let scales = scales.map_or(Ok(Scales::new()), |json| serde_json::from_str(json));
+    Ok(Files {
+        tensors: stored.collect(),
+        scales: scales.map_err(|error| format!("its `{SCALES}` is damaged: {error}"))?,
+    })
+}
+
+/// Counts without keeping anything, since the full parse takes many times the header's size.
+fn check_dimensions(header: &[u8]) -> Result<(), String> {
+    #[derive(Deserialize)]
+    struct Shaped {
+        #[serde(default)]
+        shape: Vec<IgnoredAny>,
+    }
+    let entries: BTreeMap<String, Shaped> = serde_json::from_slice(header).unwrap_or_default();
+    match entries.iter().find(|(_, entry)| entry.shape.len() > MOST_DIMENSIONS) {
+        Some((key, Shaped { shape })) => {
+            Err(format!("`{key}` has {} dimensions, and the limit is {MOST_DIMENSIONS}", shape.len()))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Where the tensors start, and what they are.
@@ -125,8 +165,11 @@ fn read_header(file: &File) -> Result<(u64, Metadata), String> {
     let cut = |needed: u64| format!("it is cut short, at {len} of at least {needed} bytes: fetch it again");
     let Some((size, [first, ..])) = start.split_first_chunk() else { return Err(cut(10)) };
     let size = u64::from_le_bytes(*size);
-    if size > MOST_HEADER_BYTES || *first != b'{' {
+    if size > u32::MAX.into() || *first != b'{' {
         return Err("it is not a safetensors file".into());
+    }
+    if size > MOST_HEADER_BYTES {
+        return Err(format!("its header has {size} bytes, and the limit is {} MiB", MOST_HEADER_BYTES >> 20));
     }
     let data_start = 8 + size;
     if data_start > len {
@@ -134,6 +177,7 @@ fn read_header(file: &File) -> Result<(u64, Metadata), String> {
     }
     let mut json = vec![0; size as usize];
     file.read_exact_at(&mut json, 8).map_err(|error| error.to_string())?;
+    check_dimensions(&json)?;
     let header: Metadata =
         serde_json::from_slice(&json).map_err(|error| format!("its header is damaged: {error}"))?;
     match data_start.saturating_add(header.data_len() as u64) {

@@ -10,9 +10,9 @@ use burn::tensor::{DType, Tensor, TensorData};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::names::{Item, Place};
-use super::read::DTYPES;
+use super::read::{DTYPES, SCALES};
 use super::{CHUNK, Contents, SafetensorsConfig};
-use crate::params::{Catalog, Fetch, discrete, lora};
+use crate::params::{Catalog, Fetch, discrete};
 
 /// A model's values.
 pub(super) struct Tensors<'a> {
@@ -20,8 +20,8 @@ pub(super) struct Tensors<'a> {
     fetch: Fetch,
     discrete: Vec<TensorData>,
     dtype: Option<DType>,
-    /// For each weight, the scale of an adapter that is to be merged into it.
-    scales: Vec<Option<f64>>,
+    /// Whether adapters are added into their weights.
+    merges: bool,
 }
 
 impl<'a> Tensors<'a> {
@@ -31,18 +31,14 @@ impl<'a> Tensors<'a> {
         catalog: &'a Catalog,
         fetch: Fetch,
     ) -> Result<Self, String> {
-        let mut scales = vec![None; catalog.len()];
-        if config.contents == Contents::Merged {
-            if let Some(entry) = catalog.foreign_reparameterization() {
-                return Err(format!(
-                    "`{}` has a reparameterization other than LoRA, which cannot be merged: use `Contents::Separate`",
-                    entry.path
-                ));
-            }
-            let adapters = lora::strip(model.clone(), catalog).1.into_iter();
-            scales = adapters.map(|adapter| Some(adapter?.scale)).collect();
+        let merges = config.contents == Contents::Merged;
+        if merges && let Some(entry) = catalog.foreign_reparameterization() {
+            return Err(format!(
+                "`{}` has a reparameterization other than LoRA, which cannot be merged: use `Contents::Separate`",
+                entry.path
+            ));
         }
-        Ok(Self { catalog, fetch, discrete: discrete::read(model), dtype: config.dtype, scales })
+        Ok(Self { catalog, fetch, discrete: discrete::read(model), dtype: config.dtype, merges })
     }
 
     pub(super) fn write(&self, mut items: Vec<Item>, file: &Path) -> Result<(), String> {
@@ -86,7 +82,16 @@ impl<'a> Tensors<'a> {
         }
         // `transformers` asks for this entry.
         let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), tensors);
-        let mut json = serde_json::to_vec(&metadata.map_err(|error| error.to_string())?).expect("plain data");
+        let metadata = metadata.map_err(|error| error.to_string())?;
+        let json = if self.merges || self.catalog.scales.is_empty() {
+            serde_json::to_vec(&metadata)
+        } else {
+            // The crate's own map would give the two entries in another order each time.
+            let mut header = serde_json::json!(metadata);
+            header["__metadata__"][SCALES] = serde_json::json!(self.catalog.scales).to_string().into();
+            serde_json::to_vec(&header)
+        };
+        let mut json = json.expect("plain data");
         json.resize(json.len().next_multiple_of(8), b' ');
         Ok(json)
     }
@@ -104,8 +109,8 @@ impl<'a> Tensors<'a> {
         let as_stored = |matrix: Tensor<2>| if item.is_transposed { matrix.transpose() } else { matrix };
         let whole = (self.fetch)(index)?.reshape(&[entry.shape[0], entry.len() / entry.shape[0]]);
         let whole = as_stored(whole.typed());
-        let change =
-            self.scales[index].map(|scale| self.change(index, scale, item.is_transposed)).transpose()?;
+        let scale = self.catalog.scales.get(&entry.path).filter(|_| self.merges);
+        let change = scale.map(|scale| self.change(index, *scale, item.is_transposed)).transpose()?;
         let [rows, columns] = whole.dims();
         let step = CHUNK.div_ceil(columns);
         for range in (0..rows).step_by(step).map(|start| start..rows.min(start + step)) {

@@ -1,6 +1,6 @@
 //! TensorBoard's event files: TFRecord frames around protobuf messages, of which only scalars' fields are here.
 //!
-//! Each start writes one file with the whole history, and removes the one before. No reader can then find a step twice.
+//! Each start writes one file with the whole history, and empties the one before. No reader can then find a step twice.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -80,7 +80,7 @@ impl Events {
         self.file.flush()
     }
 
-    /// Removes the other files that a run wrote here.
+    /// Empties the other files that a run wrote here. A running TensorBoard would never get past one that is gone.
     pub(super) fn supersede_earlier(&mut self) -> io::Result<()> {
         self.flush()?;
         for entry in fs::read_dir(self.path.parent().expect("it was joined to a folder"))? {
@@ -90,7 +90,7 @@ impl Events {
                 .to_str()
                 .is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX));
             if is_ours && entry.path() != self.path {
-                fs::remove_file(entry.path())?;
+                File::create(entry.path())?;
             }
         }
         Ok(())

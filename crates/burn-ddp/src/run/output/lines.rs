@@ -5,13 +5,13 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::StepMetrics;
 
 /// Any line that has a step.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Line {
     pub(super) step: u64,
     #[serde(default)]
@@ -30,6 +30,8 @@ pub(super) struct Lines {
     file: File,
     /// The file's last line, if that is a step's.
     last: Option<Line>,
+    /// Its length, with its line feed.
+    last_bytes: u64,
 }
 
 impl Lines {
@@ -41,44 +43,53 @@ impl Lines {
     ) -> io::Result<Self> {
         let draft = path.with_added_extension("draft");
         let (mut kept, mut last) = (BufWriter::new(File::create(&draft)?), None);
+        let mut last_bytes = 0;
         if done > 0 && path.exists() {
-            let (mut earlier, mut text) = (BufReader::new(File::open(path)?), String::new());
-            while earlier.read_line(&mut text)? > 0 {
+            let (mut earlier, mut bytes) = (BufReader::new(File::open(path)?), Vec::new());
+            while earlier.read_until(b'\n', &mut bytes)? > 0 {
+                let text = String::from_utf8_lossy(&bytes);
                 let bare = text.trim_start_matches('\u{feff}').trim();
                 let line = serde_json::from_str::<Line>(bare).ok();
                 if line.as_ref().map_or(text.ends_with('\n') && !bare.is_empty(), |line| line.step <= done) {
                     writeln!(kept, "{bare}")?;
                     line.iter().try_for_each(&mut replay)?;
                     last = line;
+                    last_bytes = bare.len() as u64 + 1;
                 }
-                text.clear();
+                bytes.clear();
             }
         }
         let file = kept.into_inner()?;
         file.sync_all()?;
         fs::rename(draft, path)?;
-        Ok(Self { file, last })
+        Ok(Self { file, last, last_bytes })
     }
 
     pub(super) fn add(&mut self, metrics: &StepMetrics) -> io::Result<Line> {
         let text = serde_json::to_string(metrics)? + "\n";
         self.file.write_all(text.as_bytes())?;
+        self.last_bytes = text.len() as u64;
         Ok(self.last.insert(serde_json::from_str(&text)?).clone())
     }
 
-    /// Gives the last line those of `values` that it lacks, if it is of `step`, and returns them.
+    pub(super) fn last_has(&self, name: &str) -> bool {
+        self.last.as_ref().is_some_and(|last| last.values.contains_key(name))
+    }
+
+    /// Gives the last line these `values`, if it is of `step`, and returns those that are new to it.
     pub(super) fn amend(&mut self, step: u64, values: BTreeMap<String, f64>) -> io::Result<Option<Line>> {
         let Some(last) = self.last.as_mut().filter(|last| last.step == step) else { return Ok(None) };
-        let new = values.into_iter().filter(|(name, _)| !last.values.contains_key(name));
+        let new = values.into_iter().filter(|(name, value)| last.values.get(name) != Some(&(*value).into()));
         let values: Map<_, _> = new.map(|(name, value)| (name, value.into())).collect();
         if values.is_empty() {
             return Ok(None);
         }
-        // The new members go over the line's closing brace.
-        let object = serde_json::to_string(&values)?;
-        self.file.seek(SeekFrom::End(-2))?;
-        self.file.write_all(format!(",{}\n", &object[1..]).as_bytes())?;
         last.values.extend(values.clone());
+        let text = serde_json::to_string(last)? + "\n";
+        let start = self.file.seek(SeekFrom::End(-(self.last_bytes as i64)))?;
+        self.file.write_all(text.as_bytes())?;
+        self.last_bytes = text.len() as u64;
+        self.file.set_len(start + self.last_bytes)?;
         Ok(Some(Line { values, step, time: last.time }))
     }
 }

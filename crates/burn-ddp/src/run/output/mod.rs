@@ -25,6 +25,8 @@ pub(super) const SUMMARY: &str = "summary.json";
 const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "tensorboard";
 const REPORT: &str = "report.html";
+/// What a run writes beside its models and checkpoints.
+pub(super) const RECORDS: [&str; 5] = [SUMMARY, METRICS, EVENTS, REPORT, super::models::RECORD];
 const REPORT_LASTS: Duration = Duration::from_secs(10);
 
 pub(super) struct Output {
@@ -62,8 +64,18 @@ impl Output {
         self.spread(&line)
     }
 
-    /// Adds `values` to the last line, if that is of `step`.
-    pub(super) fn amend(&mut self, step: u64, values: BTreeMap<String, f64>) -> Result<()> {
+    /// Gives the last line those of `values` that it lacks, if it is of `step`.
+    pub(super) fn amend(&mut self, step: u64, mut values: BTreeMap<String, f64>) -> Result<()> {
+        values.retain(|name, _| !self.lines.last_has(name));
+        self.change(step, values)
+    }
+
+    /// Gives the last line this value, if it is of `step`.
+    pub(super) fn set(&mut self, step: u64, name: &str, value: f64) -> Result<()> {
+        self.change(step, BTreeMap::from([(name.into(), value)]))
+    }
+
+    fn change(&mut self, step: u64, values: BTreeMap<String, f64>) -> Result<()> {
         let added = self.lines.amend(step, values).map_err(in_file(&self.folder, METRICS))?;
         added.map_or(Ok(()), |line| self.spread(&line))
     }

@@ -9,10 +9,12 @@ use super::{Driver, Phase};
 use crate::autodiff::DepthHints;
 use crate::comm::Comm;
 use crate::config::{DdpConfig, Sharding};
+use crate::data::Usage;
 use crate::error::Result;
 use crate::params::buffers::{Rollback, Snapshot};
 use crate::params::walk::AnyModel;
 use crate::params::{Draws, Layout, Plan, Progress, bucket_cap};
+use crate::step::half::HalfSums;
 use crate::step::monitor::{Journal, Monitor};
 use crate::step::seeds::Seeds;
 use crate::step::stop::Stop;
@@ -23,6 +25,8 @@ impl Driver {
         let plan = Plan::new(catalog, bucket_cap(catalog, config.bucket_bytes), None, vec![1; catalog.len()]);
         let noise = NoiseMeter::new(config.noise_smoothing);
         let progress = Progress { step: 0, seed, noise, fewer_uses: Default::default() };
+        let usage = Usage::of(comm.group());
+        usage.note_trainer();
         Ok(Self {
             config: config.clone(),
             hints: DepthHints::new(catalog),
@@ -34,7 +38,8 @@ impl Driver {
             buffers: Rollback::new(Snapshot::take(model, catalog)),
             stop: Stop::listen()?,
             monitor: Monitor::new(comm.group()),
-            has_checked_statistics: false,
+            half_sums: HalfSums::new(catalog, config.precision),
+            usage,
             first_forward: (config.sharding != Sharding::None).then(ForwardPass::expect),
             patience: Some(comm.group().be_patient()),
             comm,
@@ -82,9 +87,9 @@ impl Driver {
         self.stop.is_requested = true;
     }
 
-    /// Whether a confirmed step has told all ranks of a signal.
-    pub(crate) fn has_reported_signal(&self) -> bool {
-        self.stop.has_reported_signal
+    /// The signal that a confirmed step has told all ranks of.
+    pub(crate) fn reported_signal(&self) -> Option<i32> {
+        self.stop.reported_signal
     }
 
     /// While the journal lives, steps measure their loss and norm, and are entered in it.
@@ -119,6 +124,7 @@ impl Driver {
 
     /// Goes on with other weights frozen, whose order of arrival is yet to be learned.
     pub(crate) fn switch_to(&mut self, comm: Comm) {
+        self.half_sums = HalfSums::new(&comm.layout().catalog, self.config.precision);
         self.comm = comm;
         self.patience = Some(self.comm.group().be_patient());
         self.replan(None, self.plan.uses.clone());
@@ -142,7 +148,7 @@ impl Driver {
     /// Runs an evaluation on random numbers of its own. Collective.
     pub(crate) fn evaluate<T>(&mut self, run: impl FnOnce() -> T) -> Result<T> {
         self.seeds.start_evaluation(&self.comm, &self.progress)?;
-        let result = run();
+        let result = self.usage.during_evaluation(run);
         self.seeds.end_evaluation();
         self.comm.serve_pending_gathers()?;
         self.comm.check()?;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use burn_ddp_kernels::update::Scale;
-use burn_ddp_launch::internal::say;
 
 use super::{Driver, Phase};
 use crate::error::Result;
@@ -37,7 +36,7 @@ impl Driver {
                 return Ok((report, Some(gradients)));
             }
         };
-        self.learn(&decided.facts, true);
+        self.learn(&decided.facts);
         let report = self.report(&decided, overlapped);
         let Decided { decision, facts, .. } = decided;
         let Action::Update { scale, .. } = decision.action else {
@@ -74,7 +73,6 @@ impl Driver {
 
     /// Training may read any buffer but batch norm's, so all ranks go on from those of `root`.
     fn keep_buffers(&mut self, model: &dyn AnyModel, root: usize) -> Result<()> {
-        self.check_statistics(root);
         let catalog = &self.comm.layout().catalog;
         let read = self.buffers.at_pass().only(catalog, |entry| !entry.is_statistic);
         if self.comm.group().world_size() > 1 && read.0.iter().any(Option::is_some) {
@@ -85,28 +83,10 @@ impl Driver {
         Ok(())
     }
 
-    /// Once, on rank `root`.
-    pub(super) fn check_statistics(&mut self, root: usize) {
-        let catalog = &self.comm.layout().catalog;
-        if !std::mem::replace(&mut self.has_checked_statistics, true)
-            && self.comm.rank() == root
-            && let Some(index) = self.buffers.coarse_statistic(catalog)
-        {
-            say::warn(format!(
-                "Burn's batch norm keeps `{}` in half precision, where small updates are lost: \
-                 call `burn_ddp::layers::batch_norm`, which keeps it in f32",
-                catalog[index].path
-            ));
-        }
-    }
-
-    /// The first gradients fix the order of the buckets, and any can change a parameter's expected uses. Too few
-    /// would cost a deferred step its update, so that does not let them fall.
-    pub(super) fn learn(&mut self, facts: &Facts, lets_uses_fall: bool) {
+    /// The first gradients fix the order of the buckets, and any can change a parameter's expected uses.
+    pub(super) fn learn(&mut self, facts: &Facts) {
         for (index, uses) in uses::learn(&self.plan.uses, &mut self.progress.fewer_uses, facts) {
-            if lets_uses_fall || uses > self.plan.uses[index] {
-                Arc::make_mut(&mut self.plan).uses[index] = uses;
-            }
+            Arc::make_mut(&mut self.plan).uses[index] = uses;
         }
         if !facts.order.is_empty() {
             self.replan(Some(facts.order.clone()), self.plan.uses.clone());

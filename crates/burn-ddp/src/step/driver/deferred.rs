@@ -5,10 +5,10 @@
 use burn_ddp_kernels::pack::SquaredNorm;
 use burn_ddp_kernels::update::Scale;
 use burn_ddp_kernels::verdict::Contribution;
+
 use burn_ddp_launch::internal::say;
 
 use super::Driver;
-use crate::comm::Merging;
 use crate::config::NonFinite;
 use crate::error::{DdpError, Result};
 use crate::params::walk::AnyModel;
@@ -44,7 +44,7 @@ impl Driver {
         knows_the_graph
             && !broadcasts_buffers
             && !self.config.shards_gradients()
-            && !self.stop.has_reported_signal
+            && self.stop.reported_signal.is_none()
     }
 
     pub(crate) fn is_unconfirmed(&self) -> bool {
@@ -55,27 +55,21 @@ impl Driver {
     pub(super) fn defer(&mut self, ended: Ended<Round>, intent: &Intent) -> Result<Averaged> {
         let pace = Some(self.monitor.end_lap());
         let (comm, catalog) = (&self.comm, &self.layout().catalog);
-        let mut facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
-        let (mut step, Left { weight, has_late_gradients, header, mut trailer }) =
-            ended.leave(facts.clone())?;
-        // A rank that gave rates and used every parameter knows enough already.
-        if !facts.absent.is_empty() {
-            let all = trailer.wait()?;
-            facts = all.facts.clone().expect("a deferred round is a step's last");
-            trailer = Merging::Merged(all);
-        }
+        let own_facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
+        let (mut step, Left { weight, header, facts }) = ended.leave(own_facts)?;
 
         let total = |norms: Vec<_>| SquaredNorm::total_on(&catalog.device, norms);
         let own_norm_sq = self.measures().then(|| total(step.gradients.take_norms().collect()));
         let (loss, overlapped, buckets) = (step.loss(), step.overlapped, step.gradients.into_buckets());
         let norm_sq = self.needs_norm().then(|| total(comm.norm_shares(&buckets)));
-        let own = Contribution { weight, vetoes: has_late_gradients, loss, norm_sq, own_norm_sq };
+        let own = Contribution { weight, loss, norm_sq, own_norm_sq };
         let verdict = comm.reach_verdict(own, policy(&self.config))?;
 
         let present = facts.present(catalog);
+        let rates = facts.rates.clone().map(|(_, rates)| rates);
         let unconfirmed =
-            Unconfirmed { header, trailer, verdict: verdict.start_reading(), present, overlapped };
-        let deferral = Deferral { verdict, rates: facts.rates.map(|(_, rates)| rates), unconfirmed };
+            Unconfirmed { header, facts, verdict: verdict.start_reading(), present, overlapped };
+        let deferral = Deferral { verdict, rates, unconfirmed };
         Ok(Averaged { buckets, ruling: Ruling::Device(Box::new(deferral)), overlapped, kept: Vec::new() })
     }
 
@@ -86,7 +80,6 @@ impl Driver {
         values: OwnedTensors,
         Deferral { verdict, rates, unconfirmed }: Deferral,
     ) -> (StepReport, Gradients) {
-        self.check_statistics(0);
         if self.config.non_finite == NonFinite::Skip {
             self.buffers.follow(&verdict, model, &self.comm.layout().catalog);
         }
@@ -114,15 +107,12 @@ impl Driver {
             Doubt::Unconfirmed(step) => step.hear(&self.comm).inspect_err(|error| _ = self.refute(error))?,
         };
         self.stop.delay(&mut heard.facts);
-        let Heard { facts, weight, norm_sq, is_incomplete, updated, overlapped } = heard;
+        let Heard { facts, weight, norm_sq, updated, overlapped } = heard;
         let norm_sq = (weight > 0.0 && self.needs_norm()).then_some(norm_sq);
-        let setting = Setting { step: self.steps(), is_incomplete, ..self.setting(weight, norm_sq) };
+        let setting = Setting { step: self.steps(), ..self.setting(weight, norm_sq) };
         let decision = decide(&setting, &facts);
-        self.stop.has_reported_signal = facts.signalled;
-        if is_incomplete {
-            self.warn_of_reuse(&facts);
-        }
-        self.learn(&facts, false);
+        self.stop.reported_signal = facts.signal;
+        self.learn(&facts);
 
         let decision = match decision {
             Err(error) if updated.is_some() => return Err(self.refute(error)),
@@ -140,19 +130,6 @@ impl Driver {
         match self.comm.check() {
             Ok(()) => DdpError::Unconfirmed { step: self.steps(), reason: reason.to_string() },
             Err(fault) => fault.into(),
-        }
-    }
-
-    fn warn_of_reuse(&self, facts: &Facts) {
-        if let Some(index) = facts.reused.keys().find(|index| self.plan.uses[**index] == 1)
-            && self.comm.rank() == 0
-        {
-            say::warn(format!(
-                "step {} was skipped: `{}` was used again after its gradient had been sent. From now on that \
-                 gradient waits for the end of backward; a plain `step` would have lost nothing",
-                self.steps(),
-                self.layout().catalog[*index].path
-            ));
         }
     }
 }

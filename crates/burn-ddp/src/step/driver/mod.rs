@@ -12,6 +12,7 @@ use super::averaged::{Averaged, Decided, Ruling};
 use super::backward::{Backward, Ended, Hold, Outlet};
 use super::decide::{Action, Setting, decide};
 use super::facts::{Facts, Intent, Timing};
+use super::half::HalfSums;
 use super::monitor::Monitor;
 use super::open::OpenStep;
 use super::report::MicroBatch;
@@ -22,6 +23,7 @@ use crate::autodiff::DepthHints;
 use crate::autodiff::tap::{self, Kept, Sink};
 use crate::comm::Comm;
 use crate::config::{DdpConfig, NonFinite};
+use crate::data::Usage;
 use crate::error::{DdpError, Result};
 use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
@@ -52,7 +54,8 @@ pub(crate) struct Driver {
     seeds: Seeds,
     stop: Stop,
     monitor: Monitor,
-    has_checked_statistics: bool,
+    half_sums: HalfSums,
+    usage: Usage,
     /// Under sharding, until the first backward pass.
     first_forward: Option<ForwardPass>,
     /// Until the first step has compiled its kernels.
@@ -90,7 +93,8 @@ impl Driver {
         change: Option<Change>,
     ) -> Result<Option<Averaged>> {
         let wants_loss = intent.wants_loss || self.monitor.is_watched();
-        let intent = Intent { changes: change.is_some(), wants_loss, ..self.stop.add_to(intent) };
+        let epochs = self.usage.take_started_epochs();
+        let intent = Intent { changes: change.is_some(), wants_loss, epochs, ..self.stop.add_to(intent) };
         let (mut step, mut kept) = (self.begin(&micro_batch)?, Vec::new());
         let Admitted { model, count, mut origin, .. } = micro_batch;
         // While another rank has more micro-batches, this one brings nothing to their rounds.
@@ -130,6 +134,7 @@ impl Driver {
             let largest = catalog.entries.iter().map(Entry::bytes).max().unwrap_or(0);
             forward.end(largest + gather_window(catalog, self.config.bucket_bytes));
         }
+        self.usage.note_micro_batch();
         step.held += count.weight();
         step.tally.note_loss(*count);
         step.losses.extend(loss.clone().map(|loss| (loss, count.weight())));
@@ -146,7 +151,7 @@ impl Driver {
     }
 
     fn backward<O: Outlet>(
-        &self,
+        &mut self,
         step: OpenStep,
         outlet: O,
         count: Count,
@@ -154,6 +159,7 @@ impl Driver {
     ) -> Result<(Ended<O>, Vec<Kept>)> {
         let overlaps = self.config.overlap && matches!(origin, Origin::Loss { .. });
         let mut pass = Backward::new(step, outlet, count.scale(), overlaps);
+        let has_gradients = !matches!(origin, Origin::Nowhere);
         let (mut kept, mut objection) = (Vec::new(), None);
         match origin {
             Origin::Nowhere => {}
@@ -168,6 +174,10 @@ impl Driver {
         self.hints.end_pass();
         self.comm.end_backward();
         let mut ended = pass.end()?;
+        if has_gradients && objection.is_none() {
+            objection =
+                self.half_sums.objection(&self.comm.layout().catalog, &ended.step.tally, &self.buffers);
+        }
         ended.step.tally.note_objection(objection);
         Ok((ended, kept))
     }
@@ -188,11 +198,10 @@ impl Driver {
             catalog: &self.layout().catalog,
             step: self.steps() + 1,
             // A run saves at its own step's end, which may be several of a replica's steps away.
-            has_reported_signal: self.stop.has_reported_signal && !self.monitor.is_watched(),
+            has_reported_signal: self.stop.reported_signal.is_some() && !self.monitor.is_watched(),
             weight,
             norm_sq,
             changed_norm_sq: None,
-            is_incomplete: false,
         }
     }
 
@@ -221,7 +230,7 @@ impl Driver {
             _ => {}
         }
         let norm_sq = norm_sq.map(|before| setting.changed_norm_sq.unwrap_or(before));
-        self.stop.has_reported_signal = facts.signalled;
+        self.stop.reported_signal = facts.signal;
         let ruling = Ruling::Host(Box::new(Decided { decision: decision?, facts, weight, norm_sq }));
         Ok(Some(Averaged { buckets, ruling, overlapped, kept: Vec::new() }))
     }

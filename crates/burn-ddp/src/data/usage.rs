@@ -1,0 +1,110 @@
+//! What a group's steps and its loaders tell each other.
+//!
+//! A loader needs to know whether its batches were trained on, or only looked at. A step needs to know whether
+//! ranks took theirs from the same epoch.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::{Alike, Merge};
+use burn_ddp_launch::internal::lock;
+use serde::{Deserialize, Serialize};
+
+/// A handle on the group's record.
+#[derive(Clone)]
+pub(crate) struct Usage {
+    rank: usize,
+    record: Arc<Mutex<Record>>,
+}
+
+#[derive(Default)]
+struct Record {
+    /// Whether the group has had a replica or a reducer.
+    trains: bool,
+    micro_batches: u64,
+    is_evaluating: bool,
+    loaders: usize,
+    started: StartedEpochs,
+}
+
+impl Usage {
+    pub(crate) fn of(group: &Group) -> Self {
+        Self { rank: group.rank(), record: group.attached() }
+    }
+
+    pub(crate) fn note_trainer(&self) {
+        lock(&self.record).trains = true;
+    }
+
+    pub(crate) fn note_micro_batch(&self) {
+        lock(&self.record).micro_batches += 1;
+    }
+
+    /// How many micro-batches this rank has trained on so far.
+    pub(crate) fn micro_batches(&self) -> u64 {
+        lock(&self.record).micro_batches
+    }
+
+    /// Whether the group trains, but has not since it had so many `micro_batches`.
+    pub(crate) fn is_idle_since(&self, micro_batches: u64) -> bool {
+        let record = lock(&self.record);
+        record.trains && record.micro_batches == micro_batches
+    }
+
+    pub(crate) fn during_evaluation<T>(&self, run: impl FnOnce() -> T) -> T {
+        let before = std::mem::replace(&mut lock(&self.record).is_evaluating, true);
+        let result = run();
+        lock(&self.record).is_evaluating = before;
+        result
+    }
+
+    pub(super) fn is_evaluating(&self) -> bool {
+        lock(&self.record).is_evaluating
+    }
+
+    /// From 1. Ranks build their loaders in the same order.
+    pub(super) fn number_loader(&self) -> usize {
+        let mut record = lock(&self.record);
+        record.loaders += 1;
+        record.loaders
+    }
+
+    pub(super) fn note_epoch(&self, loader: usize, epoch: u64) {
+        lock(&self.record).started.0.insert(loader, Alike::new(self.rank, epoch));
+    }
+
+    /// Those since the last call.
+    pub(crate) fn take_started_epochs(&self) -> StartedEpochs {
+        std::mem::take(&mut lock(&self.record).started)
+    }
+}
+
+/// For each loader that began a pass during a step, the epoch of that pass.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StartedEpochs(BTreeMap<usize, Alike<u64>>);
+
+impl StartedEpochs {
+    /// Ranks in different epochs would repeat some samples and miss others.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        for (loader, Alike { first: (first, ours), other }) in &self.0 {
+            if let Some((rank, theirs)) = other {
+                return Err(format!(
+                    "ranks are at different places of loader {loader}: rank {first} has begun epoch {ours}, and rank \
+                     {rank} epoch {theirs}. Make an extra pass on all ranks, or inside `evaluate`"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Merge for StartedEpochs {
+    fn merge(mut self, later: Self) -> Self {
+        for (loader, theirs) in later.0 {
+            let merged = self.0.remove(&loader).merge(Some(theirs));
+            self.0.extend(merged.map(|merged| (loader, merged)));
+        }
+        self
+    }
+}

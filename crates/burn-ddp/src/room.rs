@@ -1,0 +1,31 @@
+//! The most memory that this process could ever get. Asking for more would abort it, or have it killed.
+
+use rustix::process::{Resource, getrlimit};
+use sysinfo::System;
+
+/// Anything up to this size is not worth asking the system about.
+const SMALL_BYTES: u64 = 64 << 20;
+
+/// The error goes on from its subject.
+pub(crate) fn check(bytes: u64) -> Result<(), String> {
+    if bytes <= SMALL_BYTES {
+        return Ok(());
+    }
+    let mut system = System::new();
+    system.refresh_memory();
+    let with_swap = |memory: u64| memory.saturating_add(system.total_swap());
+    let limits = [
+        (getrlimit(Resource::As).current, "`ulimit -v`"),
+        (getrlimit(Resource::Data).current, "`ulimit -d`"),
+        (Some(with_swap(system.total_memory())), "this machine"),
+        (system.cgroup_limits().map(|limits| with_swap(limits.total_memory)), "this container"),
+    ];
+    match limits.into_iter().filter_map(|(limit, name)| Some((limit?, name))).min() {
+        Some((limit, name)) if bytes > limit => Err(format!(
+            "needs at least {} MiB of memory on a rank, and the limit of {name} is {} MiB",
+            bytes >> 20,
+            limit >> 20
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,87 @@
+//! Keeps a run from replacing the model that an earlier one has trained in its folder.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::say;
+use serde::Deserialize;
+
+use super::RunConfig;
+use super::models::read;
+use super::output::{RECORDS, SUMMARY};
+use crate::error::Result;
+use crate::{DdpError, agree};
+
+/// What a run that starts in a folder is going to do.
+pub(super) struct Start {
+    pub(super) is_resumed: bool,
+    /// The step that it will end at.
+    pub(super) last_step: u64,
+}
+
+impl RunConfig {
+    /// Refuses the run, or moves what it would replace into a folder of its own. Collective.
+    pub(super) fn protect_earlier_run(&self, group: &Group, folder: &Path, start: Start) -> Result<()> {
+        let outcome = if group.rank() == 0 { self.make_way(folder, start) } else { Ok(()) };
+        agree::on_outcome(group, "earlier run", outcome, DdpError::Config)
+    }
+
+    fn make_way(&self, folder: &Path, Start { is_resumed, last_step }: Start) -> Result<(), String> {
+        let models = models_in(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
+        let is_replaced =
+            |name: &&String| if name.starts_with("model") { self.export } else { self.best.is_some() };
+        let Some(model) = models.iter().rfind(is_replaced) else { return Ok(()) };
+        let trained = trained_steps(folder, model);
+        let is_a_slip = last_step < trained && (self.resume || last_step == 0);
+        let is_finished = model.starts_with("model");
+        if is_a_slip || (!is_resumed && is_finished && trained > 0 && !self.reuse_folder) {
+            return Err(format!(
+                "{} is a trained model, and this run would replace it: move it, or choose another folder",
+                folder.join(model).display()
+            ));
+        }
+        if is_resumed || trained == 0 {
+            return Ok(());
+        }
+        let names = models.iter().map(String::as_str).chain(RECORDS);
+        let aside = move_aside(folder, names).map_err(|error| format!("{}: {error}", folder.display()))?;
+        say::info(format!("the earlier run's models and metrics are now in {}", aside.display()));
+        Ok(())
+    }
+}
+
+/// `best.bpk`, `model.bpk` and those of further replicas, in that order.
+fn models_in(folder: &Path) -> io::Result<Vec<String>> {
+    let is_ours = |name: &String| {
+        let stem = name.strip_suffix(".bpk").unwrap_or_default();
+        let (stem, number) = stem.split_once('-').unwrap_or((stem, "1"));
+        ["best", "model"].contains(&stem) && number.parse::<usize>().is_ok() && folder.join(name).is_file()
+    };
+    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.retain(is_ours);
+    names.sort();
+    Ok(names)
+}
+
+/// A model of which nothing is known counts as trained.
+fn trained_steps(folder: &Path, model: &str) -> u64 {
+    #[derive(Deserialize)]
+    struct Summary {
+        steps: u64,
+    }
+    let summary = read::<Summary>(&folder.join(SUMMARY)).filter(|_| model.starts_with("model"));
+    summary.map_or(1, |summary| summary.steps)
+}
+
+fn move_aside<'a>(folder: &Path, names: impl Iterator<Item = &'a str>) -> io::Result<PathBuf> {
+    let mut places = (1..).map(|number| folder.join(format!("earlier-{number}")));
+    let aside = places.find(|place| !place.exists()).expect("numbers do not end");
+    fs::create_dir(&aside)?;
+    for name in names.filter(|name| folder.join(name).exists()) {
+        fs::rename(folder.join(name), aside.join(name))?;
+    }
+    Ok(aside)
+}
