@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn_ddp::{Decay, Hardware, Precision, RunConfig, ShardSize, Sharding};
 use char_gpt::Sizes;
 use clap::Parser;
@@ -33,6 +33,9 @@ pub struct Args {
     /// A UTF-8 text file. [default: the Apache licence]
     #[arg(long, alias = "data")]
     pub text: Option<PathBuf>,
+    /// Starts from the weights of the run in this folder, on any text. With --resume, a checkpoint replaces them.
+    #[arg(long, value_name = "FOLDER")]
+    pub weights: Option<PathBuf>,
     /// Stops at this step.
     #[arg(long, alias = "steps", default_value_t = DEFAULT_STEPS)]
     pub max_steps: u64,
@@ -80,6 +83,18 @@ impl Args {
             "--width is {width}, but must be a positive multiple of 32"
         );
         ensure!(context > 0 && layers > 0, "--context and --layers must be at least 1");
+        if let Some(export) = &self.export {
+            let file =
+                if export.extension().is_some() { export.clone() } else { export.with_extension("bpk") };
+            ensure!(
+                self.resume || !file.exists(),
+                "{} exists: move it, or choose another --export",
+                file.display()
+            );
+            let folder = std::path::absolute(&file)?.with_file_name("");
+            let can_write = std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
+            can_write.with_context(|| format!("--export {} cannot be written", file.display()))?;
+        }
         Ok(())
     }
 
@@ -99,11 +114,15 @@ impl Args {
         Decay::StableThenLinearBySteps { from: steps - steps / 5, steps }
     }
 
-    pub fn run(&self) -> RunConfig {
+    pub fn folder(&self) -> Option<PathBuf> {
         let saves = self.checkpoint_every.is_some() || self.resume;
-        let folder = self.out.clone().or(saves.then(|| "runs/char-gpt".into()));
-        let config = folder.map_or_else(RunConfig::default, RunConfig::new);
-        config
+        self.out.clone().or(saves.then(|| "runs/char-gpt".into()))
+    }
+
+    pub fn run(&self) -> RunConfig {
+        self.folder()
+            .map_or_else(RunConfig::default, RunConfig::new)
+            .with_reuse_folder(false)
             .with_max_steps(self.max_steps)
             .with_checkpoint_every(self.checkpoint_every)
             .with_resume(self.resume)

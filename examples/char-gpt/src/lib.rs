@@ -43,6 +43,18 @@ impl Gpt {
         }
     }
 
+    /// The model for another alphabet. Each new token has the row of the old one that `old_tokens` names, or else
+    /// the mean row.
+    pub fn with_tokens(mut self, old_tokens: &[Option<usize>]) -> Self {
+        self.tokens.weight = self.tokens.weight.map(|table| {
+            let (mean, device) = (table.dims()[0], table.device());
+            let rows: Vec<_> = old_tokens.iter().map(|token| token.unwrap_or(mean) as i64).collect();
+            let with_mean = Tensor::cat(vec![table.clone(), table.mean_dim(0)], 0);
+            with_mean.select(0, Tensor::<1, Int>::from_data(&rows[..], &device)).detach().require_grad()
+        });
+        self
+    }
+
     /// The logits of the token after each of `tokens`, in f32.
     pub fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         self.features(tokens).matmul(self.output_weight().unsqueeze()).cast(DType::F32)

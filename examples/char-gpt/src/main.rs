@@ -1,7 +1,10 @@
 //! Trains a character-level GPT with sharded state and token-weighted accumulation.
 
 mod args;
+mod earlier;
 mod text;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
 use burn::data::dataset::InMemDataset;
@@ -14,7 +17,7 @@ use clap::Parser;
 
 use crate::text::{Pad, Passage, Text};
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     let args = args::Args::parse();
     args.check()?;
     let group = GroupConfig::new()
@@ -23,11 +26,12 @@ fn main() -> Result<()> {
         .with_share_gpus(args.share_gpus)
         .init()?;
 
-    let Text { alphabet, train, test, prompt } = Text::read(args.text.as_deref(), args.context)?;
+    let Text { alphabet, train, test, prompt, source } = Text::read(args.text.as_deref(), args.context)?;
     let accumulation = args.run().accumulation(&group, args.accumulate)?;
     let loader =
         ShardedLoaderConfig::new(args.batch_size).with_accumulation(accumulation).with_shuffle(args.seed);
-    let mut loader = loader.init(&group, InMemDataset::new(train), Pad)?.with_augmentation(Passage::slide);
+    let loader = loader.init(&group, InMemDataset::new(train), Pad)?;
+    let mut loader = loader.with_source(source).with_augmentation(Passage::slide);
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
     let mut schedule = LrScalingConfig::new(2e-3, 16)
         .with_rule(ScalingRule::SquareRoot)
@@ -42,13 +46,20 @@ fn main() -> Result<()> {
         .with_precision(args.precision)
         .with_max_grad_norm(1.0)
         .with_seed(args.seed);
-    let model = Gpt::new(args.sizes(alphabet.len()), &config.device(&group));
+    let (sizes, device) = (args.sizes(alphabet.len()), config.device(&group));
+    let model = match &args.weights {
+        Some(folder) => earlier::model(folder, sizes, &alphabet, &device)?,
+        None => Gpt::new(sizes, &device),
+    };
     let (parameters, estimate) =
         (model.num_params(), config.estimate_memory(&model, config.shard_count(&group)?, 2)?);
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;
     let mut run = args.run().init(&mut replica, &mut [&mut loader, &mut schedule])?;
+    if let Some(folder) = args.folder().filter(|_| group.rank() == 0) {
+        earlier::record_alphabet(&folder, &alphabet)?;
+    }
     run.say(format!("{parameters} parameters, sharding {:?}", args.sharding));
 
     for batch in run.batches(loader.cycle()) {
@@ -63,6 +74,12 @@ fn main() -> Result<()> {
         run.guard_step(&mut replica, &[&loader, &schedule])?;
         replica.step_deferred(lr, loss)?;
         run.end_step(&mut replica, &[&loader, &schedule])?;
+    }
+
+    if run.was_stopped() {
+        let exit_code = run.exit_code();
+        run.finish(&mut replica, &[&loader, &schedule])?;
+        return Ok(exit_code);
     }
 
     let (total, count) = replica.evaluate(|model| {
@@ -90,7 +107,8 @@ fn main() -> Result<()> {
         ));
     }
     run.finish(&mut replica, &[&loader, &schedule])?;
-    Ok(args.export.map_or(Ok(()), |file| replica.export(file))?)
+    args.export.map_or(Ok(()), |file| replica.export(file))?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn continue_text(model: &Gpt, mut tokens: Vec<i32>, context: usize, device: &Device) -> Vec<i32> {

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use burn::data::dataloader::batcher::Batcher;
 use burn::prelude::*;
-use burn_ddp::SampleRng;
+use burn_ddp::{SampleRng, Source};
+use sha2::{Digest, Sha256};
 
 #[derive(Clone, Debug)]
 pub struct Passage {
@@ -34,6 +35,7 @@ pub struct Text {
     pub test: Vec<Passage>,
     /// The start of the longest paragraph, for the model to continue.
     pub prompt: Vec<i32>,
+    pub source: Source,
 }
 
 impl Text {
@@ -68,7 +70,9 @@ impl Text {
         ensure!(!test.is_empty(), "{name} is too short: it needs more than {} characters", context + 2);
         let longest = paragraphs().max_by_key(|paragraph| paragraph.len()).unwrap_or_default();
         let prompt = encode(&String::from_iter(longest.chars().take(16)));
-        Ok(Self { alphabet, train, test, prompt })
+        let source = Source::new(name, format!("{:.16x}", Sha256::digest(&text)));
+        let source = source.with_advice("`--weights RUN_FOLDER` does that");
+        Ok(Self { alphabet, train, test, prompt, source })
     }
 }
 

@@ -49,3 +49,27 @@ fn a_resumed_run_equals_an_undisturbed_one_and_without_a_folder_nothing_is_writt
     assert_eq!(std::fs::read_to_string(scratch().join("gpt/metrics.jsonl")).unwrap().lines().count(), 12);
     assert_mentions(run("--max-steps 12 --out gpt --resume").succeeded(), &["resumed at step 12"]);
 }
+
+#[test]
+fn a_trained_model_is_never_replaced() {
+    held_out_loss("--max-steps 3 --out gpt --export own.bpk");
+    let models = || ["gpt/model.bpk", "own.bpk"].map(|file| std::fs::read(scratch().join(file)).unwrap());
+    let trained = models();
+    assert_mentions(run("--max-steps 1 --out gpt").failed(), &["gpt/model.bpk is a trained model"]);
+    assert_mentions(run("--max-steps 1 --export own").failed(), &["own.bpk exists"]);
+    assert_mentions(run("--export own.bpk/model").failed(), &["cannot be written"]);
+    assert!(models() == trained);
+}
+
+#[test]
+fn a_changed_text_is_refused_and_a_new_run_starts_from_the_weights() {
+    let write = |line: &str| std::fs::write(scratch().join("book.txt"), line.repeat(40)).unwrap();
+    write("the cat sat on the mat\n");
+    let trained = held_out_loss("--text book.txt --max-steps 40 --out first --resume");
+    write("the cat sat on the Mat\n");
+    let refusal = run("--text book.txt --max-steps 41 --out first --resume").failed();
+    assert_mentions(refusal, &["book.txt has changed", "--weights"]);
+    let [fresh, kept] = ["", " --weights first"]
+        .map(|flag| held_out_loss(&format!("--text book.txt --ranks 2 --max-steps 1{flag}")));
+    assert!(kept < (trained + fresh) / 2.0, "{trained}, then {kept}, and {fresh} from scratch");
+}

@@ -20,6 +20,9 @@ pub struct Args {
     /// The folder for the model, the adapter, the metrics, the report and checkpoints.
     #[arg(long, default_value = "runs/finetune")]
     pub out: PathBuf,
+    /// Starts from the weights in this checkpoint, or in the newest of this folder, on any text.
+    #[arg(long, value_name = "CHECKPOINTS")]
+    pub weights: Option<PathBuf>,
     /// Ranks to start. Leave it out under torchrun, mpirun or srun.
     #[arg(long)]
     pub ranks: Option<usize>,
@@ -85,6 +88,11 @@ impl Args {
         let (rank, width) = (self.lora.map_or(0, usize::from), model.hidden_size);
         ensure!(rank <= width, "--lora is {rank}, but the model is only {width} wide");
         Ok(())
+    }
+
+    /// That of a checkpoint that the run resumes from.
+    pub fn manifest(&self) -> Option<String> {
+        crate::origin::any_manifest(&self.out).filter(|_| self.resume)
     }
 
     pub fn lr(&self) -> f64 {

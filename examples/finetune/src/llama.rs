@@ -1,5 +1,7 @@
 //! The model. Its fields have the names that `transformers` gives them, so its files need no renaming.
 
+use std::path::Path;
+
 use burn::module::{Initializer, Lora, ParamGroup};
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, RmsNorm, RmsNormConfig, RotaryEncoding,
@@ -110,6 +112,19 @@ impl Llama {
     pub fn files(&self) -> SafetensorsConfig {
         let files = SafetensorsConfig::new().with_ignored(r"\.rotary_emb\.inv_freq$");
         if self.lm_head.is_some() { files } else { files.with_ignored(r"^lm_head\.weight$") }
+    }
+
+    /// Whether the files in `folder` have an output layer that is not their embedding. `transformers` then keeps it,
+    /// even if the config says that the two are tied.
+    pub fn has_own_head(config: &LlamaConfig, folder: &Path) -> bool {
+        let mut untied = config.clone();
+        untied.tie_word_embeddings = false;
+        let model = Self::new(&untied, 1, &Device::flex());
+        let model = model.files().load(folder, model);
+        model.is_ok_and(|model| {
+            let differs = model.output_weight().not_equal(model.model.embed_tokens.weight.val().transpose());
+            differs.any().into_scalar()
+        })
     }
 
     /// Freezes the model, and gives the blocks' matrices adapters, which start as large as PEFT's.

@@ -3,50 +3,59 @@
 mod args;
 mod hub;
 mod judge;
+mod origin;
 mod pretrained;
 mod publish;
 mod text;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
-use burn_ddp::{FusedAdamWConfig, GroupConfig, MicroBatch, Resumable, StreamLoaderConfig};
+use burn::tensor::Device;
+use burn_ddp::{
+    CheckpointConfig, FusedAdamWConfig, Group, GroupConfig, MicroBatch, Replica, StreamLoaderConfig,
+};
 use clap::Parser;
 use finetune::Llama;
-use serde::{Deserialize, Serialize};
 
-use crate::pretrained::Pretrained;
+use crate::args::Args;
+use crate::origin::Origin;
+use crate::pretrained::{Pretrained, on_rank_0};
 use crate::text::{Corpus, Pad};
 
 const WARMUP_STEPS: f64 = 5.0;
+/// PyTorch's. Burn's 1e-5 is as large as a pretrained model's gradients, and would halve the steps.
+const EPSILON: f64 = 1e-8;
 
-fn main() -> Result<()> {
-    let args = args::Args::parse();
+fn main() -> Result<ExitCode> {
+    let args = Args::parse();
     args.check()?;
     let group = GroupConfig::new()
         .with_ranks(args.ranks)
         .with_hardware(args.device)
         .with_share_gpus(args.share_gpus)
         .init()?;
-    publish::protect(&args.out, args.resume)?;
-    let (source, context, batch_size) =
-        (Pretrained::find(&group, &args.model)?, args.context.get(), args.batch_size.get());
-    args.check_against(&source.config)?;
-
-    let corpus = Corpus::open(&args.text, &source, context)?;
+    let (context, batch_size) = (args.context.get(), args.batch_size.get());
+    let source = find_base(&group, &args)?;
+    let corpus = Corpus::open(&group, &args.text, &source, context)?;
     let (tokenizer, held_out) = (corpus.tokenizer.clone(), corpus.held_out()?);
     let loader = StreamLoaderConfig::new(batch_size).with_accumulation(args.accumulate.get());
     let mut loader = loader.with_shuffle(args.seed).init(&group, corpus, Pad)?;
 
     let config = args.ddp();
-    let model = Llama::new(&source.config, context, &config.device(&group)).with_recompute(args.recompute);
-    let mut model = model.files().load(&source.folder, model)?;
-    if let Some((rank, alpha)) = args.lora() {
-        model = model.with_lora(rank, alpha);
-    }
+    let model = load(&args, &source, &config.device(&group))?;
     let estimate = config.estimate_memory(&model, config.shard_count(&group)?, 2)?.total() >> 20;
-    let mut replica = config.init(&group, model, FusedAdamWConfig::new().with_weight_decay(0.0).init()?)?;
+    let published_bytes = publish::bytes(&model, &source);
+    let optimizer = FusedAdamWConfig::new().with_epsilon(EPSILON).with_weight_decay(0.0).init()?;
+    let mut replica = config.init(&group, model, optimizer)?;
 
-    let mut origin = Origin { model: source.name.clone(), loss: None };
+    let mut origin = Origin::new(&source, on_rank_0(&group, || source.digest())?);
+    // Another job may have finished here since the first look. Once the folder is ours, none can.
+    let _claim = CheckpointConfig::new(args.out.join("checkpoints")).open(&group)?;
+    on_rank_0(&group, || publish::protect(&args.out, args.manifest().is_some()))?;
     let mut run = args.run().init(&mut replica, &mut [&mut loader, &mut origin])?;
+    let reserve = run.reserve(published_bytes)?;
+    on_rank_0(&group, || origin::record_revision(&args.out, &source))?;
     run.say(format!("{}: about {estimate} MiB a rank, and the activations", origin.model));
     let before = match origin.loss {
         Some(loss) => loss,
@@ -68,9 +77,12 @@ fn main() -> Result<()> {
     }
 
     if !run.was_stopped() {
-        publish::model(&mut replica, &source, &args.out)?;
-        if let Some(lora) = args.lora() {
-            publish::adapter(&mut replica, &origin.model, lora, &args.out)?;
+        drop(reserve);
+        if let Err(error) = publish_all(&mut replica, &args, &source) {
+            if run.save(&mut replica, &[&loader, &origin]).is_ok() {
+                run.say("the run is saved: --resume writes the model");
+            }
+            return Err(error);
         }
         let after = judge::held_out_loss(&mut run, &mut replica, &held_out, batch_size)?;
         let [prompt, sample] =
@@ -86,28 +98,46 @@ fn main() -> Result<()> {
         run.note("held-out loss before", before);
         run.note("sample", prompt + &sample);
     }
-    Ok(run.finish(&mut replica, &[&loader, &origin])?)
+    let exit_code = run.exit_code();
+    run.finish(&mut replica, &[&loader, &origin])?;
+    Ok(exit_code)
 }
 
-/// Where the first of a run's starts began.
-#[derive(Serialize, Deserialize)]
-struct Origin {
-    model: String,
-    /// On the held-out passages.
-    loss: Option<f64>,
+/// The model that the run starts from, or that it started from if it resumes. Collective.
+fn find_base(group: &Group, args: &Args) -> Result<Pretrained> {
+    let manifest = args.manifest();
+    let revision = manifest.as_ref().and_then(|_| origin::recorded_revision(&args.out, &args.model));
+    publish::protect(&args.out, manifest.is_some())?;
+    let mut base = Pretrained::find(group, &args.model, revision)?;
+    publish::protect_base(&args.out, &base)?;
+    args.check_against(&base.config)?;
+    // A run goes on with the output layer that its checkpoints have.
+    let has_own_head = || {
+        Ok(manifest.map_or_else(
+            || Llama::has_own_head(&base.config, &base.folder),
+            |manifest| manifest.contains("\"lm_head.weight\""),
+        ))
+    };
+    if base.config.tie_word_embeddings && on_rank_0(group, has_own_head)? {
+        base.untie();
+    }
+    Ok(base)
 }
 
-impl Resumable for Origin {
-    fn save(&self) -> Result<Vec<u8>, String> {
-        serde_json::to_vec(self).map_err(|error| error.to_string())
+fn load(args: &Args, base: &Pretrained, device: &Device) -> Result<Llama> {
+    let model = Llama::new(&base.config, args.context.get(), device).with_recompute(args.recompute);
+    let mut model = model.files().load(&base.folder, model)?;
+    if let Some((rank, alpha)) = args.lora() {
+        model = model.with_lora(rank, alpha);
     }
+    match &args.weights {
+        Some(checkpoint) => Ok(burn_ddp::load_weights(checkpoint, model)?),
+        None => Ok(model),
+    }
+}
 
-    fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
-        *self = serde_json::from_slice(saved).map_err(|_| "it is not of this example")?;
-        Ok(())
-    }
-
-    fn per_rank(&self) -> burn_ddp::PerRank {
-        burn_ddp::PerRank::Never
-    }
+/// Collective.
+fn publish_all(replica: &mut Replica<Llama>, args: &Args, base: &Pretrained) -> Result<()> {
+    publish::model(replica, base, &args.out)?;
+    args.lora().map_or(Ok(()), |lora| publish::adapter(replica, &base.name, lora, &args.out))
 }

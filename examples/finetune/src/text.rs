@@ -8,12 +8,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::data::dataloader::batcher::Batcher;
 use burn::prelude::*;
-use burn_ddp::{Items, Stream, TextLines};
+use burn_ddp::{Group, Items, Source, Stream, TextLines};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokenizers::Tokenizer;
 
-use crate::pretrained::{Pretrained, TOKENIZER, read_text};
+use crate::pretrained::{Pretrained, TOKENIZER, on_rank_0, read_text};
 
 /// The text that is packed at a time. Only its last passage is short.
 const PART_BYTES: u64 = 256 << 10;
@@ -39,10 +39,35 @@ pub struct Corpus {
 struct TextFile {
     path: PathBuf,
     lines: TextLines,
+    /// Of all its lines.
+    digest: String,
+}
+
+impl TextFile {
+    /// Reads every line, so that a bad one is named before the first step. It gives their digest.
+    fn check(&self) -> Result<String> {
+        let (path, mut digest, mut number) = (self.path.display(), Sha256::new(), 0);
+        for part in 0..self.lines.parts() {
+            for line in self.lines.read(part)? {
+                number += 1;
+                let line = line.with_context(|| format!("line {number} of {path}"))?;
+                ensure!(
+                    !line.contains('\0'),
+                    "line {number} of {path} has NUL characters: save it as UTF-8 text"
+                );
+                if is_json(&self.path) && !line.trim().is_empty() {
+                    text_of(&line).with_context(|| format!("line {number} of {path}"))?;
+                }
+                digest.update(line + "\n");
+            }
+        }
+        Ok(format!("{:.16x}", digest.finalize()))
+    }
 }
 
 impl Corpus {
-    pub fn open(paths: &[PathBuf], model: &Pretrained, context: usize) -> Result<Self> {
+    /// Collective.
+    pub fn open(group: &Group, paths: &[PathBuf], model: &Pretrained, context: usize) -> Result<Self> {
         let file = model.folder.join(TOKENIZER);
         let json = read_text(&file)?;
         let mut tokenizer: Tokenizer =
@@ -54,9 +79,11 @@ impl Corpus {
             let (count, wanted) = (lines.parts(), path.metadata()?.len().div_ceil(PART_BYTES) as usize);
             let each = count.div_ceil(wanted.max(1)).max(1);
             parts.extend((0..count).step_by(each).map(|start| (files.len(), start..count.min(start + each))));
-            files.push(TextFile { path: path.clone(), lines });
+            files.push(TextFile { path: path.clone(), lines, digest: String::new() });
         }
-        Ok(Self {
+        let digests: Vec<_> = on_rank_0(group, || files.iter().map(TextFile::check).collect())?;
+        files.iter_mut().zip(digests).for_each(|(file, digest)| file.digest = digest);
+        let corpus = Self {
             tokenizer: Arc::new(tokenizer),
             digest: format!("{:.8x}", Sha256::digest(json)),
             end_token: model.config.end_tokens().first().copied(),
@@ -64,7 +91,14 @@ impl Corpus {
             context,
             files,
             parts,
-        })
+        };
+        // Only such a tokenizer can give a token that the model lacks.
+        if corpus.tokenizer.get_vocab(true).into_values().any(|token| token as usize >= corpus.vocabulary) {
+            on_rank_0(group, || {
+                (0..corpus.parts.len()).try_for_each(|part| corpus.passages(part).map(drop))
+            })?;
+        }
+        Ok(corpus)
     }
 
     /// The passages that are never trained on.
@@ -114,10 +148,7 @@ impl Corpus {
             lines.extend(file.lines.read(part)?.collect::<io::Result<Vec<_>>>()?);
         }
         let mut add = |text: &str, opens: bool, ends: bool| {
-            tokens.extend(self.tokenizer.encode_fast(text, opens).map_err(|error| anyhow!(error))?.get_ids());
-            if ends && tokens.last().copied() != self.end_token {
-                tokens.extend(self.end_token);
-            }
+            tokens.extend(self.document(text, opens, ends)?);
             anyhow::Ok(())
         };
         if is_json(&file.path) {
@@ -126,12 +157,25 @@ impl Corpus {
             }
         } else {
             let text: String = lines.iter().flat_map(|line| [line, "\n"]).collect();
-            ensure!(
-                !text.contains('\0'),
-                "{} has NUL characters: save it as UTF-8 text",
-                file.path.display()
-            );
             add(&text, range.start == 0, range.end == file.lines.parts())?;
+        }
+        Ok(tokens)
+    }
+
+    /// A text that spells out the start or the end token does not get a second.
+    fn document(&self, text: &str, opens: bool, ends: bool) -> Result<Vec<u32>> {
+        let encode =
+            |text: &str, opens| self.tokenizer.encode_fast(text, opens).map_err(|error| anyhow!(error));
+        let end = self.end_token.and_then(|token| self.tokenizer.id_to_token(token));
+        let is_ended = end.is_some_and(|end| text.trim_end().ends_with(&end));
+        let encoding = encode(if is_ended && ends { text.trim_end() } else { text }, opens)?;
+        let (all, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let start = added.iter().position(|is_added| *is_added == 0).unwrap_or(all.len());
+        let end = added.iter().rposition(|is_added| *is_added == 0).map_or(start, |last| last + 1);
+        let (opening, own) = (&all[..start], &all[start..end]);
+        let mut tokens = [if own.starts_with(opening) { &[] } else { opening }, own].concat();
+        if ends && tokens.last().copied() != self.end_token {
+            tokens.extend(self.end_token);
         }
         Ok(tokens)
     }
@@ -170,6 +214,14 @@ impl Stream for Corpus {
     fn fingerprint(&self) -> String {
         let sizes = Sha256::digest(String::from_iter(self.files.iter().map(|file| file.lines.fingerprint())));
         format!("of text {sizes:.8x}, with tokenizer {} and --context {}", self.digest, self.context)
+    }
+
+    fn sources(&self) -> Vec<Source> {
+        let source = |file: &TextFile| Source::new(file.path.display(), &file.digest);
+        self.files
+            .iter()
+            .map(|file| source(file).with_advice("`--weights RUN_FOLDER/checkpoints` does that"))
+            .collect()
     }
 }
 

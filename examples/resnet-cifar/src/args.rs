@@ -87,8 +87,9 @@ pub struct Args {
     #[arg(long)]
     pub noise_scale: bool,
     /// The folder for the metrics, TensorBoard's events, the report, the models and checkpoints.
-    #[arg(long, default_value = "runs/resnet-cifar")]
-    pub out: PathBuf,
+    /// It must hold no finished run. [default: runs/resnet-cifar, whose last run is moved to earlier-N]
+    #[arg(long)]
+    out: Option<PathBuf>,
     /// Saves this often, and at the end. A run that is stopped by a signal always saves.
     #[arg(long, value_name = "STEPS", value_parser = positive::<u64>())]
     pub checkpoint_every: Option<u64>,
@@ -131,7 +132,8 @@ impl Args {
     }
 
     pub fn run(&self) -> RunConfig {
-        RunConfig::new(&self.out)
+        RunConfig::new(self.out.clone().unwrap_or("runs/resnet-cifar".into()))
+            .with_reuse_folder(self.out.is_none())
             .with_max_steps(self.max_steps)
             .with_checkpoint_every(self.checkpoint_every)
             .with_resume(self.resume)

@@ -5,6 +5,8 @@ mod data;
 mod objective;
 mod recipe;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use burn::lr_scheduler::LrScheduler;
 use burn_ddp::ShardedLoaderConfig;
@@ -13,7 +15,7 @@ use clap::Parser;
 use crate::data::Stack;
 use crate::objective::{Objective, evaluate};
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     let args = args::Args::parse();
     let group = args.group()?;
     let (train, test) = data::load(&args, &group)?;
@@ -50,5 +52,7 @@ fn main() -> Result<()> {
     if !loader.ends_epoch() && !run.was_stopped() {
         evaluate(&mut run, &mut replica, &test)?;
     }
-    Ok(run.finish(&mut replica, &[&loader, &schedule])?)
+    let exit_code = run.exit_code();
+    run.finish(&mut replica, &[&loader, &schedule])?;
+    Ok(exit_code)
 }

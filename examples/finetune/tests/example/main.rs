@@ -2,6 +2,7 @@
 
 mod hub;
 mod inputs;
+mod mishaps;
 mod runs;
 mod transformers;
 

@@ -1,16 +1,20 @@
 //! Fetches an archive once. A file under its final name has always passed its checksum.
 
-use std::io::{Seek, Write, copy};
+use std::fs::Permissions;
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::Edition;
 
 /// Well above either archive.
 const MOST_BYTES: u64 = 200_000_000;
+const LONGEST_SILENCE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
 
 pub(super) fn ensure(edition: Edition, place: &Path, mirror: &str) -> Result<()> {
     let sha256 = match edition {
@@ -38,21 +42,42 @@ fn ensure_with_sum(edition: Edition, place: &Path, mirror: &str, sha256: &str) -
 fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
     let folder = target.parent().context("the target has no folder")?;
     std::fs::create_dir_all(folder)?;
-    let [minute, hours] = [60, 6 * 3600].map(|seconds| Some(Duration::from_secs(seconds)));
-    let request = ureq::get(url)
-        .config()
-        .timeout_connect(minute)
-        .timeout_recv_response(minute)
-        .timeout_recv_body(hours)
-        .build();
-    let (mut file, mut hasher) = (tempfile::NamedTempFile::new_in(folder)?, Sha256::new());
-    copy(&mut request.call()?.body_mut().with_config().limit(MOST_BYTES).reader(), &mut file)?;
-    file.rewind()?;
-    copy(&mut file, &mut hasher)?;
-    let found = format!("{:x}", hasher.finalize());
+    let draft = || tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
+    // A folder that cannot be written fails before the download.
+    drop(draft()?);
+    let archive = receive(url)?;
+    let found = format!("{:x}", Sha256::digest(&archive));
     ensure!(found == sha256, "its SHA-256 is {found}, not {sha256}");
+    let mut file = draft()?;
+    file.write_all(&archive)?;
     file.persist(target)?;
     Ok(())
+}
+
+/// Into memory, so that a download that is interrupted leaves nothing behind.
+fn receive(url: &str) -> Result<Vec<u8>> {
+    let (url, (sender, chunks)) = (url.to_owned(), channel());
+    // The client has a deadline only for the whole body.
+    std::thread::spawn(move || read_chunks(&url, &sender).or_else(|error| sender.send(Err(error))).is_ok());
+    let mut archive = Vec::new();
+    loop {
+        match chunks.recv_timeout(LONGEST_SILENCE) {
+            Ok(chunk) => archive.extend(chunk?),
+            Err(RecvTimeoutError::Timeout) => bail!("nothing has arrived for {LONGEST_SILENCE:?}"),
+            Err(RecvTimeoutError::Disconnected) => return Ok(archive),
+        }
+    }
+}
+
+fn read_chunks(url: &str, chunks: &Sender<Result<Vec<u8>>>) -> Result<()> {
+    let mut body = ureq::get(url).call()?.into_body().into_with_config().limit(MOST_BYTES).reader();
+    let mut chunk = [0; 1 << 16];
+    loop {
+        let len = body.read(&mut chunk)?;
+        if len == 0 || chunks.send(Ok(chunk[..len].to_vec())).is_err() {
+            return Ok(());
+        }
+    }
 }
 
 #[cfg(test)]
@@ -75,6 +100,21 @@ mod tests {
             }
         });
         address
+    }
+
+    #[test]
+    fn a_server_that_stalls_is_given_up_and_no_file_exists_meanwhile() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (mirror, folder) = (format!("http://{}", listener.local_addr().unwrap()), scratch());
+        let server = std::thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nima").unwrap();
+            std::thread::sleep(LONGEST_SILENCE / 3);
+            (folder.read_dir().unwrap().count(), stream)
+        });
+        let error = ensure_with_sum(Edition::Cifar10, &scratch(), &mirror, "").unwrap_err();
+        assert_mentions(format!("{error:#}"), &["nothing has arrived"]);
+        assert_eq!(server.join().unwrap().0, 0);
     }
 
     #[test]

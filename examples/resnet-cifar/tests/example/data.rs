@@ -44,9 +44,12 @@ fn refusal(place: &str) -> String {
 fn the_folder_its_parent_and_the_archive_train_alike() {
     cifar_10();
     archive("cifar.tar.gz");
-    let [folder, parent, packed] =
-        ["data/cifar-10-batches-bin", "data --download --mirror http://127.0.0.1:0", "cifar.tar.gz"]
-            .map(|place| run("out", &format!("{QUICK} --ranks 2 --data {place}")));
+    let [folder, parent, packed] = [
+        ("folder", "data/cifar-10-batches-bin"),
+        ("parent", "data --download --mirror http://127.0.0.1:0"),
+        ("packed", "cifar.tar.gz"),
+    ]
+    .map(|(out, place)| run(out, &format!("{QUICK} --ranks 2 --data {place}")));
     assert_eq!(folder["test_samples"], 3);
     assert!(
         folder["weights_sha256"] == parent["weights_sha256"]

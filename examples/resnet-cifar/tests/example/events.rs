@@ -35,3 +35,22 @@ fn tensorboard_reads_each_step_once_after_a_resume_from_an_earlier_one() {
         assert_eq!(read[name], Value::from_iter(lines.iter().filter_map(point)), "{name}");
     }
 }
+
+/// What `tensorboard --load_fast=false` does, with a run between its two reloads.
+const LIVE_READER: &str = "
+import subprocess, sys
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+events = EventAccumulator('out/tensorboard', tensor_size_guidance={'scalars': 0}).Reload()
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print([event.step for event in events.Reload().Tensors('loss')])
+";
+
+#[test]
+#[ignore = "needs TensorBoard, for python3 or for BURN_DDP_TEST_PYTHON"]
+fn a_running_tensorboard_follows_a_resume() {
+    run("out", "--resume --max-steps 3");
+    let mut python = Command::new(std::env::var_os("BURN_DDP_TEST_PYTHON").unwrap_or("python3".into()));
+    python.args(["-c", LIVE_READER, crate::PROGRAM, "--out", "out", "--resume", "--max-steps", "6"]);
+    let output = burn_ddp_testkit::Running::start(python.current_dir(scratch())).finish().succeeded();
+    burn_ddp_testkit::assert_mentions(output, &["[1, 2, 3, 4, 5, 6]"]);
+}

@@ -1,6 +1,6 @@
 //! One binary under every launcher. `cargo test -- --ignored` runs those that need installing.
 
-use burn_ddp_testkit::{MPI_OVER_TCP, Running, Signal, assert_mentions, signal};
+use burn_ddp_testkit::{MPI_OVER_TCP, Running, Signal, assert_mentions, scratch, signal};
 
 use crate::{command, run, summary};
 
@@ -36,9 +36,10 @@ fn bare_mpirun_gives_the_same_weights() {
 #[test]
 #[ignore = "needs MPICH"]
 fn mpichs_launcher_gives_the_same_weights() {
-    Running::start(&mut command("mpiexec.hydra -launcher fork -hosts localhost -n 2", "mpich", FLAGS))
-        .finish()
-        .succeeded();
+    // Without `exec`, each rank has a parent of its own.
+    std::fs::write(scratch().join("wrap.sh"), "\"$@\"\nexit $?\n").unwrap();
+    let launcher = "mpiexec.hydra -launcher fork -hosts localhost -n 2 sh wrap.sh";
+    Running::start(&mut command(launcher, "mpich", FLAGS)).finish().succeeded();
     assert_same_weights_as_our_launcher("mpich");
 }
 
@@ -67,4 +68,32 @@ fn slurms_variables_are_enough() {
 fn a_partial_environment_is_an_error_and_not_a_single_rank() {
     let output = Running::start(command("", "out", FLAGS).env("RANK", "1")).finish().failed();
     assert_mentions(output, &["WORLD_SIZE"]);
+}
+
+#[test]
+#[ignore = "needs mpirun"]
+fn sigusr1_to_mpirun_stops_and_saves() {
+    let mut job = Running::start(command("mpirun -n 2", "mpi", "--epochs 1000").envs(MPI_OVER_TCP));
+    job.wait_for("step 1/");
+    signal(job.pid(), Signal::USR1);
+    assert_mentions(job.finish().failed(), &["stopped and saved"]);
+    assert_eq!(scratch().join("mpi/checkpoints").read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_rank_with_another_users_key_cannot_join_and_both_sides_say_why() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let start = |rank: &str| {
+        let mut command = command("", "out", FLAGS);
+        command.envs([
+            ("RANK", rank),
+            ("WORLD_SIZE", "2"),
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_PORT", &port),
+        ]);
+        Running::start(command.env_remove("BURN_DDP_SECRET").env("XDG_CONFIG_HOME", scratch().join(rank)))
+    };
+    for rank in ["0", "1"].map(start) {
+        assert_mentions(rank.finish().failed(), &["another secret", "BURN_DDP_SECRET", "burn-ddp/secret"]);
+    }
 }

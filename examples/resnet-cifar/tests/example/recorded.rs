@@ -11,7 +11,7 @@ fn on_the_recorder(name: &str, layers: &str, flags: &str) -> Ended {
     let folder = scratch().join(name);
     fs::create_dir(&folder).unwrap();
     fs::write(scratch().join("cubecl.toml"), "[environment]\npath = { directory = \"cache\" }\n").unwrap();
-    let mut command = command("", "out", &format!("--device cuda --ranks 2 {flags}"));
+    let mut command = command("", &format!("{name}/out"), &format!("--device cuda --ranks 2 {flags}"));
     Running::start(command.envs(record_in(&folder, 90).unwrap()).env("BURN_DDP_LAYERS", layers)).finish()
 }
 

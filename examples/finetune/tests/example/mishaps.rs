@@ -1,0 +1,170 @@
+//! Ordinary slips, none of which may lose a run or give a wrong model.
+
+use std::fs;
+use std::path::Path;
+
+use burn_ddp_testkit::{Running, assert_mentions, scratch, wait_until};
+use serde_json::{Value, json};
+
+use crate::{command, losses, make_model, run, sentences, set_up};
+
+fn read(file: &str) -> Vec<u8> {
+    fs::read(scratch().join(file)).unwrap()
+}
+
+fn change_json(file: &str, change: impl FnOnce(&mut Value)) {
+    let mut json = serde_json::from_slice(&read(file)).unwrap();
+    change(&mut json);
+    fs::write(scratch().join(file), json.to_string()).unwrap();
+}
+
+#[test]
+fn a_head_that_differs_is_kept_although_the_config_says_tied() {
+    set_up();
+    make_model("tiny", json!({"tie_word_embeddings": false}));
+    let untied = losses("untied", "--max-steps 2 --ranks 2");
+    change_json("tiny/config.json", |config| config["tie_word_embeddings"] = true.into());
+    losses("tied", "--max-steps 1 --ranks 2 --resume");
+    assert_eq!(losses("tied", "--max-steps 2 --ranks 2 --resume"), untied);
+    assert_eq!(read("tied/model/config.json"), read("untied/model/config.json"));
+}
+
+#[test]
+fn a_document_that_spells_out_its_start_and_end_has_one_of_each() {
+    set_up();
+    change_json("tiny/tokenizer.json", |tokenizer| {
+        let token = |id, content| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+        tokenizer["added_tokens"] = json!([token(0, "<s>"), token(1, "</s>")]);
+        let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+        tokenizer["post_processor"] = json!({
+            "type": "TemplateProcessing", "pair": [text],
+            "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, text],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        });
+        // Line feeds become tokens, as with real tokenizers.
+        tokenizer["pre_tokenizer"] =
+            json!({"type": "Split", "pattern": {"String": " "}, "behavior": "Removed", "invert": false});
+    });
+    let held_out = [("plain", "", ""), ("spelled", "<s>", "</s>\n")].map(|(name, start, end)| {
+        let records = sentences(60)
+            .into_iter()
+            .map(|text| format!("{}\n", json!({"text": format!("{start}{text}{end}")})));
+        fs::write(scratch().join(format!("{name}.jsonl")), String::from_iter(records)).unwrap();
+        losses(name, &format!("--max-steps 0 --text {name}.jsonl"));
+        serde_json::from_slice::<Vec<Vec<u32>>>(&read(&format!("{name}/held-out.json"))).unwrap()
+    });
+    assert!(held_out[0].concat().windows(3).any(|tokens| tokens == [1, 0, 3]));
+    assert_eq!(held_out[0], held_out[1]);
+}
+
+#[test]
+fn the_base_is_never_written_to() {
+    set_up();
+    make_model("project/model", json!({}));
+    let base = scratch().join("project/model");
+    fs::rename(base.join("model.safetensors"), base.join("part.safetensors")).unwrap();
+    fs::write(base.join("model.safetensors.index.json"), r#"{"weight_map": {"a": "part.safetensors"}}"#)
+        .unwrap();
+    for out in ["project", "project --resume", "project/model"] {
+        assert_mentions(run(&format!("--model project/model --out {out}")).failed(), &["project/model"]);
+        assert_eq!(base.read_dir().unwrap().count(), 5);
+    }
+}
+
+#[test]
+fn a_resume_with_another_base_or_text_is_refused_and_a_new_run_starts_from_its_weights() {
+    set_up();
+    let [_, trained] = losses("first", "--max-steps 8 --lora 2 --resume");
+    make_model("other", json!({"rope_theta": 5.0}));
+    assert_mentions(
+        run("--out first --lora 2 --resume --model other").failed(),
+        &["began from", "tiny", "other"],
+    );
+    let [before, _] = losses("second", "--max-steps 1 --lora 2 --ranks 2 --weights first/checkpoints");
+    assert!((before - trained).abs() < 1e-5, "{before}, not {trained}");
+
+    let reordered = Vec::from_iter(sentences(150).into_iter().rev());
+    fs::write(scratch().join("notes.txt"), reordered.join("\n")).unwrap();
+    assert_mentions(run("--out first --lora 2 --resume").failed(), &["notes.txt has changed", "--weights"]);
+}
+
+#[test]
+fn a_bad_line_is_named_before_the_first_step() {
+    set_up();
+    let mut lines =
+        vec![json!({"text": "the cat sees a dog and the old crab sleeps and sleeps ."}).to_string(); 30_000];
+    lines[20_000] = json!({"text": null}).to_string();
+    fs::write(scratch().join("big.jsonl"), lines.join("\n")).unwrap();
+    assert_mentions(run("--ranks 2 --text big.jsonl").failed(), &["line 20001 of big.jsonl"]);
+    assert!(!scratch().join("runs").exists());
+}
+
+#[test]
+fn a_model_that_cannot_be_written_leaves_a_checkpoint_to_write_it_from() {
+    set_up();
+    let expected = losses("calm", "--max-steps 3 --ranks 2");
+    fs::create_dir_all(scratch().join("full/model")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", scratch().join("full/model/config.json")).unwrap();
+    assert_mentions(run("--out full --max-steps 3 --ranks 2").failed(), &["No space left", "--resume"]);
+    fs::remove_file(scratch().join("full/model/config.json")).unwrap();
+    assert_eq!(losses("full", "--max-steps 3 --ranks 2 --resume"), expected);
+}
+
+/// The slower one waits for its tokenizer, which is a pipe.
+#[test]
+fn the_slower_of_two_jobs_on_one_folder_is_refused() {
+    set_up();
+    make_model("slow", json!({}));
+    let (pipe, tokenizer) = (scratch().join("slow/tokenizer.json"), read("slow/tokenizer.json"));
+    fs::remove_file(&pipe).unwrap();
+    Running::start(std::process::Command::new("mkfifo").arg(&pipe)).finish().succeeded();
+    let slower = Running::start(&mut command("--model slow --out out --max-steps 1"));
+    let opener = std::thread::spawn(move || fs::File::create(pipe).unwrap());
+    wait_until(|| opener.is_finished());
+    losses("out", "--max-steps 2");
+    let results = || ["out/model/model.safetensors", "out/metrics.jsonl"].map(read);
+    let faster = results();
+    std::io::Write::write_all(&mut opener.join().unwrap(), &tokenizer).unwrap();
+    assert_mentions(slower.finish().failed(), &["already holds a model"]);
+    assert!(results() == faster);
+}
+
+/// With an epsilon far below the gradient, AdamW's first step moves each weight by the rate.
+#[test]
+fn the_first_step_is_as_long_as_pytorchs() {
+    set_up();
+    let weights = |steps: u64| {
+        losses(&steps.to_string(), &format!("--max-steps {steps} --lr 0.05"));
+        let file = read(&format!("{steps}/model/model.safetensors"));
+        let start = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+        Vec::from_iter(file[start..].as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)))
+    };
+    let moves =
+        Vec::from_iter(weights(0).iter().zip(weights(1)).map(|(before, after)| (after - before).abs()));
+    let mean = moves.iter().sum::<f32>() / moves.len() as f32;
+    assert!(mean > 0.99 * 0.01, "{mean}");
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in from.read_dir().unwrap().flatten() {
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to.join(entry.file_name())),
+            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        }
+    }
+}
+
+/// The fixture is this run up to step 3, with its model and its text. It must never be rewritten.
+#[test]
+fn a_run_folder_of_format_4_resumes() {
+    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-4"), &scratch());
+    let flags = "--ranks 2 --lora 2 --max-steps 12";
+    let [before, after] = losses("run", &format!("{flags} --resume"));
+    let undisturbed = losses("undisturbed", flags);
+    assert!(
+        (before - undisturbed[0]).abs() < 1e-5 && (after - undisturbed[1]).abs() < 0.05,
+        "{after}, {undisturbed:?}"
+    );
+    assert_eq!(read("run/metrics.jsonl").iter().filter(|byte| **byte == b'\n').count(), 12);
+}
