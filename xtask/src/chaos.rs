@@ -24,7 +24,8 @@ pub struct Args {
     faults: usize,
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(2..))]
+    /// [default: 2, or 3 with --rescue]
+    #[arg(long, default_value_t = 2, default_value_if("rescue", "true", "3"), hide_default_value = true, value_parser = clap::value_parser!(u8).range(2..))]
     ranks: u8,
     /// none, optimizer, gradients or parameters. [default: optimizer, or none with --rescue]
     #[arg(long)]
@@ -32,12 +33,23 @@ pub struct Args {
     /// Shards within groups of K ranks, and replicates across them.
     #[arg(long, value_name = "K", default_value = "world")]
     shard_size: String,
-    /// Has no periodic checkpoints, and checks that no fault repeats more than one step.
+    /// Has no periodic checkpoints, and checks that no fault repeats more than one step. With three copies of
+    /// each shard, half of the faults are followed by a second, which hits a survivor as it saves.
     #[arg(long)]
     rescue: bool,
     /// A resnet-cifar that is already built.
     #[arg(long)]
     program: Option<PathBuf>,
+}
+
+impl Args {
+    /// How many ranks hold each shard.
+    fn copies(&self) -> u8 {
+        match self.sharding.as_deref() {
+            None | Some("none") => self.ranks,
+            Some(_) => self.shard_size.parse().map_or(1, |size: u8| self.ranks / size.max(1)),
+        }
+    }
 }
 
 /// The example, and the folder for its runs.
@@ -78,6 +90,14 @@ impl Stage {
             .unwrap_or(0)
     }
 
+    /// A rank that is in the middle of the survivors' save.
+    fn writing_survivor(&self) -> Option<usize> {
+        let drafts =
+            self.checkpoints().into_iter().filter(|name| name.starts_with(".draft") && name.ends_with("-0"));
+        let mut desks = drafts.flat_map(|draft| names(&self.path("disturbed/checkpoints").join(draft)));
+        desks.find_map(|desk| desk.strip_prefix("rank-")?.parse().ok())
+    }
+
     /// The most backward passes that a survivor has traced. No rank can have completed more steps.
     fn steps_begun(&self) -> Result<u64> {
         let mut most = 0;
@@ -95,6 +115,7 @@ struct Outcome {
     hit_a_save: bool,
     ended_after: Duration,
     repeated_steps: u64,
+    hit_a_writer: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -128,7 +149,8 @@ pub fn run(args: Args) -> Result<()> {
     let count = |is_so: fn(&Outcome) -> bool| outcomes.iter().filter(|outcome| is_so(outcome)).count();
     let which = match args.rescue {
         true => format!(
-            "{} of which repeated one step and none more",
+            "{} of them with a second fault during the save; {} repeated one step and none more",
+            count(|outcome| outcome.hit_a_writer),
             count(|outcome| outcome.repeated_steps == 1)
         ),
         false => format!("{} of them during a save", count(|outcome| outcome.hit_a_save)),
@@ -165,6 +187,14 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     let (struck, hit_a_save) =
         (Instant::now(), stage.checkpoints().iter().any(|name| name.starts_with(".draft")));
 
+    let mut second_victim = None;
+    if args.rescue && args.copies() > 2 && rng.random_bool(0.5) {
+        let is_due = || Ok(stage.writing_survivor().map(Some).or(job.0.try_wait()?.map(|_| None)));
+        second_victim = poll(DEADLINE, is_due)?;
+        let signal = if rng.random_bool(0.5) { Signal::STOP } else { Signal::KILL };
+        // It may have finished meanwhile.
+        second_victim = second_victim.filter(|rank| kill_process(ranks[*rank], signal).is_ok());
+    }
     let (status, ended_after, output) = (job.finish_within(DEADLINE)?, struck.elapsed(), stage.output());
     let verdict = output.lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default();
     ensure!(!status.success() && verdict.contains(&format!("rank {victim}")), "rank {victim} was not named");
@@ -179,8 +209,14 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
         ensure!((saved..=saved + 1).contains(&begun), "step {begun} had begun, and step {saved} is saved");
     }
     let what = if freeze { "froze " } else { "killed" };
-    println!("{number:>3} {what} rank {victim} in step {begun}, with {saved} saved: {verdict}");
-    Ok(Outcome { hit_a_save, ended_after, repeated_steps: begun.saturating_sub(saved) })
+    let then = second_victim.map_or(String::new(), |rank| format!(" and then rank {rank} as it saved"));
+    println!("{number:>3} {what} rank {victim} in step {begun}{then}, with {saved} saved: {verdict}");
+    Ok(Outcome {
+        hit_a_save,
+        ended_after,
+        repeated_steps: begun.saturating_sub(saved),
+        hit_a_writer: second_victim.is_some(),
+    })
 }
 
 /// A launcher, which is killed when dropped.
