@@ -26,7 +26,7 @@ pub fn counter(folder: &Path) -> Option<Command> {
 
 /// Outside spinning and the recorder, from the start of timed request `number` to that of the next. The first is 1.
 pub fn of_request(folder: &Path, number: usize) -> Result<f64> {
-        let profile = std::fs::read_to_string(folder.join(format!("instructions.{}", number + 1)))
+    let profile = std::fs::read_to_string(folder.join(format!("instructions.{}", number + 1)))
         .context("Valgrind counted nothing: a stripped program needs --no-instructions")?;
     Ok(outside_spinning(&profile))
 }

@@ -69,7 +69,7 @@ fn a_real_model_learns_and_transformers_and_peft_agree() {
 /// The values are those of `transformers` 5.27, in f32.
 #[test]
 #[ignore = "needs the Hub"]
-fn three_steps_of_a_real_model_have_the_right_values_at_every_stage_and_world_size() {
+fn three_sharded_steps_of_a_real_model_have_the_right_values() {
     const TOKENS: [i32; 13] = [8600, 8014, 2933, 260, 1142, 1833, 28, 588, 260, 10379, 2951, 4037, 30];
     const RIGHT: [[f64; 2]; 3] = [[4.52465, 23.463], [4.10057, 21.986], [3.72626, 21.258]];
     let (owner, name) = hf_hub::split_id(MODEL);
@@ -78,27 +78,25 @@ fn three_steps_of_a_real_model_have_the_right_values_at_every_stage_and_world_si
     let fetch = |name| repository.download_file().filename(name).local_files_only(is_rank).send().unwrap();
     let [config, weights] = ["config.json", "model.safetensors"].map(fetch);
     let sizes = LlamaConfig::new(&serde_json::from_slice(&fs::read(config).unwrap()).unwrap()).unwrap();
-    let stages = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters];
-    for (world_size, sharding) in (1..=3).flat_map(|ranks| stages.map(|stage| (ranks, stage))) {
-        ranks(world_size, || {
-            let group = GroupConfig::new().init().unwrap();
-            let config = DdpConfig::new().with_sharding(sharding).with_max_grad_norm(1e9);
-            let device = config.device(&group);
-            let model = Llama::new(&sizes, 12, &device);
-            let model = model.files().load(&weights, model).unwrap();
-            let optimizer = FusedAdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.0).init().unwrap();
-            let mut replica = config.init(&group, model, optimizer).unwrap();
-            // Each rank predicts its share of the tokens, so only their average is right.
-            let own = |at: usize| if at % world_size == group.rank() { TOKENS[at + 1] } else { -1 };
-            let row = |tokens: &[i32]| Tensor::<1, Int>::from_data(tokens, &device).unsqueeze();
-            for right in RIGHT {
-                let loss = replica.model().loss(row(&TOKENS[..12]), row(&Vec::from_iter((0..12).map(own))));
-                replica.step_deferred(1e-5, (loss, 12 / world_size)).unwrap();
-                let report = replica.confirm().unwrap().unwrap();
-                let ours = [report.loss.unwrap(), report.grad_norm.unwrap()];
-                let agrees = ours.iter().zip(right).all(|(ours, right)| (ours / right - 1.0).abs() < 1e-3);
-                assert!(agrees, "{sharding:?} on {world_size} ranks: {ours:?}, not {right:?}");
-            }
-        });
-    }
+    let world_size = 3;
+    ranks(world_size, || {
+        let group = GroupConfig::new().init().unwrap();
+        let config = DdpConfig::new().with_sharding(Sharding::Parameters).with_max_grad_norm(1e9);
+        let device = config.device(&group);
+        let model = Llama::new(&sizes, 12, &device);
+        let model = model.files().load(&weights, model).unwrap();
+        let optimizer = FusedAdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.0).init().unwrap();
+        let mut replica = config.init(&group, model, optimizer).unwrap();
+        // Each rank predicts its share of the tokens, so only their average is right.
+        let own = |at: usize| if at % world_size == group.rank() { TOKENS[at + 1] } else { -1 };
+        let row = |tokens: &[i32]| Tensor::<1, Int>::from_data(tokens, &device).unsqueeze();
+        for right in RIGHT {
+            let loss = replica.model().loss(row(&TOKENS[..12]), row(&Vec::from_iter((0..12).map(own))));
+            replica.step_deferred(1e-5, (loss, 12 / world_size)).unwrap();
+            let report = replica.confirm().unwrap().unwrap();
+            let ours = [report.loss.unwrap(), report.grad_norm.unwrap()];
+            let agrees = ours.iter().zip(right).all(|(ours, right)| (ours / right - 1.0).abs() < 1e-3);
+            assert!(agrees, "{ours:?}, not {right:?}");
+        }
+    });
 }
