@@ -90,10 +90,11 @@ impl Stage {
             .unwrap_or(0)
     }
 
-    /// A rank that is in the middle of the survivors' save.
-    fn writing_survivor(&self) -> Option<usize> {
-        let drafts =
-            self.checkpoints().into_iter().filter(|name| name.starts_with(".draft") && name.ends_with("-0"));
+    /// A rank that is in the middle of the survivors' save. An earlier job has left the folders in `stale`.
+    fn writing_survivor(&self, stale: &[String]) -> Option<usize> {
+        let is_meeting =
+            |name: &String| name.starts_with(".draft") && name.ends_with("-0") && !stale.contains(name);
+        let drafts = self.checkpoints().into_iter().filter(is_meeting);
         let mut desks = drafts.flat_map(|draft| names(&self.path("disturbed/checkpoints").join(draft)));
         desks.find_map(|desk| desk.strip_prefix("rank-")?.parse().ok())
     }
@@ -166,6 +167,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Resumes the disturbed run, and ends it with a fault.
 fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Result<Outcome> {
     let first_step = stage.saved_step();
+    let stale = stage.checkpoints();
     let mut job =
         stage.start("disturbed", if args.rescue { "--resume" } else { "--resume --checkpoint-every 1" })?;
     let ranks = job.ranks(args.ranks.into())?;
@@ -189,7 +191,7 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
 
     let mut second_victim = None;
     if args.rescue && args.copies() > 2 && rng.random_bool(0.5) {
-        let is_due = || Ok(stage.writing_survivor().map(Some).or(job.0.try_wait()?.map(|_| None)));
+        let is_due = || Ok(stage.writing_survivor(&stale).map(Some).or(job.0.try_wait()?.map(|_| None)));
         second_victim = poll(DEADLINE, is_due)?;
         let signal = if rng.random_bool(0.5) { Signal::STOP } else { Signal::KILL };
         // It may have finished meanwhile.
