@@ -142,6 +142,7 @@ fn stoppable(folder: &std::path::Path) -> String {
 
 #[test]
 fn a_job_that_a_signal_has_stopped_exits_with_128_plus_that() {
+    burn_ddp_testkit::undo_nohup();
     for (which, code) in [(Signal::HUP, 129), (Signal::INT, 130), (Signal::USR1, 138), (Signal::TERM, 143)] {
         let folder = tempfile::tempdir().unwrap();
         let mut job = run("--nproc-per-node 1 --max-restarts 2", &stoppable(folder.path()));

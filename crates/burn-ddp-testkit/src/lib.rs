@@ -86,6 +86,13 @@ pub fn scratch() -> PathBuf {
     std::env::var_os(FOLDER).map_or_else(|| SCRATCH.with(|folder| folder.path().into()), PathBuf::from)
 }
 
+/// Lets the programs that this test starts get SIGHUP, also if the tests run under `nohup`. A child inherits an ignored
+/// signal, but not a handler.
+pub fn undo_nohup() {
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default())
+        .expect("a handler for SIGHUP");
+}
+
 /// Sends `which` to this process, and gives it time to arrive.
 pub fn signal_self(which: Signal) {
     signal(std::process::id(), which);

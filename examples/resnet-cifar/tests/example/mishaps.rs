@@ -10,6 +10,7 @@ use crate::{command, run, start};
 
 #[test]
 fn a_signal_saves_although_the_pipe_to_tee_has_closed() {
+    burn_ddp_testkit::undo_nohup();
     for (out, which, ranks) in
         [("two", Signal::INT, 2), ("one", Signal::TERM, 1), ("hung up", Signal::HUP, 2)]
     {
