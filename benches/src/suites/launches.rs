@@ -163,11 +163,18 @@ impl Bench {
 
     fn record(&self, setting: Setting, recorder: &Recorder) -> Result<Calls> {
         let mut job = self.start(setting, recorder, None)?;
-        let [_, fewer, more] = STEPS.map(|count| {
+        let mut calls_in = |count| {
             job.mean(Request::Step { work: setting.work, trainer: setting.trainer, count })?;
             recorder.take()
-        });
-        Ok(more?.each_beyond(fewer?, (STEPS[2] - STEPS[1]) as f64))
+        };
+        calls_in(STEPS[0])?;
+        let mut steady = || {
+            let fewer = calls_in(STEPS[1])?;
+            anyhow::Ok(calls_in(STEPS[2])?.each_beyond(fewer, (STEPS[2] - STEPS[1]) as f64))
+        };
+        // On a busy machine the pool can grow once more, some steps later. A step that allocates does so every time.
+        let calls = steady()?;
+        if calls.allocations == 0.0 { Ok(calls) } else { steady() }
     }
 
     /// The kernels are in the cache by now. `None` without Valgrind, and for several ranks, which wait for each other.
