@@ -158,9 +158,7 @@ impl Contenders {
     }
 
     pub fn describe(&self) -> Value {
-        let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let cpu =
-            info.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
+        let cpu = burn_ddp_os::proc::field("/proc/cpuinfo", "model name");
         json!({
             "device": self.device(),
             "cpu": cpu,

@@ -2,7 +2,10 @@
 //! can take turns without warming up again.
 
 use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
@@ -20,7 +23,7 @@ impl Job {
     /// Starts `command` once per rank, with torchrun's variables.
     pub fn start(mut command: Command, world_size: usize) -> Result<Self> {
         allow_open_files(2 * world_size, world_size)?;
-        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let port = free_port()?;
         command.envs([("MASTER_ADDR", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo")]);
         command.env("MASTER_PORT", port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut job = Self(Vec::new());
@@ -89,6 +92,16 @@ impl Job {
     pub fn max(&mut self, request: Request) -> Result<f64> {
         Ok(self.ask(request)?.into_iter().fold(0.0, f64::max))
     }
+}
+
+/// A port that no other job of this benchmark gets. PyTorch binds it only after seconds, so it is below the ports that
+/// Linux hands out meanwhile to whoever asks for any.
+fn free_port() -> Result<u16> {
+    const PORTS: Range<u32> = 15_000..29_000;
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = |_| PORTS.start + (97 * std::process::id() + TAKEN.fetch_add(1, Relaxed)) % PORTS.len() as u32;
+    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    PORTS.map(next).map(|port| port as u16).find(is_free).context("no port is free")
 }
 
 pub fn parse(line: &str) -> Option<f64> {

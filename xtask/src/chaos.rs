@@ -227,15 +227,10 @@ struct Job(Child);
 impl Job {
     /// Its children in rank order, once there are `count`.
     fn ranks(&mut self, count: usize) -> Result<Vec<Pid>> {
-        let tasks = PathBuf::from(format!("/proc/{}/task", self.0.id()));
         poll(DEADLINE, || {
             ensure!(self.0.try_wait()?.is_none(), "the job ended before its fault");
-            let lists: String = names(&tasks)
-                .iter()
-                .flat_map(|task| fs::read_to_string(tasks.join(task).join("children")))
-                .collect();
-            let pids: Vec<_> =
-                lists.split_whitespace().flat_map(str::parse).flat_map(Pid::from_raw).collect();
+            let children = burn_ddp_os::proc::children(self.0.id());
+            let pids: Vec<_> = children.into_iter().flat_map(|pid| Pid::from_raw(pid as i32)).collect();
             Ok((pids.len() == count).then_some(pids))
         })
     }

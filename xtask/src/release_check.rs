@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 8] = [
+const LIBRARIES: [&str; 9] = [
+    "burn-ddp-os",
     "burn-ddp-launch",
     "burn-ddp-config",
     "burn-ddp-kernels",

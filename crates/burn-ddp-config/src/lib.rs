@@ -25,9 +25,8 @@ pub fn parse<C: serde::de::DeserializeOwned>(
     validate: impl Fn(&C) -> Result<(), String>,
 ) -> Result<C, ConfigError> {
     let invalid = |error: &dyn std::fmt::Display| ConfigError::InvalidFormat(error.to_string());
-    // Windows editors put a byte order mark first.
-    let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
-    let mut reader = serde_json::Deserializer::from_slice(json);
+    let json = burn_ddp_os::text::decode(json).map_err(|error| invalid(&error))?;
+    let mut reader = serde_json::Deserializer::from_str(json);
     let config = serde_path_to_error::deserialize(&mut reader).map_err(|error| invalid(&error))?;
     reader.end().map_err(|error| invalid(&error))?;
     validate(&config).map_err(ConfigError::InvalidFormat)?;

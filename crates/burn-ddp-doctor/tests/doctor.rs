@@ -29,7 +29,7 @@ fn one_rank_has_nothing_to_be_slow_against() {
 #[test]
 fn what_is_missing_for_gpus_is_named_with_its_cure() {
     if Command::new("nvidia-smi").output().is_ok() {
-        return;
+        return burn_ddp_testkit::say_skipped("this machine has NVIDIA's driver");
     }
     let cure = if cfg!(feature = "cuda") { "no NVIDIA driver was found" } else { "--features cuda" };
     assert_mentions(doctor("--ranks 2 --device cuda").failed(), &[cure]);

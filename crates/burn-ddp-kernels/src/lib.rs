@@ -4,6 +4,7 @@
 #![doc(hidden)]
 
 mod any_tensor;
+mod arguments;
 #[cfg(feature = "cube")]
 pub mod c_library;
 pub mod costs;
@@ -20,6 +21,7 @@ pub mod rule;
 mod unreadable;
 pub mod update;
 pub mod verdict;
+mod views;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};

@@ -5,39 +5,8 @@ use std::ops::Range;
 use burn::tensor::{DType, Device, Tensor, TensorReadError};
 
 use crate::AnyTensor;
+pub use crate::arguments::{Pack, Piece, SquaredNorm};
 use crate::costs::{self, Cost};
-
-/// A stretch of the bucket, and where it comes from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Piece {
-    /// The index of its source and the offset in it, or `None` for zeros.
-    pub from: Option<(usize, usize)>,
-    /// Its number of elements.
-    pub len: usize,
-}
-
-/// `bucket = keep * bucket + scale * sources`, where the pieces tile the bucket in order.
-#[derive(Debug, Clone)]
-pub struct Pack {
-    /// The tensors that pieces come from.
-    pub sources: Vec<AnyTensor>,
-    /// The bucket's layout.
-    pub pieces: Vec<Piece>,
-    /// The factor on the bucket's contents. At 0 they are not read, so they may be anything.
-    pub keep: f64,
-    /// The factor on the sources.
-    pub scale: f64,
-}
-
-/// A sum of squares, which may still be on its device.
-#[derive(Debug, Clone)]
-#[allow(clippy::large_enum_variant, reason = "there are a few for each bucket")]
-pub enum SquaredNorm {
-    /// Known.
-    Host(f64),
-    /// The sum of these f32 values.
-    Device(Tensor<1>),
-}
 
 impl Pack {
     /// Copies `source` whole, times `scale`.

@@ -2,9 +2,8 @@
 
 use burn::tensor::Tensor;
 
+use crate::arguments::Finish;
 use crate::costs::{self, Cost};
-
-pub(crate) type Finish = Box<dyn FnOnce() -> Result<Vec<f32>, String> + Send>;
 
 /// A mutex only so that what holds it is `Sync`.
 pub struct Reading(std::sync::Mutex<Finish>);

@@ -2,16 +2,16 @@
 
 /// The bytes resident now.
 pub fn bytes() -> Option<usize> {
-    status("VmRSS:")
+    status("VmRSS")
 }
 
 /// The most bytes that have been resident.
 pub fn peak_bytes() -> Option<usize> {
-    status("VmHWM:")
+    status("VmHWM")
 }
 
 fn status(key: &str) -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next())?;
-    Some(kibibytes.parse::<usize>().ok()? << 10)
+    let size = burn_ddp_os::proc::status("self", key)?;
+    let kibibytes: usize = size.strip_suffix(" kB")?.parse().ok()?;
+    Some(kibibytes << 10)
 }

@@ -2,45 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use crate::verdict::Verdict;
-
-/// The arithmetic of one update, in the order of Burn's own optimizers.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[allow(missing_docs)]
-pub enum Rule {
-    Sgd { momentum: f32, nesterov: bool },
-    AdamW { beta_1: f32, beta_2: f32, epsilon: f32 },
-}
-
-/// One parameter's stretch of the bucket. The spans tile it in order.
-#[derive(Debug, Clone, Copy)]
-pub struct Span {
-    /// Its number of elements.
-    pub len: usize,
-    /// `None` leaves its weights and state untouched.
-    pub step: Option<SpanStep>,
-}
-
-/// What differs between the parameters of a bucket.
-#[derive(Debug, Clone, Copy)]
-pub struct SpanStep {
-    /// The learning rate.
-    pub lr: f32,
-    /// The weight decay.
-    pub weight_decay: f32,
-    /// How many updates it has had, this one included.
-    pub time: u64,
-}
-
-/// What the gradient is multiplied by.
-#[derive(Debug, Clone)]
-#[allow(clippy::large_enum_variant, reason = "there is one for each step")]
-pub enum Scale {
-    /// A factor that the host knows.
-    Known(f64),
-    /// The verdict's, which may also leave everything untouched.
-    Decided(Verdict),
-}
+pub use crate::arguments::{Rule, Scale, Span, SpanStep};
 
 impl Rule {
     /// The names that Burn's optimizer of the same kind gives its state tensors.
@@ -50,13 +12,6 @@ impl Rule {
             Self::Sgd { .. } => &["momentum.velocity"],
             Self::AdamW { .. } => &["momentum.moment_1", "momentum.moment_2"],
         }
-    }
-
-    /// Adam's two bias corrections, as factors.
-    pub(crate) fn corrections(&self, time: u64) -> [f32; 2] {
-        let Self::AdamW { beta_1, beta_2, .. } = self else { return [1.0; 2] };
-        let time = i32::try_from(time).unwrap_or(i32::MAX);
-        [beta_1, beta_2].map(|beta| 1.0 / (1.0 - beta.powi(time)))
     }
 
     /// Updates `tensors`, which are the weights and then the state, by `gradient * scale`.

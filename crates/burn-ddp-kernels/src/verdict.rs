@@ -5,20 +5,11 @@
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::AnyTensor;
+use crate::arguments::{GOES, LOSS, NORM_SQ, OWN_NORMS_SQ, SCALE, SUMS, WEIGHT};
+pub use crate::arguments::{Policy, Verdict};
 use crate::costs::{self, Cost};
 use crate::pack::{Pack, Piece};
 use crate::reading::Reading;
-
-/// Places in the sum of contributions. Each rank's own squared norm follows, in rank order.
-pub(crate) const WEIGHT: usize = 0;
-pub(crate) const LOSS: usize = 1;
-pub(crate) const NORM_SQ: usize = 2;
-pub(crate) const OWN_NORMS_SQ: usize = 3;
-
-/// Places in a verdict. The sum that it was reached from follows.
-pub(crate) const GOES: usize = 0;
-pub(crate) const SCALE: usize = 1;
-pub(crate) const SUMS: usize = 2;
 
 /// One rank's part in a verdict. Each tensor has one f32 element, and `None` stands for zero.
 #[derive(Debug, Clone, Default)]
@@ -53,19 +44,6 @@ impl Contribution {
         Pack { sources, pieces, keep: 0.0, scale: 1.0 }.run(None, DType::F32, device).0
     }
 }
-
-/// The settings that a verdict depends on.
-#[derive(Debug, Clone, Copy)]
-pub struct Policy {
-    /// Whether a gradient that is not finite holds the update back.
-    pub needs_finite: bool,
-    /// The norm to clip to.
-    pub max_norm: Option<f32>,
-}
-
-/// A decision that is on the device.
-#[derive(Debug, Clone)]
-pub struct Verdict(pub(crate) Tensor<1>);
 
 /// A verdict that has come to the host.
 #[derive(Debug, Clone, PartialEq)]

@@ -146,7 +146,7 @@ fn accept(
 fn challenge(stream: &mut TcpStream, secret: &str) -> io::Result<()> {
     let deadline = Instant::now() + HANDSHAKE_LIMIT;
     stream.set_nodelay(true)?;
-    let ours = nonce()?;
+    let ours = secret::nonce()?;
     stream.write_all(&[&GREETING[..], &ours].concat())?;
     let answer: [u8; 64] = read_by(stream, deadline)?;
     let (proof, theirs) = answer.split_at(32);
@@ -166,7 +166,7 @@ pub(crate) fn enter(host: &str, port: u16, secret: &str) -> io::Result<TcpStream
     let Some(theirs) = greeting.strip_prefix(GREETING) else {
         return Err(io::Error::new(ErrorKind::InvalidData, "another program holds that port"));
     };
-    let ours = nonce()?;
+    let ours = secret::nonce()?;
     let proof = sign(secret, b"client", theirs).finalize().into_bytes();
     stream.write_all(&[&proof[..], &ours].concat())?;
     let answer: [u8; 32] = read_by(&mut stream, deadline)?;
@@ -188,18 +188,6 @@ pub(crate) fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
         }
     }
     Err(last)
-}
-
-/// 256 random bits as text.
-pub(crate) fn fresh_secret() -> Result<String, LaunchError> {
-    let bytes = nonce().map_err(|error| LaunchError::system("draw a secret", error))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
-fn nonce() -> io::Result<[u8; 32]> {
-    let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(bytes)
 }
 
 fn sign(secret: &str, role: &[u8], nonce: &[u8]) -> Hmac<Sha256> {

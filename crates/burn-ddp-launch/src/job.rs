@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::{LaunchError, gate, hostlist, secret};
+use crate::{LaunchError, hostlist, secret};
 
 pub(crate) const LAUNCHER_PID: &str = "BURN_DDP_LAUNCHER_PID";
 pub(crate) const ATTEMPT: &str = "TORCHELASTIC_RESTART_COUNT";
@@ -140,7 +140,7 @@ impl Job {
             return Ok(None);
         };
         let secret = match secret::given() {
-            None if job.world_size == 1 => gate::fresh_secret()?,
+            None if job.world_size == 1 => secret::fresh()?,
             _ => secret::shared()?,
         };
         job.meeting.secret.insert_str(0, &secret);
@@ -149,7 +149,7 @@ impl Job {
 
     /// A job of one rank that still runs its control plane.
     pub fn alone() -> Result<Self, LaunchError> {
-        let meeting = Meeting { host: LOOPBACK.into(), port: 0, secret: gate::fresh_secret()? };
+        let meeting = Meeting { host: LOOPBACK.into(), port: 0, secret: secret::fresh()? };
         Ok(Self {
             rank: 0,
             world_size: 1,
@@ -310,10 +310,7 @@ fn starter() -> u32 {
         let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         variables.split(|byte| *byte == 0).any(|variable| variable.starts_with(b"PMI_RANK="))
     };
-    let parent_of = |pid: u32| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-    };
+    let parent_of = |pid: u32| burn_ddp_os::proc::status(pid, "PPid")?.parse().ok();
     let mut pid = std::os::unix::process::parent_id();
     while is_of_this_rank(pid)
         && let Some(parent) = parent_of(pid)

@@ -23,14 +23,13 @@ pub struct Placement {
 impl Placement {
     /// This process's placement, given the unique ids of the GPUs it sees.
     pub fn here(gpus: Vec<String>) -> Self {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let processes = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-        let machine = format!("{host} {} {processes:?}", read("/proc/sys/kernel/random/boot_id"));
-        let status = read("/proc/self/status");
-        let cores = status.lines().find(|line| line.starts_with("Cpus_allowed_list"));
+        let machine = format!("{host} {boot} {processes:?}");
+        let cores = burn_ddp_os::proc::status("self", "Cpus_allowed_list").unwrap_or_default();
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { host, machine, cores: cores.unwrap_or_default().to_owned(), core_count, gpus }
+        Self { host, machine, cores, core_count, gpus }
     }
 
     /// Whether both ranks are on one machine.

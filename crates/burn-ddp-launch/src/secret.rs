@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::LaunchError;
-use crate::gate::fresh_secret;
 
 pub(crate) const VARIABLE: &str = "BURN_DDP_SECRET";
 /// NFS can deny a file that another machine has just made.
@@ -60,12 +59,12 @@ fn read_or_make(file: &Path) -> io::Result<String> {
 }
 
 fn read(file: &Path) -> io::Result<String> {
-    let text = fs::read_to_string(file)?;
+    let text = burn_ddp_os::text::read(file)?;
     // Copying often loses the mode. A read-only mount keeps the one that its owner chose.
     if file.metadata()?.permissions().mode() & 0o077 != 0 {
         let _ = fs::set_permissions(file, Permissions::from_mode(0o600));
     }
-    match text.trim_start_matches('\u{feff}').trim() {
+    match text.trim() {
         "" => Err(io::Error::other("it is empty, and is made anew if you delete it")),
         key => Ok(key.into()),
     }
@@ -77,12 +76,24 @@ fn make(file: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o600)).tempfile_in(folder)?;
-    writeln!(draft, "{}", fresh_secret().map_err(io::Error::other)?)?;
+    writeln!(draft, "{}", fresh().map_err(io::Error::other)?)?;
     draft.as_file().sync_all()?;
     match draft.persist_noclobber(file) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),
     }
+}
+
+/// 256 random bits as text.
+pub(crate) fn fresh() -> Result<String, LaunchError> {
+    let bytes = nonce().map_err(|error| LaunchError::system("draw a secret", error))?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+pub(crate) fn nonce() -> io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
 }
 
 #[cfg(test)]

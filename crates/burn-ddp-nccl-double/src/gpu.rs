@@ -1,28 +1,16 @@
-//! CUDA's part. The stream for collectives is a thread. Burn's is the thread that runs its queue.
+//! CUDA's part. Burn's stream is the thread that runs its queue.
 
 use std::any::Any;
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use burn::tensor::Device;
 use burn_ddp_allreduce::internal::nccl::{CUstream, Event, Gpu, Library, Model, Platform};
 
 use crate::Quirk;
-
-pub(crate) type Job = Box<dyn FnOnce() + Send>;
+use crate::stream::launch;
 
 const BURNS_STREAM: CUstream = std::ptr::null_mut();
-
-/// Puts `job` on the stream for collectives.
-pub(crate) fn launch(job: Job) {
-    static STREAM: LazyLock<Sender<Job>> = LazyLock::new(|| {
-        let (sender, jobs) = mpsc::channel::<Job>();
-        std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
-        sender
-    });
-    STREAM.send(job).unwrap();
-}
 
 pub(crate) struct Machine;
 

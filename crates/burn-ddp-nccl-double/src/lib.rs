@@ -8,6 +8,8 @@ mod gpu;
 #[cfg(feature = "enabled")]
 mod nccl;
 #[cfg(feature = "enabled")]
+mod stream;
+#[cfg(feature = "enabled")]
 mod wires;
 
 use std::sync::Mutex;

@@ -13,7 +13,7 @@ use burn_ddp_allreduce::internal::nccl::{
 };
 
 use crate::Quirk;
-use crate::gpu::{self, Job};
+use crate::stream::{self, Job};
 use crate::wires::Wires;
 
 const CUDA_ERROR: c_int = 1;
@@ -137,7 +137,7 @@ extern "C" fn async_error(comm: &'static Comm, code: &mut c_int) -> c_int {
     if Quirk::StuckEnqueue.is_on() && !held.is_empty() {
         *code = IN_PROGRESS;
     } else {
-        held.drain(..).for_each(gpu::launch);
+        held.drain(..).for_each(stream::launch);
         *code = comm.error.load(SeqCst);
     }
     0
@@ -175,7 +175,7 @@ fn issue(comm: &Comm) -> c_int {
         comm.aborted.wait();
         return INVALID_USAGE;
     }
-    comm.held.lock().unwrap().drain(..).for_each(gpu::launch);
+    comm.held.lock().unwrap().drain(..).for_each(stream::launch);
     0
 }
 

@@ -8,6 +8,7 @@ mod network;
 mod process;
 mod recorder;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -97,6 +98,13 @@ pub fn undo_nohup() {
 pub fn signal_self(which: Signal) {
     signal(std::process::id(), which);
     std::thread::sleep(std::time::Duration::from_millis(100));
+}
+
+/// Says that the calling test, or a part of it, does not apply here. It is shown although the test passes.
+pub fn say_skipped(reason: &str) {
+    let thread = std::thread::current();
+    // The test harness would capture `eprintln!`.
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
 }
 
 /// Asserts that `text` holds every one of `words`.

@@ -3,6 +3,7 @@
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use burn_ddp_os::proc::{children, state};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Generous, because tests share a few cores. Only a hang reaches it.
@@ -65,9 +66,7 @@ impl Running {
 
     /// The ids of its direct children, oldest first.
     pub fn children(&self) -> Vec<u32> {
-        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.pid())).expect("its threads");
-        let lists = tasks.flatten().flat_map(|task| std::fs::read_to_string(task.path().join("children")));
-        lists.collect::<String>().split_whitespace().flat_map(str::parse).collect()
+        children(self.pid())
     }
 
     /// Waits for its end.
@@ -95,11 +94,6 @@ impl Drop for Running {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-fn state(pid: u32) -> Option<char> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    stat.rsplit_once(") ")?.1.chars().next()
 }
 
 /// Whether `pid` exists and is not a zombie.

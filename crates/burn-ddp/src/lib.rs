@@ -40,11 +40,15 @@
 //! | `cuda` | NVIDIA GPUs over NCCL |
 //! | `mpi` | CPUs on several machines |
 //! | `train` | the `train` module, for Burn's `Learner` |
+//! | `clap` | `Flags`, the command-line flags that the examples have in common |
 //! | `cubecl-cpu` | CubeCL's CPU runtime, which runs the GPU kernels without a GPU |
 
 // Each module may use only those that are listed in a later group.
 #[cfg(feature = "train")]
 pub mod train;
+
+#[cfg(feature = "clap")]
+mod flags;
 
 mod run;
 
@@ -79,6 +83,7 @@ mod config;
 mod resumable;
 mod room;
 mod seed;
+mod whole_file;
 
 mod shard_size;
 
@@ -102,6 +107,8 @@ pub use data::{
 };
 pub use error::DdpError;
 pub use files::{Contents, SafetensorsConfig};
+#[cfg(feature = "clap")]
+pub use flags::Flags;
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use params::lora::apply_lora;
 pub use reducer::Reducer;

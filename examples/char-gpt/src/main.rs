@@ -11,7 +11,7 @@ use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::LrScheduler;
 use burn::module::ParamGroup;
 use burn::prelude::*;
-use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, LrScalingConfig, ScalingRule, ShardedLoaderConfig};
+use burn_ddp::{FusedAdamWConfig, LrScalingConfig, ScalingRule, ShardedLoaderConfig};
 use char_gpt::Gpt;
 use clap::Parser;
 
@@ -20,16 +20,12 @@ use crate::text::{Pad, Passage, Text};
 fn main() -> Result<ExitCode> {
     let args = args::Args::parse();
     args.check()?;
-    let group = GroupConfig::new()
-        .with_ranks(args.ranks)
-        .with_hardware(args.device)
-        .with_share_gpus(args.share_gpus)
-        .init()?;
+    let group = args.job.group().init()?;
 
     let Text { alphabet, train, test, prompt, source } = Text::read(args.text.as_deref(), args.context)?;
     let accumulation = args.run().accumulation(&group, args.accumulate)?;
     let loader =
-        ShardedLoaderConfig::new(args.batch_size).with_accumulation(accumulation).with_shuffle(args.seed);
+        ShardedLoaderConfig::new(args.batch_size).with_accumulation(accumulation).with_shuffle(args.job.seed);
     let loader = loader.init(&group, InMemDataset::new(train), Pad)?;
     let mut loader = loader.with_source(source).with_augmentation(Passage::slide);
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
@@ -40,12 +36,7 @@ fn main() -> Result<ExitCode> {
         .with_decay(args.decay())
         .init(loader.plan())?;
 
-    let config = DdpConfig::new()
-        .with_sharding(args.sharding)
-        .with_shard_size(args.shard_size)
-        .with_precision(args.precision)
-        .with_max_grad_norm(1.0)
-        .with_seed(args.seed);
+    let config = args.job.ddp().with_max_grad_norm(1.0);
     let (sizes, device) = (args.sizes(alphabet.len()), config.device(&group));
     let model = match &args.weights {
         Some(folder) => earlier::model(folder, sizes, &alphabet, &device)?,
@@ -60,7 +51,7 @@ fn main() -> Result<ExitCode> {
     if let Some(folder) = args.folder().filter(|_| group.rank() == 0) {
         earlier::record_alphabet(&folder, &alphabet)?;
     }
-    run.say(format!("{parameters} parameters, sharding {:?}", args.sharding));
+    run.say(format!("{parameters} parameters, sharding {:?}", args.job.sharding));
 
     for batch in run.batches(loader.cycle()) {
         let batch = batch?;
@@ -107,7 +98,6 @@ fn main() -> Result<ExitCode> {
         ));
     }
     run.finish(&mut replica, &[&loader, &schedule])?;
-    args.export.map_or(Ok(()), |file| replica.export(file))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -31,9 +31,9 @@ fn it_learns_the_same_at_every_stage_and_world_size() {
 fn any_utf8_text_trains_and_anything_else_is_named() {
     std::fs::write(scratch().join("greek.txt"), "\u{feff}αβγ δεζ 🦀\r\n".repeat(9)).unwrap();
     assert!(
-        held_out_loss("--max-steps 2 --ranks 2 --text greek.txt --precision bf16 --export model").is_finite()
+        held_out_loss("--max-steps 2 --ranks 2 --text greek.txt --precision bf16 --out greek").is_finite()
     );
-    assert!(scratch().join("model.bpk").exists());
+    assert!(scratch().join("greek/model.bpk").exists());
     for (bytes, cause) in [(&b"caf\xe9 au lait"[..], "UTF-8"), (b"", "too short"), (b"hello", "too short")] {
         std::fs::write(scratch().join("bad.txt"), bytes).unwrap();
         assert_mentions(run("--text bad.txt").failed(), &["bad.txt", cause]);
@@ -52,13 +52,11 @@ fn a_resumed_run_equals_an_undisturbed_one_and_without_a_folder_nothing_is_writt
 
 #[test]
 fn a_trained_model_is_never_replaced() {
-    held_out_loss("--max-steps 3 --out gpt --export own.bpk");
-    let models = || ["gpt/model.bpk", "own.bpk"].map(|file| std::fs::read(scratch().join(file)).unwrap());
-    let trained = models();
+    held_out_loss("--max-steps 3  --out gpt");
+    let model = || std::fs::read(scratch().join("gpt/model.bpk")).unwrap();
+    let trained = model();
     assert_mentions(run("--max-steps 1 --out gpt").failed(), &["gpt/model.bpk is a trained model"]);
-    assert_mentions(run("--max-steps 1 --export own").failed(), &["own.bpk exists"]);
-    assert_mentions(run("--export own.bpk/model").failed(), &["cannot be written"]);
-    assert!(models() == trained);
+    assert!(model() == trained);
 }
 
 #[test]

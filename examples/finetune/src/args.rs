@@ -4,12 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{DdpConfig, Hardware, Precision, RunConfig, ShardSize, Sharding};
+use burn_ddp::{DdpConfig, Flags, RunConfig};
 use clap::Parser;
 use finetune::LlamaConfig;
 
 /// Fine-tunes a Llama-architecture model across ranks.
 #[derive(Parser)]
+#[command(mut_arg("sharding", |flag| flag.default_value("parameters")))]
 pub struct Args {
     /// A name on the Hugging Face Hub, or a folder with config.json, tokenizer.json and safetensors.
     #[arg(long)]
@@ -23,24 +24,6 @@ pub struct Args {
     /// Starts from the weights in this checkpoint, or in the newest of this folder, on any text.
     #[arg(long, value_name = "CHECKPOINTS")]
     pub weights: Option<PathBuf>,
-    /// Ranks to start. Leave it out under torchrun, mpirun or srun.
-    #[arg(long)]
-    pub ranks: Option<usize>,
-    /// cpu or cuda.
-    #[arg(long, default_value = "cpu")]
-    pub device: Hardware,
-    /// Lets ranks share GPUs, for a test run.
-    #[arg(long)]
-    pub share_gpus: bool,
-    /// none, optimizer, gradients or parameters.
-    #[arg(long, default_value = "parameters")]
-    pub sharding: Sharding,
-    /// Shards within groups of K ranks, and replicates across them. Without K, a machine's ranks.
-    #[arg(long, value_name = "K", default_value = "world", num_args = 0..=1, default_missing_value = "machine")]
-    pub shard_size: ShardSize,
-    /// full or bf16.
-    #[arg(long, default_value = "full")]
-    pub precision: Precision,
     /// Trains only LoRA adapters of this rank.
     #[arg(long, value_name = "RANK")]
     pub lora: Option<NonZeroUsize>,
@@ -62,18 +45,8 @@ pub struct Args {
     /// Micro-batches in a step.
     #[arg(long, default_value = "1")]
     pub accumulate: NonZeroUsize,
-    /// Seeds the adapters and the order.
-    #[arg(long, default_value_t = 0)]
-    pub seed: u64,
-    /// Saves this often, and at the end. A run always saves when a signal stops it.
-    #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u64).range(1..))]
-    checkpoint_every: Option<u64>,
-    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
-    #[arg(long)]
-    no_rescue: bool,
-    /// Goes on from the newest checkpoint under --out, if there is one.
-    #[arg(long)]
-    pub resume: bool,
+    #[command(flatten)]
+    pub job: Flags,
 }
 
 impl Args {
@@ -92,7 +65,7 @@ impl Args {
 
     /// That of a checkpoint that the run resumes from.
     pub fn manifest(&self) -> Option<String> {
-        crate::origin::any_manifest(&self.out).filter(|_| self.resume)
+        crate::origin::any_manifest(&self.out).filter(|_| self.job.resume)
     }
 
     pub fn lr(&self) -> f64 {
@@ -105,20 +78,11 @@ impl Args {
     }
 
     pub fn ddp(&self) -> DdpConfig {
-        DdpConfig::new()
-            .with_sharding(self.sharding)
-            .with_shard_size(self.shard_size)
-            .with_precision(self.precision)
-            .with_max_grad_norm(1.0)
-            .with_seed(self.seed)
+        self.job.ddp().with_max_grad_norm(1.0)
     }
 
     pub fn run(&self) -> RunConfig {
-        let config = RunConfig::new(&self.out)
-            .with_export(false)
-            .with_checkpoint_every(self.checkpoint_every)
-            .with_resume(self.resume)
-            .with_rescue(!self.no_rescue);
+        let config = self.job.run(RunConfig::new(&self.out)).with_export(false);
         match self.max_steps {
             Some(steps) => config.with_max_steps(steps),
             None => config.with_epochs(1),

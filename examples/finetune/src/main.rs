@@ -12,9 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use burn::tensor::Device;
-use burn_ddp::{
-    CheckpointConfig, FusedAdamWConfig, Group, GroupConfig, MicroBatch, Replica, StreamLoaderConfig,
-};
+use burn_ddp::{CheckpointConfig, FusedAdamWConfig, Group, MicroBatch, Replica, StreamLoaderConfig};
 use clap::Parser;
 use finetune::Llama;
 
@@ -30,17 +28,13 @@ const EPSILON: f64 = 1e-8;
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     args.check()?;
-    let group = GroupConfig::new()
-        .with_ranks(args.ranks)
-        .with_hardware(args.device)
-        .with_share_gpus(args.share_gpus)
-        .init()?;
+    let group = args.job.group().init()?;
     let (context, batch_size) = (args.context.get(), args.batch_size.get());
     let source = find_base(&group, &args)?;
     let corpus = Corpus::open(&group, &args.text, &source, context)?;
     let (tokenizer, held_out) = (corpus.tokenizer.clone(), corpus.held_out()?);
     let loader = StreamLoaderConfig::new(batch_size).with_accumulation(args.accumulate.get());
-    let mut loader = loader.with_shuffle(args.seed).init(&group, corpus, Pad)?;
+    let mut loader = loader.with_shuffle(args.job.seed).init(&group, corpus, Pad)?;
 
     let config = args.ddp();
     let model = load(&args, &source, &config.device(&group))?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Best, DdpConfig, Group, GroupConfig, Hardware, Precision, RunConfig, ShardSize, Sharding};
+use burn_ddp::{Best, DdpConfig, Flags, Group, RunConfig};
 use clap::builder::RangedU64ValueParser;
 use resnet_cifar::Architecture;
 
@@ -23,15 +23,6 @@ fn rate(text: &str) -> Result<f64> {
 #[derive(clap::Parser)]
 #[command(name = "resnet-cifar")]
 pub struct Args {
-    /// Ranks to start. Leave it out under torchrun, mpirun or srun.
-    #[arg(long, value_parser = positive::<usize>())]
-    pub ranks: Option<usize>,
-    /// cpu or cuda.
-    #[arg(long, default_value = "cpu")]
-    pub device: Hardware,
-    /// Lets ranks share GPUs, for a test run.
-    #[arg(long)]
-    pub share_gpus: bool,
     /// CIFAR-10 or CIFAR-100 in the binary format: its folder, that folder's parent, or its .tar.gz.
     #[arg(long)]
     pub data: Option<PathBuf>,
@@ -68,18 +59,6 @@ pub struct Args {
     /// Keeps the rate at --lr whatever the global batch.
     #[arg(long)]
     pub no_lr_scaling: bool,
-    /// Seeds the weights, the order and the augmentation.
-    #[arg(long, default_value_t = 0)]
-    pub seed: u64,
-    /// none, optimizer, gradients or parameters.
-    #[arg(long, default_value = "none")]
-    pub sharding: Sharding,
-    /// Shards within groups of K ranks, and replicates across them. Without K, a machine's ranks.
-    #[arg(long, value_name = "K", default_value = "world", num_args = 0..=1, default_missing_value = "machine")]
-    pub shard_size: ShardSize,
-    /// full or bf16.
-    #[arg(long, default_value = "full")]
-    pub precision: Precision,
     /// On a GPU, launches each forward and backward pass as one CUDA graph.
     #[arg(long)]
     pub replay: bool,
@@ -90,54 +69,28 @@ pub struct Args {
     /// It must hold no finished run. [default: runs/resnet-cifar, whose last run is moved to earlier-N]
     #[arg(long)]
     out: Option<PathBuf>,
-    /// Saves this often, and at the end. A run that is stopped by a signal always saves.
-    #[arg(long, value_name = "STEPS", value_parser = positive::<u64>())]
-    pub checkpoint_every: Option<u64>,
-    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
-    #[arg(long)]
-    no_rescue: bool,
-    /// Goes on from the newest checkpoint under --out, if there is one.
-    #[arg(long)]
-    pub resume: bool,
-    /// Seconds of silence after which a rank counts as dead.
-    #[arg(long, default_value_t = 8.0)]
-    pub heartbeat_timeout: f64,
-    /// Seconds that ranks have to arrive.
-    #[arg(long, default_value_t = 300.0)]
-    pub join_timeout: f64,
+    #[command(flatten)]
+    pub job: Flags,
 }
 
 impl Args {
     /// Starts the ranks, or joins a launcher's.
     pub fn group(&self) -> Result<Group> {
-        let group = GroupConfig::new()
-            .with_ranks(self.ranks)
-            .with_hardware(self.device)
-            .with_share_gpus(self.share_gpus)
-            .with_heartbeat_timeout(self.heartbeat_timeout)
-            .with_join_timeout(self.join_timeout)
-            .init()?;
+        let group = self.job.group().init()?;
         let has_two_sizes = group.world_size() > 1 || self.accumulate > 1;
         ensure!(!self.noise_scale || has_two_sizes, "--noise-scale needs two ranks, or --accumulate 2");
         Ok(group)
     }
 
     pub fn ddp(&self) -> DdpConfig {
-        DdpConfig::new()
-            .with_seed(self.seed)
-            .with_noise_scale(self.noise_scale)
-            .with_sharding(self.sharding)
-            .with_shard_size(self.shard_size)
-            .with_precision(self.precision)
+        self.job.ddp().with_noise_scale(self.noise_scale)
     }
 
     pub fn run(&self) -> RunConfig {
-        RunConfig::new(self.out.clone().unwrap_or("runs/resnet-cifar".into()))
+        self.job
+            .run(RunConfig::new(self.out.clone().unwrap_or("runs/resnet-cifar".into())))
             .with_reuse_folder(self.out.is_none())
             .with_max_steps(self.max_steps)
-            .with_checkpoint_every(self.checkpoint_every)
-            .with_resume(self.resume)
-            .with_rescue(!self.no_rescue)
             .with_best(Best::Highest("test_accuracy".into()))
     }
 }

@@ -29,7 +29,7 @@ fn main() -> Result<ExitCode> {
     let test = ShardedLoaderConfig::evaluation(recipe.batch_size).init(&group, test, stack)?;
     let accumulation = run.accumulation(&group, args.accumulate)?;
     let loader = ShardedLoaderConfig::new(recipe.batch_size).with_accumulation(accumulation);
-    let loader = loader.with_shuffle(args.seed).with_workers(2).init(&group, train, stack)?;
+    let loader = loader.with_shuffle(args.job.seed).with_workers(2).init(&group, train, stack)?;
     let mut loader = loader.with_augmentation(recipe.augmentation);
     let mut schedule = recipe.schedule(loader.plan())?;
     let mut objective = Objective::new(args.replay);

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::{Host, TASK, spread, task_lengths, widest};
 use crate::AnyTensor;
-use crate::pack::{Pack, SquaredNorm};
+use crate::arguments::{Pack, SquaredNorm};
 
 /// Independent partial sums, which let the compiler vectorise a sum without reordering it.
 const LANES: usize = 16;

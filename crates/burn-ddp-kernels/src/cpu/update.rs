@@ -3,8 +3,7 @@
 use burn::tensor::Tensor;
 
 use super::{Host, spread, task_lengths, widest};
-use crate::update::{Rule, Scale, Span, SpanStep};
-use crate::verdict::{GOES, SCALE};
+use crate::arguments::{GOES, Rule, SCALE, Scale, Span, SpanStep};
 
 pub(crate) fn run(
     rule: Rule,

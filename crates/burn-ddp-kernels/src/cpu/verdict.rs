@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::Host;
-use crate::verdict::{NORM_SQ, OWN_NORMS_SQ, Policy, WEIGHT};
+use crate::arguments::{NORM_SQ, OWN_NORMS_SQ, Policy, WEIGHT};
 
 pub(crate) fn run(sums: Tensor<1>, policy: Policy) -> Tensor<1> {
     let (device, host) = (sums.device(), Host::new(sums));

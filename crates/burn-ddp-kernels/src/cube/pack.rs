@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use super::buffer::{exclusive, into_contiguous, runs, start, widest_vector};
 use super::team::{self, Team};
 use super::{CubeTensor, SOURCES_PER_LAUNCH, allocate, element, flat_arg, queue_strided, tables};
-use crate::pack::{Pack, Piece, SquaredNorm};
+use crate::arguments::{Pack, Piece, SquaredNorm};
 
 const CHUNK_ELEMENTS: usize = 4096;
 const UNITS: usize = 256;

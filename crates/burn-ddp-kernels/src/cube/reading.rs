@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use burn::tensor::Tensor;
 
 use super::{CubeTensor, allocate, run_now};
-use crate::reading::Finish;
+use crate::arguments::Finish;
 
 thread_local! {
     /// A read borrows its client for as long as it lasts, so each device's thread keeps one for good.

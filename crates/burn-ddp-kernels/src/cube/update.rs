@@ -6,8 +6,7 @@ use cubecl::prelude::*;
 use super::buffer::{exclusive, widest_vector};
 use super::team::unit_each;
 use super::{CubeTensor, flat_arg, queue, tables};
-use crate::update::{Rule, Scale, Span};
-use crate::verdict::{GOES, SCALE};
+use crate::arguments::{GOES, Rule, SCALE, Scale, Span};
 
 type Flat = burn::tensor::Tensor<1>;
 

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
 
 use super::{CubeTensor, allocate, flat_arg, queue};
-use crate::verdict::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, WEIGHT};
+use crate::arguments::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, WEIGHT};
 
 type Flat = burn::tensor::Tensor<1>;
 

@@ -6,7 +6,7 @@ use super::buffer::{permuted, row_major, view};
 use super::pack::{self, Target};
 use super::{CubeTensor, allocate, queue, queue_strided};
 use crate::AnyTensor;
-use crate::pack::Piece;
+use crate::arguments::Piece;
 
 /// Burn's `slice` copies unless both ends are aligned. Only the start needs to be, and one launch copies all
 /// the views that have no such start.

@@ -14,7 +14,7 @@ use crate::job::{Job, LOOPBACK, StoreHost};
 use crate::notices::Notices;
 use crate::reminder::Reminder;
 use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, gate, open_files};
+use crate::{LaunchError, gate, open_files, secret};
 
 const HUB_KEY: &str = "burn-ddp/hub";
 /// Beside one for each rank.
@@ -77,7 +77,7 @@ pub(super) fn join(
             let store = StoreServer::open(job.one_machine, meeting.port, &meeting.secret)?;
             job.meeting.port = servers.store.insert(store).port();
         }
-        let token = gate::fresh_secret()?;
+        let token = secret::fresh()?;
         let secret = format!("{}{token}", job.meeting.secret);
         let hub = Hub::open(&job, &secret, timeouts.heartbeat, traffic)?;
         let (absentees, job) = (hub.absentees(), job.clone());

@@ -156,7 +156,7 @@ impl Launch {
             1 => Meeting {
                 host: LOOPBACK.into(),
                 port: self.master_port.unwrap_or(0),
-                secret: secret::given().map_or_else(gate::fresh_secret, Ok)?,
+                secret: secret::given().map_or_else(secret::fresh, Ok)?,
             },
             _ => Meeting {
                 host: if job::is_loopback(&self.master_addr) {

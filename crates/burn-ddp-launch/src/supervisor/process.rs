@@ -119,8 +119,7 @@ impl Drop for RankProcess {
 }
 
 fn is_stopped(pid: u32) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'))
+    burn_ddp_os::proc::state(pid) == Some('T')
 }
 
 fn relay(

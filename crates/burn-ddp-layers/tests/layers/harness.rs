@@ -39,7 +39,13 @@ pub fn subjects() -> Vec<(Kernels, Device, Path)> {
     #[cfg(not(target_arch = "x86_64"))]
     let sets = [(Kernels::Auto, Path::Neon, cfg!(target_arch = "aarch64"))];
     let present = sets.into_iter().filter(|(_, _, is_present)| *is_present);
-    present.map(|(kernels, path, _)| (kernels, Device::flex(), path)).collect()
+    let subjects: Vec<_> = present.map(|(kernels, path, _)| (kernels, Device::flex(), path)).collect();
+    if subjects.is_empty() {
+        burn_ddp_testkit::say_skipped(
+            "this processor has neither AVX2 nor NEON, which the fused layers need",
+        );
+    }
+    subjects
 }
 
 /// One run of a case. Every run of it draws the same sizes and values.
@@ -270,7 +276,8 @@ pub fn has_cudnn() -> bool {
 
 /// For what only the CPU's kernels do.
 pub fn check_on_the_cpu(cases: u64, body: impl Fn(&mut Case)) {
-    if cube_device().is_none() {
-        check(cases, body);
+    match cube_device() {
+        None => check(cases, body),
+        Some(_) => burn_ddp_testkit::say_skipped("only the CPU has these kernels"),
     }
 }

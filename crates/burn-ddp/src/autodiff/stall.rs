@@ -81,11 +81,9 @@ fn report(Block { caller, is_on_the_cpu, .. }: &Block) {
 }
 
 fn is_stalled(thread: &Path) -> bool {
-    let read = |thread: &Path, file: &str| fs::read_to_string(thread.join(file)).unwrap_or_default();
-    let is_asleep = |thread: &Path| read(thread, "status").contains("State:\tS");
-    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let waits_in = fs::read_to_string(thread.join("wchan")).unwrap_or_default();
+    let is_awake = |thread: &u32| burn_ddp_os::proc::state(thread) != Some('S');
+    let awake = burn_ddp_os::proc::threads("self").into_iter().filter(is_awake);
     // The one that is awake is this one.
-    read(thread, "wchan").contains("futex")
-        && !is_waiting_for_ranks()
-        && threads.filter(|other| !is_asleep(&other.path())).count() <= 1
+    waits_in.contains("futex") && !is_waiting_for_ranks() && awake.count() <= 1
 }

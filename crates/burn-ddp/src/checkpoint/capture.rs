@@ -26,7 +26,6 @@ pub(crate) fn join(parts: Vec<Captured>, extras: Extras, rank: usize) -> Capture
         pieces.append(position, theirs);
     }
     run.extras = extras.len();
-    run.extended |= extras.differ;
     extras.add_to(&mut pieces, rank);
     (run, pieces)
 }
@@ -42,11 +41,8 @@ pub(crate) fn capture(
     let catalog = &layout.catalog;
     let host = |tensor: AnyTensor| tensor.into_data().map_err(|error| format!("the device failed: {error}"));
     let is_wide = |entry: &Entry, buffer: &AnyTensor| buffer.dtype() != precision.of(entry.dtype);
-    let mut buffers = catalog.entries.iter().zip(&state.buffers.0);
-    let has_wide =
-        buffers.any(|(entry, buffer)| buffer.as_ref().is_some_and(|buffer| is_wide(entry, buffer)));
     let notes = Notes::of(&state, catalog);
-    let run = describe(&state, catalog, has_wide || notes.is_some());
+    let run = describe(&state, catalog);
     let mut pieces = Pieces::default();
     for (index, part) in state.weights {
         let (start, Entry { path, role, .. }) = (layout.own_range(index).start, &catalog[index]);
@@ -98,7 +94,7 @@ pub(crate) fn capture(
     Ok((run, pieces))
 }
 
-fn describe(state: &State, catalog: &Catalog, extended: bool) -> Run {
+fn describe(state: &State, catalog: &Catalog) -> Run {
     let Progress { step, seed, noise, .. } = state.progress.clone();
     let tensor = |index: usize| Described {
         path: catalog[index].path.clone(),
@@ -120,7 +116,7 @@ fn describe(state: &State, catalog: &Catalog, extended: bool) -> Run {
         discrete,
         arrival_order,
         extras: 0,
-        extended,
+        extended: false,
         others: Vec::new(),
         averaged: state.average.is_some(),
         frozen_stamp: state.frozen_stamp,

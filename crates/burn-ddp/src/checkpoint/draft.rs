@@ -34,8 +34,8 @@ struct Receipt {
 impl Receipt {
     /// It appears as `file` whole, or not at all.
     fn leave(&self, unfinished: &Path, file: &Path) -> io::Result<()> {
-        fs::write(unfinished, serde_json::to_vec(self)?)?;
-        fs::rename(unfinished, file)
+        let json = serde_json::to_vec(self)?;
+        crate::whole_file::write_through(unfinished, file, |draft| fs::write(draft, json))
     }
 
     fn read(file: &Path) -> Option<Self> {

@@ -38,7 +38,7 @@ pub(crate) struct Run {
     /// Paths, in the order their gradients arrive.
     pub(super) arrival_order: Option<Vec<String>>,
     pub(super) extras: usize,
-    /// Whether there are pieces that a reader of version 1 would pass over.
+    /// Older checkpoints may have it. It is read only because their checksum covers it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) extended: bool,
     /// The replicas after the first, from version 3.

@@ -67,10 +67,8 @@ impl Rescue {
 
     pub(crate) fn publish(&self, keepsakes: &[&Keepsake]) -> io::Result<()> {
         let file = self.meeting(format!("keepsakes-{}", self.group.rank()));
-        let unfinished = file.with_extension("part");
         fs::create_dir_all(self.folder.draft_path(&self.name))?;
-        fs::write(&unfinished, postcard::to_stdvec(keepsakes).map_err(io::Error::other)?)?;
-        fs::rename(unfinished, file)
+        crate::whole_file::write(&file, postcard::to_stdvec(keepsakes).map_err(io::Error::other)?)
     }
 
     /// `None` if enough other survivors were first.

@@ -3,16 +3,15 @@
 pub(crate) mod burnpack;
 mod safetensors;
 
-use std::fs::{self, File};
+use std::fs;
+use std::io;
 use std::path::Path;
 
 pub use self::safetensors::{Contents, SafetensorsConfig};
 
-/// Has `write` make a draft, which then takes the place of `file` whole, or not at all.
+/// Replaces `file` whole or not at all, and makes its folder if need be.
 fn replace(file: &Path, write: impl FnOnce(&Path) -> Result<(), String>) -> Result<(), String> {
-    let draft = file.with_added_extension("draft");
-    fs::create_dir_all(file.parent().unwrap_or(file)).map_err(|error| error.to_string())?;
-    let place = || File::open(&draft)?.sync_all().and_then(|()| fs::rename(&draft, file));
-    let placed = write(&draft).and_then(|()| place().map_err(|error| error.to_string()));
-    placed.inspect_err(|_| drop(fs::remove_file(&draft)))
+    fs::create_dir_all(file.parent().unwrap_or(file))
+        .and_then(|()| crate::whole_file::write_with(file, |draft| write(draft).map_err(io::Error::other)))
+        .map_err(|error| error.to_string())
 }

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::RunConfig;
 use super::models::read;
-use super::output::replace;
 use crate::error::Result;
 use crate::{DdpError, agree};
 
@@ -62,6 +61,8 @@ fn first_world_size(folder: &Path, now: usize) -> Result<usize, String> {
         return size.ok_or("it has no `first_world_size`: delete it to go on with this job's".into());
     }
     let text = format!("{:#}\n", serde_json::json!(Record { first_world_size: now }));
-    std::fs::create_dir_all(folder).and_then(|()| replace(&file, text)).map_err(|error| error.to_string())?;
+    std::fs::create_dir_all(folder)
+        .and_then(|()| crate::whole_file::write(&file, text))
+        .map_err(|error| error.to_string())?;
     Ok(now)
 }

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::config::Best;
-use super::output::replace;
 use crate::error::Result;
 use crate::replica::Version;
 use crate::{DdpError, Together, agree};
@@ -33,7 +32,7 @@ pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
-    serde_json::from_str(std::fs::read_to_string(file).ok()?.trim_start_matches('\u{feff}')).ok()
+    serde_json::from_str(&burn_ddp_os::text::read(file).ok()?).ok()
 }
 
 /// `best.json`, which is how a resumed run knows what to beat.
@@ -96,7 +95,8 @@ DdpError::Config(format!(
         let (record, file) =
             (Record { name: name.into(), value, step: replicas.steps() }, self.folder.join(RECORD));
         let text = format!("{:#}\n", serde_json::json!(record));
-        let written = if replicas.group().rank() == 0 { replace(&file, text) } else { Ok(()) };
+        let written =
+            if replicas.group().rank() == 0 { crate::whole_file::write(&file, text) } else { Ok(()) };
         let written = written.map_err(|error| error.to_string());
         agree::on_outcome(replicas.group(), "best model", written, |reason| {
             DdpError::checkpoint(file, reason)

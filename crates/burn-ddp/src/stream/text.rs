@@ -143,9 +143,9 @@ fn read_line(reader: &mut impl BufRead, at: &mut u64) -> io::Result<Option<Strin
     if bytes.len() as u64 > LONGEST_LINE {
         return Err(refuse("is longer than 64 MiB"));
     }
-    let line = str::from_utf8(&bytes).map_err(|_| refuse("is not UTF-8 text"))?;
-    // Files that were joined with `cat` have their byte order marks in the middle.
-    Ok(line.trim_start_matches('\u{feff}').lines().next().map(str::to_owned))
+    // Each line is decoded alone, since files that were joined with `cat` have byte order marks in the middle.
+    let line = burn_ddp_os::text::decode(&bytes).map_err(|_| refuse("is not UTF-8 text"))?;
+    Ok(line.lines().next().map(str::to_owned))
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! `metrics.jsonl`, which has a line for each step.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::Path;
 
@@ -41,28 +41,34 @@ impl Lines {
         done: u64,
         mut replay: impl FnMut(&Line) -> io::Result<()>,
     ) -> io::Result<Self> {
-        let draft = path.with_added_extension("draft");
-        let (mut kept, mut last) = (BufWriter::new(File::create(&draft)?), None);
-        let mut last_bytes = 0;
-        if done > 0 && path.exists() {
-            let (mut earlier, mut bytes) = (BufReader::new(File::open(path)?), Vec::new());
-            while earlier.read_until(b'\n', &mut bytes)? > 0 {
-                let text = String::from_utf8_lossy(&bytes);
-                let bare = text.trim_start_matches('\u{feff}').trim();
-                let line = serde_json::from_str::<Line>(bare).ok();
-                if line.as_ref().map_or(text.ends_with('\n') && !bare.is_empty(), |line| line.step <= done) {
-                    writeln!(kept, "{bare}")?;
-                    line.iter().try_for_each(&mut replay)?;
-                    last = line;
-                    last_bytes = bare.len() as u64 + 1;
+        crate::whole_file::write_with(path, |draft| {
+            let mut kept = BufWriter::new(File::create(draft)?);
+            let mut last = None;
+            let mut last_bytes = 0;
+            if done > 0 && path.exists() {
+                let mut earlier = BufReader::new(File::open(path)?);
+                let mut bytes = Vec::new();
+                while earlier.read_until(b'\n', &mut bytes)? > 0 {
+                    let line = burn_ddp_os::text::decode(&bytes).ok();
+                    let line = line.and_then(|text| serde_json::from_str::<Line>(text).ok());
+                    let bare = bytes.trim_ascii();
+                    let stays = match &line {
+                        Some(line) => line.step <= done,
+                        None => bytes.ends_with(b"\n") && !bare.is_empty(),
+                    };
+                    if stays {
+                        let bare = burn_ddp_os::text::decode(bare).map_or(bare, str::as_bytes);
+                        kept.write_all(bare)?;
+                        kept.write_all(b"\n")?;
+                        line.iter().try_for_each(&mut replay)?;
+                        last = line;
+                        last_bytes = bare.len() as u64 + 1;
+                    }
+                    bytes.clear();
                 }
-                bytes.clear();
             }
-        }
-        let file = kept.into_inner()?;
-        file.sync_all()?;
-        fs::rename(draft, path)?;
-        Ok(Self { file, last, last_bytes })
+            Ok(Self { file: kept.into_inner()?, last, last_bytes })
+        })
     }
 
     pub(super) fn add(&mut self, metrics: &StepMetrics) -> io::Result<Line> {

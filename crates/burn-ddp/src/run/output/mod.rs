@@ -18,8 +18,8 @@ use self::events::Events;
 use self::lines::{Line, Lines};
 pub(super) use self::page::Overview;
 use super::StepMetrics;
-use crate::DdpError;
 use crate::error::Result;
+use crate::{DdpError, whole_file};
 
 pub(super) const SUMMARY: &str = "summary.json";
 const METRICS: &str = "metrics.jsonl";
@@ -93,11 +93,12 @@ impl Output {
         let title = self.folder.file_name().unwrap_or(self.folder.as_os_str()).to_string_lossy();
         let page = page::render(&title, overview, &self.curves);
         self.reported_at = Some(Instant::now());
-        replace(&self.folder.join(REPORT), page).map_err(in_file(&self.folder, REPORT))
+        whole_file::write(&self.folder.join(REPORT), page).map_err(in_file(&self.folder, REPORT))
     }
 
     pub(super) fn summary(&self, summary: &Value) -> Result<()> {
-        replace(&self.folder.join(SUMMARY), format!("{summary:#}\n")).map_err(in_file(&self.folder, SUMMARY))
+        whole_file::write(&self.folder.join(SUMMARY), format!("{summary:#}\n"))
+            .map_err(in_file(&self.folder, SUMMARY))
     }
 }
 
@@ -107,10 +108,4 @@ fn plot(curves: &mut BTreeMap<String, Curve>, line: &Line) {
 
 fn in_file(folder: &Path, name: &str) -> impl FnOnce(io::Error) -> DdpError {
     move |error| DdpError::checkpoint(folder.join(name), error)
-}
-
-/// A reader, or a kill, finds the old file or the new one.
-pub(super) fn replace(file: &Path, text: String) -> io::Result<()> {
-    let draft = file.with_added_extension("draft");
-    std::fs::write(&draft, text).and_then(|()| std::fs::rename(draft, file))
 }

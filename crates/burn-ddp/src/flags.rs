@@ -1,0 +1,80 @@
+//! The command-line flags that most training programs need.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+
+use burn_ddp_allreduce::{GroupConfig, Hardware};
+
+use crate::{DdpConfig, Precision, RunConfig, ShardSize, Sharding};
+
+/// Flags for the ranks, the sharding and the checkpoints. Add them to a `clap` parser with `#[command(flatten)]`.
+#[derive(Debug, Clone, clap::Args)]
+#[non_exhaustive]
+pub struct Flags {
+    /// Ranks to start. Leave it out under torchrun, mpirun or srun.
+    #[arg(long)]
+    pub ranks: Option<NonZeroUsize>,
+    /// cpu or cuda.
+    #[arg(long, default_value = "cpu")]
+    pub device: Hardware,
+    /// Lets ranks share GPUs, for a test run.
+    #[arg(long)]
+    pub share_gpus: bool,
+    /// Seconds of silence after which a rank counts as dead.
+    #[arg(long, default_value_t = 8.0)]
+    pub heartbeat_timeout: f64,
+    /// Seconds that ranks have to arrive.
+    #[arg(long, default_value_t = 300.0)]
+    pub join_timeout: f64,
+
+    /// none, optimizer, gradients or parameters.
+    #[arg(long, default_value = "none")]
+    pub sharding: Sharding,
+    /// Shards within groups of K ranks, and replicates across them. Without K, a machine's ranks.
+    #[arg(long, value_name = "K", default_value = "world", num_args = 0..=1, default_missing_value = "machine")]
+    pub shard_size: ShardSize,
+    /// full or bf16.
+    #[arg(long, default_value = "full")]
+    pub precision: Precision,
+    /// Seeds the new weights, the order of the data and all random draws.
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+
+    /// Saves this often, and at the end. A run with a folder always saves when a signal stops it.
+    #[arg(long, value_name = "STEPS")]
+    pub checkpoint_every: Option<NonZeroU64>,
+    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
+    #[arg(long)]
+    pub no_rescue: bool,
+    /// Goes on from the newest checkpoint in the run's folder, if there is one.
+    #[arg(long)]
+    pub resume: bool,
+}
+
+impl Flags {
+    /// The job that the flags ask for.
+    pub fn group(&self) -> GroupConfig {
+        GroupConfig::new()
+            .with_ranks(self.ranks.map(usize::from))
+            .with_hardware(self.device)
+            .with_share_gpus(self.share_gpus)
+            .with_heartbeat_timeout(self.heartbeat_timeout)
+            .with_join_timeout(self.join_timeout)
+    }
+
+    /// The replica that the flags ask for.
+    pub fn ddp(&self) -> DdpConfig {
+        DdpConfig::new()
+            .with_sharding(self.sharding)
+            .with_shard_size(self.shard_size)
+            .with_precision(self.precision)
+            .with_seed(self.seed)
+    }
+
+    /// `config`, saving and resuming as the flags ask.
+    pub fn run(&self, config: RunConfig) -> RunConfig {
+        config
+            .with_checkpoint_every(self.checkpoint_every.map(u64::from))
+            .with_resume(self.resume)
+            .with_rescue(!self.no_rescue)
+    }
+}
