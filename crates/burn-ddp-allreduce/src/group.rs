@@ -26,7 +26,7 @@ pub struct Group {
 }
 
 /// While one lives, calls get the longer deadline that compiling kernels needs.
-pub struct Patience(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
+pub struct FirstStepTimeout(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
 /// What is the same in all groups of a process.
 pub(crate) struct Process {
@@ -40,8 +40,8 @@ pub(crate) struct Process {
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
     pub(crate) heartbeat_timeout: Duration,
-    /// Each [`Patience`] has a clone.
-    pub(crate) patience: Arc<()>,
+    /// Each [`FirstStepTimeout`] has a clone.
+    pub(crate) first_step_timeout: Arc<()>,
 }
 
 pub(crate) struct Inner {
@@ -127,7 +127,7 @@ impl Group {
 
     /// The deadline that a call made now gets.
     pub fn timeout(&self) -> Duration {
-        if Arc::strong_count(&self.inner.process.patience) > 1 {
+        if Arc::strong_count(&self.inner.process.first_step_timeout) > 1 {
             self.inner.process.long_timeout
         } else {
             self.inner.process.timeout
@@ -139,8 +139,8 @@ impl Group {
         self.inner.process.heartbeat_timeout
     }
 
-    pub fn be_patient(&self) -> Patience {
-        Patience(self.inner.process.patience.clone())
+    pub fn extend_timeout(&self) -> FirstStepTimeout {
+        FirstStepTimeout(self.inner.process.first_step_timeout.clone())
     }
 
     /// Has the launcher name `rank`, if the job ends before its next call.

@@ -43,7 +43,7 @@ pub use pending::Pending;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::context::is_waiting_for_ranks;
-    pub use crate::group::Patience;
+    pub use crate::group::FirstStepTimeout;
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
     pub use crate::posted::Posted;

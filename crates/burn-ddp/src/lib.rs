@@ -117,7 +117,7 @@ pub use replica::{Ema, Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use run::{Best, Metric, Reserve, Run, RunConfig, StepMetrics};
 pub use shard_size::ShardSize;
-pub use step::{DeferredStep, MicroBatch, StepReport};
+pub use step::{DeferredStep, MicroBatch, StepMode, StepReport, WaitReason};
 pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use update::Optimizer;

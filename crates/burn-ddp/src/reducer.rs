@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn_ddp_allreduce::Group;
@@ -10,8 +11,11 @@ use burn_ddp_config::require;
 use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
 use crate::params::{self, Catalog, Layout};
-use crate::step::{Driver, Intent};
-use crate::update::register;
+use crate::params::walk::AnyModel;
+use crate::replica::step::{self, Committed, Guarded, Request, Stepper};
+use crate::step::Driver;
+use crate::step::together::Member;
+use crate::update::{Gradients, register};
 use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport, data};
 
 /// A drop-in for `GradientsParams::from_grads(loss.backward(), &model)` that averages over ranks.
@@ -55,7 +59,7 @@ impl DdpConfig {
 
 impl Reducer {
     fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
-        let _patience = group.be_patient();
+        let _timeout = group.extend_timeout();
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
         data::train_on(group, model.devices());
@@ -73,8 +77,7 @@ impl Reducer {
 
     /// Adds a micro-batch to the next [`backward`](Self::backward), without communicating.
     pub fn accumulate<M: Module>(&mut self, model: &M, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        let micro_batch = self.driver.admit(model, micro_batch.into())?;
-        self.driver.accumulate(micro_batch).map(drop)
+                step::accumulate(&mut [&mut Reducing { reducer: self, model, gradients: None }], micro_batch.into())
     }
 
     /// Runs backward, and returns the clipped mean gradient of every rank's micro-batches. A
@@ -84,13 +87,13 @@ impl Reducer {
         model: &M,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<GradientsParams> {
-        Ok(self.finish(model, micro_batch.into(), Intent::to_step(None))?.unwrap_or_default())
+        Ok(self.finish(model, micro_batch.into(), Request::Step(Vec::new(), None))?.unwrap_or_default())
     }
 
     /// For a rank that is out of data: the gradient of the next step that others take, or `None`
     /// once all ranks are here. Collective.
     pub fn join<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
-        self.finish(model, MicroBatch::empty(), Intent::to_join())
+        self.finish(model, MicroBatch::empty(), Request::Join(Box::new(Vec::new)))
     }
 
     /// The report on the last step.
@@ -112,14 +115,13 @@ impl Reducer {
         &mut self,
         model: &M,
         micro_batch: MicroBatch,
-        intent: Intent,
+                request: Request,
     ) -> Result<Option<GradientsParams>> {
-        let micro_batch = self.driver.admit(model, micro_batch)?;
-        let Some(averaged) = self.driver.average(micro_batch, intent, None)? else { return Ok(None) };
-        let (report, gradients) = self.driver.commit(model, averaged)?;
-        self.report = report;
-        // The caller has yet to apply this step.
-        self.driver.check_drift(model, report.step - 1)?;
+        let mut reducing = Reducing { reducer: self, model, gradients: None };
+        if step::step(&mut [&mut reducing], micro_batch, request)?.is_empty() {
+            return Ok(None);
+        }
+        let gradients = reducing.gradients;
         let mut params = GradientsParams::new();
         let Some(mut gradients) = gradients else { return Ok(Some(params)) };
         // Loading a record changes a model's ids, so they are read anew.
@@ -130,5 +132,49 @@ impl Reducer {
             }
         }
         Ok(Some(params))
+    }
+}
+
+
+/// A reducer during one call. Its update only keeps the gradients, for the caller's optimizer.
+struct Reducing<'a> {
+    reducer: &'a mut Reducer,
+    model: &'a dyn AnyModel,
+    gradients: Option<Gradients>,
+}
+
+impl Stepper for Reducing<'_> {
+    fn driver(&self) -> &Driver {
+        &self.reducer.driver
+    }
+
+    fn member(&mut self) -> Member<'_> {
+        (self.model, &mut self.reducer.driver)
+    }
+
+    /// Its steps are never deferred.
+    fn catch_up(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The caller's loop reads the report, and decides when to leave.
+    fn is_stopping(&self) -> bool {
+        false
+    }
+
+    fn has_fused_optimizer(&self) -> bool {
+        false
+    }
+
+    fn guarded(&self) -> Option<&Guarded> {
+        None
+    }
+
+    fn update(&mut self, _: Option<&ModuleLearningRate>, (report, gradients): Committed, _: bool) -> Result<StepReport> {
+        self.reducer.report = report;
+        self.gradients = gradients;
+        // The caller has yet to apply this step.
+        self.reducer.driver.check_drift(self.model, report.step - 1)?;
+        Ok(report)
     }
 }

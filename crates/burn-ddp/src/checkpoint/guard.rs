@@ -1,6 +1,6 @@
 //! Keeps track of which step this rank could save alone, and does so after a fault.
 //!
-//! A guarded step changes no weight until every rank's keepsake for it is with a peer, and a merge has shown that
+//! A guarded step changes no weight until every rank's peer copy for it is with a peer, and a merge has shown that
 //! all collectives before it were sound. The update needs no other rank. So a survivor has either that step whole,
 //! or the one before.
 
@@ -10,8 +10,8 @@ use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_launch::internal::{StopSignal, say};
 
 use super::extras::OwnExtras;
-use super::keepsake::{HostBuffers, Keepsake, peer_distance};
-use super::rescue::{Rescue, Share};
+use super::peer_copy::{HostBuffers, PeerCopy, peer_distance};
+use super::rescue::{Rescue, RankState};
 use super::turns::Turn;
 use crate::error::{DdpError, Result};
 use crate::params::State;
@@ -47,14 +47,14 @@ pub(crate) struct Guard {
     /// For the coming step.
     extras: Option<OwnExtras>,
     /// This rank's and its peer's, for the last two steps.
-    keepsakes: VecDeque<[Keepsake; 2]>,
+    peer_copies: VecDeque<[PeerCopy; 2]>,
     /// Whether the extras were the same at `end_step`, once one has shown it.
     are_extras_steady: Option<bool>,
     agreed: Option<Agreed>,
     /// Each replica's state without its tensors, while those are of the agreed step.
     marks: Vec<Option<State>>,
     role: Option<Role>,
-    shares: Vec<Option<Result<Share, String>>>,
+    shares: Vec<Option<Result<RankState, String>>>,
     /// Launchers ask the survivors to stop, which must not kill them.
     _signal: StopSignal,
 }
@@ -70,7 +70,7 @@ impl Guard {
             rescue,
             off,
             extras: None,
-            keepsakes: VecDeque::new(),
+            peer_copies: VecDeque::new(),
             are_extras_steady: None,
             agreed: None,
             marks: segments.iter().map(|_| None).collect(),
@@ -101,17 +101,17 @@ impl Guard {
         let buffers = buffers.iter().filter(|_| rank == 0).map(|buffers| HostBuffers::read(buffers));
         let buffers =
             buffers.collect::<Result<_, _>>().map_err(|error| group.abort(DdpError::Device(error)))?;
-        let own = Keepsake { rank, step, extras, buffers };
+        let own = PeerCopy { rank, step, extras, buffers };
         let bytes = postcard::to_stdvec(&own).expect("plain data");
         let bytes = group.pass_on("copy for a peer", bytes, peer_distance(group.world_size()))?;
         let theirs =
             postcard::from_bytes(&bytes).map_err(|_| group.abort("its peer's copy does not parse"))?;
 
         let facts = (own.extras.digests(rank), self.are_extras_steady == Some(false));
-        if self.keepsakes.len() == 2 {
-            self.keepsakes.pop_front();
+        if self.peer_copies.len() == 2 {
+            self.peer_copies.pop_front();
         }
-        self.keepsakes.push_back([own, theirs]);
+        self.peer_copies.push_back([own, theirs]);
         let (digests, have_extras_changed) = group.merge("guarded step", &facts)?;
         if have_extras_changed {
             say::warn_for_job(format!(
@@ -131,17 +131,17 @@ impl Guard {
 
     /// Compares the extras at the end of `step` with those that were kept for it.
     pub(crate) fn check_extras(&mut self, step: u64, now: impl FnOnce() -> Result<OwnExtras>) -> Result<()> {
-        if let Some([own, _]) = self.keepsakes.back().filter(|[own, _]| own.step == step) {
+        if let Some([own, _]) = self.peer_copies.back().filter(|[own, _]| own.step == step) {
             self.are_extras_steady = Some(self.are_extras_steady != Some(false) && own.extras == now()?);
         }
         Ok(())
     }
 
     /// The replica is going. If this rank is to save it, `complete` gets its mark, and whether to add its tensors.
-    pub(crate) fn take_leave(
+    pub(crate) fn save_on_drop(
         &mut self,
         replica: usize,
-        complete: impl FnOnce(State, bool) -> Result<Share, String>,
+        complete: impl FnOnce(State, bool) -> Result<RankState, String>,
     ) {
         let is_survivor = match self.group.check() {
             Err(GroupError::Failed(fault)) => fault.rank() != Some(self.group.job_rank(self.group.rank())),
@@ -160,8 +160,8 @@ impl Guard {
         {
             return Err(reason.into());
         }
-        let keepsakes: Vec<_> = self.keepsakes.iter().flatten().collect();
-        self.rescue.publish(&keepsakes).map_err(|error| error.to_string())?;
+        let peer_copies: Vec<_> = self.peer_copies.iter().flatten().collect();
+        self.rescue.publish(&peer_copies).map_err(|error| error.to_string())?;
         let Some(&Agreed { step, .. }) = self.agreed.as_ref().filter(|_| self.are_extras_steady.is_some())
         else {
             return Err("no guarded step has ended yet".into());

@@ -1,6 +1,6 @@
 //! The survivors of a fault save a checkpoint, with only the folder to talk through.
 //!
-//! Each puts its keepsakes in a meeting folder, and queues up to write its segment of the step that it has whole.
+//! Each puts its peer copies in a meeting folder, and queues up to write its segment of the step that it has whole.
 //! The first of each queue that lives writes into an ordinary draft. So a checkpoint appears only if one step has all its segments.
 
 use std::fs;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use burn_ddp_allreduce::Group;
 
 use super::draft::Desk;
-use super::keepsake::{HostBuffers, Keepsake, peer_distance};
+use super::peer_copy::{HostBuffers, PeerCopy, peer_distance};
 use super::turns::{Queues, Turn};
 use super::{Claim, Draft, Folder, FrozenWeights, capture, join};
 use crate::config::Precision;
@@ -23,7 +23,7 @@ const MUSTER: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(20);
 
 /// One replica's state on this rank, apart from its buffers.
-pub(crate) struct Share {
+pub(crate) struct RankState {
     pub(crate) state: State,
     pub(crate) layout: Arc<Layout>,
     pub(crate) precision: Precision,
@@ -65,10 +65,10 @@ impl Rescue {
         self.folder.newest_step() >= Some(step)
     }
 
-    pub(crate) fn publish(&self, keepsakes: &[&Keepsake]) -> io::Result<()> {
-        let file = self.meeting(format!("keepsakes-{}", self.group.rank()));
+    pub(crate) fn publish(&self, peer_copies: &[&PeerCopy]) -> io::Result<()> {
+        let file = self.meeting(format!("peer-copies-{}", self.group.rank()));
         fs::create_dir_all(self.folder.draft_path(&self.name))?;
-        crate::whole_file::write(&file, postcard::to_stdvec(keepsakes).map_err(io::Error::other)?)
+        crate::whole_file::write(&file, postcard::to_stdvec(peer_copies).map_err(io::Error::other)?)
     }
 
     /// `None` if enough other survivors were first.
@@ -94,7 +94,7 @@ impl Rescue {
         &self,
         turn: Turn,
         step: u64,
-        shares: Vec<Share>,
+        shares: Vec<RankState>,
         differences: &[bool],
     ) -> Result<bool, String> {
         let (desk, mut shares, mut draft) = (self.desk(step), Some(shares), None);
@@ -115,22 +115,22 @@ impl Rescue {
         &self,
         segment: usize,
         step: u64,
-        shares: Vec<Share>,
+        shares: Vec<RankState>,
         differences: &[bool],
     ) -> Result<Draft, String> {
         let deadline = Instant::now() + MUSTER;
-        let first = self.keepsake(0, step, deadline)?;
+        let first = self.peer_copy(0, step, deadline)?;
         let writers = if differences.contains(&true) { self.group.world_size() } else { self.segments };
         let extras = |rank| {
             let own = if differences.contains(&true) {
-                self.keepsake(rank, step, deadline)?.extras
+                self.peer_copy(rank, step, deadline)?.extras
             } else {
                 first.extras.clone()
             };
             Ok::<_, String>(own.into_stored(rank, differences))
         };
         let frozen = FrozenWeights::unlinked(shares.iter().map(|share| share.state.frozen_stamp).collect());
-        let part = |(Share { state, layout, precision }, buffers): (Share, &HostBuffers)| {
+        let part = |(RankState { state, layout, precision }, buffers): (RankState, &HostBuffers)| {
             let state = State { buffers: buffers.clone().into_snapshot(&layout.catalog), ..state };
             capture(state, &layout, precision, segment, true)
         };
@@ -182,17 +182,17 @@ impl Rescue {
         Ok(())
     }
 
-    fn keepsake(&self, rank: usize, step: u64, deadline: Instant) -> Result<Keepsake, String> {
+    fn peer_copy(&self, rank: usize, step: u64, deadline: Instant) -> Result<PeerCopy, String> {
         let size = self.group.world_size();
         let peer = (rank + peer_distance(size)) % size;
         let read = |holder: usize| {
-            let bytes = fs::read(self.meeting(format!("keepsakes-{holder}"))).ok()?;
-            let all: Vec<Keepsake> = postcard::from_bytes(&bytes).ok()?;
-            all.into_iter().find(|keepsake| (keepsake.rank, keepsake.step) == (rank, step))
+            let bytes = fs::read(self.meeting(format!("peer-copies-{holder}"))).ok()?;
+            let all: Vec<PeerCopy> = postcard::from_bytes(&bytes).ok()?;
+            all.into_iter().find(|peer_copy| (peer_copy.rank, peer_copy.step) == (rank, step))
         };
         loop {
-            if let Some(keepsake) = read(rank).or_else(|| read(peer)) {
-                return Ok(keepsake);
+            if let Some(peer_copy) = read(rank).or_else(|| read(peer)) {
+                return Ok(peer_copy);
             }
             if Instant::now() > deadline {
                 return Err(format!(

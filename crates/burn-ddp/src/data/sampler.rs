@@ -148,7 +148,7 @@ impl DistributedSampler {
         order::check_room(indices).map_err(|shortage| order::too_long_to_shuffle(self.len, &shortage))
     }
 
-    pub(super) fn share(&self, epoch: u64, offset: usize, step: usize) -> Result<Share, String> {
+    pub(super) fn share(&self, epoch: u64, offset: usize, step: usize) -> Result<RankIndices, String> {
         self.check_room(1)?;
         let order = match (&self.weights, self.shuffle) {
             (Some(weights), _) => Order::Drawn { weights: weights.clone(), seed: self.seed(), epoch },
@@ -157,7 +157,7 @@ impl DistributedSampler {
             (None, Some(Shuffle::Lazy(seed))) => Order::Lazy(Permutation::new(self.len, seed, epoch)),
         };
         let (first, len) = (offset + self.rank, self.own(offset, step));
-        let share = Share { order, first, stride: self.world_size, places: self.len, len };
+        let share = RankIndices { order, first, stride: self.world_size, places: self.len, len };
         if !matches!(share.order, Order::Listed(_)) {
             return Ok(share);
         }
@@ -165,12 +165,12 @@ impl DistributedSampler {
         let mut own =
             order::reserve(len).map_err(|shortage| order::too_long_to_shuffle(self.len, &shortage))?;
         own.extend((0..len).map(|turn| share.index(turn)));
-        Ok(Share { order: Order::Listed(own), first: 0, stride: 1, places: len, len })
+        Ok(RankIndices { order: Order::Listed(own), first: 0, stride: 1, places: len, len })
     }
 }
 
 /// What one rank gets of an epoch, in `len` turns.
-pub(super) struct Share {
+pub(super) struct RankIndices {
     order: Order,
     first: usize,
     stride: usize,
@@ -178,7 +178,7 @@ pub(super) struct Share {
     pub(super) len: usize,
 }
 
-impl Share {
+impl RankIndices {
     pub(super) fn index(&self, turn: usize) -> usize {
         self.order.at(self.place(turn))
     }

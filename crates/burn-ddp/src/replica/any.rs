@@ -7,7 +7,7 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use sha2::Sha256;
 
-use super::apply::{Committed, Guarded};
+use super::step::{Committed, Guarded, Stepper};
 use super::{Replica, Version};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
@@ -17,24 +17,7 @@ use crate::step::together::Member;
 use crate::{DdpError, StepReport};
 
 /// Where [`Replica`] has a method of the same name, this is it.
-pub(crate) trait AnyReplica {
-    fn driver(&self) -> &Driver;
-
-    fn member(&mut self) -> Member<'_>;
-
-    fn catch_up(&mut self) -> Result<()>;
-
-    /// Whether the last step said to stop.
-    fn is_stopping(&self) -> bool;
-
-    fn update(
-        &mut self,
-        lr: &ModuleLearningRate,
-        committed: Committed,
-        is_secured: bool,
-    ) -> Result<StepReport>;
-
-    fn guarded(&self) -> Option<&Guarded>;
+pub(crate) trait AnyReplica: Stepper {
 
     fn set_guard(&mut self, guarded: Option<Guarded>);
 
@@ -58,7 +41,7 @@ pub(crate) trait AnyReplica {
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()>;
 }
 
-impl<M: Module> AnyReplica for Replica<M> {
+impl<M: Module> Stepper for Replica<M> {
     fn driver(&self) -> &Driver {
         &self.driver
     }
@@ -77,7 +60,7 @@ impl<M: Module> AnyReplica for Replica<M> {
 
     fn update(
         &mut self,
-        lr: &ModuleLearningRate,
+                lr: Option<&ModuleLearningRate>,
         committed: Committed,
         is_secured: bool,
     ) -> Result<StepReport> {
@@ -85,8 +68,15 @@ impl<M: Module> AnyReplica for Replica<M> {
     }
 
     fn guarded(&self) -> Option<&Guarded> {
-        self.guarded.as_ref()
+                self.guarded.as_ref()
     }
+
+    fn has_fused_optimizer(&self) -> bool {
+        self.updater.is_fused()
+    }
+}
+
+impl<M: Module> AnyReplica for Replica<M> {
 
     fn set_guard(&mut self, guarded: Option<Guarded>) {
         self.guarded = guarded;

@@ -5,17 +5,17 @@ use burn::module::Module;
 
 use super::Replica;
 use crate::error::Result;
-use crate::step::{Intent, Timing};
-use crate::update::Rates;
+use super::step::Request;
 use crate::{DeferredStep, MicroBatch, StepReport};
 
 impl<M: Module> Replica<M> {
     /// A [`step`](Self::step) whose report and error come from the next call on the replica. Collective.
     ///
-    /// With a [`FusedOptimizer`](crate::FusedOptimizer) and unsharded gradients, the device skips or clips by
-    /// itself, and the host waits only for the other ranks' hosts, once. So a GPU
+    /// With a [`FusedOptimizer`](crate::FusedOptimizer), the device skips or clips by
+    /// itself, and the host waits only for the other ranks' hosts. So a GPU
     /// has the next forward pass to run while this step is confirmed. Any other step, and one that is
-    /// [guarded](crate::Run::guard_step), waits as `step` does, and only its report is late.
+    /// [guarded](crate::Run::guard_step), waits as `step` does, and only its report is late. The
+    /// report's `mode` says why.
     ///
     /// [`DdpError::NonFinite`](crate::DdpError::NonFinite) leaves the weights and buffers as they were, though the
     /// step counts. A mistake that only the host can see, such as rates that differ by rank, is found after the
@@ -42,15 +42,9 @@ impl<M: Module> Replica<M> {
         lr: impl Into<ModuleLearningRate>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<DeferredStep> {
-        self.catch_up()?;
-        let lr = lr.into();
-        let mut intent = Intent::to_step(Some(Rates::of(&lr, &self.layout().catalog)));
-        intent.timing = if self.can_defer() { Timing::Deferred } else { Timing::Now };
-        intent.wants_loss = true;
-        let averaged = self.average(micro_batch.into(), intent, None)?;
-        let report = self.apply(lr, averaged.expect("a rank that is not joining gets a step"))?;
+                let report = self.take_step(micro_batch.into(), Request::Deferred(lr.into()))?;
         let known = (!self.driver.is_unconfirmed()).then_some(report);
-        let previous = std::mem::replace(&mut self.untold, known);
+        let previous = std::mem::replace(&mut self.unread_report, known);
         Ok(DeferredStep { step: report.step, stop: report.stop, previous })
     }
 
@@ -58,21 +52,18 @@ impl<M: Module> Replica<M> {
     /// its own, so a rank may do this alone.
     pub fn confirm(&mut self) -> Result<Option<StepReport>> {
         self.catch_up()?;
-        Ok(self.untold.take())
+        Ok(self.unread_report.take())
     }
 
-    pub(super) fn can_defer(&self) -> bool {
-        self.updater.is_fused() && self.driver.can_defer() && !self.is_armed()
-    }
 
     /// Confirms a deferred step, and keeps its report. All that reads or changes the replica's state begins so.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
-        self.untold = self.hear()?.or(self.untold);
+        self.unread_report = self.wait_for_deferred()?.or(self.unread_report);
         Ok(())
     }
 
     /// The report on a step that was still unconfirmed.
-    pub(super) fn hear(&mut self) -> Result<Option<StepReport>> {
+    pub(super) fn wait_for_deferred(&mut self) -> Result<Option<StepReport>> {
         let Some((report, updated)) = self.driver.confirm(self.model.get())? else { return Ok(None) };
         self.count_update(&updated);
         self.stopping = report.stop.then_some(report);

@@ -8,6 +8,7 @@ mod ema;
 mod export;
 mod sightings;
 mod state;
+pub(crate) mod step;
 mod together;
 
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
 pub(crate) use self::any::AnyReplica;
-pub(crate) use self::apply::Guarded;
+pub(crate) use self::step::Guarded;
+use self::step::Request;
 pub use self::ema::Ema;
 use self::sightings::Sightings;
 pub(crate) use self::sightings::Version;
@@ -31,8 +33,8 @@ use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::walk::Held;
 use crate::params::{Catalog, Entry, Layout, Role};
-use crate::step::{Averaged, Driver, Intent, Timing};
-use crate::update::{Average, Change, Rates, Updater, Weights};
+use crate::step::Driver;
+use crate::update::{Average,  Updater, Weights};
 use crate::{DdpConfig, MicroBatch, Optimizer, Sharding, StepReport, data};
 
 /// A model that trains in step with the other ranks' replicas. [`DdpConfig::init`] builds it.
@@ -51,7 +53,7 @@ pub struct Replica<M: Module> {
     /// The last step's report, if it said to stop.
     stopping: Option<StepReport>,
     /// A deferred step's report, from when it is known until it is asked for.
-    untold: Option<StepReport>,
+    unread_report: Option<StepReport>,
     guarded: Option<Guarded>,
 }
 
@@ -78,7 +80,7 @@ impl DdpConfig {
 
 impl<M: Module> Replica<M> {
     fn new(config: &DdpConfig, group: &Group, model: M, optimizer: Optimizer) -> Result<Self> {
-        let _patience = group.be_patient();
+        let _timeout = group.extend_timeout();
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let fits =
             if config.sharding == Sharding::Parameters { stand_in::check_model(&catalog) } else { Ok(()) };
@@ -114,7 +116,7 @@ impl<M: Module> Replica<M> {
             average,
             sightings: Sightings::default(),
             stopping: None,
-            untold: None,
+            unread_report: None,
             guarded: None,
         };
         replica.attach();
@@ -163,9 +165,7 @@ impl<M: Module> Replica<M> {
     ///
     /// It does not communicate, unless gradients are sharded. Ranks need not make equally many calls.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        self.catch_up()?;
-        let micro_batch = self.driver.admit(self.model.get(), micro_batch.into())?;
-        self.driver.accumulate(micro_batch).map(drop)
+                step::accumulate(&mut [self as &mut dyn AnyReplica], micro_batch.into())
     }
 
     /// Runs backward, averages all ranks' micro-batches, and updates the weights. Collective.
@@ -174,7 +174,7 @@ impl<M: Module> Replica<M> {
         lr: impl Into<ModuleLearningRate>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<StepReport> {
-        self.take_step(lr.into(), micro_batch.into(), None)
+        self.take_step(micro_batch.into(), Request::Step(vec![lr.into()], None))
     }
 
     /// A [`step`](Self::step) in which `gradients` may change each averaged gradient before it is clipped.
@@ -188,7 +188,7 @@ impl<M: Module> Replica<M> {
         micro_batch: impl Into<MicroBatch>,
         gradients: &mut impl ModuleMapper,
     ) -> Result<StepReport> {
-        self.take_step(lr.into(), micro_batch.into(), Some(gradients))
+        self.take_step(micro_batch.into(), Request::Step(vec![lr.into()], Some(gradients)))
     }
 
     /// For ranks with unequal numbers of batches: takes part with no samples in the steps that
@@ -224,15 +224,10 @@ impl<M: Module> Replica<M> {
         &mut self,
         lr: impl FnOnce() -> L,
     ) -> Result<Option<StepReport>> {
-        self.catch_up()?;
-        if self.stopping.is_some() {
-            return Ok(None);
-        }
-        let mut intent = Intent::to_join();
-        intent.timing = if self.can_defer() { Timing::Follows } else { Timing::Now };
-        let Some(averaged) = self.average(MicroBatch::empty(), intent, None)? else { return Ok(None) };
-        let report = self.apply(lr().into(), averaged)?;
-        Ok(Some(self.hear()?.unwrap_or(report)))
+                let request = Request::Join(Box::new(|| vec![lr().into()]));
+        let reports = step::step(&mut [&mut *self as &mut dyn AnyReplica], MicroBatch::empty(), request)?;
+        let Some(report) = reports.first() else { return Ok(None) };
+        Ok(Some(self.wait_for_deferred()?.unwrap_or(*report)))
     }
 
     /// Sets `stop` in every rank's report on the next step, or on the one after if that is deferred.
@@ -281,26 +276,9 @@ impl<M: Module> Replica<M> {
         self.driver.agree_on_buffers(self.model.get())
     }
 
-    fn take_step(
-        &mut self,
-        lr: ModuleLearningRate,
-        micro_batch: MicroBatch,
-        change: Option<Change>,
-    ) -> Result<StepReport> {
-        self.catch_up()?;
-        let intent = Intent::to_step(Some(Rates::of(&lr, &self.layout().catalog)));
-        let averaged = self.average(micro_batch, intent, change)?;
-        self.apply(lr, averaged.expect("a rank that is not joining gets a step"))
-    }
-
-    fn average(
-        &mut self,
-        micro_batch: MicroBatch,
-        intent: Intent,
-        change: Option<Change>,
-    ) -> Result<Option<Averaged>> {
-        let micro_batch = self.driver.admit(self.model.get(), micro_batch)?;
-        self.driver.average(micro_batch, intent, change)
+        /// For a request other than to join, which always gets a step.
+    fn take_step(&mut self, micro_batch: MicroBatch, request: Request) -> Result<StepReport> {
+        Ok(step::step(&mut [self as &mut dyn AnyReplica], micro_batch, request)?[0])
     }
 
     /// Gives the model all the weights anew.

@@ -4,13 +4,9 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn_ddp_allreduce::Group;
 
-use super::apply::apply;
+use super::step::{self, Request};
 use super::{AnyReplica, Replica};
 use crate::error::Result;
-use crate::params::{Catalog, Role};
-use crate::step::together::{self, Member};
-use crate::step::{Averaged, Intent};
-use crate::update::Rates;
 use crate::{DdpError, MicroBatch, StepReport};
 
 /// Replicas of one group that share a loss and its backward pass, or a [`Run`](crate::Run).
@@ -62,9 +58,7 @@ impl<'a> Together<'a> {
 
     /// [`Replica::accumulate`] for all.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        self.catch_up()?;
-        let leader = self.leader();
-        together::accumulate(&mut self.members(leader), micro_batch.into())
+                step::accumulate(&mut self.0, micro_batch.into())
     }
 
     /// [`Replica::step`] for all, with a rate and a report for each in their order. Collective.
@@ -73,14 +67,8 @@ impl<'a> Together<'a> {
         rates: impl IntoIterator<Item = L>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<Vec<StepReport>> {
-        self.catch_up()?;
-        let rates = self.one_for_each(rates)?;
-        let intent = |(replica, lr): (&&mut dyn AnyReplica, _)| {
-            Intent::to_step(Some(Rates::of(lr, &replica.driver().layout().catalog)))
-        };
-        let intents = self.0.iter().zip(&rates).map(intent).collect();
-        let averaged = self.average(micro_batch.into(), intents)?;
-        apply(&mut self.0, &rates, averaged)
+                let rates = self.one_for_each(rates)?;
+        step::step(&mut self.0, micro_batch.into(), Request::Step(rates, None))
     }
 
     /// [`Replica::join_step`] for all. Collective.
@@ -88,18 +76,9 @@ impl<'a> Together<'a> {
         &mut self,
         rates: impl FnOnce() -> R,
     ) -> Result<Option<Vec<StepReport>>> {
-        self.catch_up()?;
-        if self.0.iter().any(|replica| replica.is_stopping()) {
-            return Ok(None);
-        }
-        let averaged = self.average(MicroBatch::empty(), vec![Intent::to_join(); self.0.len()])?;
-        if averaged.is_empty() {
-            return Ok(None);
-        }
-        // A joining rank takes the other ranks' rates, so the number of its own does not matter.
-        let rates = rates().into_iter().map(Into::into).chain(std::iter::repeat(0.0.into()));
-        let rates: Vec<_> = rates.take(self.0.len()).collect();
-        apply(&mut self.0, &rates, averaged).map(Some)
+                let request = Request::Join(Box::new(|| rates().into_iter().map(Into::into).collect()));
+        let reports = step::step(&mut self.0, MicroBatch::empty(), request)?;
+        Ok(Some(reports).filter(|reports| !reports.is_empty()))
     }
 
     pub(crate) fn catch_up(&mut self) -> Result<()> {
@@ -127,29 +106,4 @@ impl<'a> Together<'a> {
         Ok(rates)
     }
 
-    /// The position of the one with the most gradients.
-    fn leader(&self) -> usize {
-        let bytes = |catalog: &Catalog| {
-            catalog.with_role(Role::Trainable).map(|index| catalog[index].bytes()).sum::<usize>()
-        };
-        (0..self.0.len())
-            .max_by_key(|position| bytes(&self.0[*position].driver().layout().catalog))
-            .expect("there is at least one")
-    }
-
-    fn members(&mut self, leader: usize) -> Vec<Member<'_>> {
-        let mut members: Vec<_> = self.0.iter_mut().map(|replica| replica.member()).collect();
-        members.swap(0, leader);
-        members
-    }
-
-    fn average(&mut self, micro_batch: MicroBatch, mut intents: Vec<Intent>) -> Result<Vec<Averaged>> {
-        let leader = self.leader();
-        intents.swap(0, leader);
-        let mut averaged = together::average(&mut self.members(leader), micro_batch, intents)?;
-        if !averaged.is_empty() {
-            averaged.swap(0, leader);
-        }
-        Ok(averaged)
-    }
 }

@@ -91,7 +91,7 @@ pub struct Run {
     is_scored: bool,
     has_scores: bool,
     /// Complete steps that `end_step` has yet to give.
-    untold: Vec<StepMetrics>,
+    unread_metrics: Vec<StepMetrics>,
     /// Iterators of batches share it.
     is_over: Arc<AtomicBool>,
     /// The signal that has ended the run early.
@@ -176,7 +176,7 @@ impl Run {
     ) -> Result<Vec<StepMetrics>> {
         let replicas = &mut self.accept(replicas)?;
         self.close_step(replicas, extras)?;
-        Ok(std::mem::take(&mut self.untold))
+        Ok(std::mem::take(&mut self.unread_metrics))
     }
 
     /// Whether the run has reached its limit, or was told to stop. All ranks get the same answer.
@@ -272,7 +272,7 @@ impl Run {
         for metrics in complete {
             self.write(|output| output.add(&metrics))?;
             self.console.iter_mut().for_each(|console| console.show(&metrics));
-            self.untold.push(metrics);
+            self.unread_metrics.push(metrics);
         }
         Ok(())
     }

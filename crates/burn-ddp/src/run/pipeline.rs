@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
-use burn_ddp_launch::internal::lock;
+use burn_ddp_launch::internal::{lock, say};
 
 use super::logged::{Arriving, Logged, Sums};
 use super::metrics::{self, StepMetrics};
@@ -14,7 +15,7 @@ use super::totals::Totals;
 use crate::comm::{Merging, serve_pending_gathers};
 use crate::error::Result;
 use crate::step::{Entry, Journal};
-use crate::{DdpError, Together};
+use crate::{DdpError, StepMode, Together};
 
 /// What the program has said of the step that is running.
 #[derive(Default)]
@@ -44,6 +45,7 @@ pub(super) struct Pipeline {
     pub(super) totals: Totals,
     /// All ranks learn this at the same step.
     pub(super) is_time_to_save: bool,
+    has_said_that_it_waits: bool,
 }
 
 impl Pipeline {
@@ -56,6 +58,7 @@ impl Pipeline {
             posted: None,
             totals: Totals::default(),
             is_time_to_save: false,
+            has_said_that_it_waits: false,
         }
     }
 
@@ -123,7 +126,21 @@ impl Pipeline {
         Ok(Merging::Posted(self.group.post("a run's metrics", &(sums, wants_to_save))?))
     }
 
-    fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
+        /// Says once why steps that the program wants deferred never are. On the CPU that costs nothing.
+    fn say_if_it_waits(&mut self, mode: StepMode) {
+        if let StepMode::Waiting(reason) = mode
+            && reason.is_lasting()
+            && !self.has_said_that_it_waits
+            && self.group.device() != Device::flex()
+        {
+            self.has_said_that_it_waits = true;
+            if self.group.rank() == 0 {
+                say::info(format!("each step waits for the device, because {reason}"));
+            }
+        }
+    }
+
+fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
         let mut entries = Vec::<Vec<Entry>>::new();
         for ((replica, journal), steps) in replicas.0.iter_mut().zip(&self.journals).zip(row.steps) {
             // One that has stepped again has confirmed the row's steps, and must not be waited for.
@@ -133,6 +150,7 @@ impl Pipeline {
             entries.push(lock(journal).extract_if(.., |entry| entry.report.step <= steps).collect());
         }
         self.totals.add(&entries[0]);
+        entries.iter().flatten().for_each(|entry| self.say_if_it_waits(entry.report.mode));
         let failed = || DdpError::Step("the step before `end_step` failed, so the run cannot go on".into());
         let mut metrics = StepMetrics::of(&entries[0]).ok_or_else(failed)?;
         for (position, entries) in entries.iter().enumerate().skip(1) {
@@ -144,7 +162,7 @@ impl Pipeline {
 }
 
 impl Drop for Pipeline {
-    /// Rank 0 must not leave before the others have been heard.
+    /// Rank 0 must stay until the other ranks' last sums have been merged.
     fn drop(&mut self) {
         if let Some((_, shared)) = self.posted.take().filter(|_| !std::thread::panicking()) {
             let _ = shared.wait();

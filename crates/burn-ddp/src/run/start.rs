@@ -87,7 +87,7 @@ impl RunConfig {
             notes: BTreeMap::new(),
             is_scored: false,
             has_scores: false,
-            untold: Vec::new(),
+            unread_metrics: Vec::new(),
             is_over: Arc::new((left == Some(0)).into()),
             signal: None,
         };

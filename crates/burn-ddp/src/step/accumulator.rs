@@ -20,7 +20,7 @@ struct Mean {
 
 /// How gradients enter a mean: multiplied by `weight`, and divided, with what it holds, by `over`.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
+pub(super) struct Weighting {
     pub(super) weight: f64,
     pub(super) over: f64,
 }
@@ -70,23 +70,23 @@ impl Accumulator {
     }
 
     /// Adds the bucket's waiting gradients to its local mean.
-    pub(super) fn hold(&mut self, bucket: usize, share: Share) {
+    pub(super) fn hold(&mut self, bucket: usize, weighting: Weighting) {
         if self.has_waiting(bucket) {
-            let flat = self.pack(bucket, share, self.plan.buckets[bucket].dtype);
-            self.local[bucket] = Some(Mean { flat, over: share.over });
+            let flat = self.pack(bucket, weighting, self.plan.buckets[bucket].dtype);
+            self.local[bucket] = Some(Mean { flat, over: weighting.over });
         }
     }
 
     /// Removes the bucket's local mean and waiting gradients, as `wire`.
-    pub(super) fn take(&mut self, bucket: usize, share: Share, wire: DType) -> Tensor<1> {
+    pub(super) fn take(&mut self, bucket: usize, weighting: Weighting, wire: DType) -> Tensor<1> {
         let packed_as = self.local[bucket].as_ref().map_or(wire, |mean| mean.flat.dtype());
-        AnyTensor::from(self.pack(bucket, share, packed_as)).cast(wire).flat()
+        AnyTensor::from(self.pack(bucket, weighting, packed_as)).cast(wire).flat()
     }
 
-    fn pack(&mut self, bucket: usize, share: Share, dtype: DType) -> Tensor<1> {
+    fn pack(&mut self, bucket: usize, weighting: Weighting, dtype: DType) -> Tensor<1> {
         let pack =
             self.layout.pack_whole(&self.plan.buckets[bucket].params, |index| self.waiting[index].take());
-        let (flat, norm) = mix(self.local[bucket].take(), pack, share, dtype, &self.layout);
+        let (flat, norm) = mix(self.local[bucket].take(), pack, weighting, dtype, &self.layout);
         self.norms.push(norm);
         flat
     }
@@ -97,7 +97,7 @@ impl Accumulator {
         if earlier.is_some() || flat.dims() != [kept.len()] || flat.dtype() != dtype {
             let pieces = vec![Piece { from: Some((0, kept.start)), len: kept.len() }];
             let pack = Pack { sources: vec![flat.into()], pieces, keep: 0.0, scale: 1.0 };
-            flat = mix(earlier, pack, Share { weight: over, over }, dtype, &self.layout).0;
+            flat = mix(earlier, pack, Weighting { weight: over, over }, dtype, &self.layout).0;
         }
         self.reduced[bucket] = Some(Mean { flat, over });
     }
@@ -122,11 +122,11 @@ impl Accumulator {
 fn mix(
     mean: Option<Mean>,
     pack: Pack,
-    share: Share,
+    weighting: Weighting,
     dtype: DType,
     layout: &Layout,
 ) -> (Tensor<1>, SquaredNorm) {
-    let keep = mean.as_ref().map_or(0.0, |mean| mean.over / share.over);
-    let pack = Pack { keep, scale: share.weight / share.over, ..pack };
+    let keep = mean.as_ref().map_or(0.0, |mean| mean.over / weighting.over);
+    let pack = Pack { keep, scale: weighting.weight / weighting.over, ..pack };
     pack.run(mean.map(|mean| mean.flat), dtype, &layout.catalog.device)
 }

@@ -12,13 +12,13 @@ use crate::autodiff::tap::Kept;
 pub(crate) struct Averaged {
     /// This rank's segment of each bucket.
     pub(super) buckets: Vec<Tensor<1>>,
-    pub(super) ruling: Ruling,
+    pub(super) decided_on: DecidedOn,
     pub(super) overlapped: usize,
     /// The last pass's gradients for other replicas.
     pub(super) kept: Vec<Kept>,
 }
 
-pub(super) enum Ruling {
+pub(super) enum DecidedOn {
     Host(Box<Decided>),
     Device(Box<Deferral>),
 }
@@ -26,6 +26,7 @@ pub(super) enum Ruling {
 /// A decision, and what it was made from.
 pub(super) struct Decided {
     pub(super) decision: Decision,
+    pub(super) mode: super::StepMode,
     pub(super) facts: Facts,
     pub(super) weight: f64,
     pub(super) norm_sq: Option<f64>,
@@ -34,9 +35,9 @@ pub(super) struct Decided {
 impl Averaged {
     /// The decision, unless it is the device's.
     pub(super) fn decision(&mut self) -> Option<&mut Decision> {
-        match &mut self.ruling {
-            Ruling::Host(decided) => Some(&mut decided.decision),
-            Ruling::Device(_) => None,
+        match &mut self.decided_on {
+            DecidedOn::Host(decided) => Some(&mut decided.decision),
+            DecidedOn::Device(_) => None,
         }
     }
 }

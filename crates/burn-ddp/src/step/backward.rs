@@ -3,7 +3,7 @@
 use burn_ddp_allreduce::GroupError;
 use burn_ddp_kernels::AnyTensor;
 
-use super::accumulator::Share;
+use super::accumulator::Weighting;
 use super::open::OpenStep;
 use super::readiness::Readiness;
 use crate::autodiff::tap::Sink;
@@ -29,7 +29,7 @@ pub(super) struct Hold;
 
 impl Outlet for Hold {
     fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<(), GroupError> {
-        step.gradients.hold(bucket, Share { weight, over: step.held_over });
+        step.gradients.hold(bucket, Weighting { weight, over: step.held_over });
         Ok(())
     }
 }
@@ -93,7 +93,7 @@ impl Ended<Hold> {
     pub(super) fn close(self) -> OpenStep {
         let Self { mut step, weight, .. } = self;
         for bucket in step.gradients.unpacked() {
-            step.gradients.hold(bucket, Share { weight, over: step.held_over });
+            step.gradients.hold(bucket, Weighting { weight, over: step.held_over });
         }
         step
     }

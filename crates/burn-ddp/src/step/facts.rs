@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::admit::Count;
+use super::mode::WaitReason;
 use super::pace::Pace;
 use crate::comm::Merge;
 use crate::data::StartedEpochs;
@@ -12,15 +13,31 @@ use crate::params::{Catalog, Plan, Role};
 use crate::update::Rates;
 
 /// When a rank learns what became of the step.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Timing {
-    /// Before the update.
-    #[default]
-    Now,
+        /// Before the update.
+    Now(WaitReason),
     /// Later. The device decides, so all ranks must leave it to theirs.
     Deferred,
     /// Whenever the other ranks do.
     Follows,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self::Now(WaitReason::NotAsked)
+    }
+}
+
+impl Timing {
+    /// Why a step with this timing was decided by the host.
+    pub(super) fn reason_to_wait(self) -> WaitReason {
+        match self {
+            Self::Now(reason) => reason,
+            Self::Deferred => WaitReason::NoSamples,
+            Self::Follows => WaitReason::NotAsked,
+        }
+    }
 }
 
 /// What a rank wants of the step.

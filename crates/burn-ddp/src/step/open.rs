@@ -45,9 +45,9 @@ impl OpenStep {
         self.held + self.sent > 0.0
     }
 
-    /// The weighted sum of this rank's losses, in f32.
-    pub(super) fn loss(&self) -> Option<Tensor<1>> {
-        let weighted = self.losses.iter().map(|(loss, weight)| loss.clone().cast(DType::F32) * *weight);
+        /// The weighted sum of this rank's losses over `divisor`, in f32.
+    pub(super) fn loss(&self, divisor: f64) -> Option<Tensor<1>> {
+        let weighted = self.losses.iter().map(|(loss, weight)| loss.clone().cast(DType::F32) * (weight / divisor));
         weighted.reduce(Tensor::add).map(|sum| sum.to_device(&self.layout.catalog.device))
     }
 
@@ -70,7 +70,7 @@ impl OpenStep {
         if measures {
             facts.note_norms(rank, SquaredNorm::total(self.gradients.take_norms())?);
         }
-        if let Some(loss) = intent.wants_loss.then(|| self.loss()).flatten() {
+        if let Some(loss) = intent.wants_loss.then(|| self.loss(1.0)).flatten() {
             costs::count(Cost::Read);
             let weight = self.losses.iter().map(|(_, weight)| weight).sum();
             facts.loss = (loss.try_into_scalar::<f32>()?.into(), weight);

@@ -44,7 +44,7 @@ impl From<(Tensor<1>, usize)> for MicroBatch {
     }
 }
 
-/// What a step did. All but `overlapped_buckets` is the same on every rank.
+/// What a step did. All but `overlapped_buckets`, and the reason in `mode`, is the same on every rank.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]
 pub struct StepReport {
@@ -62,7 +62,9 @@ pub struct StepReport {
     pub noise: Option<NoiseScale>,
     /// How many buckets left this rank while backward still had gradients to produce.
     pub overlapped_buckets: usize,
-    /// All ranks' samples in the step, if their losses came with counts.
+        /// Whether the step was deferred, and if not, why.
+    pub mode: super::StepMode,
+/// All ranks' samples in the step, if their losses came with counts.
     pub samples: Option<usize>,
     /// The mean loss over all ranks, if the step had samples and they took it with
     /// [`step_deferred`](crate::Replica::step_deferred) or in a [`Run`](crate::Run).

@@ -1,7 +1,9 @@
 //! A pass whose buckets are reduced: a header, each bucket in order, a trailer, and any remainders.
 //!
-//! A deferred round does not wait for the header. It does not know the ranks' weights, so its buckets hold a
-//! weighted sum, which has room in the f32 of a fused optimizer.
+//! If a deferred step has only one round, that round does not wait for the header. It then does not know the other
+//! ranks' weights, so its buckets hold a weighted sum instead of a mean. The f32 of a fused optimizer has room for that.
+//! With sharded gradients a step has several rounds, and only the header says which is the last. Those rounds do wait
+//! for the header, which involves no device.
 //!
 //! Under hybrid sharding, the step's last round also sums each rank's segments with their copies.
 
@@ -11,10 +13,11 @@ use burn::tensor::{Tensor, TensorReadError};
 use burn_ddp_allreduce::{GroupError, Pending};
 use serde::{Deserialize, Serialize};
 
-use super::accumulator::Share;
+use super::accumulator::Weighting;
 use super::backward::{Ended, Outlet};
 use super::facts::{Facts, Timing};
 use super::open::OpenStep;
+use crate::config::DdpConfig;
 use crate::comm::{Comm, Merge, Merging};
 
 type Result<T> = std::result::Result<T, GroupError>;
@@ -57,8 +60,10 @@ impl Merge for Trailer {
 
 /// A deferred round whose buckets have all been summed.
 pub(super) struct Left {
-    /// This rank's own weight.
-    pub(super) weight: f64,
+        /// This rank's term of the sum that the buckets have yet to be divided by.
+    pub(super) divisor: f64,
+    /// What the buckets have already been divided by.
+    pub(super) divided_by: f64,
     pub(super) header: Merging<Header>,
     /// Those of all ranks, without what the device measures.
     pub(super) facts: Facts,
@@ -66,7 +71,8 @@ pub(super) struct Left {
 
 pub(super) struct Round {
     comm: Comm,
-    timing: Timing,
+        timing: Timing,
+    is_one_of_several: bool,
     /// The other ranks' headers, until they are needed.
     posted: Option<Merging<Header>>,
     header: Header,
@@ -78,13 +84,13 @@ pub(super) struct Round {
 impl Outlet for Round {
     /// A second call for a bucket sends a remainder.
     fn take(&mut self, step: &mut OpenStep, bucket: usize, weight: f64) -> Result<()> {
-        if self.header(step)?.weight == 0.0 && self.timing != Timing::Deferred {
+        if self.header(step)?.weight == 0.0 && !self.holds_sums() {
             return Ok(());
         }
         self.comm.serve_pending_gathers()?;
         self.wait_until(step, self.comm.most_in_flight() - 1)?;
-        let (members, share) = (&step.plan.buckets[bucket], Share { weight, over: self.divisor(step) });
-        let pending = self.comm.reduce_bucket(members, |wire| step.gradients.take(bucket, share, wire));
+        let (members, weighting) = (&step.plan.buckets[bucket], Weighting { weight, over: self.divisor(step) });
+        let pending = self.comm.reduce_bucket(members, |wire| step.gradients.take(bucket, weighting, wire));
         self.in_flight.push_back((bucket, pending));
         Ok(())
     }
@@ -99,14 +105,21 @@ impl Outlet for Round {
 }
 
 impl Round {
-    pub(super) fn open(comm: &Comm, step: &mut OpenStep, is_last: bool, timing: Timing) -> Result<Self> {
+        pub(super) fn open(
+        comm: &Comm,
+        config: &DdpConfig,
+        step: &mut OpenStep,
+        is_last: bool,
+        timing: Timing,
+    ) -> Result<Self> {
         let defers = (timing == Timing::Deferred).then(|| comm.rank());
         let header = Header { weight: std::mem::take(&mut step.held), is_last, defers };
         step.held_over = 0.0;
         let posted = Some(comm.post("step", &header)?);
         Ok(Self {
             comm: comm.clone(),
-            timing,
+                        timing,
+            is_one_of_several: config.shards_gradients(),
             posted,
             header,
             in_flight: VecDeque::new(),
@@ -114,27 +127,37 @@ impl Round {
         })
     }
 
-    /// All ranks' headers together, or in a deferred round this rank's own.
+        /// Whether buckets hold a weighted sum instead of a mean.
+    fn holds_sums(&self) -> bool {
+        self.timing == Timing::Deferred && !self.is_one_of_several
+    }
+
+    /// All ranks' headers together, or this rank's own if buckets hold sums.
     fn header(&mut self, step: &mut OpenStep) -> Result<Header> {
-        if let Some(posted) = self.posted.take_if(|_| self.timing != Timing::Deferred) {
-            let all = posted.wait()?;
-            match (all.defers, self.timing) {
-                (None, _) => (self.header, step.sent) = (all, step.sent + all.weight),
-                (Some(_), Timing::Follows) => {
-                    (self.timing, self.posted) = (Timing::Deferred, Some(Merging::Merged(all)));
-                }
-                (Some(rank), _) => {
-                    let reason = format!("rank {rank} calls `step_deferred`, so all that have data must");
-                    return Err(self.comm.abort(reason));
-                }
+        if self.holds_sums() {
+            return Ok(self.header);
+        }
+        let Some(posted) = self.posted.take() else { return Ok(self.header) };
+        let all = posted.wait()?;
+        if let Some(rank) = all.defers.filter(|_| all.is_last) {
+            if matches!(self.timing, Timing::Now(_)) {
+                let reason = format!("rank {rank} calls `step_deferred`, so all that have data must");
+                return Err(self.comm.abort(reason));
             }
+            self.timing = Timing::Deferred;
+        }
+        if self.holds_sums() {
+            self.posted = Some(Merging::Merged(all));
+        } else {
+            self.header = all;
+            step.sent += all.weight;
         }
         Ok(self.header)
     }
 
     /// What the reduced buckets are divided by.
     fn divisor(&self, step: &OpenStep) -> f64 {
-        if self.timing == Timing::Deferred { 1.0 } else { step.sent }
+        if self.holds_sums() { 1.0 } else { step.sent }
     }
 
     /// Waits for the oldest buckets, until no more than `most` are in flight.
@@ -184,9 +207,11 @@ impl Round {
 }
 
 impl Ended<Round> {
+        /// Whether this is the step's last round, and the device is to decide.
     pub(super) fn is_deferred(&mut self) -> Result<bool> {
-        self.outlet.header(&mut self.step)?;
-        Ok(self.outlet.timing == Timing::Deferred)
+        let header = self.outlet.header(&mut self.step)?;
+        let has_buckets = self.outlet.holds_sums() || self.step.sent > 0.0;
+        Ok(self.outlet.timing == Timing::Deferred && header.is_last && has_buckets)
     }
 
     /// Ends a deferred round, of which this rank knows `facts`.
@@ -194,8 +219,18 @@ impl Ended<Round> {
         let Self { mut step, outlet: mut round, weight, overlapped } = self;
         step.overlapped += overlapped;
         let facts = round.conclude(&mut step, weight, Some(facts))?.expect("this rank gave its own");
-        let header = round.posted.expect("a deferred round keeps its header");
-        Ok((step, Left { weight: round.header.weight, header, facts }))
+                let divided_by = round.divisor(&step);
+        let left = match round.posted {
+            Some(header) => Left { divisor: round.header.weight, divided_by, header, facts },
+            // The buckets hold means, so the ranks' terms must add up to 1.
+            None => Left {
+                divisor: f64::from(round.comm.rank() == 0),
+                divided_by,
+                header: Merging::Merged(Header { weight: step.sent, ..round.header }),
+                facts,
+            },
+        };
+        Ok((step, left))
     }
 
     /// If it was every rank's last round, it asks for this rank's `facts`, and gives those of all.

@@ -1,4 +1,4 @@
-//! Several replicas' steps from one backward pass.
+//! One backward pass for the replicas of a step. Most steps have only one.
 //!
 //! The first replica runs the pass, and overlaps its buckets. The others' gradients are kept, and each
 //! then takes them as if they came from a pass of its own.
@@ -11,6 +11,7 @@ use super::facts::Intent;
 use super::report::MicroBatch;
 use crate::autodiff::tap::Kept;
 use crate::error::Result;
+use crate::update::Change;
 use crate::params::walk::AnyModel;
 
 pub(crate) type Member<'a> = (&'a dyn AnyModel, &'a mut Driver);
@@ -32,7 +33,7 @@ fn accumulate_each(members: &mut [Member], admitted: Vec<Admitted>) -> Result<()
 
 /// Where passes communicate, the members' rounds alternate, so all ranks must take equally many passes.
 fn any_rank_has_more(members: &[Member], own: bool) -> Result<bool> {
-    if !members.iter().any(|(_, driver)| driver.config().shards_gradients()) {
+        if members.len() == 1 || !members.iter().any(|(_, driver)| driver.config().shards_gradients()) {
         return Ok(false);
     }
     Ok(members[0].1.comm().any("joint pass", own)?)
@@ -43,7 +44,8 @@ fn any_rank_has_more(members: &[Member], own: bool) -> Result<bool> {
 pub(crate) fn average(
     members: &mut [Member],
     micro_batch: MicroBatch,
-    intents: Vec<Intent>,
+        intents: Vec<Intent>,
+    mut change: Option<Change>,
 ) -> Result<Vec<Averaged>> {
     let mut admitted = admit(members, micro_batch)?;
     while any_rank_has_more(members, false)? {
@@ -55,14 +57,15 @@ pub(crate) fn average(
         hand_over(&mut kept, &mut own);
         // Once the first has a step, so do the others.
         let intent = Intent { joining: intent.joining && position == 0, ..intent };
-        match members[position].1.average(own, intent, None) {
+        match members[position].1.average(own, intent, change.take()) {
             Ok(Some(mut averaged)) => {
                 kept.append(&mut averaged.kept);
                 all.push(averaged);
             }
             Ok(None) => return Ok(Vec::new()),
             Err(error) => {
-                members.iter_mut().for_each(|(model, driver)| driver.abandon(*model));
+                                let others = members.iter_mut().enumerate().filter(|(other, _)| *other != position);
+                others.for_each(|(_, (model, driver))| driver.abandon(*model));
                 return Err(error);
             }
         }

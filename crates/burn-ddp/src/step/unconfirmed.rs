@@ -1,4 +1,4 @@
-//! A deferred step, from the device's verdict until the host has heard it and the other ranks.
+//! A deferred step, from the device's verdict until the host has read that and the other ranks' headers.
 
 use burn_ddp_kernels::verdict::{Awaited, Verdict};
 
@@ -26,7 +26,7 @@ pub(super) struct Unconfirmed {
 }
 
 /// All that a plain step would have known before its update.
-pub(super) struct Heard {
+pub(super) struct Outcome {
     pub(super) facts: Facts,
     pub(super) weight: f64,
     pub(super) norm_sq: f64,
@@ -37,7 +37,7 @@ pub(super) struct Heard {
 
 impl Unconfirmed {
     /// The exchange comes first, since only it names a rank that is missing or has made other calls.
-    pub(super) fn hear(self, comm: &Comm) -> Result<Heard> {
+    pub(super) fn wait(self, comm: &Comm) -> Result<Outcome> {
         let weight = self.header.wait()?.weight;
         let outcome = self.verdict.wait();
         // An aborted collective leaves anything in its buffer.
@@ -51,7 +51,7 @@ impl Unconfirmed {
             .enumerate()
             .for_each(|(rank, norms_sq)| facts.note_norms(rank, *norms_sq));
         facts.loss = (outcome.loss * weight, weight);
-        Ok(Heard {
+        Ok(Outcome {
             facts,
             weight,
             norm_sq: outcome.norm_sq,

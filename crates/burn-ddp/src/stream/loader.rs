@@ -11,7 +11,7 @@ use burn_ddp_optim::BatchPlan;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use super::reader::Share;
+use super::reader::Assignment;
 use super::shuffler::{Cursor, Shuffler};
 use crate::clock::{self, Activity};
 use crate::comm::{Merge, serve_pending_gathers};
@@ -269,7 +269,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     fn start(&self, cursor: Cursor) -> Result<Shuffler<I>> {
         let StreamLoaderConfig { batch_size, accumulation, shuffle, buffer, .. } = self.config;
         let (rank, world_size) = (self.group.rank(), self.group.world_size());
-        let share = Share { rank, world_size, seed: shuffle, epoch: self.epoch() };
+        let share = Assignment { rank, world_size, seed: shuffle, epoch: self.epoch() };
         let ahead = (2 * batch_size * accumulation).min(MOST_AHEAD);
         Shuffler::start(self.stream.clone(), share, cursor, buffer, ahead).map_err(DdpError::Data)
     }

@@ -13,7 +13,7 @@ type Read<I> = Result<Option<(Place, I)>, String>;
 
 /// Which parts a rank reads in an epoch, and which of their items it keeps.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
+pub(super) struct Assignment {
     pub(super) rank: usize,
     pub(super) world_size: usize,
     pub(super) seed: Option<u64>,
@@ -26,7 +26,7 @@ impl<I: Send + 'static> Reader<I> {
     /// Gives the items at `again`, and then all from `next` on, which is after them. Dropping it ends the thread.
     pub(super) fn start(
         stream: Arc<dyn Stream<Item = I>>,
-        share: Share,
+        share: Assignment,
         again: BTreeSet<Place>,
         next: Place,
         ahead: usize,
@@ -47,7 +47,7 @@ impl<I: Send + 'static> Reader<I> {
 
 fn read<I: Send + 'static>(
     stream: &dyn Stream<Item = I>,
-    Share { rank, world_size, seed, epoch }: Share,
+    Assignment { rank, world_size, seed, epoch }: Assignment,
     again: &BTreeSet<Place>,
     next: Place,
     sender: &SyncSender<Read<I>>,

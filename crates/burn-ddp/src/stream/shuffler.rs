@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use super::reader::{Place, Reader, Share};
+use super::reader::{Place, Reader, Assignment};
 use crate::data::below;
 use crate::seed::{self, Purpose};
 
@@ -21,7 +21,7 @@ pub(super) struct Cursor {
 }
 
 pub(super) struct Shuffler<I> {
-    share: Share,
+    share: Assignment,
     /// Until it has ended.
     reader: Option<Reader<I>>,
     capacity: usize,
@@ -33,7 +33,7 @@ pub(super) struct Shuffler<I> {
 impl<I: Send + 'static> Shuffler<I> {
     pub(super) fn start(
         stream: Arc<dyn Stream<Item = I>>,
-        share: Share,
+        share: Assignment,
         Cursor { buffered, next, taken }: Cursor,
         capacity: usize,
         ahead: usize,
@@ -59,7 +59,7 @@ impl<I: Send + 'static> Shuffler<I> {
 
     /// Up to `count` items.
     pub(super) fn take(&mut self, count: usize) -> Result<Vec<I>, String> {
-        let Share { rank, seed, epoch, .. } = self.share;
+        let Assignment { rank, seed, epoch, .. } = self.share;
         let seed = seed.map(|seed| seed::derive(seed, Purpose::Buffer, [epoch, rank as u64]));
         let mut items = Vec::new();
         while items.len() < count && !self.buffer.is_empty() {
@@ -123,7 +123,7 @@ mod tests {
             let (world_size, capacity) = (rng.random_range(1..6), rng.random_range(1..15));
             let (seed, mut all) = (rng.random_bool(0.7).then_some(4), Vec::new());
             for rank in 0..world_size {
-                let share = Share { rank, world_size, seed, epoch };
+                let share = Assignment { rank, world_size, seed, epoch };
                 let start = |cursor| Shuffler::start(stream.clone(), share, cursor, capacity, 2).unwrap();
                 let mut first = start(Cursor::default());
                 let (mut own, cursor) = (first.take(rng.random_range(0..25)).unwrap(), first.cursor());

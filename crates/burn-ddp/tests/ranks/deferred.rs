@@ -2,7 +2,7 @@
 
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::prelude::*;
-use burn_ddp::{CheckpointConfig, DdpError, NonFinite, Precision, Replica, Sharding, StepReport};
+use burn_ddp::{CheckpointConfig, DdpError, NonFinite, Precision, Replica, Sharding, StepMode, StepReport, WaitReason};
 use burn_ddp_kernels::costs;
 use burn_ddp_testkit::{Signal, assert_mentions, ranks, ranks_ending, scratch, signal_self};
 
@@ -24,9 +24,8 @@ fn uneven_schedule() -> Schedule {
 fn weights_and_reports_equal_a_plain_steps_at_every_stage_and_with_any_optimizer() {
     ranks(3, || {
         let (group, device) = join();
-        let optimizers: [Make<burn_ddp::Optimizer>; 2] = [fused, || adamw().into()];
-        for (sharding, optimizer) in STAGES.into_iter().flat_map(|stage| optimizers.map(|make| (stage, make)))
-        {
+                for (sharding, is_fused) in STAGES.into_iter().flat_map(|stage| [(stage, true), (stage, false)]) {
+            let optimizer = || if is_fused { fused() } else { adamw().into() };
             let config = config(sharding).with_max_grad_norm(0.3).with_noise_scale(true);
             let [(plain, expected), (deferred, weights)] = [train, train_deferred].map(|train| {
                 let mut replica = config.init(&group, Net::new(&device), optimizer()).unwrap();
@@ -37,6 +36,12 @@ fn weights_and_reports_equal_a_plain_steps_at_every_stage_and_with_any_optimizer
                 |report: &StepReport| (report.step, report.skipped, report.samples, report.noise.is_some());
             assert!(deferred.iter().map(exact).eq(plain.iter().map(exact)), "{deferred:?}");
             assert_eq!(deferred[1].samples, Some(11));
+            assert!(plain.iter().all(|report| report.mode == StepMode::Waiting(WaitReason::NotAsked)));
+            let modes = match is_fused {
+                true => [StepMode::Waiting(WaitReason::FirstStep), StepMode::Deferred, StepMode::Deferred],
+                false => [StepMode::Waiting(WaitReason::BurnOptimizer); 3],
+            };
+            assert_eq!([0, 1, 4].map(|step| deferred[step].mode), modes, "{sharding:?}");
             let norms = |reports: &[StepReport]| -> Vec<f32> {
                 let each = reports.iter().flat_map(|report| report.grad_norm.zip(report.noise));
                 each.flat_map(|(norm, noise)| [norm as f32, noise.local_norm_sq as f32]).collect()
@@ -68,10 +73,10 @@ fn the_loss_is_the_mean_over_all_ranks_samples() {
 }
 
 #[test]
-fn a_steady_step_reads_nothing_from_the_device_and_asks_its_peers_once() {
+fn a_steady_step_reads_nothing_from_the_device_and_without_sharded_gradients_asks_its_peers_once() {
     ranks(2, || {
         let (group, device) = join();
-        for sharding in [Sharding::None, Sharding::Optimizer] {
+        for sharding in STAGES {
             let config = config(sharding).with_max_grad_norm(1.0).with_noise_scale(true);
             let mut replica = config.init(&group, normed(&device), fused()).unwrap();
             let mut waits = Vec::new();
@@ -83,7 +88,9 @@ fn a_steady_step_reads_nothing_from_the_device_and_asks_its_peers_once() {
                 replica.confirm().unwrap();
             }
             // The hosts must hear whether any of them has a gradient that came after its bucket had left.
-            assert!(waits[0].0 > 0 && waits[1..] == [(0, 1); 2], "{waits:?}");
+                        let has_one_round = matches!(sharding, Sharding::None | Sharding::Optimizer);
+            assert!(!has_one_round || waits[1..] == [(0, 1); 2], "{sharding:?}: {waits:?}");
+            assert!(waits[0].0 > 0 && waits[1..].iter().all(|(reads, _)| *reads == 0), "{sharding:?}: {waits:?}");
         }
     });
 }

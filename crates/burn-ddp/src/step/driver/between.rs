@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn_ddp_kernels::ForwardPass;
 use burn_ddp_optim::NoiseMeter;
 
-use super::{Driver, Phase};
+use super::{Driver, State};
 use crate::autodiff::DepthHints;
 use crate::comm::Comm;
 use crate::config::{DdpConfig, Sharding};
@@ -33,15 +33,14 @@ impl Driver {
             plan: Arc::new(plan),
             seeds: Seeds::new(&comm, &progress),
             progress,
-            phase: Phase::Between(Vec::new()),
-            doubt: Default::default(),
+                        state: State::Ready(Vec::new()),
             buffers: Rollback::new(Snapshot::take(model, catalog)),
             stop: Stop::listen()?,
             monitor: Monitor::new(comm.group()),
             half_sums: HalfSums::new(catalog, config.precision),
             usage,
             first_forward: (config.sharding != Sharding::None).then(ForwardPass::expect),
-            patience: Some(comm.group().be_patient()),
+            first_step_timeout: Some(comm.group().extend_timeout()),
             comm,
         })
     }
@@ -80,7 +79,7 @@ impl Driver {
     }
 
     pub(crate) fn is_accumulating(&self) -> bool {
-        matches!(&self.phase, Phase::Accumulating(step) if step.has_samples())
+        matches!(&self.state, State::Accumulating(step) if step.has_samples())
     }
 
     pub(crate) fn request_stop(&mut self) {
@@ -126,14 +125,14 @@ impl Driver {
     pub(crate) fn switch_to(&mut self, comm: Comm) {
         self.half_sums = HalfSums::new(&comm.layout().catalog, self.config.precision);
         self.comm = comm;
-        self.patience = Some(self.comm.group().be_patient());
+        self.first_step_timeout = Some(self.comm.group().extend_timeout());
         self.replan(None, self.plan.uses.clone());
     }
 
     pub(super) fn replan(&mut self, order: Option<Vec<usize>>, uses: Vec<u32>) {
         let catalog = &self.layout().catalog;
         self.plan = Arc::new(Plan::new(catalog, bucket_cap(catalog, self.config.bucket_bytes), order, uses));
-        self.phase = Phase::Between(Vec::new());
+        self.state = State::Ready(Vec::new());
     }
 
     pub(crate) fn draws(&self) -> Draws {

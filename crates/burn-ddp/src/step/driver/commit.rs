@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use burn_ddp_kernels::update::Scale;
 
-use super::{Driver, Phase};
+use super::{Driver, State};
 use crate::error::Result;
 use crate::params::walk::AnyModel;
-use crate::step::averaged::{Averaged, Decided, Ruling};
+use crate::step::averaged::{Averaged, Decided, DecidedOn};
 use crate::step::decide::Action;
 use crate::step::facts::Facts;
 use crate::step::report::StepReport;
@@ -21,22 +21,23 @@ impl Driver {
         model: &dyn AnyModel,
         averaged: Averaged,
     ) -> Result<(StepReport, Option<Gradients>)> {
-        let Averaged { buckets, ruling, overlapped, .. } = averaged;
+        let Averaged { buckets, decided_on, overlapped, .. } = averaged;
         let (layout, values) = (self.layout().clone(), self.owned(buckets.clone()));
         // Kernels write in place only to a buffer that nothing else refers to by then.
         let is_reusable = !layout.is_divided() && !self.config.bf16_wire;
-        self.phase = Phase::Between(if is_reusable { buckets } else { Vec::new() });
+                let spare = if is_reusable { buckets } else { Vec::new() };
         self.progress.step += 1;
         self.seeds.start_step(&self.progress);
 
-        let decided = match ruling {
-            Ruling::Host(decided) => *decided,
-            Ruling::Device(deferral) => {
-                let (report, gradients) = self.commit_deferred(model, values, *deferral);
+        let decided = match decided_on {
+            DecidedOn::Host(decided) => *decided,
+            DecidedOn::Device(deferral) => {
+                let (report, gradients) = self.commit_deferred(model, values, *deferral, spare);
                 return Ok((report, Some(gradients)));
             }
         };
-        self.learn(&decided.facts);
+                self.state = State::Ready(spare);
+self.learn(&decided.facts);
         let report = self.report(&decided, overlapped);
         let Decided { decision, facts, .. } = decided;
         let Action::Update { scale, .. } = decision.action else {
@@ -51,12 +52,13 @@ impl Driver {
 
     /// It also feeds the noise meter and the monitor.
     pub(super) fn report(&mut self, decided: &Decided, overlapped: usize) -> StepReport {
-        let Decided { decision, facts, weight, norm_sq } = decided;
+        let Decided { decision, mode, facts, weight, norm_sq } = decided;
         let (loss, loss_weight) = facts.loss;
         let mut report = StepReport {
             step: self.steps(),
             skipped: true,
             stop: decision.stop,
+            mode: *mode,
             overlapped_buckets: overlapped,
             samples: facts.does_not_count.is_none().then_some(*weight as usize),
             loss: (loss_weight > 0.0).then(|| loss / loss_weight),

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use burn_ddp_allreduce::internal::Patience;
+use burn_ddp_allreduce::internal::FirstStepTimeout;
 use burn_ddp_kernels::ForwardPass;
 
-use self::deferred::Doubt;
+use self::state::State;
+use super::StepMode;
 use super::admit::{Admitted, Count, Origin};
-use super::averaged::{Averaged, Decided, Ruling};
+use super::averaged::{Averaged, Decided, DecidedOn};
 use super::backward::{Backward, Ended, Hold, Outlet};
 use super::decide::{Action, Setting, decide};
 use super::facts::{Facts, Intent, Timing};
@@ -33,14 +34,8 @@ use crate::update::{Change, change};
 mod between;
 mod commit;
 mod deferred;
+mod state;
 
-enum Phase {
-    /// No micro-batch has come. The last step's buckets may be here, as memory to reuse.
-    Between(Vec<Tensor<1>>),
-    Accumulating(Box<OpenStep>),
-    /// The step is with a pass, or with the caller as an [`Averaged`].
-    Lent,
-}
 
 pub(crate) struct Driver {
     config: DdpConfig,
@@ -48,8 +43,7 @@ pub(crate) struct Driver {
     hints: Arc<DepthHints>,
     plan: Arc<Plan>,
     progress: Progress,
-    phase: Phase,
-    doubt: Doubt,
+        state: State,
     buffers: Rollback,
     seeds: Seeds,
     stop: Stop,
@@ -59,29 +53,25 @@ pub(crate) struct Driver {
     /// Under sharding, until the first backward pass.
     first_forward: Option<ForwardPass>,
     /// Until the first step has compiled its kernels.
-    patience: Option<Patience>,
+    first_step_timeout: Option<FirstStepTimeout>,
 }
 
-/// The step, in its order. `commit.rs` has the rest.
+/// From a micro-batch to a decision. `replica/step.rs` calls these, and then `commit`.
 impl Driver {
-    /// Checks a micro-batch of `model`, whose forward pass is done.
-    pub(crate) fn admit<'a>(&self, model: &'a dyn AnyModel, micro_batch: MicroBatch) -> Result<Admitted<'a>> {
-        Admitted::check(&[(model, &self.comm)], micro_batch)
-    }
 
     /// Takes a micro-batch that is not the step's last, and gives the gradients that are for other replicas.
     pub(crate) fn accumulate(&mut self, micro_batch: Admitted) -> Result<Vec<Kept>> {
         let mut step = self.begin(&micro_batch)?;
         let Admitted { count, origin, .. } = micro_batch;
         let (step, kept) = if self.config.shards_gradients() {
-            let round = Round::open(&self.comm, &mut step, false, Timing::Now)?;
+            let round = Round::open(&self.comm, &self.config, &mut step, false, Timing::default())?;
             let (ended, kept) = self.backward(step, round, count, origin)?;
             (ended.close(|_| unreachable!("this rank has more to come"))?.0, kept)
         } else {
             let (ended, kept) = self.backward(step, Hold, count, origin)?;
             (ended.close(), kept)
         };
-        self.phase = Phase::Accumulating(Box::new(step));
+        self.state = State::Accumulating(Box::new(step));
         Ok(kept)
     }
 
@@ -99,7 +89,7 @@ impl Driver {
         let Admitted { model, count, mut origin, .. } = micro_batch;
         // While another rank has more micro-batches, this one brings nothing to their rounds.
         let averaged = loop {
-            let round = Round::open(&self.comm, &mut step, true, intent.timing)?;
+            let round = Round::open(&self.comm, &self.config, &mut step, true, intent.timing)?;
             let (mut ended, for_others) = self.backward(step, round, count, std::mem::take(&mut origin))?;
             kept.extend(for_others);
             if ended.is_deferred()? {
@@ -111,11 +101,12 @@ impl Driver {
                 Ok(Facts { pace: Some(self.monitor.end_lap()), ..facts })
             })?;
             if let Some(facts) = facts {
-                break self.decide(step, facts, change);
+                let mode = StepMode::Waiting(intent.timing.reason_to_wait());
+break self.decide(step, facts, change, mode);
             }
         };
         self.comm.end_step();
-        self.patience = None;
+        self.first_step_timeout = None;
         if !matches!(averaged, Ok(Some(_))) {
             self.abandon(model);
         }
@@ -123,10 +114,11 @@ impl Driver {
     }
 
     fn begin(&mut self, micro_batch: &Admitted) -> Result<OpenStep> {
-        let mut step = match std::mem::replace(&mut self.phase, Phase::Lent) {
-            Phase::Between(spare) => OpenStep::new(self.layout(), &self.plan, spare),
-            Phase::Accumulating(step) => *step,
-            Phase::Lent => return Err(DdpError::Step("an earlier step broke off halfway".into())),
+        let mut step = match std::mem::replace(&mut self.state, State::Busy) {
+            State::Ready(spare) => OpenStep::new(self.layout(), &self.plan, spare),
+            State::Accumulating(step) => *step,
+            State::Busy => return Err(DdpError::Step("an earlier step broke off halfway".into())),
+            State::Unconfirmed(..) | State::Failed(_) => unreachable!("every call confirms the last step first"),
         };
         let Admitted { model, count, mixed_statistics, origin, loss } = micro_batch;
         if let Some(forward) = self.first_forward.take_if(|_| loss.is_some()) {
@@ -210,6 +202,7 @@ impl Driver {
         step: OpenStep,
         mut facts: Facts,
         change: Option<Change>,
+        mode: StepMode,
     ) -> Result<Option<Averaged>> {
         self.stop.catch_up(&mut facts);
         let (weight, overlapped) = (step.sent, step.overlapped);
@@ -231,8 +224,8 @@ impl Driver {
         }
         let norm_sq = norm_sq.map(|before| setting.changed_norm_sq.unwrap_or(before));
         self.stop.reported_signal = facts.signal;
-        let ruling = Ruling::Host(Box::new(Decided { decision: decision?, facts, weight, norm_sq }));
-        Ok(Some(Averaged { buckets, ruling, overlapped, kept: Vec::new() }))
+        let decided_on = DecidedOn::Host(Box::new(Decided { decision: decision?, mode, facts, weight, norm_sq }));
+        Ok(Some(Averaged { buckets, decided_on, overlapped, kept: Vec::new() }))
     }
 
     fn change_gradients(
@@ -258,6 +251,6 @@ impl Driver {
     pub(crate) fn abandon(&mut self, model: &dyn AnyModel) {
         self.comm.end_step();
         self.buffers.undo_step(model, &self.comm.layout().catalog);
-        self.phase = Phase::Between(Vec::new());
+        self.state = State::Ready(Vec::new());
     }
 }

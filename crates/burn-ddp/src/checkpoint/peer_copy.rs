@@ -9,7 +9,7 @@ use crate::params::buffers::Snapshot;
 use crate::params::{Catalog, Entry};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Keepsake {
+pub(crate) struct PeerCopy {
     pub(crate) rank: usize,
     pub(crate) step: u64,
     pub(crate) extras: OwnExtras,
