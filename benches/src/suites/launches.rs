@@ -75,8 +75,6 @@ fn settings() -> Vec<Setting> {
             ranks: 2,
             arch: 80,
             launches: 260.0,
-            // It cannot be deferred, so the host reads the norm and the loss.
-            waits: 2.75,
             ..resnet20
         },
         Setting { name: "resnet20/replay", trainer: Trainer::Replayed, launches: 30.0, ..resnet20 },

@@ -40,6 +40,7 @@ from_names!(Hardware, Transport);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[doc(alias("init_process_group"))]
 pub struct GroupConfig {
     pub(crate) ranks: Option<usize>,
     pub(crate) hardware: Hardware,

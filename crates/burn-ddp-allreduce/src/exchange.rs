@@ -12,6 +12,7 @@ use crate::{Group, GroupError};
 
 impl Group {
     /// Gives every rank's `value` to every rank, in rank order.
+    #[doc(alias("all_gather_object"))]
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, GroupError> {
         self.exchange_as("exchange", value)
     }

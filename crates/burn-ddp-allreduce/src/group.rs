@@ -18,6 +18,7 @@ use crate::transport::{Equipment, Link, Readiness};
 /// All ranks must make the same collective calls in the same order. If they do not, or if a rank
 /// dies or a deadline passes, every rank gets an error that says so, and the group stays failed.
 #[derive(Clone)]
+#[doc(alias("ProcessGroup"))]
 pub struct Group {
     pub(crate) inner: Arc<Inner>,
     /// What this handle's calls are for. Calls match only if their labels do.

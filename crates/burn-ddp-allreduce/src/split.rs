@@ -21,6 +21,7 @@ impl Group {
     /// assert_eq!(pair.sum(1.0)?, pair.world_size() as f64);
     /// # Ok::<(), burn_ddp_allreduce::GroupError>(())
     /// ```
+    #[doc(alias("new_group"))]
     pub fn split(&self, color: usize) -> Result<Self, GroupError> {
         let colors = self.exchange_as("split", &color)?;
         let ranks: Vec<_> = (0..colors.len()).filter(|rank| colors[*rank] == color).collect();

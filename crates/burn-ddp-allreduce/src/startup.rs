@@ -115,7 +115,7 @@ fn start(
         timeout: seconds(config.timeout),
         long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
         heartbeat_timeout: seconds(config.heartbeat_timeout),
-        patience: Arc::new(()),
+        first_step_timeout: Arc::new(()),
     });
     Ok(Group::new(Inner {
         process,

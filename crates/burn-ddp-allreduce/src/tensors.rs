@@ -53,6 +53,27 @@ impl Group {
         self.start(Op::AllGather(cuts), tensor, &shape).map(|flat| flat.reshape(shape))
     }
 
+    /// An [`all_gather`](Self::all_gather) of tensors whose first dimensions differ, and may be 0. It waits for the result.
+    #[doc(alias = "gather_for_metrics")]
+    pub fn all_gather_uneven<const D: usize, K: Numeric + Autodiff + 'static>(
+        &self,
+        tensor: Tensor<D, K>,
+    ) -> Result<Tensor<D, K>, GroupError> {
+        let mut shape = tensor.shape();
+        let row: usize = shape[1..].iter().product();
+        let mut cuts = vec![0];
+        let mut rows = 0;
+        for ranks_rows in self.exchange(&shape[0])? {
+            rows += ranks_rows;
+            cuts.push(rows * row);
+        }
+        shape[0] = rows;
+        if shape.num_elements() == 0 {
+            return Ok(Tensor::empty(shape, (&tensor.device(), tensor.dtype())));
+        }
+        self.start(Op::AllGather(cuts), tensor, &shape).map(|flat| flat.reshape(shape)).wait()
+    }
+
     /// Combines every rank's tensor, cuts the result evenly along the first dimension, and gives
     /// each rank its part.
     pub fn reduce_scatter<const D: usize, K: Numeric + Autodiff + 'static>(

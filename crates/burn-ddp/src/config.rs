@@ -14,6 +14,7 @@ use crate::shard_size::ShardSize;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[doc(alias("FSDP", "ZeRO", "ZeroRedundancyOptimizer", "fully_shard"))]
 pub enum Sharding {
     /// Nothing: 16P.
     #[default]
@@ -58,6 +59,7 @@ pub enum NonFinite {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[doc(alias("autocast"))]
 pub enum Precision {
     /// The dtypes it was built with.
     #[default]
@@ -138,11 +140,13 @@ impl DdpConfig {
         with_keep_gathered(keep_gathered: bool);
         /// The most bytes in a bucket. Default: 25 MiB, or an eighth of a model under 200 MiB, but
         /// at least 4 MiB. The first bucket holds at most 1 MiB, and the last ones shrink toward that.
+        #[doc(alias("bucket_cap_mb"))]
         with_bucket_bytes(bucket_bytes: usize);
         /// Whether buckets leave while backward runs. Default: yes.
         with_overlap(overlap: bool);
         /// Clips the averaged gradient to this norm, taken over all parameters. Infinity is not
         /// allowed; a large value reports the norm without clipping. Default: none.
+        #[doc(alias("clip_grad_norm_"))]
         with_max_grad_norm(max_grad_norm: impl Into<Option<f64>>);
         /// What a NaN or infinite gradient does. Default: it stops the job.
         with_non_finite(non_finite: NonFinite);
@@ -152,6 +156,7 @@ impl DdpConfig {
         /// What the model computes in. Default: what it was built with.
         with_precision(precision: Precision);
         /// Sends f32 gradients as bf16. Default: no.
+        #[doc(alias("bf16_compress_hook"))]
         with_bf16_wire(bf16_wire: bool);
         /// Estimates the critical batch size. Losses must come with their sample counts. Default: no.
         with_noise_scale(noise_scale: bool);

@@ -38,7 +38,7 @@ impl DdpConfig {
     pub fn init_frozen<M: Module>(&self, group: &Group, model: M) -> Result<M> {
         serve_pending_gathers(group)?;
         self.agree(group)?;
-        let _timeout = group.extend_timeout();
+        let _first_step_timeout = group.extend_timeout();
         let (model, is_sharded) = (walk::unshared(model).freeze(), self.sharding == Sharding::Parameters);
         let check = |catalog: &Catalog| {
             catalog

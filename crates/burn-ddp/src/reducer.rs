@@ -10,8 +10,8 @@ use burn_ddp_config::require;
 
 use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
-use crate::params::{self, Catalog, Layout};
 use crate::params::walk::AnyModel;
+use crate::params::{self, Catalog, Layout};
 use crate::replica::step::{self, Committed, Guarded, Request, Stepper};
 use crate::step::Driver;
 use crate::step::together::Member;
@@ -59,7 +59,7 @@ impl DdpConfig {
 
 impl Reducer {
     fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
-        let _timeout = group.extend_timeout();
+        let _first_step_timeout = group.extend_timeout();
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
         data::train_on(group, model.devices());
@@ -77,7 +77,7 @@ impl Reducer {
 
     /// Adds a micro-batch to the next [`backward`](Self::backward), without communicating.
     pub fn accumulate<M: Module>(&mut self, model: &M, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-                step::accumulate(&mut [&mut Reducing { reducer: self, model, gradients: None }], micro_batch.into())
+        step::accumulate(&mut [&mut Reducing { reducer: self, model, gradients: None }], micro_batch.into())
     }
 
     /// Runs backward, and returns the clipped mean gradient of every rank's micro-batches. A
@@ -115,7 +115,7 @@ impl Reducer {
         &mut self,
         model: &M,
         micro_batch: MicroBatch,
-                request: Request,
+        request: Request,
     ) -> Result<Option<GradientsParams>> {
         let mut reducing = Reducing { reducer: self, model, gradients: None };
         if step::step(&mut [&mut reducing], micro_batch, request)?.is_empty() {
@@ -134,7 +134,6 @@ impl Reducer {
         Ok(Some(params))
     }
 }
-
 
 /// A reducer during one call. Its update only keeps the gradients, for the caller's optimizer.
 struct Reducing<'a> {
@@ -170,7 +169,12 @@ impl Stepper for Reducing<'_> {
         None
     }
 
-    fn update(&mut self, _: Option<&ModuleLearningRate>, (report, gradients): Committed, _: bool) -> Result<StepReport> {
+    fn update(
+        &mut self,
+        _: Option<&ModuleLearningRate>,
+        (report, gradients): Committed,
+        _: bool,
+    ) -> Result<StepReport> {
         self.reducer.report = report;
         self.gradients = gradients;
         // The caller has yet to apply this step.

@@ -9,6 +9,7 @@ const STEPS_TAKEN: &str = "steps_taken";
 
 /// Something that is saved with a checkpoint. Loaders and Burn's `LrScheduler`s are, and a
 /// [`ResumableSchedule`] wraps what Burn's scheduler configs build.
+#[doc(alias("Stateful", "state_dict"))]
 pub trait Resumable {
     /// Its state, or why that cannot be had.
     fn save(&self) -> Result<Vec<u8>, String>;

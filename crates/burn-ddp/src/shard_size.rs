@@ -12,6 +12,7 @@ use crate::error::{DdpError, Result};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", expecting = "`world`, `machine` or a number of ranks")]
 #[non_exhaustive]
+#[doc(alias("HSDP", "DeviceMesh"))]
 pub enum ShardSize {
     /// All of them.
     #[default]

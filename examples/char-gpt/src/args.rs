@@ -81,6 +81,7 @@ impl Args {
         self.job
             .run(self.folder().map_or_else(RunConfig::default, RunConfig::new))
             .with_reuse_folder(false)
+            .with_unit("characters")
             .with_max_steps(self.max_steps)
     }
 }

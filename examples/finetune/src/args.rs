@@ -82,7 +82,7 @@ impl Args {
     }
 
     pub fn run(&self) -> RunConfig {
-        let config = self.job.run(RunConfig::new(&self.out)).with_export(false);
+        let config = self.job.run(RunConfig::new(&self.out)).with_export(false).with_unit("tokens");
         match self.max_steps {
             Some(steps) => config.with_max_steps(steps),
             None => config.with_epochs(1),

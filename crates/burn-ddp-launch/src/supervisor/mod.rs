@@ -17,7 +17,7 @@ use crate::notices::Notices;
 use crate::reminder::Reminder;
 use crate::signals::StopSignal;
 use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, gate, open_files, say, secret};
+use crate::{LaunchError, open_files, say, secret};
 
 const STORE_POLL: Duration = Duration::from_millis(250);
 const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);

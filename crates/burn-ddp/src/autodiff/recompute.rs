@@ -68,6 +68,7 @@ impl Phase {
 /// If the result depends on a tracked tensor that is neither in `block` nor among `inputs`. `forward` must not
 /// compute with one at all: if it does so on the side, backward ends the process with an error.
 #[track_caller]
+#[doc(alias("checkpoint"))]
 pub fn recompute<M: Module + 'static, const D: usize, const N: usize, const E: usize>(
     block: &M,
     inputs: [Tensor<D>; N],

@@ -11,7 +11,7 @@ use burn_ddp_launch::internal::{StopSignal, say};
 
 use super::extras::OwnExtras;
 use super::peer_copy::{HostBuffers, PeerCopy, peer_distance};
-use super::rescue::{Rescue, RankState};
+use super::rescue::{RankState, Rescue};
 use super::turns::Turn;
 use crate::error::{DdpError, Result};
 use crate::params::State;

@@ -34,6 +34,7 @@ type Members = Box<dyn Fn(usize) -> Vec<(usize, usize)> + Send + Sync>;
 const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token budget";
 
 /// This rank's micro-batches, epoch after epoch.
+#[doc(alias("DataLoader"))]
 pub struct ShardedLoader<I, O> {
     pub(super) config: ShardedLoaderConfig,
     /// It deals samples, or the batches of a `packing`.
@@ -112,6 +113,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
 
     /// Draws samples with replacement, in proportion to `weights`. An epoch has as many draws as the dataset
     /// has samples. Collective.
+    #[doc(alias("WeightedRandomSampler"))]
     pub fn with_weights(mut self, weights: &[f64]) -> Result<Self> {
         let mut digest = Sha256::new();
         weights.iter().for_each(|weight| digest.update(weight.to_le_bytes()));

@@ -80,6 +80,7 @@ impl DistributedSampler {
 
     /// Draws each epoch's `len` samples with replacement, in proportion to `weights`, from the shuffle's
     /// seed or from 0. All ranks must pass the same weights.
+    #[doc(alias("WeightedRandomSampler"))]
     pub fn with_weights(mut self, weights: &[f64]) -> Result<Self> {
         self.weights = Some(Weights::new(weights, self.len).map_err(DdpError::Config)?);
         Ok(self)

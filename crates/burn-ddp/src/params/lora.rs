@@ -21,6 +21,7 @@ use super::{Catalog, Entry, refusal};
 /// let model = burn_ddp::apply_lora(model, Lora::new(8, 16.0));
 /// assert!(model.weight.adapter().is_some() && !model.weight.is_initialized());
 /// ```
+#[doc(alias("get_peft_model"))]
 pub fn apply_lora<M: Module>(model: M, lora: Lora) -> M {
     let Ok(catalog) = Catalog::of(&model) else { return model };
     if let Err(reason) = check(&lora, &catalog) {

@@ -18,7 +18,6 @@ use crate::{DdpError, StepReport};
 
 /// Where [`Replica`] has a method of the same name, this is it.
 pub(crate) trait AnyReplica: Stepper {
-
     fn set_guard(&mut self, guarded: Option<Guarded>);
 
     fn settle(&mut self) -> Result<Snapshot>;
@@ -60,7 +59,7 @@ impl<M: Module> Stepper for Replica<M> {
 
     fn update(
         &mut self,
-                lr: Option<&ModuleLearningRate>,
+        lr: Option<&ModuleLearningRate>,
         committed: Committed,
         is_secured: bool,
     ) -> Result<StepReport> {
@@ -68,7 +67,7 @@ impl<M: Module> Stepper for Replica<M> {
     }
 
     fn guarded(&self) -> Option<&Guarded> {
-                self.guarded.as_ref()
+        self.guarded.as_ref()
     }
 
     fn has_fused_optimizer(&self) -> bool {
@@ -77,7 +76,6 @@ impl<M: Module> Stepper for Replica<M> {
 }
 
 impl<M: Module> AnyReplica for Replica<M> {
-
     fn set_guard(&mut self, guarded: Option<Guarded>) {
         self.guarded = guarded;
     }

@@ -1,6 +1,5 @@
 //! From an averaged gradient to new weights, in an order that lets the survivors of a fault save.
 
-
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::tensor::Device;
@@ -8,12 +7,12 @@ use burn_ddp_launch::internal::lock;
 
 use super::Replica;
 use super::step::{Committed, Guarded};
-use crate::{DdpError, StepReport};
 use crate::checkpoint::RankState;
 use crate::error::Result;
 use crate::params::State;
 use crate::params::buffers::Snapshot;
 use crate::update::{Gradients, Rates};
+use crate::{DdpError, StepReport};
 
 /// How far this rank's update has come.
 enum Update {
@@ -25,15 +24,15 @@ enum Update {
 }
 
 impl<M: Module> Replica<M> {
-
     pub(super) fn update(
         &mut self,
-                lr: Option<&ModuleLearningRate>,
+        lr: Option<&ModuleLearningRate>,
         (report, gradients): Committed,
         is_secured: bool,
     ) -> Result<StepReport> {
         self.mark(None);
-                let update = gradients.map_or(Update::Complete, |gradients| self.run_optimizer(lr, gradients, is_secured));
+        let update =
+            gradients.map_or(Update::Complete, |gradients| self.run_optimizer(lr, gradients, is_secured));
         if is_secured && !matches!(update, Update::Unsound(_)) {
             self.mark(Some(self.bare_state(Snapshot::default())));
         }
@@ -47,10 +46,16 @@ impl<M: Module> Replica<M> {
         Ok(report)
     }
 
-        fn run_optimizer(&mut self, lr: Option<&ModuleLearningRate>, mut gradients: Gradients, is_secured: bool) -> Update {
+    fn run_optimizer(
+        &mut self,
+        lr: Option<&ModuleLearningRate>,
+        mut gradients: Gradients,
+        is_secured: bool,
+    ) -> Update {
         let (plan, catalog) = (gradients.plan.clone(), &self.driver.layout().catalog);
-                // A rank that joins takes the other ranks' rates, because nothing has checked its own.
-        let own = lr.filter(|lr| gradients.rates.as_ref().is_none_or(|rates| *rates == Rates::of(lr, catalog)));
+        // A rank that joins takes the other ranks' rates, because nothing has checked its own.
+        let own =
+            lr.filter(|lr| gradients.rates.as_ref().is_none_or(|rates| *rates == Rates::of(lr, catalog)));
         let others = || gradients.rates.as_ref().expect("a rank has given rates").for_model(catalog);
         let lr = &own.map_or_else(others, Clone::clone);
         // A GPU's collective can still break after its wait.
@@ -75,7 +80,7 @@ impl<M: Module> Replica<M> {
         if is_complete && !self.driver.is_unconfirmed() {
             self.count_update(&gradients.present);
         }
-                match outcome {
+        match outcome {
             _ if !(is_complete && is_sound) => Update::Unsound(outcome),
             Ok(()) => Update::Complete,
             Err(error) => Update::GatherFailed(error),

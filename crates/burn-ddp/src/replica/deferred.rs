@@ -4,8 +4,8 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 
 use super::Replica;
-use crate::error::Result;
 use super::step::Request;
+use crate::error::Result;
 use crate::{DeferredStep, MicroBatch, StepReport};
 
 impl<M: Module> Replica<M> {
@@ -42,7 +42,7 @@ impl<M: Module> Replica<M> {
         lr: impl Into<ModuleLearningRate>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<DeferredStep> {
-                let report = self.take_step(micro_batch.into(), Request::Deferred(lr.into()))?;
+        let report = self.take_step(micro_batch.into(), Request::Deferred(lr.into()))?;
         let known = (!self.driver.is_unconfirmed()).then_some(report);
         let previous = std::mem::replace(&mut self.unread_report, known);
         Ok(DeferredStep { step: report.step, stop: report.stop, previous })
@@ -54,7 +54,6 @@ impl<M: Module> Replica<M> {
         self.catch_up()?;
         Ok(self.unread_report.take())
     }
-
 
     /// Confirms a deferred step, and keeps its report. All that reads or changes the replica's state begins so.
     pub(crate) fn catch_up(&mut self) -> Result<()> {

@@ -23,6 +23,7 @@ use crate::{DdpError, SafetensorsConfig};
 /// ```
 #[derive(Debug)]
 #[must_use]
+#[doc(alias("AveragedModel"))]
 pub struct Ema<'a, M: Module>(&'a mut Replica<M>);
 
 impl<M: Module> Replica<M> {

@@ -20,11 +20,11 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
 pub(crate) use self::any::AnyReplica;
-pub(crate) use self::step::Guarded;
-use self::step::Request;
 pub use self::ema::Ema;
 use self::sightings::Sightings;
 pub(crate) use self::sightings::Version;
+pub(crate) use self::step::Guarded;
+use self::step::Request;
 pub use self::together::Together;
 use crate::autodiff::stand_in::{self, Source};
 use crate::clock::{self, Activity};
@@ -34,13 +34,14 @@ use crate::params::buffers::Snapshot;
 use crate::params::walk::Held;
 use crate::params::{Catalog, Entry, Layout, Role};
 use crate::step::Driver;
-use crate::update::{Average,  Updater, Weights};
+use crate::update::{Average, Updater, Weights};
 use crate::{DdpConfig, MicroBatch, Optimizer, Sharding, StepReport, data};
 
 /// A model that trains in step with the other ranks' replicas. [`DdpConfig::init`] builds it.
 ///
 /// All ranks must call the methods marked *collective* together. While a replica lives, the first
 /// SIGTERM or Ctrl-C sets [`StepReport::stop`], and the second kills the process.
+#[doc(alias("DistributedDataParallel", "DDP"))]
 pub struct Replica<M: Module> {
     model: Held<M>,
     /// The model with nothing attached to it, and stand-ins for weights. The two share their buffers.
@@ -80,7 +81,7 @@ impl DdpConfig {
 
 impl<M: Module> Replica<M> {
     fn new(config: &DdpConfig, group: &Group, model: M, optimizer: Optimizer) -> Result<Self> {
-        let _timeout = group.extend_timeout();
+        let _first_step_timeout = group.extend_timeout();
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let fits =
             if config.sharding == Sharding::Parameters { stand_in::check_model(&catalog) } else { Ok(()) };
@@ -164,8 +165,9 @@ impl<M: Module> Replica<M> {
     /// Runs backward, and keeps the gradient for the next [`step`](Self::step).
     ///
     /// It does not communicate, unless gradients are sharded. Ranks need not make equally many calls.
+    #[doc(alias("no_sync"))]
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-                step::accumulate(&mut [self as &mut dyn AnyReplica], micro_batch.into())
+        step::accumulate(&mut [self as &mut dyn AnyReplica], micro_batch.into())
     }
 
     /// Runs backward, averages all ranks' micro-batches, and updates the weights. Collective.
@@ -224,7 +226,7 @@ impl<M: Module> Replica<M> {
         &mut self,
         lr: impl FnOnce() -> L,
     ) -> Result<Option<StepReport>> {
-                let request = Request::Join(Box::new(|| vec![lr().into()]));
+        let request = Request::Join(Box::new(|| vec![lr().into()]));
         let reports = step::step(&mut [&mut *self as &mut dyn AnyReplica], MicroBatch::empty(), request)?;
         let Some(report) = reports.first() else { return Ok(None) };
         Ok(Some(self.wait_for_deferred()?.unwrap_or(*report)))
@@ -276,7 +278,7 @@ impl<M: Module> Replica<M> {
         self.driver.agree_on_buffers(self.model.get())
     }
 
-        /// For a request other than to join, which always gets a step.
+    /// For a request other than to join, which always gets a step.
     fn take_step(&mut self, micro_batch: MicroBatch, request: Request) -> Result<StepReport> {
         Ok(step::step(&mut [self as &mut dyn AnyReplica], micro_batch, request)?[0])
     }

@@ -32,7 +32,12 @@ pub(crate) trait Stepper {
     fn guarded(&self) -> Option<&Guarded>;
 
     /// Applies a step that counts. If `is_secured`, the result may be saved after a fault.
-    fn update(&mut self, lr: Option<&ModuleLearningRate>, committed: Committed, is_secured: bool) -> Result<StepReport>;
+    fn update(
+        &mut self,
+        lr: Option<&ModuleLearningRate>,
+        committed: Committed,
+        is_secured: bool,
+    ) -> Result<StepReport>;
 }
 
 /// A run's guard, and the replica's position in the run.
@@ -68,7 +73,8 @@ pub(crate) fn step<S: Stepper + ?Sized>(
     }
 
     // 2. Choose the mode.
-    let mut intents: Vec<_> = (0..steppers.len()).map(|position| intent(steppers, position, &request)).collect();
+    let mut intents: Vec<_> =
+        (0..steppers.len()).map(|position| intent(steppers, position, &request)).collect();
     let (rates, change): (Box<dyn FnOnce() -> _>, _) = match request {
         Request::Step(rates, change) => (Box::new(|| rates), change),
         Request::Deferred(rate) => (Box::new(|| vec![rate]), None),
@@ -104,7 +110,10 @@ pub(crate) fn step<S: Stepper + ?Sized>(
 }
 
 /// Runs backward for a micro-batch that is not the step's last.
-pub(crate) fn accumulate<S: Stepper + ?Sized>(steppers: &mut [&mut S], micro_batch: MicroBatch) -> Result<()> {
+pub(crate) fn accumulate<S: Stepper + ?Sized>(
+    steppers: &mut [&mut S],
+    micro_batch: MicroBatch,
+) -> Result<()> {
     steppers.iter_mut().try_for_each(|stepper| stepper.catch_up())?;
     let leader = leader(steppers);
     together::accumulate(&mut members(steppers, leader), micro_batch)
@@ -113,7 +122,8 @@ pub(crate) fn accumulate<S: Stepper + ?Sized>(steppers: &mut [&mut S], micro_bat
 /// What the stepper at `position` tells the other ranks that it wants.
 fn intent<S: Stepper + ?Sized>(steppers: &[&mut S], position: usize, request: &Request) -> Intent {
     let stepper = &steppers[position];
-    let to_step = |lr: Option<_>| Intent::to_step(lr.map(|lr| Rates::of(lr, &stepper.driver().layout().catalog)));
+    let to_step =
+        |lr: Option<_>| Intent::to_step(lr.map(|lr| Rates::of(lr, &stepper.driver().layout().catalog)));
     let (mut intent, is_asked_to_defer) = match request {
         Request::Step(rates, _) => (to_step(rates.get(position)), false),
         Request::Deferred(rate) => (to_step(Some(rate)), true),

@@ -58,7 +58,7 @@ impl<'a> Together<'a> {
 
     /// [`Replica::accumulate`] for all.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-                step::accumulate(&mut self.0, micro_batch.into())
+        step::accumulate(&mut self.0, micro_batch.into())
     }
 
     /// [`Replica::step`] for all, with a rate and a report for each in their order. Collective.
@@ -67,7 +67,7 @@ impl<'a> Together<'a> {
         rates: impl IntoIterator<Item = L>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<Vec<StepReport>> {
-                let rates = self.one_for_each(rates)?;
+        let rates = self.one_for_each(rates)?;
         step::step(&mut self.0, micro_batch.into(), Request::Step(rates, None))
     }
 
@@ -76,7 +76,7 @@ impl<'a> Together<'a> {
         &mut self,
         rates: impl FnOnce() -> R,
     ) -> Result<Option<Vec<StepReport>>> {
-                let request = Request::Join(Box::new(|| rates().into_iter().map(Into::into).collect()));
+        let request = Request::Join(Box::new(|| rates().into_iter().map(Into::into).collect()));
         let reports = step::step(&mut self.0, MicroBatch::empty(), request)?;
         Ok(Some(reports).filter(|reports| !reports.is_empty()))
     }
@@ -105,5 +105,4 @@ impl<'a> Together<'a> {
         }
         Ok(rates)
     }
-
 }

@@ -81,7 +81,7 @@ fn on_noise(noise: NoiseScale, world_size: usize) -> Option<String> {
         false => "A larger global batch would save few steps, so add ranks only to share this one.".into(),
     };
     Some(format!(
-        "The noise scale is {scale:.0} samples, so {:.0}% of the compute still helps. {verdict}",
+        "The noise scale is a batch of {scale:.0}, so {:.0}% of the compute still helps. {verdict}",
         100.0 * share
     ))
 }
@@ -124,7 +124,7 @@ mod tests {
     fn more_ranks_are_advised_only_below_the_noise_scale() {
         let at = |batch: f64| (batch, 2.0 + 1024.0 / batch);
         let advice = |global| on_noise(NoiseMeter::new(0.0).observe(at(16.0), at(global)), 2).unwrap();
-        assert!(advice(32.0).contains("512 samples") && advice(32.0).contains("More ranks would pay"));
+        assert!(advice(32.0).contains("a batch of 512") && advice(32.0).contains("More ranks would pay"));
         assert!(advice(2048.0).contains("20% of the compute") && advice(2048.0).contains("few steps"));
     }
 }

@@ -23,6 +23,7 @@ pub struct RunConfig {
     pub(super) best: Option<Best>,
     pub(super) export: bool,
     pub(super) reuse_folder: bool,
+    pub(super) unit: String,
 }
 json_config!(RunConfig);
 
@@ -67,6 +68,7 @@ impl Default for RunConfig {
             best: None,
             export: true,
             reuse_folder: true,
+            unit: "samples".into(),
         }
     }
 }
@@ -100,6 +102,9 @@ impl RunConfig {
         /// Whether a new run may start in a folder that has a finished one. That one's models and metrics then move
         /// to `earlier-1`, and so on. Default: yes.
         with_reuse_folder(reuse_folder: bool);
+        /// What the losses' counts are of, such as "tokens", for the progress bar and the report. The keys in the
+        /// JSON files stay the same. Default: "samples".
+        with_unit(unit: &str);
     }
 
     pub(super) fn saves_at_the_end(&self) -> bool {

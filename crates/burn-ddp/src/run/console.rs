@@ -12,12 +12,13 @@ const BETWEEN_LINES: Duration = Duration::from_secs(5);
 
 pub(super) struct Console {
     bar: ProgressBar,
+    unit: String,
     pace: Pace,
     last_line: Option<Instant>,
 }
 
 impl Console {
-    pub(super) fn new(done: u64, planned: Option<u64>) -> Self {
+    pub(super) fn new(done: u64, planned: Option<u64>, unit: &str) -> Self {
         let (bar, template) = match planned {
             Some(planned) => (ProgressBar::new(planned), "{wide_bar} {pos}/{len} {msg}"),
             None => (ProgressBar::no_length(), "{spinner} step {pos} {msg}"),
@@ -25,7 +26,7 @@ impl Console {
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
         let bar = bar.with_style(style).with_position(done).with_message("starting");
         bar.tick();
-        Self { bar, pace: Pace::default(), last_line: None }
+        Self { bar, unit: unit.into(), pace: Pace::default(), last_line: None }
     }
 
     /// Unlike `println!`, it survives a closed pipe, so that the run can still save.
@@ -37,7 +38,7 @@ impl Console {
         let StepMetrics { step, epoch, loss, lr, samples_per_second, .. } = *metrics;
         let seconds = metrics.data_seconds + metrics.compute_seconds + metrics.waiting_seconds;
         let speed = match samples_per_second {
-            Some(speed) => format!("{speed:.0} samples/s"),
+            Some(speed) => format!("{speed:.0} {}/s", self.unit),
             None => format!("{:.1} steps/s", seconds.recip()),
         };
         self.bar.set_position(step);

@@ -94,6 +94,7 @@ impl Run {
         Ok(Overview {
             state,
             steps: self.ended,
+            unit: self.config.unit.clone(),
             world_size: self.group.world_size(),
             notes: self.notes.clone(),
             best: self.best.as_ref().and_then(|best| best.record.clone()),

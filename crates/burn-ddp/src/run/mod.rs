@@ -65,6 +65,7 @@ use crate::{Checkpointer, DdpError, Resumable, Together};
 /// # assert!(folder.join("report.html").exists());
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
+#[doc(alias("SummaryWriter", "tqdm"))]
 pub struct Run {
     config: RunConfig,
     group: Group,

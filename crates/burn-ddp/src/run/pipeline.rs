@@ -126,7 +126,7 @@ impl Pipeline {
         Ok(Merging::Posted(self.group.post("a run's metrics", &(sums, wants_to_save))?))
     }
 
-        /// Says once why steps that the program wants deferred never are. On the CPU that costs nothing.
+    /// Says once why steps that the program wants deferred never are. On the CPU that costs nothing.
     fn say_if_it_waits(&mut self, mode: StepMode) {
         if let StepMode::Waiting(reason) = mode
             && reason.is_lasting()
@@ -140,7 +140,7 @@ impl Pipeline {
         }
     }
 
-fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
+    fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
         let mut entries = Vec::<Vec<Entry>>::new();
         for ((replica, journal), steps) in replicas.0.iter_mut().zip(&self.journals).zip(row.steps) {
             // One that has stepped again has confirmed the row's steps, and must not be waited for.

@@ -76,7 +76,7 @@ impl RunConfig {
             guard: None,
             reserve,
             best,
-            console: (group.rank() == 0).then(|| Console::new(step, planned)),
+            console: (group.rank() == 0).then(|| Console::new(step, planned, &self.unit)),
             output,
             group,
             started: step,

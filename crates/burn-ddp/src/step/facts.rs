@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use burn_ddp_allreduce::internal::Alike;
 use serde::{Deserialize, Serialize};
 
 use super::admit::Count;
@@ -15,7 +16,7 @@ use crate::update::Rates;
 /// When a rank learns what became of the step.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Timing {
-        /// Before the update.
+    /// Before the update.
     Now(WaitReason),
     /// Later. The device decides, so all ranks must leave it to theirs.
     Deferred,
@@ -126,6 +127,8 @@ pub(super) struct Facts {
     pub(super) does_not_count: Option<usize>,
     /// A rank whose gradient is not finite.
     pub(super) non_finite: Option<usize>,
+    /// In the first step, the bits of each rank's own squared gradient norm.
+    pub(super) first_norms: Option<Alike<u64>>,
     /// A rank whose gradient is wrong, and why.
     pub(super) objection: Option<(usize, String)>,
     /// A rank that changes the averaged gradient.
@@ -173,6 +176,7 @@ impl Facts {
             counts: (tally.counted > 0).then_some(rank),
             does_not_count: (tally.uncounted > 0).then_some(rank),
             non_finite: None,
+            first_norms: None,
             objection: tally.objection.clone().map(|reason| (rank, reason)),
             changer: intent.changes.then_some(rank),
             micro_batches: tally.counted,
@@ -197,6 +201,13 @@ impl Facts {
     pub(super) fn present(&self, catalog: &Catalog) -> Vec<bool> {
         let is_present = |index| catalog[index].role == Role::Trainable && !self.absent.contains(&index);
         (0..catalog.len()).map(is_present).collect()
+    }
+
+    /// Whether all ranks had the same gradient in the first step, as far as its norm shows.
+    pub(super) fn have_equal_gradients(&self) -> bool {
+        let is_shared =
+            |norms: &Alike<u64>| norms.other.is_none() && f64::from_bits(norms.first.1).is_normal();
+        self.first_norms.as_ref().is_some_and(is_shared)
     }
 
     pub(super) fn first_rank_with_samples(&self) -> Option<usize> {
@@ -224,6 +235,7 @@ impl Merge for Facts {
             counts: self.counts.or(later.counts),
             does_not_count: self.does_not_count.or(later.does_not_count),
             non_finite: self.non_finite.or(later.non_finite),
+            first_norms: self.first_norms.merge(later.first_norms),
             objection: self.objection.or(later.objection),
             changer: self.changer.or(later.changer),
             micro_batches: self.micro_batches + later.micro_batches,

@@ -25,7 +25,6 @@ mod unconfirmed;
 mod uses;
 
 pub(crate) use self::seeds::return_to_stream;
-pub(crate) use averaged::Averaged;
 pub(crate) use driver::Driver;
 pub(crate) use facts::{Intent, Timing};
 pub use mode::{StepMode, WaitReason};

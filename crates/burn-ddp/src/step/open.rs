@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor, TensorReadError};
+use burn_ddp_allreduce::internal::Alike;
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_kernels::pack::SquaredNorm;
 
@@ -45,9 +46,10 @@ impl OpenStep {
         self.held + self.sent > 0.0
     }
 
-        /// The weighted sum of this rank's losses over `divisor`, in f32.
+    /// The weighted sum of this rank's losses over `divisor`, in f32.
     pub(super) fn loss(&self, divisor: f64) -> Option<Tensor<1>> {
-        let weighted = self.losses.iter().map(|(loss, weight)| loss.clone().cast(DType::F32) * (weight / divisor));
+        let weighted =
+            self.losses.iter().map(|(loss, weight)| loss.clone().cast(DType::F32) * (weight / divisor));
         weighted.reduce(Tensor::add).map(|sum| sum.to_device(&self.layout.catalog.device))
     }
 
@@ -68,7 +70,9 @@ impl OpenStep {
     ) -> Result<Facts, TensorReadError> {
         let mut facts = self.facts(rank, intent);
         if measures {
-            facts.note_norms(rank, SquaredNorm::total(self.gradients.take_norms())?);
+            let norm_sq = SquaredNorm::total(self.gradients.take_norms())?;
+            facts.note_norms(rank, norm_sq);
+            facts.first_norms = self.plan.order.is_none().then(|| Alike::new(rank, norm_sq.to_bits()));
         }
         if let Some(loss) = intent.wants_loss.then(|| self.loss(1.0)).flatten() {
             costs::count(Cost::Read);

@@ -62,9 +62,9 @@ pub struct StepReport {
     pub noise: Option<NoiseScale>,
     /// How many buckets left this rank while backward still had gradients to produce.
     pub overlapped_buckets: usize,
-        /// Whether the step was deferred, and if not, why.
+    /// Whether the step was deferred, and if not, why.
     pub mode: super::StepMode,
-/// All ranks' samples in the step, if their losses came with counts.
+    /// All ranks' samples in the step, if their losses came with counts.
     pub samples: Option<usize>,
     /// The mean loss over all ranks, if the step had samples and they took it with
     /// [`step_deferred`](crate::Replica::step_deferred) or in a [`Run`](crate::Run).

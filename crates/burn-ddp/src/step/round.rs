@@ -17,8 +17,8 @@ use super::accumulator::Weighting;
 use super::backward::{Ended, Outlet};
 use super::facts::{Facts, Timing};
 use super::open::OpenStep;
-use crate::config::DdpConfig;
 use crate::comm::{Comm, Merge, Merging};
+use crate::config::DdpConfig;
 
 type Result<T> = std::result::Result<T, GroupError>;
 
@@ -60,7 +60,7 @@ impl Merge for Trailer {
 
 /// A deferred round whose buckets have all been summed.
 pub(super) struct Left {
-        /// This rank's term of the sum that the buckets have yet to be divided by.
+    /// This rank's term of the sum that the buckets have yet to be divided by.
     pub(super) divisor: f64,
     /// What the buckets have already been divided by.
     pub(super) divided_by: f64,
@@ -71,7 +71,7 @@ pub(super) struct Left {
 
 pub(super) struct Round {
     comm: Comm,
-        timing: Timing,
+    timing: Timing,
     is_one_of_several: bool,
     /// The other ranks' headers, until they are needed.
     posted: Option<Merging<Header>>,
@@ -89,7 +89,8 @@ impl Outlet for Round {
         }
         self.comm.serve_pending_gathers()?;
         self.wait_until(step, self.comm.most_in_flight() - 1)?;
-        let (members, weighting) = (&step.plan.buckets[bucket], Weighting { weight, over: self.divisor(step) });
+        let (members, weighting) =
+            (&step.plan.buckets[bucket], Weighting { weight, over: self.divisor(step) });
         let pending = self.comm.reduce_bucket(members, |wire| step.gradients.take(bucket, weighting, wire));
         self.in_flight.push_back((bucket, pending));
         Ok(())
@@ -105,7 +106,7 @@ impl Outlet for Round {
 }
 
 impl Round {
-        pub(super) fn open(
+    pub(super) fn open(
         comm: &Comm,
         config: &DdpConfig,
         step: &mut OpenStep,
@@ -118,7 +119,7 @@ impl Round {
         let posted = Some(comm.post("step", &header)?);
         Ok(Self {
             comm: comm.clone(),
-                        timing,
+            timing,
             is_one_of_several: config.shards_gradients(),
             posted,
             header,
@@ -127,7 +128,7 @@ impl Round {
         })
     }
 
-        /// Whether buckets hold a weighted sum instead of a mean.
+    /// Whether buckets hold a weighted sum instead of a mean.
     fn holds_sums(&self) -> bool {
         self.timing == Timing::Deferred && !self.is_one_of_several
     }
@@ -207,7 +208,7 @@ impl Round {
 }
 
 impl Ended<Round> {
-        /// Whether this is the step's last round, and the device is to decide.
+    /// Whether this is the step's last round, and the device is to decide.
     pub(super) fn is_deferred(&mut self) -> Result<bool> {
         let header = self.outlet.header(&mut self.step)?;
         let has_buckets = self.outlet.holds_sums() || self.step.sent > 0.0;
@@ -219,7 +220,7 @@ impl Ended<Round> {
         let Self { mut step, outlet: mut round, weight, overlapped } = self;
         step.overlapped += overlapped;
         let facts = round.conclude(&mut step, weight, Some(facts))?.expect("this rank gave its own");
-                let divided_by = round.divisor(&step);
+        let divided_by = round.divisor(&step);
         let left = match round.posted {
             Some(header) => Left { divisor: round.header.weight, divided_by, header, facts },
             // The buckets hold means, so the ranks' terms must add up to 1.

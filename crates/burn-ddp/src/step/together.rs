@@ -11,8 +11,8 @@ use super::facts::Intent;
 use super::report::MicroBatch;
 use crate::autodiff::tap::Kept;
 use crate::error::Result;
-use crate::update::Change;
 use crate::params::walk::AnyModel;
+use crate::update::Change;
 
 pub(crate) type Member<'a> = (&'a dyn AnyModel, &'a mut Driver);
 
@@ -33,7 +33,7 @@ fn accumulate_each(members: &mut [Member], admitted: Vec<Admitted>) -> Result<()
 
 /// Where passes communicate, the members' rounds alternate, so all ranks must take equally many passes.
 fn any_rank_has_more(members: &[Member], own: bool) -> Result<bool> {
-        if members.len() == 1 || !members.iter().any(|(_, driver)| driver.config().shards_gradients()) {
+    if members.len() == 1 || !members.iter().any(|(_, driver)| driver.config().shards_gradients()) {
         return Ok(false);
     }
     Ok(members[0].1.comm().any("joint pass", own)?)
@@ -44,7 +44,7 @@ fn any_rank_has_more(members: &[Member], own: bool) -> Result<bool> {
 pub(crate) fn average(
     members: &mut [Member],
     micro_batch: MicroBatch,
-        intents: Vec<Intent>,
+    intents: Vec<Intent>,
     mut change: Option<Change>,
 ) -> Result<Vec<Averaged>> {
     let mut admitted = admit(members, micro_batch)?;
@@ -64,7 +64,7 @@ pub(crate) fn average(
             }
             Ok(None) => return Ok(Vec::new()),
             Err(error) => {
-                                let others = members.iter_mut().enumerate().filter(|(other, _)| *other != position);
+                let others = members.iter_mut().enumerate().filter(|(other, _)| *other != position);
                 others.for_each(|(_, (model, driver))| driver.abandon(*model));
                 return Err(error);
             }

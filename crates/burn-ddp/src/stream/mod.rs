@@ -19,6 +19,7 @@ pub type Items<'a, I> = Box<dyn Iterator<Item = io::Result<I>> + 'a>;
 ///
 /// Ranks share out the parts, so many of a similar size keep all ranks busy until an epoch ends. With fewer
 /// parts than ranks, those that share one all read it, and each keeps every so many items.
+#[doc(alias("IterableDataset"))]
 pub trait Stream: Send + Sync + 'static {
     /// What a batch is made of.
     type Item: Send + 'static;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use super::reader::{Place, Reader, Assignment};
+use super::reader::{Assignment, Place, Reader};
 use crate::data::below;
 use crate::seed::{self, Purpose};
 

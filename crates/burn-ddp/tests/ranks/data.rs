@@ -3,11 +3,11 @@
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
 use burn::lr_scheduler::LrScheduler;
-use burn::tensor::Device;
-use burn_ddp::{Group, LrScalingConfig, Remainder, Resumable, ShardedLoader, ShardedLoaderConfig};
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn_ddp::{DdpConfig, Group, LrScalingConfig, Remainder, Resumable, ShardedLoader, ShardedLoaderConfig};
 use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
-use crate::common::join;
+use crate::common::{LR, Net, batch, fused, join, outputs};
 
 pub struct Keep;
 
@@ -172,5 +172,34 @@ fn a_batch_larger_than_the_data_is_planned_as_the_data() {
             let plan = config.init(&group, InMemDataset::new((0..100).collect()), Keep).unwrap().plan();
             assert_eq!((plan.global_batch, plan.steps_per_epoch), expected);
         }
+    });
+}
+
+#[test]
+fn ranks_that_train_on_the_same_batches_are_told_so_once() {
+    for (seed_per_rank, warnings) in [(0, 1), (1, 0)] {
+        let output = outputs(3, || {
+            let (group, device) = join();
+            let mut replica = DdpConfig::new().init(&group, Net::new(&device), fused()).unwrap();
+            for step in 0..2 {
+                let loss = replica.model().loss(batch(10 * step + seed_per_rank * group.rank()));
+                replica.step(LR, loss).unwrap();
+            }
+        });
+        assert!(output.is_none_or(|output| output.matches("the same batches").count() == warnings));
+    }
+}
+
+#[test]
+fn uneven_outputs_are_gathered_in_rank_order() {
+    ranks(3, || {
+        let (group, device) = join();
+        let rows = |range: std::ops::Range<usize>| {
+            let values = Vec::from_iter(2 * range.start as i32..2 * range.end as i32);
+            Tensor::<2, Int>::from_data(TensorData::new(values, [range.len(), 2]), &device)
+        };
+        let all = group.all_gather_uneven(rows([0..3, 3..3, 3..4][group.rank()].clone())).unwrap();
+        assert_eq!(all.into_data(), rows(0..4).into_data());
+        assert_eq!(group.all_gather_uneven(rows(0..0).float()).unwrap().dims(), [0, 2]);
     });
 }

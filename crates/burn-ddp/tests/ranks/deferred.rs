@@ -2,7 +2,9 @@
 
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::prelude::*;
-use burn_ddp::{CheckpointConfig, DdpError, NonFinite, Precision, Replica, Sharding, StepMode, StepReport, WaitReason};
+use burn_ddp::{
+    CheckpointConfig, DdpError, NonFinite, Precision, Replica, Sharding, StepMode, StepReport, WaitReason,
+};
 use burn_ddp_kernels::costs;
 use burn_ddp_testkit::{Signal, assert_mentions, ranks, ranks_ending, scratch, signal_self};
 
@@ -24,7 +26,7 @@ fn uneven_schedule() -> Schedule {
 fn weights_and_reports_equal_a_plain_steps_at_every_stage_and_with_any_optimizer() {
     ranks(3, || {
         let (group, device) = join();
-                for (sharding, is_fused) in STAGES.into_iter().flat_map(|stage| [(stage, true), (stage, false)]) {
+        for (sharding, is_fused) in STAGES.into_iter().flat_map(|stage| [(stage, true), (stage, false)]) {
             let optimizer = || if is_fused { fused() } else { adamw().into() };
             let config = config(sharding).with_max_grad_norm(0.3).with_noise_scale(true);
             let [(plain, expected), (deferred, weights)] = [train, train_deferred].map(|train| {
@@ -88,9 +90,12 @@ fn a_steady_step_reads_nothing_from_the_device_and_without_sharded_gradients_ask
                 replica.confirm().unwrap();
             }
             // The hosts must hear whether any of them has a gradient that came after its bucket had left.
-                        let has_one_round = matches!(sharding, Sharding::None | Sharding::Optimizer);
+            let has_one_round = matches!(sharding, Sharding::None | Sharding::Optimizer);
             assert!(!has_one_round || waits[1..] == [(0, 1); 2], "{sharding:?}: {waits:?}");
-            assert!(waits[0].0 > 0 && waits[1..].iter().all(|(reads, _)| *reads == 0), "{sharding:?}: {waits:?}");
+            assert!(
+                waits[0].0 > 0 && waits[1..].iter().all(|(reads, _)| *reads == 0),
+                "{sharding:?}: {waits:?}"
+            );
         }
     });
 }

@@ -228,6 +228,9 @@ fn after_a_crash_and_a_resume_no_step_appears_twice() {
             Vec::from_iter(lines(folder).iter().map(|line| [&line["step"], &line["loss"]].map(Value::clone)))
         };
         assert!(curve("out") == curve("calm") && curve("out").len() == 9);
+        let report =
+            |folder: &str| std::fs::read_to_string(scratch().join(folder).join("report.html")).unwrap();
+        assert!(report("out").contains("The last was at step 4.") && !report("calm").contains("red line"));
         let files = scratch().join("out/tensorboard").read_dir().unwrap().flatten();
         assert_eq!(files.filter(|file| file.metadata().unwrap().len() > 0).count(), 1);
     });

@@ -25,8 +25,8 @@ fn two_ranks_step_through_the_libraries_with_and_without_replays() {
     let data = crate::data::cifar_10();
     let flags = format!("--data {} --batch-size 1 --max-steps 4", data.display());
     let output = on_the_recorder("eager", "fused", &flags).succeeded();
-        assert_eq!(output.matches("each step waits for the device, because it is guarded").count(), 1);
-assert_mentions(output, &["conv2d: fused, cuDNN", "linear: fused, cuBLASLt", "finished at step 4"]);
+    assert_eq!(output.matches("each step waits for the device, because it is guarded").count(), 1);
+    assert_mentions(output, &["conv2d: fused, cuDNN", "linear: fused, cuBLASLt", "finished at step 4"]);
     assert_eq!(calls("eager", "cudnnConvolutionBackwardFilter"), 4 * 19);
     assert_eq!(calls("eager", "cuGraphLaunch"), 0);
 

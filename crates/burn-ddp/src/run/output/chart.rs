@@ -1,22 +1,49 @@
 //! Curves as inline SVG. It has no text but numbers.
 
 use std::error::Error;
+use std::ops::Range;
 
 use plotters::prelude::*;
 
 pub(super) const INKS: [RGBColor; 3] =
     [RGBColor(31, 102, 178), RGBColor(222, 132, 20), RGBColor(120, 120, 120)];
 
-/// At most three curves, over steps up to `last_step`.
+const RESUME_INK: RGBColor = RGBColor(200, 40, 40);
+
+/// The vertical axis.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Axis {
+    /// From the lowest value to the highest, so that a loss that falls by a tenth shows.
+    Fitted,
+    FromZero,
+    /// From 1.
+    Logarithmic,
+}
+
+/// The heights that the axis spans, with a margin.
+fn span(heights: impl Iterator<Item = f64>, axis: Axis) -> Range<f64> {
+    let zero = (axis != Axis::Fitted).then_some(0.0);
+    let heights: Vec<_> = heights.chain(zero).collect();
+    let low = heights.iter().copied().reduce(f64::min).unwrap_or(0.0);
+    let high = heights.iter().copied().reduce(f64::max).unwrap_or(0.0);
+    // Labels have four digits, so a narrower axis would repeat them.
+    let margin = (0.05 * (high - low)).max(0.005 * low.abs().max(high.abs()));
+    let margin = if margin > 1e-30 { margin } else { 1.0 };
+    let bottom = if low >= 0.0 { (low - margin).max(0.0) } else { low - margin };
+    bottom..high + margin
+}
+
+/// At most three curves, over steps up to `last_step`, with a vertical line at each of the `resumes`.
 pub(super) fn draw(
     curves: &[Vec<(f64, f64)>],
     last_step: u64,
-    is_logarithmic: bool,
+    resumes: &[u64],
+    axis: Axis,
 ) -> Result<String, Box<dyn Error>> {
+    let is_logarithmic = axis == Axis::Logarithmic;
     let height = |value: f64| if is_logarithmic { value.max(1.0).log10() } else { value };
     let heights = curves.iter().flatten().map(|point| height(point.1));
-    let (bottom, top) = heights.fold((0.0, 0.0), |(low, high), value| (value.min(low), value.max(high)));
-    let top = if top - bottom > 1e-30 { top } else { 1.0 };
+    let span = span(heights, axis);
 
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (520, 260)).into_drawing_area();
@@ -25,7 +52,7 @@ pub(super) fn draw(
         .margin_right(28)
         .x_label_area_size(28)
         .y_label_area_size(62)
-        .build_cartesian_2d(0.0..last_step.max(5) as f64, 1.05 * bottom..1.05 * top)?;
+        .build_cartesian_2d(0.0..last_step.max(5) as f64, span.clone())?;
     let label = |value: &f64| number(if is_logarithmic { 10f64.powf(*value).round() } else { *value });
     let mut mesh = chart.configure_mesh();
     mesh.x_labels(6).y_labels(6).max_light_lines(0).bold_line_style(BLACK.mix(0.1));
@@ -33,6 +60,9 @@ pub(super) fn draw(
         .x_label_formatter(&|step| number(*step))
         .y_label_formatter(&label)
         .draw()?;
+    let line =
+        |step: &u64| PathElement::new([span.start, span.end].map(|end| (*step as f64, end)), RESUME_INK);
+    chart.draw_series(resumes.iter().map(line))?;
     for (points, ink) in curves.iter().zip(INKS) {
         let dots = if points.len() < 40 { 3 } else { 0 };
         let points = points.iter().map(|(step, value)| (*step, height(*value)));
@@ -57,12 +87,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_losss_axis_fits_its_values_and_a_speeds_starts_at_zero() {
+        assert_eq!(span([30.0, 50.0].into_iter(), Axis::Fitted), 29.0..51.0);
+        assert_eq!(span([30.0, 40.0].into_iter(), Axis::FromZero), 0.0..42.0);
+    }
+
+    #[test]
+    fn each_resume_has_a_red_line() {
+        let svg = draw(&[vec![(0.0, 2.0), (9.0, 1.0)]], 9, &[3, 6], Axis::Fitted).unwrap();
+        assert_eq!(svg.matches("#C82828").count(), 2);
+    }
+
+    #[test]
     fn values_of_any_size_and_sign_are_drawn() {
         for (power, last_step) in (-46..=38).zip([0, 1, 7, 1 << 40].into_iter().cycle()) {
             for [first, second] in [[1.0, 3.0], [-3.0, -1.0], [-1.0, 3.0], [0.0, 0.0], [2.0, 2.0]] {
                 let size = 10f64.powi(power);
                 let points = [vec![(0.0, first * size), (last_step as f64, second * size)]];
-                let svg = draw(&points, last_step, power % 3 == 0).unwrap();
+                let axis = [Axis::Fitted, Axis::FromZero, Axis::Logarithmic][power.rem_euclid(3) as usize];
+                let svg = draw(&points, last_step, &[], axis).unwrap();
                 assert!(svg.contains("<polyline") && svg.len() < 20_000, "{points:?}");
             }
         }

@@ -25,8 +25,10 @@ pub(super) const SUMMARY: &str = "summary.json";
 const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "tensorboard";
 const REPORT: &str = "report.html";
+/// The steps that the run has been resumed at.
+const RESUMES: &str = "resumes.json";
 /// What a run writes beside its models and checkpoints.
-pub(super) const RECORDS: [&str; 5] = [SUMMARY, METRICS, EVENTS, REPORT, super::models::RECORD];
+pub(super) const RECORDS: [&str; 6] = [SUMMARY, METRICS, EVENTS, REPORT, RESUMES, super::models::RECORD];
 const REPORT_LASTS: Duration = Duration::from_secs(10);
 
 pub(super) struct Output {
@@ -34,6 +36,7 @@ pub(super) struct Output {
     lines: Lines,
     events: Events,
     curves: BTreeMap<String, Curve>,
+    resumes: Vec<u64>,
     reported_at: Option<Instant>,
 }
 
@@ -56,7 +59,8 @@ impl Output {
         };
         let lines = Lines::reopen(&folder.join(METRICS), done, replay).map_err(in_file(folder, METRICS))?;
         events.supersede_earlier().map_err(in_file(folder, EVENTS))?;
-        Ok(Self { folder: folder.into(), lines, events, curves, reported_at: None })
+        let resumes = note_resume(&folder.join(RESUMES), done).map_err(in_file(folder, RESUMES))?;
+        Ok(Self { folder: folder.into(), lines, events, curves, resumes, reported_at: None })
     }
 
     pub(super) fn add(&mut self, metrics: &StepMetrics) -> Result<()> {
@@ -91,7 +95,7 @@ impl Output {
 
     pub(super) fn report(&mut self, overview: &Overview) -> Result<()> {
         let title = self.folder.file_name().unwrap_or(self.folder.as_os_str()).to_string_lossy();
-        let page = page::render(&title, overview, &self.curves);
+        let page = page::render(&title, overview, &self.curves, &self.resumes);
         self.reported_at = Some(Instant::now());
         whole_file::write(&self.folder.join(REPORT), page).map_err(in_file(&self.folder, REPORT))
     }
@@ -104,6 +108,17 @@ impl Output {
 
 fn plot(curves: &mut BTreeMap<String, Curve>, line: &Line) {
     line.numbers().for_each(|(name, value)| curves.entry(name.into()).or_default().add(line.step, value));
+}
+
+/// Adds a resume at `step` to the file, in place of any later ones. A start at step 0 is no resume.
+fn note_resume(file: &Path, step: u64) -> io::Result<Vec<u64>> {
+    let mut resumes: Vec<u64> = super::models::read(file).unwrap_or_default();
+    resumes.retain(|earlier| *earlier < step);
+    resumes.extend((step > 0).then_some(step));
+    if step > 0 || file.exists() {
+        whole_file::write(file, format!("{resumes:?}\n"))?;
+    }
+    Ok(resumes)
 }
 
 fn in_file(folder: &Path, name: &str) -> impl FnOnce(io::Error) -> DdpError {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::Value;
 
-use super::chart;
+use super::chart::{self, Axis};
 use super::curve::Curve;
 use crate::run::advice::Diagnosis;
 use crate::run::metrics::OWN_NAMES;
@@ -18,14 +18,21 @@ const PARTS: [&str; 3] = ["compute", "data", "waiting"];
 pub(crate) struct Overview {
     pub(in crate::run) state: &'static str,
     pub(in crate::run) steps: u64,
+    /// What the losses' counts are of.
+    pub(in crate::run) unit: String,
     pub(in crate::run) world_size: usize,
     pub(in crate::run) notes: BTreeMap<String, Value>,
     pub(in crate::run) best: Option<Record>,
     pub(in crate::run) diagnosis: Option<Diagnosis>,
 }
 
-pub(super) fn render(title: &str, overview: &Overview, curves: &BTreeMap<String, Curve>) -> String {
-    let Overview { state, steps, world_size, notes, best, diagnosis } = overview;
+pub(super) fn render(
+    title: &str,
+    overview: &Overview,
+    curves: &BTreeMap<String, Curve>,
+    resumes: &[u64],
+) -> String {
+    let Overview { state, steps, unit, world_size, notes, best, diagnosis } = overview;
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,6 +42,9 @@ pub(super) fn render(title: &str, overview: &Overview, curves: &BTreeMap<String,
             style { (PreEscaped(include_str!("page.css"))) }
             h1 { (title) }
             p { (state) " at step " (steps) ", at a world size of " (world_size) "." }
+            @if !resumes.is_empty() {
+                p { "A red line marks each resume. The last was at step " (resumes[resumes.len() - 1]) "." }
+            }
             dl {
                 @for (name, value) in notes {
                     div { dt { (name) } dd { (text(value)) } }
@@ -43,7 +53,7 @@ pub(super) fn render(title: &str, overview: &Overview, curves: &BTreeMap<String,
                     div { dt { "best " (name) ", at step " (step) } dd { (chart::number(*value)) } }
                 }
             }
-            main { (figures(curves, *steps)) }
+            main { (figures(curves, *steps, resumes, unit)) }
             @if let Some(diagnosis) = diagnosis {
                 h2 { "Where a step's time goes" }
                 (ranks(diagnosis))
@@ -68,14 +78,14 @@ fn text(value: &Value) -> String {
     }
 }
 
-fn figures(curves: &BTreeMap<String, Curve>, last_step: u64) -> Markup {
+fn figures(curves: &BTreeMap<String, Curve>, last_step: u64, resumes: &[u64], unit: &str) -> Markup {
     let points = |name: &str| curves.get(name).map(Curve::points).unwrap_or_default();
-    let figure = |caption: Markup, curves: &[Vec<(f64, f64)>], is_logarithmic| {
+    let figure = |caption: Markup, curves: &[Vec<(f64, f64)>], axis| {
         html! {
             @if curves.iter().any(|points| !points.is_empty()) {
                 figure {
                     figcaption { (caption) }
-                    @match chart::draw(curves, last_step, is_logarithmic) {
+                    @match chart::draw(curves, last_step, resumes, axis) {
                         Ok(svg) => (PreEscaped(svg)),
                         Err(error) => p { "It could not be drawn: " (error) },
                     }
@@ -83,20 +93,19 @@ fn figures(curves: &BTreeMap<String, Curve>, last_step: u64) -> Markup {
             }
         }
     };
-    let single =
-        |caption: &str, name: &str| figure(html! { (caption) }, &[points(name)], name == "noise_scale");
+    let single = |caption: &str, name: &str, axis| figure(html! { (caption) }, &[points(name)], axis);
     let milliseconds = PARTS.map(|part| {
         points(&format!("{part}_seconds")).into_iter().map(|(step, seconds)| (step, 1e3 * seconds)).collect()
     });
     let legend = html! { "Milliseconds:" @for part in PARTS { " " span class=(part) { (part) } } };
     html! {
-        (single("Training loss", "loss"))
-        @for name in curves.keys().filter(|name| !OWN_NAMES.contains(&name.as_str())) { (single(name, name)) }
-        (single("Learning rate", "lr"))
-        (single("Gradient norm", "grad_norm"))
-        (single("Samples a second", "samples_per_second"))
-        (figure(legend, &milliseconds, false))
-        (single("Noise scale, in samples", "noise_scale"))
+                (single("Training loss", "loss", Axis::Fitted))
+        @for name in curves.keys().filter(|name| !OWN_NAMES.contains(&name.as_str())) { (single(name, name, Axis::Fitted)) }
+        (single("Learning rate", "lr", Axis::FromZero))
+        (single("Gradient norm", "grad_norm", Axis::FromZero))
+        (single(&format!("Speed, in {unit} a second"), "samples_per_second", Axis::FromZero))
+        (figure(legend, &milliseconds, Axis::FromZero))
+        (single(&format!("Noise scale, in {unit}"), "noise_scale", Axis::Logarithmic))
     }
 }
 

@@ -33,7 +33,7 @@ impl Driver {
             plan: Arc::new(plan),
             seeds: Seeds::new(&comm, &progress),
             progress,
-                        state: State::Ready(Vec::new()),
+            state: State::Ready(Vec::new()),
             buffers: Rollback::new(Snapshot::take(model, catalog)),
             stop: Stop::listen()?,
             monitor: Monitor::new(comm.group()),

@@ -25,7 +25,7 @@ impl Driver {
         let (layout, values) = (self.layout().clone(), self.owned(buckets.clone()));
         // Kernels write in place only to a buffer that nothing else refers to by then.
         let is_reusable = !layout.is_divided() && !self.config.bf16_wire;
-                let spare = if is_reusable { buckets } else { Vec::new() };
+        let spare = if is_reusable { buckets } else { Vec::new() };
         self.progress.step += 1;
         self.seeds.start_step(&self.progress);
 
@@ -36,8 +36,9 @@ impl Driver {
                 return Ok((report, Some(gradients)));
             }
         };
-                self.state = State::Ready(spare);
-self.learn(&decided.facts);
+        self.state = State::Ready(spare);
+        self.warn_of_equal_batches(&decided.facts);
+        self.learn(&decided.facts);
         let report = self.report(&decided, overlapped);
         let Decided { decision, facts, .. } = decided;
         let Action::Update { scale, .. } = decision.action else {
@@ -48,6 +49,16 @@ self.learn(&decided.facts);
         let (plan, present) = (self.plan.clone(), facts.present(&layout.catalog));
         let rates = facts.rates.map(|(_, rates)| rates);
         Ok((report, Some(Gradients { plan, values, present, scale: Scale::Known(scale), rates })))
+    }
+
+    fn warn_of_equal_batches(&self, facts: &Facts) {
+        let ranks = self.comm.group().world_size();
+        if self.steps() == 1 && ranks > 1 && self.comm.rank() == 0 && facts.have_equal_gradients() {
+            burn_ddp_launch::internal::say::warn(format!(
+                "all {ranks} ranks had the same gradient in the first step, so they seem to train on the same batches, \
+                 as with Burn's own `DataLoader`: give each its share with a `ShardedLoader`"
+            ));
+        }
     }
 
     /// It also feeds the noise meter and the monitor.

@@ -8,26 +8,25 @@ use burn_ddp_kernels::verdict::Contribution;
 
 use burn_ddp_launch::internal::say;
 
-use burn::tensor::Tensor;
 use super::{Driver, State};
-use crate::step::StepMode;
-use crate::step::mode::Conditions;
 use crate::config::NonFinite;
 use crate::error::{DdpError, Result};
 use crate::params::walk::AnyModel;
 use crate::params::{OwnedTensors, Role};
+use crate::step::StepMode;
 use crate::step::averaged::{Averaged, Decided, DecidedOn};
 use crate::step::backward::Ended;
 use crate::step::decide::{Action, Setting, decide, policy};
 use crate::step::facts::{Facts, Intent};
+use crate::step::mode::Conditions;
 use crate::step::report::StepReport;
 use crate::step::round::{Left, Round};
 use crate::step::unconfirmed::{Deferral, Outcome, Unconfirmed};
 use crate::update::Gradients;
-
+use burn::tensor::Tensor;
 
 impl Driver {
-        /// Those conditions of the next step's mode that the driver knows. They are the same on all ranks.
+    /// Those conditions of the next step's mode that the driver knows. They are the same on all ranks.
     pub(crate) fn conditions(&self) -> Conditions {
         let catalog = &self.layout().catalog;
         let has_other_buffers = catalog.with_role(Role::Buffer).any(|index| !catalog[index].is_statistic);
@@ -52,7 +51,7 @@ impl Driver {
 
         let total = |norms: Vec<_>| SquaredNorm::total_on(&catalog.device, norms);
         let own_norm_sq = self.measures().then(|| total(step.gradients.take_norms().collect()));
-                let loss = step.loss(divided_by);
+        let loss = step.loss(divided_by);
         let overlapped = step.overlapped;
         let buckets = step.gradients.into_buckets();
         let norm_sq = self.needs_norm().then(|| total(comm.norm_shares(&buckets)));
@@ -64,7 +63,12 @@ impl Driver {
         let unconfirmed =
             Unconfirmed { header, facts, verdict: verdict.start_reading(), present, overlapped };
         let deferral = Deferral { verdict, rates, unconfirmed };
-        Ok(Averaged { buckets, decided_on: DecidedOn::Device(Box::new(deferral)), overlapped, kept: Vec::new() })
+        Ok(Averaged {
+            buckets,
+            decided_on: DecidedOn::Device(Box::new(deferral)),
+            overlapped,
+            kept: Vec::new(),
+        })
     }
 
     /// The report has only the step's number, and whether to stop.
@@ -96,7 +100,7 @@ impl Driver {
     }
 
     fn check_deferred(&mut self) -> Result<Option<(StepReport, Vec<bool>)>> {
-                let step = match std::mem::replace(&mut self.state, State::Busy) {
+        let step = match std::mem::replace(&mut self.state, State::Busy) {
             State::Unconfirmed(step, spare) => {
                 self.state = State::Ready(spare);
                 step
@@ -128,7 +132,8 @@ impl Driver {
         if updated.is_some() != matches!(decision.action, Action::Update { .. }) {
             return Err(self.fail("the device decided otherwise than the host"));
         }
-        let report = self.report(&Decided { decision, mode: StepMode::Deferred, facts, weight, norm_sq }, overlapped);
+        let report =
+            self.report(&Decided { decision, mode: StepMode::Deferred, facts, weight, norm_sq }, overlapped);
         Ok(Some((report, updated.unwrap_or_default())))
     }
 

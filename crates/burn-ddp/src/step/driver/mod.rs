@@ -16,7 +16,6 @@ use super::facts::{Facts, Intent, Timing};
 use super::half::HalfSums;
 use super::monitor::Monitor;
 use super::open::OpenStep;
-use super::report::MicroBatch;
 use super::round::Round;
 use super::seeds::Seeds;
 use super::stop::Stop;
@@ -36,14 +35,13 @@ mod commit;
 mod deferred;
 mod state;
 
-
 pub(crate) struct Driver {
     config: DdpConfig,
     comm: Comm,
     hints: Arc<DepthHints>,
     plan: Arc<Plan>,
     progress: Progress,
-        state: State,
+    state: State,
     buffers: Rollback,
     seeds: Seeds,
     stop: Stop,
@@ -58,7 +56,6 @@ pub(crate) struct Driver {
 
 /// From a micro-batch to a decision. `replica/step.rs` calls these, and then `commit`.
 impl Driver {
-
     /// Takes a micro-batch that is not the step's last, and gives the gradients that are for other replicas.
     pub(crate) fn accumulate(&mut self, micro_batch: Admitted) -> Result<Vec<Kept>> {
         let mut step = self.begin(&micro_batch)?;
@@ -102,7 +99,7 @@ impl Driver {
             })?;
             if let Some(facts) = facts {
                 let mode = StepMode::Waiting(intent.timing.reason_to_wait());
-break self.decide(step, facts, change, mode);
+                break self.decide(step, facts, change, mode);
             }
         };
         self.comm.end_step();
@@ -118,7 +115,9 @@ break self.decide(step, facts, change, mode);
             State::Ready(spare) => OpenStep::new(self.layout(), &self.plan, spare),
             State::Accumulating(step) => *step,
             State::Busy => return Err(DdpError::Step("an earlier step broke off halfway".into())),
-            State::Unconfirmed(..) | State::Failed(_) => unreachable!("every call confirms the last step first"),
+            State::Unconfirmed(..) | State::Failed(_) => {
+                unreachable!("every call confirms the last step first")
+            }
         };
         let Admitted { model, count, mixed_statistics, origin, loss } = micro_batch;
         if let Some(forward) = self.first_forward.take_if(|_| loss.is_some()) {
@@ -224,7 +223,8 @@ break self.decide(step, facts, change, mode);
         }
         let norm_sq = norm_sq.map(|before| setting.changed_norm_sq.unwrap_or(before));
         self.stop.reported_signal = facts.signal;
-        let decided_on = DecidedOn::Host(Box::new(Decided { decision: decision?, mode, facts, weight, norm_sq }));
+        let decided_on =
+            DecidedOn::Host(Box::new(Decided { decision: decision?, mode, facts, weight, norm_sq }));
         Ok(Some(Averaged { buckets, decided_on, overlapped, kept: Vec::new() }))
     }
 
