@@ -32,7 +32,9 @@ pub fn of_request(folder: &Path, number: usize) -> Result<f64> {
 }
 
 fn outside_spinning(profile: &str) -> f64 {
-    let (mut total, mut counts, mut is_recorder) = (0.0, false, false);
+    let mut total = 0.0;
+    let mut counts = false;
+    let mut is_recorder = false;
     let mut lines = profile.lines();
     while let Some(line) = lines.next() {
         if let Some(object) = line.strip_prefix("ob=") {

@@ -35,8 +35,8 @@ impl Job {
                 ("LOCAL_WORLD_SIZE", world_size),
             ];
             let mut child = command.envs(place.map(|(name, value)| (name, value.to_string()))).spawn()?;
-            let (lines, (sender, answers)) =
-                (BufReader::new(child.stdout.take().context("no pipe")?).lines(), channel());
+            let lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
+            let (sender, answers) = channel();
             std::thread::spawn(move || {
                 lines
                     .map_while(Result::ok)
@@ -61,8 +61,8 @@ impl Job {
         std::thread::sleep(Duration::from_secs(2));
         let start = Instant::now();
         child.kill()?;
-        let (named, seconds) =
-            (told.and_then(|()| self.listen(Request::Culprit)), start.elapsed().as_secs_f64());
+        let named = told.and_then(|()| self.listen(Request::Culprit));
+        let seconds = start.elapsed().as_secs_f64();
         child.wait()?;
         ensure!(
             named?.iter().all(|rank| *rank == victim as f64),

@@ -82,7 +82,8 @@ fn main() -> Result<()> {
         std::fs::create_dir_all(folder).with_context(|| format!("could not create {}", folder.display()))?;
     }
     let contenders = Contenders::find(on_gpus, args.python)?;
-    let (machine, chosen) = (contenders.describe(), args.ranks.map(usize::from));
+    let machine = contenders.describe();
+    let chosen = args.ranks.map(usize::from);
     println!("{machine}");
     let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
     let suite_of = |row: &String| match row.split('/').next() {
@@ -92,7 +93,8 @@ fn main() -> Result<()> {
         _ => Suite::Training,
     };
     let suite = args.suite.or(args.only.first().map(suite_of));
-    let (rounds, only) = (args.rounds.into(), args.only);
+    let rounds = args.rounds.into();
+    let only = args.only;
     let mut bench = Bench { contenders, ranks, rounds, out: args.out, only, table: Default::default() };
 
     let usual = [Suite::Collectives, Suite::Training, Suite::Memory, Suite::Scale];

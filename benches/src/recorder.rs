@@ -45,7 +45,8 @@ impl Recorder {
     /// Rank 0's calls since this was last asked.
     pub fn take(&self) -> Result<Calls> {
         let file = self.folder().join("rank-0.log");
-        let (log, mut calls) = (std::fs::read_to_string(&file)?, Calls::default());
+        let log = std::fs::read_to_string(&file)?;
+        let mut calls = Calls::default();
         std::fs::write(&file, "")?;
         for line in log.lines() {
             match line.split_once(' ').unwrap_or((line, line)) {
@@ -64,7 +65,8 @@ impl Recorder {
     /// Assembles every module so far for sm_80 if it was compiled for that, and for sm_90. It gives the bytes that
     /// each spills. `known` has those of modules that were assembled before, and is added to.
     pub fn assemble(&self, known: &mut BTreeMap<String, u64>) -> Result<()> {
-        let (ptxas, output) = (ptxas()?, self.folder().join("module.cubin"));
+        let ptxas = ptxas()?;
+        let output = self.folder().join("module.cubin");
         for entry in self.folder().read_dir()? {
             let file = entry?.path();
             let name = file.file_stem().unwrap_or_default().to_string_lossy().into_owned();

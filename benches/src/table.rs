@@ -72,8 +72,10 @@ pub struct Row {
 impl Row {
     /// The ratio is ours ÷ the baseline's.
     pub fn share(unit: &'static str, ours: &Samples, baseline: &Samples) -> Self {
-        let (ours_spread, baseline_spread) = (ours.spread(), baseline.spread());
-        let (ours, baseline) = (ours.median(), baseline.median());
+        let ours_spread = ours.spread();
+        let baseline_spread = baseline.spread();
+        let ours = ours.median();
+        let baseline = baseline.median();
         Self { ours, baseline, ratio: ours / baseline, unit, ours_spread, baseline_spread, ..Self::default() }
     }
 

@@ -14,7 +14,8 @@ fn a_peer_that_is_not_installed_is_skipped_and_the_rest_is_written() {
     assert_mentions(output.succeeded(), &["skipped: PyTorch", "skipped: mpicc"]);
     let report: serde_json::Value =
         serde_json::from_slice(&std::fs::read(scratch().join("new/rows.json")).unwrap()).unwrap();
-    let (gloo, traffic) = (&report["rows"]["allreduce/1MiB/gloo"], &report["rows"]["traffic/16"]);
+    let gloo = &report["rows"]["allreduce/1MiB/gloo"];
+    let traffic = &report["rows"]["traffic/16"];
     assert!(gloo["ours"].as_f64().unwrap() > 0.0 && gloo["ratio"].is_null());
     assert!((traffic["ratio"].as_f64().unwrap() - 15.0 / 16.0).abs() < 1e-3, "{traffic}");
 }

@@ -65,7 +65,8 @@ impl Stage {
     }
 
     fn start(&self, out: &str, flags: &str) -> Result<Job> {
-        let (mut command, sink) = (Command::new(&self.program), fs::File::create(self.path("log"))?);
+        let mut command = Command::new(&self.program);
+        let sink = fs::File::create(self.path("log"))?;
         command.args(self.flags.split(' ')).args(flags.split(' ')).arg("--out").arg(self.path(out));
         if self.path("trace").exists() {
             fs::remove_dir_all(self.path("trace"))?;
@@ -129,11 +130,13 @@ pub fn run(args: Args) -> Result<()> {
         ),
         folder: tempfile::tempdir()?,
     };
-    let (mut rng, shared_before) = (ChaCha8Rng::seed_from_u64(args.seed), names(Path::new("/dev/shm")));
+    let mut rng = ChaCha8Rng::seed_from_u64(args.seed);
+    let shared_before = names(Path::new("/dev/shm"));
     let strike = |number| strike(&stage, &args, number, &mut rng).with_context(|| stage.output());
     let outcomes = (1..=args.faults).map(strike).collect::<Result<Vec<_>>>()?;
 
-    let (steps, mut hashes) = (stage.saved_step() + 5, Vec::new());
+    let steps = stage.saved_step() + 5;
+    let mut hashes = Vec::new();
     for (out, flags) in [("disturbed", " --resume"), ("calm", "")] {
         let status = stage
             .start(out, &format!("--max-steps {steps}{flags}"))?
@@ -183,11 +186,12 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
         poll(DEADLINE, || Ok((is_training() || job.0.try_wait()?.is_some()).then_some(())))?;
     }
     std::thread::sleep(Duration::from_micros(rng.random_range(0..150_000)));
-    let (victim, freeze) = (rng.random_range(0..ranks.len()), rng.random_bool(0.5));
+    let victim = rng.random_range(0..ranks.len());
+    let freeze = rng.random_bool(0.5);
     ensure!(job.0.try_wait()?.is_none(), "the job ended before its fault");
     kill_process(ranks[victim], if freeze { Signal::STOP } else { Signal::KILL })?;
-    let (struck, hit_a_save) =
-        (Instant::now(), stage.checkpoints().iter().any(|name| name.starts_with(".draft")));
+    let struck = Instant::now();
+    let hit_a_save = stage.checkpoints().iter().any(|name| name.starts_with(".draft"));
 
     let mut second_victim = None;
     if args.rescue && args.copies() > 2 && rng.random_bool(0.5) {
@@ -197,7 +201,9 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
         // It may have finished meanwhile.
         second_victim = second_victim.filter(|rank| kill_process(ranks[*rank], signal).is_ok());
     }
-    let (status, ended_after, output) = (job.finish_within(DEADLINE)?, struck.elapsed(), stage.output());
+    let status = job.finish_within(DEADLINE)?;
+    let ended_after = struck.elapsed();
+    let output = stage.output();
     let verdict = output.lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default();
     ensure!(!status.success() && verdict.contains(&format!("rank {victim}")), "rank {victim} was not named");
     ensure!(!output.contains("damaged") && !output.contains("panicked"), "a checkpoint or a rank broke");
@@ -206,7 +212,8 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
         "a rank outlived its launcher"
     );
 
-    let (begun, saved) = (first_step + stage.steps_begun()?, stage.saved_step());
+    let begun = first_step + stage.steps_begun()?;
+    let saved = stage.saved_step();
     if args.rescue {
         ensure!((saved..=saved + 1).contains(&begun), "step {begun} had begun, and step {saved} is saved");
     }

@@ -15,7 +15,8 @@ pub struct Args {
 
 pub fn run(Args { prefix }: Args) -> Result<()> {
     ensure!(prefix.join("bin/llvm-config").exists(), "{} has no bin/llvm-config", prefix.display());
-    let (prefix, home) = (prefix.canonicalize()?, std::env::home_dir().context("there is no home folder")?);
+    let prefix = prefix.canonicalize()?;
+    let home = std::env::home_dir().context("there is no home folder")?;
     let data = std::env::var_os("XDG_DATA_HOME").map_or(home.join(".local/share"), PathBuf::from);
     let link = data.join("tracel").join(CACHED);
     ensure!(

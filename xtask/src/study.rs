@@ -45,7 +45,8 @@ struct Line {
 pub fn run(args: Args) -> Result<()> {
     let (model, ranks, epochs) =
         if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 2) };
-    let (ranks, epochs) = (args.ranks.unwrap_or(ranks), args.epochs.unwrap_or(epochs));
+    let ranks = args.ranks.unwrap_or(ranks);
+    let epochs = args.epochs.unwrap_or(epochs);
     ensure!([1, 2, 4, 8].contains(&ranks), "--ranks is {ranks}, but must be 1, 2, 4 or 8");
     let program = cargo::program("resnet-cifar", &args.device.features())?;
     let warmup = format!("--warmup-epochs {}", (epochs as f64 / 3.0).min(5.0));
@@ -80,8 +81,10 @@ pub fn run(args: Args) -> Result<()> {
         }
         let text = std::fs::read_to_string(out.join("metrics.jsonl"))?;
         let lines = text.lines().map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;
-        let (losses, last) = (smooth(&lines, epochs), lines.last().context("the run took no step")?);
-        let (loss, accuracy) = (losses[losses.len() - 1].1, 100.0 * last.test_accuracy.unwrap_or(f64::NAN));
+        let losses = smooth(&lines, epochs);
+        let last = lines.last().context("the run took no step")?;
+        let loss = losses[losses.len() - 1].1;
+        let accuracy = 100.0 * last.test_accuracy.unwrap_or(f64::NAN);
         let noise = lines[(lines.len() - 1) / 2]
             .noise_scale
             .map_or("not measured".into(), |scale| format!("{scale:.0}"));

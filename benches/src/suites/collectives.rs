@@ -15,8 +15,10 @@ impl Bench {
     }
 
     fn all_reduce(&mut self) -> Result<()> {
-        let (ranks, on_gpus) = (self.ranks, self.contenders.on_gpus);
-        let (mut ours, mut torch) = (self.contenders.ours(ranks, None)?, self.contenders.torch(ranks)?);
+        let ranks = self.ranks;
+        let on_gpus = self.contenders.on_gpus;
+        let mut ours = self.contenders.ours(ranks, None)?;
+        let mut torch = self.contenders.torch(ranks)?;
         let sizes = [
             ("25MiB", 25 << 20, 10, Some([3.0, 1.1])),
             ("1MiB", 1 << 20, 100, Some([8.0, 1.0])),

@@ -12,8 +12,8 @@ use crate::worker::{estimate, tensor_bytes};
 
 impl Bench {
     pub(super) fn against_fsdp(&mut self) -> Result<()> {
-        let (mut ours, mut torch) =
-            (self.contenders.ours(self.ranks, None)?, self.contenders.torch(self.ranks)?);
+        let mut ours = self.contenders.ours(self.ranks, None)?;
+        let mut torch = self.contenders.torch(self.ranks)?;
         let request = self.step(Work { model: Model::Llama(256), batch: 2 }, Trainer::Sharded);
         let [own, theirs] = interleave(self.rounds, |turn| match turn {
             0 => ours.mean(request).map(Some),
@@ -38,8 +38,8 @@ impl Bench {
     }
 
     pub(super) fn recomputing(&mut self) -> Result<()> {
-        let (work, trainers) =
-            (Work { model: Model::Llama(1024), batch: 1 }, [Trainer::Recomputed, Trainer::Sharded]);
+        let work = Work { model: Model::Llama(1024), batch: 1 };
+        let trainers = [Trainer::Recomputed, Trainer::Sharded];
         let bytes = |trainer| self.contenders.ours(1, None)?.max(Request::Activations { work, trainer });
         let row = Row::share("bytes", &bytes(trainers[0])?.into(), &bytes(trainers[1])?.into());
         self.table.add("memory/recompute", row.at_most(0.3));

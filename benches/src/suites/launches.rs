@@ -100,7 +100,8 @@ impl Bench {
             "{:<30} {:>8} {:>7} {:>7} {:>7} {:>7} {:>6} {:>7} {:>13}",
             "row", "launches", "budget", "copies", "bytes", "allocs", "waits", "spills", "instructions"
         );
-        let (mut spills, mut broken) = (BTreeMap::new(), Vec::new());
+        let mut spills = BTreeMap::new();
+        let mut broken = Vec::new();
         for setting in settings() {
             let name = format!("launches/{}", setting.name);
             if !self.wants(&name) {
@@ -116,7 +117,8 @@ impl Bench {
             let spilled: u64 = spilling.values().copied().sum();
             let millions = if counts_instructions { self.instructions(setting, &recorder)? } else { None };
             let millions = millions.map(|count| count / 1e6);
-            let (launches, copies) = (calls.count(|_| true), calls.copies());
+            let launches = calls.count(|_| true);
+            let copies = calls.copies();
             println!(
                 "{name:<30} {launches:>8.0} {:>7.0} {copies:>7.0} {:>7.0} {:>7.0} {:>6.2} {spilled:>7} {:>13}",
                 setting.launches,

@@ -32,7 +32,8 @@ impl Bench {
 
     fn stages(&mut self, ranks: usize) -> Result<()> {
         let work = Work { model: Model::ShortGpt, batch: 1 };
-        let (p, n) = (parameter_count(work) as f64, ranks as f64);
+        let p = parameter_count(work) as f64;
+        let n = ranks as f64;
         let formulas = [16.0 * p, 8.0 * p + 8.0 * p / n, 4.0 * p + 12.0 * p / n, 16.0 * p / n];
         for ((stage, sharding), formula) in STAGES.into_iter().zip(formulas) {
             let name = format!("memory/{stage}");

@@ -19,7 +19,8 @@ impl Bench {
         if self.ranks == 1 {
             return Ok(());
         }
-        let (rounds, step) = (self.rounds, self.step(MLP, Trainer::Parallel));
+        let rounds = self.rounds;
+        let step = self.step(MLP, Trainer::Parallel);
         let mut steps = self.traced("slow-link", self.ranks, |job| {
             let bytes = job.mean(Request::Traffic { work: MLP })?;
             // A machine's speed drifts, so the link is matched to backward anew in each round.

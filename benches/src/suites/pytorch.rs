@@ -70,11 +70,10 @@ impl Bench {
     }
 
     fn compiled(&mut self, work: Work) -> Result<()> {
-        let (mut ours, torch) = (self.contenders.ours(self.ranks, None)?, self.contenders.torch(self.ranks)?);
-        let (request, reason) = (
-            self.step(work, Trainer::Compiled),
-            if torch.is_some() { "torch.compile failed" } else { NO_TORCH },
-        );
+        let mut ours = self.contenders.ours(self.ranks, None)?;
+        let torch = self.contenders.torch(self.ranks)?;
+        let request = self.step(work, Trainer::Compiled);
+        let reason = if torch.is_some() { "torch.compile failed" } else { NO_TORCH };
         // It needs a C++ compiler, which a box may lack.
         let mut torch = torch.and_then(|mut job| job.mean(request).ok().map(|_| job));
         let [own, theirs]: [Samples; 2] = interleave(self.rounds, |turn| match turn {

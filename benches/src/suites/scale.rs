@@ -41,7 +41,9 @@ impl Bench {
     }
 
     fn plane(&self, ranks: usize) -> Result<Plane> {
-        let (mut job, work, trainer) = (self.contenders.ours(ranks, None)?, SMALL, Trainer::Guarded);
+        let mut job = self.contenders.ours(ranks, None)?;
+        let work = SMALL;
+        let trainer = Trainer::Guarded;
         Ok(Plane {
             control_bytes: job.ask(Request::ControlBytes { work, trainer })?,
             exchanges: job.max(Request::Exchanges { work, trainer })?,
@@ -50,7 +52,8 @@ impl Bench {
     }
 
     fn many_ranks(&mut self) -> Result<()> {
-        let (few, many) = (self.plane(8)?, self.plane(128)?);
+        let few = self.plane(8)?;
+        let many = self.plane(128)?;
         let row =
             |from_rank| Row::share("B", &many.busiest(from_rank).into(), &few.busiest(from_rank).into());
         self.table.add("control/128", row(0).at_most(16.0));
@@ -64,7 +67,8 @@ impl Bench {
     fn a_thousand_clients(&mut self) -> Result<()> {
         let real = self.plane(8)?;
         // The last rank is a leaf, so it sends and receives each value once.
-        let (count, leaf) = (real.exchanges.ceil(), real.control_bytes[7]);
+        let count = real.exchanges.ceil();
+        let leaf = real.control_bytes[7];
         let step = Request::Merges { count: count as usize, bytes: (leaf / count / 2.0) as usize };
         let start = Instant::now();
         let mut job = self.contenders.ours(1024, None)?;
@@ -91,7 +95,8 @@ impl Bench {
     }
 
     fn many_tensors(&mut self, name: &str, model: Model) -> Result<()> {
-        let (work, mut job) = (Work { model, batch: 1 }, self.contenders.ours(self.ranks, None)?);
+        let work = Work { model, batch: 1 };
+        let mut job = self.contenders.ours(self.ranks, None)?;
         let trainers = [
             Trainer::PlainAdamW,
             Trainer::BurnAdamW,
@@ -103,7 +108,8 @@ impl Bench {
             interleave(self.rounds.min(7), |turn| {
                 job.mean(Request::Step { work, trainer: trainers[turn], count: 2 }).map(Some)
             })?;
-        let (name, target) = (format!("tensors/{name}"), self.cpu_target(1.5));
+        let name = format!("tensors/{name}");
+        let target = self.cpu_target(1.5);
         self.table.add(&name, Row::cost(&wrapped, &plain).at_most(self.cpu_target(1.1)));
         let row = Row::cost(&sharded, &plain)
             .at_most(target)

@@ -34,16 +34,16 @@ impl Bench {
 
     /// The independent processes are the job's own ranks, each training a plain model of its own.
     fn scaling(&mut self, work: Work, target: f64) -> Result<()> {
-        let (mut ours, mut torch) =
-            (self.contenders.ours(self.ranks, None)?, self.contenders.torch(self.ranks)?);
+        let mut ours = self.contenders.ours(self.ranks, None)?;
+        let mut torch = self.contenders.torch(self.ranks)?;
         let own = [Trainer::Plain, Trainer::Lockstep, Trainer::Parallel, Trainer::BurnOptimizer];
         let trainers = [&own[..], &[Trainer::Plain, Trainer::Parallel]].concat();
         let [plain, lockstep, fused, burns, torch_plain, torch_parallel] = interleave(self.rounds, |turn| {
             let job = if turn < own.len() { Some(&mut ours) } else { torch.as_mut() };
             job.map(|job| job.mean(self.step(work, trainers[turn]))).transpose()
         })?;
-        let (theirs, sharing) =
-            (Row::speedup(&torch_parallel, &torch_plain), self.contenders.sharing(self.ranks));
+        let theirs = Row::speedup(&torch_parallel, &torch_plain);
+        let sharing = self.contenders.sharing(self.ranks);
         let target = self.cpu_target(if work == MLP { target.max(theirs.ratio()) } else { target });
         let name = format!("scaling/{}", work.name());
         self.table.add(
@@ -73,7 +73,8 @@ impl Bench {
     /// What a run adds does not depend on the batch, and would drown in a whole step's spread. So it is measured
     /// on a single image, in pairs of turns, and then added to the whole step.
     fn recording(&mut self, name: &str, trainer: Trainer, target: Option<f64>) -> Result<()> {
-        let (work, mut job) = (self.resnet20(), self.contenders.ours(self.ranks, None)?);
+        let work = self.resnet20();
+        let mut job = self.contenders.ours(self.ranks, None)?;
         let trainers = [Trainer::Parallel, trainer];
         let [short, short_recorded] = interleave(4 * self.rounds, |turn| {
             job.mean(Request::Step { work: Work { batch: 1, ..work }, trainer: trainers[turn], count: 20 })
@@ -94,8 +95,8 @@ impl Bench {
     /// With parameters this small, a step is all bookkeeping.
     fn host_cost(&mut self) -> Result<()> {
         for tensors in [100, 1000, 10_000] {
-            let (work, mut job) =
-                (Work { model: Model::Tensors(tensors), batch: 1 }, self.contenders.ours(1, None)?);
+            let work = Work { model: Model::Tensors(tensors), batch: 1 };
+            let mut job = self.contenders.ours(1, None)?;
             let times: [Samples; 2] = interleave(self.rounds.min(5), |turn| {
                 job.mean(self.step(work, [Trainer::Plain, Trainer::Parallel][turn])).map(Some)
             })?;
@@ -142,7 +143,8 @@ impl Bench {
 
     /// The example as users run it, loader and logging included. On the CPU its ranks leave no core spare.
     fn example(&mut self, data: &Path) -> Result<()> {
-        let (work, on_gpus) = (self.resnet20(), self.contenders.on_gpus);
+        let work = self.resnet20();
+        let on_gpus = self.contenders.on_gpus;
         let ranks = if on_gpus { 1 } else { self.ranks };
         let mut job = self.contenders.ours(ranks, None)?;
         let [example, resident] =

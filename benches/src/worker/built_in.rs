@@ -26,9 +26,11 @@ pub(super) fn seconds_each(work: Work, gpus: usize, count: usize) -> Result<f64>
     let devices: Vec<_> = (0..gpus).map(|gpu| Device::cuda(gpu).autodiff()).collect();
     let _context =
         DistributedContext::init(devices.clone(), DistributedConfig { all_reduce_op: ReduceOperation::Mean });
-    let (first, start_line) = (Net::new(work, &devices[0]), Barrier::new(gpus));
+    let first = Net::new(work, &devices[0]);
+    let start_line = Barrier::new(gpus);
     let train = |net: Net, device: &Device| {
-        let (input, mut optimizer) = (Input::new(work, device, DType::F32), burn_sgd());
+        let input = Input::new(work, device, DType::F32);
+        let mut optimizer = burn_sgd();
         let mut steps = |net, count| (0..count).fold(net, |net, _| plain_step(net, &input, &mut optimizer));
         let net = steps(net.fork(device).map(&mut Distribute), WARM_UP + 1);
         device.sync()?;

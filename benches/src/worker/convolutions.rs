@@ -14,7 +14,10 @@ use crate::request::{Model, Work};
 pub fn flops(Work { model, batch }: Work, device: &Device) -> f64 {
     let (widths, depth): (&[usize], _) =
         if model == Model::Resnet18 { (&[64, 128, 256, 512], 4) } else { (&[16, 32, 64], 6) };
-    let (mut stack, mut operations, mut inputs, mut side) = (Vec::new(), 0, 3, 32);
+    let mut stack = Vec::new();
+    let mut operations = 0;
+    let mut inputs = 3;
+    let mut side = 32;
     for outputs in [widths[0]].into_iter().chain(widths.iter().flat_map(|width| [*width].repeat(depth))) {
         let stride = if stack.is_empty() { 1 } else { outputs / inputs };
         side /= stride;

@@ -48,7 +48,8 @@ pub fn publish(group: &Group, work: Work, folder: &Path) -> Result<()> {
 
 /// The growth while the published model is loaded, and then perhaps exported in both formats.
 pub fn files(group: &Group, work: Work, exports: bool, folder: &Path) -> Result<f64> {
-    let (idle, files) = (peak(group)?, SafetensorsConfig::new());
+    let idle = peak(group)?;
+    let files = SafetensorsConfig::new();
     let config = DdpConfig::new().with_sharding(Sharding::Parameters);
     let net = files.load(folder.join(PUBLISHED), Net::new(work, &config.device(group)))?;
     let mut replica = config.init(group, net, FusedAdamWConfig::new().init()?)?;

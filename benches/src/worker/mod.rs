@@ -65,16 +65,19 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
             seconds_each(group, count, kept_step(steps, group, work, trainer)?)
         }
         Request::Backward { work } => {
-            let (net, input) = (Net::new(work, &device), Input::new(work, &device, DType::F32));
+            let net = Net::new(work, &device);
+            let input = Input::new(work, &device, DType::F32);
             let time = |_| {
-                let (loss, start) = (net.loss(&input), Instant::now());
+                let loss = net.loss(&input);
+                let start = Instant::now();
                 loss.backward();
                 start.elapsed().as_secs_f64()
             };
             Ok(crate::table::Samples((0..3).map(time).collect()).median())
         }
         Request::Traffic { work } => {
-            let (mut step, before) = (warm_step(group, work, Trainer::Parallel)?, group.counters().bytes);
+            let mut step = warm_step(group, work, Trainer::Parallel)?;
+            let before = group.counters().bytes;
             step()?;
             Ok((group.counters().bytes - before) as f64)
         }
@@ -147,7 +150,8 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
     let is_plain_adamw = matches!(trainer, Trainer::PlainAdamW | Trainer::CheckpointingAdamW);
     let mut step: Step = if is_plain_adamw || matches!(trainer, Trainer::Plain | Trainer::Lockstep) {
         let mut optimizer = if is_plain_adamw { AdamWConfig::new().init() } else { burn_sgd() };
-        let (mut net, input) = (Some(net), Input::new(work, &device, DType::F32));
+        let mut net = Some(net);
+        let input = Input::new(work, &device, DType::F32);
         let group = group.clone();
         Box::new(move || {
             net = net.take().map(|net| plain_step(net, &input, &mut optimizer));

@@ -107,7 +107,8 @@ impl Net {
     }
 
     pub fn loss(&self, input: &Input) -> Tensor<1> {
-        let (values, labels) = (input.values.clone(), input.labels.clone());
+        let values = input.values.clone();
+        let labels = input.labels.clone();
         match self {
             Self::ResNet(net) => {
                 layers::cross_entropy(net.forward(values.reshape([-1, 3, 32, 32])), labels.flatten(0, 1))

@@ -49,7 +49,8 @@ impl<T: Merge> Merge for Option<T> {
 /// Position by position, over the ranks that have it.
 impl<T: Merge> Merge for Vec<T> {
     fn merge(self, later: Self) -> Self {
-        let (mut earlier, mut later) = (self.into_iter(), later.into_iter());
+        let mut earlier = self.into_iter();
+        let mut later = later.into_iter();
         std::iter::from_fn(|| earlier.next().merge(later.next())).collect()
     }
 }

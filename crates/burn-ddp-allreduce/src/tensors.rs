@@ -35,7 +35,8 @@ impl Group {
         tensor: Tensor<D, K>,
         root: usize,
     ) -> Pending<Tensor<D, K>> {
-        let (shape, size) = (tensor.shape(), self.world_size());
+        let shape = tensor.shape();
+        let size = self.world_size();
         if root >= size {
             return refuse(format!("broadcast from rank {root}, but the world size is {size}"));
         }
@@ -81,7 +82,8 @@ impl Group {
         tensor: Tensor<D, K>,
         reduce: Reduce,
     ) -> Pending<Tensor<D, K>> {
-        let (mut shape, size) = (tensor.shape(), self.world_size());
+        let mut shape = tensor.shape();
+        let size = self.world_size();
         if !shape[0].is_multiple_of(size) {
             return refuse(format!("reduce_scatter cannot cut {} rows evenly among {size} ranks", shape[0]));
         }
@@ -155,7 +157,8 @@ impl Group {
         if let Err(fault) = session.check() {
             return Pending::ready(Err(fault.into()));
         }
-        let (description, link) = (self.describe(op.describe(shape, dtype)), &self.inner.link);
+        let description = self.describe(op.describe(shape, dtype));
+        let link = &self.inner.link;
         let needs_match = !link.compares_calls() && !self.is_vouched_for;
         let call = match needs_match {
             true => session.post(description, Vec::new(), Merger::CONCAT, self.timeout()),

@@ -42,7 +42,8 @@ impl Stamp {
     fn since(&self, origin: &Self) -> Option<f64> {
         match (self, origin) {
             (Self::Host(at), Self::Host(origin)) => {
-                let (after, before) = (at.duration_since(*origin), origin.duration_since(*at));
+                let after = at.duration_since(*origin);
+                let before = origin.duration_since(*at);
                 Some((after.as_secs_f64() - before.as_secs_f64()) * 1e6)
             }
             #[cfg(feature = "cuda")]

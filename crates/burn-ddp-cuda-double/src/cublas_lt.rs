@@ -64,8 +64,8 @@ fn status(outcome: Option<()>) -> c_int {
 }
 
 fn check(product: &Product, layouts @ [a, b, c, d]: [&Layout; 4]) -> c_int {
-    let ([rows, depth], [other_depth, columns]) =
-        (a.sizes(product.transposes[0]), b.sizes(product.transposes[1]));
+    let [rows, depth] = a.sizes(product.transposes[0]);
+    let [other_depth, columns] = b.sizes(product.transposes[1]);
     let fits = depth == other_depth
         && [c, d].iter().all(|layout| layout.sizes(false) == [rows, columns])
         && layouts.iter().all(|layout| layout.pitch >= layout.rows && layout.batch == d.batch);
@@ -82,8 +82,10 @@ fn check(product: &Product, layouts @ [a, b, c, d]: [&Layout; 4]) -> c_int {
 fn multiply(product: &Product, layouts: [&Layout; 4], addresses: [usize; 4], alpha: f64, beta: f64) {
     let [a, b, c, d] =
         std::array::from_fn(|index| Values { address: addresses[index], of: layouts[index].of });
-    let ([of_a, of_b, of_c, of_d], [turns_a, turns_b]) = (layouts, product.transposes);
-    let (vector, [rows, depth]) = (Values { address: product.vector, of: of_d.of }, of_a.sizes(turns_a));
+    let [of_a, of_b, of_c, of_d] = layouts;
+    let [turns_a, turns_b] = product.transposes;
+    let vector = Values { address: product.vector, of: of_d.of };
+    let [rows, depth] = of_a.sizes(turns_a);
     for matrix in 0..of_d.batch {
         for row in 0..rows {
             let left = Vec::from_iter((0..depth).map(|step| a.get(of_a.place(matrix, [row, step], turns_a))));
@@ -173,9 +175,10 @@ crate::exports! {
     ) -> c_int {
         /// CubeCL's CPU runtime aligns its buffers less than CUDA's does.
         const HOST_ALIGNMENT: usize = 32;
-        let (layouts, addresses) = ([of_a, of_b, of_c, of_d], [a, b, c, d]);
+        let layouts = [of_a, of_b, of_c, of_d];
+        let addresses = [a, b, c, d];
         let most = if recording::is_on() { usize::MAX } else { HOST_ALIGNMENT };
-        let is_aligned = |index: usize| addresses[index] % most.min(algorithm[index] as usize) == 0;
+        let is_aligned = |index: usize| addresses[index].is_multiple_of(most.min(algorithm[index] as usize));
         let status = if (0..4).all(is_aligned) { check(product, layouts) } else { INVALID_VALUE };
         if recording::is_on() {
             recording::note(format_args!("library cublasLtMatmul"));

@@ -112,7 +112,8 @@ impl Call<'_> {
 
     /// Gives the places in all three tensors of each product that the forward pass has.
     fn each_term(&self, mut term: impl FnMut([usize; 3])) {
-        let ([input, weight, output], window) = (self.tensors.map(|(tensor, _)| tensor), self.window);
+        let [input, weight, output] = self.tensors.map(|(tensor, _)| tensor);
+        let window = self.window;
         let [filters, channels, kernel_height, kernel_width] = weight.shape;
         let source = |axis: usize, pixel: usize, tap: usize| {
             let padded = pixel * window.stride[axis] + tap * window.dilation[axis];
@@ -198,21 +199,27 @@ crate::exports! {
         _: usize, alpha: &f32, of_x: &Tensor, x: usize, of_w: &Tensor, w: usize, window: &Window, algorithm: c_int,
         workspace: usize, bytes: usize, beta: &f32, of_y: &Tensor, y: usize,
     ) -> c_int {
-        let (tensors, workspace, factors) = ([(of_x, x), (of_w, w), (of_y, y)], (workspace, bytes), [*alpha, *beta]);
+        let tensors = [(of_x, x), (of_w, w), (of_y, y)];
+        let workspace = (workspace, bytes);
+        let factors = [*alpha, *beta];
         Call { name: "cudnnConvolutionForward", tensors, result: 2, window, algorithm, workspace, factors }.run()
     }
     fn cudnnConvolutionBackwardData(
         _: usize, alpha: &f32, of_w: &Tensor, w: usize, of_y: &Tensor, y: usize, window: &Window, algorithm: c_int,
         workspace: usize, bytes: usize, beta: &f32, of_x: &Tensor, x: usize,
     ) -> c_int {
-        let (tensors, workspace, factors) = ([(of_x, x), (of_w, w), (of_y, y)], (workspace, bytes), [*alpha, *beta]);
+        let tensors = [(of_x, x), (of_w, w), (of_y, y)];
+        let workspace = (workspace, bytes);
+        let factors = [*alpha, *beta];
         Call { name: "cudnnConvolutionBackwardData", tensors, result: 0, window, algorithm, workspace, factors }.run()
     }
     fn cudnnConvolutionBackwardFilter(
         _: usize, alpha: &f32, of_x: &Tensor, x: usize, of_y: &Tensor, y: usize, window: &Window, algorithm: c_int,
         workspace: usize, bytes: usize, beta: &f32, of_w: &Tensor, w: usize,
     ) -> c_int {
-        let (tensors, workspace, factors) = ([(of_x, x), (of_w, w), (of_y, y)], (workspace, bytes), [*alpha, *beta]);
+        let tensors = [(of_x, x), (of_w, w), (of_y, y)];
+        let workspace = (workspace, bytes);
+        let factors = [*alpha, *beta];
         Call { name: "cudnnConvolutionBackwardFilter", tensors, result: 1, window, algorithm, workspace, factors }.run()
     }
 }

@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn only_a_part_that_is_slow_for_its_kind_is_named() {
-        let (links, products) = ([300.0, 25.0, 280.0, 24.0], [50.0, 48.0, 51.0, 45.0]);
+        let links = [300.0, 25.0, 280.0, 24.0];
+        let products = [50.0, 48.0, 51.0, 45.0];
         assert_eq!(findings("abcd", links, products), [""; 0]);
         for (found, start) in [
             (

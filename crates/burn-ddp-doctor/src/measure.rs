@@ -56,7 +56,8 @@ fn seconds<T>(group: &Group, mut state: T, work: impl Fn(T) -> Result<T>) -> Res
 
 /// In bytes a second, as nccl-tests defines it.
 pub fn bus_bandwidth(group: &Group, len: usize) -> Result<f64> {
-    let (ranks, size) = (group.vouched_for(), group.world_size() as f64);
+    let ranks = group.vouched_for();
+    let size = group.world_size() as f64;
     let reduce = |flat: Tensor<1>| Ok(ranks.all_reduce(flat, Reduce::Sum).wait()?);
     let slowest =
         seconds(group, Tensor::zeros([len], &group.device()), reduce)?.into_iter().fold(0.0, f64::max);
@@ -65,7 +66,8 @@ pub fn bus_bandwidth(group: &Group, len: usize) -> Result<f64> {
 
 /// Each rank's link to the next, one at a time.
 pub fn links(group: &Group, len: usize) -> Result<Vec<Link>> {
-    let (ranks, size) = (group.vouched_for(), group.world_size());
+    let ranks = group.vouched_for();
+    let size = group.world_size();
     let measure = |from: usize| {
         let to = (from + 1) % size;
         let send = |flat| Ok(ranks.send(flat, from, to).wait()?);

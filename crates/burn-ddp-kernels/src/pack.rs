@@ -93,7 +93,8 @@ impl SquaredNorm {
 
     /// The sum of those that are known, and that of the others.
     fn add_up(norms: impl IntoIterator<Item = Self>) -> (f64, Option<Tensor<1>>) {
-        let (mut known, mut parts) = (0.0, Vec::new());
+        let mut known = 0.0;
+        let mut parts = Vec::new();
         for norm in norms {
             match norm {
                 Self::Host(value) => known += value,

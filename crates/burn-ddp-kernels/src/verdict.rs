@@ -29,7 +29,8 @@ impl Contribution {
     pub fn into_tensor(self, rank: usize, world_size: usize, device: &Device) -> Tensor<1> {
         costs::count(Cost::Upload);
         let known = Tensor::<1>::from_data([self.weight as f32], (device, DType::F32));
-        let (mut sources, mut pieces) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut pieces = Vec::new();
         for (len, source) in [
             (1, Some(known)),
             (1, self.loss),
@@ -72,7 +73,8 @@ impl Verdict {
 
     /// `after` if the update goes ahead, and otherwise `before`.
     pub fn choose(&self, before: AnyTensor, after: AnyTensor) -> AnyTensor {
-        let (shape, dtype) = (after.shape(), after.dtype());
+        let shape = after.shape();
+        let dtype = after.dtype();
         let goes = AnyTensor::section(&self.0, GOES..GOES + 1).greater_elem(0.0).expand([after.elements()]);
         AnyTensor::from(before.cast(dtype).flat().mask_where(goes, after.flat())).reshape(&shape)
     }

@@ -47,9 +47,11 @@ fn packing_scales_casts_and_measures() {
         let half = if format!("{device:?}").contains("Cpu") { DType::F16 } else { DType::BF16 };
         let cases = [(3, 70_000, 0.0, DType::F32), (140, 9, 0.25, DType::F32), (5, 300, 0.5, half)];
         for (count, longest, keep, dtype) in cases {
-            let (mut pack, mut added) = (Pack { sources: vec![], pieces: vec![], keep, scale: 0.5 }, vec![]);
+            let mut pack = Pack { sources: vec![], pieces: vec![], keep, scale: 0.5 };
+            let mut added = vec![];
             for source in 0..count {
-                let (skip, len) = (source % 3, rng.random_range(longest / 2..=longest));
+                let skip = source % 3;
+                let len = rng.random_range(longest / 2..=longest);
                 let values = draw(&mut rng, skip + len);
                 pack.sources.push(tensor(&values, &device).into());
                 pack.pieces
@@ -128,9 +130,11 @@ fn storing_channels_last_changes_no_value() {
 fn the_norm_of_ranges_covers_them_and_nothing_else() {
     let mut rng = ChaCha8Rng::seed_from_u64(6);
     for device in devices() {
-        let (mut ranges, mut squares) = (Vec::new(), 0.0);
+        let mut ranges = Vec::new();
+        let mut squares = 0.0;
         for len in [0, 1, 7, 256, 70_001] {
-            let (start, values) = (rng.random_range(0..5), draw(&mut rng, len));
+            let start = rng.random_range(0..5);
+            let values = draw(&mut rng, len);
             squares += values.iter().map(|x| f64::from(x * x)).sum::<f64>();
             let flat = [vec![f32::NAN; start], values, vec![f32::NAN; 3]].concat();
             ranges.push((tensor(&flat, &device), start..start + len));
@@ -166,10 +170,12 @@ fn views_hold_the_right_elements_at_any_offset() {
 fn assert_matches_burn<O: Optimizer>(rule: Rule, burn: O) {
     for device in devices() {
         let mut rng = ChaCha8Rng::seed_from_u64(2);
-        let (idle, busy) = (draw(&mut rng, 5), draw(&mut rng, 70_001));
+        let idle = draw(&mut rng, 5);
+        let busy = draw(&mut rng, 70_001);
         let mut fused = vec![tensor(&[&idle[..], &busy].concat(), &device)];
         fused.extend(rule.state_names().iter().map(|_| Tensor::zeros([70_006], &device)));
-        let (mut expected, mut state) = (tensor(&busy, &Device::flex()), None);
+        let mut expected = tensor(&busy, &Device::flex());
+        let mut state = None;
         for time in 1..=3 {
             let gradient = draw(&mut rng, 70_006);
             let step = Some(SpanStep { lr: 0.1, weight_decay: 0.01, time });

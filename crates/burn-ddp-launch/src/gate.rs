@@ -63,7 +63,8 @@ impl Door {
     /// Runs `serve` on a thread of its own for each proven connection.
     pub(crate) fn open(self, secret: &str, serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Gate {
         let closed = Arc::new(AtomicBool::new(false));
-        let (stop, secret) = (closed.clone(), Arc::<str>::from(secret));
+        let stop = closed.clone();
+        let secret = Arc::<str>::from(secret);
         let thread = std::thread::spawn(move || accept(&self.listener, &stop, &secret, Arc::new(serve)));
         Gate { port: self.port, closed, thread: Some(thread) }
     }
@@ -131,7 +132,9 @@ fn accept(
             let _ = oldest.shutdown(Shutdown::Both);
         }
         drop(waiting);
-        let (unproven, secret, serve) = (unproven.clone(), secret.clone(), serve.clone());
+        let unproven = unproven.clone();
+        let secret = secret.clone();
+        let serve = serve.clone();
         let _ = std::thread::Builder::new().spawn(move || {
             let proven = challenge(&mut stream, &secret).is_ok();
             lock(&unproven).remove(&id);
@@ -197,7 +200,8 @@ fn sign(secret: &str, role: &[u8], nonce: &[u8]) -> Hmac<Sha256> {
 
 /// One deadline covers the whole read, so a peer cannot stay by sending a byte at a time.
 fn read_by<const N: usize>(stream: &mut TcpStream, deadline: Instant) -> io::Result<[u8; N]> {
-    let (mut bytes, mut filled) = ([0; N], 0);
+    let mut bytes = [0; N];
+    let mut filled = 0;
     while filled < N {
         let left = deadline.checked_duration_since(Instant::now());
         stream.set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;

@@ -197,7 +197,8 @@ impl Job {
         let world_size: usize =
             (vars.number(dialect.world_size)?).ok_or_else(|| missing(dialect.world_size[0]))?;
         if rank >= world_size {
-            let (name, size) = (dialect.rank, dialect.world_size[0]);
+            let name = dialect.rank;
+            let size = dialect.world_size[0];
             return Err(format!("{name} is {rank} but {size} is {world_size}"));
         }
         let store = match vars.number(&[LAUNCHER_PID])? {
@@ -234,10 +235,8 @@ impl Job {
         };
 
         let mut secret = String::new();
-        let (host, port) = (
-            vars.text("MASTER_ADDR").map(|host| bare(&host).to_owned()),
-            vars.number::<u16>(&["MASTER_PORT"])?,
-        );
+        let host = vars.text("MASTER_ADDR").map(|host| bare(&host).to_owned());
+        let port = vars.number::<u16>(&["MASTER_PORT"])?;
         let (host, port) = if sign == "RANK" {
             let host = host.ok_or_else(|| missing("MASTER_ADDR"))?;
             (host, port.ok_or_else(|| missing("MASTER_PORT"))?)

@@ -54,7 +54,8 @@ impl Placement {
         let mut order = Vec::from_iter(0..placements.len());
         // Those with the least choice go first.
         order.sort_by_key(|rank| placements[*rank].gpus.len());
-        let (mut users, mut own) = (HashMap::<&String, usize>::new(), 0);
+        let mut users = HashMap::<&String, usize>::new();
+        let mut own = 0;
         for turn in order {
             let gpus = &placements[turn].gpus;
             let least_used = gpus.iter().enumerate().min_by_key(|(_, id)| users.get(id));

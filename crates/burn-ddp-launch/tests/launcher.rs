@@ -160,7 +160,8 @@ fn a_job_that_a_signal_has_stopped_exits_with_128_plus_that() {
 
 #[test]
 fn an_elastic_job_goes_on_without_a_machine_that_was_told_to_stop() {
-    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let folder = tempfile::tempdir().unwrap();
+    let port = free_port();
     let flags = format!("--nnodes 3 --min-nodes 2 --node-wait 3 --master-port {port}");
     let meet =
         format!("cd {}; touch $RANK; until [ -e 0 -a -e 1 ]; do sleep 0.05; done", folder.path().display());

@@ -54,7 +54,8 @@ pub fn swiglu<const D: usize>(module: &SwiGlu, input: Tensor<D>) -> Tensor<D> {
 }
 
 fn fused<const D: usize>(engine: Engine, curve: Curve, x: Tensor<D>, factor: Option<Tensor<D>>) -> Tensor<D> {
-    let (shape, dtype) = (x.dims(), x.dtype());
+    let shape = x.dims();
+    let dtype = x.dtype();
     let node = Node::new([Some(Input::new(x)), factor.map(Input::new)]);
     if shape.contains(&0) {
         return node.zeros(&shape, dtype);

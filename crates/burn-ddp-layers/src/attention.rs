@@ -16,7 +16,9 @@ use crate::shapes::require;
 #[track_caller]
 pub fn causal_attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
     const LAYER: &str = "causal_attention";
-    let (q, k, v) = (query.dims(), key.dims(), value.dims());
+    let q = query.dims();
+    let k = key.dims();
+    let v = value.dims();
     let shapes = [("query", &q[..]), ("key", &k[..])];
     require(q[0] == k[0] && q[3] == k[3], LAYER, shapes, "their batches and widths must be equal");
     require(q[3] > 0, LAYER, shapes, "their width must be at least 1");
@@ -29,7 +31,8 @@ pub fn causal_attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> T
     else {
         return composed(query, key, value);
     };
-    let (shape, dtype) = ([q[0], q[1], q[2], v[3]], query.dtype());
+    let shape = [q[0], q[1], q[2], v[3]];
+    let dtype = query.dtype();
     let node = Node::new([query, key, value].map(|tensor| Some(Input::new(tensor))));
     if shape.contains(&0) {
         return node.zeros(&shape, dtype);
@@ -46,7 +49,8 @@ pub(crate) fn score_scale(width: usize) -> f64 {
 }
 
 fn composed(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
-    let ([batch, heads, queries, width], [_, key_heads, keys, _]) = (query.dims(), key.dims());
+    let [batch, heads, queries, width] = query.dims();
+    let [_, key_heads, keys, _] = key.dims();
     let spread = |shared: Tensor<4>| {
         if key_heads == heads {
             return shared;

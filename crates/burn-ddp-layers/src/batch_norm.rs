@@ -92,11 +92,13 @@ fn apply<const D: usize>(
 
 /// Burn's layer needs its running statistics in the input's type, which half precision is too coarse for.
 fn composed<const D: usize>(module: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
-    let (dtype, device) = (input.dtype(), input.device());
+    let dtype = input.dtype();
+    let device = input.device();
     if dtype.size() >= 4 {
         return module.forward(input);
     }
-    let (gamma, beta) = (module.gamma.val(), module.beta.val());
+    let gamma = module.gamma.val();
+    let beta = module.beta.val();
     if device.is_autodiff() && module.training.is_enabled() {
         let batch = ops::batch_norm_train(input, gamma, beta, module.epsilon);
         update_running(module, batch.mean.cast(DType::F32), batch.variance.cast(DType::F32));
@@ -209,8 +211,12 @@ pub(crate) struct Gradients {
 }
 
 fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mode) -> DispatchTensor {
-    let (x, epsilon) = (node.input(0).value(), module.epsilon);
-    let (channels, dtype, device, is_empty) = (x.shape()[1], x.dtype(), x.device(), x.elements() == 0);
+    let x = node.input(0).value();
+    let epsilon = module.epsilon;
+    let channels = x.shape()[1];
+    let dtype = x.dtype();
+    let device = x.device();
+    let is_empty = x.elements() == 0;
     let zeros = move |columns: usize| Tensor::<2>::zeros([channels, columns], (&device, DType::F32));
 
     // An empty share of a batch runs no kernel, but still answers its peers.
@@ -226,7 +232,8 @@ fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mo
     let (y, moments, running) = if is_empty {
         (x, given, None)
     } else {
-        let (gamma, beta) = (node.input(1).typed(), node.input(2).typed());
+        let gamma = node.input(1).typed();
+        let beta = node.input(2).typed();
         let residual = node.optional(3).map(Input::value);
         let running = if matches!(mode, Mode::Batch) { movable_running(engine, module, &x) } else { None };
         let momentum = module.momentum;
@@ -242,7 +249,8 @@ fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mo
         update_running(module, origin + offset, variance);
     }
 
-    let (output, [wants_x, _, _, wants_residual]) = (relu.then(|| y.clone()), node.wanted());
+    let output = relu.then(|| y.clone());
+    let [wants_x, _, _, wants_residual] = node.wanted();
     let rule = move |dy: AnyTensor, pass: &mut Pass<4>| {
         let mut job = Backward {
             dy,

@@ -16,7 +16,8 @@ use crate::shapes::require;
 /// `module.forward(input)`, for any kernel, stride, dilation and padding. On the CPU, groups take Burn's operations.
 #[track_caller]
 pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
-    let (input_shape, weight_shape) = (input.dims(), module.weight.dims());
+    let input_shape = input.dims();
+    let weight_shape = module.weight.dims();
     let sizes = sizes(module, input_shape, weight_shape);
     let shape = [sizes.batch, sizes.outputs, sizes.extents[0].output, sizes.extents[1].output];
     let choice =
@@ -124,10 +125,11 @@ fn sizes(module: &Conv2d, input: [usize; 4], weight: [usize; 4]) -> Sizes {
     for (axis, extent) in extents.iter_mut().enumerate() {
         assert!(extent.stride > 0 && extent.dilation > 0, "conv2d: a stride or a dilation is 0");
         let (before, after) = padding(&module.padding, axis, extent);
-        let (padded, reach) =
-            (before + extent.input + after, extent.kernel.saturating_sub(1) * extent.dilation + 1);
+        let padded = before + extent.input + after;
+        let reach = extent.kernel.saturating_sub(1) * extent.dilation + 1;
         require(padded >= reach, "conv2d", shapes, "the padded image must be as large as the kernel");
-        (extent.padding, extent.output) = (before, (padded - reach) / extent.stride + 1);
+        extent.padding = before;
+        extent.output = (padded - reach) / extent.stride + 1;
     }
     Sizes { batch: input[0], inputs: input[1], outputs: weight[0], extents }
 }

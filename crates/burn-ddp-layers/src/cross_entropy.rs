@@ -16,7 +16,8 @@ use crate::shapes::require;
 #[track_caller]
 pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     const LAYER: &str = "cross_entropy";
-    let (shape, targets) = (logits.dims(), targets.without_autodiff());
+    let shape = logits.dims();
+    let targets = targets.without_autodiff();
     check_targets(LAYER, ("logits", shape), &targets);
     require(shape[1] > 0, LAYER, [("logits", &shape), ("targets", &targets.dims())], "there must be a class");
     let Some(engine) = Choice::new(Family::Losses, LAYER, &logits).engine() else {
@@ -31,7 +32,8 @@ pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
     let losses = run!(engine, cross_entropy::losses(node.input(0).typed(), targets.clone()));
     let loss = sum(Some(engine), losses) / count.clone();
     node.finish_as(loss.into(), [true], move |dy, pass| {
-        let (logits, scale) = (pass.take(0).typed(), dy.typed() / count);
+        let logits = pass.take(0).typed();
+        let scale = dy.typed() / count;
         pass.give(0, run!(engine, cross_entropy::losses_and_gradient(logits, targets, scale)).1);
     })
 }
@@ -48,7 +50,8 @@ pub fn linear_cross_entropy(
     targets: Tensor<1, Int>,
 ) -> Tensor<1> {
     const LAYER: &str = "linear_cross_entropy";
-    let (shape, targets) = (input.dims(), targets.without_autodiff());
+    let shape = input.dims();
+    let targets = targets.without_autodiff();
     crate::linear::check(LAYER, &shape, weight.dims(), bias.as_ref());
     check_targets(LAYER, ("input", shape), &targets);
     let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
@@ -72,7 +75,8 @@ pub fn linear_cross_entropy(
 
 /// On the CPU the factor can be read, and is usually 1, which saves a pass over a weight's worth of memory.
 fn scaled(engine: Engine, gradient: Tensor<2>, factor: AnyTensor) -> Tensor<2> {
-    let (gradient, factor) = (gradient.cast(DType::F32), factor.reshape(&[1, 1]).typed::<2>());
+    let gradient = gradient.cast(DType::F32);
+    let factor = factor.reshape(&[1, 1]).typed::<2>();
     match engine {
         Engine::Cpu(_) => match factor.into_scalar::<f32>() {
             1.0 => gradient,
@@ -104,15 +108,21 @@ fn in_chunks(
     is_transposed: bool,
     targets: Tensor<1, Int>,
 ) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
-    let (input, bias) = (node.input(0).typed::<2>(), node.optional(2).map(Input::typed::<1>));
-    let (rows, chunk) = (input.dims()[0], chunk_rows(engine, &weight));
+    let input = node.input(0).typed::<2>();
+    let bias = node.optional(2).map(Input::typed::<1>);
+    let rows = input.dims()[0];
+    let chunk = chunk_rows(engine, &weight);
     let scale = count(Some(engine), &targets, DType::F32).recip();
     let [wants_input, wants_weight, wants_bias] = node.wanted();
 
-    let (mut losses, mut input_rows, mut weight_sum, mut bias_sum) = (Vec::new(), Vec::new(), None, None);
+    let mut losses = Vec::new();
+    let mut input_rows = Vec::new();
+    let mut weight_sum = None;
+    let mut bias_sum = None;
     for start in (0..rows).step_by(chunk) {
         let len = chunk.min(rows - start);
-        let (x, targets) = (input.clone().narrow(0, start, len), targets.clone().narrow(0, start, len));
+        let x = input.clone().narrow(0, start, len);
+        let targets = targets.clone().narrow(0, start, len);
         let logits = run!(engine, linear::product(x.clone(), weight.clone(), bias.clone()));
         if !(wants_input || wants_weight || wants_bias) {
             losses.push(run!(engine, cross_entropy::losses(logits, targets)));

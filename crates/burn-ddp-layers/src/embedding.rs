@@ -23,7 +23,8 @@ pub fn has_looked_up(table: ParamId) -> bool {
 /// `module.forward(input)`. Unlike Burn's, it takes a half-precision input while the module's table stays in f32.
 #[track_caller]
 pub fn positional_encoding(module: &PositionalEncoding, input: Tensor<3>) -> Tensor<3> {
-    let ([_, positions, width], [_, length, table_width]) = (input.dims(), module.sinusoids.dims());
+    let [_, positions, width] = input.dims();
+    let [_, length, table_width] = module.sinusoids.dims();
     let shapes = [("input", &input.dims()[..]), ("table", &[length, table_width][..])];
     let rule = "the table must be as wide as the input, and have all its positions";
     require(width == table_width && positions <= length, "positional_encoding", shapes, rule);
@@ -53,7 +54,8 @@ pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
             false => ops::embedding(table, tokens),
         };
     };
-    let (tokens, shape) = (tokens.without_autodiff(), module.weight.dims());
+    let tokens = tokens.without_autodiff();
+    let shape = module.weight.dims();
     let node = Node::new([Some(Input::new(module.weight.val()))]);
     let [batch, positions] = tokens.dims();
     if batch * positions * shape[1] == 0 {

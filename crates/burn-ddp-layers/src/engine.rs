@@ -42,7 +42,8 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(crate) fn new<const D: usize>(family: Family, layer: &'static str, input: &Tensor<D>) -> Self {
-        let (device, dtype) = (input.device().without_autodiff(), input.dtype());
+        let device = input.device().without_autodiff();
+        let dtype = input.dtype();
         let (offer, finding) = offer(family, &device);
         let choice = Self { family, layer, device, dtype, multiplies: false, offer, finding, obstacle: None };
         choice.unless(!matches!(dtype, DType::F32 | DType::BF16 | DType::F16), Reason::Dtype)
@@ -56,7 +57,8 @@ impl Choice {
     /// A further operand, if there is one.
     pub(crate) fn with<'a, const D: usize>(self, operand: impl Into<Option<&'a Tensor<D>>>) -> Self {
         let Some(operand) = operand.into() else { return self };
-        let (dtype, is_elsewhere) = (self.dtype, operand.device().without_autodiff() != self.device);
+        let dtype = self.dtype;
+        let is_elsewhere = operand.device().without_autodiff() != self.device;
         self.unless(operand.dtype() != dtype, Reason::Dtype).unless(is_elsewhere, Reason::Device)
     }
 

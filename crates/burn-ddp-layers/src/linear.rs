@@ -28,8 +28,10 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
         choice.engine();
         return crate::projection::project::<D, 4>(gpu, &[module], input, None);
     }
-    let (mut shape, dtype) = (input.dims(), input.dtype());
-    let (products, (provider, adapter)) = (Products(choice.engine()), provided::parts(&module.weight));
+    let mut shape = input.dims();
+    let dtype = input.dtype();
+    let products = Products(choice.engine());
+    let (provider, adapter) = provided::parts(&module.weight);
     let is_frozen_elsewhere = provider.is_some() && !module.weight.is_require_grad();
     let saves_work = (adapter.is_some() || is_frozen_elsewhere)
         && module.weight.dtype() == dtype
@@ -50,7 +52,8 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
     if shape.contains(&0) {
         return node.zeros(&shape, dtype);
     }
-    let (x, scale) = (rows(node.input(X).value()), adapter.map_or(1.0, |adapter| adapter.scale));
+    let x = rows(node.input(X).value());
+    let scale = adapter.map_or(1.0, |adapter| adapter.scale);
     let narrow = node.optional(DOWN).map(|down| products.of(x.clone(), down.typed(), None) * scale);
     let mut y = products.of(x, node.input(WEIGHT).typed(), node.optional(BIAS).map(Input::typed));
     if let Some(narrow) = &narrow {

@@ -31,7 +31,8 @@ type Vector = Param<Tensor<1>>;
 /// `module.forward(input)`.
 #[track_caller]
 pub fn layer_norm<const D: usize>(module: &LayerNorm, input: Tensor<D>) -> Tensor<D> {
-    let (epsilon, beta) = (epsilon_of(module), module.beta.as_ref());
+    let epsilon = epsilon_of(module);
+    let beta = module.beta.as_ref();
     let choice = choose("layer_norm", &input, &module.gamma, beta).unless(epsilon.is_none(), Reason::Module);
     match choice.engine().zip(epsilon) {
         Some((engine, epsilon)) => {
@@ -85,7 +86,8 @@ fn fused<const D: usize>(
     gamma: &Vector,
     beta: Option<&Vector>,
 ) -> Tensor<D> {
-    let (shape, dtype) = (x.dims(), x.dtype());
+    let shape = x.dims();
+    let dtype = x.dtype();
     let node = Node::new([
         Some(Input::new(x)),
         Some(Input::new(gamma.val())),
@@ -94,10 +96,12 @@ fn fused<const D: usize>(
     if shape.contains(&0) {
         return node.zeros(&shape, dtype);
     }
-    let (gamma, beta) = (node.input(1).typed(), node.optional(2).map(Input::typed));
+    let gamma = node.input(1).typed();
+    let beta = node.optional(2).map(Input::typed);
     let y = run!(engine, norm::forward(norm, node.input(0).value(), gamma, beta));
     node.finish(y, [true, true, false], move |dy, pass| {
-        let (x, gamma) = (pass.take(0), pass.take(1).typed());
+        let x = pass.take(0);
+        let gamma = pass.take(1).typed();
         pass.give_all(run!(engine, norm::backward(norm, dy, x, gamma)));
     })
 }

@@ -170,7 +170,8 @@ impl fmt::Display for Call {
 /// assert_eq!(calls[0].path, Path::Burn(Reason::Dtype));
 /// ```
 pub fn paths<T>(run: impl FnOnce() -> T) -> (T, Vec<Call>) {
-    let (mut outer, mut calls) = (CALLS.replace(Some(Vec::new())), Vec::new());
+    let mut outer = CALLS.replace(Some(Vec::new()));
+    let mut calls = Vec::new();
     let restore = Finally(|| {
         calls = CALLS.take().unwrap_or_default();
         CALLS.set(outer.take().map(|outer| [&outer[..], &calls].concat()));

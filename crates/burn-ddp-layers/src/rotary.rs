@@ -40,7 +40,9 @@ fn apply<const D: usize>(
     start: usize,
     pairing: Pairing,
 ) -> Tensor<D> {
-    let (shape, dtype, table) = (input.dims(), input.dtype(), &module.freq_complex);
+    let shape = input.dims();
+    let dtype = input.dtype();
+    let table = &module.freq_complex;
     let [length, width, _] = table.dims();
     let shapes = [("input", &shape[..]), ("table", &[length, width][..])];
     require(
@@ -73,7 +75,9 @@ fn composed<const D: usize>(
     start: usize,
     pairing: Pairing,
 ) -> Tensor<D> {
-    let (shape, dtype, half) = (input.shape(), input.dtype(), input.dims()[D - 1] / 2);
+    let shape = input.shape();
+    let dtype = input.dtype();
+    let half = input.dims()[D - 1] / 2;
     let regroup = |x: Tensor<D>, [outer, inner]: [usize; 2]| match pairing {
         Pairing::Neighbours => x,
         Pairing::Halves => {
@@ -86,7 +90,8 @@ fn composed<const D: usize>(
 }
 
 fn turn(engine: Engine, x: AnyTensor, table: Tensor<3>, pairing: Pairing, direction: f32) -> AnyTensor {
-    let (shape, [positions, width, _]) = (x.shape(), table.dims());
+    let shape = x.shape();
+    let [positions, width, _] = table.dims();
     // Heads come from a projection, and go to attention, with positions before them in memory.
     let heads = if shape.len() == 4 { shape[1] } else { 1 };
     let batch = x.elements() / (heads * positions * width);

@@ -20,7 +20,8 @@ pub(crate) struct Sizes {
 #[track_caller]
 pub fn identity_shortcut(input: Tensor<4>, stride: usize, channels: usize) -> Tensor<4> {
     const LAYER: &str = "identity_shortcut";
-    let (from @ [batch, own, height, width], dtype) = (input.dims(), input.dtype());
+    let from @ [batch, own, height, width] = input.dims();
+    let dtype = input.dtype();
     assert!(stride > 0, "{LAYER}: the stride is 0");
     let to = [batch, channels, height.div_ceil(stride), width.div_ceil(stride)];
     require(own <= channels, LAYER, [("input", &from), ("output", &to)], "no channel may be lost");

@@ -98,7 +98,9 @@ fn connect(
     if Quirk::HiddenPeers.is_on() {
         return CUDA_ERROR;
     }
-    let (rank, size, job) = (rank as usize, size as usize, std::array::from_fn(|at| id.internal[at] as u8));
+    let rank = rank as usize;
+    let size = size as usize;
+    let job = std::array::from_fn(|at| id.internal[at] as u8);
     let Ok(wires) = Wires::connect(u64::from_ne_bytes(job), rank, size) else { return REMOTE_ERROR };
     let comm = Comm {
         rank,
@@ -313,7 +315,8 @@ extern "C" fn broadcast(
     comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
-    let (bytes, root) = (len * dtype(of).size(), root as usize);
+    let bytes = len * dtype(of).size();
+    let root = root as usize;
     enqueue(comm, move || {
         let own = read(input, if comm.rank == root { bytes } else { 0 });
         comm.wires.share(&own).map(|all| write(output, bytes, &all[root]))

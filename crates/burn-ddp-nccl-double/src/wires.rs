@@ -24,7 +24,8 @@ impl Wires {
             *wire = Some(stream);
         }
         for _ in rank + 1..size {
-            let (mut stream, mut peer) = (listener.accept()?.0, [0]);
+            let mut stream = listener.accept()?.0;
+            let mut peer = [0];
             stream.read_exact(&mut peer)?;
             wires[usize::from(peer[0])] = Some(stream);
         }
@@ -37,7 +38,8 @@ impl Wires {
     }
 
     pub(crate) fn receive(&self, peer: usize) -> io::Result<Vec<u8>> {
-        let (mut wire, mut len) = (self.0[peer].as_ref().expect("another rank"), [0; size_of::<usize>()]);
+        let mut wire = self.0[peer].as_ref().expect("another rank");
+        let mut len = [0; size_of::<usize>()];
         wire.read_exact(&mut len)?;
         let mut bytes = vec![0; usize::from_ne_bytes(len)];
         wire.read_exact(&mut bytes).map(|()| bytes)

@@ -104,7 +104,8 @@ impl Decay {
             return epochs.iter().try_for_each(|epoch| require_not_negative("decay.step.epochs", *epoch));
         }
         let Some(slope @ Slope { key, in_steps, from, end }) = self.slope() else { return Ok(()) };
-        let (warmed, unit) = (slope.read(warmup), if in_steps { "steps" } else { "epochs" });
+        let warmed = slope.read(warmup);
+        let unit = if in_steps { "steps" } else { "epochs" };
         let start = from.unwrap_or(warmed);
         require(start >= warmed, &format!("decay.{key}.from"), start, "no earlier than the end of warmup")?;
         let need = if from.is_some() { "after `from`" } else { "after warmup" };

@@ -39,7 +39,8 @@ impl NoiseMeter {
 
     /// Takes in the squared gradient norms at two batch sizes, as `(batch, squared norm)`.
     pub fn observe(&mut self, small: (f64, f64), big: (f64, f64)) -> NoiseScale {
-        let ((micro_batch, local_norm_sq), (global_batch, global_norm_sq)) = (small, big);
+        let (micro_batch, local_norm_sq) = small;
+        let (global_batch, global_norm_sq) = big;
         let signal =
             (global_batch * global_norm_sq - micro_batch * local_norm_sq) / (global_batch - micro_batch);
         let noise = (local_norm_sq - global_norm_sq) / (1.0 / micro_batch - 1.0 / global_batch);

@@ -166,7 +166,8 @@ impl LrScaling {
         let LrScalingConfig { base_lr, reference_batch, rule, warmup_from_zero, .. } = self.config;
         let ratio = self.plan.global_batch as f64 / reference_batch as f64;
         let scaled = base_lr * if rule == ScalingRule::Linear { ratio } else { ratio.sqrt() };
-        let (now, warmup) = (self.plan.moment(step), self.config.warmup(self.plan));
+        let now = self.plan.moment(step);
+        let warmup = self.config.warmup(self.plan);
         let first = if warmup_from_zero || scaled <= base_lr { 0.0 } else { base_lr };
         let warmed = match now.epochs < warmup.epochs {
             true => first + (scaled - first) * now.epochs / warmup.epochs,
@@ -212,8 +213,9 @@ mod tests {
     fn warmup_rises_by_equal_amounts_from_the_base_rate_to_the_scaled_one() {
         let mut rng = ChaCha8Rng::seed_from_u64(1);
         for _ in 0..200 {
-            let (times, steps, epochs) =
-                (rng.random_range(2..64), rng.random_range(1..30), rng.random_range(1..6));
+            let times = rng.random_range(2..64);
+            let steps = rng.random_range(1..30);
+            let epochs = rng.random_range(1..6);
             let config = LrScalingConfig::new(0.1, 128).with_warmup_epochs(epochs as f64);
             let mut lr = schedule(config, 128 * times, steps);
             for step in 0..steps * epochs + 3 {

@@ -25,7 +25,8 @@ fn spelled_linear(layer: &Linear, x: Tensor<2>) -> Tensor<2> {
 }
 
 fn spelled_conv(layer: &Conv2d, x: Tensor<4>) -> Tensor<4> {
-    let ([batch, _, height, width], weight) = (x.dims(), layer.weight.val());
+    let [batch, _, height, width] = x.dims();
+    let weight = layer.weight.val();
     let padded = x.pad((1, 1, 1, 1), 0.0);
     let shifted = |at: usize| padded.clone().narrow(2, at / 3, height).narrow(3, at % 3, width);
     let patches = Tensor::stack::<5>((0..9).map(shifted).collect(), 2);
@@ -50,7 +51,8 @@ mod tests {
         let x = Tensor::random([3, 7], Distribution::Default, &device);
         assert!(spelled_linear(&layer, x.clone()).all_close(layer.forward(x), None, Some(1e-6)));
         let layer = Conv2dConfig::new([2, 3], [3, 3]).with_padding(PaddingConfig2d::Same).with_bias(false);
-        let (layer, x) = (layer.init(&device), Tensor::random([2, 2, 4, 5], Distribution::Default, &device));
+        let layer = layer.init(&device);
+        let x = Tensor::random([2, 2, 4, 5], Distribution::Default, &device);
         assert!(spelled_conv(&layer, x.clone()).all_close(layer.forward(x), None, Some(1e-6)));
     }
 }

@@ -73,7 +73,8 @@ const RESULT: &str = "result: ";
 
 /// Runs one case as a job of its own, and returns rank 0's line for each stage.
 fn job(args: &Args, file: &Path) -> Result<Vec<String>> {
-    let (world_size, this) = (Case::read(file)?.world_size, std::env::current_exe()?);
+    let world_size = Case::read(file)?.world_size;
+    let this = std::env::current_exe()?;
     let mut command = Command::new(&this);
     if args.transport == Transport::Mpi {
         command = Command::new("mpirun");

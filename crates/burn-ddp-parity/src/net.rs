@@ -25,8 +25,8 @@ pub struct Net {
 
 impl Net {
     pub fn new(architecture: Architecture, device: &Device) -> Self {
-        let (mlp, linear) =
-            (architecture == Architecture::Mlp, |from, to| LinearConfig::new(from, to).init(device));
+        let mlp = architecture == Architecture::Mlp;
+        let linear = |from, to| LinearConfig::new(from, to).init(device);
         let conv = Conv2dConfig::new([2, 3], [3, 3]).with_padding(PaddingConfig2d::Same).with_bias(false);
         Self {
             stem: mlp.then(|| linear(7, 11)),

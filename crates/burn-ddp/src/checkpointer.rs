@@ -75,7 +75,8 @@ impl CheckpointConfig {
         let Some(newest) = found.last() else {
             if self.resume && group.rank() == 0 {
                 let hint = folder.nested().map(|nested| format!("; there are some in {}", nested.display()));
-                let (folder, step) = (self.folder.display(), replicas.steps());
+                let folder = self.folder.display();
+                let step = replicas.steps();
                 say::info(format!(
                     "no checkpoint in {folder}, so training starts at step {step}{}",
                     hint.unwrap_or_default()
@@ -127,7 +128,9 @@ fn restore(
     manifest: &Manifest,
     path: &Path,
 ) -> Result<()> {
-    let (group, before, count) = (replicas.group().clone(), replicas.steps(), replicas.0.len());
+    let group = replicas.group().clone();
+    let before = replicas.steps();
+    let count = replicas.0.len();
     let fail = |reason| DdpError::checkpoint(path, reason);
     let whose = |position: usize| {
         move |reason| if count > 1 { format!("for replica {}, {reason}", position + 1) } else { reason }
@@ -146,7 +149,8 @@ fn restore(
         replica.switch(saved.switches())?;
     }
     let read = |position: usize| {
-        let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
+        let replica = &replicas.0[position];
+        let driver = replicas.0[position].driver();
         let state = |names: Vec<_>| {
             saved[position].state(&directory, driver.layout(), driver.config().precision, &names)
         };
@@ -237,13 +241,15 @@ impl Checkpointer {
         self.wait()?;
         let fail = |reason| DdpError::checkpoint(self.folder.path(""), reason);
         let buffers = replicas.0.iter_mut().map(|replica| replica.settle()).collect::<Result<Vec<_>>>()?;
-        let (extras, rank) = (Extras::save(&self.group, extras, fail)?, self.group.rank());
+        let extras = Extras::save(&self.group, extras, fail)?;
+        let rank = self.group.rank();
         let writers = checkpoint::writers(most_segments(replicas), &extras, self.group.world_size());
         self.saves += 1;
         let name = format!("{}-{}", self.run, self.saves);
         let frozen = self.link_frozen(replicas, &name)?;
         let capture = |(position, buffers): (usize, _)| {
-            let (replica, driver) = (&replicas.0[position], replicas.0[position].driver());
+            let replica = &replicas.0[position];
+            let driver = replicas.0[position].driver();
             let state = replica.state(buffers, rank < driver.layout().segments())?;
             let state = State { frozen_stamp: frozen.stamps[position], ..state };
             checkpoint::capture(

@@ -60,9 +60,11 @@ pub(crate) fn during<T>(group: &Group, activity: Activity, work: impl FnOnce() -
     if std::mem::replace(&mut lock(&ledger).is_in_activity, true) {
         return work();
     }
-    let (started, waited) = (Instant::now(), group.waited());
+    let started = Instant::now();
+    let waited = group.waited();
     let result = if activity == Activity::Data { group.traced("data", work) } else { work() };
-    let (elapsed, waited) = (started.elapsed(), group.waited() - waited);
+    let elapsed = started.elapsed();
+    let waited = group.waited() - waited;
     let mut ledger = lock(&ledger);
     ledger.is_in_activity = false;
     match activity {
@@ -90,8 +92,8 @@ impl Mark {
 
     pub(crate) fn since(&self, earlier: &Self) -> Times {
         let total = (self.at - earlier.at).saturating_sub(self.ledger.aside - earlier.ledger.aside);
-        let (data, waiting) =
-            (self.ledger.data - earlier.ledger.data, self.waited.saturating_sub(earlier.waited));
+        let data = self.ledger.data - earlier.ledger.data;
+        let waiting = self.waited.saturating_sub(earlier.waited);
         let [data, compute, waiting] =
             [data, total.saturating_sub(data + waiting), waiting].map(|time| time.as_secs_f64());
         Times { data, compute, waiting }

@@ -28,14 +28,16 @@ type Result<T> = std::result::Result<T, GroupError>;
 
 /// Joins the ranks' tensors along the first dimension, in rank order. They may differ in that dimension.
 pub fn all_gather<const D: usize>(group: &Group, tensor: Tensor<D>) -> Result<Tensor<D>> {
-    let (own_shape, rank) = (tensor.shape(), group.rank());
+    let own_shape = tensor.shape();
+    let rank = group.rank();
     let call = Call::open(
         group,
         &format!("all_gather(rows of {:?})", &own_shape[1..]),
         &tensor,
         vec![own_shape[0]],
     )?;
-    let (mut shape, row) = (own_shape.clone(), own_shape[1..].iter().product::<usize>());
+    let mut shape = own_shape.clone();
+    let row = own_shape[1..].iter().product::<usize>();
     shape[0] = call.rows.iter().sum();
     let cuts = Vec::from_iter((0..=call.rows.len()).map(|end| row * call.rows[..end].iter().sum::<usize>()));
     let own = AnyTensor::from(tensor.clone()).flat();

@@ -39,7 +39,8 @@ impl DdpConfig {
         serve_pending_gathers(group)?;
         self.agree(group)?;
         let _first_step_timeout = group.extend_timeout();
-        let (model, is_sharded) = (walk::unshared(model).freeze(), self.sharding == Sharding::Parameters);
+        let model = walk::unshared(model).freeze();
+        let is_sharded = self.sharding == Sharding::Parameters;
         let check = |catalog: &Catalog| {
             catalog
                 .check_tensors()

@@ -62,8 +62,11 @@ impl DdpConfig {
             .map_err(DdpError::Model)?;
         let shards = if self.sharding == Sharding::None { 1 } else { self.shard_size.among(world_size)? };
         let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(shards) } else { bytes };
-        let (mut weights, mut trained, mut largest) = (0, 0, 0);
-        let (mut largest_gathered, window) = (0, gather_window(&catalog, self.bucket_bytes));
+        let mut weights = 0;
+        let mut trained = 0;
+        let mut largest = 0;
+        let mut largest_gathered = 0;
+        let window = gather_window(&catalog, self.bucket_bytes);
         for entry in &catalog.entries {
             let gathered = self.sharding == Sharding::Parameters && entry.is_gathered();
             if gathered || self.precision != Precision::Full {
@@ -76,7 +79,8 @@ impl DdpConfig {
                 largest_gathered = largest_gathered.max(entry.bytes());
             }
             if entry.role == Role::Trainable {
-                (trained, largest) = (trained + entry.bytes(), entry.bytes().max(largest));
+                trained += entry.bytes();
+                largest = entry.bytes().max(largest);
             }
         }
         // A tied weight has a gradient from each use, and then its bucket.

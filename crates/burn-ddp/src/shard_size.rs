@@ -73,7 +73,8 @@ impl ShardSize {
 /// From each rank's machine.
 fn ranks_per_machine(machines: &[usize]) -> Result<usize, String> {
     let count = |machine: usize| machines.iter().filter(|theirs| **theirs == machine).count();
-    let (size, mut first) = (count(machines[0]), 0);
+    let size = count(machines[0]);
+    let mut first = 0;
     for run in machines.chunk_by(PartialEq::eq) {
         if run.len() != count(run[0]) {
             return Err(format!("the ranks of rank {first}'s machine are not consecutive"));

@@ -71,8 +71,10 @@ impl SyncBatchNorm {
     /// From Burn's operations, for what the fused kernels do not cover.
     fn composed<const D: usize>(&self, input: Tensor<D>, ranks: &Ranks) -> Tensor<D> {
         let norm = &self.norm;
-        let (shape, dtype) = (input.shape(), input.dtype());
-        let (channels, area) = (shape[1], shape[2..].iter().product::<usize>());
+        let shape = input.shape();
+        let dtype = input.dtype();
+        let channels = shape[1];
+        let area = shape[2..].iter().product::<usize>();
         let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
         let x = input.cast(wide).reshape([shape[0], channels, area]);
 

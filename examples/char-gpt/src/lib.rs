@@ -47,7 +47,8 @@ impl Gpt {
     /// the mean row.
     pub fn with_tokens(mut self, old_tokens: &[Option<usize>]) -> Self {
         self.tokens.weight = self.tokens.weight.map(|table| {
-            let (mean, device) = (table.dims()[0], table.device());
+            let mean = table.dims()[0];
+            let device = table.device();
             let rows: Vec<_> = old_tokens.iter().map(|token| token.unwrap_or(mean) as i64).collect();
             let with_mean = Tensor::cat(vec![table.clone(), table.mean_dim(0)], 0);
             with_mean.select(0, Tensor::<1, Int>::from_data(&rows[..], &device)).detach().require_grad()

@@ -37,13 +37,14 @@ fn main() -> Result<ExitCode> {
         .init(loader.plan())?;
 
     let config = args.job.ddp().with_max_grad_norm(1.0);
-    let (sizes, device) = (args.sizes(alphabet.len()), config.device(&group));
+    let sizes = args.sizes(alphabet.len());
+    let device = config.device(&group);
     let model = match &args.weights {
         Some(folder) => earlier::model(folder, sizes, &alphabet, &device)?,
         None => Gpt::new(sizes, &device),
     };
-    let (parameters, estimate) =
-        (model.num_params(), config.estimate_memory(&model, config.shard_count(&group)?, 2)?);
+    let parameters = model.num_params();
+    let estimate = config.estimate_memory(&model, config.shard_count(&group)?, 2)?;
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;

@@ -54,7 +54,8 @@ impl Text {
             text.chars().map(|char| alphabet.partition_point(|other| *other < char) as i32).collect()
         };
         let paragraphs = || text.split_inclusive("\n\n");
-        let (mut train, mut test) = (Vec::<Passage>::new(), Vec::new());
+        let mut train = Vec::<Passage>::new();
+        let mut test = Vec::new();
         for paragraph in paragraphs() {
             for passage in encode(paragraph).chunks(context + 1).filter(|passage| passage.len() > 1) {
                 let place = (train.len() + test.len()) % 10;

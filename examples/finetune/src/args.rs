@@ -56,9 +56,11 @@ impl Args {
     }
 
     pub fn check_against(&self, model: &LlamaConfig) -> Result<()> {
-        let (context, most) = (self.context.get(), model.max_position_embeddings);
+        let context = self.context.get();
+        let most = model.max_position_embeddings;
         ensure!(context <= most, "--context is {context}, but the model was made for at most {most} tokens");
-        let (rank, width) = (self.lora.map_or(0, usize::from), model.hidden_size);
+        let rank = self.lora.map_or(0, usize::from);
+        let width = model.hidden_size;
         ensure!(rank <= width, "--lora is {rank}, but the model is only {width} wide");
         Ok(())
     }

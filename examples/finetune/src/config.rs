@@ -136,7 +136,8 @@ impl LlamaConfig {
     }
 
     fn check_sizes(&self) -> Result<()> {
-        let (heads, shared) = (self.num_attention_heads, self.key_value_heads());
+        let heads = self.num_attention_heads;
+        let shared = self.key_value_heads();
         let sizes = [
             ("vocab_size", self.vocab_size, 1 << 24),
             ("hidden_size", self.hidden_size, 1 << 20),

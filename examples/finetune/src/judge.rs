@@ -39,7 +39,8 @@ pub fn sample(
     context: usize,
     end_tokens: &[u32],
 ) -> Result<[String; 2]> {
-    let (group, prompt) = (replica.group().clone(), PROMPT_TOKENS.min(passage.len() - 1));
+    let group = replica.group().clone();
+    let prompt = PROMPT_TOKENS.min(passage.len() - 1);
     let mut tokens = passage[..prompt].to_vec();
     // Only rank 0 runs the model here. The others serve it their shards.
     replica.evaluate(|model| {

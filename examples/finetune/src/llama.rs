@@ -63,7 +63,9 @@ impl Llama {
 
     /// A model for up to `context` tokens, whose weights are initialised when first used.
     pub fn new(config: &LlamaConfig, context: usize, device: &Device) -> Self {
-        let (width, inner, head_width) = (config.hidden_size, config.intermediate_size, config.head_width());
+        let width = config.hidden_size;
+        let inner = config.intermediate_size;
+        let head_width = config.head_width();
         let small = Initializer::Normal { mean: 0.0, std: 0.02 };
         let linear = |inputs, outputs, has_bias| {
             LinearConfig::new(inputs, outputs)
@@ -72,8 +74,8 @@ impl Llama {
                 .init(device)
         };
         let norm = || RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
-        let (queries, keys) =
-            (config.num_attention_heads * head_width, config.key_value_heads() * head_width);
+        let queries = config.num_attention_heads * head_width;
+        let keys = config.key_value_heads() * head_width;
         let block = |_| Block {
             input_layernorm: norm(),
             self_attn: Attention {

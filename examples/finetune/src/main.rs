@@ -29,10 +29,12 @@ fn main() -> Result<ExitCode> {
     let args = Args::parse();
     args.check()?;
     let group = args.job.group().init()?;
-    let (context, batch_size) = (args.context.get(), args.batch_size.get());
+    let context = args.context.get();
+    let batch_size = args.batch_size.get();
     let source = find_base(&group, &args)?;
     let corpus = Corpus::open(&group, &args.text, &source, context)?;
-    let (tokenizer, held_out) = (corpus.tokenizer.clone(), corpus.held_out()?);
+    let tokenizer = corpus.tokenizer.clone();
+    let held_out = corpus.held_out()?;
     let loader = StreamLoaderConfig::new(batch_size).with_accumulation(args.accumulate.get());
     let mut loader = loader.with_shuffle(args.job.seed).init(&group, corpus, Pad)?;
 

@@ -45,7 +45,8 @@ pub fn bytes(model: &Llama, base: &Pretrained) -> u64 {
 
 /// `model/`, with any adapters merged in. Collective.
 pub fn model(replica: &mut Replica<Llama>, source: &Pretrained, out: &Path) -> Result<()> {
-    let (folder, files) = (out.join("model"), replica.model().files());
+    let folder = out.join("model");
+    let files = replica.model().files();
     on_rank_0(replica.group(), || {
         // The weights are written in f32, since most of a short run's changes are below bf16's precision.
         let mut config = source.json.clone();

@@ -46,7 +46,9 @@ struct TextFile {
 impl TextFile {
     /// Reads every line, so that a bad one is named before the first step. It gives their digest.
     fn check(&self) -> Result<String> {
-        let (path, mut digest, mut number) = (self.path.display(), Sha256::new(), 0);
+        let path = self.path.display();
+        let mut digest = Sha256::new();
+        let mut number = 0;
         for part in 0..self.lines.parts() {
             for line in self.lines.read(part)? {
                 number += 1;
@@ -73,10 +75,12 @@ impl Corpus {
         let mut tokenizer: Tokenizer =
             json.parse().map_err(|error| anyhow!("{} is not a tokenizer: {error}", file.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
-        let (mut files, mut parts) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut parts = Vec::new();
         for path in paths {
             let lines = TextLines::new([path])?;
-            let (count, wanted) = (lines.parts(), path.metadata()?.len().div_ceil(PART_BYTES) as usize);
+            let count = lines.parts();
+            let wanted = path.metadata()?.len().div_ceil(PART_BYTES) as usize;
             let each = count.div_ceil(wanted.max(1)).max(1);
             parts.extend((0..count).step_by(each).map(|start| (files.len(), start..count.min(start + each))));
             files.push(TextFile { path: path.clone(), lines, digest: String::new() });
@@ -143,7 +147,9 @@ impl Corpus {
     /// A document is a line of JSON or a whole text file. It has the tokenizer's opening, and ends in the end token.
     fn tokens(&self, part: usize) -> Result<Vec<u32>> {
         let (file, range) = &self.parts[part];
-        let (file, mut lines, mut tokens) = (&self.files[*file], Vec::new(), Vec::new());
+        let file = &self.files[*file];
+        let mut lines = Vec::new();
+        let mut tokens = Vec::new();
         for part in range.clone() {
             lines.extend(file.lines.read(part)?.collect::<io::Result<Vec<_>>>()?);
         }
@@ -169,10 +175,12 @@ impl Corpus {
         let end = self.end_token.and_then(|token| self.tokenizer.id_to_token(token));
         let is_ended = end.is_some_and(|end| text.trim_end().ends_with(&end));
         let encoding = encode(if is_ended && ends { text.trim_end() } else { text }, opens)?;
-        let (all, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let all = encoding.get_ids();
+        let added = encoding.get_special_tokens_mask();
         let start = added.iter().position(|is_added| *is_added == 0).unwrap_or(all.len());
         let end = added.iter().rposition(|is_added| *is_added == 0).map_or(start, |last| last + 1);
-        let (opening, own) = (&all[..start], &all[start..end]);
+        let opening = &all[..start];
+        let own = &all[start..end];
         let mut tokens = [if own.starts_with(opening) { &[] } else { opening }, own].concat();
         if ends && tokens.last().copied() != self.end_token {
             tokens.extend(self.end_token);

@@ -33,9 +33,11 @@ impl ResNet {
             Architecture::Resnet56 => (&[16, 32, 64], 9),
             Architecture::Resnet18 => (&[64, 128, 256, 512], 2),
         };
-        let (mut blocks, mut from) = (Vec::new(), widths[0]);
+        let mut blocks = Vec::new();
+        let mut from = widths[0];
         for to in widths.iter().flat_map(|width| std::iter::repeat_n(*width, depth)) {
-            let (stride, projects) = (to / from, architecture == Architecture::Resnet18 && to != from);
+            let stride = to / from;
+            let projects = architecture == Architecture::Resnet18 && to != from;
             blocks.push(Block {
                 first: ConvNorm::new([from, to], 3, stride, device),
                 second: ConvNorm::new([to, to], 3, 1, device),
@@ -67,7 +69,8 @@ impl Block {
         let shortcut = match &self.projection {
             Some(projection) => projection.forward(x),
             None => {
-                let (from, to) = (x.dims()[1], y.dims()[1]);
+                let from = x.dims()[1];
+                let to = y.dims()[1];
                 layers::identity_shortcut(x, to / from, to)
             }
         };

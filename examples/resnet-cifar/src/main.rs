@@ -21,7 +21,8 @@ fn main() -> Result<ExitCode> {
     let (train, test) = data::load(&args, &group)?;
     let recipe = recipe::Recipe::new(&args);
 
-    let (config, run) = (args.ddp(), args.run().with_epochs(recipe.epochs));
+    let config = args.ddp();
+    let run = args.run().with_epochs(recipe.epochs);
     let model = recipe.model(train.shape[0], train.classes, &config.device(&group))?;
     let mut replica = config.init(&group, model, recipe.optimizer()?)?;
 

@@ -27,7 +27,8 @@ impl Objective {
 
     /// The mean loss, and the samples that it is over. The first call says which code runs each kind of layer.
     pub fn loss(&mut self, run: &Run, replica: &Replica<ResNet>, batch: Batch) -> Result<(Tensor<1>, usize)> {
-        let (samples, inputs) = (batch.labels.dims()[0], (batch.images, batch.labels));
+        let samples = batch.labels.dims()[0];
+        let inputs = (batch.images, batch.labels);
         let (loss, calls) = layers::paths(|| match &mut self.replay {
             Some(replay) => replay.loss(replica, inputs),
             None => Ok(mean_loss(replica.model(), inputs)),

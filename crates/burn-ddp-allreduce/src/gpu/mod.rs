@@ -61,7 +61,8 @@ pub(crate) fn prepare(
     index: usize,
     cores: Cores,
 ) -> Result<Readiness, GroupError> {
-    let (context, rank) = (setup.context, setup.context.rank);
+    let context = setup.context;
+    let rank = setup.context.rank;
     let model = platform.model(index).map_err(|error| context.abort(error))?;
     let folder = kernel_cache::set(config.kernel_cache, &model);
     if !platform.is_real() {

@@ -17,12 +17,14 @@ unsafe extern "C" {
 
 fn set(name: &str, value: &str) {
     static TURN: Mutex<()> = Mutex::new(());
-    let (_turn, start) = (lock(&TURN), format!("{name}="));
+    let _turn = lock(&TURN);
+    let start = format!("{name}=");
     let entry = CString::new(format!("{start}{value}")).expect("a variable has no zero byte");
     // SAFETY: `environ` is an aligned pointer, which others only read. Changing the environment beside other
     // threads is already unsafe for whoever does it.
     let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
-    let (mut list, mut next) = (Vec::new(), current.load(Ordering::Acquire));
+    let mut list = Vec::new();
+    let mut next = current.load(Ordering::Acquire);
     // SAFETY: the list is null, or has C strings up to a null.
     unsafe {
         while !next.is_null() && !(*next).is_null() {

@@ -116,7 +116,9 @@ impl Worker {
         op: Op,
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
-        let (device, dtype, context) = (flat.device(), flat.dtype(), &self.shared.context);
+        let device = flat.device();
+        let dtype = flat.dtype();
+        let context = &self.shared.context;
         let data = match whole_buffer(&op, context.rank, flat) {
             Ok(data) => data,
             Err(error) => return Pending::ready(Err(context.abort(format!("its device failed: {error}")))),
@@ -130,7 +132,8 @@ impl Worker {
         }
         drop(state);
 
-        let (shared, started) = (self.shared.clone(), Instant::now());
+        let shared = self.shared.clone();
+        let started = Instant::now();
         Pending::new(move || {
             shared.wait_for(&outcome, started.elapsed() < AT_ONCE);
             let data = lock(&outcome).take().expect("the job has run")?;
@@ -251,7 +254,8 @@ impl Shared {
 /// a heap of its own, and the communication thread's would keep what the caller frees.
 fn whole_buffer<K: Numeric>(op: &Op, rank: usize, own: Tensor<1, K>) -> Result<TensorData, TensorReadError> {
     let Op::AllGather(cuts) = op else { return Ok(own.try_into_data()?) };
-    let (len, dtype) = (op.output_len(own.dims()[0]), own.dtype());
+    let len = op.output_len(own.dims()[0]);
+    let dtype = own.dtype();
     burn_ddp_kernels::make_room(len * dtype.size());
     let mut whole = vec![0; len * dtype.size()];
     let mut place =

@@ -9,13 +9,14 @@ use crate::join;
 
 fn suite(group: &Group) {
     every_call(group);
-    let (rank, size) = (group.rank(), group.world_size());
+    let rank = group.rank();
+    let size = group.world_size();
     let part = group.split(rank % 2).unwrap();
     assert_eq!(part.exchange(&rank).unwrap(), Vec::from_iter((rank % 2..size).step_by(2)));
     assert_eq!(part.rank(), rank / 2);
     every_call(&part);
     // Sub-groups need not make the same calls, and can be split again.
-    if rank % 2 == 0 {
+    if rank.is_multiple_of(2) {
         collectives::<Float>(&part.split(part.rank() / 2).unwrap(), 7, DType::F32);
     }
     collectives::<Float>(group, 7, DType::F32);
@@ -45,7 +46,8 @@ fn value(rank: usize, at: usize) -> f64 {
 }
 
 fn collectives<K: Numeric + Autodiff + 'static>(group: &Group, len: usize, dtype: DType) {
-    let (rank, size) = (group.rank(), group.world_size());
+    let rank = group.rank();
+    let size = group.world_size();
     let own = |len: usize| {
         let data = TensorData::new((0..len).map(|at| value(rank, at)).collect(), [len]);
         Tensor::<1, K>::from_data(data.convert_dtype(dtype), (&group.device(), dtype))
@@ -149,10 +151,12 @@ fn a_large_exchange_delays_no_heartbeat() {
 #[test]
 fn a_merge_costs_no_rank_more_than_its_three_neighbours() {
     ranks(12, || {
-        let (group, value) = (GroupConfig::new().init().unwrap(), vec![0.5; 100_000]);
+        let group = GroupConfig::new().init().unwrap();
+        let value = vec![0.5; 100_000];
         let before = group.control_bytes();
         assert!(group.merge("numbers", &value).unwrap().iter().all(|sum| *sum == 6.0));
-        let (moved, each) = (group.control_bytes() - before, 9 * value.len() as u64);
+        let moved = group.control_bytes() - before;
+        let each = 9 * value.len() as u64;
         assert!(moved < 7 * each, "{moved}");
     });
 }
@@ -173,7 +177,8 @@ fn mpi_conforms_over_tcp() {
         return println!("conforms");
     }
     for world_size in [2, 3, 4] {
-        let (rank, mut mpirun) = (this_test(), std::process::Command::new("mpirun"));
+        let rank = this_test();
+        let mut mpirun = std::process::Command::new("mpirun");
         mpirun.args(["-n", &world_size.to_string()]).arg(rank.get_program()).args(rank.get_args());
         let output = Running::start(mpirun.envs(MPI_OVER_TCP)).finish().succeeded();
         assert_eq!(output.matches("conforms\n").count(), world_size, "{output}");

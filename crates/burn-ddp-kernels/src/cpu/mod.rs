@@ -53,7 +53,8 @@ impl Host {
 /// The bytes of a float tensor that lies in one piece of host memory.
 pub fn host_bytes(tensor: &DispatchTensor) -> Option<&[u8]> {
     let DispatchTensorKind::Flex(BackendTensor::Float(flex)) = &tensor.kind else { return None };
-    let (layout, size) = (flex.layout(), flex.dtype().size());
+    let layout = flex.layout();
+    let size = flex.dtype().size();
     let is_one_piece = flex.is_contiguous() && layout.num_elements() > 0;
     is_one_piece.then(|| &flex.bytes()[layout.start_offset() * size..][..layout.num_elements() * size])
 }

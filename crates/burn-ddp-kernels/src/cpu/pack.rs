@@ -69,7 +69,8 @@ macro_rules! with_real {
 }
 
 pub(crate) fn run(pack: Pack, bucket: Tensor<1>) -> (Tensor<1>, SquaredNorm) {
-    let (device, dtype) = (bucket.device(), bucket.dtype());
+    let device = bucket.device();
+    let dtype = bucket.dtype();
     let mut bucket = Host::new(bucket);
     let sources: Vec<_> = pack.sources.into_iter().map(Host::new).collect();
     let sums = with_real!(dtype, Out => {
@@ -105,7 +106,9 @@ pub(crate) fn squared_norm(tensor: AnyTensor) -> f64 {
 
 #[inline(always)]
 fn mix<In: Real, Out: Real>(source: &[In], out: &mut [Out], keep: f64, scale: f64) -> f64 {
-    let (overwrite, keep, scale) = (keep == 0.0, Out::rounded(keep), Out::rounded(scale));
+    let overwrite = keep == 0.0;
+    let keep = Out::rounded(keep);
+    let scale = Out::rounded(scale);
     let mut sum = 0.0;
     for (source, out) in source.chunks(BLOCK).zip(out.chunks_mut(BLOCK)) {
         let pairs = out.iter_mut().zip(source.iter().map(|x| Out::rounded(x.exact()) * scale));

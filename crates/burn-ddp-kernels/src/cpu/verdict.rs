@@ -6,7 +6,8 @@ use super::Host;
 use crate::arguments::{NORM_SQ, OWN_NORMS_SQ, Policy, WEIGHT};
 
 pub(crate) fn run(sums: Tensor<1>, policy: Policy) -> Tensor<1> {
-    let (device, host) = (sums.device(), Host::new(sums));
+    let device = sums.device();
+    let host = Host::new(sums);
     let sums = host.read::<f32>();
     let is_finite = sums[OWN_NORMS_SQ..].iter().all(|norm_sq| norm_sq.is_finite());
     let goes = sums[WEIGHT] > 0.0 && (is_finite || !policy.needs_finite);

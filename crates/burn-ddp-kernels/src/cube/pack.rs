@@ -132,7 +132,8 @@ fn chunks(pieces: &[Piece]) -> usize {
 pub(super) fn launch(sources: Vec<CubeTensor>, pieces: &[Piece], target: Option<Target>) -> CubeTensor {
     let squares = allocate(&sources[0], chunks(pieces), DType::F32);
     let sources: Vec<_> = sources.into_iter().map(Source::new).collect();
-    let (client, dtype) = (&squares.client, sources[0].buffer.dtype);
+    let client = &squares.client;
+    let dtype = sources[0].buffer.dtype;
     let writes = target.is_some();
     let Target { bucket, keep, scale } = target.unwrap_or(Target { bucket: &squares, keep: 0.0, scale: 0.0 });
 
@@ -181,7 +182,8 @@ pub(super) fn launch(sources: Vec<CubeTensor>, pieces: &[Piece], target: Option<
 
 pub(crate) fn run(pack: Pack, bucket: Tensor<1>) -> (Tensor<1>, SquaredNorm) {
     let Pack { mut sources, pieces, keep, scale } = pack;
-    let (dtype, [len]) = (bucket.dtype(), bucket.dims());
+    let dtype = bucket.dtype();
+    let [len] = bucket.dims();
     assert!(u32::try_from(len).is_ok(), "a bucket on a CubeCL device holds under 2^32 elements");
     if sources.is_empty() {
         sources.push(Tensor::<1>::empty([1], (&bucket.device(), dtype)).into());

@@ -15,7 +15,8 @@ thread_local! {
 }
 
 pub(crate) fn start(tensor: Tensor<1>) -> Finish {
-    let ([len], (sender, started)) = (tensor.dims(), mpsc::channel());
+    let [len] = tensor.dims();
+    let (sender, started) = mpsc::channel();
     run_now("burn_ddp_read", vec![tensor.into_dispatch()], Vec::new(), move |mut inputs| {
         let input = inputs.remove(0);
         let anchor = ANCHOR.get().filter(|anchor| anchor.device == input.device);

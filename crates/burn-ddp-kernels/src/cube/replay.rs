@@ -31,7 +31,8 @@ impl Graph {
     /// There must be an input, and all must be outside autodiff. `function` is called several times.
     pub fn capture(inputs: Vec<DispatchTensor>, function: Function) -> Result<Self, String> {
         let device = Device::new(inputs[0].device());
-        let (dispatch, inputs) = (device.as_dispatch(), copies(inputs));
+        let dispatch = device.as_dispatch();
+        let inputs = copies(inputs);
         if matches!(dispatch, DispatchDevice::Cube(cube) if cube.runtime() == cubecl::RuntimeId::Cpu) {
             return Ok(Self { device, inputs, outputs: Vec::new(), hardware: None });
         }

@@ -73,7 +73,8 @@ pub(crate) fn run(
     let [len] = gradient.dims();
     assert!(u32::try_from(len).is_ok(), "a bucket on a CubeCL device holds under 2^32 elements");
     let vector = widest_vector(DType::F32, spans.iter().map(|span| span.len));
-    let (mut ends, mut steps) = (Vec::new(), Vec::new());
+    let mut ends = Vec::new();
+    let mut steps = Vec::new();
     for span in spans {
         ends.push(ends.last().unwrap_or(&0) + (span.len / vector) as u32);
         steps.extend(span.step.map_or([0.0; ROW], |step| {

@@ -42,7 +42,8 @@ fn reach_verdict(
 pub(crate) fn run(sums: Flat, policy: Policy) -> Flat {
     let [len] = sums.dims();
     let launch = move |inputs: Vec<CubeTensor>| {
-        let (sums, verdict) = (&inputs[0], allocate(&inputs[0], SUMS + len, DType::F32));
+        let sums = &inputs[0];
+        let verdict = allocate(&inputs[0], SUMS + len, DType::F32);
         reach_verdict::launch(
             &sums.client,
             CubeCount::new_single(),

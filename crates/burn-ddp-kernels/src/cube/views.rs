@@ -78,7 +78,9 @@ fn copy_aligned(sources: Vec<CubeTensor>, parts: Vec<((usize, usize), Shape)>) -
     if parts.is_empty() {
         return Vec::new();
     }
-    let (mut pieces, mut places, mut end) = (Vec::new(), Vec::new(), 0);
+    let mut pieces = Vec::new();
+    let mut places = Vec::new();
+    let mut end = 0;
     for (from, shape) in &parts {
         let len = shape.num_elements();
         let room = len.max(1).next_multiple_of(alignment(&sources[0]));

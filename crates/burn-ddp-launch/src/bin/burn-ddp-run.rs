@@ -72,7 +72,8 @@ fn main() {
 }
 
 fn launch(args: Args) -> Result<i32, Box<dyn std::error::Error>> {
-    let (nodes, node_rank) = (args.nnodes.1.get(), args.node_rank);
+    let nodes = args.nnodes.1.get();
+    let node_rank = args.node_rank;
     let min_nodes = args.min_nodes.unwrap_or(args.nnodes.0).get();
     if min_nodes > nodes {
         return Err(

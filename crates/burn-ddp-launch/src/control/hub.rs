@@ -40,12 +40,14 @@ impl Hub {
         let refused = |error| LaunchError::system("start the hub", error);
         let poll = Poll::new().map_err(refused)?;
         let waker = Arc::new(Waker::new(poll.registry(), WAKE).map_err(refused)?);
-        let ((sender, arrivals), bell) = (mpsc::channel(), waker.clone());
+        let (sender, arrivals) = mpsc::channel();
+        let bell = waker.clone();
         let gate = Door::bind(job.one_machine, 0)?.open(secret, move |stream| {
             let _ = sender.send(stream);
             let _ = bell.wake();
         });
-        let (ledger, is_closing) = (Arc::new(Mutex::new(Ledger::new(job.world_size))), Arc::default());
+        let ledger = Arc::new(Mutex::new(Ledger::new(job.world_size)));
+        let is_closing = Arc::default();
         let server = Server {
             poll,
             arrivals,
@@ -112,7 +114,8 @@ impl Connection {
     fn next_message(&mut self) -> io::Result<Option<ToHub>> {
         let Some((head, rest)) = self.received.split_first_chunk() else { return Ok(None) };
         let Some(body) = rest.get(..message::body_length(*head)?) else { return Ok(None) };
-        let (message, end) = (message::decode(body)?, head.len() + body.len());
+        let message = message::decode(body)?;
+        let end = head.len() + body.len();
         self.received.drain(..end);
         self.silent_beats = 0;
         Ok(Some(message))
@@ -147,7 +150,9 @@ struct Server {
 
 impl Server {
     fn run(mut self) {
-        let (mut events, mut ticked, mut closing) = (Events::with_capacity(1024), Instant::now(), None);
+        let mut events = Events::with_capacity(1024);
+        let mut ticked = Instant::now();
+        let mut closing = None;
         loop {
             // Only a signal makes it fail.
             let _ = self.poll.poll(&mut events, Some(BEAT.saturating_sub(ticked.elapsed())));
@@ -177,10 +182,12 @@ impl Server {
 
     fn add(&mut self, stream: std::net::TcpStream) -> io::Result<()> {
         stream.set_nonblocking(true)?;
-        let (mut stream, token) = (TcpStream::from_std(stream), Token(self.next_token));
+        let mut stream = TcpStream::from_std(stream);
+        let token = Token(self.next_token);
         self.next_token += 1;
         self.poll.registry().register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
-        let (received, unsent) = (Vec::new(), Vec::new());
+        let received = Vec::new();
+        let unsent = Vec::new();
         self.connections.insert(token, Connection { stream, rank: None, received, unsent, silent_beats: 0 });
         Ok(())
     }
@@ -188,7 +195,8 @@ impl Server {
     fn serve(&mut self, token: Token) -> io::Result<()> {
         let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
         connection.send(&[], &self.traffic);
-        let (outcome, mut ledger) = (connection.fill(&self.traffic), lock(&self.ledger));
+        let outcome = connection.fill(&self.traffic);
+        let mut ledger = lock(&self.ledger);
         while let Some(message) = connection.next_message()? {
             match (connection.rank, message) {
                 (Some(rank), message) => ledger.record(rank, message),

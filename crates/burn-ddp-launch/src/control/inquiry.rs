@@ -108,7 +108,8 @@ mod tests {
 
     #[test]
     fn a_timeout_names_the_ranks_that_are_behind() {
-        let (ahead, behind) = (made(&["barrier", "all_reduce"]), made(&["barrier"]));
+        let ahead = made(&["barrier", "all_reduce"]);
+        let behind = made(&["barrier"]);
         assert_eq!(
             overdue(vec![ahead, behind, Witness::NotArrived, Witness::Outside, Witness::Asked]),
             "rank 1 did not join all_reduce #2 within 9 s; its last call was barrier #1\n\

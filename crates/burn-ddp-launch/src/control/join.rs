@@ -69,7 +69,8 @@ pub(super) fn join(
     traffic: &Traffic,
 ) -> Result<(Admission, Servers), LaunchError> {
     let mut servers = Servers::default();
-    let (mut job, mut entry) = (job.clone(), None);
+    let mut job = job.clone();
+    let mut entry = None;
     if job.rank == 0 {
         open_files::allow(job.world_size + OTHER_FILES, job.world_size)?;
         if job.store == StoreHost::RankZero {
@@ -80,7 +81,8 @@ pub(super) fn join(
         let token = secret::fresh()?;
         let secret = format!("{}{token}", job.meeting.secret);
         let hub = Hub::open(&job, &secret, timeouts.heartbeat, traffic)?;
-        let (absentees, job) = (hub.absentees(), job.clone());
+        let absentees = hub.absentees();
+        let job = job.clone();
         servers.reminder = Some(Reminder::start(move || Some(job.waiting_for(&name_ranks(&absentees())?))));
         entry = Some(format!("{} {token}", servers.hub.insert(hub).port()));
     }

@@ -20,7 +20,8 @@ pub(super) struct Log(VecDeque<(Mark, String)>);
 
 impl Log {
     pub(super) fn push(&mut self, call: String) -> Mark {
-        let (last, mut hasher) = (self.mark(), DefaultHasher::new());
+        let last = self.mark();
+        let mut hasher = DefaultHasher::new();
         (last.hash, &call).hash(&mut hasher);
         let mark = Mark { calls: last.calls + 1, hash: hasher.finish() };
         if self.0.len() == CALLS_KEPT {

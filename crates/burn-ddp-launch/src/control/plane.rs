@@ -52,7 +52,8 @@ pub(super) struct Plane {
 
 impl Plane {
     pub(super) fn new(job: &Job, hub: TcpStream, secret: String, traffic: Traffic) -> Self {
-        let (hub, clock) = (Mutex::new(hub), Mutex::new(Stopwatch::start()));
+        let hub = Mutex::new(hub);
+        let clock = Mutex::new(Stopwatch::start());
         Self { job: job.clone(), secret, traffic, hub, state: Mutex::default(), news: Condvar::new(), clock }
     }
 

@@ -77,7 +77,8 @@ impl Session {
     /// after the same call.
     pub fn split(&self, ranks: &[usize]) -> Self {
         let members: Vec<_> = ranks.iter().map(|rank| self.members[*rank]).collect();
-        let (mut hasher, mut state) = (DefaultHasher::new(), self.plane().state());
+        let mut hasher = DefaultHasher::new();
+        let mut state = self.plane().state();
         (self.group, state.logs.get(&self.group).map(|log| log.mark().calls), &members).hash(&mut hasher);
         state.has_split = true;
         drop(state);
@@ -125,7 +126,9 @@ impl Session {
     /// Logs a call that sends `value` to the rank `distance` further on, round the group. Its result is the value
     /// that comes so.
     pub fn pass_on(&self, description: String, value: &[u8], distance: usize, limit: Duration) -> Call {
-        let (call, size, own) = (self.begin(description, limit), self.members.len(), self.plane().job.rank);
+        let call = self.begin(description, limit);
+        let size = self.members.len();
+        let own = self.plane().job.rank;
         let position = self.members.partition_point(|rank| *rank < own);
         let [to, from] =
             [distance, size - distance % size].map(|step| self.members[(position + step) % size]);
@@ -140,7 +143,8 @@ impl Session {
 
     /// Waits for the merged value of a posted call. All earlier calls have then matched.
     pub fn collect(&self, call: &Call) -> Result<Vec<u8>, Fault> {
-        let (plane, id) = (self.plane(), (self.group, call.number));
+        let plane = self.plane();
+        let id = (self.group, call.number);
         let is_ready = |state: &State| state.results.contains_key(&id);
         let outcome = self.wait_for(call, |state| is_ready(state).then_some(()));
         // After a fault, other ranks may have had the result before it, and then this one should too.
@@ -152,7 +156,8 @@ impl Session {
     /// Whether an unfinished `call` can still finish. Transports ask this while they wait.
     pub fn watch(&self, call: &Call) -> Result<(), Fault> {
         self.check()?;
-        let (plane, Call { number, description, .. }) = (self.plane(), call);
+        let plane = self.plane();
+        let Call { number, description, .. } = call;
         let deserter = self.deserter(&plane.state(), *number).cloned();
         if let Some(Departure { rank, last_call, .. }) = deserter {
             let fault = plane.fail(Fault::Left { rank, call: format!("{description} #{number}"), last_call });

@@ -32,7 +32,9 @@ pub(super) struct Place {
 impl Place {
     /// A rank is followed by its first subtree, and that by its second, so merging keeps the ranks' order.
     pub(super) fn of(position: usize, members: &[usize]) -> Self {
-        let (mut parent, mut node, mut end) = (None, 0, members.len());
+        let mut parent = None;
+        let mut node = 0;
+        let mut end = members.len();
         loop {
             let second = node + 1 + (end - node) / 2;
             if node == position {
@@ -99,7 +101,8 @@ mod tests {
 
     /// The ranks of a subtree in the order that they merge, and its depth.
     fn walk(position: usize, members: &[usize]) -> (Vec<usize>, u32) {
-        let (mut order, mut depth) = (vec![members[position]], 1);
+        let mut order = vec![members[position]];
+        let mut depth = 1;
         for child in Place::of(position, members).children {
             let child = members.binary_search(&child).unwrap();
             assert_eq!(Place::of(child, members).parent, Some(members[position]));

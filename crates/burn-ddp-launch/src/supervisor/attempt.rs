@@ -30,10 +30,14 @@ pub(super) fn supervise(
     signal: &StopSignal,
 ) -> Ending {
     let mut stop_signal = None;
-    let (mut first_exit, mut reported, mut failed_at) = (None, None::<Cause>, None);
-    let (mut clock, mut polled_at) = (Stopwatch::start(), Duration::ZERO);
+    let mut first_exit = None;
+    let mut reported = None::<Cause>;
+    let mut failed_at = None;
+    let mut clock = Stopwatch::start();
+    let mut polled_at = Duration::ZERO;
     let mut asked_grace = Duration::ZERO;
-    let (mut has_forwarded, mut has_finisher) = (false, false);
+    let mut has_forwarded = false;
+    let mut has_finisher = false;
     loop {
         let now = clock.elapsed();
         ranks.iter_mut().for_each(RankProcess::poll);

@@ -118,8 +118,8 @@ impl Launch {
                 Muster::Start { attempt, nodes } => (attempt, nodes),
                 Muster::End { code } => return Ok(code),
             };
-            let (ranks, mut notices) =
-                (self.spawn(meeting, attempt, &nodes)?, Notices::new(meeting, attempt));
+            let ranks = self.spawn(meeting, attempt, &nodes)?;
+            let mut notices = Notices::new(meeting, attempt);
             let ending = supervise(ranks, nodes.len() * self.ranks_per_node, &mut notices, signal);
             let (code, may_go_on) = match &ending {
                 Ending::Finished => return Ok(0),
@@ -184,7 +184,8 @@ impl Launch {
             self.node_rank,
             meeting.address()
         );
-        let (_reminder, start) = (Reminder::start(move || Some(line.clone())), Instant::now());
+        let _reminder = Reminder::start(move || Some(line.clone()));
+        let start = Instant::now();
         loop {
             match StoreClient::ours(meeting) {
                 Ok(_) => return Ok(()),
@@ -192,7 +193,8 @@ impl Launch {
                     if start.elapsed() > FIRST_NODE_WAIT
                         || matches!(error.kind(), PermissionDenied | InvalidData) =>
                 {
-                    let (address, reason) = (meeting.address(), error.to_string());
+                    let address = meeting.address();
+                    let reason = error.to_string();
                     return Err(LaunchError::Rendezvous { address, reason });
                 }
                 Err(_) => std::thread::sleep(STORE_POLL),

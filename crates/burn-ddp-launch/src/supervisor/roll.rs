@@ -61,7 +61,8 @@ impl<'a> Roll<'a> {
         let Launch { nodes: all, min_nodes, node_wait, .. } = *self.launch;
         self.notices.write(ROLL, &Word::Calling { attempt });
         let line = format!("machine 0 is waiting for the others: it needs {min_nodes} of {all}");
-        let (_reminder, start) = (Reminder::start(move || Some(line.clone())), Instant::now());
+        let _reminder = Reminder::start(move || Some(line.clone()));
+        let start = Instant::now();
         loop {
             let is_here = |node: &usize| {
                 *node == 0
@@ -99,7 +100,8 @@ impl<'a> Roll<'a> {
     fn answer(&mut self) -> Result<Muster, LaunchError> {
         let own = self.launch.node_rank;
         let line = format!("machine {own} is waiting for the job's next restart, which will take it in");
-        let (_reminder, mut answered) = (Reminder::start(move || Some(line.clone())), None);
+        let _reminder = Reminder::start(move || Some(line.clone()));
+        let mut answered = None;
         loop {
             let gone = |error: std::io::Error| LaunchError::Rendezvous {
                 address: self.address.clone(),

@@ -10,7 +10,9 @@ use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
 
 /// `curve(x)`, times `factor` if there is one.
 pub(crate) fn forward(isa: Isa, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
-    let (shape, x, factor) = (x.shape(), Host::new(x), factor.map(Host::new));
+    let shape = x.shape();
+    let x = Host::new(x);
+    let factor = factor.map(Host::new);
     let mut y = Unwritten::new(x.len());
     threads::for_each(y.chunks_mut(TASK_ELEMENTS).enumerate(), |(task, y)| {
         let range = task * TASK_ELEMENTS..task * TASK_ELEMENTS + y.len();
@@ -29,7 +31,10 @@ pub(crate) fn backward(
     x: AnyTensor,
     factor: Option<AnyTensor>,
 ) -> (AnyTensor, Option<AnyTensor>) {
-    let (shape, mut gradient, x, factor) = (x.shape(), Host::new(dy), Host::new(x), factor.map(Host::new));
+    let shape = x.shape();
+    let mut gradient = Host::new(dy);
+    let x = Host::new(x);
+    let factor = factor.map(Host::new);
     assert!(gradient.len() == x.len() && factor.as_ref().is_none_or(|factor| factor.len() == x.len()));
     let mut factor_gradient = Unwritten::new(factor.as_deref().map_or(0, <[f32]>::len));
     let mut factor_parts = factor
@@ -52,7 +57,8 @@ fn gate<V: Vector>(curve: Curve, x: V) -> (V, V) {
         Curve::Gelu => math::normal(x),
         Curve::Silu => math::sigmoid(x),
         Curve::TanhGelu => {
-            let (linear, square) = (V::splat(TANH_LINEAR), x * x);
+            let linear = V::splat(TANH_LINEAR);
+            let square = x * x;
             let (gate, slope) = math::sigmoid(x * square.mul_add(V::splat(TANH_CUBIC), linear));
             (gate, slope * square.mul_add(V::splat(3.0 * TANH_CUBIC), linear))
         }
@@ -79,7 +85,8 @@ fn differentiate<V: Vector>(
     mut factor: Option<(&[f32], &mut [Slot])>,
 ) {
     for at in V::starts(x.len()) {
-        let (x, mut dy) = (V::read(&x[at..]), V::read(&gradient[at..]));
+        let x = V::read(&x[at..]);
+        let mut dy = V::read(&gradient[at..]);
         let (gate, slope) = gate(curve, x);
         if let Some((factor, factor_gradient)) = &mut factor {
             (dy * x * gate).write(&mut factor_gradient[at..]);

@@ -118,25 +118,26 @@ fn blocks(queries: usize, keys: usize) -> impl Iterator<Item = (Range<usize>, Ra
 
 pub(crate) fn forward(isa: Isa, query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
     let [query, key, value] = [query, key, value].map(Heads::new);
-    let ([batch, heads, queries, width], [_, key_heads, keys, value_width]) = (query.shape, value.shape);
+    let [batch, heads, queries, width] = query.shape;
+    let [_, key_heads, keys, value_width] = value.shape;
     let mut output = Output::new([batch, heads, queries, value_width]);
     threads::for_each_with(
         output.groups(1).enumerate(),
         || (Multiplier::new(isa), Scores::new(keys), key.scratch()),
         |(multiplier, weights, centered), (task, mut output)| {
-            let (sample, head) = (task / heads, task % heads);
+            let sample = task / heads;
+            let head = task % heads;
             let shared = head / (heads / key_heads);
-            let (q, k, v) = (
-                query.head(sample, head),
-                key.centered(sample, shared, centered),
-                value.head(sample, shared),
-            );
+            let q = query.head(sample, head);
+            let k = key.centered(sample, shared, centered);
+            let v = value.head(sample, shared);
             let inputs = [key.head(sample, shared), v, q];
             fetch_next_head(multiplier, &inputs, &mut [&mut output], queries * keys * width);
             for (block, seen) in blocks(queries, keys) {
                 weights.set(multiplier, q.block(block.clone(), 0..width), k.block(seen.clone(), 0..width));
                 vectorized!(isa, causal_softmax(weights, scale(width)));
-                let (v, output) = (v.block(seen, 0..value_width), output.block(block, 0..value_width));
+                let v = v.block(seen, 0..value_width);
+                let output = output.block(block, 0..value_width);
                 multiplier.run(weights.view(), v, Onto::Zero, output);
             }
         },
@@ -154,7 +155,8 @@ pub(crate) fn backward(
     value: Tensor<4>,
 ) -> [Tensor<4>; 3] {
     let [dy, query, key, value] = [dy, query, key, value].map(Heads::new);
-    let ([_, heads, queries, width], [_, key_heads, keys, value_width]) = (query.shape, value.shape);
+    let [_, heads, queries, width] = query.shape;
+    let [_, key_heads, keys, value_width] = value.shape;
     let group = heads / key_heads;
     let [mut dq, mut dk, mut dv] = [query.shape, key.shape, value.shape].map(Output::new);
     threads::for_each_with(
@@ -162,7 +164,8 @@ pub(crate) fn backward(
         || (Multiplier::new(isa), [Scores::new(keys), Scores::new(keys)], [key.scratch(), value.scratch()]),
         |(multiplier, [weights, slopes], [centered_keys, centered_values]),
          (task, (mut dq, (mut dk, mut dv)))| {
-            let (sample, shared) = (task / key_heads, task % key_heads);
+            let sample = task / key_heads;
+            let shared = task % key_heads;
             let k = key.centered(sample, shared, centered_keys);
             let v = value.centered(sample, shared, centered_values);
             for position in 0..keys {
@@ -253,7 +256,8 @@ fn causal_softmax<V: Vector>(scores: &mut Scores, scale: f32) {
 #[inline(always)]
 fn through_softmax<V: Vector>(slopes: &mut Scores, weights: Mat, scale: f32) {
     for (query, row) in slopes.values.chunks_mut(slopes.stride).take(weights.rows).enumerate() {
-        let (row, weights) = (&mut row[..weights.cols], weights.row(query));
+        let row = &mut row[..weights.cols];
+        let weights = weights.row(query);
         let mut mean = V::zero();
         for at in V::starts(row.len()) {
             mean = V::read(&row[at..]).mul_add(V::read(&weights[at..]), mean);

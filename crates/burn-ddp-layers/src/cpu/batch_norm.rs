@@ -26,7 +26,9 @@ struct Planes {
 impl Planes {
     fn of(x: &AnyTensor) -> Self {
         let shape = x.shape().to_vec();
-        let (batch, channels, area) = (shape[0], shape[1], shape[2..].iter().product());
+        let batch = shape[0];
+        let channels = shape[1];
+        let area = shape[2..].iter().product();
         let is_transposed = area == 1;
         let (batch, area) = if is_transposed { (1, batch) } else { (batch, area) };
         Self { shape, batch, channels, area, is_transposed }
@@ -94,7 +96,8 @@ fn rows<const N: usize>(table: Tensor<2>) -> Vec<[f32; N]> {
 
 pub(crate) fn moments(isa: Isa, x: AnyTensor) -> Tensor<2> {
     let planes = Planes::of(&x);
-    let (x, mut moments) = (planes.read(x), vec![Moments::default(); planes.channels]);
+    let x = planes.read(x);
+    let mut moments = vec![Moments::default(); planes.channels];
     threads::for_each(planes.tasks().zip(planes.shares(&mut moments)), |(channels, moments)| {
         for (channel, moments) in channels.zip(moments) {
             *moments = vectorized!(isa, measure(planes.channel(&x, channel)));
@@ -106,8 +109,11 @@ pub(crate) fn moments(isa: Isa, x: AnyTensor) -> Tensor<2> {
 /// It leaves the running statistics to its caller.
 pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
     let planes = Planes::of(&pass.x);
-    let (x, residual) = (planes.read(pass.x), pass.residual.map(|residual| planes.read(residual)));
-    let (gamma, beta, measures) = (Host::new(pass.gamma), Host::new(pass.beta), pass.moments.is_none());
+    let x = planes.read(pass.x);
+    let residual = pass.residual.map(|residual| planes.read(residual));
+    let gamma = Host::new(pass.gamma);
+    let beta = Host::new(pass.beta);
+    let measures = pass.moments.is_none();
     let mut moments = pass.moments.map_or_else(|| vec![Moments::default(); planes.channels], rows);
     let mut y = Unwritten::new(x.len());
     let tasks = planes.tasks().zip(planes.shares(&mut moments)).zip(planes.parts(&mut y));
@@ -131,9 +137,14 @@ pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
 }
 
 pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
-    let (planes, is_degenerate) = (Planes::of(&pass.x), pass.is_degenerate());
-    let (mut dy, x, y) = (planes.read(pass.dy), planes.read(pass.x), pass.y.map(|y| planes.read(y)));
-    let (gamma, moments, means) = (Host::new(pass.gamma), rows::<3>(pass.moments), pass.means.map(rows::<2>));
+    let planes = Planes::of(&pass.x);
+    let is_degenerate = pass.is_degenerate();
+    let mut dy = planes.read(pass.dy);
+    let x = planes.read(pass.x);
+    let y = pass.y.map(|y| planes.read(y));
+    let gamma = Host::new(pass.gamma);
+    let moments = rows::<3>(pass.moments);
+    let means = pass.means.map(rows::<2>);
     let mut sums = vec![[0.0; 2]; planes.channels];
     // The input's gradient replaces the output's, unless the residual needs that.
     let mut apart = (pass.wants_x && pass.wants_residual).then(|| Unwritten::new(x.len()));
@@ -141,9 +152,11 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
     let tasks = planes.tasks().zip(planes.shares(&mut sums)).zip(planes.parts(dy.make_mut()));
     threads::for_each(tasks.map(move |task| (task, parts.next())), |(((channels, sums), mut dy), mut dx)| {
         for (index, (channel, sums)) in channels.zip(sums).enumerate() {
-            let (x, y) = (planes.channel(&x, channel), y.as_deref().map(|y| planes.channel(y, channel)));
+            let x = planes.channel(&x, channel);
+            let y = y.as_deref().map(|y| planes.channel(y, channel));
             let [origin, offset, variance] = moments[channel];
-            let (offset, inverse) = (f64::from(offset), inverse_deviation(variance, pass.epsilon));
+            let offset = f64::from(offset);
+            let inverse = inverse_deviation(variance, pass.epsilon);
             let [dot, sum] = vectorized!(isa, mask_and_sum(planes.channel_mut(&mut dy, index), x, y, origin));
             let own = [(dot - offset * sum) * inverse, sum];
             *sums = own.map(|sum| sum as f32);
@@ -250,7 +263,8 @@ fn measure<V: Vector>(x: Mat) -> Moments {
 /// The sums of the squared and the plain distances from `origin`.
 #[inline(always)]
 fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
-    let (mut sums, ahead) = (Sums::<V>::new(), distance_ahead(x));
+    let mut sums = Sums::<V>::new();
+    let ahead = distance_ahead(x);
     for sample in 0..x.rows {
         let x = x.row(sample);
         for at in V::starts(x.len()) {
@@ -266,7 +280,9 @@ fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
 fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, mut y: MatMut) {
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {
-        let (x, residual, y) = (x.row(sample), residual.map(|residual| residual.row(sample)), y.row(sample));
+        let x = x.row(sample);
+        let residual = residual.map(|residual| residual.row(sample));
+        let y = y.row(sample);
         for at in V::starts(x.len()) {
             prefetch::<V>(y, at + ahead);
             let mut value = line.at(V::read(&x[at..]));
@@ -285,9 +301,12 @@ fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, m
 /// Clears the gradient where the ReLU's output `y` was 0. Returns the sums of `dy * (x - origin)` and `dy`.
 #[inline(always)]
 fn mask_and_sum<V: Vector>(mut dy: MatMut<f32>, x: Mat, y: Option<Mat>, origin: f32) -> [f64; 2] {
-    let (mut sums, ahead) = (Sums::<V>::new(), distance_ahead(x));
+    let mut sums = Sums::<V>::new();
+    let ahead = distance_ahead(x);
     for sample in 0..x.rows {
-        let (dy, x, y) = (dy.row(sample), x.row(sample), y.map(|y| y.row(sample)));
+        let dy = dy.row(sample);
+        let x = x.row(sample);
+        let y = y.map(|y| y.row(sample));
         for at in V::starts(x.len()) {
             prefetch::<V>(dy, at + ahead);
             prefetch::<V>(x, at + ahead);
@@ -314,7 +333,9 @@ fn differentiate<V: Vector>(
 ) {
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {
-        let (dy, x, mut dx) = (dy.row(sample), x.row(sample), dx.as_mut().map(|dx| dx.row(sample)));
+        let dy = dy.row(sample);
+        let x = x.row(sample);
+        let mut dx = dx.as_mut().map(|dx| dx.row(sample));
         for at in V::starts(x.len()) {
             let value = (V::read(&dy[at..]) + line.at(V::read(&x[at..]))) * V::splat(scale);
             if let Some(dx) = &mut dx {

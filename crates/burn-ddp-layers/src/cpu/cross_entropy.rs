@@ -9,8 +9,10 @@ use super::threads;
 
 /// Each row's loss, which is 0 where its target is negative.
 pub(crate) fn losses(isa: Isa, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-    let ([rows, classes], logits) = (logits.dims(), Host::new(logits));
-    let (targets, mut losses) = (read_targets(targets, classes), vec![0.0; rows]);
+    let [rows, classes] = logits.dims();
+    let logits = Host::new(logits);
+    let targets = read_targets(targets, classes);
+    let mut losses = vec![0.0; rows];
     let task = threads::items_per_task(classes);
     let tasks = logits.chunks(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));
     threads::for_each_with(
@@ -33,8 +35,11 @@ pub(crate) fn losses_and_gradient(
     targets: Tensor<1, Int>,
     scale: Tensor<1>,
 ) -> (Tensor<1>, Tensor<2>) {
-    let ([rows, classes], mut logits, scale) = (logits.dims(), Host::new(logits), Host::new(scale)[0]);
-    let (targets, mut losses) = (read_targets(targets, classes), vec![0.0; rows]);
+    let [rows, classes] = logits.dims();
+    let mut logits = Host::new(logits);
+    let scale = Host::new(scale)[0];
+    let targets = read_targets(targets, classes);
+    let mut losses = vec![0.0; rows];
     let task = threads::items_per_task(classes);
     let tasks =
         logits.make_mut().chunks_mut(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));

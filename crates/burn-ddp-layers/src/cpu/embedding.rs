@@ -13,7 +13,8 @@ pub(crate) fn backward(
     tokens: Tensor<2, Int>,
     dy: AnyTensor,
 ) -> AnyTensor {
-    let (mut table, dy) = (vec![0.0; rows * width], Host::new(dy));
+    let mut table = vec![0.0; rows * width];
+    let dy = Host::new(dy);
     for (token, row) in tokens.into_data().iter::<i64>().zip(dy.chunks(width)) {
         let sums = &mut table[token as usize * width..][..width];
         sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);

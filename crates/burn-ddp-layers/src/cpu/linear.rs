@@ -12,7 +12,9 @@ use super::simd::Isa;
 /// `a · b + bias`.
 pub(crate) fn product(isa: Isa, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
     let shape = [a.dims()[0], b.dims()[1]];
-    let (a, b, bias) = (HostMatrix::new(a), HostMatrix::new(b), bias.map(Host::new));
+    let a = HostMatrix::new(a);
+    let b = HostMatrix::new(b);
+    let bias = bias.map(Host::new);
     let mut c = Unwritten::new(shape[0] * shape[1]);
     let onto = bias.as_deref().map_or(Onto::Zero, Onto::Bias);
     matmul(isa, a.view(), b.view(), onto, MatMut::new(&mut c, shape, shape[1]));
@@ -24,7 +26,9 @@ pub(crate) fn product(isa: Isa, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<
 pub(crate) fn add_product(isa: Isa, total: Option<Tensor<2>>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
     let Some(total) = total else { return product(isa, a, b, None) };
     let shape = total.dims();
-    let (mut total, a, b) = (Host::new(total), HostMatrix::new(a), HostMatrix::new(b));
+    let mut total = Host::new(total);
+    let a = HostMatrix::new(a);
+    let b = HostMatrix::new(b);
     // SAFETY: the result is a tensor's values.
     let onto = unsafe { Onto::result() };
     matmul(isa, a.view(), b.view(), onto, MatMut::new(total.make_mut(), shape, shape[1]));

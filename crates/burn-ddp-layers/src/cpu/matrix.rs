@@ -162,7 +162,8 @@ fn transpose<V: Vector>(from: Mat, mut to: MatMut) {
     let (start, stride) = to.raw();
     for top in V::starts(from.rows) {
         for left in V::starts(from.cols) {
-            let (height, width) = (V::LANES.min(from.rows - top), V::LANES.min(from.cols - left));
+            let height = V::LANES.min(from.rows - top);
+            let width = V::LANES.min(from.cols - left);
             // SAFETY: the square's corners lie within both matrices, whose extents were checked above.
             unsafe {
                 let source = (from.values.as_ptr().add(top * from.row_stride + left), from.row_stride);

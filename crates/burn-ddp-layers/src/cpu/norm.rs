@@ -17,8 +17,12 @@ pub(crate) fn forward(
     gamma: Tensor<1>,
     beta: Option<Tensor<1>>,
 ) -> AnyTensor {
-    let (shape, x, gamma, beta) = (x.shape(), Host::new(x), Host::new(gamma), beta.map(Host::new));
-    let (mut y, task) = (Unwritten::new(x.len()), threads::items_per_task(gamma.len()) * gamma.len());
+    let shape = x.shape();
+    let x = Host::new(x);
+    let gamma = Host::new(gamma);
+    let beta = beta.map(Host::new);
+    let mut y = Unwritten::new(x.len());
+    let task = threads::items_per_task(gamma.len()) * gamma.len();
     threads::for_each(x.chunks(task).zip(y.chunks_mut(task)), |(x, y)| {
         vectorized!(isa, normalize(norm, x, &gamma, beta.as_deref(), y));
     });
@@ -34,7 +38,9 @@ pub(crate) fn backward(
     x: AnyTensor,
     gamma: Tensor<1>,
 ) -> [Option<AnyTensor>; 3] {
-    let (mut gradient, x, gamma) = (Host::new(dy), Host::new(x), Host::new(gamma));
+    let mut gradient = Host::new(dy);
+    let x = Host::new(x);
+    let gamma = Host::new(gamma);
     let width = gamma.len();
     let task = threads::items_per_task(width).max(32) * width;
     let mut parts = vec![0.0; x.len().div_ceil(task) * 2 * width];
@@ -62,12 +68,15 @@ impl Moments {
     fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
         let count = row.len() as f64;
         let origin = if norm.centers { (math::sum::<V>(row) / count) as f32 } else { 0.0 };
-        let (mut total, mut total_square) = (0.0, 0.0);
+        let mut total = 0.0;
+        let mut total_square = 0.0;
         for part in row.chunks(F32_TERMS * V::LANES) {
-            let (mut sum, mut square) = (V::zero(), V::zero());
+            let mut sum = V::zero();
+            let mut square = V::zero();
             for at in V::starts(part.len()) {
                 let value = V::read_or(&part[at..], origin) - V::splat(origin);
-                (sum, square) = (sum + value, value.mul_add(value, square));
+                sum = sum + value;
+                square = value.mul_add(value, square);
             }
             total += f64::from(sum.sum());
             total_square += f64::from(square.sum());
@@ -104,13 +113,16 @@ fn differentiate<V: Vector>(norm: RowNorm, gradient: &mut [f32], x: &[f32], gamm
     let (gamma_sums, beta_sums) = sums.split_at_mut(width);
     for (gradient, x) in gradient.chunks_mut(width).zip(x.chunks(width)) {
         let moments = Moments::of::<V>(norm, x);
-        let (mut sum, mut dot) = (V::zero(), V::zero());
+        let mut sum = V::zero();
+        let mut dot = V::zero();
         for at in V::starts(width) {
-            let (dy, standard) = (V::read(&gradient[at..]), moments.standardize::<V>(&x[at..]));
+            let dy = V::read(&gradient[at..]);
+            let standard = moments.standardize::<V>(&x[at..]);
             dy.mul_add(standard, V::read(&gamma_sums[at..])).write(&mut gamma_sums[at..]);
             (dy + V::read(&beta_sums[at..])).write(&mut beta_sums[at..]);
             let scaled = dy * V::read(&gamma[at..]);
-            (sum, dot) = (sum + scaled, scaled.mul_add(standard, dot));
+            sum = sum + scaled;
+            dot = scaled.mul_add(standard, dot);
         }
         let mean = V::splat(if norm.centers { sum.sum() / width as f32 } else { 0.0 });
         let (slope, scale) = match norm.is_degenerate(width) {

@@ -15,7 +15,8 @@ fn measure<V: Vector>() -> f64 {
     /// Enough independent sums to hide the latency of every multiplier.
     const SUMS: usize = 12;
     const ROUNDS: usize = 1 << 22;
-    let (factor, mut sums) = (black_box(V::splat(0.5)), black_box([V::splat(1.0); SUMS]));
+    let factor = black_box(V::splat(0.5));
+    let mut sums = black_box([V::splat(1.0); SUMS]);
     let start = Instant::now();
     for _ in 0..ROUNDS {
         for sum in &mut sums {

@@ -11,10 +11,13 @@ use crate::rotary::Pairing;
 /// Turns the pairs of `x`, `[batch, positions, heads, width]`, by `direction` times the table's angles.
 /// The table is Burn's, `[positions, width, 2]`: a cosine and a sine for each column.
 pub(crate) fn turn(isa: Isa, x: Tensor<4>, table: Tensor<3>, pairing: Pairing, direction: f32) -> Tensor<4> {
-    let (shape, x, table) = (x.dims(), Host::new(x), Host::new(table));
+    let shape = x.dims();
+    let x = Host::new(x);
+    let table = Host::new(table);
     let [_, positions, heads, width] = shape;
     assert!(width.is_multiple_of(2), "rotary: the width must be even");
-    let (mut y, tokens) = (Unwritten::new(x.len()), threads::items_per_task(heads * width));
+    let mut y = Unwritten::new(x.len());
+    let tokens = threads::items_per_task(heads * width);
     let task = tokens * heads * width;
     threads::for_each(x.chunks(task).zip(y.chunks_mut(task)).enumerate(), |(index, (x, y))| {
         for (token, (x, y)) in x.chunks(heads * width).zip(y.chunks_mut(heads * width)).enumerate() {
@@ -51,7 +54,8 @@ fn turn_halves<V: Vector>(x: &[f32], angles: &[f32], direction: f32, y: &mut [Sl
     let angles = angles.as_chunks::<4>().0;
     let half = angles.len();
     for (x, y) in x.chunks(2 * half).zip(y.chunks_mut(2 * half)) {
-        let ((first, second), (new_first, new_second)) = (x.split_at(half), y.split_at_mut(half));
+        let (first, second) = x.split_at(half);
+        let (new_first, new_second) = y.split_at_mut(half);
         let pairs = first.iter().zip(second).zip(new_first.iter_mut().zip(new_second));
         for (((first, second), (new_first, new_second)), [cosine, sine, ..]) in pairs.zip(angles) {
             let sine = sine * direction;

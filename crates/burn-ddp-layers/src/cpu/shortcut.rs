@@ -27,8 +27,9 @@ pub(crate) fn backward(_: Isa, Sizes { from, to, stride }: Sizes, dy: AnyTensor)
 /// Zeros of `shape`, after `fill` has had each plane that `source` has too.
 fn by_planes(source: AnyTensor, shape: [usize; 4], fill: impl Fn(&[f32], &mut [f32]) + Sync) -> AnyTensor {
     let [_, channels, height, width] = source.shape().dims();
-    let (source, mut target, area) =
-        (Host::new(source), Unwritten::new(shape.iter().product()), shape[2] * shape[3]);
+    let source = Host::new(source);
+    let mut target = Unwritten::new(shape.iter().product());
+    let area = shape[2] * shape[3];
     assert_eq!(source.len(), shape[0] * channels * height * width);
     let images = source.chunks(channels * height * width).zip(target.chunks_mut(shape[1] * area));
     threads::for_each(threads::in_lots(images), |images| {

@@ -29,7 +29,8 @@ pub(super) fn items_per_task(elements: usize) -> usize {
 
 /// Deals neighbouring items into lots. Lots shrink toward the end, so that threads finish together.
 pub(super) fn in_lots<T>(items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
-    let (mut items, mut lots) = (items.into_iter().collect::<Vec<_>>().into_iter(), Vec::new());
+    let mut items = items.into_iter().collect::<Vec<_>>().into_iter();
+    let mut lots = Vec::new();
     while items.len() > 0 {
         let size = items.len().div_ceil(2 * count() - 1);
         lots.push(items.by_ref().take(size).collect());
@@ -59,7 +60,8 @@ pub(super) fn for_each_after<T: Send, S>(
 ) {
     let tasks: Vec<_> = tasks.into_iter().collect();
     let helpers = count().min(chores.len() + tasks.len()).saturating_sub(1);
-    let (chores, tasks) = (Mutex::new(chores.into_iter()), Mutex::new(tasks.into_iter()));
+    let chores = Mutex::new(chores.into_iter());
+    let tasks = Mutex::new(tasks.into_iter());
     let work = || {
         while let Some(chore) = next(&chores) {
             chore();

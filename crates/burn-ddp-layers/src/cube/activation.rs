@@ -121,10 +121,12 @@ fn activate_backward<F: Float, N: Size>(
 pub(crate) fn forward(_: Gpu, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
     let output = like(&x);
     single("activation", [x], [factor], output, move |[x], [factor]| {
-        let (y, has_factor) = (allocate_like(&x), factor.is_some());
+        let y = allocate_like(&x);
+        let has_factor = factor.is_some();
         let x = rows(x);
         let factor = factor.map_or_else(|| x.clone(), rows);
-        let ([rows, width], vector) = (sizes(&x), vector_size([&x, &factor]));
+        let [rows, width] = sizes(&x);
+        let vector = vector_size([&x, &factor]);
         let len = rows * width / vector;
         let (count, dim) = unit_each(&x.client, len);
         activate::launch(
@@ -158,10 +160,12 @@ pub(crate) fn backward(
     let outputs = [Some(like(&x)), factor.as_ref().map(like)];
     let [dx, of_factor] =
         operation("activation_backward", [dy, x], [factor], outputs, move |[dy, x], [factor]| {
-            let (dx, of_factor) = (allocate_like(&x), factor.as_ref().map(allocate_like));
+            let dx = allocate_like(&x);
+            let of_factor = factor.as_ref().map(allocate_like);
             let [dy, x] = [dy, x].map(rows);
             let factor = factor.map_or_else(|| x.clone(), rows);
-            let ([rows, width], vector) = (sizes(&x), vector_size([&dy, &x, &factor]));
+            let [rows, width] = sizes(&x);
+            let vector = vector_size([&dy, &x, &factor]);
             let len = rows * width / vector;
             let (count, dim) = unit_each(&x.client, len);
             activate_backward::launch(

@@ -74,7 +74,8 @@ impl Columns {
     }
 
     fn with_tiles_of(lanes: usize, matrices: &[&CubeTensor]) -> Self {
-        let ([rows, width], vector) = (sizes(matrices[0]), vector_size(matrices.iter().copied()));
+        let [rows, width] = sizes(matrices[0]);
+        let vector = vector_size(matrices.iter().copied());
         let vectors = width / vector;
         let team = Team::new(&matrices[0].client, UNITS, vectors.min(lanes));
         let tiles = vectors.div_ceil(team.lanes);
@@ -146,7 +147,8 @@ pub(super) fn sum(matrix: &CubeTensor, sums: &CubeTensor) {
     const NARROW_TILE: usize = 2;
     const MOST_ROWS_PER_UNIT: usize = 32;
     let [rows, width] = sizes(matrix);
-    let (narrow, wide) = (Columns::with_tiles_of(NARROW_TILE, &[matrix, sums]), Columns::new(&[matrix]));
+    let narrow = Columns::with_tiles_of(NARROW_TILE, &[matrix, sums]);
+    let wide = Columns::new(&[matrix]);
     if rows <= MOST_ROWS_PER_UNIT * narrow.team.depth() || wide.lots() == 1 {
         return launch(narrow.in_lots_of(rows), matrix, 1.0, sums);
     }

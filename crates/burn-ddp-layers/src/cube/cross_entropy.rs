@@ -121,7 +121,8 @@ fn count_targets(targets: &[i32], count: &mut [f32], #[comptime] team: Team) {
 /// The targets that are not negative, and at least 1.
 pub(crate) fn count(targets: Tensor<1, Int>) -> Tensor<1> {
     let count = single("count", [as_i32(targets)], [], (Shape::new([1]), DType::F32), |[targets], []| {
-        let (count, team) = (allocate(&targets, 1, DType::F32), Team::new(&targets.client, 512, 1));
+        let count = allocate(&targets, 1, DType::F32);
+        let team = Team::new(&targets.client, 512, 1);
         let (teams, dim) = team.grid(&count.client, 1);
         let targets = into_contiguous(targets);
         count_targets::launch(&count.client, teams, dim, flat_arg(&targets), flat_arg(&count), team);
@@ -150,7 +151,8 @@ fn run(
     targets: Tensor<1, Int>,
     scale: Option<Tensor<1>>,
 ) -> (Tensor<1>, Option<Tensor<2>>) {
-    let ([count, classes], dtype) = (logits.dims(), logits.dtype());
+    let [count, classes] = logits.dims();
+    let dtype = logits.dtype();
     let outputs = [Some((Shape::new([count]), DType::F32)), scale.is_some().then(|| (logits.shape(), dtype))];
     let inputs = [logits.into(), as_i32(targets)];
     let [losses, gradient] = operation(
@@ -162,7 +164,8 @@ fn run(
             let logits = rows(logits);
             let losses = allocate(&logits, count, DType::F32);
             let gradient = scale.is_some().then(|| allocate_like(&logits));
-            let (vector, team) = (vector_size([&logits]), Team::for_row(&logits.client, classes));
+            let vector = vector_size([&logits]);
+            let team = Team::for_row(&logits.client, classes);
             let (count, dim) = team.grid(&logits.client, count);
             cross_entropy::launch(
                 &logits.client,

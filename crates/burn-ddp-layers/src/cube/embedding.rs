@@ -75,10 +75,13 @@ fn sum_chains<F: Float, N: Size>(
 
 /// Adds each row of `dy` to its token's row of a table of zeros.
 pub(crate) fn backward(_: Gpu, shape: [usize; 2], tokens: Tensor<2, Int>, dy: AnyTensor) -> AnyTensor {
-    let (tokens, dtype) = (AnyTensor::new(tokens.cast(IntDType::I32).into_dispatch()), dy.dtype());
+    let tokens = AnyTensor::new(tokens.cast(IntDType::I32).into_dispatch());
+    let dtype = dy.dtype();
     single("embedding_backward", [dy, tokens], [], (Shape::new(shape), dtype), move |[dy, tokens], []| {
-        let (dy, tokens) = (rows(dy), into_contiguous(tokens));
-        let (client, [positions, width]) = (&dy.client, sizes(&dy));
+        let dy = rows(dy);
+        let tokens = into_contiguous(tokens);
+        let client = &dy.client;
+        let [positions, width] = sizes(&dy);
         let links = allocate(&dy, 2 * positions, DType::U32);
         let team = Team::new(client, 1, 1);
         let (count, dim) = team.grid(client, positions);

@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 
 /// A matrix with a row for each position in the leading dimensions. A row's elements are next to each other.
 pub(super) fn rows(tensor: CubeTensor) -> CubeTensor {
-    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
+    let shape = tensor.meta.shape();
+    let strides = tensor.meta.strides();
     let last = shape.len() - 1;
     let width = shape[last];
     let (count, pitch) = match runs(&shape[..last], &strides[..last])[..] {

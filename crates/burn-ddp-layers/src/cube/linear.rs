@@ -29,10 +29,13 @@ pub(crate) fn forward(
     single("linear", [x], [w0, w1, w2, b0, b1, b2, residual], output, move |[x], optional| {
         let [w0, w1, w2, b0, b1, b2, residual] = optional;
         let y = allocate_shaped(&x, &shape, x.dtype);
-        let (x, outputs, residual) = (rows(x), rows(y.clone()), residual.map(rows));
+        let x = rows(x);
+        let outputs = rows(y.clone());
+        let residual = residual.map(rows);
         let mut start = 0;
         for (weight, bias) in [w0, w1, w2].into_iter().flatten().zip([b0, b1, b2]) {
-            let (bias, width) = (bias.map(into_contiguous), sizes(&weight)[1]);
+            let bias = bias.map(into_contiguous);
+            let width = sizes(&weight)[1];
             let onto = residual.as_ref().map_or(Onto::Nothing, Onto::Matrix);
             let product = Product { onto, bias: bias.as_ref(), ..Product::of(&x, &weight) };
             product.write(gpu, &layout::columns(&outputs, start, width));
@@ -68,7 +71,9 @@ pub(crate) fn backward(
     let outputs = shapes.clone().map(|shape| Some((shape?, dtype)));
     operation("linear_backward", [dy], [x, w0, w1, w2], outputs, move |[dy], [x, weights @ ..]| {
         let gradients = shapes.map(|shape| Some(allocate_shaped(&dy, &shape?, dtype)));
-        let (dy, x, dx) = (rows(dy), x.map(|x| transposed(&rows(x))), gradients[0].clone().map(rows));
+        let dy = rows(dy);
+        let x = x.map(|x| transposed(&rows(x)));
+        let dx = gradients[0].clone().map(rows);
         let mut start = 0;
         for (index, width) in wanted.widths.into_iter().flatten().enumerate() {
             let dy = layout::columns(&dy, start, width);
@@ -100,7 +105,8 @@ fn allocate_product(a: &CubeTensor, b: &CubeTensor, dtype: DType) -> CubeTensor 
 pub(crate) fn product(gpu: Gpu, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
     let output = output(&a, &b, a.dtype());
     let run = move |[a, b]: [CubeTensor; 2], [bias]: [Option<CubeTensor>; 1]| {
-        let (out, bias) = (allocate_product(&a, &b, a.dtype), bias.map(into_contiguous));
+        let out = allocate_product(&a, &b, a.dtype);
+        let bias = bias.map(into_contiguous);
         Product { bias: bias.as_ref(), ..Product::of(&a, &b) }.write(gpu, &out);
         out
     };

@@ -221,8 +221,11 @@ pub(crate) fn forward(
     let output = like(&x);
     single("norm", [x, gamma.into()], [beta.map(Into::into)], output, move |[x, gamma], [beta]| {
         let y = allocate_like(&x);
-        let (x, gamma, beta) = (rows(x), into_contiguous(gamma), beta.map(into_contiguous));
-        let ([rows, width], vector) = (sizes(&x), vector_size([&x]));
+        let x = rows(x);
+        let gamma = into_contiguous(gamma);
+        let beta = beta.map(into_contiguous);
+        let [rows, width] = sizes(&x);
+        let vector = vector_size([&x]);
         let form = Form::new(norm, &x, vector);
         let (count, dim) = form.team.grid(&x.client, rows);
         row_norm::launch(
@@ -259,11 +262,13 @@ pub(crate) fn backward(
     operation("norm_backward", [dy, x, gamma], [], outputs, move |[dy, x, gamma], []| {
         let dx = allocate_like(&x);
         let [dy, x] = [dy, x].map(rows);
-        let ([rows, width], vector) = (sizes(&x), vector_size([&dy, &x]));
+        let [rows, width] = sizes(&x);
+        let vector = vector_size([&dy, &x]);
         // Both gradients become tensors, which must be aligned. The gap between them is summed and never read.
         let alignment = x.client.properties().memory.alignment as usize / x.dtype.size();
         let beta_start = width.next_multiple_of(alignment);
-        let (form, teams) = (Form::new(norm, &x, vector), rows.min(BACKWARD_TEAMS));
+        let form = Form::new(norm, &x, vector);
+        let teams = rows.min(BACKWARD_TEAMS);
         let parts = allocate_shaped(&x, &[teams, beta_start + width], DType::F32);
         let (count, dim) = form.team.grid(&x.client, teams);
         row_norm_backward::launch(

@@ -9,7 +9,8 @@ use super::layout::{channels_last, rows};
 use super::operation::single;
 
 pub(crate) fn forward(x: AnyTensor) -> AnyTensor {
-    let ([batch, channels, height, width], dtype) = (x.shape().dims(), x.dtype());
+    let [batch, channels, height, width] = x.shape().dims();
+    let dtype = x.dtype();
     single("global_average_pool", [x], [], (Shape::new([batch, channels]), dtype), move |[x], []| {
         let means = allocate_shaped(&x, &[batch, channels], dtype);
         columns::average(&rows(channels_last(x)), height * width, &means);

@@ -45,8 +45,11 @@ impl<'a> Product<'a> {
             columns::sum(self.b, sums);
             return Self { column_sums: None, ..self }.write(gpu, out);
         }
-        let (a, b, out) = (batched(self.a), batched(self.b), batched(out));
-        let ([batch, rows, _], strides) = (out.meta.shape().dims(), out.meta.strides());
+        let a = batched(self.a);
+        let b = batched(self.b);
+        let out = batched(out);
+        let [batch, rows, _] = out.meta.shape().dims();
+        let strides = out.meta.strides();
         let is_plain = matches!(self.onto, Onto::Nothing) && self.bias.is_none() && a.dtype == out.dtype;
         if is_plain && (batch == 1 || strides[0] == rows * strides[1]) {
             return in_cubecl(a, b, out);
@@ -58,7 +61,8 @@ impl<'a> Product<'a> {
 
     /// False if the library has no kernel for it.
     fn in_library(self, library: &'static CublasLt, out: &CubeTensor) -> bool {
-        let ((a, of_a), (b, of_b)) = (readable(self.a, true), readable(self.b, true));
+        let (a, of_a) = readable(self.a, true);
+        let (b, of_b) = readable(self.b, true);
         let of_out = layout(out).expect("an output is stored by rows");
         let onto = match self.onto {
             Onto::Nothing => None,
@@ -79,7 +83,8 @@ impl<'a> Product<'a> {
             epilogue,
         };
         let Some(plan) = library.plan(&out.client, problem) else { return false };
-        let (onto, vector) = (onto.as_ref().map(|(onto, _)| onto), self.bias.or(self.column_sums));
+        let onto = onto.as_ref().map(|(onto, _)| onto);
+        let vector = self.bias.or(self.column_sums);
         library.run(plan, Operands { a: &a, b: &b, onto, out, vector });
         true
     }
@@ -97,7 +102,8 @@ fn batched(tensor: &CubeTensor) -> CubeTensor {
 
 /// `None` if the library cannot describe it.
 fn layout(tensor: &CubeTensor) -> Option<Layout> {
-    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
+    let shape = tensor.meta.shape();
+    let strides = tensor.meta.strides();
     let last = shape.len() - 1;
     let pitch = |inner: usize, outer: usize| {
         let pitch = if shape[outer] == 1 { shape[inner] } else { strides[outer] };
@@ -134,7 +140,8 @@ fn in_cubecl(a: CubeTensor, b: CubeTensor, out: CubeTensor) {
             .expect("Burn has a kernel for every product");
         return;
     }
-    let ([batch, rows, columns], depth) = (out.meta.shape().dims(), a.meta.shape()[2]);
+    let [batch, rows, columns] = out.meta.shape().dims();
+    let depth = a.meta.shape()[2];
     let (count, dim) = unit_each(&out.client, batch * rows * columns);
     let [a, b] = [a, b].map(into_contiguous);
     let [a, b, sums] = [&a, &b, &out].map(flat_arg);
@@ -222,7 +229,8 @@ pub(super) fn add(product: Option<&CubeTensor>, bias: Option<&CubeTensor>, onto:
         output: matches!(onto, Onto::Output),
     };
     let vector = vector_size([&out].into_iter().chain(product).chain(bias).chain(matrix));
-    let ([batch, rows, width], strides) = (out.meta.shape().dims(), out.meta.strides());
+    let [batch, rows, width] = out.meta.shape().dims();
+    let strides = out.meta.strides();
     let len = batch * rows * width / vector;
     let (count, dim) = unit_each(&out.client, len);
     let given = product.or(bias).expect("there is something to add");

@@ -67,7 +67,8 @@ fn turn_pairs<F: Float, N: Size>(
 
 /// As the CPU's.
 pub(crate) fn turn(_: Gpu, x: Tensor<4>, table: Tensor<3>, pairing: Pairing, direction: f32) -> Tensor<4> {
-    let ([_, positions, heads, _], x) = (x.dims(), AnyTensor::from(x));
+    let [_, positions, heads, _] = x.dims();
+    let x = AnyTensor::from(x);
     let run = move |[x, table]: [CubeTensor; 2], []: [Option<CubeTensor>; 0]| {
         let y = allocate_like(&x);
         let [x, table] = [x, table].map(rows);

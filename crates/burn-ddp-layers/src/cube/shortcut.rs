@@ -57,7 +57,8 @@ pub(crate) fn backward(_: Gpu, Sizes { from, stride, .. }: Sizes, dy: AnyTensor)
 }
 
 fn copy(source: AnyTensor, to: [usize; 4], skip: usize, spread: usize) -> AnyTensor {
-    let (from, dtype) = (source.shape().dims(), source.dtype());
+    let from = source.shape().dims();
+    let dtype = source.dtype();
     single("identity_shortcut", [source], [], (Shape::new(to), dtype), move |[source], []| {
         let target = allocate_shaped(&source, &[to[0], to[2], to[3], to[1]], dtype);
         let source = rows(channels_last(source));

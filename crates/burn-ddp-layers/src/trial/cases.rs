@@ -36,7 +36,8 @@ pub(super) struct Case {
 
 impl Case {
     pub(super) fn new(family: Family, size: Size, device: &Device, dtype: DType) -> Self {
-        let (rng, device) = (ChaCha8Rng::seed_from_u64(0), device.clone().autodiff());
+        let rng = ChaCha8Rng::seed_from_u64(0);
+        let device = device.clone().autodiff();
         let mut case = Self { rng, device, dtype, parts: Vec::new(), leaves: Vec::new() };
         let is_odd = size == Size::Odd;
         match family {
@@ -87,8 +88,8 @@ impl Case {
     }
 
     fn linear(&mut self, shape: [usize; 3], outputs: usize) {
-        let (linear, x) =
-            (LinearConfig::new(shape[2], outputs).init(&self.device).map(self), self.leaf(shape, 1.0));
+        let linear = LinearConfig::new(shape[2], outputs).init(&self.device).map(self);
+        let x = self.leaf(shape, 1.0);
         self.add([shape[0], shape[1], outputs], move || (layers::linear(&linear, x.clone()), Vec::new()));
     }
 
@@ -104,7 +105,8 @@ impl Case {
             MultiHeadAttentionConfig::new(shape[2], heads).with_dropout(0.0).init(&self.device);
         // Its gradient is zero but for rounding.
         attention.key.bias = None;
-        let (attention, x) = (attention.map(self), self.leaf(shape, 1.0));
+        let attention = attention.map(self);
+        let x = self.leaf(shape, 1.0);
         self.add(shape, move || (layers::causal_self_attention(&attention, x.clone()), Vec::new()));
     }
 
@@ -117,7 +119,8 @@ impl Case {
         });
         self.add([1], move || {
             let x = layers::embedding(&embedding, tokens.clone().unsqueeze()).squeeze_dim(0);
-            let (weight, bias) = (head.weight.val(), head.bias.as_ref().map(Param::val));
+            let weight = head.weight.val();
+            let bias = head.bias.as_ref().map(Param::val);
             let joined = layers::linear_cross_entropy(x.clone(), weight, bias, targets.clone());
             // Half precision would lose the gradients of a mean.
             (
@@ -130,8 +133,10 @@ impl Case {
 
     fn batch_norm(&mut self, shape @ [batch, channels, height, width]: [usize; 4]) {
         let mut norm = BatchNormConfig::new(channels).init(&self.device);
-        (norm.gamma, norm.beta) = (self.map_float(norm.gamma), self.map_float(norm.beta));
-        let (x, skipped) = (self.image(shape), self.image([batch, channels / 2, 2 * height - 1, 2 * width]));
+        norm.gamma = self.map_float(norm.gamma);
+        norm.beta = self.map_float(norm.beta);
+        let x = self.image(shape);
+        let skipped = self.image([batch, channels / 2, 2 * height - 1, 2 * width]);
         self.add(shape, move || {
             let y =
                 layers::batch_norm_add_relu(&norm, x(), layers::identity_shortcut(skipped(), 2, channels));
@@ -144,7 +149,8 @@ impl Case {
 
     fn norms(&mut self, shape: [usize; 3]) {
         let layer = LayerNormConfig::new(shape[2]).init(&self.device).map(self);
-        let (rms, x) = (RmsNormConfig::new(shape[2]).init(&self.device).map(self), self.leaf(shape, 1.0));
+        let rms = RmsNormConfig::new(shape[2]).init(&self.device).map(self);
+        let x = self.leaf(shape, 1.0);
         self.add(shape, move || (layers::rms_norm(&rms, layers::layer_norm(&layer, x.clone())), Vec::new()));
     }
 

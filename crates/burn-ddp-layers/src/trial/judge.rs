@@ -68,7 +68,8 @@ pub fn serve_if_asked(device: impl FnOnce(usize) -> Device, method: Method) {
         request.libraries.families().into_iter().map(|family| (family, passed.clone())).collect(),
     );
 
-    let (family, device) = (request.family, device(request.gpu));
+    let family = request.family;
+    let device = device(request.gpu);
     let sizes = if method.takes_typical_shapes { &[Size::Odd, Size::Typical][..] } else { &[Size::Odd] };
     let report = match sizes.iter().try_for_each(|size| check(family, *size, &device)) {
         Err(detail) => Report { finding: Finding::Wrong, detail: Some(detail) },

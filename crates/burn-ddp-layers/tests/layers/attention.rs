@@ -11,8 +11,9 @@ use burn_ddp_layers::{self as layers, Kernels};
 use crate::harness::{Case, check, distance, read};
 
 fn composed(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
-    let ([batch, heads, queries, width], [_, shared, keys, _], device) =
-        (query.dims(), key.dims(), query.device());
+    let [batch, heads, queries, width] = query.dims();
+    let [_, shared, keys, _] = key.dims();
+    let device = query.device();
     let owners = Tensor::<1, Int>::arange(0..heads as i64, &device) / (heads / shared) as i64;
     let scores = query.matmul(key.select(1, owners.clone()).swap_dims(2, 3)) / (width as f64).sqrt();
     let later = generate_autoregressive_mask(1, keys, &device).narrow(1, keys - queries, queries);
@@ -22,9 +23,12 @@ fn composed(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
 }
 
 fn attend(case: &mut Case, positions: &[usize]) {
-    let (batch, shared, group) = (case.pick(&[1, 2]), case.pick(&[1, 2]), case.pick(&[1, 3]));
+    let batch = case.pick(&[1, 2]);
+    let shared = case.pick(&[1, 2]);
+    let group = case.pick(&[1, 3]);
     let queries = case.pick(positions);
-    let (keys, width) = (queries + case.pick(&[0, 0, 0, 9]), case.pick(&[1, 5, 16, 64, 72]));
+    let keys = queries + case.pick(&[0, 0, 0, 9]);
+    let width = case.pick(&[1, 5, 16, 64, 72]);
     let value_width = case.pick(&[width, width, 19]);
     // Large queries against keys of deviation 1 would make every weight 0 or 1. The gradients would then
     // be rounding noise, in f64 too. So a large mean goes to the keys, or to queries that meet small keys.
@@ -52,20 +56,24 @@ fn attention_over_several_blocks_matches_burn() {
 #[test]
 fn a_transformers_block_matches_burn() {
     check(18, |case| {
-        let (heads, positions) = (case.pick(&[1, 3]), case.pick(&[2, 9]));
+        let heads = case.pick(&[1, 3]);
+        let positions = case.pick(&[2, 9]);
         let width = heads * case.pick(&[5, 8]);
         let config = TransformerEncoderConfig::new(width, 12, heads, 1).with_norm_first(case.flip());
         let mut model = config.with_dropout(0.0).init(&case.device);
-        let (x, layer) = (case.weight([2, positions, width]), &mut model.layers[0]);
+        let x = case.weight([2, positions, width]);
+        let layer = &mut model.layers[0];
         let attention = &mut layer.mha;
         for linear in [&mut attention.query, &mut attention.value, &mut attention.output] {
             *linear = case.linear(width, width);
         }
         // A key's bias changes no softmax, so its gradient would be rounding noise.
         attention.key = Linear { bias: None, weight: case.matrix(width, width) };
-        (layer.pwff.linear_inner, layer.pwff.linear_outer) = (case.linear(width, 12), case.linear(12, width));
+        layer.pwff.linear_inner = case.linear(width, 12);
+        layer.pwff.linear_outer = case.linear(12, width);
         for norm in [&mut layer.norm_1, &mut layer.norm_2] {
-            (norm.gamma, norm.beta) = (case.param([width]), Some(case.param([width])));
+            norm.gamma = case.param([width]);
+            norm.beta = Some(case.param([width]));
         }
         let mask = generate_autoregressive_mask(2, positions, &case.device);
         case.finish(match case.is_reference {

@@ -22,8 +22,8 @@ fn classes(targets: &[i32], device: &Device) -> Tensor<1, Int> {
 fn what_no_kernel_covers_takes_burns_path_and_says_why() {
     let device = Device::flex();
     let x = Tensor::<4>::random([2, 4, 5, 5], Distribution::Default, &device);
-    let (plain, grouped) =
-        (Conv2dConfig::new([4, 6], [3, 3]), Conv2dConfig::new([4, 6], [3, 3]).with_groups(2));
+    let plain = Conv2dConfig::new([4, 6], [3, 3]);
+    let grouped = Conv2dConfig::new([4, 6], [3, 3]).with_groups(2);
     for (config, kernels, reason) in
         [(grouped, Kernels::Auto, Reason::Module), (plain, Kernels::Burn, Reason::Setting)]
     {
@@ -49,8 +49,10 @@ fn cubecl_kernels_wait_for_a_trial_or_the_setting() {
 #[test]
 fn mismatched_shapes_are_both_named() {
     let device = &Device::flex();
-    let (conv, norm) = (Conv2dConfig::new([3, 8], [3, 3]).init(device), BatchNormConfig::new(3).init(device));
-    let (head, rotary) = (LinearConfig::new(4, 6).init(device), RotaryEncodingConfig::new(9, 4).init(device));
+    let conv = Conv2dConfig::new([3, 8], [3, 3]).init(device);
+    let norm = BatchNormConfig::new(3).init(device);
+    let head = LinearConfig::new(4, 6).init(device);
+    let rotary = RotaryEncodingConfig::new(9, 4).init(device);
     let attend = |q, k, v| drop(layers::causal_attention(ones(q, device), ones(k, device), ones(v, device)));
     let mistakes: [(&dyn Fn(), [&str; 2]); 16] = [
         (&|| drop(layers::conv2d(&conv, ones([1, 4, 5, 5], device))), ["[1, 4, 5, 5]", "[8, 3, 3, 3]"]),
@@ -106,8 +108,8 @@ fn an_empty_batch_gives_an_empty_result_and_gradients_of_zero() {
     for (kernels, device, path) in subjects() {
         let device = &device.autodiff();
         kernels.scope(|| {
-            let (conv, head) =
-                (Conv2dConfig::new([3, 8], [3, 3]).init(device), LinearConfig::new(4, 6).init(device));
+            let conv = Conv2dConfig::new([3, 8], [3, 3]).init(device);
+            let head = LinearConfig::new(4, 6).init(device);
             if path != Path::CubeCl || has_cudnn() {
                 check(layers::conv2d(&conv, ones([0, 3, 5, 5], device)), [0, 8, 3, 3], conv.weight.val());
             }
@@ -115,12 +117,14 @@ fn an_empty_batch_gives_an_empty_result_and_gradients_of_zero() {
             let norm = BatchNormConfig::new(3).init(device);
             check(layers::batch_norm_relu(&norm, ones([0, 3, 2], device)), [0, 3, 2], norm.gamma.val());
             assert_eq!(read(norm.running_var.value_sync()), [1.0; 3]);
-            let (layer, rms) = (LayerNormConfig::new(4).init(device), RmsNormConfig::new(4).init(device));
+            let layer = LayerNormConfig::new(4).init(device);
+            let rms = RmsNormConfig::new(4).init(device);
             check(layers::layer_norm(&layer, ones([0, 4], device)), [0, 4], layer.gamma.val());
             check(layers::rms_norm(&rms, ones([0, 4], device)), [0, 4], rms.gamma.val());
 
             let empty = || ones([1, 2, 0, 4], device).require_grad();
-            let (x, key) = (empty(), ones([1, 1, 3, 4], device).require_grad());
+            let x = empty();
+            let key = ones([1, 1, 3, 4], device).require_grad();
             check(layers::causal_attention(x, key.clone(), key.clone()), [1, 2, 0, 4], key);
             let rotary = RotaryEncodingConfig::new(9, 4).init(device);
             let pointwise: [&dyn Fn(Tensor<4>) -> Tensor<4>; 3] =
@@ -129,7 +133,8 @@ fn an_empty_batch_gives_an_empty_result_and_gradients_of_zero() {
                 check(layer(x.clone()), [1, 2, 0, 4], x);
             }
 
-            let (none, logits) = (classes(&[], device), ones([0, 4], device).require_grad());
+            let none = classes(&[], device);
+            let logits = ones([0, 4], device).require_grad();
             let loss =
                 layers::linear_cross_entropy(ones([0, 4], device), head.weight.val(), None, none.clone());
             assert_eq!(read(loss.clone()), [0.0]);
@@ -194,7 +199,8 @@ fn network(case: &mut Case) {
     let x = layers::layer_norm(&LayerNormConfig::new(400).init(&case.device), x.reshape([3, 3, 24, 400]));
     let x = layers::gelu(layers::linear(&case.linear(400, 300), x));
     let x = layers::causal_attention(x.clone(), x.clone(), x).reshape([216, 300]);
-    let (weight, targets) = (case.weight([300, 200]), case.targets(216, 200));
+    let weight = case.weight([300, 200]);
+    let targets = case.targets(216, 200);
     case.finish(layers::linear_cross_entropy(x, weight, None, targets));
 }
 

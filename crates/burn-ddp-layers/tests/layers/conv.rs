@@ -49,7 +49,8 @@ fn convolve(
 #[test]
 fn convolutions_of_odd_shapes_match_burn() {
     check_convolutions(150, |case| {
-        let (batch, inputs) = (case.pick(&[1, 2, 3, 5]), case.pick(&[1, 2, 3, 9, 16, 17, 33]));
+        let batch = case.pick(&[1, 2, 3, 5]);
+        let inputs = case.pick(&[1, 2, 3, 9, 16, 17, 33]);
         let image = [(); 2].map(|()| case.pick(&[1, 2, 4, 5, 7, 8, 13, 18]));
         let outputs = case.pick(&[1, 5, 8, 16, 24, 32, 47, 64, 70]);
         let kernel = case.pick(&[[1, 1], [3, 3], [3, 3], [7, 7], [2, 5], [3, 1]]);
@@ -77,7 +78,8 @@ fn convolutions_by_winograds_method_match_burn() {
     check_on_the_cpu(40, |case| {
         let input =
             case.pick(&[[1, 16, 4, 1], [3, 17, 7, 7], [11, 20, 8, 8], [2, 16, 30, 19], [2, 33, 14, 5]]);
-        let (outputs, width) = (case.pick(&[16, 24, 47, 70]), case.pick(&[3, 3, 3, 1, 4]));
+        let outputs = case.pick(&[16, 24, 47, 70]);
+        let width = case.pick(&[3, 3, 3, 1, 4]);
         convolve(case, input, outputs, [3, width], 1, &[[1, 1]]);
     });
 }
@@ -85,10 +87,12 @@ fn convolutions_by_winograds_method_match_burn() {
 #[test]
 fn grouped_convolutions_in_cudnn_match_burn() {
     check(if has_cudnn() { 12 } else { 0 }, |case| {
-        let (groups, [inputs, outputs]) = (case.pick(&[2, 8]), case.pick(&[[1, 1], [3, 2], [4, 8]]));
-        let (x, weight) =
-            (case.activation([2, groups * inputs, 7, 6]), case.param([groups * outputs, inputs, 3, 3]));
-        let (stride, padding) = (case.pick(&STRIDES), PaddingConfig2d::Same);
+        let groups = case.pick(&[2, 8]);
+        let [inputs, outputs] = case.pick(&[[1, 1], [3, 2], [4, 8]]);
+        let x = case.activation([2, groups * inputs, 7, 6]);
+        let weight = case.param([groups * outputs, inputs, 3, 3]);
+        let stride = case.pick(&STRIDES);
+        let padding = PaddingConfig2d::Same;
         let conv =
             Conv2d { weight, bias: None, stride, kernel_size: [3; 2], dilation: [1; 2], groups, padding };
         case.finish(if case.is_reference { conv.forward(x) } else { layers::conv2d(&conv, x) });
@@ -99,8 +103,8 @@ fn grouped_convolutions_in_cudnn_match_burn() {
 fn identity_shortcuts_match_burn() {
     check(24, |case| {
         let shape = [case.pick(&[1, 5]), case.pick(&[1, 3, 8]), case.pick(&[2, 7, 8]), case.pick(&[1, 5, 8])];
-        let (x, (stride, more)) =
-            (case.activation(shape), case.pick(&[(1, 2), (2, 0), (2, 3), (3, 1), (2, 8)]));
+        let x = case.activation(shape);
+        let (stride, more) = case.pick(&[(1, 2), (2, 0), (2, 3), (3, 1), (2, 8)]);
         let shortcut = || layers::identity_shortcut(x, stride, shape[1] + more);
         case.finish(if case.is_reference { Kernels::Burn.scope(shortcut) } else { shortcut() });
     });
@@ -122,9 +126,11 @@ fn global_average_pools_on_a_gpu_match_burn() {
 #[test]
 fn linear_layers_match_burn() {
     check(90, |case| {
-        let (batch, rows) = (case.pick(&[1, 1, 3]), case.pick(&[1, 2, 7, 25, 64, 140]));
+        let batch = case.pick(&[1, 1, 3]);
+        let rows = case.pick(&[1, 2, 7, 25, 64, 140]);
         let [inputs, outputs] = [(); 2].map(|()| case.pick(&[1, 3, 16, 31, 48, 65, 300, 801]));
-        let (x, linear) = (case.activation([batch, rows, inputs]), case.linear(inputs, outputs));
+        let x = case.activation([batch, rows, inputs]);
+        let linear = case.linear(inputs, outputs);
         case.finish(if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) });
     });
 }
@@ -132,9 +138,11 @@ fn linear_layers_match_burn() {
 #[test]
 fn linear_layers_with_adapters_match_burn() {
     check(40, |case| {
-        let ([inputs, outputs], rank) = ([(); 2].map(|()| case.pick(&[3, 16, 65, 300])), case.pick(&[1, 8]));
+        let [inputs, outputs] = [(); 2].map(|()| case.pick(&[3, 16, 65, 300]));
+        let rank = case.pick(&[1, 8]);
         let rows = case.pick(&[1, 7, 64]);
-        let (x, linear) = (case.activation([2, rows, inputs]), case.linear(inputs, outputs));
+        let x = case.activation([2, rows, inputs]);
+        let linear = case.linear(inputs, outputs);
         let adapter =
             LoraAdapter { a: case.param([inputs, rank]), b: case.param([rank, outputs]), scale: 0.5 };
         let linear = linear.apply_reparameterization(Adapt(adapter));
@@ -160,8 +168,9 @@ impl Reparameterizer for Adapt {
 #[test]
 fn embeddings_match_burn() {
     check(20, |case| {
-        let (rows, width, positions) =
-            (case.pick(&[1, 5, 300]), case.pick(&[1, 33, 40]), case.pick(&[1, 40]));
+        let rows = case.pick(&[1, 5, 300]);
+        let width = case.pick(&[1, 33, 40]);
+        let positions = case.pick(&[1, 40]);
         let module = Embedding { weight: case.param([rows, width]) };
         let tokens = case.targets(2 * positions, rows).clamp_min(0).reshape([2, positions]);
         case.finish(if case.is_reference {

@@ -69,7 +69,8 @@ pub struct Case {
 impl Case {
     pub fn new(seed: u64, device: &Device, dtype: DType) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let (is_coarse, device) = (seed % 6 == 5, device.clone().autodiff());
+        let is_coarse = seed % 6 == 5;
+        let device = device.clone().autodiff();
         Self {
             is_reference: false,
             device: if rng.random_bool(0.3) { device.gradient_checkpointing() } else { device },
@@ -111,7 +112,8 @@ impl Case {
     /// A tensor that lies in memory plainly, with two dimensions exchanged, or within a wider one.
     fn arranged<const D: usize>(&mut self, shape: [usize; D], mean: f32, is_leaf: bool) -> Tensor<D> {
         let [arrangement, first, second] = [3, D, D].map(|choices| self.rng.random_range(0..choices));
-        let (mut stored, arrangement) = (shape, if shape.contains(&0) { 0 } else { arrangement });
+        let mut stored = shape;
+        let arrangement = if shape.contains(&0) { 0 } else { arrangement };
         match arrangement {
             1 => stored.swap(first, second),
             2 => stored[first] += 2,

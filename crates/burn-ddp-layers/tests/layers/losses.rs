@@ -16,17 +16,21 @@ fn composed(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
 #[test]
 fn cross_entropy_matches_burn() {
     check(60, |case| {
-        let (rows, classes) = (case.pick(&[1, 2, 9, 70]), case.pick(&[1, 2, 10, 16, 33, 2500]));
-        let (logits, targets) = (case.activation([rows, classes]), case.targets(rows, classes));
+        let rows = case.pick(&[1, 2, 9, 70]);
+        let classes = case.pick(&[1, 2, 10, 16, 33, 2500]);
+        let logits = case.activation([rows, classes]);
+        let targets = case.targets(rows, classes);
         let loss = if case.is_reference { composed } else { layers::cross_entropy };
         case.finish(loss(logits * 4.0, targets));
     });
 }
 
 fn project(case: &mut Case, [rows, width, classes]: [usize; 3]) {
-    let (x, head, targets) =
-        (case.activation([rows, width]), case.linear(width, classes), case.targets(rows, classes));
-    let (weight, bias) = (head.weight.val(), head.bias.map(|bias| bias.val()));
+    let x = case.activation([rows, width]);
+    let head = case.linear(width, classes);
+    let targets = case.targets(rows, classes);
+    let weight = head.weight.val();
+    let bias = head.bias.map(|bias| bias.val());
     case.finish(match case.is_reference {
         true => composed(linear(x, weight, bias), targets),
         false => layers::linear_cross_entropy(x, weight, bias, targets),
@@ -49,8 +53,8 @@ fn a_large_vocabulary_in_several_chunks_matches_burn() {
 #[test]
 fn a_tiny_loss_keeps_its_digits() {
     for (kernels, device, _) in subjects() {
-        let (logits, targets) =
-            (Tensor::<2>::from_data([[0.0, 25.0]], &device), Tensor::from_data([1], &device));
+        let logits = Tensor::<2>::from_data([[0.0, 25.0]], &device);
+        let targets = Tensor::from_data([1], &device);
         let loss = read(kernels.scope(|| layers::cross_entropy(logits, targets)))[0];
         assert!((loss / (-25f64).exp() - 1.0).abs() < 1e-5, "{loss}");
     }

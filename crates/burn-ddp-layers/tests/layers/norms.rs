@@ -9,13 +9,16 @@ use burn_ddp_layers as layers;
 use crate::harness::{Case, check};
 
 fn normalize<const D: usize>(case: &mut Case, shape: [usize; D]) {
-    let (x, channels) = (case.activation(shape), shape[1]);
+    let x = case.activation(shape);
+    let channels = shape[1];
     let mut norm = BatchNormConfig::new(channels).with_momentum(0.25).init(&case.device);
-    (norm.gamma, norm.beta) = (case.param([channels]), case.param([channels]));
+    norm.gamma = case.param([channels]);
+    norm.beta = case.param([channels]);
     norm.running_mean = RunningState::new(case.constant(channels, true));
     norm.running_var = RunningState::new(case.constant(channels, false).abs() + 0.5);
     norm.training = Param::from_bool(case.pick(&[true, true, false]));
-    let (residual, rectifies) = (case.flip().then(|| case.weight(shape)), case.flip());
+    let residual = case.flip().then(|| case.weight(shape));
+    let rectifies = case.flip();
     let y = match (residual, rectifies) {
         (residual, _) if case.is_reference => {
             let y = residual.into_iter().fold(norm.forward(x), Tensor::add);
@@ -34,7 +37,8 @@ fn normalize<const D: usize>(case: &mut Case, shape: [usize; D]) {
 #[test]
 fn batch_norm_of_images_matches_burn() {
     check(120, |case| {
-        let (batch, channels) = (case.pick(&[1, 2, 5, 9]), case.pick(&[1, 3, 16, 21]));
+        let batch = case.pick(&[1, 2, 5, 9]);
+        let channels = case.pick(&[1, 3, 16, 21]);
         let [height, width] = case.pick(&[[1, 1], [1, 3], [4, 4], [5, 7], [16, 16], [33, 37]]);
         normalize(case, [batch, channels, height, width]);
     });
@@ -60,7 +64,8 @@ fn layer_norm_matches_burn() {
         let width = x.dims()[2];
         let mut norm =
             LayerNormConfig::new(width).with_epsilon(case.pick(&[1e-5, 1e-12, 0.3])).init(&case.device);
-        (norm.gamma, norm.beta) = (case.param([width]), case.flip().then(|| case.param([width])));
+        norm.gamma = case.param([width]);
+        norm.beta = case.flip().then(|| case.param([width]));
         case.finish(if case.is_reference { norm.forward(x) } else { layers::layer_norm(&norm, x) });
     });
 }

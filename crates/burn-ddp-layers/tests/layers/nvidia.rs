@@ -93,7 +93,8 @@ fn signatures_constants_and_structs_are_those_of_the_headers() {
 #[test]
 #[ignore = "needs NVIDIA's libraries"]
 fn the_real_libraries_take_our_descriptors() {
-    let (cublas_lt, cudnn) = (installed_cublas_lt().unwrap(), installed_cudnn().unwrap());
+    let cublas_lt = installed_cublas_lt().unwrap();
+    let cudnn = installed_cudnn().unwrap();
     assert!(cublas_lt.version().starts_with("13.") && cudnn.version().starts_with("9."));
     for dtype in [DType::F32, DType::BF16, DType::F16] {
         for (batch, is_by_columns, epilogue) in

@@ -15,7 +15,8 @@ fn input(case: &mut Case) -> Tensor<2> {
 #[test]
 fn both_gelus_match_burn() {
     check(60, |case| {
-        let (x, is_approximate) = (input(case), case.flip());
+        let x = input(case);
+        let is_approximate = case.flip();
         case.finish(match (case.is_reference, is_approximate) {
             (true, false) => activation::gelu(x),
             (true, true) => activation::gelu_approximate(x),
@@ -52,7 +53,9 @@ fn turned<const D: usize>(module: &RotaryEncoding, x: Tensor<D>, start: usize) -
     if x.dtype() == DType::F32 {
         return module.apply(x, start);
     }
-    let (shape, positions, width) = (x.shape(), x.dims()[D - 2], x.dims()[D - 1]);
+    let shape = x.shape();
+    let positions = x.dims()[D - 2];
+    let width = x.dims()[D - 1];
     let table = module.freq_complex.clone().narrow(0, start, positions).cast(x.dtype());
     let table = table.reshape([1, positions, width / 2, 4]);
     let pairs = x.reshape(Shape::new([shape.num_elements() / positions / width, positions, width / 2, 2]));
@@ -63,11 +66,13 @@ fn turned<const D: usize>(module: &RotaryEncoding, x: Tensor<D>, start: usize) -
 }
 
 fn rotate<const D: usize>(case: &mut Case, shape: [usize; D]) {
-    let (x, start) = (case.activation(shape), case.pick(&[0, 0, 5]));
+    let x = case.activation(shape);
+    let start = case.pick(&[0, 0, 5]);
     // Every device gets the same table, whatever its own sine rounds to.
     let mut module = RotaryEncodingConfig::new(80, shape[D - 1]).init(&burn::tensor::Device::flex());
     module.freq_complex = Tensor::from_data(module.freq_complex.to_data(), &case.device);
-    let (by_halves, half) = (case.flip(), shape[D - 1] / 2);
+    let by_halves = case.flip();
+    let half = shape[D - 1] / 2;
     let reordered = |x: Tensor<D>, place: &dyn Fn(usize) -> usize| {
         let places = Vec::from_iter((0..2 * half).map(|at| place(at) as i32));
         x.clone().select(D - 1, Tensor::<1, burn::tensor::Int>::from_data(&places[..], &x.device()))
@@ -86,8 +91,9 @@ fn rotate<const D: usize>(case: &mut Case, shape: [usize; D]) {
 #[test]
 fn rotary_positions_match_burn() {
     check(40, |case| {
-        let (batch, positions, width) =
-            (case.pick(&[1, 3]), case.pick(&[1, 7, 75]), case.pick(&[2, 6, 64, 70]));
+        let batch = case.pick(&[1, 3]);
+        let positions = case.pick(&[1, 7, 75]);
+        let width = case.pick(&[2, 6, 64, 70]);
         match case.pick(&[0, 1, 5]) {
             0 => rotate(case, [batch, positions, width]),
             heads => rotate(case, [batch, heads, positions, width]),

@@ -122,7 +122,8 @@ fn a_damaged_file_and_a_program_that_does_not_start_stop_nothing() {
 #[test]
 fn layers_follow_the_worst_finding_of_all_gpus_and_say_why() {
     ranks(1, || {
-        let (device, fast) = (device(), Finding::Agreed { speed: 250 });
+        let device = device();
+        let fast = Finding::Agreed { speed: 250 };
         let reports = |findings: &[(Family, Finding)]| {
             findings
                 .iter()
@@ -135,8 +136,8 @@ fn layers_follow_the_worst_finding_of_all_gpus_and_say_why() {
         trial::adopt(Libraries { cublas_lt: true, cudnn: false }, trial::worst([first, second]));
 
         // Only the choices are wanted, and Burn's convolution takes minutes to tune here.
-        let (linear, conv) =
-            (LinearConfig::new(2, 2).init(&device), Conv2dConfig::new([1, 1], [1, 1]).init(&device));
+        let linear = LinearConfig::new(2, 2).init(&device);
+        let conv = Conv2dConfig::new([1, 1], [1, 1]).init(&device);
         let layers = || {
             layers::linear(&linear, layers::gelu(Tensor::<2>::ones([2, 2], &device)));
             layers::conv2d(&conv, Tensor::ones([0, 1, 1, 1], &device));

@@ -111,7 +111,8 @@ impl Reparameterizer for Attach<'_> {
         _: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Hinted>) {
-        let (index, entry) = (self.next, &self.catalog[self.next]);
+        let index = self.next;
+        let entry = &self.catalog[self.next];
         self.next += 1;
         let attaches = needs_hint(entry) && entry.role == Role::Trainable && !entry.reparameterized;
         (param, attaches.then(|| Hinted { hints: self.hints.clone(), index }))

@@ -136,7 +136,8 @@ impl<M: Module, const D: usize, const N: usize> Replay<M, D, N> {
         forward: impl Fn(&M, [Tensor<D>; N]) -> Tensor<E>,
         of_output: AnyTensor,
     ) -> Found {
-        let (device, present) = (of_output.device(), buffers_of(&self.block));
+        let device = of_output.device();
+        let present = buffers_of(&self.block);
         let mut leaves = Vec::new();
         let block = self.block.clone().map(&mut NewLeaves(Some(&mut leaves)));
         let inputs = self.inputs.clone().map(|(target, input)| match target {

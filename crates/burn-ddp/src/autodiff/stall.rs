@@ -55,7 +55,8 @@ pub(super) fn watch<T>(
 }
 
 fn keep_watch() {
-    let (mut suspect, mut polls) = (None, 0);
+    let mut suspect = None;
+    let mut polls = 0;
     loop {
         std::thread::sleep(POLL);
         let newest = lock(&RUNNING).last_key_value().map(|(number, block)| (*number, block.clone()));

@@ -86,7 +86,8 @@ impl<const IS_ADAPTED: bool> Reparameterizer for Attach<'_, IS_ADAPTED> {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Self::Reparam>) {
         let Weights { catalog, source, hints, keep, adapters } = self.weights;
-        let (index, adapter) = (self.next, adapters[self.next].clone());
+        let index = self.next;
+        let adapter = adapters[self.next].clone();
         self.next += if adapter.is_some() { 3 } else { 1 };
         if !catalog[index].is_gathered() || adapter.is_some() != IS_ADAPTED {
             return (param, None);

@@ -50,7 +50,8 @@ pub(crate) fn backward<S: Sink>(loss: Tensor<1>, targets: &[Target], sink: S) ->
     }
     // Burn's graph takes only what it can own.
     let fork = Arc::new(Mutex::new(fork));
-    let (dispatch, nodes) = (loss.clone().into_dispatch(), Arc::new(nodes));
+    let dispatch = loss.clone().into_dispatch();
+    let nodes = Arc::new(nodes);
     let tapped = first_backend!(
         B::tracked(&dispatch).map(|loss| run::<B>(loss, Tap { nodes: nodes.clone(), sinks: fork.clone() }))
     );

@@ -45,7 +45,8 @@ pub(crate) fn capture(
     let run = describe(&state, catalog);
     let mut pieces = Pieces::default();
     for (index, part) in state.weights {
-        let (start, Entry { path, role, .. }) = (layout.own_range(index).start, &catalog[index]);
+        let start = layout.own_range(index).start;
+        let Entry { path, role, .. } = &catalog[index];
         match role {
             Role::Frozen if with_frozen => pieces.add_frozen(start, path, part)?,
             Role::Frozen => {}

@@ -36,7 +36,8 @@ impl Claim {
     /// Makes the folder if it is missing.
     pub(crate) fn take(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        let (folder, mut held) = (folder.join(".").canonicalize()?, lock(&HELD));
+        let folder = folder.join(".").canonicalize()?;
+        let mut held = lock(&HELD);
         let hold = match held.get(&folder).and_then(Weak::upgrade) {
             Some(hold) => hold,
             None => {

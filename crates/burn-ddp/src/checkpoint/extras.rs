@@ -80,7 +80,8 @@ impl Extras {
         extras: &[&dyn Resumable],
         error: impl Fn(String) -> DdpError,
     ) -> Result<Self> {
-        let (rank, own) = (group.rank(), OwnExtras::save(group.rank(), extras));
+        let rank = group.rank();
+        let own = OwnExtras::save(group.rank(), extras);
         let digests = own.as_ref().map(|own| own.digests(rank)).map_err(String::clone);
         let all = agree::on_outcome(group, "checkpoint extras", digests, &error)?;
         Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
@@ -115,7 +116,8 @@ pub(super) fn restore(
     extras: &mut [&mut dyn Resumable],
 ) -> Result<(), String> {
     for (position, extra) in extras.iter_mut().enumerate() {
-        let (name, world_size) = (position.to_string(), group.world_size());
+        let name = position.to_string();
+        let world_size = group.world_size();
         let mut source = 0;
         if index.has(&kind(1), &name) {
             let problem = format!(

@@ -97,7 +97,8 @@ impl Guard {
         let Some(extras) = self.extras.take().filter(|_| buffers.len() == self.marks.len()) else {
             return Ok(false);
         };
-        let (group, rank) = (&self.group, self.group.rank());
+        let group = &self.group;
+        let rank = self.group.rank();
         let buffers = buffers.iter().filter(|_| rank == 0).map(|buffers| HostBuffers::read(buffers));
         let buffers =
             buffers.collect::<Result<_, _>>().map_err(|error| group.abort(DdpError::Device(error)))?;
@@ -170,7 +171,8 @@ impl Guard {
             return Err(UNGUARDED.into());
         }
         // Replicas may be sharded differently, and a file has the same segment of each.
-        let (rank, segment) = (self.group.rank(), self.rescue.segment());
+        let rank = self.group.rank();
+        let segment = self.rescue.segment();
         let has_file = self.segments.iter().all(|count| segment >= *count || rank % count == segment);
         if !has_file || self.rescue.is_saved(step) {
             return Ok(Role::Witness(step));

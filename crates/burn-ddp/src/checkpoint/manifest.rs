@@ -245,7 +245,8 @@ mod tests {
         assert_eq!(Manifest::parse(&json).unwrap(), manifest);
         let mut rng = ChaCha8Rng::seed_from_u64(4);
         for _ in 0..3000 {
-            let (mut changed, at) = (json.clone(), rng.random_range(0..json.len()));
+            let mut changed = json.clone();
+            let at = rng.random_range(0..json.len());
             match rng.random_range(0..4) {
                 0 => changed.truncate(at),
                 1 => drop(changed.remove(at)),

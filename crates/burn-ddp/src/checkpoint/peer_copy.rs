@@ -41,7 +41,8 @@ impl HostBuffers {
 
     pub(super) fn into_snapshot(self, catalog: &Catalog) -> Snapshot {
         let values = self.values.unwrap_or_else(|| TensorData::new(Vec::<f32>::new(), [0]));
-        let (flat, mut end) = (AnyTensor::from_data(values, &Device::flex()).flat(), 0);
+        let flat = AnyTensor::from_data(values, &Device::flex()).flat();
+        let mut end = 0;
         let cut = |(dtype, entry): (Option<DType>, &Entry)| {
             let dtype = dtype?;
             end += entry.len();

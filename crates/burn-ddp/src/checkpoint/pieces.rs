@@ -42,8 +42,11 @@ impl Pieces {
 
     /// On the CPU it is not copied until it is written, since nothing changes it in place.
     pub(super) fn add_frozen(&mut self, start: usize, path: &str, part: AnyTensor) -> Result<(), String> {
-        let (name, dtype, shape) = (format!("{VALUES}:{start}:{path}"), part.dtype(), part.shape());
-        let (len, is_on_host) = (part.elements() * dtype.size(), part.device() == Device::flex());
+        let name = format!("{VALUES}:{start}:{path}");
+        let dtype = part.dtype();
+        let shape = part.shape();
+        let len = part.elements() * dtype.size();
+        let is_on_host = part.device() == Device::flex();
         let read = move || match part.clone().into_data() {
             Ok(data) => Ok(data.into_parts().0),
             Err(error) => Err(burn_pack::Error::IoError(format!("the device failed: {error}"))),
@@ -198,7 +201,8 @@ impl Stored {
             Self::Scalar(_) => return Err("it is a scalar".into()),
         };
         let dtype = ranges.values().next().expect("an entry comes from a piece").dtype;
-        let (mut joined, mut at) = (Vec::with_capacity(range.len() * dtype.size()), range.start);
+        let mut joined = Vec::with_capacity(range.len() * dtype.size());
+        let mut at = range.start;
         for (start, piece) in ranges {
             let end = (start + piece.shape.num_elements()).min(range.end);
             if (*start..end).contains(&at) {

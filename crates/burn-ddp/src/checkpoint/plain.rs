@@ -22,7 +22,8 @@ use crate::params::{Catalog, Fetch, discrete};
 /// `path` is one checkpoint, of any world size and sharding, or a folder of them, whose newest is
 /// taken. Of several replicas, the one that fits `model` is taken. The model comes back in inference mode, ready for Burn's `save_file`.
 pub fn load_checkpoint<M: Module>(path: impl AsRef<Path>, model: M) -> Result<M> {
-    let (model, fail) = (model.valid(), |reason| DdpError::checkpoint(path.as_ref(), reason));
+    let model = model.valid();
+    let fail = |reason| DdpError::checkpoint(path.as_ref(), reason);
     let catalog = Catalog::of(&model).map_err(fail)?.with_scales(&model);
     let saved = open_model(path.as_ref(), &catalog)?;
     let tensors = saved.floats(&catalog).map_err(fail)?;

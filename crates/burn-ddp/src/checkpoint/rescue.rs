@@ -97,7 +97,9 @@ impl Rescue {
         shares: Vec<RankState>,
         differences: &[bool],
     ) -> Result<bool, String> {
-        let (desk, mut shares, mut draft) = (self.desk(step), Some(shares), None);
+        let desk = self.desk(step);
+        let mut shares = Some(shares);
+        let mut draft = None;
         self.wait_while(step, |queues| {
             if let Some(shares) = shares.take_if(|_| queues.first_alive(turn.segment) >= Some(turn.number)) {
                 draft = Some(self.write(turn.segment, step, shares, differences)?);
@@ -158,7 +160,9 @@ impl Rescue {
         step: u64,
         mut each_time: impl FnMut(&mut Queues) -> Result<(), String>,
     ) -> Result<(), String> {
-        let (started, desk, mut queues) = (Instant::now(), self.desk(step), self.queues(step));
+        let started = Instant::now();
+        let desk = self.desk(step);
+        let mut queues = self.queues(step);
         while !self.is_saved(step) {
             each_time(&mut queues)?;
             let unwritten = (0..self.segments).filter(|segment| !desk.is_written(*segment));

@@ -62,10 +62,13 @@ impl<'a> Saved<'a> {
         precision: Precision,
         optimizer: &[BTreeSet<String>],
     ) -> Result<State, String> {
-        let (run, catalog) = (self.manifest.replicas()[self.position], &layout.catalog);
+        let run = self.manifest.replicas()[self.position];
+        let catalog = &layout.catalog;
         let index = &self.open_own(directory, layout)?;
         let optimizer = load_states(layout, optimizer, run, index)?;
-        let (mut weights, mut average, mut buffers) = (Vec::new(), Vec::new(), vec![None; catalog.len()]);
+        let mut weights = Vec::new();
+        let mut average = Vec::new();
+        let mut buffers = vec![None; catalog.len()];
         let mut unrounded = Unrounded::default();
         for (position, entry) in catalog.entries.iter().enumerate() {
             let read = |kind, range, shape| {
@@ -74,7 +77,8 @@ impl<'a> Saved<'a> {
                     &catalog.device,
                 ))
             };
-            let (range, shape) = (layout.own_range(position), layout.own_shape(position));
+            let range = layout.own_range(position);
+            let shape = layout.own_shape(position);
             if entry.role == Role::Buffer {
                 let exact = read(VALUES, 0..entry.len(), &entry.shape)?;
                 unrounded.keep(position, exact.clone(), precision);
@@ -90,7 +94,8 @@ impl<'a> Saved<'a> {
             }
         }
         let discrete = load_discrete(catalog, index)?;
-        let (described, mut updates) = (run.in_order_of(catalog), vec![0; catalog.len()]);
+        let described = run.in_order_of(catalog);
+        let mut updates = vec![0; catalog.len()];
         catalog.optimized().for_each(|index| updates[index] = described[index].updates);
         let fewer = |index: usize| Some((index, *self.notes.fewer_uses.get(&catalog[index].path)?));
         let fewer_uses = catalog.weights().filter_map(fewer).collect();
@@ -115,7 +120,8 @@ impl<'a> Saved<'a> {
 
     /// The files with this rank's elements, and the first, which has what is not divided.
     fn open_own(&self, directory: &Directory, layout: &Layout) -> Result<Index, String> {
-        let (catalog, mut files) = (&layout.catalog, BTreeSet::from([0]));
+        let catalog = &layout.catalog;
+        let mut files = BTreeSet::from([0]);
         for index in catalog.weights().filter(|index| !layout.own_range(*index).is_empty()) {
             files.extend(directory.files(
                 self.position,
@@ -144,7 +150,8 @@ fn load_states(
     let has_state =
         |position: &usize| described[*position].updates > 0 && !layout.own_range(*position).is_empty();
     for position in layout.catalog.optimized().filter(has_state) {
-        let (entry, range) = (&layout.catalog[position], layout.own_range(position));
+        let entry = &layout.catalog[position];
+        let range = layout.own_range(position);
         let (saved, expected): (BTreeSet<_>, _) =
             (index.state(&entry.path).map(|(name, _)| name.to_owned()).collect(), &expected[position]);
         if saved != *expected {

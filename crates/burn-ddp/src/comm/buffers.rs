@@ -25,7 +25,8 @@ pub(super) fn broadcast(group: &Group, own: Snapshot, root: usize) -> Result<Sna
     while let Some(dtype) = left.first().map(|(_, value)| value.dtype()) {
         let batch: Vec<_> = left.extract_if(.., |(_, value)| value.dtype() == dtype).collect();
         let flat = Tensor::cat(batch.iter().map(|(_, value)| value.clone().flat()).collect(), 0);
-        let (flat, mut start) = (group.broadcast(flat, root).wait()?, 0);
+        let flat = group.broadcast(flat, root).wait()?;
+        let mut start = 0;
         for (index, value) in batch {
             let part = AnyTensor::section(&flat, start..start + value.elements());
             values[index] = Some(AnyTensor::from(part).reshape(&value.shape()));

@@ -45,7 +45,9 @@ impl Gatherer {
         precision: Precision,
         window_bytes: usize,
     ) -> Self {
-        let (catalog, group, holders) = (layout.catalog.clone(), &mesh.all, mesh.shards.vouched_for());
+        let catalog = layout.catalog.clone();
+        let group = &mesh.all;
+        let holders = mesh.shards.vouched_for();
         let shards =
             Arc::new(Mutex::new(Shards { layout, holders, precision, parts: vec![None; catalog.len()] }));
         shards::offer(group, replica, &shards);

@@ -25,7 +25,8 @@ impl Mesh {
 
     /// Collective.
     pub(crate) fn new(config: &DdpConfig, group: &Group) -> Result<Self> {
-        let (size, all) = (config.shard_count(group)?, group.clone());
+        let size = config.shard_count(group)?;
+        let all = group.clone();
         if config.sharding == Sharding::None {
             return Ok(Self::unsharded(group));
         }

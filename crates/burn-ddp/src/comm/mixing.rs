@@ -72,7 +72,8 @@ impl Mixer {
         output: Tensor<D>,
         rule: impl FnOnce(&Group, Tensor<D>) -> Result<Tensor<D>> + Send + 'static,
     ) -> Result<Tensor<D>> {
-        let (mixer, shape) = (self.clone(), input.shape());
+        let mixer = self.clone();
+        let shape = input.shape();
         let rule = move |gradient: AnyTensor| {
             let place = (&gradient.device(), gradient.dtype());
             let own = mixer.backward(gradient.typed(), rule);
@@ -89,7 +90,8 @@ impl Mixer {
     /// Keeps a way to run backward through `result`, if this rank brought no `rows` to it.
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
         if rows == 0 && result.is_tracked() {
-            let (board, sum) = (Board::of(&self.group), result.clone().sum().cast(DType::F32));
+            let board = Board::of(&self.group);
+            let sum = result.clone().sum().cast(DType::F32);
             if let Some(Mixed { idle_loss, .. }) = lock(&board).mixing() {
                 *idle_loss = idle_loss.take().into_iter().chain([sum]).reduce(Tensor::add);
             }

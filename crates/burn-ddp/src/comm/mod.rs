@@ -74,7 +74,8 @@ impl Comm {
     }
 
     fn of_replica(config: &DdpConfig, mesh: Mesh, replica: usize, layout: Arc<Layout>) -> Self {
-        let (catalog, name) = (&layout.catalog, format!("replica {replica}"));
+        let catalog = &layout.catalog;
+        let name = format!("replica {replica}");
         let board = Board::of(&mesh.all);
         for buffer in catalog.with_role(Role::Buffer).map(|index| &catalog[index]) {
             let layer = buffer.path.rsplit_once('.').map_or("", |(layer, _)| layer);
@@ -299,7 +300,8 @@ impl Comm {
         if self.mesh.all.world_size() == 1 {
             return Ok(());
         }
-        let (catalog, values) = (&self.layout.catalog, model.values());
+        let catalog = &self.layout.catalog;
+        let values = model.values();
         let mut sums = vec![0; catalog.len()];
         if let Some(gatherer) = self.gatherer.as_ref().filter(|_| self.has_copies()) {
             let own = gatherer.parts().into_iter().map(|part| part.map_or(Ok(0), drift::checksum));

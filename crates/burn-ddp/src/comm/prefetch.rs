@@ -40,7 +40,8 @@ impl PrefetchOrder {
     }
 
     pub(super) fn end(&mut self) {
-        (self.cursor, self.frontier) = (0, 0);
+        self.cursor = 0;
+        self.frontier = 0;
         if !self.seen.is_empty() {
             self.forecast = std::mem::take(&mut self.seen);
             let mut listed = HashSet::new();

@@ -81,7 +81,9 @@ type Gathering = Vec<(usize, Pending<Tensor<1>>)>;
 pub(super) fn ask(group: &Group, replica: usize, wanted: &[usize]) -> Result<Option<Gathering>, GroupError> {
     let wanted = Requests(wanted.iter().map(|index| (replica, *index)).collect());
     let Requests(all) = group.merge("parameter gather", &wanted)?;
-    let (wanted, mut own, mut served) = (HashSet::<_>::from_iter(wanted.0), Vec::new(), Vec::new());
+    let wanted = HashSet::<_>::from_iter(wanted.0);
+    let mut own = Vec::new();
+    let mut served = Vec::new();
     for (owner, index) in all.iter().copied() {
         let shards = lock(&group.attached::<Offered>()).0.get(&owner).and_then(Weak::upgrade);
         let shards = shards

@@ -96,8 +96,8 @@ pub(crate) fn broadcast<M: Module>(
     model: M,
     mut keep: impl FnMut(usize, AnyTensor) -> AnyTensor,
 ) -> Result<M> {
-    let (model, mut outcome) =
-        (if group.rank() == 0 { model } else { walk::skip_initialisation(model) }, Ok(()));
+    let model = if group.rank() == 0 { model } else { walk::skip_initialisation(model) };
+    let mut outcome = Ok(());
     let model = walk::rewrite(model, Install::Training(catalog), |index, own| {
         let Entry { path, shape, dtype, .. } = &catalog[index];
         if outcome.is_ok() && (*own.shape() != **shape || own.dtype() != *dtype) {

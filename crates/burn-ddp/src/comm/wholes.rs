@@ -25,7 +25,8 @@ impl Wholes {
 
     /// In the dtype that the model was built with. Collective.
     pub(crate) fn gather(&self, index: usize) -> Result<AnyTensor, GroupError> {
-        let (layout, entry) = (&self.comm.layout, &self.comm.layout.catalog[index]);
+        let layout = &self.comm.layout;
+        let entry = &self.comm.layout.catalog[index];
         let mut flat = match &self.parts[index] {
             Some(part) => part.clone().cast(entry.dtype).flat(),
             None => Tensor::empty([0], (&layout.catalog.device, entry.dtype)),

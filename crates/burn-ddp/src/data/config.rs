@@ -86,7 +86,8 @@ impl ShardedLoaderConfig {
         sampler.shuffle = self.shuffle.map(Shuffle::Listed).or(self.lazy_shuffle.map(Shuffle::Lazy));
         let step = self.batch_size * self.accumulation;
         if self.remainder != Remainder::Exact && sampler.dealt(0, step) == 0 {
-            let (len, global) = (dataset.len(), step * group.world_size());
+            let len = dataset.len();
+            let global = step * group.world_size();
             return Err(DdpError::Data(format!(
                 "the dataset's {len} samples give no step at a global batch of {global}"
             )));

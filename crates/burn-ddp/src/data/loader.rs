@@ -144,7 +144,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         self.sampler.len = packing.batches();
         self.packing = Some(Arc::new(packing));
         if self.config.remainder != Remainder::Exact && self.steps_after(0) == 0 {
-            let (batches, step) = (self.sampler.len, self.step_turns() * self.sampler.world_size);
+            let batches = self.sampler.len;
+            let step = self.step_turns() * self.sampler.world_size;
             return Err(DdpError::Data(format!(
                 "the budget gives {batches} batches, and a step takes {step}"
             )));
@@ -198,7 +199,9 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         count: usize,
     ) -> Prefetch<Result<Vec<I>>> {
         let members = self.members(epoch, offset);
-        let (dataset, augment, seed) = (self.dataset.clone(), self.augment.clone(), self.sampler.seed());
+        let dataset = self.dataset.clone();
+        let augment = self.augment.clone();
+        let seed = self.sampler.seed();
         let fetch = move |(index, identity): (usize, usize)| {
             let item = dataset
                 .get(index)
@@ -225,7 +228,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     }
 
     fn members(&self, epoch: u64, offset: usize) -> Result<Members, String> {
-        let (share, size) = (self.sampler.share(epoch, offset, self.step_turns())?, self.config.batch_size);
+        let share = self.sampler.share(epoch, offset, self.step_turns())?;
+        let size = self.config.batch_size;
         let Some(packing) = self.packing.clone() else {
             return Ok(Box::new(move |batch| {
                 let turns = batch * size..share.len.min((batch + 1) * size);
@@ -271,7 +275,9 @@ impl<I, O> ShardedLoader<I, O> {
 impl<I, O> Resumable for ShardedLoader<I, O> {
     fn save(&self) -> Result<Vec<u8>, String> {
         let packing = self.packing.as_ref().map(|packing| packing.digest.clone());
-        let (at, samples, shuffle) = (self.position(), self.dataset.len(), self.sampler.shuffle);
+        let at = self.position();
+        let samples = self.dataset.len();
+        let shuffle = self.sampler.shuffle;
         Ok(Saved { at, samples, shuffle, packing, sources: self.sources.clone() }.into_bytes())
     }
 

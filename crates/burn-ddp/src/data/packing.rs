@@ -22,7 +22,8 @@ impl Packing {
             let length = lengths[index];
             return Err(format!("sample {index} has {length} tokens, and a batch's budget is {tokens}"));
         }
-        let (mut sorted, mut cuts) = (lengths.to_vec(), vec![0]);
+        let mut sorted = lengths.to_vec();
+        let mut cuts = vec![0];
         sorted.sort_unstable();
         for (place, length) in sorted.into_iter().enumerate() {
             let samples = place + 1 - cuts[cuts.len() - 1];
@@ -62,7 +63,8 @@ mod tests {
     fn batches_hold_every_sample_once_and_are_as_full_as_the_budget_allows() {
         let mut rng = SampleRng::new(5);
         for seed in 0..300 {
-            let (tokens, most) = (1 + rng.below(60), 1 + rng.below(12));
+            let tokens = 1 + rng.below(60);
+            let most = 1 + rng.below(12);
             let lengths: Vec<_> = (0..rng.below(80)).map(|_| rng.below(tokens.min(20) + 1)).collect();
             let packing = Packing::new(&lengths, tokens, most).unwrap();
             let sorted = packing.sorted(Some(seed), 1);

@@ -57,7 +57,8 @@ mod tests {
     #[test]
     fn every_pair_of_neighbours_is_equally_likely() {
         for len in [3, 20] {
-            let (mut counts, pairs) = (vec![0.0; len * len], len * (len - 1));
+            let mut counts = vec![0.0; len * len];
+            let pairs = len * (len - 1);
             for epoch in 0..50 * pairs {
                 let permutation = Permutation::new(len, 1, epoch as u64);
                 counts[permutation.at(0) * len + permutation.at(1)] += 1.0;

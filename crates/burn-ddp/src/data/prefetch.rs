@@ -21,7 +21,8 @@ impl<T: Send + 'static> Prefetch<T> {
         let job: Arc<dyn Fn(usize) -> T + Send + Sync> = Arc::new(job);
         let threads = threads.min(jobs);
         let spawn = |first| {
-            let (job, (sender, receiver)) = (job.clone(), sync_channel(AHEAD));
+            let job = job.clone();
+            let (sender, receiver) = sync_channel(AHEAD);
             std::thread::spawn(move || {
                 (first..jobs).step_by(threads).all(|number| sender.send(job(number)).is_ok())
             });

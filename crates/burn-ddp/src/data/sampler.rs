@@ -157,7 +157,8 @@ impl DistributedSampler {
             (None, Some(Shuffle::Listed(seed))) => Order::listed(self.len, seed, epoch)?,
             (None, Some(Shuffle::Lazy(seed))) => Order::Lazy(Permutation::new(self.len, seed, epoch)),
         };
-        let (first, len) = (offset + self.rank, self.own(offset, step));
+        let first = offset + self.rank;
+        let len = self.own(offset, step);
         let share = RankIndices { order, first, stride: self.world_size, places: self.len, len };
         if !matches!(share.order, Order::Listed(_)) {
             return Ok(share);
@@ -203,7 +204,9 @@ mod tests {
     fn ranks_together_cover_what_is_left_of_an_epoch() {
         let mut rng = SampleRng::new(3);
         for seed in 0..500 {
-            let (len, size, step) = (rng.below(40), 1 + rng.below(9), 1 + rng.below(4));
+            let len = rng.below(40);
+            let size = 1 + rng.below(9);
+            let step = 1 + rng.below(4);
             let offset = rng.below(len + 1);
             let sampler = |rank, size| {
                 let plain = DistributedSampler::new(len, rank, size).unwrap();
@@ -221,7 +224,8 @@ mod tests {
                 let shares: Vec<_> = (0..size).map(share).collect();
                 let total = shares.iter().map(Vec::len).sum();
                 let dealt: Vec<_> = (0..total).map(|at| shares[at % size][at / size]).collect();
-                let (left, even) = (&order[offset..], total == size * shares[0].len());
+                let left = &order[offset..];
+                let even = total == size * shares[0].len();
                 assert!(match remainder {
                     Remainder::Pad => even && dealt.starts_with(left) && total < left.len() + size,
                     Remainder::Drop => even && left.starts_with(&dealt) && left.len() < total + size * step,

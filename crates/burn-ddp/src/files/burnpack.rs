@@ -46,18 +46,22 @@ impl ModuleVisitor for Lister<'_> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (index, entry) = (self.next, &self.catalog[self.next]);
+        let index = self.next;
+        let entry = &self.catalog[self.next];
         self.next += 1;
         // A parameter may be saved in another form than it has, as a `Linear` in column layout is.
         let (id, _, mapper) = param.clone().consume();
         let zeros = Tensor::<D>::zeros([1; D], (&self.catalog.device, entry.dtype)).expand(param.shape());
-        let (form, fetch) = (mapper.on_save(zeros), self.fetch.clone());
+        let form = mapper.on_save(zeros);
+        let fetch = self.fetch.clone();
         let read = move || {
             let saved = mapper.on_save(fetch(index).map_err(burn_pack::Error::IoError)?.typed());
             let data = saved.try_into_data().map_err(|error| burn_pack::Error::IoError(error.to_string()))?;
             Ok(data.into_parts().0)
         };
-        let (name, dtype, shape) = (self.path.join("."), form.dtype(), form.shape());
+        let name = self.path.join(".");
+        let dtype = form.dtype();
+        let shape = form.shape();
         let bytes = shape.num_elements() * dtype.size();
         self.tensors.push(burn_pack::Tensor::deferred(name, dtype, shape, Some(id.val()), bytes, read));
     }

@@ -53,7 +53,8 @@ impl Unrounded {
         let Entry { shape, dtype, .. } = &catalog[index];
         let current = current.cast(*dtype);
         let Some(first) = self.0.get(&index).filter(|first| first.elements() > 0) else { return current };
-        let (current, rounded) = (current.flat(), first.clone().cast(DType::BF16).cast(*dtype).flat());
+        let current = current.flat();
+        let rounded = first.clone().cast(DType::BF16).cast(*dtype).flat();
         AnyTensor::from(current.clone().mask_where(current.equal(rounded), first.clone().flat()))
             .reshape(shape)
     }

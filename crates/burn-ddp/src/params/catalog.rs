@@ -116,7 +116,8 @@ impl Catalog {
         refusal.map_or(Ok(()), Err)?;
         let Some(device) = devices.first() else { return Err("the model has no float parameters".into()) };
         if let Some(index) = devices.iter().position(|other| other != device) {
-            let (first, other) = (&entries[0].path, &entries[index].path);
+            let first = &entries[0].path;
+            let other = &entries[index].path;
             return Err(format!("`{first}` and `{other}` are on different devices, but a rank has one"));
         }
 
@@ -239,7 +240,8 @@ impl Catalog {
         }
         for flag in &mut self.flags {
             if let Some(trains) = switches.get(&flag.path) {
-                (flag.is_on, flag.is_switched) = (*trains, true);
+                flag.is_on = *trains;
+                flag.is_switched = true;
             }
         }
         self
@@ -307,7 +309,8 @@ impl ModuleVisitor for Lister {
     }
 
     fn visit_flag(&mut self, flag: &Param<Flag>) {
-        let (path, is_on) = (self.path.join("."), flag.is_enabled());
+        let path = self.path.join(".");
+        let is_on = flag.is_enabled();
         self.flags.push(TrainingFlag { path, id: flag.id, is_on, is_switched: false });
     }
 

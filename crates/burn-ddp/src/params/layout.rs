@@ -45,7 +45,8 @@ impl Layout {
         let mut whole: Vec<_> =
             catalog.with_role(Role::Trainable).filter(|index| !sliceable[*index]).collect();
         whole.sort_by_key(|index| std::cmp::Reverse(catalog[*index].bytes()));
-        let (mut owners, mut loads) = (vec![Owner::Sliced; catalog.len()], vec![0; segments]);
+        let mut owners = vec![Owner::Sliced; catalog.len()];
+        let mut loads = vec![0; segments];
         for index in whole {
             let lightest = (0..segments).min_by_key(|segment| loads[*segment]).expect("at least one rank");
             loads[lightest] += catalog[index].bytes();
@@ -96,7 +97,8 @@ impl Layout {
 
     /// A slice keeps its parameter's number of dimensions, which optimizers may look at.
     pub(crate) fn own_shape(&self, index: usize) -> Vec<usize> {
-        let (entry, len) = (&self.catalog[index], self.own_range(index).len());
+        let entry = &self.catalog[index];
+        let len = self.own_range(index).len();
         if len == entry.len() { entry.shape.clone() } else { slice_shape(entry.shape.len(), len) }
     }
 
@@ -114,7 +116,8 @@ impl Layout {
     /// A part in memory of its own, since a view keeps all that it was cut from alive.
     pub(crate) fn copy_part(&self, index: usize, part: AnyTensor) -> AnyTensor {
         let pieces = vec![Piece { from: Some((0, 0)), len: part.elements() }];
-        let (dtype, pack) = (part.dtype(), Pack { sources: vec![part], pieces, keep: 0.0, scale: 1.0 });
+        let dtype = part.dtype();
+        let pack = Pack { sources: vec![part], pieces, keep: 0.0, scale: 1.0 };
         AnyTensor::from(self.run(pack, dtype)).reshape(&self.own_shape(index))
     }
 
@@ -159,7 +162,8 @@ impl Layout {
         whole: bool,
         mut tensor: impl FnMut(usize) -> Option<AnyTensor>,
     ) -> Pack {
-        let (mut sources, mut pieces) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut pieces = Vec::new();
         let mut add = |tensor| {
             sources.push(tensor);
             sources.len() - 1
@@ -195,9 +199,13 @@ impl Layout {
         if let [index] = params {
             return vec![AnyTensor::from(buffer).reshape(&self.catalog[*index].shape)];
         }
-        let (device, dtype) = (buffer.device(), buffer.dtype());
+        let device = buffer.device();
+        let dtype = buffer.dtype();
         let alignment = if has_cube_kernels(&device) { CUBE_ALIGNMENT } else { 1 };
-        let (mut cursors, mut pieces, mut views, mut end) = (self.cuts(params), Vec::new(), Vec::new(), 0);
+        let mut cursors = self.cuts(params);
+        let mut pieces = Vec::new();
+        let mut views = Vec::new();
+        let mut end = 0;
         for entry in params.iter().map(|index| (*index, &self.catalog[*index])) {
             let (index, entry) = entry;
             for (segment, cursor) in cursors[..self.segments].iter_mut().enumerate() {
@@ -245,7 +253,8 @@ mod tests {
     fn the_ranks_parts_join_into_the_whole_tensors() {
         let mut rng = ChaCha8Rng::seed_from_u64(1);
         for _ in 0..100 {
-            let (count, world_size) = (rng.random_range(1..6), rng.random_range(1..9));
+            let count = rng.random_range(1..6);
+            let world_size = rng.random_range(1..9);
             let (model, catalog) = model((0..count).map(|_| rng.random_range(1..9)));
             let sliceable: Vec<bool> = (0..count).map(|_| rng.random()).collect();
             let params: Vec<_> = (0..count).rev().collect();

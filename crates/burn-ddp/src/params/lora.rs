@@ -80,11 +80,13 @@ impl Catalog {
     /// Refuses adapters that were trained at `saved` scales, and would now act at others.
     pub(crate) fn check_scales(&self, saved: &Scales) -> Result<(), String> {
         for base in (0..self.len()).filter(|index| self.has_adapter(*index)) {
-            let (path, rank) = (&self[base].path, self[base + 1].shape[1] as f64);
+            let path = &self[base].path;
+            let rank = self[base + 1].shape[1] as f64;
             if let (Some(theirs), Some(ours)) = (saved.get(path), self.scales.get(path))
                 && theirs != ours
             {
-                let (theirs, ours) = (theirs * rank, ours * rank);
+                let theirs = theirs * rank;
+                let ours = ours * rank;
                 return Err(format!(
                     "the adapter of `{path}` was trained with an alpha of {theirs}, and has {ours} in this model"
                 ));
@@ -112,7 +114,8 @@ impl Reparameterizer for Lazily {
         let is_factor = path.ends_with("lora.a") || path.ends_with("lora.b");
         let adapter = (D == 2 && !is_factor && param_group.matches(&param.id, Some(path))).then(|| {
             let base = without_values(&param).base();
-            let ([inputs, outputs], device) = (base.shape().dims(), base.device());
+            let [inputs, outputs] = base.shape().dims();
+            let device = base.device();
             let dtype = dtype.map_or(base.dtype(), DType::from);
             let factor = |initializer: Initializer, shape| match initializer.init(shape, &device) {
                 factor if without_values(&factor).dtype() == dtype => factor,
@@ -120,7 +123,8 @@ impl Reparameterizer for Lazily {
                 factor => Param::from_tensor(factor.val().detach().cast(dtype).detach()),
             };
             let normal = Initializer::Normal { mean: 0.0, std: init_std.unwrap_or(1.0 / rank as f64) };
-            let (a, b) = (factor(normal, [inputs, rank]), factor(Initializer::Zeros, [rank, outputs]));
+            let a = factor(normal, [inputs, rank]);
+            let b = factor(Initializer::Zeros, [rank, outputs]);
             LoraAdapter { a, b, scale: alpha / rank as f64 }
         });
         (if self.is_first || adapter.is_some() { param.set_require_grad(false) } else { param }, adapter)

@@ -66,7 +66,8 @@ impl OwnedTensors {
             Some(dtype) => tensor.cast(dtype),
             None => tensor,
         };
-        let (mut views, mut parts) = (HashMap::<usize, HashMap<_, _>>::new(), Vec::new());
+        let mut views = HashMap::<usize, HashMap<_, _>>::new();
+        let mut parts = Vec::new();
         for index in params.iter().copied() {
             let part = match self.homes[index] {
                 None => self.parts[index].clone().map(cast),

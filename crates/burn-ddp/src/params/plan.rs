@@ -93,7 +93,8 @@ fn group(catalog: &Catalog, params: &[usize], fits: impl Fn(Room) -> bool) -> Ve
         bytes: usize,
         last: usize,
     }
-    let (mut all, mut open) = (Vec::<Open>::new(), HashMap::new());
+    let mut all = Vec::<Open>::new();
+    let mut open = HashMap::new();
     let mut to_come: usize = params.iter().map(|index| catalog[*index].bytes()).sum();
     for (position, index) in params.iter().enumerate().filter(|(_, index)| catalog[**index].len() > 0) {
         let entry = &catalog[*index];
@@ -145,9 +146,11 @@ mod tests {
 
     #[test]
     fn every_parameter_is_in_one_bucket_of_its_dtype_within_the_cap() {
-        let (mut rng, device) = (ChaCha8Rng::seed_from_u64(2), Device::flex().autodiff());
+        let mut rng = ChaCha8Rng::seed_from_u64(2);
+        let device = Device::flex().autodiff();
         for _ in 0..200 {
-            let (count, cap) = (rng.random_range(1..30), rng.random_range(1..400));
+            let count = rng.random_range(1..30);
+            let cap = rng.random_range(1..400);
             let mut param = || {
                 let dtype = [DType::F32, DType::F16][rng.random_range(0..2)];
                 Param::from_tensor(Tensor::<1>::zeros([rng.random_range(1..60)], (&device, dtype)))

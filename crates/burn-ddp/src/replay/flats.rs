@@ -24,7 +24,8 @@ impl Places {
         }
         let pack = |dtype: DType| {
             let mut pack = Pack { sources: Vec::new(), pieces: Vec::new(), keep: 0.0, scale: 1.0 };
-            let (mut places, mut end) = (Vec::new(), 0);
+            let mut places = Vec::new();
+            let mut end = 0;
             for (index, tensor) in tensors.iter().enumerate() {
                 let Some(tensor) = tensor.as_ref().filter(|tensor| tensor.dtype() == dtype) else { continue };
                 let len = tensor.elements();

@@ -102,7 +102,8 @@ impl Graphs {
     }
 
     fn forget_unless_owner(&mut self, layout: &Arc<Layout>) {
-        let (layout, thread) = (Arc::downgrade(layout), std::thread::current().id());
+        let layout = Arc::downgrade(layout);
+        let thread = std::thread::current().id();
         if !self.owner.as_ref().is_some_and(|owner| owner.0.ptr_eq(&layout) && owner.1 == thread) {
             *self = Self { owner: Some((layout, thread)), ..Self::default() };
         }
@@ -187,7 +188,8 @@ fn checked(
 
 /// `None` if an input is empty or takes a gradient.
 fn shapes_of<I: ReplayInputs>(inputs: I) -> (I, Option<Shapes>) {
-    let (mut shapes, mut is_plain) = (Shapes::new(), true);
+    let mut shapes = Shapes::new();
+    let mut is_plain = true;
     let inputs = inputs.map_tensors(&mut |input| {
         is_plain &= input.shape().num_elements() > 0 && !crate::autodiff::is_tracked(&input);
         shapes.push((input.shape(), input.dtype()));

@@ -57,7 +57,8 @@ impl<M: Module> Replica<M> {
     fn set_training(&mut self, group: &ParamGroup, wanted: bool) -> Result<()> {
         self.catch_up()?;
         self.serve_pending_gathers()?;
-        let (mut after, mut switches) = (Switches::new(), Switches::new());
+        let mut after = Switches::new();
+        let mut switches = Switches::new();
         for (path, id, trains, _) in self.layout().catalog.switchable() {
             let is_in_group = group.matches(&id, Some(path));
             after.insert(path.clone(), if is_in_group { wanted } else { trains });
@@ -76,7 +77,8 @@ impl<M: Module> Replica<M> {
 
     /// Collective, with the same `switches` on all ranks.
     pub(crate) fn switch(&mut self, switches: &Switches) -> Result<()> {
-        let (config, layout) = (self.driver.config(), self.layout());
+        let config = self.driver.config();
+        let layout = self.layout();
         let catalog = Arc::new((*layout.catalog).clone().switched(switches));
         let sliceable = catalog.check_trainable().and_then(|()| self.updater.sliceable(config, &catalog));
         let layout = Arc::new(layout.switched(catalog, &start::sliceable(self.group(), sliceable)?));

@@ -52,7 +52,8 @@ impl<M: Module> Replica<M> {
         mut gradients: Gradients,
         is_secured: bool,
     ) -> Update {
-        let (plan, catalog) = (gradients.plan.clone(), &self.driver.layout().catalog);
+        let plan = gradients.plan.clone();
+        let catalog = &self.driver.layout().catalog;
         // A rank that joins takes the other ranks' rates, because nothing has checked its own.
         let own =
             lr.filter(|lr| gradients.rates.as_ref().is_none_or(|rates| *rates == Rates::of(lr, catalog)));
@@ -60,7 +61,9 @@ impl<M: Module> Replica<M> {
         let lr = &own.map_or_else(others, Clone::clone);
         // A GPU's collective can still break after its wait.
         let is_in_doubt = is_secured && catalog.device != Device::flex();
-        let (comm, mut updated, mut has_received) = (self.driver.comm(), 0, false);
+        let comm = self.driver.comm();
+        let mut updated = 0;
+        let mut has_received = false;
         self.weights.keep_own_copy(is_in_doubt);
         let outcome = comm.traced("optimizer", || {
             self.weights.update(&mut self.model, &self.skeleton, &plan.buckets, |bucket, weights| {

@@ -65,7 +65,8 @@ impl<M: Module> Ema<'_, M> {
         replica.serve_pending_gathers()?;
         replica.group().merge("use of the average", &())?;
         let average = replica.average.as_ref().expect("`ema` checked that there is one");
-        let (mark, live) = (replica.mark(None), replica.weights.stand_aside(average.parts()));
+        let mark = replica.mark(None);
+        let live = replica.weights.stand_aside(average.parts());
         let result = replica.install_weights().and_then(|()| work(replica));
         replica.weights.come_back(live);
         replica.mark(mark);

@@ -106,7 +106,8 @@ impl<M: Module> Replica<M> {
                 "on this device Burn keeps a transformer's gathered weights until backward; build the model on `config.device(&group)`",
             );
         }
-        let (skeleton, updater) = (weights.skeleton(&model), Updater::new(optimizer, config, &layout));
+        let skeleton = weights.skeleton(&model);
+        let updater = Updater::new(optimizer, config, &layout);
         let average = config.ema_decay.map(|decay| Average::new(decay, &layout, weights.own_parts()));
         let mut replica = Self {
             model: Held::new(model),
@@ -126,7 +127,8 @@ impl<M: Module> Replica<M> {
 
     /// Gives the weights what their `val()` needs: a way to gather, or a depth hint.
     fn attach(&mut self) {
-        let (driver, catalog) = (&self.driver, &self.driver.layout().catalog);
+        let driver = &self.driver;
+        let catalog = &self.driver.layout().catalog;
         self.model.change(|model| match driver.comm().gatherer() {
             Some(gatherer) => {
                 let source: Arc<dyn Source> = Arc::new(gatherer.clone());

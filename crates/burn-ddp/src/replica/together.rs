@@ -100,7 +100,8 @@ impl<'a> Together<'a> {
     ) -> Result<Vec<ModuleLearningRate>> {
         let rates: Vec<_> = rates.into_iter().map(Into::into).collect();
         if rates.len() != self.0.len() {
-            let (replicas, given) = (self.0.len(), rates.len());
+            let replicas = self.0.len();
+            let given = rates.len();
             return Err(DdpError::Step(format!("{replicas} replicas need as many rates, not {given}")));
         }
         Ok(rates)

@@ -31,7 +31,8 @@ impl Diagnosis {
     }
 
     fn on_time(&self) -> Vec<String> {
-        let (pace, mut advice) = (self.pace(), Vec::new());
+        let pace = self.pace();
+        let mut advice = Vec::new();
         let step = pace.mean().total();
         let percent =
             |seconds: f64| (seconds >= NOTABLE * step).then(|| format!("{:.0}%", 100.0 * seconds / step));
@@ -42,8 +43,9 @@ impl Diagnosis {
                     "check what else uses its cores or its GPU, and whether its batches are larger"
                 }
             };
-            let (rank, milliseconds, cause) =
-                (straggler.rank, 1e3 * straggler.seconds, straggler.cause.name());
+            let rank = straggler.rank;
+            let milliseconds = 1e3 * straggler.seconds;
+            let cause = straggler.cause.name();
             advice.push(format!(
                 "Rank {rank} is {milliseconds:.0} ms a step behind the others, in {cause}: {cure}."
             ));
@@ -75,7 +77,9 @@ impl Diagnosis {
 }
 
 fn on_noise(noise: NoiseScale, world_size: usize) -> Option<String> {
-    let (scale, share, ranks) = (noise.noise_scale?, noise.efficiency()?, noise.largest_useful_world_size()?);
+    let scale = noise.noise_scale?;
+    let share = noise.efficiency()?;
+    let ranks = noise.largest_useful_world_size()?;
     let verdict = match ranks > world_size && share > 0.5 {
         true => format!("More ranks would pay, up to about {ranks} with one micro-batch each."),
         false => "A larger global batch would save few steps, so add ranks only to share this one.".into(),

@@ -90,7 +90,8 @@ mod tests {
 
     /// The seconds left of 2,000 steps, after steps that ended at these seconds.
     fn seconds_left(ends: &[(u64, u64)]) -> Vec<Option<u64>> {
-        let (mut pace, start) = (Pace::default(), Instant::now());
+        let mut pace = Pace::default();
+        let start = Instant::now();
         let left =
             ends.iter().map(|(step, at)| pace.time_left(*step, 2000, start + Duration::from_secs(*at)));
         left.map(|left| Some(left?.as_secs())).collect()

@@ -36,7 +36,8 @@ impl RunConfig {
         if then == now {
             return Ok(first);
         }
-        let (total, change) = (then * first, format!("the run began on {then} ranks and now has {now}"));
+        let total = then * first;
+        let change = format!("the run began on {then} ranks and now has {now}");
         if total.is_multiple_of(now) {
             say::warn_for_job(format!(
                 "{change}: each takes {} micro-batches a step, which keeps the global batch",

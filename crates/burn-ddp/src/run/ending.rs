@@ -27,7 +27,8 @@ impl Run {
         self.close_step(replicas, extras)?;
         self.is_over.store(true, Relaxed);
         self.flush(replicas)?;
-        let (step, leftovers) = (replicas.steps(), self.pipeline.leftovers()?);
+        let step = replicas.steps();
+        let leftovers = self.pipeline.leftovers()?;
         self.write(|output| output.amend(step, leftovers))?;
         if self.saved != step && self.config.saves_at_the_end() {
             self.start_saving(replicas, extras)?;
@@ -57,7 +58,8 @@ impl Run {
             }
             summary["weights_sha256"] = models::hashes(replicas)?.into();
         }
-        let (totals, advice) = (&self.pipeline.totals, overview.diagnosis.iter().flat_map(Diagnosis::advice));
+        let totals = &self.pipeline.totals;
+        let advice = overview.diagnosis.iter().flat_map(Diagnosis::advice);
         summary["world_size"] = self.group.world_size().into();
         summary["steps"] = step.into();
         summary["samples_per_second"] = totals.samples_per_second().into();

@@ -108,7 +108,9 @@ impl std::fmt::Debug for Run {
 impl Run {
     /// The items of `batches` until the run is over. The time that they take counts as data.
     pub fn batches<I: IntoIterator>(&self, batches: I) -> impl Iterator<Item = I::Item> + use<I> {
-        let (mut batches, group, is_over) = (batches.into_iter(), self.group.clone(), self.is_over.clone());
+        let mut batches = batches.into_iter();
+        let group = self.group.clone();
+        let is_over = self.is_over.clone();
         std::iter::from_fn(move || match is_over.load(Relaxed) {
             true => None,
             false => clock::during(&group, Activity::Data, || batches.next()),
@@ -138,8 +140,8 @@ impl Run {
         clock::during(&self.group.clone(), Activity::Aside, || {
             replicas.catch_up()?;
             serve_pending_gathers(&self.group)?;
-            let (value, step) =
-                (self.group.labelled(&format!("`{name}`")).mean(total, count)?, replicas.steps());
+            let value = self.group.labelled(&format!("`{name}`")).mean(total, count)?;
+            let step = replicas.steps();
             if step > self.ended {
                 self.pipeline.open.scores.insert(name.into(), value);
             } else {
@@ -224,7 +226,8 @@ impl Run {
     }
 
     fn close_step(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
-        let (before, step) = (self.ended, replicas.steps());
+        let before = self.ended;
+        let step = replicas.steps();
         if step == before {
             return Ok(());
         }
@@ -285,7 +288,8 @@ impl Run {
         if self.is_over.load(Relaxed) {
             checkpoints.wait()?;
         }
-        (self.saved, self.saved_at) = (replicas.steps(), Instant::now());
+        self.saved = replicas.steps();
+        self.saved_at = Instant::now();
         self.pipeline.is_time_to_save = false;
         Ok(())
     }

@@ -92,8 +92,8 @@ DdpError::Config(format!(
             return Ok(());
         }
         export(replicas, &self.folder, "best", &versions)?;
-        let (record, file) =
-            (Record { name: name.into(), value, step: replicas.steps() }, self.folder.join(RECORD));
+        let record = Record { name: name.into(), value, step: replicas.steps() };
+        let file = self.folder.join(RECORD);
         let text = format!("{:#}\n", serde_json::json!(record));
         let written =
             if replicas.group().rank() == 0 { crate::whole_file::write(&file, text) } else { Ok(()) };

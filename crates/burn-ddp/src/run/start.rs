@@ -26,7 +26,8 @@ impl RunConfig {
         extras: &mut [&mut dyn Resumable],
     ) -> Result<Run> {
         let replicas = &mut replicas.into();
-        let (group, folder) = (replicas.group().clone(), self.folder.as_deref());
+        let group = replicas.group().clone();
+        let folder = self.folder.as_deref();
         let position = |extras: &[&mut dyn Resumable]| extras.iter().find_map(|extra| extra.data_position());
         self.validate().map_err(DdpError::Config)?;
         self.check_position(position(extras))?;
@@ -46,11 +47,14 @@ impl RunConfig {
         };
         let checkpoints = folder.map(open).transpose()?;
         let is_resumed = checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumed_from().is_some());
-        let (step, position) = (replicas.steps(), position(extras));
+        let step = replicas.steps();
+        let position = position(extras);
         let left = self.steps_left(step, position);
         let planned = left.map(|left| step.saturating_add(left));
 
-        let (mut best, mut output, mut reserve) = (None, None, None);
+        let mut best = None;
+        let mut output = None;
+        let mut reserve = None;
         if let Some(folder) = folder {
             if self.export {
                 let entries =

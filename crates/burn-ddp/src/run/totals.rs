@@ -27,7 +27,8 @@ impl Totals {
     pub(super) fn add(&mut self, entries: &[Entry]) {
         for Entry { report, pace, times, .. } in entries {
             if self.steps == 1 {
-                (self.own, self.spread) = (Times::default(), 0.0);
+                self.own = Times::default();
+                self.spread = 0.0;
             }
             self.steps += 1;
             self.samples += report.samples.unwrap_or(0);

@@ -93,7 +93,8 @@ impl Accumulator {
 
     /// Adds `kept` of a reduced bucket, which is divided by `over`, to the step's average.
     pub(super) fn receive(&mut self, bucket: usize, mut flat: Tensor<1>, kept: Range<usize>, over: f64) {
-        let (earlier, dtype) = (self.reduced[bucket].take(), self.plan.buckets[bucket].dtype);
+        let earlier = self.reduced[bucket].take();
+        let dtype = self.plan.buckets[bucket].dtype;
         if earlier.is_some() || flat.dims() != [kept.len()] || flat.dtype() != dtype {
             let pieces = vec![Piece { from: Some((0, kept.start)), len: kept.len() }];
             let pack = Pack { sources: vec![flat.into()], pieces, keep: 0.0, scale: 1.0 };

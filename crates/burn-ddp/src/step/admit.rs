@@ -79,7 +79,8 @@ impl<'a> Admitted<'a> {
         let mut admitted =
             Self { model, count, mixed_statistics: HashSet::new(), origin: Origin::Nowhere, loss };
 
-        let (mut loss, mut collectives) = (micro_batch.loss, 0);
+        let mut loss = micro_batch.loss;
+        let mut collectives = 0;
         if let Some(mixed) = comm.take_mixed() {
             let (any_is_empty, any_is_not) = comm.post("micro-batch", &(is_empty, !is_empty))?.wait()?;
             // Burn may build another graph over no rows.
@@ -128,7 +129,8 @@ fn check_loss(loss: &Tensor<1>) -> Result<()> {
 }
 
 fn find_nodes<'a>(model: &'a dyn AnyModel, comm: &Comm, has_loss: bool) -> Result<Target<'a>> {
-    let (tensors, catalog) = (model.tracked(), &comm.layout().catalog);
+    let tensors = model.tracked();
+    let catalog = &comm.layout().catalog;
     if tensors.len() != catalog.len() {
         return Err(DdpError::Step("this is not the model that the reducer was built for".into()));
     }

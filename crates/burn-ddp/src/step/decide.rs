@@ -183,13 +183,16 @@ mod tests {
 
     #[test]
     fn the_kernel_updates_when_this_does_and_by_the_same_scale() {
-        let (mut rng, catalog, device) =
-            (ChaCha8Rng::seed_from_u64(7), &Catalog::of_scalars(2), Device::flex());
+        let mut rng = ChaCha8Rng::seed_from_u64(7);
+        let catalog = &Catalog::of_scalars(2);
+        let device = Device::flex();
         for _ in 0..1000 {
             let non_finite = [NonFinite::Stop, NonFinite::Skip, NonFinite::Ignore][rng.random_range(0..3)];
             let limit = rng.random_bool(0.6).then(|| rng.random_range(0.1..4.0));
             let config = &DdpConfig::new().with_non_finite(non_finite).with_max_grad_norm(limit);
-            let (mut facts, mut weight, mut sum_sq) = (asked(), 0.0, 0.0);
+            let mut facts = asked();
+            let mut weight = 0.0;
+            let mut sum_sq = 0.0;
             let contribute = |rank| {
                 let [share, own] = [(); 2].map(|()| match rng.random_range(0..20) {
                     0 => f32::NAN,
@@ -203,7 +206,8 @@ mod tests {
                     own_norm_sq: Some(Tensor::from_data([own], &device)),
                 };
                 facts.note_norms(rank, own.into());
-                (weight, sum_sq) = (weight + contribution.weight, sum_sq + f64::from(share));
+                weight += contribution.weight;
+                sum_sq += f64::from(share);
                 contribution.into_tensor(rank, 3, &device)
             };
             let sums = (0..3).map(contribute).reduce(Tensor::add).unwrap();

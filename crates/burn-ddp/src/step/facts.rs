@@ -158,7 +158,8 @@ impl Facts {
         catalog: &Catalog,
         plan: &Plan,
     ) -> Self {
-        let (mut uses, mut order) = (vec![0; catalog.len()], Vec::new());
+        let mut uses = vec![0; catalog.len()];
+        let mut order = Vec::new();
         for (index, count) in tally.uses.iter().copied() {
             if uses[index] == 0 && plan.order.is_none() {
                 order.push(index);
@@ -285,7 +286,8 @@ mod tests {
 
     #[test]
     fn ranks_may_be_merged_in_any_grouping() {
-        let (mut rng, catalog) = (ChaCha8Rng::seed_from_u64(6), Catalog::of_scalars(4));
+        let mut rng = ChaCha8Rng::seed_from_u64(6);
+        let catalog = Catalog::of_scalars(4);
         let plan = Plan::new(&catalog, 8, None, vec![1, 2, 3, 3]);
         for _ in 0..500 {
             let mut parts: Vec<_> = (0..6).map(|rank| draw(rank, &catalog, &plan, &mut rng)).collect();

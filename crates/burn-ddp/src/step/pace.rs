@@ -60,8 +60,10 @@ impl Pace {
             return None;
         }
         let others = self.sum.plus(own.times(-1.0)).times(1.0 / (self.ranks - 1) as f64);
-        let (data, compute) = (own.data - others.data, own.compute - others.compute);
-        let (seconds, cause) = (data + compute, if data > compute { Cause::Data } else { Cause::Compute });
+        let data = own.data - others.data;
+        let compute = own.compute - others.compute;
+        let seconds = data + compute;
+        let cause = if data > compute { Cause::Data } else { Cause::Compute };
         (seconds >= LEAST_SECONDS.max(LEAST_SHARE * self.mean().total())).then_some(Straggler {
             rank,
             seconds,

@@ -106,7 +106,8 @@ mod tests {
             let mut to_come: Vec<_> =
                 (0..count).flat_map(|index| vec![index; uses[index] as usize]).collect();
             to_come.shuffle(&mut rng);
-            let (mut readiness, mut left) = (Readiness::new(plan.clone(), false), Vec::new());
+            let mut readiness = Readiness::new(plan.clone(), false);
+            let mut left = Vec::new();
             while let Some(index) = to_come.pop() {
                 assert!(readiness.arrive(index));
                 left.extend(std::iter::from_fn(|| readiness.next_if_ready()));

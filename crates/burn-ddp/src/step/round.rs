@@ -89,8 +89,8 @@ impl Outlet for Round {
         }
         self.comm.serve_pending_gathers()?;
         self.wait_until(step, self.comm.most_in_flight() - 1)?;
-        let (members, weighting) =
-            (&step.plan.buckets[bucket], Weighting { weight, over: self.divisor(step) });
+        let members = &step.plan.buckets[bucket];
+        let weighting = Weighting { weight, over: self.divisor(step) };
         let pending = self.comm.reduce_bucket(members, |wire| step.gradients.take(bucket, weighting, wire));
         self.in_flight.push_back((bucket, pending));
         Ok(())
@@ -163,7 +163,8 @@ impl Round {
 
     /// Waits for the oldest buckets, until no more than `most` are in flight.
     fn wait_until(&mut self, step: &mut OpenStep, most: usize) -> Result<()> {
-        let (excess, over) = (self.in_flight.len().saturating_sub(most), self.divisor(step));
+        let excess = self.in_flight.len().saturating_sub(most);
+        let over = self.divisor(step);
         for (bucket, pending) in self.in_flight.drain(..excess).collect::<Vec<_>>() {
             let kept = self.comm.kept(&step.plan.buckets[bucket]);
             step.gradients.receive(bucket, pending.wait()?, kept, over);

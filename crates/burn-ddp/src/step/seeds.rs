@@ -41,8 +41,10 @@ pub(super) struct Seeds {
 
 impl Seeds {
     pub(super) fn new(comm: &Comm, progress: &Progress) -> Self {
-        let (generator, device) = (comm.group().attached(), comm.layout().catalog.device.clone());
-        let (replica, rank) = (comm.replica(), comm.rank());
+        let generator = comm.group().attached();
+        let device = comm.layout().catalog.device.clone();
+        let replica = comm.replica();
+        let rank = comm.rank();
         let mut seeds = Self { generator, replica, rank, device, restarts: 0, evaluations: 0 };
         seeds.resume(progress, Draws::default());
         seeds
@@ -56,12 +58,14 @@ impl Seeds {
     pub(super) fn resume(&mut self, progress: &Progress, draws: Draws) {
         let position = Position { takes_turns: draws.takes_turns, ..Position::default() };
         lock(&self.generator).replicas.insert(self.replica, position);
-        (self.restarts, self.evaluations) = (draws.restarts, draws.evaluations);
+        self.restarts = draws.restarts;
+        self.evaluations = draws.evaluations;
         self.start_stream(progress);
     }
 
     pub(super) fn start_step(&mut self, progress: &Progress) {
-        let (own, mut generator) = (self.replica, lock(&self.generator));
+        let own = self.replica;
+        let mut generator = lock(&self.generator);
         let others = std::mem::take(&mut generator.replicas.entry(own).or_default().overtaken_by);
         for (number, position) in &mut generator.replicas {
             position.takes_turns |= others.contains(number) || (*number == own && !others.is_empty());
@@ -70,7 +74,8 @@ impl Seeds {
             }
         }
         drop(generator);
-        (self.restarts, self.evaluations) = (0, 0);
+        self.restarts = 0;
+        self.evaluations = 0;
         self.start_stream(progress);
     }
 
@@ -105,7 +110,8 @@ impl Seeds {
 
     /// The generator's next draw, if this rank had used it.
     fn settle_and_tell(&mut self, comm: &Comm, progress: &Progress) -> Result<Option<u64>, GroupError> {
-        let (next, stream) = (seed::draw(&self.device), lock(&self.generator).stream);
+        let next = seed::draw(&self.device);
+        let stream = lock(&self.generator).stream;
         self.device.seed(stream);
         let drawn = (next != seed::draw(&self.device)).then_some(next);
         if comm.any("use of the generator", drawn.is_some())? {

@@ -52,7 +52,8 @@ pub(crate) fn average(
         accumulate_each(members, admitted)?;
         admitted = admit(members, MicroBatch::empty())?;
     }
-    let (mut kept, mut all) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut all = Vec::new();
     for (position, (mut own, intent)) in admitted.into_iter().zip(intents).enumerate() {
         hand_over(&mut kept, &mut own);
         // Once the first has a step, so do the others.

@@ -31,7 +31,9 @@ mod tests {
 
     #[test]
     fn the_number_rises_at_once_and_falls_only_to_a_steady_one() {
-        let (mut expected, mut fewer, mut history) = ([1], BTreeMap::new(), Vec::new());
+        let mut expected = [1];
+        let mut fewer = BTreeMap::new();
+        let mut history = Vec::new();
         for uses in [4, 5, 4, 5, 3, 4, 4, 1, 1] {
             let facts = Facts { reused: [(0, uses)].into(), ..Facts::default() };
             learn(&expected, &mut fewer, &facts).into_iter().for_each(|(index, uses)| expected[index] = uses);

@@ -255,8 +255,8 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
             }
         };
         let items = shuffler.take(self.config.batch_size).map_err(DdpError::Data)?;
-        let (handed, assured) =
-            (handed + 1, if assured > 1 { assured - 1 } else { self.most_batches(&shuffler)? });
+        let handed = handed + 1;
+        let assured = if assured > 1 { assured - 1 } else { self.most_batches(&shuffler)? };
         self.ends_epoch.set(assured == 0);
         self.ends_step.set(assured == 0 || handed.is_multiple_of(self.config.accumulation));
         match assured {
@@ -268,7 +268,8 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
 
     fn start(&self, cursor: Cursor) -> Result<Shuffler<I>> {
         let StreamLoaderConfig { batch_size, accumulation, shuffle, buffer, .. } = self.config;
-        let (rank, world_size) = (self.group.rank(), self.group.world_size());
+        let rank = self.group.rank();
+        let world_size = self.group.world_size();
         let share = Assignment { rank, world_size, seed: shuffle, epoch: self.epoch() };
         let ahead = (2 * batch_size * accumulation).min(MOST_AHEAD);
         Shuffler::start(self.stream.clone(), share, cursor, buffer, ahead).map_err(DdpError::Data)

@@ -55,7 +55,8 @@ fn read<I: Send + 'static>(
     let parts = stream.parts();
     let order = seed.map(|seed| Permutation::new(parts, seed, epoch));
     // Only with fewer parts than ranks do several have the same one.
-    let (sharers, first) = ((rank % parts..world_size).step_by(parts).len(), rank / parts);
+    let sharers = (rank % parts..world_size).step_by(parts).len();
+    let first = rank / parts;
     for (turn, slot) in (rank % parts..parts).step_by(world_size).enumerate() {
         let last_again = again.range((turn, 0)..(turn + 1, 0)).next_back();
         let wanted = match last_again {
@@ -69,7 +70,8 @@ fn read<I: Send + 'static>(
             |(number, item): &(usize, std::io::Result<I>)| number % sharers == first || item.is_err();
         let items = stream.read(part).map_err(unreadable)?.enumerate().filter(is_kept);
         for (number, (_, item)) in items.take(wanted).enumerate() {
-            let (place, item) = ((turn, number), item.map_err(unreadable)?);
+            let place = (turn, number);
+            let item = item.map_err(unreadable)?;
             if (place >= next || again.contains(&place)) && sender.send(Ok(Some((place, item)))).is_err() {
                 return Ok(());
             }

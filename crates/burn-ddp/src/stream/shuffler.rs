@@ -120,13 +120,16 @@ mod tests {
         for epoch in 0..150 {
             let stream =
                 Arc::new(Pairs((0..rng.random_range(1..9)).map(|_| rng.random_range(0..12)).collect()));
-            let (world_size, capacity) = (rng.random_range(1..6), rng.random_range(1..15));
-            let (seed, mut all) = (rng.random_bool(0.7).then_some(4), Vec::new());
+            let world_size = rng.random_range(1..6);
+            let capacity = rng.random_range(1..15);
+            let seed = rng.random_bool(0.7).then_some(4);
+            let mut all = Vec::new();
             for rank in 0..world_size {
                 let share = Assignment { rank, world_size, seed, epoch };
                 let start = |cursor| Shuffler::start(stream.clone(), share, cursor, capacity, 2).unwrap();
                 let mut first = start(Cursor::default());
-                let (mut own, cursor) = (first.take(rng.random_range(0..25)).unwrap(), first.cursor());
+                let mut own = first.take(rng.random_range(0..25)).unwrap();
+                let cursor = first.cursor();
                 assert!(first.known() <= capacity);
                 let rest = first.take(usize::MAX).unwrap();
                 assert_eq!(start(cursor).take(usize::MAX).unwrap(), rest);

@@ -44,7 +44,8 @@ impl TextLines {
         };
         let mut files = files.into_iter().map(|path| open(path.as_ref())).collect::<Result<Vec<_>>>()?;
         let total: u64 = files.iter().map(|file| file.bytes).sum();
-        let (part_bytes, mut parts) = ((total / PARTS_WANTED).clamp(PART_BYTES.0, PART_BYTES.1), 0);
+        let part_bytes = (total / PARTS_WANTED).clamp(PART_BYTES.0, PART_BYTES.1);
+        let mut parts = 0;
         for file in &mut files {
             file.first_part = parts;
             parts += file.bytes.div_ceil(part_bytes) as usize;
@@ -136,7 +137,8 @@ impl TextFile {
 
 /// Reads the line that starts `at` this byte, and moves that on.
 fn read_line(reader: &mut impl BufRead, at: &mut u64) -> io::Result<Option<String>> {
-    let (start, mut bytes) = (*at, Vec::new());
+    let start = *at;
+    let mut bytes = Vec::new();
     *at += reader.take(LONGEST_LINE + 1).read_until(b'\n', &mut bytes)? as u64;
     let refuse =
         |flaw| io::Error::new(io::ErrorKind::InvalidData, format!("the line at byte {start} {flaw}"));
@@ -161,9 +163,11 @@ mod tests {
 
     #[test]
     fn the_parts_hold_every_line_once_however_the_files_were_saved() {
-        let (mut rng, folder) = (ChaCha8Rng::seed_from_u64(2), tempfile::tempdir().unwrap());
+        let mut rng = ChaCha8Rng::seed_from_u64(2);
+        let folder = tempfile::tempdir().unwrap();
         for _ in 0..200 {
-            let (mut files, mut expected) = (Vec::new(), Vec::new());
+            let mut files = Vec::new();
+            let mut expected = Vec::new();
             for number in 0..rng.random_range(0..4) {
                 let longest = [3, 40, 400][rng.random_range(0..3)];
                 let count = rng.random_range(0..2000 / longest);

@@ -67,7 +67,8 @@ where
         let totals = [train.num_items(), valid.num_items()];
         crate::agree::on_settings(self.group, "Learner", &serde_json::json!({"loader lengths": totals}))?;
         let device = self.learner.model().devices().swap_remove(0);
-        let (train, valid) = (self.share(train, &device), self.share(valid, &device.without_autodiff()));
+        let train = self.share(train, &device);
+        let valid = self.share(valid, &device.without_autodiff());
         for epoch in first..=self.parts.num_epochs {
             self.tell_train(LearnerEvent::StartSplit { epoch_number: epoch, total_items: totals[0] });
             self.train(train.iter(), totals[0])?;
@@ -90,7 +91,8 @@ where
     }
 
     fn share<O>(&self, loader: &Arc<dyn DataLoader<O>>, device: &Device) -> Arc<dyn DataLoader<O>> {
-        let (cuts, rank) = (even_cuts(loader.num_items(), self.group.world_size()), self.group.rank());
+        let cuts = even_cuts(loader.num_items(), self.group.world_size());
+        let rank = self.group.rank();
         loader.slice(cuts[rank], cuts[rank + 1]).to_device(device)
     }
 
@@ -109,8 +111,10 @@ where
                 .map_while(|_| next(batches.as_mut()).transpose())
                 .collect::<Result<Vec<_>>>()?;
             let factors = self.factors(&step, accumulation)?;
-            let (count, model, mut outputs, mut gradients) =
-                (step.len(), self.reducer.prepare(self.learner.model()), Vec::new(), None);
+            let count = step.len();
+            let model = self.reducer.prepare(self.learner.model());
+            let mut outputs = Vec::new();
+            let mut gradients = None;
             for ((samples, batch), factor) in step.into_iter().zip(factors) {
                 let (output, loss) = catch_loss(|| TrainStep::step(&model, batch));
                 let loss = loss.ok_or(DdpError::Step(
@@ -154,7 +158,8 @@ where
         mut batches: Box<dyn DataLoaderIterator<<M as InferenceStep>::Input> + '_>,
         total: usize,
     ) -> Result<()> {
-        let (model, mut seen) = (self.learner.model().valid(), Seen::new(total));
+        let model = self.learner.model().valid();
+        let mut seen = Seen::new(total);
         loop {
             let own =
                 next(batches.as_mut())?.map(|(samples, batch)| (samples, InferenceStep::step(&model, batch)));

@@ -43,10 +43,12 @@ impl Average {
 
     pub(crate) fn follow(&mut self, weights: Vec<(usize, AnyTensor)>) {
         // The two factors must add up to 1 as f32 has them, or the average would settle beside the weight.
-        let (keep, scale) = (f64::from(self.decay), f64::from(1.0 - self.decay));
+        let keep = f64::from(self.decay);
+        let scale = f64::from(1.0 - self.decay);
         for (index, weight) in weights {
             let Some(old) = self.parts.remove(&index) else { continue };
-            let (shape, dtype) = (old.shape(), old.dtype());
+            let shape = old.shape();
+            let dtype = old.dtype();
             let new =
                 Pack::whole(weight, keep, scale).run(Some(old.flat()), dtype, &self.layout.catalog.device);
             self.parts.insert(index, AnyTensor::from(new.0).reshape(&shape));

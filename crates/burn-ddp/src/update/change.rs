@@ -32,8 +32,10 @@ pub(crate) fn apply(
     root: usize,
     mut change: Option<Change>,
 ) -> Result<OwnedTensors> {
-    let (layout, catalog) = (comm.layout(), &comm.layout().catalog);
-    let (mut changed, mut outcome) = (OwnedTensors::new(layout), Ok(()));
+    let layout = comm.layout();
+    let catalog = &comm.layout().catalog;
+    let mut changed = OwnedTensors::new(layout);
+    let mut outcome = Ok(());
     // Runs of one dtype keep the model's order.
     let runs = indices.chunk_by(|one, next| catalog[*one].dtype == catalog[*next].dtype);
     for bucket in runs.flat_map(|run| Bucket::group(catalog, run, bucket_cap(catalog, None))) {

@@ -56,7 +56,8 @@ impl Joined {
     /// After freezing or unfreezing. Weights that have state keep their owners and their kinds.
     pub(super) fn switch_to(&mut self, layout: &Arc<Layout>) {
         self.dissolve(|_| true);
-        (self.kinds, self.layout) = (probe::joinable(&self.fresh, &layout.catalog), layout.clone());
+        self.kinds = probe::joinable(&self.fresh, &layout.catalog);
+        self.layout = layout.clone();
     }
 
     pub(super) fn export(&self) -> States {
@@ -118,7 +119,8 @@ impl Joined {
         bucket.params.iter().for_each(|index| is_member[*index] = true);
         self.dissolve(|division| division.bucket.params.iter().any(|index| is_member[*index]));
 
-        let (mut alike, mut rest) = (BTreeMap::<_, Vec<usize>>::new(), Vec::new());
+        let mut alike = BTreeMap::<_, Vec<usize>>::new();
+        let mut rest = Vec::new();
         for index in bucket.params.iter().copied() {
             match self.kinds[index].filter(|_| !self.layout.own_range(index).is_empty()) {
                 Some(kind) => {
@@ -142,7 +144,8 @@ impl Joined {
     }
 
     fn join(&mut self, members: Bucket) -> Join {
-        let (catalog, first) = (&self.layout.catalog, members.params[0]);
+        let catalog = &self.layout.catalog;
+        let first = members.params[0];
         let states: Vec<_> = members.params.iter().filter_map(|index| self.loose.remove(index)).collect();
         let Some(mut state) = states.first().cloned() else {
             return Join { members, optimizer: self.fresh.clone() };
@@ -162,7 +165,8 @@ impl Joined {
         let Some(whole) = states.get(&members.params[0]) else { return States::new() };
         let mut end = 0;
         let own = |index: &usize| {
-            let (start, shape) = (end, self.layout.own_shape(*index));
+            let start = end;
+            let shape = self.layout.own_shape(*index);
             end += self.layout.own_range(*index).len();
             let cut = |(name, data): (&String, &TensorData)| {
                 let bytes = data.as_bytes()[start * data.dtype().size()..end * data.dtype().size()].to_vec();

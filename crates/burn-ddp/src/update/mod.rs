@@ -166,7 +166,8 @@ impl Updater {
                 fused.rule().state_names().iter().map(|_| OwnedTensors::new(layout)).collect()
             }
         };
-        let (has_one_owner, joined) = (kind.may_round_by_rank(layout), kind.joined(config, layout));
+        let has_one_owner = kind.may_round_by_rank(layout);
+        let joined = kind.joined(config, layout);
         Self {
             adam: kind.adam(&layout.catalog),
             kind,
@@ -287,7 +288,8 @@ impl Updater {
             }
             Kind::Fused(fused) => fused,
         };
-        let (mut states, all) = (BTreeMap::<usize, OptimizerState>::new(), Vec::from_iter(0..catalog.len()));
+        let mut states = BTreeMap::<usize, OptimizerState>::new();
+        let all = Vec::from_iter(0..catalog.len());
         for (name, tensors) in fused.rule().state_names().iter().zip(&self.moments) {
             for (index, part) in
                 tensors.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0)

@@ -84,10 +84,12 @@ fn whole_and_sliced(
 
 /// A parameter may be sliced if two slices end where the whole tensor does.
 pub(super) fn sliceable(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Vec<bool> {
-    let (mut sliceable, mut tried) = (vec![false; catalog.len()], HashMap::new());
+    let mut sliceable = vec![false; catalog.len()];
+    let mut tried = HashMap::new();
     for (whole, sliced) in whole_and_sliced(optimizer, catalog, &Vec::from_iter(catalog.optimized()), values)
     {
-        let (index, shape) = (whole.index, &catalog[whole.index].shape);
+        let index = whole.index;
+        let shape = &catalog[whole.index].shape;
         sliceable[index] = agree(&whole.weight, &sliced)
             && *tried
                 .entry((whole.bits(), shape))
@@ -101,9 +103,12 @@ pub(super) fn joinable(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Vec<Op
     let is_tiny = |index: &usize| catalog[*index].is_tiny && catalog[*index].dtype == DType::F32;
     let tiny: Vec<_> = catalog.optimized().filter(is_tiny).collect();
     let joined_len = tiny.iter().map(|index| catalog[*index].len()).sum();
-    let (mut kinds, mut known, mut tried) = (vec![None; catalog.len()], HashMap::new(), HashMap::new());
+    let mut kinds = vec![None; catalog.len()];
+    let mut known = HashMap::new();
+    let mut tried = HashMap::new();
     for (whole, sliced) in whole_and_sliced(optimizer, catalog, &tiny, extreme_values) {
-        let (index, shape) = (whole.index, &catalog[whole.index].shape);
+        let index = whole.index;
+        let shape = &catalog[whole.index].shape;
         let has_same_bits =
             whole.weight.iter().zip(&sliced).all(|(whole, sliced)| whole.to_bits() == sliced.to_bits());
         if !has_same_bits || whole.state.tensors.values().any(|data| data.num_elements() != LEN) {
@@ -126,7 +131,8 @@ pub(super) fn state_names(
     optimizer: &ModuleOptimizer,
     catalog: &Catalog,
 ) -> Result<Vec<BTreeSet<String>>, String> {
-    let (mut optimizer, mut names) = (fresh(optimizer), vec![BTreeSet::new(); catalog.len()]);
+    let mut optimizer = fresh(optimizer);
+    let mut names = vec![BTreeSet::new(); catalog.len()];
     let tensors = |step| tensors(catalog, &Vec::from_iter(catalog.optimized()), &values(0..LEN, step));
     parts::step(&mut optimizer, catalog, 0.1.into(), tensors(0), tensors(1));
     for (index, state) in record::read(&optimizer, catalog)? {
@@ -247,7 +253,8 @@ fn tensors(catalog: &Catalog, indices: &[usize], values: &[f32]) -> Vec<(usize, 
     let tensor = |index: &usize| {
         let mut shape = slice_shape(catalog[*index].shape.len(), values.len());
         if let [.., rows, columns @ LEN] = &mut shape[..] {
-            (*rows, *columns) = (ROWS, LEN / ROWS);
+            *rows = ROWS;
+            *columns = LEN / ROWS;
         }
         (*index, AnyTensor::from_data(TensorData::new(values.to_vec(), shape), &Device::flex()))
     };

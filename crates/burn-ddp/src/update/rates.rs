@@ -26,7 +26,8 @@ impl PartialEq for Rates {
 impl Rates {
     pub(crate) fn of(lr: &ModuleLearningRate, catalog: &Catalog) -> Self {
         // Adding zero drops the sign of a negative zero.
-        let (base, mut changes) = (lr.base() + 0.0, Vec::<(usize, f64)>::new());
+        let base = lr.base() + 0.0;
+        let mut changes = Vec::<(usize, f64)>::new();
         for index in catalog.with_role(Role::Trainable) {
             let rate = lr.lr_from_param(catalog[index].id, Some(&catalog[index].path)) + 0.0;
             if rate.to_bits() != changes.last().map_or(base, |change| change.1).to_bits() {

@@ -48,9 +48,12 @@ pub(super) fn write(
     catalog: &Catalog,
     states: BTreeMap<usize, OptimizerState>,
 ) -> Result<ModuleOptimizer, String> {
-    let (mut tensors, mut scalars, mut paths) = (Vec::new(), Vec::new(), Vec::new());
+    let mut tensors = Vec::new();
+    let mut scalars = Vec::new();
+    let mut paths = Vec::new();
     for (index, state) in states {
-        let (entry, id) = (&catalog[index], catalog[index].id.val());
+        let entry = &catalog[index];
+        let id = catalog[index].id.val();
         let key = |name: &str| if name.is_empty() { id.to_string() } else { format!("{id}.{name}") };
         paths.push((id.to_string(), &entry.path));
         scalars.push((key(DIMENSIONS), Scalar::from(entry.shape.len())));

@@ -48,7 +48,8 @@ pub(crate) fn nothing(device: &Device, dtype: DType, shape: &[usize]) -> AnyTens
 impl Weights {
     /// Takes over rank 0's weights. Under parameter sharding only one is whole at a time.
     pub(crate) fn adopt<M: Module>(config: &DdpConfig, comm: &Comm, model: M) -> Result<(M, Self)> {
-        let (catalog, precision) = (&comm.layout().catalog, config.precision);
+        let catalog = &comm.layout().catalog;
+        let precision = config.precision;
         let stand_in = |index: usize, entry: &Entry| {
             let dtype = precision.of(entry.dtype);
             let why = format!(
@@ -85,7 +86,8 @@ impl Weights {
 
     /// Keeps this rank's part of `whole`, and returns what the model holds for it.
     fn keep(&mut self, index: usize, whole: AnyTensor) -> AnyTensor {
-        let (layout, dtype) = (self.comm.layout(), whole.dtype());
+        let layout = self.comm.layout();
+        let dtype = whole.dtype();
         let resident = self.comm.is_resident(index);
         if layout.catalog[index].role != Role::Buffer {
             let mut part = layout.own_part(index, whole.clone());
@@ -128,7 +130,8 @@ impl Weights {
 
     /// Puts `others` in the place of their weights from the next [`Self::update`] on, and gives what was there.
     pub(crate) fn stand_aside(&mut self, others: Vec<(usize, AnyTensor)>) -> OwnedTensors {
-        let (catalog, mut own) = (&self.comm.layout().catalog, OwnedTensors::new(self.comm.layout()));
+        let catalog = &self.comm.layout().catalog;
+        let mut own = OwnedTensors::new(self.comm.layout());
         for (index, part) in self.own_parts().into_iter().chain(others) {
             own.put_part(index, Some(part.cast(catalog[index].dtype)));
         }
@@ -166,7 +169,8 @@ impl Weights {
 
     /// Takes on the owners that `comm` has, after freezing or unfreezing.
     pub(crate) fn switch_to(&mut self, comm: &Comm) -> Result<()> {
-        let (old, new) = (self.comm.layout(), comm.layout());
+        let old = self.comm.layout();
+        let new = comm.layout();
         let moving: Vec<_> =
             new.catalog.weights().filter(|index| old.has_other_owners_in(new, *index)).collect();
         let mut own = self.own.moved_to(new);
@@ -181,7 +185,9 @@ impl Weights {
             gatherer.withdraw(new.catalog.weights());
             gatherer.lend(Vec::new());
         }
-        (self.own, self.comm, self.frozen_stamp) = (own, comm.clone(), rand::random());
+        self.own = own;
+        self.comm = comm.clone();
+        self.frozen_stamp = rand::random();
         Ok(())
     }
 
@@ -209,7 +215,9 @@ impl Weights {
         buckets: &[Bucket],
         mut change: impl FnMut(&Bucket, &mut OwnedTensors) -> Result<()>,
     ) -> Result<Tensors> {
-        let (mut tensors, mut travelling, mut outcome) = (vec![None; self.stand_ins.len()], None, Ok(()));
+        let mut tensors = vec![None; self.stand_ins.len()];
+        let mut travelling = None;
+        let mut outcome = Ok(());
         for bucket in buckets {
             change(bucket, &mut self.own)?;
             if outcome.is_ok()

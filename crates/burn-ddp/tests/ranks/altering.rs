@@ -65,7 +65,8 @@ fn pruning_weights_between_steps_equals_the_reference() {
     ranks(2, || {
         let (group, device) = join();
         for (optimizer, plain) in optimizers() {
-            let (mut net, mut plain) = (Net::new(&device), plain());
+            let mut net = Net::new(&device);
+            let mut plain = plain();
             for step in 0..3 {
                 let gradients = gradients(&net, step);
                 net = plain.step(LR, net, gradients).map(&mut Prune);
@@ -86,11 +87,15 @@ fn pruning_weights_between_steps_equals_the_reference() {
 fn averaged_gradients_are_changed_whole_and_then_clipped() {
     ranks(2, || {
         let (group, device) = join();
-        let (mut net, mut plain, mut norms) = (Net::new(&device), sgd(), Vec::new());
+        let mut net = Net::new(&device);
+        let mut plain = sgd();
+        let mut norms = Vec::new();
         for step in 0..3 {
-            let (mut all, mut pruned) = (gradients(&net, step), GradientsParams::new());
+            let mut all = gradients(&net, step);
+            let mut pruned = GradientsParams::new();
             for layer in [&net.stem, &net.block, &net.heads[0]] {
-                let (weight, bias) = (layer.weight.id, layer.bias.as_ref().unwrap().id);
+                let weight = layer.weight.id;
+                let bias = layer.bias.as_ref().unwrap().id;
                 pruned.register(weight, prune(all.remove::<2>(weight).unwrap()));
                 pruned.register(bias, prune(all.remove::<1>(bias).unwrap()));
             }
@@ -161,7 +166,8 @@ fn freezing_keeps_the_optimizers_state_equals_the_reference_and_resumes() {
     ranks(2, || {
         let (group, device) = join();
         for (number, (optimizer, plain)) in optimizers().into_iter().enumerate() {
-            let (mut net, mut plain) = (with_frozen_stem(&device), plain());
+            let mut net = with_frozen_stem(&device);
+            let mut plain = plain();
             for (step, switch) in SWITCHES.into_iter().enumerate() {
                 net = match switch.map(|(part, trains)| (ParamGroup::from_predicate(part), trains)) {
                     Some((part, true)) => net.unfreeze_group(part),

@@ -41,7 +41,8 @@ fn a_head_no_rank_used_is_not_decayed() {
         for sharding in STAGES {
             let mut replica = config(sharding).init(&group, Net::new(&device), adamw()).unwrap();
             train(&mut replica, &plain_schedule(0..2, 2));
-            let (before, after) = (Net::new(&device), replica.whole_model().unwrap());
+            let before = Net::new(&device);
+            let after = replica.whole_model().unwrap();
             assert_eq!(values(&after.heads[1]), values(&before.heads[1]));
             assert_ne!(values(&after.heads[0]), values(&before.heads[0]));
         }

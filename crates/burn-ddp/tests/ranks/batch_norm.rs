@@ -71,7 +71,8 @@ fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
         let (group, device) = join();
         let share =
             |step: usize, rank: usize| wave([rows[step][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
-        let (mut plain, mut optimizer) = ((model(&device), model(&device).1), sgd());
+        let mut plain = (model(&device), model(&device).1);
+        let mut optimizer = sgd();
         for (step, rows) in rows.iter().enumerate() {
             let joined =
                 Tensor::cat((0..3).filter(|rank| rows[*rank] > 0).map(|rank| share(step, rank)).collect(), 0);
@@ -88,7 +89,8 @@ fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
             let model = ((model(&device).0, sync()), sync());
             let mut replica = config(sharding).with_bucket_bytes(8).init(&group, model, sgd()).unwrap();
             for (step, rows) in rows.iter().enumerate() {
-                let (((linear, first), second), x) = (replica.model(), share(step, group.rank()));
+                let ((linear, first), second) = replica.model();
+                let x = share(step, group.rank());
                 // Flex crashes on a batched product of no rows.
                 let x = linear.forward(x.flatten::<2>(0, 1)).reshape([rows[group.rank()], 3, 2]);
                 let y = kernels.scope(|| second.forward(first.forward(x).tanh()));
@@ -111,7 +113,8 @@ fn a_sub_groups_batch_norm_joins_only_its_own_ranks() {
         let (group, device) = join();
         let share =
             |step: usize, rank: usize| wave([rows[step][rank], 3, 2], 5 * step + rank, &device) + rank as f32;
-        let (mut plain, mut optimizer) = (model(&device).1, sgd());
+        let mut plain = model(&device).1;
+        let mut optimizer = sgd();
         let first_pairs = model(&device).1;
         for (step, rows) in rows.iter().enumerate() {
             let joined = |pair: usize| {

@@ -16,7 +16,8 @@ struct Quantizer {
 
 impl Quantizer {
     fn new(device: &Device) -> Self {
-        let (codebook, usage) = (Tensor::zeros([1, 2], device), Tensor::zeros([3], device));
+        let codebook = Tensor::zeros([1, 2], device);
+        let usage = Tensor::zeros([3], device);
         let gain = Param::from_tensor(Tensor::ones([1, 2], device));
         Self { gain, codebook: RunningState::new(codebook), usage: RunningState::new(usage) }
     }

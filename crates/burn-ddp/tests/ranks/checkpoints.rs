@@ -85,10 +85,8 @@ fn resuming_mid_epoch_or_between_epochs_equals_a_run_that_never_saved() {
             [|| sgd().into(), fused, || AdafactorConfig::new().init().into()];
         for sharding in STAGES {
             for (number, optimizer) in optimizers.iter().enumerate() {
-                let (config, folder) = (
-                    config(sharding).with_max_grad_norm(0.5),
-                    scratch().join(format!("{sharding:?}-{number}")),
-                );
+                let config = config(sharding).with_max_grad_norm(0.5);
+                let folder = scratch().join(format!("{sharding:?}-{number}"));
                 let resumed = [2, 3, 7]
                     .map(|steps| full_run(&group, &config, optimizer(), Some(folder.clone()), steps));
                 assert_eq!(resumed.each_ref().map(|run| run.0), [0, 2, 3]);
@@ -286,9 +284,11 @@ fn extended_run(group: &Group, folder: &Path, steps: u64) -> (u64, u8, Vec<f32>)
     let device = group.device().autodiff();
     let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
     let config = config(Sharding::None).with_seed(3).with_precision(Precision::Bf16);
-    let (mut replica, mut extra) = (config.init(group, model, sgd()).unwrap(), Number(0, PerRank::Always));
+    let mut replica = config.init(group, model, sgd()).unwrap();
+    let mut extra = Number(0, PerRank::Always);
     let checkpoints = CheckpointConfig::new(folder).with_resume(true).init(&mut replica, &mut [&mut extra]);
-    let (mut checkpoints, first) = (checkpoints.unwrap(), replica.steps());
+    let mut checkpoints = checkpoints.unwrap();
+    let first = replica.steps();
     for step in first..steps {
         if step == 1 {
             replica.freeze(burn::module::ParamGroup::from_predicate("stem")).unwrap();
@@ -338,7 +338,8 @@ fn a_rank_reads_no_more_to_resume_in_a_larger_job() {
                 DdpConfig::new().with_sharding(Sharding::Optimizer).init(&group, layers, fused()).unwrap()
             };
             let folder = CheckpointConfig::new(scratch().join(world_size.to_string())).with_resume(true);
-            let (mut first, mut resumed) = (init(), init());
+            let mut first = init();
+            let mut resumed = init();
             let mut checkpoints = folder.init(&mut first, &mut []).unwrap();
             let loss = first.model().iter().fold(wave([2, 12], 0, &device), |x, layer| layer.forward(x));
             first.step(LR, loss.mean()).unwrap();

@@ -92,7 +92,8 @@ impl Net {
     }
 
     pub fn loss(&self, batch: Batch) -> Tensor<1> {
-        let (device, dtype) = (self.stem.weight.device(), self.stem.weight.dtype());
+        let device = self.stem.weight.device();
+        let dtype = self.stem.weight.dtype();
         let x = self.stem.forward(wave([batch.size, 5], batch.seed, &device).cast(dtype)).tanh();
         let x = (0..batch.repeats).fold(x, |x, _| self.block.forward(x).tanh());
         (self.heads[batch.head].forward(x) - wave([batch.size, 3], batch.seed + 50, &device).cast(dtype))

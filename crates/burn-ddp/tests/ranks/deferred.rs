@@ -107,7 +107,8 @@ fn normed(device: &Device) -> Normed {
 }
 
 fn normed_loss(replica: &Replica<Normed>, seed: usize, factor: f32) -> Tensor<1> {
-    let ((linear, norm), group) = (replica.model(), replica.group());
+    let (linear, norm) = replica.model();
+    let group = replica.group();
     let x = wave([4, 3, 2], 10 * seed + group.rank(), &group.device().autodiff()) * factor;
     norm.forward(linear.forward(x)).tanh().mean()
 }

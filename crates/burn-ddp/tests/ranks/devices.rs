@@ -46,7 +46,8 @@ fn every_stage_averages_resumes_and_runs_in_bf16() {
 fn a_published_layer_is_adapted_recomputed_averaged_and_exported() {
     ranks(2, || {
         let (group, device) = join();
-        let (files, flex) = (SafetensorsConfig::new(), burn::tensor::Device::flex().autodiff());
+        let files = SafetensorsConfig::new();
+        let flex = burn::tensor::Device::flex().autodiff();
         let [published, tuned] = [&group.rank().to_string(), "tuned"].map(|name| scratch().join(name));
         let blank = |device| LinearConfig::new(5, 7).init(device);
         files.save(&settled(blank(&flex)), &published).unwrap();
@@ -134,11 +135,12 @@ fn a_steady_step_costs_the_host_no_more_than_this() {
             both.into_iter().reduce(Tensor::add).unwrap()
         };
         let mut cost_of = |call: &dyn Fn(&mut Replica<Net>)| {
-            let (_, before) = (costs::take(), group.counters().collectives);
+            let _ = costs::take();
+            let before = group.counters().collectives;
             call(&mut replica);
             group.device().sync().unwrap();
-            let ([reads, flushes, uploads, events, round_trips], collectives) =
-                (costs::take(), group.counters().collectives - before);
+            let [reads, flushes, uploads, events, round_trips] = costs::take();
+            let collectives = group.counters().collectives - before;
             // An event is made only while none is idle, which the watchdog's timing decides.
             assert!(events <= collectives);
             (collectives, [reads, flushes, uploads, round_trips])
@@ -164,7 +166,8 @@ fn a_run_reads_logged_tensors_in_one_copy_a_step_later() {
     ranks(2, || {
         let (group, device) = join();
         let (mut replica, mut run) = crate::run::start(&group, RunConfig::default().with_max_steps(6));
-        let (mut reads, mut means) = (Vec::new(), Vec::new());
+        let mut reads = Vec::new();
+        let mut means = Vec::new();
         for step in run.batches(1..) {
             crate::run::step(&mut replica);
             costs::take();

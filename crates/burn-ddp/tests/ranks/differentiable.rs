@@ -22,13 +22,15 @@ fn assert_matches(
     distributed: impl Fn(Tensor<2>) -> Tensor<2>,
     plain: impl Fn(Vec<Tensor<2>>, usize) -> Tensor<2>,
 ) {
-    let (device, own) = (group.device().autodiff(), group.rank());
+    let device = group.device().autodiff();
+    let own = group.rank();
     // Rank 1 alone also uses a head, so that its buckets fill in another order.
     let loss = |net: &Net, rank: usize, queries: Tensor<2>, keys| match rank {
         1 => contrast(queries.clone(), keys) + net.heads[1].forward(queries).square().mean(),
         _ => contrast(queries, keys),
     };
-    let (mut net, mut optimizer) = (Net::new(&device), sgd());
+    let mut net = Net::new(&device);
+    let mut optimizer = sgd();
     for step in 0..3 {
         let mut total = Tensor::zeros([1], &device);
         for seed in [step, step + 20] {

@@ -31,7 +31,8 @@ fn count_samples(accumulation: usize) -> Result<(), DdpError> {
     println!("global batch {}", loader.plan().global_batch);
     let is_first_attempt = replica.steps() == 0;
     while !run.is_over() {
-        let (epoch, mut in_step) = (loader.epoch() as usize, 0);
+        let epoch = loader.epoch() as usize;
+        let mut in_step = 0;
         for (position, samples) in run.batches(loader.iter()).enumerate() {
             if is_first_attempt && epoch == 1 && position == 6 {
                 group.barrier()?;

@@ -53,7 +53,8 @@ fn every_kind_of_group_that_names_a_gain_as_pytorch_does_is_refused() {
 
 #[test]
 fn a_rule_for_names_that_matches_none_is_refused() {
-    let (files, file) = (SafetensorsConfig::new().with_rename("^blocks", "layers"), scratch().join("file"));
+    let files = SafetensorsConfig::new().with_rename("^blocks", "layers");
+    let file = scratch().join("file");
     assert_mentions(files.save(&normed(&Device::flex()), &file).unwrap_err(), &["`^blocks` matches no"]);
     assert!(!file.exists());
 }

@@ -84,10 +84,10 @@ fn a_buffers_unchanged_elements_keep_their_bits_through_exports_and_resumes() {
 #[test]
 fn both_encodings_of_position_take_bf16() {
     let device = Device::flex().autodiff();
-    let (x, floats) =
-        (wave([2, 3, 4], 0, &device), |y: Tensor<3>| Vec::from_iter(y.into_data().iter::<f32>()));
-    let (added, turned) =
-        (PositionalEncodingConfig::new(4).init(&device), RotaryEncodingConfig::new(8, 4).init(&device));
+    let x = wave([2, 3, 4], 0, &device);
+    let floats = |y: Tensor<3>| Vec::from_iter(y.into_data().iter::<f32>());
+    let added = PositionalEncodingConfig::new(4).init(&device);
+    let turned = RotaryEncodingConfig::new(8, 4).init(&device);
     let half = x.clone().cast(DType::BF16);
     assert_eq!(floats(layers::positional_encoding(&added, x.clone())), floats(added.forward(x.clone())));
     assert_close(

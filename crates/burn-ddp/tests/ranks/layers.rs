@@ -44,7 +44,8 @@ impl Everything {
         let x = layers::rotary(&RotaryEncodingConfig::new(4, 8).init(device), x.reshape([3, 4, 8]), 0);
         let x = layers::rms_norm(&self.rms_norm, layers::causal_transformer(&self.transformer, x));
         let targets = Tensor::<1, Int>::arange(0..12, device) % 6 - 1;
-        let (weight, bias) = (self.head.weight.val(), self.head.bias.as_ref().map(|bias| bias.val()));
+        let weight = self.head.weight.val();
+        let bias = self.head.bias.as_ref().map(|bias| bias.val());
         layers::linear_cross_entropy(layers::swiglu(&self.gate, x).flatten(0, 1), weight, bias, targets)
     }
 }
@@ -57,8 +58,8 @@ fn start(config: &DdpConfig, group: &Group, frozen: Option<&str>) -> Replica<Eve
 }
 
 fn step(replica: &mut Replica<Everything>, config: &DdpConfig) {
-    let (seed, device) =
-        (10 * replica.steps() as usize + replica.group().rank(), config.device(replica.group()));
+    let seed = 10 * replica.steps() as usize + replica.group().rank();
+    let device = config.device(replica.group());
     replica.step(LR, replica.model().loss(seed, replica.dtype(), &device)).unwrap();
 }
 
@@ -126,7 +127,8 @@ fn resuming_with_fused_layers_gives_the_same_bits() {
     ranks(2, || {
         let (group, _) = join();
         for sharding in STAGES {
-            let (config, folder) = (config(sharding), scratch().join(format!("{sharding:?}")));
+            let config = config(sharding);
+            let folder = scratch().join(format!("{sharding:?}"));
             let [unbroken, resumed] = [false, true].map(|resume| {
                 let mut replica = start(&config, &group, None);
                 let checkpoints = CheckpointConfig::new(&folder).with_resume(resume);
@@ -156,7 +158,8 @@ fn synchronised_batch_norm_shares_the_kernels_and_takes_a_rank_without_rows() {
             let gradient = x.grad(&(y.clone().square() * y.clone()).sum().backward()).unwrap();
             [y.into_data(), gradient.into_data()].map(|data| data.iter().collect::<Vec<f32>>())
         };
-        let (joined, synced) = (norm(), SyncBatchNorm::new(norm(), &group));
+        let joined = norm();
+        let synced = SyncBatchNorm::new(norm(), &group);
         let (expected, own) = Kernels::Fused.scope(|| {
             let expected =
                 results(Tensor::cat(vec![share(0), share(2)], 0), &|x| layers::batch_norm(&joined, x));

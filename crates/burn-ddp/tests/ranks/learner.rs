@@ -76,7 +76,8 @@ fn a_learner_sums_each_rounds_mean_overlaps_and_leaves_its_files_to_rank_0() {
         let named = |samples: &[usize]| Named.batch(samples.to_vec(), &device);
         let round = |first: usize| vec![named(&[first, 0]), named(&[first + 8, 0])];
         let epoch = [vec![round(0), round(2)], vec![round(4), round(6)], vec![vec![named(&[16])]]];
-        let (mut net, mut optimizer) = (Net::new(&device), sgd());
+        let mut net = Net::new(&device);
+        let mut optimizer = sgd();
         for step in [epoch.clone(), epoch].concat() {
             let mean = |round: &Vec<Batch>| {
                 Tensor::cat(round.iter().map(|batch| net.loss(*batch)).collect(), 0).mean()

@@ -47,7 +47,8 @@ fn a_run_has_all_its_steps_however_its_loader_was_looked_at() {
     ranks(2, || {
         let (group, _) = join();
         for look in looks {
-            let (mut loader, mut replica) = (shuffled(&group), replica(&group));
+            let mut loader = shuffled(&group);
+            let mut replica = replica(&group);
             look(&loader);
             let mut run = RunConfig::default().with_epochs(2).init(&mut replica, &mut [&mut loader]).unwrap();
             for _ in run.batches(loader.cycle()) {
@@ -66,7 +67,8 @@ fn a_run_has_all_its_steps_however_its_loader_was_looked_at() {
 fn each_sample_is_trained_on_once_although_rank_0_alone_has_looked_at_a_batch() {
     ranks(2, || {
         let (group, _) = join();
-        let (loader, calm) = (shuffled(&group), shuffled(&group));
+        let loader = shuffled(&group);
+        let calm = shuffled(&group);
         let mut kept_open = loader.iter();
         let looked = (group.rank() == 0).then(|| kept_open.next().unwrap().unwrap());
         let mut replica = replica(&group);
@@ -85,7 +87,8 @@ fn each_sample_is_trained_on_once_although_rank_0_alone_has_looked_at_a_batch() 
 fn a_whole_pass_on_one_rank_is_an_error_before_any_update() {
     ranks(2, || {
         let (group, _) = join();
-        let (loader, mut replica) = (shuffled(&group), replica(&group));
+        let loader = shuffled(&group);
+        let mut replica = replica(&group);
         loader.iter().filter(|_| true).take(99 * group.rank()).for_each(drop);
         let mut batches = loader.iter();
         batches.next();
@@ -98,7 +101,8 @@ fn a_whole_pass_on_one_rank_is_an_error_before_any_update() {
 fn every_pass_of_an_evaluation_loader_starts_at_its_first_sample() {
     ranks(2, || {
         let (group, _) = join();
-        let (loader, mut replica) = (loader(&group, ShardedLoaderConfig::evaluation(2)), replica(&group));
+        let loader = loader(&group, ShardedLoaderConfig::evaluation(2));
+        let mut replica = replica(&group);
         let first = Vec::from_iter((0..4).map(|turn| 2 * turn + group.rank()));
         for _ in 0..3 {
             assert_eq!(Vec::from_iter(loader.iter().take(2).flatten().flatten()), first);
@@ -137,7 +141,8 @@ fn a_run_starts_a_stream_at_its_start_and_refuses_to_resume_it_reordered() {
     ranks(2, || {
         let (group, _) = join();
         let init = |stream| StreamLoaderConfig::new(2).init(&group, stream, Keep).unwrap();
-        let (mut loader, mut replica) = (init(lines("a.txt", &group, 0..200)), replica(&group));
+        let mut loader = init(lines("a.txt", &group, 0..200));
+        let mut replica = replica(&group);
         let first = loader.iter().next().unwrap().unwrap();
         RunConfig::default().init(&mut replica, &mut [&mut loader]).unwrap();
         assert_eq!(loader.iter().next().unwrap().unwrap(), first);
@@ -150,8 +155,10 @@ fn a_run_starts_a_stream_at_its_start_and_refuses_to_resume_it_reordered() {
 fn epochs_that_are_cut_short_resume_with_the_same_batches() {
     ranks(2, || {
         let (group, _) = join();
-        let (loader, mut replica) = (shuffled(&group), replica(&group));
-        let (mut seen, mut saves) = (Vec::new(), Vec::new());
+        let loader = shuffled(&group);
+        let mut replica = replica(&group);
+        let mut seen = Vec::new();
+        let mut saves = Vec::new();
         for _ in 0..4 {
             for samples in loader.iter().take(2) {
                 step(&mut replica).unwrap();
@@ -162,7 +169,8 @@ fn epochs_that_are_cut_short_resume_with_the_same_batches() {
         }
         assert_eq!(loader.epoch(), 4);
         for (done, saved) in saves {
-            let (mut resumed, mut rest) = (shuffled(&group), Vec::new());
+            let mut resumed = shuffled(&group);
+            let mut rest = Vec::new();
             resumed.restore(&saved).unwrap();
             while resumed.epoch() < 4 {
                 rest.extend(train_on(&mut replica, resumed.iter().take(2)));

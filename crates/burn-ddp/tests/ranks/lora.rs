@@ -77,7 +77,8 @@ impl Tagger {
 fn the_fused_linear_applies_adapters_and_tracks_nothing_for_a_frozen_base() {
     ranks(2, || {
         let (group, device) = join();
-        let (mut expected, mut optimizer) = (Tagger::new(&device), adamw());
+        let mut expected = Tagger::new(&device);
+        let mut optimizer = adamw();
         for step in 0..3usize {
             let loss =
                 |rank: usize| expected.outputs(2 * step + rank, Linear::forward)[4].clone().square().mean();

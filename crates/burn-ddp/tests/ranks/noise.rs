@@ -27,8 +27,8 @@ fn measure(sharding: Sharding, group: &burn_ddp::Group, sizes: &[usize]) {
         replica.step(1e-3, None).unwrap().noise.unwrap()
     };
     let noise = (0..100).map(|_| step()).last().unwrap();
-    let (scale, global) =
-        (noise.noise_scale.unwrap(), group.sum(sizes.iter().sum::<usize>() as f64).unwrap());
+    let scale = noise.noise_scale.unwrap();
+    let global = group.sum(sizes.iter().sum::<usize>() as f64).unwrap();
     assert!((scale / 16.0 - 1.0).abs() < 0.1, "{sharding:?}: {scale}");
     assert!((noise.efficiency().unwrap() - 16.0 / (16.0 + global)).abs() < 0.03);
     assert_mentions(replica.step(1e-3, loss(replica.model(), 2).0).unwrap_err(), &["noise meter"]);

@@ -65,7 +65,8 @@ fn a_transformers_weight_gradients_arrive_layer_by_layer() {
     ranks(2, || {
         let (group, _) = join();
         for sharding in STAGES {
-            let (config, folder) = (config(sharding), scratch().join(format!("{sharding:?}")));
+            let config = config(sharding);
+            let folder = scratch().join(format!("{sharding:?}"));
             let device = config.device(&group);
             let gate = burn::module::Param::from_tensor(Tensor::<3>::ones([1, 1, 16], &device));
             let model = (gate, TransformerEncoderConfig::new(16, 32, 2, 3).init(&device));
@@ -104,7 +105,8 @@ fn overlap_comes_back_after_one_step_that_reused_a_cell_more_often() {
             crate::checkpoints::save(&mut replica, &mut checkpoints).unwrap();
             Vec::from_iter(reports.iter().map(|report| report.overlapped_buckets))
         };
-        let (before, resumed) = (run(&[4, 4, 4, 5, 4]), run(&[4, 4]));
+        let before = run(&[4, 4, 4, 5, 4]);
+        let resumed = run(&[4, 4]);
         assert!(before[4] < before[2] && resumed == [before[4], before[2]], "{before:?} {resumed:?}");
     });
 }
@@ -166,8 +168,8 @@ fn a_step_moves_at_most_2p_bytes_or_3p_with_sharded_parameters() {
             let cases = STAGES.map(|stage| (stage, false)).into_iter().chain([(Sharding::Parameters, true)]);
             for (sharding, keep) in cases {
                 let model: Vec<Linear> = (0..6).map(|_| LinearConfig::new(67, 67).init(&device)).collect();
-                let (bytes, passes) =
-                    (4 * model.num_params(), if sharding == Sharding::Parameters && !keep { 3 } else { 2 });
+                let bytes = 4 * model.num_params();
+                let passes = if sharding == Sharding::Parameters && !keep { 3 } else { 2 };
                 let config = config(sharding).with_bucket_bytes(40_000).with_keep_gathered(keep);
                 let mut replica = config.init(&group, model, adamw()).unwrap();
                 for _ in 0..3 {

@@ -53,7 +53,8 @@ fn assert_equals_plain_burn(
     let device = group.device().autodiff();
     let model = || Weights::from_iter((0..count).map(|seed| Param::from_tensor(wave(shape, seed, &device))));
     let loss = |model: &Weights| Tensor::cat(model.iter().map(Param::val).collect(), 0).exp().sum();
-    let (mut plain, mut plain_optimizer) = (model(), optimizer.clone());
+    let mut plain = model();
+    let mut plain_optimizer = optimizer.clone();
     for _ in 0..7 {
         let gradients = GradientsParams::from_grads(loss(&plain).backward(), &plain);
         plain = plain_optimizer.step(LR, plain, gradients);

@@ -98,7 +98,8 @@ fn rotary_positions_work_in_bf16_by_our_layer_or_by_a_cast_around_burns() {
         let model = || {
             (settled(LinearConfig::new(8, 8).init(&device)), RotaryEncodingConfig::new(300, 8).init(&device))
         };
-        let (x, (linear, rotary)) = (wave([1, 2, 300, 8], 1, &device), model());
+        let x = wave([1, 2, 300, 8], 1, &device);
+        let (linear, rotary) = model();
         let floats = |y: Tensor<4>| y.into_data().iter().collect::<Vec<f32>>();
         let expected = floats(rotary.forward(linear.forward(x.clone())));
         for sharding in STAGES {

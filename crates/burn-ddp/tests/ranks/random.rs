@@ -23,7 +23,8 @@ fn open(group: &Group, folder: &str) -> (Replica<Net>, Checkpointer) {
 
 /// Plays `script` on two replicas of one seed, and returns its draws. `S` steps the second replica.
 fn play(group: &Group, folder: &str, script: &str) -> Vec<Vec<u8>> {
-    let ((mut first, mut checkpoints), mut draws) = (open(group, &format!("{folder}-first")), Vec::new());
+    let (mut first, mut checkpoints) = open(group, &format!("{folder}-first"));
+    let mut draws = Vec::new();
     let mut second = script.contains('S').then(|| open(group, &format!("{folder}-second")));
     for letter in script.chars() {
         let loss = |replica: &Replica<Net>| replica.model().loss(batch(1));
@@ -78,7 +79,8 @@ fn no_two_draws_of_a_job_are_equal_and_a_resumed_run_draws_the_same() {
 fn evaluating_or_saving_after_a_step_does_not_change_what_training_draws() {
     ranks(2, || {
         let (group, _) = join();
-        let (plain, busy) = (play(&group, "plain", "dsdsd"), play(&group, "busy", "dse|dsed"));
+        let plain = play(&group, "plain", "dsdsd");
+        let busy = play(&group, "busy", "dse|dsed");
         assert_eq!(plain, [0, 2, 4].map(|at| busy[at].clone()));
     });
 }

@@ -35,8 +35,8 @@ struct Stack {
 
 impl Stack {
     fn new(group: &Group, device: &Device) -> Self {
-        let (linear, norm) =
-            (|| LinearConfig::new(5, 5).init(device), || BatchNormConfig::new(5).init(device));
+        let linear = || LinearConfig::new(5, 5).init(device);
+        let norm = || BatchNormConfig::new(5).init(device);
         let block = |_| Block {
             layer: linear(),
             norm: norm(),
@@ -132,7 +132,8 @@ fn both_runs_drop_the_same_elements_and_the_next_pass_drops_others() {
 #[test]
 fn it_needs_no_replica_and_no_autodiff() {
     let device = Device::flex().autodiff();
-    let (net, unused) = (Net::new(&device), Tensor::<1>::ones([2], &device).require_grad());
+    let net = Net::new(&device);
+    let unused = Tensor::<1>::ones([2], &device).require_grad();
     let recomputed = |net: &Net, unused| recompute(net, [unused], |net, [_]| net.loss(batch(1)));
     let [kept, again] = [net.loss(batch(1)), recomputed(&net, unused * 2.0)]
         .map(|loss| GradientsParams::from_grads(loss.backward(), &net));
@@ -145,8 +146,8 @@ fn it_needs_no_replica_and_no_autodiff() {
 #[should_panic(expected = "pass it among the inputs")]
 fn a_tracked_tensor_from_outside_is_refused() {
     let device = Device::flex().autodiff();
-    let (layer, outside) =
-        (LinearConfig::new(2, 2).init(&device), Tensor::<2>::ones([1, 2], &device).require_grad());
+    let layer = LinearConfig::new(2, 2).init(&device);
+    let outside = Tensor::<2>::ones([1, 2], &device).require_grad();
     recompute(&layer, [Tensor::<2>::ones([1, 2], &device)], move |layer, [x]| {
         layer.forward(x) * outside.clone()
     });

@@ -83,7 +83,8 @@ fn a_step_that_makes_no_sense_changes_nothing() {
     ranks(2, || {
         let (group, device) = join();
         let mut replica = config(Sharding::None).init(&group, Net::new(&device), sgd()).unwrap();
-        let (stale, schedule) = (replica.model().clone(), plain_schedule(0..2, 2));
+        let stale = replica.model().clone();
+        let schedule = plain_schedule(0..2, 2);
         train(&mut replica, &schedule[..1].to_vec());
         let net = replica.model().clone();
         let half_counted =

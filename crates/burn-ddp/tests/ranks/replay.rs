@@ -34,7 +34,8 @@ fn start(group: &Group, sharding: Sharding) -> Replica<Classifier> {
 }
 
 fn samples(group: &Group, seed: usize, count: usize) -> Samples {
-    let (device, seed) = (group.device().autodiff(), 10 * seed + group.rank());
+    let device = group.device().autodiff();
+    let seed = 10 * seed + group.rank();
     let labels = Vec::from_iter((0..count).map(|sample| ((seed + sample) % 3) as i32));
     (wave([count, 4, 4, 4], seed, &device), Tensor::from_data(&labels[..], &device))
 }
@@ -50,7 +51,8 @@ fn weights_and_losses(
     sharding: Sharding,
     mut loss: impl FnMut(&Replica<Classifier>, Samples) -> Tensor<1>,
 ) -> Vec<f32> {
-    let (mut replica, mut losses) = (start(group, sharding), Vec::new());
+    let mut replica = start(group, sharding);
+    let mut losses = Vec::new();
     for step in 0..5 {
         let first = loss(&replica, samples(group, 2 * step, 4));
         replica.accumulate((first.clone(), 4)).unwrap();

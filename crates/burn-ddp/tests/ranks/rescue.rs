@@ -70,7 +70,8 @@ impl Job {
     /// Goes on to step 6 with dropout, batch norm, a frozen layer, an average and an extra that differs by rank.
     /// It gives the step that it started from, and all that it ended with.
     fn run(&self, group: &Group) -> Result<(u64, Vec<f32>), DdpError> {
-        let (device, is_victim) = (group.device().autodiff(), self.victims.contains(&group.rank()));
+        let device = group.device().autodiff();
+        let is_victim = self.victims.contains(&group.rank());
         let model = (Net::new(&device), BatchNormConfig::new(7).init(&device))
             .freeze_group(ParamGroup::from_predicate("block"));
         let optimizer = match self.moment {
@@ -121,7 +122,8 @@ impl Job {
             assert_mentions(output, &[&format!("saved step {saved} after the fault")]);
         }
         ranks(world_size, || {
-            let (group, resumed) = (join().0, Self { victims: Vec::new(), ..self.clone() });
+            let group = join().0;
+            let resumed = Self { victims: Vec::new(), ..self.clone() };
             let calm = Self { folder: format!("{}-calm", self.folder), ..resumed.clone() };
             assert_eq!(resumed.run(&group).unwrap(), (saved, calm.run(&group).unwrap().1));
         });

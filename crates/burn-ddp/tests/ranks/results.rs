@@ -33,7 +33,8 @@ fn the_best_model_gives_the_best_score_whether_the_weights_or_their_average_were
     ranks(2, || {
         let (group, _) = join();
         for (sharding, goal) in STAGES.into_iter().zip(["average", "live", "average", "average"]) {
-            let (folder, mut replica) = (format!("{sharding:?}"), replica(&group, sharding));
+            let folder = format!("{sharding:?}");
+            let mut replica = replica(&group, sharding);
             let config = RunConfig::new(scratch().join(&folder)).with_best(Best::Lowest(goal.into()));
             let mut run = config.init(&mut replica, &mut []).unwrap();
             for _ in 0..3 {

@@ -126,7 +126,8 @@ fn metrics_are_averaged_by_weight_over_the_ranks_that_log_them() {
 
 #[test]
 fn names_and_notes_stay_text_in_the_page_and_unusable_names_are_refused() {
-    let (name, folder) = ("<script>alert(1)</script> & \"é\"", "<i>out");
+    let name = "<script>alert(1)</script> & \"é\"";
+    let folder = "<i>out";
     train_run(&join().0, in_folder(folder).with_max_steps(3), |run, replica| {
         let extreme = [f64::MAX, -1e30, f64::NAN][replica.steps() as usize - 1];
         run.log(name, extreme).and_then(|()| run.log("flat", 0.0)).unwrap();
@@ -240,7 +241,8 @@ fn after_a_crash_and_a_resume_no_step_appears_twice() {
 fn the_best_model_is_that_of_the_best_score_also_across_a_resume() {
     ranks(2, || {
         let (group, device) = join();
-        let (scores, mut third) = ([f64::NAN, 4.0, 2.0, 3.0, 2.0, 2.5], Vec::new());
+        let scores = [f64::NAN, 4.0, 2.0, 3.0, 2.0, 2.5];
+        let mut third = Vec::new();
         for max_steps in [4, 6] {
             let config = in_folder("out").with_max_steps(max_steps).with_resume(true);
             let (mut replica, mut run) = start(&group, config.with_best(Best::Lowest("error".into())));

@@ -40,7 +40,8 @@ fn gan(group: &Group, folder: &str, steps: u64) -> (Vec<usize>, [Vec<f32>; 2]) {
         generator.with(&mut critic),
         &mut [&mut lazy, &mut weighted, &mut packed, &mut stream, &mut lr],
     );
-    let (mut run, mut sums) = (run.unwrap(), Vec::new());
+    let mut run = run.unwrap();
+    let mut sums = Vec::new();
     for (((a, b), c), d) in
         run.batches(lazy.cycle().zip(weighted.cycle()).zip(packed.cycle()).zip(stream.cycle()))
     {
@@ -69,7 +70,8 @@ fn a_gan_is_one_checkpoint_and_resumes_bit_for_bit() {
         assert_eq!((sums.len(), &weights), (3, &gan(&group, "whole", 6).1));
         assert!(lines("pieces").iter().all(|line| line["loss_2"].is_f64() && line["lr_2"] == LR));
 
-        let (out, checkpoints) = (scratch().join("pieces"), scratch().join("pieces/checkpoints"));
+        let out = scratch().join("pieces");
+        let checkpoints = scratch().join("pieces/checkpoints");
         assert_eq!(values(&load_checkpoint(&checkpoints, generator(&device)).unwrap()), weights[0]);
         assert_eq!(values(&load_checkpoint(&checkpoints, Net::new(&device)).unwrap()), weights[1]);
         assert_eq!(values(&Net::new(&device).try_load_file(out.join("model-2.bpk")).unwrap()), weights[1]);

@@ -87,7 +87,8 @@ fn files() -> SafetensorsConfig {
 
 #[test]
 fn pytorchs_files_load_lazily_in_every_float_type_and_from_an_index() {
-    let (mut first, device) = (published(), Device::flex().autodiff());
+    let mut first = published();
+    let device = Device::flex().autodiff();
     let second = first.split_off("net.norm");
     write("one.safetensors", &first, (Dtype::F16, DType::F16));
     write("two.safetensors", &second, (Dtype::BF16, DType::BF16));
@@ -111,7 +112,8 @@ fn pytorchs_files_load_lazily_in_every_float_type_and_from_an_index() {
 
 #[test]
 fn a_matrix_of_many_chunks_keeps_its_order_both_ways() {
-    let (device, shape) = (Device::flex(), [1100, 500]);
+    let device = Device::flex();
+    let shape = [1100, 500];
     let stored =
         Tensors::from([("weight".into(), (shape.to_vec(), (0..550_000).map(|at| at as f32).collect()))]);
     for is_transposed in [true, false] {
@@ -128,7 +130,8 @@ fn a_matrix_of_many_chunks_keeps_its_order_both_ways() {
 
 #[test]
 fn what_does_not_fit_is_listed_and_what_is_ignored_is_not() {
-    let (mut tensors, device) = (published(), Device::flex());
+    let mut tensors = published();
+    let device = Device::flex();
     tensors.remove("net.norm.bias");
     tensors.insert("net.norm.num_batches_tracked".into(), (vec![], vec![5.0]));
     tensors.insert("net.layer.weight".into(), (vec![2, 3], vec![0.0; 6]));
@@ -159,8 +162,8 @@ fn what_does_not_fit_is_listed_and_what_is_ignored_is_not() {
 
 #[test]
 fn a_file_that_is_not_whole_is_named_as_what_it_is() {
-    let (whole, file) =
-        (fs::read(write("whole", &published(), F32)).unwrap(), scratch().join("part.safetensors"));
+    let whole = fs::read(write("whole", &published(), F32)).unwrap();
+    let file = scratch().join("part.safetensors");
     let refusal = |path: &PathBuf| files().load(path, mixed(&Device::flex())).unwrap_err();
     assert_mentions(refusal(&scratch()), &["neither model.safetensors nor"]);
     fs::write(scratch().join("model.safetensors.index.json"), r#"{"weight_map": {"a": "part.safetensors"}}"#)
@@ -187,10 +190,8 @@ fn every_stage_exports_what_it_loaded_and_what_burn_would_save() {
     ranks(3, || {
         let (group, device) = join();
         let own = |name: &str| format!("{}-{name}", group.rank());
-        let (source, [theirs, burns]) = (
-            write(&own("in"), &published(), F32),
-            ["out/model", "model.bpk"].map(|name| scratch().join(name)),
-        );
+        let source = write(&own("in"), &published(), F32);
+        let [theirs, burns] = ["out/model", "model.bpk"].map(|name| scratch().join(name));
         for (sharding, precision) in
             STAGES.into_iter().flat_map(|stage| [(stage, Precision::Full), (stage, Precision::Bf16)])
         {
@@ -272,7 +273,8 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
     const LAYERS: usize = 24;
     ranks(4, || {
         let group = burn_ddp::GroupConfig::new().init().unwrap();
-        let (config, file) = (DdpConfig::new().with_sharding(Sharding::Parameters), scratch().join("in"));
+        let config = DdpConfig::new().with_sharding(Sharding::Parameters);
+        let file = scratch().join("in");
         let weight = vec![0; 4 << 20];
         if group.rank() == 0 {
             let view = |at| {
@@ -281,7 +283,8 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
             ::safetensors::serialize_to_file((0..LAYERS).map(view), None, &file).unwrap();
         }
         group.barrier().unwrap();
-        let (device, files) = (config.device(&group), SafetensorsConfig::new());
+        let device = config.device(&group);
+        let files = SafetensorsConfig::new();
         let idle = burn_ddp::peak_bytes(&device).unwrap();
         let layers = || {
             Vec::from_iter((0..LAYERS).map(|_| LinearConfig::new(1024, 1024).with_bias(false).init(&device)))

@@ -45,7 +45,8 @@ fn a_billion_samples_are_shuffled_lazily_in_50_mib_and_the_default_names_that_cu
         assert_mentions(sampler.with_shuffle(1).iter(0).err().unwrap(), &["1000000000", "with_lazy_shuffle"]);
     });
     ranks(2, || {
-        let ((group, _), config) = (join(), ShardedLoaderConfig::new(4));
+        let (group, _) = join();
+        let config = ShardedLoaderConfig::new(4);
         let error = config.clone().with_shuffle(1).init(&group, Numbers(1 << 45), Keep).unwrap_err();
         assert_mentions(error, &["MiB are free", "with_lazy_shuffle"]);
         let loader = config.with_lazy_shuffle(1).init(&group, Numbers(1 << 45), Keep).unwrap();
@@ -114,7 +115,8 @@ fn ranks_take_the_planned_steps_under_weights_and_a_token_budget() {
                 assert_eq!(group.exchange(&steps).unwrap(), [2 * loader.plan().steps_per_epoch; 3]);
             }
             assert!(batches(&weighted).concat().iter().all(|index| index % 3 != 0));
-            let (first, lengths) = (batches(&packed), lengths());
+            let first = batches(&packed);
+            let lengths = lengths();
             assert!(first.iter().all(|batch| batch.iter().all(|index| lengths[*index] * batch.len() <= 48)));
             assert_ne!(batches(&packed), first);
         }

@@ -30,7 +30,8 @@ fn a_schedule_with_other_settings_goes_on_at_the_same_step() {
 #[test]
 fn burns_own_record_of_a_schedule_still_resumes() {
     let linear = || LinearLrSchedulerConfig::new(0.1, 0.0, 10).init().unwrap();
-    let (mut old, mut schedule) = (linear(), ResumableSchedule::new(linear()));
+    let mut old = linear();
+    let mut schedule = ResumableSchedule::new(linear());
     (0..8).for_each(|_| drop(old.step()));
     schedule.restore(&old.to_record().into_bytes().unwrap()).unwrap();
     schedule.restore(&schedule.save().unwrap()).unwrap();

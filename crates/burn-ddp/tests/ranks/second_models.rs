@@ -21,7 +21,8 @@ fn follow(average: &mut [f32], weights: Vec<f32>) {
 fn the_average_follows_its_formula_and_using_it_leaves_training_alone() {
     ranks(3, || {
         let (group, device) = join();
-        let (schedule, mut expected) = (plain_schedule(0..4, 3), values(&Net::new(&device)));
+        let schedule = plain_schedule(0..4, 3);
+        let mut expected = values(&Net::new(&device));
         (1..=4).for_each(|steps| {
             follow(&mut expected, reference(Net::new(&device), adamw(), &schedule[..steps].to_vec()))
         });
@@ -36,9 +37,10 @@ fn the_average_follows_its_formula_and_using_it_leaves_training_alone() {
             train_deferred(&mut replica, &schedule[2..].to_vec());
             assert_close(&average(&mut replica), &expected, 1e-5);
 
-            let (mut ema, files) = (replica.ema().unwrap(), SafetensorsConfig::new());
-            let (whole, [burns, theirs]) =
-                (ema.whole_model().unwrap(), ["a.bpk", "a.safetensors"].map(|name| scratch().join(name)));
+            let mut ema = replica.ema().unwrap();
+            let files = SafetensorsConfig::new();
+            let whole = ema.whole_model().unwrap();
+            let [burns, theirs] = ["a.bpk", "a.safetensors"].map(|name| scratch().join(name));
             let loss: f32 = ema.evaluate(|net| net.loss(batch(1)).into_scalar()).unwrap();
             assert_close(&[loss], &[whole.loss(batch(1)).into_scalar()], 1e-6);
             ema.export(&burns).unwrap();
@@ -55,7 +57,8 @@ fn the_average_resumes_at_another_stage_and_takes_in_weights_that_start_to_train
     ranks(2, || {
         let (group, device) = join();
         let stem = || ParamGroup::from_predicate("stem");
-        let (net, mut expected) = (|| Net::new(&device).freeze_group(stem()), values(&Net::new(&device)));
+        let net = || Net::new(&device).freeze_group(stem());
+        let mut expected = values(&Net::new(&device));
         for (step, sharding) in
             [Sharding::Parameters, Sharding::None, Sharding::Optimizer].into_iter().enumerate()
         {
@@ -117,7 +120,9 @@ fn a_sharded_teacher_teaches_as_a_plain_one_while_ranks_use_it_unequally() {
             (student.loss(batch(seed)) - teacher.loss(batch(seed))).square()
         };
         let seeds = |step: usize, rank: usize| (0..=rank).map(move |at| 20 * step + 5 * rank + at);
-        let (mut expected, mut optimizer, plain) = (Net::new(&device), adamw(), teacher(0).valid());
+        let mut expected = Net::new(&device);
+        let mut optimizer = adamw();
+        let plain = teacher(0).valid();
         for step in 0..2 {
             let losses = (0..3).flat_map(|rank| seeds(step, rank)).map(|seed| loss(&expected, &plain, seed));
             let gradients =

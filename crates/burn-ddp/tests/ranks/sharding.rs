@@ -41,7 +41,8 @@ fn every_optimizer_equals_the_reference_at_every_stage() {
 fn the_fused_optimizer_follows_parameter_groups() {
     ranks(2, || {
         let (group, device) = join();
-        let (schedule, biases) = (plain_schedule(0..3, 2), || ParamGroup::from_predicate("bias"));
+        let schedule = plain_schedule(0..3, 2);
+        let biases = || ParamGroup::from_predicate("bias");
         let undecayed = burn::optim::AdamWConfig::new().with_epsilon(1e-3).with_weight_decay(0.0).build();
         let expected = reference(Net::new(&device), adamw().with_group(biases(), undecayed, None), &schedule);
         for (sharding, slicing) in
@@ -97,8 +98,8 @@ fn a_huge_embedding_is_shared_evenly_when_the_probe_allows_slices() {
 fn frozen_layers_stay_and_pass_gradients_through() {
     ranks(2, || {
         let (group, device) = join();
-        let (net, schedule) =
-            (|| Net::new(&device).freeze_group(ParamGroup::from_predicate("block")), plain_schedule(0..3, 2));
+        let net = || Net::new(&device).freeze_group(ParamGroup::from_predicate("block"));
+        let schedule = plain_schedule(0..3, 2);
         for (sharding, keep) in
             STAGES.map(|stage| (stage, false)).into_iter().chain([(Sharding::Parameters, true)])
         {

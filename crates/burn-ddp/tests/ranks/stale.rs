@@ -22,7 +22,8 @@ fn a_backward_pass_through_weights_that_have_since_changed_is_right_or_an_error(
             let (group, device) = join();
             let layer = |from, to| settled(LinearConfig::new(from, to).init(&device));
             let loss = |head: &Linear, code| head.forward::<2>(code).square().mean();
-            let (plain, x) = (layer(3, 4), wave([2, 3], 1, &device));
+            let plain = layer(3, 4);
+            let x = wave([2, 3], 1, &device);
             let gradients =
                 GradientsParams::from_grads(loss(&layer(4, 2), plain.forward(x.clone())).backward(), &plain);
             let expected = values(&SgdConfig::new().init().step(0.5, plain, gradients));
@@ -59,7 +60,8 @@ fn a_kept_copy_of_a_sharded_model_says_that_it_is_sharded() {
     ranks(2, || {
         let (group, device) = join();
         let mut replica = config(Sharding::Parameters).init(&group, Net::new(&device), sgd()).unwrap();
-        let (average, target) = (replica.model().valid(), replica.model().clone());
+        let average = replica.model().valid();
+        let target = replica.model().clone();
         assert_eq!(average.stem.weight.val().into_data(), Net::new(&device).stem.weight.to_data());
         if group.device() == Device::flex() {
             assert_mentions(panic_of(|| values(&average)), &["`stem.weight`", "sharded", "whole_model"]);

@@ -102,8 +102,10 @@ fn another_world_size_resumes_between_epochs_and_is_told_why_not_within_one() {
         std::fs::write(scratch().join("between"), loader.save().unwrap()).unwrap();
     });
     ranks(2, || {
-        let ((group, _), read) = (join(), |name| std::fs::read(scratch().join(name)).unwrap());
-        let (mut resumed, fresh) = (loader(&group), loader(&group));
+        let (group, _) = join();
+        let read = |name| std::fs::read(scratch().join(name)).unwrap();
+        let mut resumed = loader(&group);
+        let fresh = loader(&group);
         assert_mentions(resumed.restore(&read("within")).unwrap_err(), &["partway", "resume on 1 ranks"]);
         resumed.restore(&read("between")).unwrap();
         epoch(&fresh);

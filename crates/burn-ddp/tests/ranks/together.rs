@@ -27,7 +27,8 @@ fn an_encoder_and_a_head_with_their_own_optimizers_equal_the_reference() {
     let steps: [[&[usize]; 2]; 3] = [[&[1], &[2]], [&[3, 4, 5], &[6]], [&[7, 8], &[]]];
     ranks(2, || {
         let (group, device) = join();
-        let ((mut plain_head, mut plain_encoder), mut optimizers) = (models(&device), [adamw(), sgd()]);
+        let (mut plain_head, mut plain_encoder) = models(&device);
+        let mut optimizers = [adamw(), sgd()];
         for seeds in steps.map(|ranks| ranks.concat()) {
             let losses = seeds.iter().map(|seed| loss(&plain_head, &plain_encoder, *seed)).collect();
             let mut all = Tensor::cat(losses, 0).mean().backward();
@@ -62,11 +63,11 @@ fn one_replicas_bad_gradient_leaves_both_as_they_were() {
     ranks(2, || {
         let (group, device) = join();
         for policy in [NonFinite::Stop, NonFinite::Skip] {
-            let (config, (head, encoder)) =
-                (config(Sharding::Gradients).with_non_finite(policy), models(&device));
+            let config = config(Sharding::Gradients).with_non_finite(policy);
+            let (head, encoder) = models(&device);
             let before = [values(&head), values(&encoder)];
-            let (mut head, mut encoder) =
-                (config.init(&group, head, sgd()).unwrap(), config.init(&group, encoder, sgd()).unwrap());
+            let mut head = config.init(&group, head, sgd()).unwrap();
+            let mut encoder = config.init(&group, encoder, sgd()).unwrap();
             let spoiled = loss(head.model(), encoder.model(), 1) + head.model().weight.val().sum() * f32::NAN;
             match head.with(&mut encoder).step([LR, LR], spoiled) {
                 Ok(reports) => {
@@ -135,8 +136,8 @@ fn a_rank_that_is_out_of_data_still_saves_and_averages_metrics() {
                     .unwrap();
                 let config =
                     CheckpointConfig::new(scratch().join(format!("{folder}-{sharding:?}"))).with_resume(true);
-                let (mut checkpoints, mut means) =
-                    (config.init(&mut replica, &mut [&mut loader]).unwrap(), Vec::new());
+                let mut checkpoints = config.init(&mut replica, &mut [&mut loader]).unwrap();
+                let mut means = Vec::new();
                 while replica.steps() < until {
                     let mut batches = loader.iter();
                     while replica.steps() < until {

@@ -20,7 +20,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 impl Remote {
     /// Its path in the cache. With a complete cache to fall back on, a silent Hub is given up sooner.
     pub(super) fn fetch(&self, name: &str, is_complete: bool) -> Result<PathBuf> {
-        let (repository, revision, file) = (self.repository.clone(), self.revision.clone(), name.to_owned());
+        let repository = self.repository.clone();
+        let revision = self.revision.clone();
+        let file = name.to_owned();
         let ask =
             move || repository.get_file_metadata().filepath(file).maybe_revision(revision.as_deref()).send();
         let expected = within(LISTING[usize::from(!is_complete)], ask)?;
@@ -58,7 +60,8 @@ impl Remote {
 
 /// Only large files have their SHA-256 for a tag, and only those that have just come are worth hashing.
 fn check(file: &Path, expected: &FileMetadataInfo, is_new: bool) -> Result<()> {
-    let (size, right) = (file.metadata()?.len(), expected.file_size);
+    let size = file.metadata()?.len();
+    let right = expected.file_size;
     ensure!(right == 0 || size == right, "{size} bytes came, where the file has {right}");
     // The metadata's own tag is that of the server that a request ends at, and the cache's is the Hub's.
     let blob = file.canonicalize()?;

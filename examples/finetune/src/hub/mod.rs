@@ -91,7 +91,8 @@ impl Remote {
     }
 
     fn list(&self, limit: Duration) -> Result<Vec<String>> {
-        let (repository, revision) = (self.repository.clone(), self.revision.clone());
+        let repository = self.repository.clone();
+        let revision = self.revision.clone();
         let info = within(limit, move || repository.info().maybe_revision(revision).send())?;
         Ok(info.siblings.into_iter().flatten().map(|file| file.rfilename).collect())
     }

@@ -64,7 +64,8 @@ impl Hub {
     fn answer(&self, mut client: TcpStream) {
         let lines = BufReader::new(&client).lines().map_while(Result::ok);
         let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-        let (path, is_download) = (request[0].split(' ').nth(1).unwrap(), request[0].starts_with("GET"));
+        let path = request[0].split(' ').nth(1).unwrap();
+        let is_download = request[0].starts_with("GET");
         let mut trouble = None;
         let (mut status, mut body) = if path.starts_with("/api/models/owner/tiny") {
             let files = self.files().into_iter().map(|name| json!({"rfilename": name}));
@@ -78,7 +79,8 @@ impl Hub {
         } else {
             ("401 Unauthorized", Vec::new())
         };
-        let (mut len, tag) = (body.len(), Sha256::digest(&body));
+        let mut len = body.len();
+        let tag = Sha256::digest(&body);
         let commit = Sha256::digest(fs::read(self.folder.join("config.json")).unwrap());
         match trouble {
             Some(Trouble::Status(error)) => (status, body, len) = (error, b"<html>".into(), 6),
@@ -113,7 +115,8 @@ fn run_against(address: &str, flags: &str) -> Ended {
 #[test]
 fn one_rank_downloads_what_is_needed_and_the_cache_then_serves_alone() {
     set_up();
-    let (expected, tiny) = (losses("local", "--max-steps 2 --ranks 2"), scratch().join("tiny"));
+    let expected = losses("local", "--max-steps 2 --ranks 2");
+    let tiny = scratch().join("tiny");
     fs::rename(tiny.join("model.safetensors"), tiny.join("model-1.safetensors")).unwrap();
     fs::write(tiny.join("model.safetensors.index.json"), r#"{"weight_map": {"a": "model-1.safetensors"}}"#)
         .unwrap();

@@ -20,7 +20,8 @@ const WORDS: &str = "<s> </s> <unk> the a cat dog crab sees chases finds red old
 
 /// Writes a model to this folder of the scratch one. `changes` replace entries of its config.
 fn make_model(folder: &str, changes: Value) {
-    let (folder, words) = (scratch().join(folder), Vec::from_iter(WORDS.split(' ')));
+    let folder = scratch().join(folder);
+    let words = Vec::from_iter(WORDS.split(' '));
     let mut config = json!({
         "model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16",
         "vocab_size": words.len(), "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2,
@@ -53,7 +54,8 @@ fn make_model(folder: &str, changes: Value) {
 fn sentences(count: usize) -> Vec<String> {
     let sentence = |at: usize| {
         let pick = |words: &[&'static str], stride: usize| words[at / stride % words.len()];
-        let (animals, colours) = (["cat", "dog", "crab"], ["red", "old", "small"]);
+        let animals = ["cat", "dog", "crab"];
+        let colours = ["red", "old", "small"];
         format!(
             "the {} {} {} a {} .",
             pick(&colours, 1),

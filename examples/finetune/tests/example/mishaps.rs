@@ -115,7 +115,8 @@ fn a_model_that_cannot_be_written_leaves_a_checkpoint_to_write_it_from() {
 fn the_slower_of_two_jobs_on_one_folder_is_refused() {
     set_up();
     make_model("slow", json!({}));
-    let (pipe, tokenizer) = (scratch().join("slow/tokenizer.json"), read("slow/tokenizer.json"));
+    let pipe = scratch().join("slow/tokenizer.json");
+    let tokenizer = read("slow/tokenizer.json");
     fs::remove_file(&pipe).unwrap();
     Running::start(std::process::Command::new("mkfifo").arg(&pipe)).finish().succeeded();
     let slower = Running::start(&mut command("--model slow --out out --max-steps 1"));

@@ -87,7 +87,8 @@ pub(super) fn read(place: &Path, wanted: Option<Edition>) -> Result<[Images; 2]>
     let mut sets = [(); 2].map(|()| Images::new([3, 32, 32], edition.labels()[edition.labels().len() - 1]));
     let longest = names[..names.len() - 1].iter().flat_map(|name| files.get(*name)).map(Vec::len).max();
     for (position, name) in names.iter().enumerate() {
-        let (path, is_test) = (source.join(name), position == names.len() - 1);
+        let path = source.join(name);
+        let is_test = position == names.len() - 1;
         let bytes = files.get(*name).with_context(|| format!("{} is missing", path.display()))?;
         append(&mut sets[usize::from(is_test)], bytes, edition.labels())
             .with_context(|| format!("{} is damaged", path.display()))?;
@@ -148,10 +149,11 @@ fn read_folder(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Files>
 /// Nothing is unpacked to disk.
 fn read_archive(path: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Files> {
     let read = || {
-        let (mut archive, mut files) =
-            (tar::Archive::new(flate2::read::GzDecoder::new(File::open(path)?)), Files::new());
+        let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(File::open(path)?));
+        let mut files = Files::new();
         for entry in archive.entries()? {
-            let (mut entry, mut bytes) = (entry?, Vec::new());
+            let mut entry = entry?;
+            let mut bytes = Vec::new();
             let name = entry.path()?.file_name().unwrap_or_default().to_string_lossy().into_owned();
             if is_wanted(&name) {
                 entry.read_to_end(&mut bytes)?;

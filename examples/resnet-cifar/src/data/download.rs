@@ -56,7 +56,8 @@ fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
 
 /// Into memory, so that a download that is interrupted leaves nothing behind.
 fn receive(url: &str) -> Result<Vec<u8>> {
-    let (url, (sender, chunks)) = (url.to_owned(), channel());
+    let url = url.to_owned();
+    let (sender, chunks) = channel();
     // The client has a deadline only for the whole body.
     std::thread::spawn(move || read_chunks(&url, &sender).or_else(|error| sender.send(Err(error))).is_ok());
     let mut archive = Vec::new();
@@ -105,7 +106,8 @@ mod tests {
     #[test]
     fn a_server_that_stalls_is_given_up_and_no_file_exists_meanwhile() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let (mirror, folder) = (format!("http://{}", listener.local_addr().unwrap()), scratch());
+        let mirror = format!("http://{}", listener.local_addr().unwrap());
+        let folder = scratch();
         let server = std::thread::spawn(move || {
             let (mut stream, _) = listener.accept().unwrap();
             write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nima").unwrap();

@@ -105,8 +105,11 @@ impl Dataset<Image> for Images {
 
 /// Pads a 32×32 image by 4, takes a random 32×32 crop, and flips half of them.
 pub fn crop_and_flip(image: Image, rng: &mut SampleRng) -> Image {
-    let (down, right, flip) = (rng.below(9), rng.below(9), rng.below(2) == 1);
-    let (mut pixels, mut padded) = (vec![0.0; image.pixels.len()], [0.0; 40]);
+    let down = rng.below(9);
+    let right = rng.below(9);
+    let flip = rng.below(2) == 1;
+    let mut pixels = vec![0.0; image.pixels.len()];
+    let mut padded = [0.0; 40];
     for (to, from) in pixels.chunks_mut(32 * 32).zip(image.pixels.chunks(32 * 32)) {
         let rows = to.chunks_mut(32).skip(4usize.saturating_sub(down));
         for (to, from) in rows.zip(from.chunks(32).skip(down.saturating_sub(4))) {

@@ -45,7 +45,8 @@ pub(super) struct Communicator {
 
 impl Communicator {
     pub(super) fn of_job(setup: &Setup) -> Result<Self, GroupError> {
-        let ((report, reported), (finalize, asked)) = (mpsc::channel(), mpsc::channel());
+        let (report, reported) = mpsc::channel();
+        let (finalize, asked) = mpsc::channel();
         let place = (setup.context.rank, setup.context.world_size);
         std::thread::spawn(move || own_mpi(place, &report, &asked));
         let outcome = wait_for(setup, "initialise MPI", &reported)?;
@@ -57,7 +58,8 @@ impl Communicator {
 
     /// Unlike `MPI_Comm_split`, this needs no place among the collectives that the parent still has queued.
     pub(super) fn of_group(setup: &Setup) -> Result<Self, GroupError> {
-        let (session, (report, reported)) = (setup.context.transport_session(), mpsc::channel());
+        let session = setup.context.transport_session();
+        let (report, reported) = mpsc::channel();
         let members: Vec<_> =
             (0..setup.context.world_size).map(|rank| session.job_rank(rank) as c_int).collect();
         std::thread::spawn(move || report.send(create(&members)));
@@ -133,8 +135,9 @@ fn create(members: &[c_int]) -> Result<Handle, String> {
         |code| if code == 0 { Ok(()) } else { Err(format!("MPI failed to split: {}", describe(code))) };
     // SAFETY: MPI is initialised, it is this thread's turn, and each call writes one handle.
     unsafe {
-        let (mut all, mut group, mut comm) =
-            (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL, ffi::RSMPI_COMM_NULL);
+        let mut all = ffi::RSMPI_GROUP_NULL;
+        let mut group = ffi::RSMPI_GROUP_NULL;
+        let mut comm = ffi::RSMPI_COMM_NULL;
         check(ffi::MPI_Comm_group(ffi::RSMPI_COMM_WORLD, &mut all))?;
         check(ffi::MPI_Group_incl(all, members.len() as c_int, members.as_ptr(), &mut group))?;
         check(ffi::MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, 0, &mut comm))?;
@@ -147,7 +150,8 @@ fn create(members: &[c_int]) -> Result<Handle, String> {
 
 /// It must be this thread's turn.
 pub(super) fn describe(code: c_int) -> String {
-    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+    let mut text = vec![0u8; ffi::MPI_MAX_ERROR_STRING as usize];
+    let mut len = 0;
     // SAFETY: the buffer has the length that MPI asks for.
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     String::from_utf8_lossy(&text[..len as usize]).into_owned()

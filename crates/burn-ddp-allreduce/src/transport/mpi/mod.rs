@@ -54,7 +54,8 @@ impl Mpi {
             let _turn = turn(task.session, task.call)?;
             start(pointers, self.communicator.handle(), &mut request)
         };
-        let (began, mut done) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut done = 0;
         let fault = loop {
             let own_turn = match turn(task.session, task.call) {
                 Ok(own_turn) => own_turn,
@@ -122,7 +123,8 @@ impl Mpi {
         let buffers = [send, TensorData::full_dtype([len], 0, wide).into_bytes()];
         // SAFETY: both buffers hold `len` elements, of which `own` is a part. `counts` has one entry a rank.
         let outcome = self.complete(task, buffers, |[send, receive], comm, request| unsafe {
-            let (receive, datatype) = (receive.byte_add(own.start * wide.size()), datatype(wide));
+            let receive = receive.byte_add(own.start * wide.size());
+            let datatype = datatype(wide);
             match &counts {
                 None => ffi::MPI_Iallreduce(send, receive, len as c_int, datatype, op, comm, request),
                 Some(counts) => {
@@ -144,7 +146,8 @@ impl Mpi {
     }
 
     fn send(&self, task: &Task, buffer: Bytes, count: c_int, [from, to]: [usize; 2]) -> Result<Bytes, Fault> {
-        let (rank, datatype) = (self.context.rank, datatype(task.dtype));
+        let rank = self.context.rank;
+        let datatype = datatype(task.dtype);
         let buffers = [buffer, Bytes::from_bytes_vec(Vec::new())];
         // SAFETY: the buffer holds `count` elements. On other ranks the request stays null, which is complete.
         let [result, _] = self.complete(task, buffers, |[data, _], comm, request| unsafe {
@@ -158,12 +161,15 @@ impl Mpi {
     }
 
     fn gather(&self, task: &Task, buffer: Bytes, cuts: &[usize]) -> Result<Bytes, Fault> {
-        let (own, size) = (part(cuts, self.context.rank), task.dtype.size());
+        let own = part(cuts, self.context.rank);
+        let size = task.dtype.size();
         let send = Bytes::from_bytes_vec(buffer[own.start * size..own.end * size].to_vec());
         let layout = (counts(cuts), cuts.iter().map(|cut| *cut as c_int).collect::<Vec<_>>());
         // SAFETY: `send` is this rank's part, and the cuts tile the whole buffer.
         let outcome = self.complete(task, [send, buffer], |[send, whole], comm, request| unsafe {
-            let (datatype, counts, starts) = (datatype(task.dtype), layout.0.as_ptr(), layout.1.as_ptr());
+            let datatype = datatype(task.dtype);
+            let counts = layout.0.as_ptr();
+            let starts = layout.1.as_ptr();
             ffi::MPI_Iallgatherv(
                 send,
                 own.len() as c_int,

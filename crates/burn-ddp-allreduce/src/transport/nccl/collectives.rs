@@ -32,9 +32,11 @@ pub(super) struct Target {
 /// place until it has run.
 pub(super) unsafe fn call(target: Target, op: &Op, buffers: &Buffers) -> Result<c_int, String> {
     let Target { nccl, comm, stream, rank } = target;
-    let (len, datatype) = (buffers.len, datatype(buffers.dtype)?);
+    let len = buffers.len;
+    let datatype = datatype(buffers.dtype)?;
     let at = |base: u64, offset: usize| (base + (offset * buffers.dtype.size()) as u64) as *mut c_void;
-    let (input, output) = (at(buffers.input, 0), at(buffers.output, 0));
+    let input = at(buffers.input, 0);
+    let output = at(buffers.output, 0);
     // Parts of unequal sizes take one rooted call each, grouped into one launch.
     let each_part = |cuts: &[usize], call: &dyn Fn(c_int, usize, usize) -> c_int| {
         // SAFETY: the two calls bracket the group on this thread.
@@ -60,7 +62,8 @@ pub(super) unsafe fn call(target: Target, op: &Op, buffers: &Buffers) -> Result<
                 (nccl.reduce_scatter)(input, own, cuts[1], datatype, operator(*reduce), comm, stream)
             }
             Op::ReduceScatter(reduce, cuts) => each_part(cuts, &|root, start, len| {
-                let (from, to) = (at(buffers.input, start), at(buffers.output, start));
+                let from = at(buffers.input, start);
+                let to = at(buffers.output, start);
                 (nccl.reduce)(from, to, len, datatype, operator(*reduce), root, comm, stream)
             }),
             Op::AllGather(cuts) if is_even(cuts) => {

@@ -52,7 +52,8 @@ impl Communicator {
         gpu: &Arc<dyn Gpu>,
         hint: &str,
     ) -> Result<Arc<Self>, GroupError> {
-        let (rank, world_size) = (setup.context.rank, setup.context.world_size as c_int);
+        let rank = setup.context.rank;
+        let world_size = setup.context.world_size as c_int;
         let id = library.clone().and_then(|library| {
             let mut id = ncclUniqueId { internal: [0; 128] };
             if rank == 0 {
@@ -68,7 +69,8 @@ impl Communicator {
         let gpu = gpu.clone();
         let (founder, ended) = mpsc::channel();
         let connect = move || {
-            let (mut comm, place) = (std::ptr::null_mut(), rank as c_int);
+            let mut comm = std::ptr::null_mut();
+            let place = rank as c_int;
             gpu.bind()?;
             // SAFETY: the GPU's context is current, and either call writes one handle.
             let code = unsafe {
@@ -172,7 +174,8 @@ impl Communicator {
         }
         let own = self.clone();
         let ended = aside(move || {
-            let (start, _) = (Instant::now(), own.gpu.bind());
+            let start = Instant::now();
+            let _ = own.gpu.bind();
             while own.turn.try_lock().is_err() && start.elapsed() < CALL_GRACE {
                 std::thread::sleep(SPIN);
             }

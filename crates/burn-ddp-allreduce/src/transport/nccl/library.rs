@@ -80,7 +80,8 @@ impl Library {
         // SAFETY: the caller vouches for the addresses.
         let functions =
             unsafe { Functions::find(find) }.map_err(|error| format!("could not use NCCL: {error}"))?;
-        let (mut library, mut version) = (Self { functions, version: 0 }, 0);
+        let mut library = Self { functions, version: 0 };
+        let mut version = 0;
         // SAFETY: it writes one integer.
         library.check(unsafe { (library.get_version)(&mut version) })?;
         if version < OLDEST {

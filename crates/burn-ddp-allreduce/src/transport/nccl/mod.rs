@@ -115,8 +115,12 @@ impl Nccl {
         op: Op,
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
-        let (home, dtype, [input_len]) = (flat.device(), flat.dtype(), flat.dims());
-        let (len, shared, context) = (op.output_len(input_len), &self.shared, &self.shared.context);
+        let home = flat.device();
+        let dtype = flat.dtype();
+        let [input_len] = flat.dims();
+        let len = op.output_len(input_len);
+        let shared = &self.shared;
+        let context = &self.shared.context;
         if len == 0 {
             return Pending::ready(Ok(flat));
         }
@@ -142,7 +146,8 @@ impl Nccl {
             flat.to_device(&shared.device)
         };
 
-        let (number, pins) = (call.number, Pins::default());
+        let number = call.number;
+        let pins = Pins::default();
         lock(&shared.in_flight).insert(number, (call, None));
         let request = Request {
             shared: shared.clone(),
@@ -169,7 +174,8 @@ impl Nccl {
     /// Marks the point that Burn's stream has been given work up to.
     pub(crate) fn stamp(&self) -> Stamp {
         let Ok(event) = self.shared.event() else { return Stamp::now() };
-        let (mark, shared) = (event.clone(), self.shared.clone());
+        let mark = event.clone();
+        let shared = self.shared.clone();
         let anchor = Tensor::<1>::empty([1], &shared.device).into_dispatch();
         cube::run_now("burn_ddp_stamp", vec![anchor], Vec::new(), move |anchor| {
             reach(shared, &[&anchor[0]], move |reached| mark.record(reached?.stream.cast()));
@@ -205,7 +211,8 @@ impl Request {
     }
 
     fn enqueue(&self, reached: Reached, holder: Option<CubeTensor>) -> Result<(), String> {
-        let (shared, number) = (&self.shared, self.number);
+        let shared = &self.shared;
+        let number = self.number;
         *lock(&self.pins) = Some(Box::new((reached.pins, holder)));
         // NCCL matches calls by their order alone.
         if shared.enqueued.swap(number, Relaxed) > number {
@@ -233,7 +240,9 @@ impl Request {
 impl InFlight {
     fn wait(&mut self) -> Option<DispatchTensor> {
         let output = self.output.take()?;
-        let (shared, done, pins) = (self.shared.clone(), self.done.clone(), self.pins.clone());
+        let shared = self.shared.clone();
+        let done = self.done.clone();
+        let pins = self.pins.clone();
         let outputs = vec![(output.shape(), output.dtype())];
         let wait = move |output: Vec<CubeTensor>| {
             reach(shared, &[&output[0]], move |reached| {

@@ -34,7 +34,8 @@ impl Shared {
 
     /// One that nothing refers to any longer, or else a new one. A trace keeps its events, which are timed.
     pub(super) fn event(&self) -> Result<Arc<dyn Event>, String> {
-        let (is_timed, mut events) = (self.context.trace.is_some(), lock(&self.events));
+        let is_timed = self.context.trace.is_some();
+        let mut events = lock(&self.events);
         if let Some(idle) = events.iter().find(|event| Arc::strong_count(event) == 1) {
             return Ok(idle.clone());
         }

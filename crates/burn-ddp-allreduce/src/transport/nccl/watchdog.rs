@@ -36,7 +36,8 @@ pub(super) fn run(shared: Arc<Shared>) {
 }
 
 fn watch(shared: &Shared) -> Result<(), Fault> {
-    let (session, mut broken_since) = (shared.session(), None);
+    let session = shared.session();
+    let mut broken_since = None;
     loop {
         let oldest = lock(&shared.in_flight).first_key_value().map(|(_, (call, _))| call.clone());
         oldest.as_ref().map_or(session.check(), |call| session.watch(call))?;
@@ -58,7 +59,8 @@ fn watch(shared: &Shared) -> Result<(), Fault> {
 
 /// Aborts the communicator, and says whether its stream ran dry in time.
 fn free_the_gpu(shared: &Arc<Shared>) -> bool {
-    let (start, own) = (Instant::now(), shared.clone());
+    let start = Instant::now();
+    let own = shared.clone();
     let drain = move || {
         let _ = own.gpu.bind();
         let events: Vec<_> = lock(&own.in_flight).values().filter_map(|(_, done)| done.clone()).collect();

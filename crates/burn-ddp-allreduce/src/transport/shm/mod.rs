@@ -58,7 +58,8 @@ impl HostTransport for Shm {
 
 impl Shm {
     pub(super) fn connect(setup: &Setup) -> Result<Self, GroupError> {
-        let (rank, world_size) = (setup.context.rank, setup.context.world_size);
+        let rank = setup.context.rank;
+        let world_size = setup.context.world_size;
         Ok(Self { segment: Segment::share(setup)?, rank, world_size, meetings: 0, round: 0, received: 0 })
     }
 
@@ -72,7 +73,8 @@ impl Shm {
         reduce: Reduce,
         share: bool,
     ) -> Result<(), Fault> {
-        let (rank, size) = (self.rank, self.segment.chunk_bytes());
+        let rank = self.rank;
+        let size = self.segment.chunk_bytes();
         for index in 0..rounds(cuts, size) {
             let chunk = |owner| chunk(cuts, owner, index, size);
             self.round += 1;
@@ -130,13 +132,15 @@ impl Shm {
 
     /// Starts after this rank, so that ranks do not all read the same peer at once.
     fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        let (rank, size) = (self.rank, self.world_size);
+        let rank = self.rank;
+        let size = self.world_size;
         (1..size).map(move |step| (rank + step) % size)
     }
 
     /// Meets, and makes sure that nothing is read from a rank that is in another call.
     fn meet_and_compare(&mut self, task: &Task) -> Result<(), Fault> {
-        let (signature, slot) = (task.signature(), self.round % 2);
+        let signature = task.signature();
+        let slot = self.round % 2;
         self.segment.flags(self.rank).signatures[slot].store(signature, Relaxed);
         self.meet(task)?;
         let differs = |peer: &usize| self.segment.flags(*peer).signatures[slot].load(Relaxed) != signature;

@@ -43,7 +43,8 @@ impl Correlation {
         mixture: impl Mixture<KERNEL, POINTS> + Sync,
     ) -> Self {
         let kernel_width = sizes.extents[1].kernel;
-        let (phases, all_taps) = (windows.phases(kernel_width), Vec::from_iter(0..sizes.taps()));
+        let phases = windows.phases(kernel_width);
+        let all_taps = Vec::from_iter(0..sizes.taps());
         let weights_of = |phase: &Phase, block: Range<usize>| {
             let taps = if windows.in_strips { &all_taps } else { &phase.taps };
             let mut panels = Panels::new(isa, [windows.channels * taps.len(), block.len()]);
@@ -63,7 +64,8 @@ impl Correlation {
     }
 
     pub(super) fn run(&self, source: &[f32], onto: Onto, chores: Vec<Chore>) -> Vec<f32> {
-        let (windows, channels) = (&self.windows, self.channels);
+        let windows = &self.windows;
+        let channels = self.channels;
         let area = windows.down.target * windows.across.target;
         let mut target = Unwritten::new(self.batch * channels * area);
         let patches = windows.patches(self.batch);
@@ -96,9 +98,11 @@ impl Correlation {
 
     /// `target` has a row for each of the patch's planes.
     fn sum_patch(&self, patch: &Patch, onto: Onto, space: &mut Workspace, mut target: MatMut) {
-        let (area, summed) = (target.shape()[1], self.windows.summed_pixels(patch.rows.len()));
+        let area = target.shape()[1];
+        let summed = self.windows.summed_pixels(patch.rows.len());
         for (block, weights) in ranges(self.channels, WIDEST_PANEL).zip(&self.weights) {
-            let (shape, onto) = ([patch.images.len() * summed, block.len()], onto.columns(block.clone()));
+            let shape = [patch.images.len() * summed, block.len()];
+            let onto = onto.columns(block.clone());
             match self.windows.in_strips {
                 true => self.sum_points(shape, &weights[0], onto, space),
                 false => self.sum_phases(shape, weights, onto, space),
@@ -128,7 +132,8 @@ impl Correlation {
 
     fn sum_points(&self, [pixels, cols]: [usize; 2], weights: &Panels, onto: Onto, space: &mut Workspace) {
         let Workspace { planes, sums, parts, ahead } = space;
-        let (Phase { pixels: rows, steps, .. }, count) = (&self.phases[0], pixels / STRIP);
+        let Phase { pixels: rows, steps, .. } = &self.phases[0];
+        let count = pixels / STRIP;
         let points = planes.chunks(self.windows.point_size()).zip(parts.chunks_mut(count * cols));
         for (point, (values, result)) in points.enumerate() {
             let left = Gathered { values, rows: &rows[..count], steps };
@@ -142,7 +147,8 @@ impl Correlation {
                 ahead,
             );
         }
-        let (row, sums) = (self.windows.across.target * cols, &mut sums[..pixels * cols]);
+        let row = self.windows.across.target * cols;
+        let sums = &mut sums[..pixels * cols];
         vectorized!(self.isa, from_points::<STRIP>(&winograd::Target, parts, row, sums));
     }
 }

@@ -102,10 +102,12 @@ fn input_gradient(isa: Isa, sizes: Sizes, dy: &[f32], weight: &[f32], chores: Ve
 
 /// Sets `result` to `onto` plus `left` times the rows of `right` from `first` on.
 fn multiply(left: Gathered, right: &Panels, first: usize, onto: Onto, mut result: MatMut, ahead: &mut Ahead) {
-    let ([rows, cols], depth) = (result.shape(), left.steps.len());
+    let [rows, cols] = result.shape();
+    let depth = left.steps.len();
     // A phase that no tap reaches still has to be written.
     for steps in ranges(depth, even_size(depth, DEPTH, 1)).chain((depth == 0).then_some(0..0)) {
-        let (done, part) = (steps.start, Gathered { steps: &left.steps[steps], ..left });
+        let done = steps.start;
+        let part = Gathered { steps: &left.steps[steps], ..left };
         // SAFETY: the parts come in order, and each writes all of the result.
         let onto = unsafe { onto.at_step(done) };
         right.multiply(part, first + done, onto, result.block(0..rows, 0..cols), ahead);

@@ -21,8 +21,10 @@ pub(super) fn weight_gradient(
     run: impl FnOnce(Vec<Chore>),
 ) -> Vec<f32> {
     let windows = sizes.forward_windows();
-    let (phase, patches) = (windows.phases(sizes.extents[1].kernel).remove(0), windows.patches(sizes.batch));
-    let (depth, area) = (sizes.inputs * sizes.taps(), windows.down.target * windows.across.target);
+    let phase = windows.phases(sizes.extents[1].kernel).remove(0);
+    let patches = windows.patches(sizes.batch);
+    let depth = sizes.inputs * sizes.taps();
+    let area = windows.down.target * windows.across.target;
     let dy = Mat::new(dy, [sizes.batch * sizes.outputs, area], area);
     let sum = &Sum { isa, sizes, windows, phase, x, dy };
 
@@ -73,7 +75,9 @@ impl Sum<'_> {
     /// For each block of `outputs`, each point's sums, with a row for each of the phase's steps.
     fn over(&self, patches: &[Patch], outputs: Range<usize>) -> Vec<Scratch> {
         let Self { isa, windows, phase, .. } = self;
-        let (depth, mut planes, mut ahead) = (phase.steps.len(), windows.planes(), Ahead::default());
+        let depth = phase.steps.len();
+        let mut planes = windows.planes();
+        let mut ahead = Ahead::default();
         let mut panels = [(); 2].map(|()| Panels::new(*isa, [0, 0]));
         let blocks = ranges(outputs.len(), WIDEST_PANEL)
             .map(|block| outputs.start + block.start..outputs.start + block.end);
@@ -90,7 +94,8 @@ impl Sum<'_> {
             }
             ahead.pace(windows.points() * count * depth * outputs.len());
             for (block, sums) in blocks.clone().zip(&mut sums) {
-                let (cols, right) = (block.len(), self.pack(patch, block, &mut panels));
+                let cols = block.len();
+                let right = self.pack(patch, block, &mut panels);
                 let points = planes.chunks(windows.point_size()).zip(sums.chunks_mut(depth * cols));
                 for (point, (values, sums)) in points.enumerate() {
                     let left = Gathered { values, rows: &phase.steps, steps: &phase.pixels[..count] };
@@ -105,7 +110,8 @@ impl Sum<'_> {
     }
 
     fn dy_of(&self, patch: &Patch, image: usize, outputs: Range<usize>) -> Mat<'_> {
-        let (first, width) = (image * self.sizes.outputs, self.windows.across.target);
+        let first = image * self.sizes.outputs;
+        let width = self.windows.across.target;
         self.dy.block(
             first + outputs.start..first + outputs.end,
             patch.rows.start * width..patch.rows.end * width,
@@ -130,7 +136,8 @@ impl Sum<'_> {
         if !self.windows.in_strips {
             return rows;
         }
-        let (mixture, width) = (Transposed(winograd::Target), self.windows.across.target);
+        let mixture = Transposed(winograd::Target);
+        let width = self.windows.across.target;
         vectorized!(self.isa, panels_to_points::<STRIP>(&mixture, rows, width, points));
         points
     }
@@ -140,7 +147,8 @@ impl Sum<'_> {
         let [cols, depth] = gradient.shape();
         if self.windows.in_strips {
             let points = std::mem::replace(&mut sums, Scratch::stale(depth * cols));
-            let (mixture, row) = (Transposed(winograd::Kernel), self.sizes.extents[1].kernel * cols);
+            let mixture = Transposed(winograd::Kernel);
+            let row = self.sizes.extents[1].kernel * cols;
             vectorized!(self.isa, from_points::<KERNEL>(&mixture, &points, row, &mut sums));
         }
         vectorized!(self.isa, copy(Mat::new(&sums, [depth, cols], cols).transposed(), gradient));

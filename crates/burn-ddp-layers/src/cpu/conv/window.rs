@@ -45,7 +45,9 @@ struct Tap {
 impl Axis {
     pub(super) fn forward(extent: Extent) -> Self {
         let taps = (0..extent.kernel).map(|index| Tap { index, offset: index * extent.dilation });
-        let (source, target, first) = (extent.input, extent.output, -(extent.padding as isize));
+        let source = extent.input;
+        let target = extent.output;
+        let first = -(extent.padding as isize);
         Self { source, target, phases: vec![taps.collect()], first, step: extent.stride }
     }
 
@@ -125,7 +127,8 @@ impl Windows {
         let unit = if in_strips { STRIP } else { down.phases.len() };
         let rows = even_size(down.target, pixels.div_ceil(across.target), unit);
         let images = even_size(batch, pixels / (down.target * across.target), 1);
-        let (height, width) = (down.span(rows), across.span(across.target));
+        let height = down.span(rows);
+        let width = across.span(across.target);
         let area = width * if in_strips { rows / STRIP } else { height };
         // Planes that are a power of two apart would compete for the same cache sets.
         let plane = area + if area.is_multiple_of(4 * LINE) { LINE } else { 0 };
@@ -143,7 +146,8 @@ impl Windows {
 
     /// In strips there is one phase, which every point goes by.
     pub(super) fn phases(&self, kernel_width: usize) -> Vec<Phase> {
-        let (down, across) = (&self.down, &self.across);
+        let down = &self.down;
+        let across = &self.across;
         let rows = self.rows.min(down.target);
         let one_row = [vec![Tap { index: 0, offset: 0 }]];
         let (phases_down, every) =
@@ -186,9 +190,11 @@ impl Windows {
 
     /// The source rows that `patch` reads, with a row of the matrix for each plane.
     pub(super) fn source_of<'a>(&self, patch: &Patch, source: &'a [f32]) -> Mat<'a> {
-        let (down, width) = (&self.down, self.across.source);
+        let down = &self.down;
+        let width = self.across.source;
         let top = down.start(patch.rows.start).clamp(0, down.source as isize) as usize;
-        let (rows, area) = (down.inside(patch.rows.start, self.height).len(), down.source * width);
+        let rows = down.inside(patch.rows.start, self.height).len();
+        let area = down.source * width;
         let planes = patch.images.start * self.channels..patch.images.end * self.channels;
         Mat::new(source, [planes.end, area], area).block(planes, top * width..(top + rows) * width)
     }
@@ -220,14 +226,17 @@ impl Windows {
 #[inline(always)]
 fn copy_rows<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
-    let (rows, cols) = (down.inside(patch.rows.start, *height), across.inside(0, *width));
+    let rows = down.inside(patch.rows.start, *height);
+    let cols = across.inside(0, *width);
     if cols.is_empty() {
         return;
     }
-    let (source, left) = (windows.source_of(patch, source), across.first.max(0) as usize);
+    let source = windows.source_of(patch, source);
+    let left = across.first.max(0) as usize;
     let is_banded = windows.rows < down.target;
     for index in 0..source.rows {
-        let (from, to) = (source.row(index), &mut planes[index * plane..][..height * width]);
+        let from = source.row(index);
+        let to = &mut planes[index * plane..][..height * width];
         if is_banded {
             // Another band may have had pixels where this one has padding.
             to[..rows.start * width].fill(0.0);
@@ -243,8 +252,10 @@ fn copy_rows<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes
 #[inline(always)]
 fn mix_strips<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
-    let (inside, cols) = (down.inside(patch.rows.start, *height), across.inside(0, *width));
-    let (source, left) = (windows.source_of(patch, source), across.first.max(0) as usize);
+    let inside = down.inside(patch.rows.start, *height);
+    let cols = across.inside(0, *width);
+    let source = windows.source_of(patch, source);
+    let left = across.first.max(0) as usize;
     let padding = Mat::new(&[0.0; LINE], [source.rows, LINE], 0);
     // One vector's width of a strip goes through all the planes, since a row has few vectors.
     for strip in 0..patch.rows.len().div_ceil(STRIP) {
@@ -254,7 +265,8 @@ fn mix_strips<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, plane
                 let start = (row - inside.start) * across.source + left + at;
                 *from = source.block(0..source.rows, start..source.cols);
             }
-            let (to, lanes) = (&mut planes[strip * width + cols.start + at..], V::LANES.min(cols.len() - at));
+            let to = &mut planes[strip * width + cols.start + at..];
+            let lanes = V::LANES.min(cols.len() - at);
             mix_rows::<V, _, _>(&winograd::Source, from, lanes, to, [*plane, windows.point_size()]);
         }
     }

@@ -83,7 +83,8 @@ pub(super) struct UpturnedKernel;
 
 impl Mixture<KERNEL, POINTS> for UpturnedKernel {
     const SHARES: [[f32; KERNEL]; POINTS] = {
-        let (mut shares, mut point) = (Kernel::SHARES, 0);
+        let mut shares = Kernel::SHARES;
+        let mut point = 0;
         while point < POINTS {
             shares[point].reverse();
             point += 1;
@@ -109,7 +110,8 @@ pub(super) struct Transposed<M>(pub(super) M);
 
 impl<const FROM: usize, const TO: usize, M: Mixture<TO, FROM>> Mixture<FROM, TO> for Transposed<M> {
     const SHARES: [[f32; FROM]; TO] = {
-        let (mut shares, mut at) = ([[0.0; FROM]; TO], 0);
+        let mut shares = [[0.0; FROM]; TO];
+        let mut at = 0;
         while at < FROM * TO {
             shares[at / FROM][at % FROM] = M::SHARES[at % FROM][at / FROM];
             at += 1;
@@ -139,7 +141,8 @@ pub(super) fn from_points<V: Vector, const N: usize>(
     len: usize,
     rows: &mut [f32],
 ) {
-    let (part, shape) = (rows.len() / N, [rows.len() / (N * len), len]);
+    let part = rows.len() / N;
+    let shape = [rows.len() / (N * len), len];
     let from = std::array::from_fn(|point| Mat::new(&points[point * part..], shape, len));
     mix_rows::<V, _, _>(mixture, from, len, rows, [N * len, len]);
 }

@@ -52,7 +52,8 @@ impl Ahead {
     /// Moves everything so far one block to the right, as from one attention head to the next.
     pub(in crate::cpu) fn shift_right(&mut self) {
         for region in &mut self.regions {
-            (region.at, region.end) = (region.end / LINE_BYTES * LINE_BYTES, region.end + region.len);
+            region.at = region.end / LINE_BYTES * LINE_BYTES;
+            region.end += region.len;
         }
     }
 
@@ -60,7 +61,8 @@ impl Ahead {
         let (rows, cols) = if cols == stride { (rows.min(1), rows * cols) } else { (rows, cols) };
         let [len, stride] = [cols, stride].map(|values| values * size_of::<f32>());
         if let Some(rows) = rows.checked_sub(1) {
-            let (at, end) = (start.addr() / LINE_BYTES * LINE_BYTES, start.addr() + len);
+            let at = start.addr() / LINE_BYTES * LINE_BYTES;
+            let end = start.addr() + len;
             self.regions.push(Region { at, end, rows, len, stride });
         }
     }
@@ -84,7 +86,8 @@ impl Ahead {
                     self.regions.pop();
                     return;
                 }
-                (region.rows, region.end) = (region.rows - 1, region.end + region.stride);
+                region.rows -= 1;
+                region.end += region.stride;
                 region.at = (region.end - region.len) / LINE_BYTES * LINE_BYTES;
             }
         }

@@ -101,7 +101,8 @@ impl Panels {
     /// Each panel's values, and the length of its rows.
     #[inline(always)]
     pub(super) fn each<V: Vector>(&mut self) -> impl Iterator<Item = (&mut [f32], usize)> {
-        let (depth, len) = (self.depth, self.depth * self.cols.next_multiple_of(V::LANES));
+        let depth = self.depth;
+        let len = self.depth * self.cols.next_multiple_of(V::LANES);
         let panels = self.values[..len].chunks_mut(depth * panel_width::<V>());
         panels.map(move |panel| {
             let width = panel.len() / depth;
@@ -153,7 +154,8 @@ fn multiply<V: Vector>(a: Gathered, b: &Panels, first: usize, onto: Onto, mut c:
     for cols in ranges(b.cols, panel_width::<V>()) {
         let (start, width) = b.locate::<V>(&cols, first);
         let panel = &b.values[start..][..a.steps.len() * width];
-        let (onto, c) = (onto.columns(cols.clone()), c.block(0..a.rows.len(), cols));
+        let onto = onto.columns(cols.clone());
+        let c = c.block(0..a.rows.len(), cols);
         // SAFETY: every offset into `a` was checked above.
         unsafe { tile::multiply::<V>(a, panel, onto, c, ahead) };
     }

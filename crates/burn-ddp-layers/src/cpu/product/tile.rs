@@ -67,7 +67,8 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
     /// each step, and `c` must end within the last of them.
     #[inline(always)]
     unsafe fn run<V: Vector>(a: Gathered, panel: &[f32], onto: Onto, mut c: MatMut, ahead: &mut Ahead) {
-        let ([height, cols], (result, stride)) = (c.shape(), c.raw());
+        let [height, cols] = c.shape();
+        let (result, stride) = c.raw();
         for top in (0..height).step_by(RUNS * ROWS) {
             let mut starts = [a.values.as_ptr(); RUNS];
             for run in 0..RUNS {
@@ -79,7 +80,8 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
                     V::prefetch(result.wrapping_add(row * stride + vector * V::LANES));
                 }
             }
-            let (mut sums, mut panel) = ([[[V::zero(); VECTORS]; ROWS]; RUNS], panel.as_ptr());
+            let mut sums = [[[V::zero(); VECTORS]; ROWS]; RUNS];
+            let mut panel = panel.as_ptr();
             for steps in a.steps.chunks(STEPS_PER_FETCH) {
                 ahead.fetch::<V>();
                 // SAFETY: the caller vouches for the offsets and the panel.

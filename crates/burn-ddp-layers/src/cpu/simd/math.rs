@@ -49,7 +49,8 @@ fn abs<V: Vector>(x: V) -> V {
 /// The logistic function, and its derivative.
 #[inline(always)]
 pub(crate) fn sigmoid<V: Vector>(x: V) -> (V, V) {
-    let (one, small) = (V::splat(1.0), exp(V::zero() - abs(x)));
+    let one = V::splat(1.0);
+    let small = exp(V::zero() - abs(x));
     let upper = one / (one + small);
     let lower = small * upper;
     (x.if_below(V::zero(), lower, upper), lower * upper)
@@ -58,7 +59,8 @@ pub(crate) fn sigmoid<V: Vector>(x: V) -> (V, V) {
 /// The standard normal distribution function, and its density.
 #[inline(always)]
 pub(crate) fn normal<V: Vector>(x: V) -> (V, V) {
-    let (one, bell) = (V::splat(1.0), exp(x * x * V::splat(-0.5)));
+    let one = V::splat(1.0);
+    let bell = exp(x * x * V::splat(-0.5));
     let t = one / abs(x).mul_add(V::splat(TAIL_SCALE), one);
     let tail = bell * t * polynomial(t, TAIL);
     (x.if_below(V::zero(), tail, one - tail), bell * V::splat(NORMAL_PEAK))

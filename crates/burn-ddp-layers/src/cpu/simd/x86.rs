@@ -197,7 +197,8 @@ impl Vector for Avx2 {
     fn zip(self, other: Self) -> (Self, Self) {
         unsafe {
             // These two work within each half of a register.
-            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            let low = _mm256_unpacklo_ps(self.0, other.0);
+            let high = _mm256_unpackhi_ps(self.0, other.0);
             (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))
         }
     }

@@ -72,7 +72,8 @@ fn move_heads<I: Float, O: Float, N: Size>(
 
 /// A tensor of `[batch, heads, positions, width]` as `[batch, key heads, positions, heads of each, width]`.
 fn by_key_head(tensor: &CubeTensor, key_heads: usize) -> CubeTensor {
-    let ([batch, heads, positions, width], strides) = (tensor.meta.shape().dims(), tensor.meta.strides());
+    let [batch, heads, positions, width] = tensor.meta.shape().dims();
+    let strides = tensor.meta.strides();
     let members = heads / key_heads;
     let strides = [strides[0], members * strides[1], strides[2], strides[1], strides[3]];
     view(tensor, 0, &[batch, key_heads, positions, members, width], &strides)
@@ -90,7 +91,8 @@ fn launch(pairs: &[(CubeTensor, CubeTensor)], centers: &[bool], target: &CubeTen
     let describe = |((from, to), centers): (&(CubeTensor, CubeTensor), &bool)| {
         let [_, heads, positions, members, width] = from.meta.shape().dims();
         let start = (start(to) - start(target)) / vector;
-        let (source, vectors) = (flat_arg(from), width / vector);
+        let source = flat_arg(from);
+        let vectors = width / vector;
         MoveLaunch::new(
             source,
             strides(from),

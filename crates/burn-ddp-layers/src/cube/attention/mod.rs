@@ -36,7 +36,8 @@ impl Block {
         let [batch, heads, queries, width] = query.meta.shape().dims();
         let [_, key_heads, keys, _] = key.meta.shape().dims();
         let size = BLOCK_QUERIES[usize::from(batch * heads * keys * BLOCK_QUERIES[1] <= BLOCK_SCORES)];
-        let (members, scale) = (heads / key_heads, score_scale(width) as f32);
+        let members = heads / key_heads;
+        let scale = score_scale(width) as f32;
         let block = |start: usize| {
             let end = queries.min(start + size);
             Self { start, queries: end - start, keys: end + keys - queries, members, scale }
@@ -76,8 +77,8 @@ fn some_rows(batch: &CubeTensor, start: usize, len: usize) -> CubeTensor {
 
 /// Returns `[batch, positions, heads, width]`, which is the order that a projection wants.
 fn attend(gpu: Gpu, [query, key, value]: [&CubeTensor; 3]) -> CubeTensor {
-    let ([batch, heads, queries, _], [_, key_heads, _, width]) =
-        (query.meta.shape().dims(), value.meta.shape().dims());
+    let [batch, heads, queries, _] = query.meta.shape().dims();
+    let [_, key_heads, _, width] = value.meta.shape().dims();
     let [q, k, v] = heads::split([query, key, value], [false, true, false], key_heads);
     let context = allocate_shaped(&q, &[q.meta.shape()[0], q.meta.shape()[1], width], q.dtype);
     for block in Block::all(query, key) {
@@ -99,16 +100,19 @@ fn differentiate(
     whole: &CubeTensor,
 ) {
     let [query, key, value] = inputs;
-    let (key_heads, blocks) = (key.meta.shape()[1], Block::all(query, key));
+    let key_heads = key.meta.shape()[1];
+    let blocks = Block::all(query, key);
     let [q, k, v, dy] = heads::split([query, key, value, dy], [false, true, true, false], key_heads);
     // Sums over several blocks are kept in f32.
     let dtype = if blocks.len() == 1 { q.dtype } else { DType::F32 };
     let (_, [dq, dk, dv]) =
         heads::allocate_parts(&q, [&q, &k, &v].map(|batch| &batch.meta.shape()[..]), dtype);
     for (number, block) in blocks.into_iter().enumerate() {
-        let (weights, slopes) = (block.scores(gpu, &q, &k), block.scores(gpu, &dy, &v));
+        let weights = block.scores(gpu, &q, &k);
+        let slopes = block.scores(gpu, &dy, &v);
         softmax::apply(&weights, Some(&slopes), block.keys, block.members, block.scale);
-        let (weights, slopes) = (block.unpadded(&weights), block.unpadded(&slopes));
+        let weights = block.unpadded(&weights);
+        let slopes = block.unpadded(&slopes);
         let onto = if number == 0 { Onto::Nothing } else { Onto::Output };
         Product::of(&slopes, &block.seen(&k)).write(gpu, &block.own(&dq));
         Product { onto, ..Product::of(&transposed(&slopes), &block.own(&q)) }.write(gpu, &block.seen(&dk));
@@ -156,7 +160,8 @@ pub(crate) fn backward(
 
 /// The `N` tensors that lie side by side in one of `[batch, positions, N * heads * width]`, each with its heads first.
 fn side_by_side<const N: usize>(tensor: &CubeTensor, heads: usize) -> [CubeTensor; N] {
-    let ([batch, positions, all], strides) = (tensor.meta.shape().dims(), tensor.meta.strides());
+    let [batch, positions, all] = tensor.meta.shape().dims();
+    let strides = tensor.meta.strides();
     let width = all / N / heads;
     let shape = [batch, heads, positions, width];
     let strides = [strides[0], width * strides[2], strides[1], strides[2]];
@@ -166,7 +171,8 @@ fn side_by_side<const N: usize>(tensor: &CubeTensor, heads: usize) -> [CubeTenso
 /// Attention of a query, a key and a value that lie side by side. It gives `[batch, positions, heads * width]`.
 pub(crate) fn forward_joined(gpu: Gpu, joined: AnyTensor, heads: usize) -> AnyTensor {
     let [batch, positions, all] = joined.shape().dims();
-    let (shape, dtype) = ([batch, positions, all / 3], joined.dtype());
+    let shape = [batch, positions, all / 3];
+    let dtype = joined.dtype();
     single("self_attention", [joined], [], (Shape::new(shape), dtype), move |[joined], []| {
         let y = attend(gpu, side_by_side(&joined, heads).each_ref());
         view(&y, 0, &shape, &[positions * shape[2], shape[2], 1])
@@ -176,7 +182,8 @@ pub(crate) fn forward_joined(gpu: Gpu, joined: AnyTensor, heads: usize) -> AnyTe
 pub(crate) fn backward_joined(gpu: Gpu, dy: AnyTensor, joined: AnyTensor, heads: usize) -> AnyTensor {
     let output = like(&joined);
     single("self_attention_backward", [dy, joined], [], output, move |[dy, joined], []| {
-        let (gradient, [dy]) = (allocate_like(&joined), side_by_side(&dy, heads));
+        let gradient = allocate_like(&joined);
+        let [dy] = side_by_side(&dy, heads);
         let [inputs, places] = [&joined, &gradient].map(|tensor| side_by_side(tensor, heads));
         differentiate(gpu, &dy, inputs.each_ref(), places.each_ref(), &gradient);
         gradient

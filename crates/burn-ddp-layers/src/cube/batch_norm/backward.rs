@@ -158,7 +158,8 @@ pub(crate) fn backward(_: Gpu, pass: Backward) -> Gradients {
         writes_residual: pass.wants_residual && pass.y.is_some(),
     };
     let Backward { dy, x, y, gamma, epsilon, moments, means, sums_dtype, .. } = pass;
-    let (channels, epsilon) = (x.shape()[1], epsilon as f32);
+    let channels = x.shape()[1];
+    let epsilon = epsilon as f32;
     let of_vector = Some((Shape::new([channels]), sums_dtype));
     let outputs = [
         form.writes_x.then(|| like(&x)),
@@ -172,7 +173,9 @@ pub(crate) fn backward(_: Gpu, pass: Backward) -> Gradients {
         let x = channels_last(x);
         let [dx, of_residual] =
             [form.writes_x, form.writes_residual].map(|writes| writes.then(|| allocate_like(&x)));
-        let (dy, x, table) = (rows(channels_last(dy)), rows(x), into_contiguous(table));
+        let dy = rows(channels_last(dy));
+        let x = rows(x);
+        let table = into_contiguous(table);
         let y = y.map_or_else(|| x.clone(), |y| rows(channels_last(y)));
         let columns = Columns::new(&[&dy, &x, &y]);
 

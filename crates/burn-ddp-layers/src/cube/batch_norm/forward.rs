@@ -186,7 +186,8 @@ pub(crate) fn moments(_: Gpu, x: AnyTensor) -> Tensor<2> {
     let shape = Shape::new([x.shape()[1], 3]);
     let table = single("batch_norm_moments", [x], [], (shape.clone(), DType::F32), move |[x], []| {
         let x = rows(channels_last(x));
-        let (columns, table) = (Columns::new(&[&x]), allocate_shaped(&x, &shape, DType::F32));
+        let columns = Columns::new(&[&x]);
+        let table = allocate_shaped(&x, &shape, DType::F32);
         let (count, dim) = columns.grid(&x.client, 1);
         measure_batch::launch(
             &x.client,

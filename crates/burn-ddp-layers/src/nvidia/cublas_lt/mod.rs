@@ -134,7 +134,8 @@ impl CublasLt {
     }
 
     fn layout(&self, layout: Layout, batch: usize) -> Result<Object, String> {
-        let (dtype, pitch) = (data_type(layout.dtype), layout.pitch as i64);
+        let dtype = data_type(layout.dtype);
+        let pitch = layout.pitch as i64;
         let [inner, outer] =
             if layout.is_by_columns { [layout.rows, layout.columns] } else { [layout.columns, layout.rows] };
         let create = |raw| {
@@ -194,10 +195,12 @@ impl CublasLt {
     /// The library's first suggestion is taken untimed, so that equal problems always round alike.
     pub(crate) fn plan(&self, client: &Client, problem: Problem) -> Option<Arc<Plan>> {
         self.plans.get(client, problem, || {
-            let (handle, descriptors) = (self.handle()?, self.describe(problem)?);
+            let handle = self.handle()?;
+            let descriptors = self.describe(problem)?;
             let Descriptors { product, layouts, preference } = &descriptors;
             let [a, b, c, d] = layouts.each_ref().map(|layout| layout.raw);
-            let (mut suggestion, mut count) = (Suggestion::default(), 0);
+            let mut suggestion = Suggestion::default();
+            let mut count = 0;
             // SAFETY: the objects are live, and it writes at most one suggestion.
             let status = unsafe {
                 (self.call.suggest)(
@@ -242,7 +245,8 @@ impl CublasLt {
             let Descriptors { product, layouts, .. } = &plan.descriptors;
             let [of_a, of_b, of_c, of_d] = layouts.each_ref().map(|layout| layout.raw);
             self.set(self.call.set_product, product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector)?;
-            let (handle, algorithm) = (self.handle()?, &plan.suggestion.algorithm);
+            let handle = self.handle()?;
+            let algorithm = &plan.suggestion.algorithm;
             // SAFETY: the layouts were read off these tensors, which are pinned. Whatever reuses their memory
             // comes later on this stream.
             self.check(unsafe {

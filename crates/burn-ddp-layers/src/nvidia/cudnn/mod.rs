@@ -109,7 +109,8 @@ impl Cudnn {
 
     /// It needs no GPU. It fails if cuDNN would give the output another shape than the problem has.
     pub fn describe(&self, problem: Problem, pass: Pass) -> Result<Descriptors, String> {
-        let (call, dtype) = (&self.call, data_type(problem.dtype));
+        let call = &self.call;
+        let dtype = data_type(problem.dtype);
         let new = |create: unsafe extern "C" fn(_) -> _, destroy| {
             // SAFETY: each writes one descriptor.
             Object::new(|raw| self.check(unsafe { create(raw) }), destroy)
@@ -123,7 +124,8 @@ impl Cudnn {
             };
             self.check(status).map(|()| image)
         };
-        let (input, output) = (image(problem.input)?, image(problem.output)?);
+        let input = image(problem.input)?;
+        let output = image(problem.output)?;
         let weight = new(call.create_filter, call.destroy_filter)?;
         let window = new(call.create_window, call.destroy_window)?;
 
@@ -185,11 +187,13 @@ impl Cudnn {
     /// The first suggestion that repeats its bits is taken untimed, so that equal problems always round alike.
     fn plan_pass(&self, problem: Problem, pass: Pass) -> Result<Option<Plan>, String> {
         const MOST: usize = 16;
-        let (handle, descriptors) = (self.handle()?, self.describe(problem, pass)?);
+        let handle = self.handle()?;
+        let descriptors = self.describe(problem, pass)?;
         let (suggest, measure, _) = self.functions(pass);
         let [first, second, result] = descriptors.tensors.each_ref().map(|tensor| tensor.raw);
         let window = descriptors.window.raw;
-        let (mut suggestions, mut count) = ([Suggestion::default(); MOST], 0);
+        let mut suggestions = [Suggestion::default(); MOST];
+        let mut count = 0;
         // SAFETY: the objects are live, and it writes at most `MOST` suggestions.
         let status = unsafe {
             suggest(
@@ -243,7 +247,8 @@ impl Cudnn {
                 std::array::from_fn(|index| addresses[index] as *mut c_void);
             let Plan { descriptors: Descriptors { tensors, window }, algorithm, .. } = &plans[pass as usize];
             let [of_first, of_second, of_result] = tensors.each_ref().map(|tensor| tensor.raw);
-            let (handle, (.., convolve)) = (self.handle()?, self.functions(pass));
+            let handle = self.handle()?;
+            let (.., convolve) = self.functions(pass);
             // SAFETY: the tensors have the descriptors' sizes, and are pinned. Whatever reuses their memory comes
             // later on this stream.
             unsafe {

@@ -28,7 +28,8 @@ pub(super) fn into<M: Module>(
     {
         room::check(largest.bytes() as u64).map_err(|shortage| format!("`{}` {shortage}", largest.path))?;
     }
-    let (mut floats, mut others) = (BTreeMap::new(), discrete::read(&model));
+    let mut floats = BTreeMap::new();
+    let mut others = discrete::read(&model);
     for item in items {
         let stored = stored.remove(&item.key).expect("none is missing");
         match item.place {
@@ -45,7 +46,9 @@ pub(super) fn into<M: Module>(
 }
 
 fn check(items: &[Item], stored: &BTreeMap<String, Stored>) -> Result<(), String> {
-    let (mut missing, mut misfits, mut extra) = (Vec::new(), Vec::new(), BTreeMap::from_iter(stored));
+    let mut missing = Vec::new();
+    let mut misfits = Vec::new();
+    let mut extra = BTreeMap::from_iter(stored);
     for Item { place, key, shape, .. } in items {
         let is_float = matches!(place, Place::Float(_));
         match extra.remove(key) {
@@ -84,10 +87,12 @@ struct Source {
 impl Source {
     /// Converts a few rows at a time, so that there is only one copy of the whole.
     fn read(&self, device: &Device, dtype: DType) -> Result<AnyTensor, String> {
-        let (rows, columns) = (self.stored.shape[0], self.stored.shape[1..].iter().product::<usize>());
+        let rows = self.stored.shape[0];
+        let columns = self.stored.shape[1..].iter().product::<usize>();
         burn_ddp_kernels::make_room(rows * columns * dtype.size());
         let shape = if self.is_transposed { [columns, rows] } else { [rows, columns] };
-        let (mut whole, step) = (Tensor::<2>::empty(shape, (device, dtype)), CHUNK.div_ceil(columns.max(1)));
+        let mut whole = Tensor::<2>::empty(shape, (device, dtype));
+        let step = CHUNK.div_ceil(columns.max(1));
         for start in (0..rows).step_by(step).filter(|_| columns > 0) {
             let end = rows.min(start + step);
             let data = self.stored.read(start * columns..end * columns, &[end - start, columns])?;
@@ -109,10 +114,13 @@ struct Defer<'a> {
 
 impl ModuleMapper for Defer<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (entry, source) = (self.catalog[self.next].clone(), self.floats.remove(&self.next));
+        let entry = self.catalog[self.next].clone();
+        let source = self.floats.remove(&self.next);
         self.next += 1;
         let Some(source) = source else { return param };
-        let (device, dtype, twin) = (param.lazy_device(), entry.dtype, without_values(&param));
+        let device = param.lazy_device();
+        let dtype = entry.dtype;
+        let twin = without_values(&param);
         let read = move |device: &Device, trains: bool| {
             let read = source.read(&device.clone().without_autodiff(), dtype);
             let whole = read.unwrap_or_else(|reason| panic!("{reason}")).reshape(&entry.shape).typed();
@@ -126,7 +134,8 @@ impl ModuleMapper for Defer<'_> {
         // It keeps its ways to and from Burn's records, and declares the shape that it has there.
         let trains = twin.clone().train().is_require_grad();
         let (id, old, loading) = twin.consume();
-        let (saving, shape) = (loading.clone(), loading.on_save(zeros.expand(old.shape())).shape());
+        let saving = loading.clone();
+        let shape = loading.on_save(zeros.expand(old.shape())).shape();
         Param::uninitialized(id, read, device, trains, shape)
             .load_mapper(move |tensor| loading.on_load(tensor))
             .save_mapper(move |tensor| saving.on_save(tensor))

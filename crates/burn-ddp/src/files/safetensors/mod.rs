@@ -123,7 +123,8 @@ impl SafetensorsConfig {
     /// At that first use, if the file can no longer be read.
     pub fn load<M: Module>(&self, path: impl AsRef<Path>, model: M) -> Result<M> {
         let catalog = Catalog::of(&model).map_err(DdpError::Model)?.with_scales(&model);
-        let (naming, path) = (Naming::new(self).map_err(DdpError::Config)?, path.as_ref());
+        let naming = Naming::new(self).map_err(DdpError::Config)?;
+        let path = path.as_ref();
         let mut items = naming.items(&catalog).map_err(DdpError::Model)?;
         let read::Files { tensors: mut stored, scales } = read::open(path)?;
         stored.retain(|key, _| !naming.is_ignored(key));

@@ -57,7 +57,8 @@ impl Stored {
 
     /// The elements in `range`, as `shape`.
     pub(super) fn read(&self, range: Range<usize>, shape: &[usize]) -> Result<TensorData, String> {
-        let ((path, file), dtype) = (&*self.file, self.dtype().expect("the dtype was checked"));
+        let (path, file) = &*self.file;
+        let dtype = self.dtype().expect("the dtype was checked");
         let mut bytes = vec![0; range.len() * dtype.size()];
         file.read_exact_at(&mut bytes, self.offset + (range.start * dtype.size()) as u64)
             .map_err(|error| format!("could not read {}: {error}", path.display()))?;
@@ -160,7 +161,8 @@ fn check_dimensions(header: &[u8]) -> Result<(), String> {
 
 /// Where the tensors start, and what they are.
 fn read_header(file: &File) -> Result<(u64, Metadata), String> {
-    let (len, mut start) = (file.metadata().map_err(|error| error.to_string())?.len(), Vec::new());
+    let len = file.metadata().map_err(|error| error.to_string())?.len();
+    let mut start = Vec::new();
     file.take(LFS_POINTER.len() as u64).read_to_end(&mut start).map_err(|error| error.to_string())?;
     refuse_pointer(&start)?;
     let cut = |needed: u64| format!("it is cut short, at {len} of at least {needed} bytes: fetch it again");

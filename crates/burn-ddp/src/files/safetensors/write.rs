@@ -44,7 +44,8 @@ impl<'a> Tensors<'a> {
     pub(super) fn write(&self, mut items: Vec<Item>, file: &Path) -> Result<(), String> {
         // With the widest first, every tensor is aligned for readers that map the file.
         items.sort_by_key(|item| std::cmp::Reverse(self.dtype_of(item).size()));
-        let (header, failed) = (self.header(&items)?, |error: std::io::Error| error.to_string());
+        let header = self.header(&items)?;
+        let failed = |error: std::io::Error| error.to_string();
         let mut file = BufWriter::new(File::create(file).map_err(failed)?);
         let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(failed);
         put(&(header.len() as u64).to_le_bytes())?;
@@ -66,9 +67,11 @@ impl<'a> Tensors<'a> {
     }
 
     fn header(&self, items: &[Item]) -> Result<Vec<u8>, String> {
-        let (mut tensors, mut end) = (Vec::new(), 0);
+        let mut tensors = Vec::new();
+        let mut end = 0;
         for item in items {
-            let (dtype, start) = (self.dtype_of(item), end);
+            let dtype = self.dtype_of(item);
+            let start = end;
             let Some((format, _)) = DTYPES.into_iter().find(|(_, known)| *known == dtype) else {
                 return Err(format!(
                     "`{}` is {}, which the format lacks: set a `dtype`",
@@ -134,7 +137,8 @@ impl<'a> Tensors<'a> {
     ) -> Result<impl Fn(Range<usize>) -> Tensor<2>, String> {
         let wide = if self.catalog[index].dtype == DType::F64 { DType::F64 } else { DType::F32 };
         let factor = |offset: usize| Ok::<_, String>((self.fetch)(index + offset)?.cast(wide).typed::<2>());
-        let (a, b) = (factor(1)?, factor(2)?);
+        let a = factor(1)?;
+        let b = factor(2)?;
         let (left, right) = if is_transposed { (b.transpose(), a.transpose()) } else { (a, b) };
         Ok(move |rows| left.clone().slice(rows).matmul(right.clone()) * scale)
     }

@@ -18,7 +18,8 @@ impl Curve {
             return;
         }
         let sum = |a: [f64; 3], b: [f64; 3]| std::array::from_fn(|at| a[at] + b[at]);
-        let (point, full) = ([step as f64, value, 1.0], (1u64 << self.doublings) as f64);
+        let point = [step as f64, value, 1.0];
+        let full = (1u64 << self.doublings) as f64;
         if let Some(last) = self.stretches.last_mut().filter(|last| last[2] < full) {
             *last = sum(*last, point);
             return;

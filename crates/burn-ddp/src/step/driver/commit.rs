@@ -22,7 +22,8 @@ impl Driver {
         averaged: Averaged,
     ) -> Result<(StepReport, Option<Gradients>)> {
         let Averaged { buckets, decided_on, overlapped, .. } = averaged;
-        let (layout, values) = (self.layout().clone(), self.owned(buckets.clone()));
+        let layout = self.layout().clone();
+        let values = self.owned(buckets.clone());
         // Kernels write in place only to a buffer that nothing else refers to by then.
         let is_reusable = !layout.is_divided() && !self.config.bf16_wire;
         let spare = if is_reusable { buckets } else { Vec::new() };
@@ -46,7 +47,8 @@ impl Driver {
             return Ok((report, None));
         };
         self.keep_buffers(model, facts.first_rank_with_samples().unwrap_or(0))?;
-        let (plan, present) = (self.plan.clone(), facts.present(&layout.catalog));
+        let plan = self.plan.clone();
+        let present = facts.present(&layout.catalog);
         let rates = facts.rates.map(|(_, rates)| rates);
         Ok((report, Some(Gradients { plan, values, present, scale: Scale::Known(scale), rates })))
     }

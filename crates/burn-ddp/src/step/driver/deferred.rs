@@ -45,7 +45,8 @@ impl Driver {
     /// Ends the round, and has the device decide.
     pub(super) fn defer(&mut self, ended: Ended<Round>, intent: &Intent) -> Result<Averaged> {
         let pace = Some(self.monitor.end_lap());
-        let (comm, catalog) = (&self.comm, &self.layout().catalog);
+        let comm = &self.comm;
+        let catalog = &self.layout().catalog;
         let own_facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
         let (mut step, Left { divisor, divided_by, header, facts }) = ended.leave(own_facts)?;
 
@@ -82,7 +83,8 @@ impl Driver {
         if self.config.non_finite == NonFinite::Skip {
             self.buffers.follow(&verdict, model, &self.comm.layout().catalog);
         }
-        let (plan, present) = (self.plan.clone(), unconfirmed.present.clone());
+        let plan = self.plan.clone();
+        let present = unconfirmed.present.clone();
         self.state = State::Unconfirmed(Box::new(unconfirmed), spare);
         let report = StepReport { step: self.steps(), stop: self.stop.is_due(), ..StepReport::default() };
         (report, Gradients { plan, values, present, scale: Scale::Decided(verdict), rates })

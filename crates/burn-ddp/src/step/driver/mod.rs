@@ -82,7 +82,8 @@ impl Driver {
         let wants_loss = intent.wants_loss || self.monitor.is_watched();
         let epochs = self.usage.take_started_epochs();
         let intent = Intent { changes: change.is_some(), wants_loss, epochs, ..self.stop.add_to(intent) };
-        let (mut step, mut kept) = (self.begin(&micro_batch)?, Vec::new());
+        let mut step = self.begin(&micro_batch)?;
+        let mut kept = Vec::new();
         let Admitted { model, count, mut origin, .. } = micro_batch;
         // While another rank has more micro-batches, this one brings nothing to their rounds.
         let averaged = loop {
@@ -151,7 +152,8 @@ impl Driver {
         let overlaps = self.config.overlap && matches!(origin, Origin::Loss { .. });
         let mut pass = Backward::new(step, outlet, count.scale(), overlaps);
         let has_gradients = !matches!(origin, Origin::Nowhere);
-        let (mut kept, mut objection) = (Vec::new(), None);
+        let mut kept = Vec::new();
+        let mut objection = None;
         match origin {
             Origin::Nowhere => {}
             Origin::Loss { loss, targets, collectives } => {
@@ -204,7 +206,8 @@ impl Driver {
         mode: StepMode,
     ) -> Result<Option<Averaged>> {
         self.stop.catch_up(&mut facts);
-        let (weight, overlapped) = (step.sent, step.overlapped);
+        let weight = step.sent;
+        let overlapped = step.overlapped;
         let mut buckets = step.gradients.into_buckets();
         let norm_sq = (weight > 0.0 && self.needs_norm()).then(|| self.comm.norm_sq(&buckets)).transpose()?;
         let mut setting = self.setting(weight, norm_sq);
