@@ -74,8 +74,8 @@ all_checks() {
     resnet resnet
     resnet resnet-replay --replay
     check char-gpt ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40 --out "$work/char-gpt"
-    # The fixtures' tests read the checkout.
-    check ranks ./test-ranks --test-threads $threads --skip format_version
+        # These tests read the checkout.
+    check ranks ./test-ranks --test-threads $threads --skip format_version --skip module_order
     [ "$device" = cpu ] || check devices ./test-ranks --test-threads $threads --ignored devices:: replay::
 }
 

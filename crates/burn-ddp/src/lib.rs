@@ -77,7 +77,6 @@ mod autodiff;
 mod data;
 mod params;
 
-mod agree;
 mod clock;
 mod config;
 mod resumable;
@@ -85,6 +84,7 @@ mod room;
 mod seed;
 mod whole_file;
 
+mod agree;
 mod shard_size;
 
 mod error;

@@ -13,6 +13,7 @@ use super::extras::OwnExtras;
 use super::peer_copy::{HostBuffers, PeerCopy, peer_distance};
 use super::rescue::{RankState, Rescue};
 use super::turns::Turn;
+use crate::comm::Comm;
 use crate::error::{DdpError, Result};
 use crate::params::State;
 use crate::params::buffers::Snapshot;
@@ -91,29 +92,28 @@ impl Guard {
         self.extras.is_some()
     }
 
-    /// Comes before the updates of `step`, in which replicas with these `buffers` take part. It says whether
-    /// they may be [marked](Self::mark) afterwards. Collective.
-    pub(crate) fn secure(&mut self, step: u64, buffers: &[&Snapshot]) -> Result<bool> {
+    /// Comes before the updates of `step`, in which replicas with these `buffers` take part. Returns true if this step
+    /// can be saved after a fault, once each replica is [marked](Self::mark). Collective.
+    pub(crate) fn secure(&mut self, comm: &Comm, step: u64, buffers: &[&Snapshot]) -> Result<bool> {
         let Some(extras) = self.extras.take().filter(|_| buffers.len() == self.marks.len()) else {
             return Ok(false);
         };
-        let group = &self.group;
-        let rank = self.group.rank();
+        let rank = comm.rank();
         let buffers = buffers.iter().filter(|_| rank == 0).map(|buffers| HostBuffers::read(buffers));
         let buffers =
-            buffers.collect::<Result<_, _>>().map_err(|error| group.abort(DdpError::Device(error)))?;
+            buffers.collect::<Result<_, _>>().map_err(|error| comm.abort(DdpError::Device(error)))?;
         let own = PeerCopy { rank, step, extras, buffers };
         let bytes = postcard::to_stdvec(&own).expect("plain data");
-        let bytes = group.pass_on("copy for a peer", bytes, peer_distance(group.world_size()))?;
+        let bytes = comm.pass_on("copy for a peer", bytes, peer_distance(self.group.world_size()))?;
         let theirs =
-            postcard::from_bytes(&bytes).map_err(|_| group.abort("its peer's copy does not parse"))?;
+            postcard::from_bytes(&bytes).map_err(|_| comm.abort("its peer's copy does not parse"))?;
 
         let facts = (own.extras.digests(rank), self.are_extras_steady == Some(false));
         if self.peer_copies.len() == 2 {
             self.peer_copies.pop_front();
         }
         self.peer_copies.push_back([own, theirs]);
-        let (digests, have_extras_changed) = group.merge("guarded step", &facts)?;
+        let (digests, have_extras_changed) = comm.merge("guarded step", &facts)?;
         if have_extras_changed {
             say::warn_for_job(format!(
                 "a fault will not be followed by a checkpoint, because {CHANGING_EXTRAS}"

@@ -44,9 +44,7 @@ impl Mixer {
             mixed.statistics.extend(statistics.iter().map(|id| (*id, group.id())));
         }
         let name = board.names.get(&statistics[0]).cloned().unwrap_or_else(|| format!("number {number}"));
-        // A step's exchanges say nothing of a sub-group's calls.
-        let calls = if group.id() == group.whole_job().id() { group.vouched_for() } else { group.clone() };
-        let calls = calls.labelled(&format!("the SyncBatchNorm {name}"));
+        let calls = group.labelled(&format!("the SyncBatchNorm {name}"));
         Self { group: group.clone(), calls, holds_buckets: false }
     }
 

@@ -134,6 +134,16 @@ impl Comm {
         agree::on_success(&self.calls.all, name, own, DdpError::Step)
     }
 
+    /// Sends `bytes` to the rank `distance` further on, and gives what the rank as far back has sent.
+    pub(crate) fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
+        self.mesh.all.pass_on(name, bytes, distance)
+    }
+
+    /// Merges every rank's `value`, at a point of the step where no rank can be waiting for a weight.
+    pub(crate) fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
+        self.mesh.all.merge(name, value)
+    }
+
     /// Whether `own` is true on any rank.
     pub(crate) fn any(&self, name: &str, own: bool) -> Result<bool, GroupError> {
         self.post(name, &own)?.wait()

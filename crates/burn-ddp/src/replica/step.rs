@@ -172,6 +172,6 @@ fn secure<S: Stepper + ?Sized>(steppers: &[&mut S]) -> Result<bool> {
     let Some((Guarded { guard, .. }, first)) = members.first().copied() else { return Ok(false) };
     let of_this_run = members.iter().filter(|(guarded, _)| Arc::ptr_eq(&guarded.guard, guard));
     let buffers: Vec<_> = of_this_run.map(|(_, driver)| driver.buffers()).collect();
-    let is_secured = lock(guard).secure(first.steps(), &buffers)?;
+    let is_secured = lock(guard).secure(first.comm(), first.steps(), &buffers)?;
     Ok(is_secured && buffers.len() == members.len())
 }

@@ -26,6 +26,7 @@ mod layers;
 mod learner;
 mod looking;
 mod lora;
+mod module_order;
 mod noise;
 mod overlap;
 mod own_optimizers;
