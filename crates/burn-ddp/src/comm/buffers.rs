@@ -7,7 +7,7 @@ use burn_ddp_kernels::AnyTensor;
 use crate::agree;
 use crate::params::buffers::Snapshot;
 
-/// Buffers widen as they are used, so rank 0 first tells their dtypes.
+/// Gives all ranks rank 0's buffers. A layer may have widened a buffer to f32, so rank 0 first sends their dtypes.
 pub(super) fn of_rank_0(group: &Group, own: Snapshot) -> Result<Snapshot, GroupError> {
     let dtypes: Vec<_> = own.0.iter().map(|value| value.as_ref().map(AnyTensor::dtype)).collect();
     let told = if group.rank() == 0 { dtypes } else { Vec::new() };

@@ -9,13 +9,13 @@ use burn_ddp_kernels::AnyTensor;
 use crate::error::{DdpError, Result};
 use crate::params::Catalog;
 
-/// Short enough that those of a weight's shards can be added up.
+/// A checksum that is small enough for those of a weight's shards to be added up.
 pub(super) fn checksum(tensor: AnyTensor) -> Result<usize> {
     let data = tensor.flat().try_into_data().map_err(DdpError::device)?;
     Ok((hash(data.as_bytes()) >> 24) as usize)
 }
 
-/// Compares the tensors' checksums. Only when they differ is each one sent.
+/// Compares one hash of all the checksums. Only if ranks differ are the checksums sent, to name the tensor.
 pub(super) fn check(group: &Group, catalog: &Catalog, sums: Vec<usize>, step: u64) -> Result<()> {
     if group.merge("drift check", &Alike::new(group.rank(), hash(&sums)))?.other.is_none() {
         return Ok(());

@@ -27,7 +27,7 @@ struct State {
     /// How often each weight has changed.
     versions: Vec<u64>,
     is_changing: bool,
-    /// Forward's, which evaluation follows too, and backward's.
+    /// The orders in which weights are needed: in forward and evaluation, and in backward.
     orders: [PrefetchOrder; 2],
     prefetched: HashMap<usize, Pending<Tensor<1>>>,
     prefetched_bytes: usize,
@@ -66,7 +66,7 @@ impl Gatherer {
         })))
     }
 
-    /// Lets go of all shards, because those that are `changing` are about to.
+    /// Drops all shards before an update, and gives the weights in `changing` a new version.
     pub(crate) fn withdraw(&self, changing: impl Iterator<Item = usize>) {
         let mut state = lock(&self.0);
         state.forget_prefetched();
@@ -86,7 +86,8 @@ impl Gatherer {
         lock(&lock(&self.0).shards).parts.clone()
     }
 
-    /// For a model that never takes a step, and so cannot learn its order.
+    /// Expects the weights in the model's own order. That is for a model that never takes a step, and so cannot
+    /// learn the real one.
     pub(crate) fn expect_in_order(&self) {
         let mut state = lock(&self.0);
         let catalog = state.catalog.clone();
@@ -153,7 +154,8 @@ impl State {
         let is_here = self.prefetched.contains_key(&index);
         let mut wanted = if is_here { Vec::new() } else { vec![index] };
         let mut ahead = self.prefetched_bytes - if is_here { catalog[index].bytes() } else { 0 };
-        // Topping up at half keeps gathers in flight, without an exchange for every weight.
+        // The window is refilled when it is half empty. That keeps gathers in flight without an exchange for every
+        // weight.
         if ahead <= self.window_bytes / 2 {
             let mut listed = HashSet::new();
             for next in upcoming.iter().take_while(|next| **next != index) {
@@ -177,7 +179,8 @@ impl State {
         self.prefetched.remove(&index).expect("it was asked for").wait()
     }
 
-    /// The weight that is wanted no longer exists. Only a step's backward pass can return an error.
+    /// Reports a request for an earlier version of a weight, which no longer exists. Only in a step's backward pass
+    /// can that become an error value.
     fn object_to_stale(&self, index: usize, need: Need) {
         if self.group.check().is_err() {
             return;

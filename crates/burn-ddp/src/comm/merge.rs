@@ -3,7 +3,7 @@
 use burn_ddp_allreduce::GroupError;
 use burn_ddp_allreduce::internal::Posted;
 
-/// A value that this rank has contributed to.
+/// A merge of all ranks' values, which may still be under way.
 #[must_use]
 pub(crate) enum Merging<T> {
     Posted(Posted<T>),

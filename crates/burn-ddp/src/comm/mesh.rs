@@ -8,9 +8,9 @@ use crate::error::Result;
 #[derive(Clone)]
 pub(crate) struct Mesh {
     pub(super) all: Group,
-    /// This rank's row. Without sharding nothing travels over it.
+    /// The ranks that share one copy of the model with this one. Without sharding nothing travels over it.
     pub(super) shards: Group,
-    /// Its column, unless it has the only copy.
+    /// The ranks that hold the same shard as this one. `None` if it has the only copy.
     pub(super) copies: Option<Group>,
 }
 

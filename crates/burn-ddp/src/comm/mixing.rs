@@ -12,7 +12,8 @@ use crate::autodiff::with_rule;
 
 type Result<T> = std::result::Result<T, GroupError>;
 
-/// The other ranks, as one operation of a model meets them. Its calls match only their own on those ranks.
+/// The collectives of one operation in a model, such as a `SyncBatchNorm`. They are labelled, so that they match
+/// only the same operation's on other ranks.
 #[derive(Clone)]
 pub(crate) struct Mixer {
     group: Group,
@@ -36,7 +37,8 @@ pub(crate) fn number_layer(group: &Group) -> u64 {
 }
 
 impl Mixer {
-    /// For a layer with these running `statistics`. Outside a replica it goes by its `number`.
+    /// For a layer with these running `statistics`. It is labelled by its path in a replica, or otherwise by its
+    /// `number`.
     pub(crate) fn for_layer(group: &Group, number: u64, statistics: &[ParamId]) -> Self {
         let board = Board::of(group);
         let mut board = lock(&board);
@@ -56,14 +58,14 @@ impl Mixer {
         Self { group: group.clone(), calls, holds_buckets: true }
     }
 
-    /// The handle to call, once no rank still waits for a weight.
+    /// The group to call. It first serves the ranks that are still waiting for a weight.
     pub(crate) fn ranks(&self) -> Result<&Group> {
         serve_gathers_around(&self.group)?;
         Ok(&self.calls)
     }
 
-    /// `output`, in the graph of `input`. `rule` makes the input's gradient of all ranks' for the output.
-    /// If the group fails, that gradient is NaN.
+    /// Puts `output` in the graph, as a function of `input`. In backward, `rule` computes the input's gradient from
+    /// all ranks' gradients of the output. If the group fails, that gradient is NaN.
     pub(crate) fn attach<const D: usize>(
         &self,
         input: Tensor<D>,
@@ -85,7 +87,8 @@ impl Mixer {
         Ok(Tensor::from_dispatch(attached))
     }
 
-    /// Keeps a way to run backward through `result`, if this rank brought no `rows` to it.
+    /// If this rank had no `rows`, it will have no loss. It then keeps `result`, so that it can still take part in
+    /// backward.
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
         if rows == 0 && result.is_tracked() {
             let board = Board::of(&self.group);

@@ -44,7 +44,7 @@ use crate::params::{Bucket, Layout, Role, gather_window};
 #[derive(Clone)]
 pub(crate) struct Comm {
     mesh: Mesh,
-    /// The same, under this replica's name.
+    /// The same groups, labelled with this replica's name.
     calls: Mesh,
     /// From 1, in the order that the group's replicas were built.
     replica: usize,
@@ -85,7 +85,8 @@ impl Comm {
         let gatherer = (config.sharding == Sharding::Parameters)
             .then(|| Gatherer::new(&mesh, replica, layout.clone(), config.precision, window));
         let route: &dyn Route = if layout.is_divided() { &ReduceScatter } else { &AllReduce };
-        // Each of a replica's collectives follows from an exchange, or counts only after one.
+        // These collectives need no check that ranks agree on them. Each either follows from an exchange, or has its
+        // result used only after one.
         let calls =
             mesh.map(
                 |group| if replica == 1 { group.vouched_for() } else { group.vouched_for().labelled(&name) },

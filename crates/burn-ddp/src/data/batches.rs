@@ -14,13 +14,14 @@ use crate::error::{DdpError, Result};
 pub struct Batches<'a, I, O> {
     loader: &'a ShardedLoader<I, O>,
     from: Position,
-    /// From the first batch on.
+    /// The batches that are read ahead. Reading starts when the first batch is taken.
     items: Option<Prefetch<Result<Vec<I>>>>,
     next: usize,
     count: usize,
     /// The batches that the epoch has left, if it is not cut short.
     whole: usize,
-    /// From the first batch on, unless it only looks, as a training loader's does inside an evaluation.
+    /// Set when the first batch is taken. A training loader that is read inside an evaluation has none, and so does
+    /// not move.
     pass: Option<Arc<Pass>>,
 }
 

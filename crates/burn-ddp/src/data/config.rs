@@ -59,7 +59,8 @@ impl ShardedLoaderConfig {
         with_accumulation(accumulation: usize);
         /// Shuffles each epoch anew from this seed, which also seeds augmentation. Default: no.
         with_shuffle(shuffle: u64);
-        /// The same in other orders, which need no list of the samples. For datasets past 10^7 or so.
+        /// Shuffles each epoch without a list of the samples, for datasets of more than about 10^7. For the same
+        /// seed it gives a different order than `with_shuffle`.
         with_lazy_shuffle(lazy_shuffle: u64);
         /// What happens to samples that do not divide evenly.
         with_remainder(remainder: Remainder);
@@ -92,7 +93,8 @@ impl ShardedLoaderConfig {
                 "the dataset's {len} samples give no step at a global batch of {global}"
             )));
         }
-        // A machine's last rank knows how many lists it must hold.
+        // Each rank checks that there is memory for its own list and those of the local ranks before it. So a
+        // machine's last rank checks for all.
         agree::on_success(
             group,
             "sampler memory",

@@ -4,7 +4,7 @@ use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::lock;
 
-/// That of the group's newest replica, whose checkpointing strategy its inputs must share.
+/// The device of the group's newest replica. Inputs must have the same checkpointing strategy as the model.
 #[derive(Default)]
 struct TrainingDevice(Option<Device>);
 

@@ -28,7 +28,7 @@ use crate::seed::{self, Purpose};
 use crate::{DdpError, PerRank, Resumable, agree};
 
 type Augment<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
-/// For the number of a batch, each sample's index and what seeds its augmentation.
+/// Maps a batch's number to its samples. Each has its index in the dataset, and the seed of its augmentation.
 type Members = Box<dyn Fn(usize) -> Vec<(usize, usize)> + Send + Sync>;
 
 const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token budget";
@@ -37,7 +37,7 @@ const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token 
 #[doc(alias("DataLoader"))]
 pub struct ShardedLoader<I, O> {
     pub(super) config: ShardedLoaderConfig,
-    /// It deals samples, or the batches of a `packing`.
+    /// Shares out the samples. With a `packing` it shares out whole batches instead.
     sampler: DistributedSampler,
     packing: Option<Arc<Packing>>,
     dataset: Arc<dyn Dataset<I>>,
@@ -46,7 +46,7 @@ pub struct ShardedLoader<I, O> {
     sources: Vec<Source>,
     pub(super) group: Group,
     pub(super) usage: Usage,
-    /// Among the group's loaders.
+    /// This loader's number within the group, for error messages.
     pub(super) number: usize,
     pub(super) device: Option<Device>,
     pub(super) place: RefCell<Place>,
@@ -244,7 +244,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
 }
 
 impl<I, O> ShardedLoader<I, O> {
-    /// What the sampler deals to a rank for one micro-batch.
+    /// How many of the sampler's entries make one micro-batch.
     fn batch_turns(&self) -> usize {
         if self.packing.is_some() { 1 } else { self.config.batch_size }
     }
@@ -262,7 +262,7 @@ impl<I, O> ShardedLoader<I, O> {
         self.batch_turns() * self.sampler.world_size
     }
 
-    /// This rank's.
+    /// How many batches this rank gets from `offset` to the end of the epoch.
     pub(super) fn batches_after(&self, offset: usize) -> usize {
         self.sampler.own(offset, self.step_turns()).div_ceil(self.batch_turns())
     }
@@ -295,7 +295,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
                         keep the token budget, the lengths and the batch size until that epoch has ended"
                 .into());
         }
-        // The rest of the epoch exists only in the saved order.
+        // The checkpoint's shuffle wins, because its position means nothing in another order.
         self.sampler.shuffle = shuffle;
         let is_used_up = at.offset > 0 && self.steps_after(at.offset) == 0;
         self.place.get_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
@@ -306,7 +306,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
         self.place.get_mut().rewind_if_untrained();
     }
 
-    /// A position counts all ranks' samples, and rank 0 is the last to run out.
+    /// The position counts all ranks' samples. Rank 0's is saved, because rank 0 is the last to run out of them.
     fn per_rank(&self) -> PerRank {
         PerRank::Never
     }

@@ -9,14 +9,14 @@ use super::permutation::Permutation;
 use super::rng::{self, SampleRng};
 use crate::seed::{self, Purpose};
 
-/// A smaller list is made without asking what memory there is.
+/// The free memory is checked only for a list that is larger than this.
 const SMALL_BYTES: usize = 64 << 20;
 
-/// With its seed.
+/// The kind of shuffle, with its seed.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Shuffle {
-    /// From a list of all indices.
+    /// Shuffles a list of all indices.
     Listed(u64),
     Lazy(u64),
 }
@@ -33,7 +33,7 @@ pub(super) enum Order {
     Plain,
     Listed(Vec<usize>),
     Lazy(Permutation),
-    /// Each place is a draw of its own.
+    /// Draws each sample independently, by weight.
     Drawn {
         weights: Weights,
         seed: u64,
@@ -103,7 +103,7 @@ pub(super) fn too_long_to_shuffle(len: usize, shortage: &str) -> String {
     format!("the default shuffle lists all {len} samples, and {shortage}: use `with_lazy_shuffle`")
 }
 
-/// Linux would grant a list that does not fit, and kill the process that fills it.
+/// Refuses a list that does not fit in memory. Linux would allocate it, and then kill the process that fills it.
 pub(super) fn check_room(indices: usize) -> Result<(), String> {
     let bytes = indices.saturating_mul(size_of::<usize>());
     if bytes <= SMALL_BYTES {

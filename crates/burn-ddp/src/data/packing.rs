@@ -11,12 +11,13 @@ pub(super) struct Packing {
     lengths: Vec<usize>,
     /// Batch `b` is `cuts[b]..cuts[b + 1]` of the sorted samples.
     cuts: Vec<usize>,
-    /// Equal only for the same batches.
+    /// A hash of the batches, to compare between ranks and with a checkpoint.
     pub(super) digest: String,
 }
 
 impl Packing {
-    /// A batch costs its longest length for each sample, as it does once it is padded.
+    /// Cuts the samples into batches of at most `tokens`. Each sample counts as long as its batch's longest, as it
+    /// is after padding.
     pub(super) fn new(lengths: &[usize], tokens: usize, most_samples: usize) -> Result<Self, String> {
         if let Some(index) = lengths.iter().position(|length| *length > tokens) {
             let length = lengths[index];

@@ -10,7 +10,7 @@ pub(super) struct Place {
     position: Position,
     /// The pass that last handed out a batch.
     last: Option<Weak<Pass>>,
-    /// What that pass began with, and whether it has handed out all that its epoch has.
+    /// Where the last pass began. `is_whole` says whether it has reached the end of its epoch.
     last_pass: Pass,
     is_whole: bool,
     /// Where the program or a checkpoint last put the loader, and the group's micro-batches at that time.
@@ -23,7 +23,7 @@ pub(super) struct Pass {
     from: Position,
     /// The loader's position until then.
     before: Position,
-    /// The group's count.
+    /// How many micro-batches this rank had trained on when the pass began.
     micro_batches: u64,
 }
 
@@ -34,7 +34,7 @@ impl Place {
         Self { usage, position, last: None, last_pass: Pass::default(), is_whole: false, origin }
     }
 
-    /// What a checkpoint keeps.
+    /// The position that a checkpoint saves.
     pub(super) fn current(&self) -> Position {
         let is_over = self.last.as_ref().is_some_and(|last| last.strong_count() == 0);
         if is_over && self.is_look() { self.last_pass.before } else { self.position }

@@ -8,7 +8,7 @@ use super::source::Source;
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Position {
     pub(super) epoch: u64,
-    /// What all ranks together have been handed of this epoch: samples, or under a token budget batches.
+    /// How many samples of this epoch all ranks together have had. Under a token budget it counts batches.
     pub(super) offset: usize,
     /// The offset at which this epoch ends early, if the program has asked for only its first batches.
     #[serde(default, skip_serializing_if = "Option::is_none")]

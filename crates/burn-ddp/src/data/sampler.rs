@@ -70,8 +70,9 @@ impl DistributedSampler {
         self
     }
 
-    /// Shuffles each epoch anew with no list, in other orders than [`with_shuffle`](Self::with_shuffle) gives.
-    /// Read them with [`iter`](Self::iter). All ranks must pass the same seed.
+    /// Shuffles each epoch anew without a list. For the same seed it gives a different order than
+    /// [`with_shuffle`](Self::with_shuffle). Read the indices with [`iter`](Self::iter). All ranks must pass the
+    /// same seed.
     #[must_use]
     pub fn with_lazy_shuffle(mut self, seed: u64) -> Self {
         self.shuffle = Some(Shuffle::Lazy(seed));
@@ -133,7 +134,7 @@ impl DistributedSampler {
         }
     }
 
-    /// How many of those this rank gets.
+    /// How many of the [`dealt`](Self::dealt) samples this rank gets.
     pub(super) fn own(&self, offset: usize, step: usize) -> usize {
         (self.rank..self.dealt(offset, step)).step_by(self.world_size).len()
     }
@@ -171,7 +172,7 @@ impl DistributedSampler {
     }
 }
 
-/// What one rank gets of an epoch, in `len` turns.
+/// One rank's `len` indices of an epoch.
 pub(super) struct RankIndices {
     order: Order,
     first: usize,
@@ -185,7 +186,8 @@ impl RankIndices {
         self.order.at(self.place(turn))
     }
 
-    /// What seeds a turn's augmentation. A sample that is drawn twice should look different each time.
+    /// The seed of the augmentation for this rank's sample number `turn`. A sample that is drawn twice gets two
+    /// seeds.
     pub(super) fn identity(&self, turn: usize) -> usize {
         if matches!(self.order, Order::Drawn { .. }) { self.place(turn) } else { self.index(turn) }
     }

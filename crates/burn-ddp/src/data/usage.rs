@@ -46,7 +46,7 @@ impl Usage {
         lock(&self.record).micro_batches
     }
 
-    /// Whether the group trains, but has not since it had so many `micro_batches`.
+    /// Whether the group has a replica, and this rank's count of trained micro-batches is still `micro_batches`.
     pub(crate) fn is_idle_since(&self, micro_batches: u64) -> bool {
         let record = lock(&self.record);
         record.trains && record.micro_batches == micro_batches
@@ -63,7 +63,7 @@ impl Usage {
         lock(&self.record).is_evaluating
     }
 
-    /// From 1. Ranks build their loaders in the same order.
+    /// Gives a new loader its number, from 1. All ranks build their loaders in the same order, so the numbers agree.
     pub(super) fn number_loader(&self) -> usize {
         let mut record = lock(&self.record);
         record.loaders += 1;
@@ -74,7 +74,7 @@ impl Usage {
         lock(&self.record).started.0.insert(loader, Alike::new(self.rank, epoch));
     }
 
-    /// Those since the last call.
+    /// The epochs that loaders have started since the last call.
     pub(crate) fn take_started_epochs(&self) -> StartedEpochs {
         std::mem::take(&mut lock(&self.record).started)
     }

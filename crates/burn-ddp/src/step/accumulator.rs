@@ -12,13 +12,14 @@ use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
 
 use crate::params::{Layout, Plan};
 
-/// A weighted sum of gradients, divided by `over`. At 0 it is only memory to reuse.
+/// A weighted sum of gradients, divided by `over`. If `over` is 0 it holds no gradients, and is only memory to
+/// reuse.
 struct Mean {
     flat: Tensor<1>,
     over: f64,
 }
 
-/// How gradients enter a mean: multiplied by `weight`, and divided, with what it holds, by `over`.
+/// How gradients are added to a mean. They are multiplied by `weight`, and the new sum is divided by `over`.
 #[derive(Clone, Copy)]
 pub(super) struct Weighting {
     pub(super) weight: f64,
@@ -34,7 +35,7 @@ pub(super) struct Accumulator {
     local: Vec<Option<Mean>>,
     /// All ranks' micro-batches, over this rank's segment.
     reduced: Vec<Option<Mean>>,
-    /// Of everything packed so far.
+    /// The squared norms of all the gradients that have been packed so far.
     norms: Vec<SquaredNorm>,
 }
 
@@ -77,7 +78,8 @@ impl Accumulator {
         }
     }
 
-    /// Removes the bucket's local mean and waiting gradients, as `wire`.
+    /// Packs the bucket's local mean and its waiting gradients into one tensor of the dtype `wire`, and forgets
+    /// them.
     pub(super) fn take(&mut self, bucket: usize, weighting: Weighting, wire: DType) -> Tensor<1> {
         let packed_as = self.local[bucket].as_ref().map_or(wire, |mean| mean.flat.dtype());
         AnyTensor::from(self.pack(bucket, weighting, packed_as)).cast(wire).flat()
@@ -91,7 +93,8 @@ impl Accumulator {
         flat
     }
 
-    /// Adds `kept` of a reduced bucket, which is divided by `over`, to the step's average.
+    /// Adds the range `kept` of a reduced bucket to the step's average. The bucket has already been divided by
+    /// `over`.
     pub(super) fn receive(&mut self, bucket: usize, mut flat: Tensor<1>, kept: Range<usize>, over: f64) {
         let earlier = self.reduced[bucket].take();
         let dtype = self.plan.buckets[bucket].dtype;

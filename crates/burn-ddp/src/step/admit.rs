@@ -40,7 +40,8 @@ impl Count {
         }
     }
 
-    /// What the pass's gradients are multiplied by. An empty one's are other ranks', and come weighted.
+    /// What the pass's gradients are multiplied by. An empty micro-batch carries only other ranks' gradients, which
+    /// are already weighted.
     pub(super) fn scale(self) -> f64 {
         self.weight().max(1.0)
     }
@@ -52,14 +53,15 @@ impl Count {
 pub(super) enum Origin<'a> {
     #[default]
     Nowhere,
-    /// The first target is the pass's own model. Buckets wait for the graph's `collectives`.
+    /// This rank runs backward on `loss`. The first of the `targets` is its own model. Buckets wait until the
+    /// graph's `collectives` have run.
     Loss { loss: Tensor<1>, targets: Vec<Target<'a>>, collectives: usize },
     /// Another replica's pass.
     Kept(Kept),
 }
 
 impl<'a> Admitted<'a> {
-    /// The loss is for each of `replicas`, and the result for the first. It communicates if the forward
+    /// Checks a loss that trains all of `replicas`, and admits it for the first. It communicates only if the forward
     /// pass did.
     pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Comm)], micro_batch: MicroBatch) -> Result<Self> {
         let (model, comm) = replicas[0];
@@ -83,7 +85,8 @@ impl<'a> Admitted<'a> {
         let mut collectives = 0;
         if let Some(mixed) = comm.take_mixed() {
             let (any_is_empty, any_is_not) = comm.post("micro-batch", &(is_empty, !is_empty))?.wait()?;
-            // Burn may build another graph over no rows.
+            // For a batch of no rows Burn may build a different graph, so the count of collectives cannot be
+            // trusted.
             collectives = if any_is_empty { usize::MAX } else { mixed.collectives };
             let mut statistics = mixed.statistics;
             if any_is_empty {

@@ -7,7 +7,7 @@ use super::facts::Facts;
 use super::unconfirmed::Deferral;
 use crate::autodiff::tap::Kept;
 
-/// It must go back to its driver, to be committed or abandoned.
+/// A step whose gradient is averaged. It must go back to its driver, to be committed or abandoned.
 #[must_use]
 pub(crate) struct Averaged {
     /// This rank's segment of each bucket.

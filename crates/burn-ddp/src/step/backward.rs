@@ -44,7 +44,7 @@ pub(super) struct Backward<O> {
     outcome: Result<(), GroupError>,
 }
 
-/// A pass whose every bucket has left once.
+/// A backward pass that has ended. Each of its buckets has been handed to the outlet once.
 pub(super) struct Ended<O> {
     pub(super) step: OpenStep,
     pub(super) outlet: O,
@@ -75,7 +75,7 @@ impl<O: Outlet> Backward<O> {
         Self { readiness, step, outlet, weight, overlaps, outcome: Ok(()) }
     }
 
-    /// Lets the buckets go that are still here.
+    /// Hands the remaining buckets to the outlet.
     pub(super) fn end(self) -> Result<Ended<O>, GroupError> {
         let Self { mut step, mut outlet, mut readiness, weight, outcome, .. } = self;
         outcome?;

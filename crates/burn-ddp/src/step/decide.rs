@@ -12,7 +12,7 @@ use crate::params::{Catalog, Role};
 pub(super) struct Setting<'a> {
     pub(super) config: &'a DdpConfig,
     pub(super) catalog: &'a Catalog,
-    /// From 1.
+    /// The step's number, from 1.
     pub(super) step: u64,
     /// Whether an earlier step has reported a signal.
     pub(super) has_reported_signal: bool,
@@ -73,7 +73,7 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
     }
     let clipped = setting.changed_norm_sq.or(norm_sq);
     let scale = clipped.zip(config.max_grad_norm).map_or(1.0, |(sq, most)| clip_factor(sq.sqrt(), most));
-    // A gradient that came in parts was measured in parts.
+    // If a gradient came in parts, the sum of their squared norms is not its own, so the meter cannot use it.
     let is_measured = config.noise_scale && !facts.is_overused;
     let noise = norm_sq.filter(|_| is_measured).map(|sq| [mean_micro_batch(facts, weight), (weight, sq)]);
     decision(Action::Update { scale, noise })

@@ -18,9 +18,9 @@ use crate::update::Rates;
 pub(crate) enum Timing {
     /// Before the update.
     Now(WaitReason),
-    /// Later. The device decides, so all ranks must leave it to theirs.
+    /// After the update, because the device decides. All ranks must defer together.
     Deferred,
-    /// Whenever the other ranks do.
+    /// At the same time as the other ranks. This is for a rank that is joining.
     Follows,
 }
 
@@ -44,7 +44,7 @@ impl Timing {
 /// What a rank wants of the step.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Intent {
-    /// `None` if it joins, or applies the step itself.
+    /// `None` for a rank that is joining, and for a reducer, whose caller applies the step.
     pub(crate) rates: Option<Rates>,
     /// It is out of data, and takes part only if another rank has some.
     pub(crate) joining: bool,
@@ -76,7 +76,7 @@ pub(super) struct Tally {
     uncounted: usize,
     /// The sum of one over their counts.
     inverse_samples: f64,
-    /// The parameters that had gradients, and how many, pass after pass.
+    /// For each pass in turn, the parameters that got gradients, and how many each got.
     uses: Vec<(usize, u32)>,
     /// Why a pass's gradients are wrong.
     objection: Option<String>,
@@ -110,7 +110,8 @@ impl Tally {
 /// A rank, with its rates.
 pub(super) type RatesOf = (usize, Rates);
 
-/// Where a field names a rank, it is the lowest that fits.
+/// What ranks know of a step, merged over one or more of them. A field that names a rank has the lowest one that it
+/// applies to.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Facts {
     /// Whether any rank asked for the step, and was not just joining.
@@ -119,7 +120,7 @@ pub(super) struct Facts {
     /// A signal that has asked a rank to stop.
     pub(super) signal: Option<i32>,
     pub(super) epochs: StartedEpochs,
-    /// The first rank that gave rates, and the first that gave others.
+    /// The first rank that gave rates, and the first rank whose rates differ from those.
     pub(super) rates: Option<RatesOf>,
     pub(super) other_rates: Option<RatesOf>,
     /// A rank that gave a loss with a sample count, and one that gave one without.
@@ -133,7 +134,8 @@ pub(super) struct Facts {
     pub(super) objection: Option<(usize, String)>,
     /// A rank that changes the averaged gradient.
     pub(super) changer: Option<usize>,
-    /// Over the micro-batches with counts: their number, one over their counts, and their squared norms.
+    /// Sums over the micro-batches that have sample counts: their number, the inverses of their counts, and their
+    /// squared norms.
     pub(super) micro_batches: usize,
     pub(super) inverse_samples: f64,
     pub(super) norms_sq: f64,
@@ -146,7 +148,7 @@ pub(super) struct Facts {
     pub(super) reused: BTreeMap<usize, u32>,
     /// Whether a gradient was measured in parts, since it had more uses than the plan expects or came late.
     pub(super) is_overused: bool,
-    /// The order in which gradients were complete, until the plan has learned one.
+    /// The order in which gradients were complete. It is empty once the plan has an order.
     pub(super) order: Vec<usize>,
 }
 
@@ -258,7 +260,7 @@ mod tests {
 
     use super::*;
 
-    /// Its numbers are powers of two, whose sums are exact.
+    /// Random facts. The numbers are powers of two, so that their sums are exact.
     fn draw(rank: usize, catalog: &Catalog, plan: &Plan, rng: &mut ChaCha8Rng) -> Facts {
         let mut tally = Tally::default();
         for _ in 0..rng.random_range(0..3) {

@@ -12,7 +12,8 @@ use crate::params::buffers::Rollback;
 pub(super) struct HalfSums {
     /// The embeddings that `layers::embedding` is not yet known to read.
     tables: Vec<usize>,
-    /// Looking at the statistics reads the device, so only the first pass does.
+    /// True until the first pass has been checked. Checking the statistics reads from the device, so later passes
+    /// skip it.
     checks_statistics: bool,
 }
 

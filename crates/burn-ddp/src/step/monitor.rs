@@ -16,7 +16,7 @@ pub(crate) struct Entry {
     pub(crate) report: StepReport,
     pub(crate) lr: Option<f64>,
     pub(crate) pace: Pace,
-    /// This rank's.
+    /// This rank's own times.
     pub(crate) times: Times,
 }
 
@@ -61,7 +61,7 @@ impl Monitor {
         Pace::of_rank(self.group.rank(), self.last_lap)
     }
 
-    /// Takes the step of the last lap, with all ranks' `facts`.
+    /// Records the step that the last lap has timed. `facts` are those of all ranks.
     pub(super) fn note(&self, report: StepReport, facts: &Facts) {
         let pace = facts.pace.expect("every rank times every step");
         if let Some(straggler) = pace.straggler() {

@@ -18,7 +18,7 @@ pub(super) struct OpenStep {
     pub(super) tally: Tally,
     /// The weight of this rank's passes since the last round.
     pub(super) held: f64,
-    /// What their gradients are kept divided by.
+    /// What the gradients of those passes are stored divided by.
     pub(super) held_over: f64,
     /// The weight, over all ranks, of the rounds so far.
     pub(super) sent: f64,
@@ -60,8 +60,8 @@ impl OpenStep {
         facts
     }
 
-    /// The same, with the gradients' norms if it `measures`, and the loss if that is wanted. Each waits for
-    /// the device.
+    /// [`Self::facts`], with the gradients' norms if `measures` is true, and with the loss if the intent wants it.
+    /// Each of these waits for the device.
     pub(super) fn measured_facts(
         &mut self,
         rank: usize,

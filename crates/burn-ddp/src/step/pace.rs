@@ -13,7 +13,7 @@ const LEAST_SECONDS: f64 = 1e-3;
 pub(crate) struct Pace {
     ranks: usize,
     sum: Times,
-    /// The lowest of the busiest ranks, with its times.
+    /// The rank that was busy for longest, with its times. Of equal ones it is the lowest.
     slowest: (usize, Times),
 }
 

@@ -22,7 +22,7 @@ pub(super) struct Readiness {
 
 /// What a pass showed of its graph.
 pub(super) struct Arrivals {
-    /// The parameters that had gradients, and how many, in the order of their last.
+    /// The parameters that got gradients, and how many each got, in the order in which they got their last.
     pub(super) uses: Vec<(usize, u32)>,
     /// The buckets that left while a gradient was still to come.
     pub(super) overlapped: usize,
@@ -32,7 +32,8 @@ impl Readiness {
     pub(super) fn new(plan: Arc<Plan>, saves_memory: bool) -> Self {
         Self {
             blocked: 0,
-            // While the order is a guess, most buckets would have to travel twice.
+            // In the first step the order is a guess, and sending incomplete buckets would make most of them travel
+            // twice.
             saves_memory: saves_memory && plan.order.is_some(),
             uses: vec![0; plan.uses.len()],
             incomplete: plan.buckets.iter().map(|bucket| bucket.params.len()).collect(),
@@ -69,7 +70,7 @@ impl Readiness {
         self.saves_memory && (self.blocked > 1 || (self.blocked == 1 && is_used()))
     }
 
-    /// For after backward.
+    /// The next bucket, whether or not it is complete.
     pub(super) fn next_as_it_is(&mut self) -> Option<usize> {
         let bucket = self.next;
         if bucket == self.incomplete.len() {

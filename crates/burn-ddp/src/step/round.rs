@@ -25,7 +25,7 @@ type Result<T> = std::result::Result<T, GroupError>;
 /// Sent as backward starts, and first needed when the first bucket is packed.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Header {
-    /// Of the gradients that are brought to the round.
+    /// The weight of the micro-batches in this round.
     pub(super) weight: f64,
     /// Whether no more micro-batches are to come.
     is_last: bool,
@@ -48,7 +48,7 @@ impl Merge for Header {
 struct Trailer {
     /// Buckets that got a gradient after they had left.
     late: BTreeSet<usize>,
-    /// In the step's last round.
+    /// Only the step's last round has these.
     facts: Option<Facts>,
 }
 
@@ -65,7 +65,7 @@ pub(super) struct Left {
     /// What the buckets have already been divided by.
     pub(super) divided_by: f64,
     pub(super) header: Merging<Header>,
-    /// Those of all ranks, without what the device measures.
+    /// All ranks' facts, without the norms and the loss, which are still on the device.
     pub(super) facts: Facts,
 }
 
@@ -197,7 +197,8 @@ impl Round {
     /// Waits for all that is under way.
     fn finish(&mut self, step: &mut OpenStep) -> Result<()> {
         self.wait_until(step, 0)?;
-        // A last round without samples has sent no bucket, and the earlier rounds' have yet to cross.
+        // If the last round had no samples, it sent no bucket. The earlier rounds' segments must then still be
+        // summed across copies.
         (0..step.plan.buckets.len()).for_each(|bucket| self.cross(step, bucket));
         for (bucket, pending) in std::mem::take(&mut self.crossing) {
             let sum = pending.wait()?;
@@ -216,7 +217,7 @@ impl Ended<Round> {
         Ok(self.outlet.timing == Timing::Deferred && header.is_last && has_buckets)
     }
 
-    /// Ends a deferred round, of which this rank knows `facts`.
+    /// Ends a deferred round. `facts` are this rank's.
     pub(super) fn leave(self, facts: Facts) -> Result<(OpenStep, Left)> {
         let Self { mut step, outlet: mut round, weight, overlapped } = self;
         step.overlapped += overlapped;
@@ -235,7 +236,8 @@ impl Ended<Round> {
         Ok((step, left))
     }
 
-    /// If it was every rank's last round, it asks for this rank's `facts`, and gives those of all.
+    /// Ends a round. If it was the last on every rank, it calls `facts` for this rank's, and returns those of all
+    /// ranks.
     pub(super) fn close(
         self,
         facts: impl FnOnce(&mut OpenStep) -> std::result::Result<Facts, TensorReadError>,

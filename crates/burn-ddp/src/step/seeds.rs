@@ -16,7 +16,7 @@ use crate::seed::{self, Purpose};
 /// A device has one generator, which all of a group's replicas share.
 #[derive(Default)]
 struct Generator {
-    /// The live ones, by number.
+    /// The replicas that still exist, by their numbers.
     replicas: BTreeMap<usize, Position>,
     /// The seed of the stream that is running.
     stream: u64,
@@ -92,7 +92,7 @@ impl Seeds {
             Some(drawn) => drawn,
             None => {
                 let generator = lock(&self.generator);
-                // Which replica it is counts only where two could be at the same stream.
+                // The replica's number goes into the seed only if two replicas could otherwise get the same stream.
                 let own = &generator.replicas[&self.replica];
                 let is_alone = !own.takes_turns && own.seed == generator.stream;
                 let place = if is_alone { 0 } else { generator.replicas.range(..=self.replica).count() };
@@ -108,7 +108,8 @@ impl Seeds {
         self.device.seed(lock(&self.generator).stream);
     }
 
-    /// The generator's next draw, if this rank had used it.
+    /// Like `settle`. If this rank had drawn from the generator, it also returns the next number that it would have
+    /// drawn.
     fn settle_and_tell(&mut self, comm: &Comm, progress: &Progress) -> Result<Option<u64>, GroupError> {
         let next = seed::draw(&self.device);
         let stream = lock(&self.generator).stream;
@@ -123,7 +124,8 @@ impl Seeds {
         Ok(drawn)
     }
 
-    /// Replicas that take turns seed from all their positions, so it does not matter which did so last.
+    /// The seed depends on the positions of all the group's replicas, so it does not matter which of them seeds the
+    /// device last.
     fn start_stream(&self, progress: &Progress) {
         let mut seed = seed::derive(progress.seed, Purpose::Step, [self.rank as u64, progress.step]);
         if self.restarts > 0 {
@@ -150,7 +152,7 @@ impl Drop for Seeds {
     }
 }
 
-/// After something else has seeded the device, takes it back to the stream that the group's replicas are in.
+/// Seeds the device with the replicas' current stream again, after something else has seeded it.
 pub(crate) fn return_to_stream(group: &Group, device: &Device) {
     let generator = group.attached::<Generator>();
     let generator = lock(&generator);

@@ -31,7 +31,8 @@ fn accumulate_each(members: &mut [Member], admitted: Vec<Admitted>) -> Result<()
     Ok(())
 }
 
-/// Where passes communicate, the members' rounds alternate, so all ranks must take equally many passes.
+/// Whether any rank has another micro-batch. With sharded gradients, the replicas' rounds alternate, so all ranks
+/// must take equally many passes.
 fn any_rank_has_more(members: &[Member], own: bool) -> Result<bool> {
     if members.len() == 1 || !members.iter().any(|(_, driver)| driver.config().shards_gradients()) {
         return Ok(false);
@@ -56,7 +57,7 @@ pub(crate) fn average(
     let mut all = Vec::new();
     for (position, (mut own, intent)) in admitted.into_iter().zip(intents).enumerate() {
         hand_over(&mut kept, &mut own);
-        // Once the first has a step, so do the others.
+        // If the first replica takes a step, the others do too, so only the first can be joining.
         let intent = Intent { joining: intent.joining && position == 0, ..intent };
         match members[position].1.average(own, intent, change.take()) {
             Ok(Some(mut averaged)) => {

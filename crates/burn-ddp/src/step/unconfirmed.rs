@@ -11,7 +11,7 @@ use crate::update::Rates;
 /// A step that the device decides, before its update.
 pub(super) struct Deferral {
     pub(super) verdict: Verdict,
-    /// Those of the ranks that gave any.
+    /// The learning rates of the ranks that gave any.
     pub(super) rates: Option<Rates>,
     pub(super) unconfirmed: Unconfirmed,
 }
@@ -36,11 +36,12 @@ pub(super) struct Outcome {
 }
 
 impl Unconfirmed {
-    /// The exchange comes first, since only it names a rank that is missing or has made other calls.
+    /// Waits for the headers, and then for the device. The headers come first, because only that exchange can name a
+    /// rank that is missing or has made other calls.
     pub(super) fn wait(self, comm: &Comm) -> Result<Outcome> {
         let weight = self.header.wait()?.weight;
         let outcome = self.verdict.wait();
-        // An aborted collective leaves anything in its buffer.
+        // An aborted collective may have left any values in the verdict.
         comm.check()?;
         let outcome = outcome.map_err(|error| comm.abort(DdpError::Device(error)))?;
 

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 
 use super::facts::Facts;
 
-/// The numbers that change. `fewer` remembers the last step's shortfalls.
+/// The parameters whose expected number of gradients changes, with the new numbers. `fewer` remembers which had
+/// fewer than expected in the last step.
 pub(super) fn learn(expected: &[u32], fewer: &mut BTreeMap<usize, u32>, facts: &Facts) -> Vec<(usize, u32)> {
     let mut changes = Vec::new();
     for (index, expected) in expected.iter().copied().enumerate() {

@@ -102,7 +102,7 @@ impl StreamLoaderConfig {
 }
 
 const EMPTY: &str = "the stream has no items";
-/// The channel's slots are allocated at once.
+/// The most batches that are read ahead. The channel allocates all its slots at once, so it needs a limit.
 const MOST_AHEAD: usize = 1 << 16;
 
 fn describe(stream: &(impl Stream + ?Sized)) -> String {
@@ -116,7 +116,7 @@ enum State<I> {
         shuffler: Shuffler<I>,
         /// The micro-batches handed out since reading began.
         handed: usize,
-        /// How many more some rank is known to have.
+        /// How many more micro-batches at least one rank is known to have.
         assured: usize,
     },
     Failed(String),
@@ -161,7 +161,7 @@ pub struct StreamLoader<I, O> {
     config: StreamLoaderConfig,
     stream: Arc<dyn Stream<Item = I>>,
     sources: Vec<Source>,
-    /// The group's micro-batches when the loader was built. `None` once a checkpoint has moved it.
+    /// How many micro-batches this rank had trained on when the loader was built. `None` after a resume.
     untrained_since: Option<u64>,
     batcher: Box<dyn Batcher<I, O>>,
     group: Group,
@@ -225,7 +225,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
         self.state.replace(State::Waiting(None));
     }
 
-    /// An error is the last item.
+    /// Gives batches while `goes_on` says so. It ends after an error.
     fn batches(&self, goes_on: impl Fn() -> bool) -> impl Iterator<Item = Result<Option<O>>> {
         let mut has_failed = false;
         std::iter::from_fn(move || {
@@ -288,7 +288,7 @@ struct Saved {
     stream: String,
     shuffle: Option<u64>,
     epoch: u64,
-    /// Partway through the epoch: the world size, and this rank's place.
+    /// Set within an epoch: the world size, and this rank's place in the stream.
     partway: Option<(usize, Cursor)>,
     #[serde(default)]
     sources: Vec<Source>,

@@ -23,7 +23,8 @@ pub(super) struct Assignment {
 pub(super) struct Reader<I>(Receiver<Read<I>>);
 
 impl<I: Send + 'static> Reader<I> {
-    /// Gives the items at `again`, and then all from `next` on, which is after them. Dropping it ends the thread.
+    /// Starts a thread that reads the items at the places in `again`, and then everything from `next` on. `next`
+    /// comes after all of `again`. Dropping the reader ends the thread.
     pub(super) fn start(
         stream: Arc<dyn Stream<Item = I>>,
         share: Assignment,
@@ -54,7 +55,7 @@ fn read<I: Send + 'static>(
 ) -> Result<(), String> {
     let parts = stream.parts();
     let order = seed.map(|seed| Permutation::new(parts, seed, epoch));
-    // Only with fewer parts than ranks do several have the same one.
+    // Several ranks read one part only if there are fewer parts than ranks.
     let sharers = (rank % parts..world_size).step_by(parts).len();
     let first = rank / parts;
     for (turn, slot) in (rank % parts..parts).step_by(world_size).enumerate() {

@@ -15,14 +15,14 @@ use crate::seed::{self, Purpose};
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Cursor {
     buffered: Vec<Place>,
-    /// Nothing from here on has been read.
+    /// The place of the first item that has not been read.
     next: Place,
     taken: u64,
 }
 
 pub(super) struct Shuffler<I> {
     share: Assignment,
-    /// Until it has ended.
+    /// `None` once this rank's parts have all been read.
     reader: Option<Reader<I>>,
     capacity: usize,
     buffer: VecDeque<(Place, I)>,
@@ -52,7 +52,7 @@ impl<I: Send + 'static> Shuffler<I> {
         Ok(shuffler)
     }
 
-    /// At least so many items are left, and 0 means none.
+    /// A lower bound on the items that are left. It is 0 only if none is.
     pub(super) fn known(&self) -> usize {
         self.buffer.len()
     }

@@ -11,11 +11,11 @@ use super::{Items, Stream};
 use crate::error::Result;
 use crate::{DdpError, Source};
 
-/// Checkpoints count in parts, so these never change.
+/// These constants must never change, because a checkpoint's position is counted in parts.
 const PARTS_WANTED: u64 = 1 << 14;
 const PART_BYTES: (u64, u64) = (256, 4 << 20);
 const LONGEST_LINE: u64 = 64 << 20;
-/// A file's digest is of so many evenly spaced blocks of so many bytes. That is all of a file of up to 4 MiB.
+/// A file's digest covers 64 evenly spaced blocks of 64 KiB. So it covers all of a file of up to 4 MiB.
 const DIGESTED: (u64, u64) = (64, 64 << 10);
 
 /// Every line of some UTF-8 files, without its line ending. Blank lines count, and none may pass 64 MiB.
@@ -71,7 +71,7 @@ impl Stream for TextLines {
         Ok(Box::new(lines.map(|line| line.map_err(|error| named(&file.path, error)))))
     }
 
-    /// Of the sizes alone, so that the files may move.
+    /// It covers only the files' sizes, so that the files may be moved or renamed.
     fn fingerprint(&self) -> String {
         let mut sizes = Sha256::new();
         self.files.iter().for_each(|file| sizes.update(file.bytes.to_le_bytes()));
@@ -84,7 +84,7 @@ impl Stream for TextLines {
     }
 }
 
-/// Reading all of a large file would hold up every start.
+/// Hashes a sample of the file, because reading all of a large one would delay every start.
 fn digest(path: &Path, bytes: u64) -> io::Result<String> {
     let (blocks, block_bytes) = DIGESTED;
     let file = File::open(path)?;

@@ -12,7 +12,8 @@ use crate::params::Layout;
 pub(crate) struct Average {
     decay: f32,
     layout: Arc<Layout>,
-    /// In at least f32. A weight that has never trained is its own average, and has none.
+    /// This rank's part of each average, in at least f32. A weight that has never trained has no entry, since it
+    /// equals its average.
     parts: BTreeMap<usize, AnyTensor>,
 }
 
@@ -28,13 +29,13 @@ impl Average {
         self.parts.clone().into_iter().collect()
     }
 
-    /// Takes on `saved`, and starts at `weights` where that has nothing.
+    /// Restores the `saved` averages. A weight that has none starts at its value in `weights`.
     pub(crate) fn restore(&mut self, saved: Vec<(usize, AnyTensor)>, weights: Vec<(usize, AnyTensor)>) {
         self.parts = saved.into_iter().collect();
         self.start_missing(weights);
     }
 
-    /// After freezing or unfreezing.
+    /// Moves to the layout that freezing or unfreezing has made.
     pub(crate) fn switch_to(&mut self, layout: &Arc<Layout>, weights: Vec<(usize, AnyTensor)>) {
         self.parts.retain(|index, _| !self.layout.has_other_owners_in(layout, *index));
         self.layout = layout.clone();
@@ -42,7 +43,8 @@ impl Average {
     }
 
     pub(crate) fn follow(&mut self, weights: Vec<(usize, AnyTensor)>) {
-        // The two factors must add up to 1 as f32 has them, or the average would settle beside the weight.
+        // The two factors must add up to exactly 1 in f32. Otherwise the average of a constant weight would drift
+        // away from it.
         let keep = f64::from(self.decay);
         let scale = f64::from(1.0 - self.decay);
         for (index, weight) in weights {

@@ -23,8 +23,8 @@ impl<M: ModuleMapper> Changer for M {
     }
 }
 
-/// This rank's parts of what `root` makes of the tensors at `indices`. Only a bucket is whole at a time.
-/// Collective.
+/// Runs the change on rank `root` for the tensors at `indices`, and gives this rank its parts of the results. Only
+/// one bucket is whole at a time. Collective.
 pub(crate) fn apply(
     comm: &Comm,
     values: &OwnedTensors,

@@ -14,9 +14,9 @@ pub(crate) struct Gradients {
     pub(crate) values: OwnedTensors,
     /// Which parameters had a gradient on any rank.
     pub(crate) present: Vec<bool>,
-    /// What makes `values` the clipped mean. It is not applied yet.
+    /// The factor that turns `values` into the clipped mean gradient. It has not been applied yet.
     pub(crate) scale: Scale,
-    /// Those of the ranks that gave any.
+    /// The learning rates of the ranks that gave any. A rank that is joining gives none.
     pub(crate) rates: Option<Rates>,
 }
 
@@ -27,7 +27,7 @@ impl Gradients {
         self.take_clipped(bucket)
     }
 
-    /// Once for each of the plan's buckets.
+    /// Applies the scale to one bucket. Call it once for each of the plan's buckets.
     pub(super) fn clip(&mut self, bucket: &Bucket) {
         let Scale::Known(scale) = self.scale else {
             unreachable!("only fused optimizers' steps are deferred")

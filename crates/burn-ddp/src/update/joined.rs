@@ -16,7 +16,7 @@ use crate::params::{Bucket, Layout, OptimizerState, OwnedTensors, slice_shape};
 
 type States = BTreeMap<usize, OptimizerState>;
 
-/// Its optimizer has one state, under the first member's name.
+/// Tiny weights that are updated as one tensor. Their optimizer keeps one state, under the first member's name.
 struct Join {
     members: Bucket,
     optimizer: ModuleOptimizer,
@@ -30,13 +30,13 @@ struct Division {
 }
 
 pub(super) struct Joined {
-    /// It has no state.
+    /// A copy of the optimizer that has no state.
     fresh: ModuleOptimizer,
     layout: Arc<Layout>,
-    /// Equal for weights that may be joined.
+    /// For each weight, a number that is equal for weights that may be joined.
     kinds: Vec<Option<usize>>,
     divisions: Vec<Division>,
-    /// Of the weights that have a kind, and are in no join yet.
+    /// The states of the weights that may be joined, but are not yet.
     loose: States,
 }
 
@@ -53,7 +53,8 @@ impl Joined {
         })
     }
 
-    /// After freezing or unfreezing. Weights that have state keep their owners and their kinds.
+    /// Moves to the layout that freezing or unfreezing has made. Weights that have state keep their owners and their
+    /// kinds.
     pub(super) fn switch_to(&mut self, layout: &Arc<Layout>) {
         self.dissolve(|_| true);
         self.kinds = probe::joinable(&self.fresh, &layout.catalog);
@@ -68,7 +69,7 @@ impl Joined {
         states
     }
 
-    /// Takes over those of `states` that it keeps, in the place of all that it has.
+    /// Replaces all its states with those in `states` that belong to tiny weights, and removes these from `states`.
     pub(super) fn import(&mut self, states: &mut States) {
         self.divisions.clear();
         self.loose = states.extract_if(.., |index, _| self.kinds[*index].is_some()).collect();
@@ -108,8 +109,8 @@ impl Joined {
         rest.clone()
     }
 
-    /// Joins the bucket's weights anew, and gives the position of the result. Weights that have once gone different
-    /// ways stay apart, so this becomes rare.
+    /// Groups the bucket's weights into joins anew, and gives the index of that grouping. Weights that have once
+    /// been separated stay so, which makes regrouping rare.
     fn divide(&mut self, bucket: &Bucket, rate: impl Fn(usize) -> Option<u64>) -> usize {
         let mut earlier = vec![None; self.kinds.len()];
         for join in self.divisions.iter().flat_map(|division| &division.joins) {

@@ -86,7 +86,7 @@ impl Optimizer {
 }
 
 impl Kind {
-    /// Judged by the largest weight.
+    /// Which variant of Adam this is, if any. It is tried on the largest weight.
     fn adam(&self, catalog: &Catalog) -> Option<Adam> {
         let largest = catalog.optimized().max_by_key(|index| catalog[*index].len())?;
         match self {
@@ -98,8 +98,8 @@ impl Kind {
         }
     }
 
-    /// Each rank of a GPU job tunes its own kernels, so an update that sums over a tensor may differ in its last
-    /// bits.
+    /// For each parameter, whether its update may differ between ranks. Each rank of a GPU job tunes its own
+    /// kernels, so a sum over a tensor may differ in its last bits.
     fn may_round_by_rank(&self, layout: &Layout) -> Vec<bool> {
         let catalog = &layout.catalog;
         match self {
@@ -114,7 +114,8 @@ impl Kind {
         }
     }
 
-    /// A GPU's kernels may round otherwise for another size.
+    /// Tiny weights are joined only on the CPU, because a GPU's kernels may round differently for a tensor of
+    /// another size.
     fn joined(&self, config: &DdpConfig, layout: &Arc<Layout>) -> Option<Joined> {
         let (Self::Burn(burn), catalog) = (self, &layout.catalog) else { return None };
         let is_wanted = config.slicing != Slicing::Never
@@ -153,7 +154,7 @@ pub(crate) struct Updater {
     joined: Option<Joined>,
     /// How many updates each parameter has had.
     updates: Vec<u64>,
-    /// The parameters that each copy updates, but whose result only the first's counts.
+    /// For each parameter, whether all copies take the first copy's result instead of their own.
     has_one_owner: Vec<bool>,
     adam: Option<Adam>,
 }
@@ -189,7 +190,7 @@ impl Updater {
         self.kind.sliceable(config, catalog)
     }
 
-    /// The weights that have state must keep their owners.
+    /// Moves to a new layout, in which the weights that have state must keep their owners.
     pub(crate) fn switch_to(&mut self, layout: &Arc<Layout>) {
         let has_state = |index: &usize| self.updates[*index] > 0;
         for tensors in &mut self.moments {

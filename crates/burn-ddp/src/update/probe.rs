@@ -25,8 +25,8 @@ const AGE: u64 = 1 << 20;
 /// A larger weight is tried at this many elements.
 const LARGEST: usize = 1 << 20;
 
-/// The state of Burn's SGD, Adam, AdamW, AdaGrad, RMSProp, Adan and Lion. An optimizer with any other could be
-/// counting toward anything.
+/// The names in the state of Burn's SGD, Adam, AdamW, AdaGrad, RMSProp, Adan and Lion. An optimizer with any other
+/// state is not sliced, since that state might change its behaviour later than a trial can show.
 const ELEMENT_WISE_STATE: [&str; 16] = [
     "momentum.velocity",
     TIME,
@@ -98,7 +98,8 @@ pub(super) fn sliceable(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Vec<b
     sliceable
 }
 
-/// For each tiny weight whose slices end with the bits of the whole, a number that is equal where those bits are.
+/// For each tiny weight that may be joined, a number that is equal for weights that the optimizer treats alike. A
+/// weight may be joined if updating it in slices gives the same bits as updating it whole.
 pub(super) fn joinable(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Vec<Option<usize>> {
     let is_tiny = |index: &usize| catalog[*index].is_tiny && catalog[*index].dtype == DType::F32;
     let tiny: Vec<_> = catalog.optimized().filter(is_tiny).collect();
@@ -141,8 +142,8 @@ pub(super) fn state_names(
     Ok(names)
 }
 
-/// How it decays this weight, if it keeps Adam's state. Without a gradient, AdamW takes a share of each element,
-/// and Adam takes as much from a large one as from a small one.
+/// Which kind of weight decay the optimizer applies to this weight, if it keeps Adam's state. With a zero gradient,
+/// AdamW shrinks each element in proportion to its size, and Adam shrinks all by the same amount.
 pub(super) fn adam(optimizer: &ModuleOptimizer, catalog: &Catalog, index: usize) -> Option<Adam> {
     const START: [f32; 2] = [1e4, 4e4];
     let mut optimizer = fresh(optimizer);
@@ -159,8 +160,9 @@ pub(super) fn adam(optimizer: &ModuleOptimizer, catalog: &Catalog, index: usize)
     })
 }
 
-/// Burn does not show an optimizer's groups. So this finds only the commonest that match nothing: those that treat a
-/// parameter's name in PyTorch as they treat no parameter, and as they treat no other name.
+/// Refuses a group that names a parameter as PyTorch does, such as `norm.weight` for Burn's `norm.gamma`. Burn does
+/// not show an optimizer's groups, so other groups that match nothing cannot be found. This one shows because the
+/// optimizer treats the PyTorch name differently from every real parameter.
 pub(super) fn check_groups(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<(), String> {
     let renamed: Vec<_> =
         catalog.weights().filter(|index| catalog[*index].pytorch_path().is_some()).collect();
@@ -218,7 +220,7 @@ fn ignores_size(optimizer: &ModuleOptimizer, catalog: &Catalog, index: usize, sh
     len <= CUT || agree(&first_elements(shape.clone()), &first_elements(slice_shape(shape.len(), CUT)))
 }
 
-/// Whether the two have moved from the start of [`values`], and moved alike.
+/// Whether `whole` has moved from its starting [`values`], and `sliced` has moved in the same way.
 fn agree(whole: &[f32], sliced: &[f32]) -> bool {
     let moved =
         whole.iter().zip(values(0..LEN, 0)).map(|(end, start)| (end - start).abs()).fold(0.0, f32::max);

@@ -9,14 +9,15 @@ use crate::params::{Catalog, Role, misnamed};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Rates {
     pub(crate) base: f64,
-    /// Each trainable parameter whose rate is not that of the one before it, or at first the base rate.
+    /// The rates in run-length form: each trainable parameter whose rate differs from that of the one before it. The
+    /// first is compared with the base rate.
     changes: Vec<(usize, f64)>,
-    /// A parameter whose name in PyTorch has a rate that no parameter has. Burn does not show a schedule's groups, so
-    /// only this kind of group that matches nothing is found.
+    /// A parameter for which the schedule has a group under its PyTorch name, and so a group that matches nothing.
+    /// Burn does not show a schedule's groups, so no other such group can be found.
     misnamed: Option<usize>,
 }
 
-/// By bits, so that a NaN equals itself.
+/// Rates are compared by their bits, so that a NaN equals itself.
 impl PartialEq for Rates {
     fn eq(&self, other: &Self) -> bool {
         self.bits().eq(other.bits())

@@ -30,7 +30,8 @@ pub(crate) struct Weights {
     stand_ins: Tensors,
     /// Drawn anew whenever the frozen weights may have changed.
     frozen_stamp: u64,
-    /// Whether what a gather gives back may never take the place of this rank's elements.
+    /// If true, this rank keeps its own elements apart from the result of a gather. A gather that breaks then cannot
+    /// spoil them.
     keeps_own_copy: bool,
 }
 
@@ -113,7 +114,8 @@ impl Weights {
         }
     }
 
-    /// For weights that will never change, which need no copy in full precision.
+    /// Hands the shards to the gatherer for good. That is for weights that never change, which need no copy in full
+    /// precision.
     pub(crate) fn leave_to_gatherer(mut self) {
         let parts = self.own_parts();
         self.own = OwnedTensors::new(self.comm.layout());

@@ -73,7 +73,7 @@ impl Driver {
         self.progress.step
     }
 
-    /// This rank's, after its last micro-batch that counts.
+    /// This rank's buffers, as they were after its last micro-batch that counts.
     pub(crate) fn buffers(&self) -> &Snapshot {
         self.buffers.at_pass()
     }
@@ -116,12 +116,12 @@ impl Driver {
         self.seeds.resume(&self.progress, draws);
     }
 
-    /// After a resume has replaced the replica's state, which is no part of a forward pass.
+    /// Restarts the measurement of the first forward pass's memory, so that a resume's allocations do not count.
     pub(crate) fn measure_from_here(&mut self) {
         self.first_forward = self.first_forward.take().map(|_| ForwardPass::expect());
     }
 
-    /// Goes on with other weights frozen, whose order of arrival is yet to be learned.
+    /// Goes on after freezing or unfreezing. The order in which gradients arrive is learned anew.
     pub(crate) fn switch_to(&mut self, comm: Comm) {
         self.half_sums = HalfSums::new(&comm.layout().catalog, self.config.precision);
         self.comm = comm;
@@ -139,7 +139,7 @@ impl Driver {
         self.seeds.draws()
     }
 
-    /// Makes [`Self::draws`] tell where the device's generator is. Collective.
+    /// Puts the device's generator in a state that [`Self::draws`] can describe. Collective.
     pub(crate) fn settle_generator(&mut self) -> Result<()> {
         Ok(self.seeds.settle(&self.comm, &self.progress)?)
     }

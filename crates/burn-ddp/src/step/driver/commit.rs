@@ -63,7 +63,7 @@ impl Driver {
         }
     }
 
-    /// It also feeds the noise meter and the monitor.
+    /// Builds the step's report, and gives the step to the noise meter and the monitor.
     pub(super) fn report(&mut self, decided: &Decided, overlapped: usize) -> StepReport {
         let Decided { decision, mode, facts, weight, norm_sq } = decided;
         let (loss, loss_weight) = facts.loss;
@@ -86,7 +86,8 @@ impl Driver {
         report
     }
 
-    /// Training may read any buffer but batch norm's, so all ranks go on from those of `root`.
+    /// Gives all ranks the buffers of `root`, since the next forward pass may read them. Batch norm's statistics are
+    /// left out, because training does not read those.
     fn keep_buffers(&mut self, model: &dyn AnyModel, root: usize) -> Result<()> {
         let catalog = &self.comm.layout().catalog;
         let read = self.buffers.at_pass().only(catalog, |entry| !entry.is_statistic);
@@ -98,7 +99,8 @@ impl Driver {
         Ok(())
     }
 
-    /// The first gradients fix the order of the buckets, and any can change a parameter's expected uses.
+    /// Updates the plan from this step. The first step fixes the order of the buckets, and any step can change how
+    /// many gradients a parameter is expected to get.
     pub(super) fn learn(&mut self, facts: &Facts) {
         for (index, uses) in uses::learn(&self.plan.uses, &mut self.progress.fewer_uses, facts) {
             Arc::make_mut(&mut self.plan).uses[index] = uses;

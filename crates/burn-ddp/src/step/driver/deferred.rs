@@ -72,7 +72,7 @@ impl Driver {
         })
     }
 
-    /// The report has only the step's number, and whether to stop.
+    /// Commits a step that the device decides. Its report has only the step's number, and whether to stop.
     pub(super) fn commit_deferred(
         &mut self,
         model: &dyn AnyModel,

@@ -48,9 +48,9 @@ pub(crate) struct Driver {
     monitor: Monitor,
     half_sums: HalfSums,
     usage: Usage,
-    /// Under sharding, until the first backward pass.
+    /// Under sharding, measures the memory of the first forward pass.
     first_forward: Option<ForwardPass>,
-    /// Until the first step has compiled its kernels.
+    /// Extends the job's deadlines until the first step has compiled its kernels.
     first_step_timeout: Option<FirstStepTimeout>,
 }
 
@@ -85,7 +85,7 @@ impl Driver {
         let mut step = self.begin(&micro_batch)?;
         let mut kept = Vec::new();
         let Admitted { model, count, mut origin, .. } = micro_batch;
-        // While another rank has more micro-batches, this one brings nothing to their rounds.
+        // If another rank has more micro-batches, this one takes part in their rounds with no gradients.
         let averaged = loop {
             let round = Round::open(&self.comm, &self.config, &mut step, true, intent.timing)?;
             let (mut ended, for_others) = self.backward(step, round, count, std::mem::take(&mut origin))?;
@@ -190,7 +190,8 @@ impl Driver {
             config: &self.config,
             catalog: &self.layout().catalog,
             step: self.steps() + 1,
-            // A run saves at its own step's end, which may be several of a replica's steps away.
+            // Under a run the next step is no error, because the run saves only at `end_step`, which may be several
+            // steps away.
             has_reported_signal: self.stop.reported_signal.is_some() && !self.monitor.is_watched(),
             weight,
             norm_sq,
