@@ -46,8 +46,8 @@ pub enum DdpError {
         /// The last step taken.
         step: u64,
     },
-    /// A deferred step had changed the weights before it was found to be wrong. The replica cannot go on, and
-    /// gives this error from then on.
+    /// The host could not confirm what the device did in a deferred step, so the weights may be wrong. The replica
+    /// cannot go on, and gives this error from then on.
     #[error("step {step} was taken, but cannot be confirmed: {reason}")]
     #[non_exhaustive]
     Unconfirmed {

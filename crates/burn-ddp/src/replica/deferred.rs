@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::{DeferredStep, MicroBatch, StepReport};
 
 impl<M: Module> Replica<M> {
-    /// A [`step`](Self::step) whose report and error come from the next call on the replica. Collective.
+    /// A [`step`](Self::step) whose report comes from the next call on the replica. Collective.
     ///
     /// With a [`FusedOptimizer`](crate::FusedOptimizer), the device skips or clips by
     /// itself, and the host waits only for the other ranks' hosts. So a GPU
@@ -18,9 +18,8 @@ impl<M: Module> Replica<M> {
     /// report's `mode` says why.
     ///
     /// [`DdpError::NonFinite`](crate::DdpError::NonFinite) leaves the weights and buffers as they were, though the
-    /// step counts. A mistake that only the host can see, such as rates that differ by rank, is found after the
-    /// update, and ends the replica with [`DdpError::Unconfirmed`](crate::DdpError::Unconfirmed). Saving, exporting
-    /// and evaluating all confirm first.
+    /// step counts. A mistake of the program's, such as rates that differ by rank, is an error at once, as in `step`.
+    /// Saving, exporting and evaluating all confirm first.
     ///
     /// ```
     /// # use burn::{nn::LinearConfig, tensor::Tensor};

@@ -53,17 +53,9 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
     if setting.has_reported_signal {
         return Err(DdpError::Interrupted);
     }
-    check_rates(facts, setting.catalog).map_err(DdpError::Step)?;
-    check_counts(facts, config).map_err(DdpError::Step)?;
-    facts.epochs.check().map_err(DdpError::Step)?;
+    check(config, setting.catalog, facts, weight > 0.0).map_err(DdpError::Step)?;
     if weight == 0.0 {
         return decision(Action::Skip { is_non_finite: false });
-    }
-    if facts.absent.len() == setting.catalog.with_role(Role::Trainable).count() {
-        return Err(DdpError::Step(DISCONNECTED.into()));
-    }
-    if let Some((rank, reason)) = &facts.objection {
-        return Err(DdpError::Step(format!("on rank {rank}, {reason}")));
     }
     let spoiler = facts.changer.filter(|_| setting.changed_norm_sq.is_some_and(|sq| !sq.is_finite()));
     match (facts.non_finite.or(spoiler), config.non_finite) {
@@ -77,6 +69,28 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
     let is_measured = config.noise_scale && !facts.is_overused;
     let noise = norm_sq.filter(|_| is_measured).map(|sq| [mean_micro_batch(facts, weight), (weight, sq)]);
     decision(Action::Update { scale, noise })
+}
+
+/// Finds the program's mistakes. It needs nothing from the device, so a deferred step runs it before the update too.
+pub(super) fn check(
+    config: &DdpConfig,
+    catalog: &Catalog,
+    facts: &Facts,
+    has_samples: bool,
+) -> Result<(), String> {
+    check_rates(facts, catalog)?;
+    check_counts(facts, config)?;
+    facts.epochs.check()?;
+    if !has_samples {
+        return Ok(());
+    }
+    if facts.absent.len() == catalog.with_role(Role::Trainable).count() {
+        return Err(DISCONNECTED.into());
+    }
+    match &facts.objection {
+        Some((rank, reason)) => Err(format!("on rank {rank}, {reason}")),
+        None => Ok(()),
+    }
 }
 
 /// What a device needs of the config to decide as [`decide`] does.

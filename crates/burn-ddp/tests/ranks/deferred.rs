@@ -141,23 +141,18 @@ fn one_ranks_nan_is_named_a_step_later_and_corrupts_neither_weights_nor_statisti
 }
 
 #[test]
-fn a_mistake_is_named_late_and_its_step_is_never_saved() {
+fn a_mistake_is_named_before_the_update_and_training_goes_on() {
     ranks(2, || {
         let (group, device) = join();
-        let mut replica = config(Sharding::None).init(&group, Net::new(&device), fused()).unwrap();
-        let mut checkpoints = CheckpointConfig::new(scratch()).init(&mut replica, &mut []).unwrap();
-        train_deferred(&mut replica, &plain_schedule(0..2, 2));
-        replica.step_deferred([0.1, 0.2][group.rank()], replica.model().loss(batch(1))).unwrap();
-        for error in [
-            checkpoints.save(&mut replica, &[]).unwrap_err(),
-            replica.export(scratch().join("model.bpk")).unwrap_err(),
-            replica.step(LR, None).unwrap_err(),
-        ] {
-            assert!(matches!(error, DdpError::Unconfirmed { step: 3, .. }));
-            assert_mentions(error, &["learning rate is 0.2 on rank 1"]);
+        for sharding in STAGES {
+            let mut replica = config(sharding).init(&group, Net::new(&device), fused()).unwrap();
+            train_deferred(&mut replica, &plain_schedule(0..2, 2));
+            let mistaken = replica.step_deferred([0.1, 0.2][group.rank()], replica.model().loss(batch(1)));
+            assert_mentions(mistaken.unwrap_err(), &["learning rate is 0.2 on rank 1"]);
+            train_deferred(&mut replica, &plain_schedule(2..4, 2));
+            let expected = reference(Net::new(&device), adamw(), &plain_schedule(0..4, 2));
+            assert_close(&agreed(&mut replica), &expected, 1e-5);
         }
-        checkpoints.wait().unwrap();
-        assert!(!scratch().join("step-00000003").exists() && !scratch().join("model.bpk").exists());
 
         let mut replica = config(Sharding::None).init(&group, Net::new(&device), fused()).unwrap();
         train_deferred(&mut replica, &plain_schedule(0..1, 2));

@@ -16,7 +16,7 @@ use crate::params::{OwnedTensors, Role};
 use crate::step::StepMode;
 use crate::step::averaged::{Averaged, Decided, DecidedOn};
 use crate::step::backward::Ended;
-use crate::step::decide::{Action, Setting, decide, policy};
+use crate::step::decide::{Action, Setting, check, decide, policy};
 use crate::step::facts::{Facts, Intent};
 use crate::step::mode::Conditions;
 use crate::step::report::StepReport;
@@ -49,6 +49,11 @@ impl Driver {
         let catalog = &self.layout().catalog;
         let own_facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
         let (mut step, Left { divisor, divided_by, header, facts }) = ended.leave(own_facts)?;
+        if let Err(mistake) = check(&self.config, catalog, &facts, facts.first_rank_with_samples().is_some())
+        {
+            header.wait()?;
+            return Err(DdpError::Step(mistake));
+        }
 
         let total = |norms: Vec<_>| SquaredNorm::total_on(&catalog.device, norms);
         let own_norm_sq = self.measures().then(|| total(step.gradients.take_norms().collect()));

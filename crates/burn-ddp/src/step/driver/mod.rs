@@ -91,7 +91,7 @@ impl Driver {
             let (mut ended, for_others) = self.backward(step, round, count, std::mem::take(&mut origin))?;
             kept.extend(for_others);
             if ended.is_deferred()? {
-                break Ok(Some(self.defer(ended, &intent)?));
+                break self.defer(ended, &intent).map(Some);
             }
             let facts;
             (step, facts) = ended.close(|step| {
