@@ -23,14 +23,16 @@ use super::recompute::Phase;
 use crate::params::walk::lift;
 use crate::params::{Catalog, DEPTH_HINT, Entry, Role, stateless_module};
 
-/// More than the operations that usually lie between one weight and the next.
+/// The depth between two hints. It is more than the number of operations that usually lie between one weight and the
+/// next.
 const LEVELS_PER_HINT: usize = 48;
-/// Burn allocates for every level in every backward pass.
+/// The depth is limited, because Burn allocates for every level in every backward pass.
 const MOST_LEVELS: usize = 1 << 15;
 
 #[derive(Debug)]
 pub(crate) struct DepthHints {
-    /// By rising depth. The first has none, and is all there is on a backend whose graph cannot be reached.
+    /// The hints, by rising depth. The first has no depth. It is the only one on a backend whose graph cannot be
+    /// reached.
     hints: Vec<DispatchTensor>,
     /// The hint of each weight used in this pass, in the order of first use.
     taken: Mutex<HashMap<usize, usize>>,

@@ -11,7 +11,8 @@ use burn_ddp_kernels::{AnyTensor, first_backend};
 /// Gradients, with the nodes of the outer graph that they are for.
 pub(crate) type Found = Vec<(NodeId, AnyTensor)>;
 
-/// `output`, deeper than all `inputs`. `anchor` is a leaf that takes a gradient, so that the node is tracked.
+/// Puts `output` in the graph, deeper than all `inputs`. `anchor` is a leaf that takes a gradient, so that the node
+/// is tracked.
 pub(crate) fn attach(
     anchor: DispatchTensor,
     inputs: &[DispatchTensor],

@@ -22,9 +22,9 @@ use crate::seed;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Phase {
     Ordinary,
-    /// A recomputed block's first.
+    /// The first run of a recomputed block, in the forward pass.
     Untracked,
-    /// Its second, during backward.
+    /// The block's second run, during backward.
     Replay,
 }
 
@@ -125,7 +125,7 @@ struct Replay<M, const D: usize, const N: usize> {
     caller: &'static Location<'static>,
     block: M,
     inputs: [(Option<NodeId>, Tensor<D>); N],
-    /// As the first run found them.
+    /// The block's buffers as they were before its first run.
     buffers: Vec<Option<AnyTensor>>,
     seed: u64,
 }
@@ -182,7 +182,8 @@ impl<M: Module, const D: usize, const N: usize> Replay<M, D, N> {
 /// Removes a leaf's gradient.
 type Take = Box<dyn FnOnce(&mut burn::tensor::Gradients) -> Option<AnyTensor>>;
 
-/// Cuts a block's weights off from the graph. With a list, each that trains becomes a new leaf, and is entered there.
+/// Detaches a block's weights from the graph. If it has a list, each trainable weight becomes a new leaf and is
+/// added to the list.
 struct NewLeaves<'a>(Option<&'a mut Vec<(NodeId, Take)>>);
 
 impl ModuleMapper for NewLeaves<'_> {

@@ -18,7 +18,7 @@ use burn_ddp_launch::internal::{exit_at_once, lock, say};
 const POLL: Duration = Duration::from_millis(100);
 /// How many polls in a row must find the process asleep.
 const POLLS: u32 = 20;
-/// That of a panic.
+/// The exit code of a panic.
 const EXIT_CODE: i32 = 101;
 
 #[derive(Clone)]
@@ -69,7 +69,8 @@ fn keep_watch() {
     }
 }
 
-/// A GPU that is far behind can keep the host asleep too, so there the rank is left to the others' deadline.
+/// Names the block, and on the CPU ends the process. On a GPU the host may only be waiting for a long queue, so the
+/// rank is left to the other ranks' deadline.
 fn report(Block { caller, is_on_the_cpu, .. }: &Block) {
     let cure = "pass it among the inputs, or detach it";
     if *is_on_the_cpu {
@@ -85,6 +86,6 @@ fn is_stalled(thread: &Path) -> bool {
     let waits_in = fs::read_to_string(thread.join("wchan")).unwrap_or_default();
     let is_awake = |thread: &u32| burn_ddp_os::proc::state(thread) != Some('S');
     let awake = burn_ddp_os::proc::threads("self").into_iter().filter(is_awake);
-    // The one that is awake is this one.
+    // This watcher is itself awake, so one awake thread is allowed.
     waits_in.contains("futex") && !is_waiting_for_ranks() && awake.count() <= 1
 }

@@ -71,7 +71,8 @@ struct Weights<'a> {
     adapters: &'a [Option<LoraAdapter>],
 }
 
-/// For the weights that have an adapter, or for the others. It meets none of the adapters' factors.
+/// Attaches stand-ins either to the weights that have an adapter, or to those that have none. It does not visit the
+/// adapters' own factors.
 struct Attach<'a, const IS_ADAPTED: bool> {
     next: usize,
     weights: Weights<'a>,
@@ -104,10 +105,11 @@ struct Gathered {
     source: Arc<dyn Source>,
     hints: Arc<DepthHints>,
     index: usize,
-    /// Of the weight that it stands for. A copy of the model falls behind.
+    /// The version of the weight that it stands for. In a kept copy of the model it becomes out of date.
     version: u64,
     keep: bool,
-    /// An embedding's. Tokens take no gradient, so a lookup in a frozen one keeps nothing for backward.
+    /// Whether it is an embedding table. Tokens take no gradient, so a lookup in a frozen table keeps nothing for
+    /// backward.
     is_table: bool,
 }
 
@@ -151,7 +153,8 @@ impl Provider for Gathered {
     }
 }
 
-/// A record of the model then has the wrong shapes, and costs no memory.
+/// Makes a parameter save as a tiny tensor. A record of a sharded model then costs no memory, and cannot be loaded
+/// by mistake.
 pub(super) fn unsaveable<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
     param.save_mapper(|stand_in| Tensor::zeros([1; D], &stand_in.device()))
 }

@@ -48,7 +48,7 @@ pub(crate) fn backward<S: Sink>(loss: Tensor<1>, targets: &[Target], sink: S) ->
     for (number, target) in targets.iter().enumerate() {
         nodes.extend(target.nodes.iter().map(|(node, index)| (*node, (number, *index))));
     }
-    // Burn's graph takes only what it can own.
+    // Burn's graph must own what it is given, so the sink is shared with it and taken back afterwards.
     let fork = Arc::new(Mutex::new(fork));
     let dispatch = loss.clone().into_dispatch();
     let nodes = Arc::new(nodes);

@@ -12,7 +12,7 @@ use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
 
-/// How many ranks write a file. Those of the first copy have everything but extras that differ.
+/// How many ranks write a file. The ranks of the first copy have all the state, unless the extras differ by rank.
 pub(crate) fn writers(most_segments: usize, extras: &Extras, world_size: usize) -> usize {
     if extras.differ { world_size } else { most_segments }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use burn_ddp_launch::internal::{lock, say};
 
-/// A killed job's ranks take a moment to go.
+/// The lock is tried repeatedly, because a killed job's ranks take a moment to release it.
 const TRIES: usize = 30;
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -48,7 +48,8 @@ impl Claim {
         Ok(Self { number: hold.claims.fetch_add(1, Relaxed), hold })
     }
 
-    /// Two that saved by turns would delete each other's checkpoints.
+    /// Refuses a save if another checkpointer has since saved here. Two that took turns would delete each other's
+    /// checkpoints.
     pub(crate) fn note_save(&self) -> Result<(), String> {
         if self.hold.newest_saver.fetch_max(self.number, Relaxed) > self.number {
             return Err(

@@ -13,12 +13,13 @@ use serde::{Deserialize, Serialize};
 use super::manifest::Manifest;
 use super::pieces::{EXTRA, Name};
 
-/// For a replica, a path and the number of the first file of a kind: the first and last of that kind to have a piece.
+/// Which files hold each tensor. The key is a replica, a path, and the number of the first file of a kind, ordinary
+/// or frozen. The value is the first and the last file of that kind with a piece of the tensor.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Directory(BTreeMap<(usize, String, usize), (usize, usize)>);
 
 impl Directory {
-    /// Of every `stride`th file from `first`.
+    /// Reads the headers of every `stride`th file, starting at number `first`.
     pub(crate) fn survey(
         checkpoint: &Path,
         manifest: &Manifest,

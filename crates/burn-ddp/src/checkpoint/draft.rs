@@ -32,7 +32,7 @@ struct Receipt {
 }
 
 impl Receipt {
-    /// It appears as `file` whole, or not at all.
+    /// Writes the receipt to `file`, whole or not at all.
     fn leave(&self, unfinished: &Path, file: &Path) -> io::Result<()> {
         let json = serde_json::to_vec(self)?;
         crate::whole_file::write_through(unfinished, file, |draft| fs::write(draft, json))
@@ -71,7 +71,8 @@ impl Draft {
             fs::create_dir_all(&self.path)?;
             let receipt = self.write_files(&self.path, rank, pieces)?;
             receipt.leave(&self.receipt(rank).with_extension("part"), &self.receipt(rank))?;
-            // Going round from here, all ranks but the last soon find one missing.
+            // Each rank checks the others starting with its next neighbour, so all but the last to finish soon find
+            // a receipt missing.
             let mut others = (1..self.writers).map(|further| (rank + further) % self.writers);
             if others.all(|other| self.receipt(other).exists()) { self.claim() } else { Ok(None) }
         };
@@ -89,8 +90,8 @@ impl Draft {
         Ok(Receipt { file: add(folder.join(manifest::file_name(rank)), |file| pieces.write(file))?, frozen })
     }
 
-    /// Rank 0's last word, once all ranks have finished writing and none has become the committer. A network
-    /// file system may have hidden each rank's receipt from the others until now.
+    /// Rank 0 calls this if all ranks have finished writing and none has committed. A network file system may have
+    /// hidden each rank's receipt from the others until now.
     ///
     /// After a commit it must not be called: such a system may still show the checkpoint under the draft's name.
     pub(crate) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
@@ -102,7 +103,7 @@ impl Draft {
         self.commit(receipts).map_err(|error| error.to_string())
     }
 
-    /// All receipts, for the one rank that is to commit.
+    /// Returns all the receipts to exactly one rank, which must then commit.
     fn claim(&self) -> io::Result<Option<Vec<Receipt>>> {
         let read = |rank| Receipt::read(&self.receipt(rank));
         let Some(receipts) = (0..self.writers).map(read).collect() else { return Ok(None) };
@@ -150,8 +151,8 @@ impl Desk {
     }
 }
 
-/// The same for survivors, any of which may die or freeze while another repeats its work. So files enter the draft
-/// only whole, receipts stay, and any number may try to commit.
+/// Saving after a fault. Any survivor may die or freeze while another repeats its work. So files enter the draft
+/// only whole, receipts are not removed, and any number of ranks may try to commit.
 impl Draft {
     pub(super) fn contribute_from(&self, desk: &Desk, rank: usize, pieces: Pieces) -> io::Result<()> {
         if desk.is_written(rank) {

@@ -42,7 +42,7 @@ impl OwnExtras {
         let save = |(position, extra): (usize, &&dyn Resumable)| {
             let saved = match extra.per_rank() {
                 PerRank::Never if rank > 0 => Ok(None),
-                // Such as a log that only rank 0 keeps.
+                // An extra may fail to save on other ranks, as a log does that only rank 0 keeps.
                 PerRank::IfItDiffers if rank > 0 => Ok(extra.save().ok()),
                 _ => extra.save().map(Some),
             };
@@ -91,7 +91,7 @@ impl Extras {
         self.own.len()
     }
 
-    /// For a file that has nothing else.
+    /// The pieces of a file that has only extras.
     pub(super) fn into_pieces(self, rank: usize) -> Pieces {
         let mut pieces = Pieces::default();
         self.add_to(&mut pieces, rank);

@@ -73,7 +73,7 @@ impl Folder {
     /// The checkpoints' names, oldest first. Damaged ones are among them.
     pub(crate) fn list(&self) -> Result<Vec<String>, String> {
         let mut names = names_in(&self.root).map_err(|error| error.to_string())?;
-        // One that cannot be looked into may be a checkpoint, and must not be passed over.
+        // A folder that cannot be read may be a checkpoint, so that is an error.
         let has = |name: &str, file: &str| self.path(name).join(file).try_exists().unwrap_or(true);
         names.retain(|name| match is_our_name(name) {
             true => {
@@ -135,7 +135,7 @@ impl Folder {
         fs::rename(path, &doomed).and_then(|()| fs::remove_dir_all(&doomed))
     }
 
-    /// Refuses one checkpoint in the place of the folder that holds them.
+    /// Refuses a path that is itself a checkpoint, where the folder of checkpoints is wanted.
     pub(crate) fn check(&self) -> Result<(), String> {
         if !is_checkpoint(&self.root) {
             return Ok(());

@@ -31,13 +31,13 @@ struct Agreed {
 
 /// What this rank does after a fault.
 enum Role {
-    /// Now, or if those before it fail.
+    /// It writes this step's segment, either now or if the survivors before it in the queue fail.
     Writer(u64, Turn),
     Witness(u64),
     Unable(String),
 }
 
-/// A run and its replicas share it, and the last of them to go saves.
+/// A run and its replicas share one guard. It saves when the last of them is dropped.
 pub(crate) struct Guard {
     group: Group,
     rescue: Rescue,
@@ -45,14 +45,15 @@ pub(crate) struct Guard {
     segments: Vec<usize>,
     /// Why no step is guarded. All ranks learn it together.
     off: Option<&'static str>,
-    /// For the coming step.
+    /// The extras as they will be after the coming step.
     extras: Option<OwnExtras>,
-    /// This rank's and its peer's, for the last two steps.
+    /// This rank's state and its peer's, for each of the last two steps.
     peer_copies: VecDeque<[PeerCopy; 2]>,
-    /// Whether the extras were the same at `end_step`, once one has shown it.
+    /// Whether the extras have stayed the same from `guard_step` to `end_step`. `None` before the first `end_step`.
     are_extras_steady: Option<bool>,
     agreed: Option<Agreed>,
-    /// Each replica's state without its tensors, while those are of the agreed step.
+    /// Each replica's state without its tensors. It is `None` unless the replica's tensors are those of the agreed
+    /// step.
     marks: Vec<Option<State>>,
     role: Option<Role>,
     shares: Vec<Option<Result<RankState, String>>>,

@@ -37,7 +37,8 @@ impl Snapshot {
     }
 }
 
-/// The buffers as they were built or loaded, where the model computes with rounded copies.
+/// The buffers in full precision, as they were built or loaded. It is kept only if the model computes with rounded
+/// copies.
 #[derive(Clone, Default)]
 pub(crate) struct Unrounded(BTreeMap<usize, AnyTensor>);
 
@@ -75,7 +76,7 @@ impl Rollback {
         self.at_pass = Snapshot::take(model, catalog);
     }
 
-    /// The `spared` buffers keep what the pass made of them.
+    /// Undoes the last forward pass's changes to all buffers but the `spared` ones.
     pub(crate) fn undo_pass(&mut self, model: &dyn AnyModel, catalog: &Catalog, spared: &HashSet<ParamId>) {
         self.at_pass.only(catalog, |entry| !spared.contains(&entry.id)).restore(model, catalog);
         if !spared.is_empty() {
@@ -87,7 +88,7 @@ impl Rollback {
         &self.at_pass
     }
 
-    /// A running statistic that this step has moved in half precision.
+    /// Finds a running statistic that this step has changed while it was in half precision.
     pub(crate) fn coarse_statistic(&self, catalog: &Catalog) -> Option<usize> {
         let bytes = |value: &AnyTensor| value.clone().into_data().ok().map(|data| data.as_bytes().to_vec());
         catalog.with_role(Role::Buffer).filter(|index| catalog[*index].is_statistic).find(|index| {
@@ -96,7 +97,8 @@ impl Rollback {
         })
     }
 
-    /// Has the device undo the step, unless its verdict lets it go ahead.
+    /// Queues an undo of the step's changes to the buffers, which the device runs only if the verdict skips the
+    /// step.
     pub(crate) fn follow(&mut self, verdict: &Verdict, model: &dyn AnyModel, catalog: &Catalog) {
         for (before, after) in self.at_step.0.iter().zip(&mut self.at_pass.0) {
             *after = before.clone().zip(after.take()).map(|(before, after)| verdict.choose(before, after));

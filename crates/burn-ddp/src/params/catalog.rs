@@ -14,7 +14,8 @@ use super::walk::without_values;
 /// The name of a weight's depth hint in a module's tree.
 pub(crate) const DEPTH_HINT: &str = "burn_ddp_depth_hint";
 
-/// With so many weights of at most this size, a step's time goes on handling them, and not on their elements.
+/// A model has tiny weights if it has at least this many small ones. A step's time then goes on handling the
+/// tensors, and not on their elements.
 const MANY_TINY: usize = 512;
 const TINY_BYTES: usize = 4 << 10;
 
@@ -68,8 +69,8 @@ impl Entry {
         self.len() * self.dtype.size()
     }
 
-    /// Under parameter sharding. Vectors, adapters and tiny weights stay on every rank: they are small, and layers read
-    /// vectors' sizes without `val()`.
+    /// Whether parameter sharding shards it. Vectors, adapters and tiny weights stay on every rank: they are small,
+    /// and layers read vectors' sizes without `val()`.
     pub(crate) fn is_gathered(&self) -> bool {
         let is_small = self.shape.len() == 1 || self.len() == 0 || self.is_tiny || self.is_in("LoraAdapter");
         self.role != Role::Buffer && !is_small
@@ -92,7 +93,7 @@ pub(crate) struct Catalog {
     flags: Vec<TrainingFlag>,
     /// The paths and shapes of the integer and boolean tensors.
     pub(crate) discrete: Vec<(String, Vec<usize>)>,
-    /// Without autodiff.
+    /// The model's device, without autodiff.
     pub(crate) device: Device,
     pub(crate) autodiff: DispatchAutodiffContext,
     /// Each LoRA adapter's alpha over its rank, by its weight's path, once [`Self::with_scales`] has read them.
@@ -225,7 +226,7 @@ impl Catalog {
         weights.chain(self.flags.iter().map(|flag| (&flag.path, flag.id, flag.is_on, flag.is_switched)))
     }
 
-    /// What makes this catalog of the one that the model was built with.
+    /// What has been frozen and unfrozen since the model was built.
     pub(crate) fn switches(&self) -> Switches {
         let switched = self.switchable().filter(|(.., is_switched)| *is_switched);
         switched.map(|(path, _, trains, _)| (path.clone(), trains)).collect()
@@ -279,7 +280,8 @@ impl ModuleVisitor for Lister {
             self.refusal = Some(name.to_owned());
         }
         if let (Some(base), "Reparameterization") = (self.entries.last_mut(), container) {
-            // A reducer's model keeps the depth hints that it was given, which others can replace.
+            // A reducer's model may still have depth hints from an earlier step. Those do not count, because new
+            // ones replace them.
             base.reparameterized = name != DEPTH_HINT;
         }
         container.clone_into(&mut self.container);
@@ -323,8 +325,8 @@ impl ModuleVisitor for Lister {
     }
 }
 
-/// Which of the model's float tensors are buffers. A visitor sees them as parameters, but only they keep their
-/// id through a map.
+/// Which of the model's float tensors are buffers. A visitor sees buffers as parameters. But a mapper is not shown
+/// them, so only they keep their ids through one that changes every id.
 pub(crate) fn buffers_among<M: Module>(model: &M) -> Vec<bool> {
     let renamed = ids(&model.clone().map(&mut Rename));
     ids(model).into_iter().zip(renamed).map(|(id, renamed)| id == renamed).collect()

@@ -9,7 +9,7 @@ impl Entry {
         group.matches(&self.id, Some(&self.path))
     }
 
-    /// Its path in PyTorch, if that is another.
+    /// Its path in PyTorch, if that differs from Burn's.
     pub(crate) fn pytorch_path(&self) -> Option<String> {
         let fields: &[_] = match &self.container {
             norm if norm.ends_with("Norm") => &[("gamma", "weight"), ("beta", "bias")],

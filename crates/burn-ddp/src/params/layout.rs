@@ -55,8 +55,8 @@ impl Layout {
         Self { catalog, owners, segments, own, alignment: 1 }
     }
 
-    /// The layout after freezing or unfreezing. Optimizer state stays where it is: only a weight that was
-    /// built frozen can move, and its owner does not depend on what else has.
+    /// The layout after freezing or unfreezing. Optimizer state never changes ranks, because only a weight that was
+    /// built frozen can get a new owner. That owner does not depend on which other weights have been switched.
     pub(crate) fn switched(&self, catalog: Arc<Catalog>, sliceable: &[bool]) -> Self {
         let mut owners = self.owners.clone();
         for index in catalog.optimized().filter(|index| !sliceable[*index]) {
@@ -121,7 +121,7 @@ impl Layout {
         AnyTensor::from(self.run(pack, dtype)).reshape(&self.own_shape(index))
     }
 
-    /// What this rank's part of a parameter takes up in its segment.
+    /// How many elements this rank's part of a parameter takes in its segment, with padding for alignment.
     pub(crate) fn own_room(&self, index: usize) -> usize {
         self.own_range(index).len().next_multiple_of(self.alignment)
     }

@@ -77,7 +77,7 @@ impl Catalog {
         self
     }
 
-    /// Refuses adapters that were trained at `saved` scales, and would now act at others.
+    /// Refuses a checkpoint or file whose adapters were trained at other scales than this model's.
     pub(crate) fn check_scales(&self, saved: &Scales) -> Result<(), String> {
         for base in (0..self.len()).filter(|index| self.has_adapter(*index)) {
             let path = &self[base].path;
@@ -131,7 +131,7 @@ impl Reparameterizer for Lazily {
     }
 }
 
-/// The model without its adapters, and those by the position of their weights.
+/// Separates the model from its adapters, which are returned by the position of their weights.
 ///
 /// Burn shows a mapper neither an adapter nor its scale, and removes one only by merging it. So each is merged
 /// with single numbers in the place of its tensors, which leaves the scale.

@@ -14,7 +14,8 @@ use super::{Bucket, Layout, Role};
 pub(crate) struct OwnedTensors {
     layout: Arc<Layout>,
     parts: Vec<Option<AnyTensor>>,
-    /// By their first parameter. A parameter is here or in `parts`, never in both.
+    /// Whole buckets as flat tensors, keyed by their first parameter. A parameter is here or in `parts`, never in
+    /// both.
     flats: HashMap<usize, (Bucket, Tensor<1>)>,
     /// For each parameter in `flats`, its key there.
     homes: Vec<Option<usize>>,
@@ -26,7 +27,8 @@ impl OwnedTensors {
         Self { layout: layout.clone(), parts: vec![None; len], flats: HashMap::new(), homes: vec![None; len] }
     }
 
-    /// The same parts under `layout`. Frozen ones leave their buckets, which they would keep alive.
+    /// The same parts under `layout`. Frozen ones are copied out of their buckets, since a view would keep a whole
+    /// bucket alive.
     pub(crate) fn moved_to(&self, layout: &Arc<Layout>) -> Self {
         let mut moved = Self::new(layout);
         for (index, part) in self.parts(&Vec::from_iter(0..self.parts.len()), None) {
@@ -45,7 +47,7 @@ impl OwnedTensors {
         self.layout.run(self.layout.pack_own(&bucket.params, |index| self.parts[index].take()), bucket.dtype)
     }
 
-    /// Nothing of the bucket may be here.
+    /// Stores a whole bucket. None of its parameters may be here already.
     pub(crate) fn put_flat(&mut self, bucket: &Bucket, flat: Tensor<1>) {
         bucket.params.iter().for_each(|index| self.homes[*index] = Some(bucket.params[0]));
         self.flats.insert(bucket.params[0], (bucket.clone(), flat));

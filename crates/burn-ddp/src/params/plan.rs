@@ -17,7 +17,7 @@ pub(crate) struct Bucket {
     pub(crate) dtype: DType,
 }
 
-/// The same on every rank.
+/// The buckets and their order. It is the same on every rank.
 #[derive(Debug, Clone)]
 pub(crate) struct Plan {
     pub(crate) buckets: Vec<Bucket>,
@@ -56,7 +56,7 @@ impl Plan {
 
         let buckets = group(catalog, &full, |room| {
             let cap = if room.bucket == 0 { SMALL_BYTES.min(cap) } else { cap };
-            // A bias would still fit, but the bucket would wait a whole layer for it.
+            // A bias would still fit into this bucket, but the bucket would then wait a whole layer for it.
             let is_nearly_full = room.held >= SMALL_BYTES.max(cap - cap / 16);
             // Whatever still travels when backward ends is waited for, so buckets shrink toward the end.
             let outweighs_the_rest = room.held >= SMALL_BYTES.max(room.to_come);

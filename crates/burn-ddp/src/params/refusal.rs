@@ -7,7 +7,7 @@ use burn::tensor::Tensor;
 
 use super::stateless_module;
 
-/// The kind of module whose name is the reason.
+/// The type name of a marker module, whose field name is the reason why the model is refused.
 pub(super) const REFUSAL: &str = "burn_ddp::Refusal";
 
 pub(super) fn mark<M: Module>(model: M, reason: String) -> M {

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::buffers::{Snapshot, Unrounded};
 
-/// Parameters go by their position in the catalog.
+/// One rank's part of a replica, as a checkpoint stores it. Parameters are numbered by their position in the
+/// catalog.
 pub(crate) struct State {
     pub(crate) progress: Progress,
     pub(crate) draws: Draws,
@@ -21,7 +22,8 @@ pub(crate) struct State {
     pub(crate) weights: Vec<(usize, AnyTensor)>,
     /// Its elements of their moving average, if there is one.
     pub(crate) average: Option<Vec<(usize, AnyTensor)>>,
-    /// Stands for the frozen weights and their values, if those are known to be stored somewhere.
+    /// A number that changes whenever the frozen weights do, so that a save can link to an earlier checkpoint's
+    /// files.
     pub(crate) frozen_stamp: Option<u64>,
     pub(crate) optimizer: BTreeMap<usize, OptimizerState>,
     /// How many updates each parameter has had.

@@ -90,7 +90,8 @@ fn read<M: Module>(model: &M, tracked: bool) -> Vec<DispatchTensor> {
     read.tensors
 }
 
-/// `param`, or if it is still lazy a twin that has its layout and settings, and zeros that take no memory.
+/// `param` itself if it is initialised. If it is lazy, a copy with the same shape and settings, whose zeros take no
+/// memory.
 pub(crate) fn without_values<const D: usize>(param: &Param<Tensor<D>>) -> Param<Tensor<D>> {
     if param.is_initialized() {
         return param.clone();
@@ -110,7 +111,7 @@ pub(crate) fn skip_initialisation<M: Module>(model: M) -> M {
     model.map(&mut Skip)
 }
 
-/// The model with lazy parameters that are its own, and that will have the same values.
+/// Gives the model lazy parameters of its own, which will have the same values.
 ///
 /// Clones of a model share what their lazy parameters are to become, so freezing one clone would freeze all.
 pub(crate) fn unshared<M: Module>(model: M) -> M {
@@ -157,7 +158,7 @@ pub(crate) enum Install<'a> {
     Plain,
     /// As a leaf of the graph, which takes a gradient if the catalog says so.
     Training(&'a Catalog),
-    /// On the old one's kind of device, and taking no gradient.
+    /// On the same kind of device as the tensor that it replaces, and taking no gradient.
     AsBefore,
 }
 

@@ -17,12 +17,14 @@ use crate::Replica;
 use crate::error::{DdpError, Result};
 use crate::params::Layout;
 
-/// The ordinary passes that inputs of one shape get first. Shapes that come only once or twice are not captured.
+/// How many ordinary passes inputs of one shape get before a capture. Shapes that come only once or twice are not
+/// captured.
 const PASSES_BEFORE_CAPTURE: u32 = 2;
 /// Each graph keeps its activations' memory.
 const MOST_GRAPHS: usize = 4;
 const MOST_SHAPES: usize = 64;
-/// Replays number 1, 2, 4 and so on are checked, and from here on one in so many.
+/// Replays number 1, 2, 4 and so on are checked against an ordinary pass, up to this number. After that, one in this
+/// many is.
 const CHECK_EVERY: u64 = 1024;
 
 type Shapes = Vec<(Shape, DType)>;
@@ -175,7 +177,7 @@ fn checked(
         let allowed = if expected.dtype().size() < 4 { 1e-2 } else { 1e-4 };
         let norms = norm(replayed - expected.clone()).and_then(|error| Ok((error, norm(expected)?)));
         let (error, size) = norms.map_err(|error| error.to_string())?;
-        // What is not finite is the step's to judge.
+        // A result that is not finite is left for the step to skip or refuse.
         if size.is_finite() && (error.is_nan() || error > allowed * size) {
             return Err(format!(
                 "a replay differs from an ordinary pass by {:.1e} of its norm",

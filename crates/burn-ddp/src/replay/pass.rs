@@ -22,7 +22,7 @@ pub(super) struct Pass<'a, M, I> {
     catalog: &'a Catalog,
     loss: fn(&M, I) -> Tensor<1>,
     inputs: I,
-    /// Of the model's values, which come first among the function's inputs.
+    /// Where the model's tensors are. They come first among the function's inputs.
     values: Places,
     /// Known once the function has been called.
     pub(super) outputs: RefCell<Option<Outputs>>,
@@ -125,7 +125,7 @@ fn outside_autodiff(tensor: DispatchTensor) -> DispatchTensor {
     }
 }
 
-/// `new` on the kind of device that `old` is on.
+/// Moves `new` to the same kind of device as `old`.
 fn like(old: &DispatchTensor, new: DispatchTensor) -> DispatchTensor {
     let new = match old.kind {
         DispatchTensorKind::Autodiff(_) => {

@@ -16,7 +16,7 @@ use crate::step::Driver;
 use crate::step::together::Member;
 use crate::{DdpError, StepReport};
 
-/// Where [`Replica`] has a method of the same name, this is it.
+/// A replica of any model. A method here calls the one of the same name on [`Replica`], if there is one.
 pub(crate) trait AnyReplica: Stepper {
     fn set_guard(&mut self, guarded: Option<Guarded>);
 

@@ -54,13 +54,14 @@ impl<M: Module> Replica<M> {
         Ok(self.unread_report.take())
     }
 
-    /// Confirms a deferred step, and keeps its report. All that reads or changes the replica's state begins so.
+    /// Confirms a deferred step, and keeps its report. Every call that reads or changes the replica's state starts
+    /// with this.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
         self.unread_report = self.wait_for_deferred()?.or(self.unread_report);
         Ok(())
     }
 
-    /// The report on a step that was still unconfirmed.
+    /// Waits for the last step if it is unconfirmed, and returns its report.
     pub(super) fn wait_for_deferred(&mut self) -> Result<Option<StepReport>> {
         let Some((report, updated)) = self.driver.confirm(self.model.get())? else { return Ok(None) };
         self.count_update(&updated);

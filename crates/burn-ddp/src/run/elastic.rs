@@ -54,7 +54,7 @@ impl RunConfig {
     }
 }
 
-/// As it is recorded, or else `now`, which is then recorded.
+/// The world size that the run began with. If none is recorded, `now` is recorded and returned.
 fn first_world_size(folder: &Path, now: usize) -> Result<usize, String> {
     let file = folder.join(RECORD);
     if file.exists() {

@@ -8,7 +8,8 @@ use serde::Serialize;
 use crate::clock::Times;
 use crate::step::Entry;
 
-/// The fields below. With a number, the first three are those of later replicas.
+/// The names of the fields of [`StepMetrics`]. The first three also appear with a number, such as `loss_2`, for
+/// further replicas.
 pub(super) const OWN_NAMES: [&str; 15] = [
     "loss",
     "lr",
@@ -35,7 +36,7 @@ const LONGEST_NAME: usize = 200;
 pub struct StepMetrics {
     /// The number of steps so far, this one included.
     pub step: u64,
-    /// From 1, if a loader is among the run's extras.
+    /// The epoch, from 1, if a loader is among the run's extras.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epoch: Option<u64>,
     /// The mean loss, unless no rank had one.
@@ -45,7 +46,7 @@ pub struct StepMetrics {
     /// The samples, if the losses came with counts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub samples: Option<usize>,
-    /// Those over the three times below, which leave out evaluations and saves.
+    /// The samples divided by the sum of the three times below, which leave out evaluations and saves.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub samples_per_second: Option<f64>,
     /// The averaged gradient's norm before clipping, unless the step was skipped.
@@ -53,7 +54,7 @@ pub struct StepMetrics {
     pub grad_norm: Option<f64>,
     /// How long the mean rank waited for its batches.
     pub data_seconds: f64,
-    /// How long it did anything else.
+    /// How long the mean rank did anything but wait.
     pub compute_seconds: f64,
     /// How long it waited for other ranks, and for tensors to travel.
     pub waiting_seconds: f64,
@@ -63,10 +64,10 @@ pub struct StepMetrics {
     /// As in [`NoiseScale`](crate::NoiseScale), if the meter is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub local_norm_sq: Option<f64>,
-    /// Likewise.
+    /// The squared norm of the averaged gradient, if the meter is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub global_norm_sq: Option<f64>,
-    /// Likewise.
+    /// The estimated noise scale, if the meter is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub noise_scale: Option<f64>,
     /// When it ended on this rank, in seconds since 1970.

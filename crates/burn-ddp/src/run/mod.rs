@@ -71,10 +71,10 @@ pub struct Run {
     group: Group,
     pipeline: Pipeline,
     checkpoints: Option<Checkpointer>,
-    /// From the first guarded step.
+    /// Set at the first guarded step.
     guard: Option<Arc<Mutex<Guard>>>,
     best: Option<Keeper>,
-    /// For `model.bpk`.
+    /// The disk space that is held for `model.bpk`.
     reserve: Option<Reserve>,
     /// Rank 0 has these two.
     console: Option<Console>,
@@ -93,7 +93,7 @@ pub struct Run {
     has_scores: bool,
     /// Complete steps that `end_step` has yet to give.
     unread_metrics: Vec<StepMetrics>,
-    /// Iterators of batches share it.
+    /// Shared with the iterators that `batches` returns.
     is_over: Arc<AtomicBool>,
     /// The signal that has ended the run early.
     signal: Option<i32>,

@@ -111,7 +111,8 @@ DdpError::Config(format!(
         is_missing.then(|| format!("the best model's name `{}` matches no score", self.goal.name()))
     }
 
-    /// Once, if the program scores other things and not the goal. The goal may come later.
+    /// Warns once if the program has scored other names, but not the goal. That is no error yet, since the goal may
+    /// be scored later.
     pub(super) fn warn_if_unscored(&mut self) {
         if let Some(reason) = self.why_none().filter(|_| !self.has_warned) {
             self.has_warned = true;

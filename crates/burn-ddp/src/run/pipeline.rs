@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::step::{Entry, Journal};
 use crate::{DdpError, StepMode, Together};
 
-/// What the program has said of the step that is running.
+/// What the program has logged and scored during the current step.
 #[derive(Default)]
 pub(super) struct Open {
     pub(super) logged: Logged,
@@ -143,7 +143,8 @@ impl Pipeline {
     fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
         let mut entries = Vec::<Vec<Entry>>::new();
         for ((replica, journal), steps) in replicas.0.iter_mut().zip(&self.journals).zip(row.steps) {
-            // One that has stepped again has confirmed the row's steps, and must not be waited for.
+            // A replica that has stepped again has already confirmed this row's steps. Waiting now would wait for
+            // its newer step.
             if replica.driver().steps() == steps {
                 replica.catch_up()?;
             }

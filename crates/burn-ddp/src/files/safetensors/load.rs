@@ -131,7 +131,8 @@ impl ModuleMapper for Defer<'_> {
             // A lazy parameter cannot declare a dtype.
             return twin.map(|old| read(&device, old.is_require_grad()));
         }
-        // It keeps its ways to and from Burn's records, and declares the shape that it has there.
+        // The new parameter keeps the old one's conversions to and from Burn's records, and declares the shape that
+        // it has in a record.
         let trains = twin.clone().train().is_require_grad();
         let (id, old, loading) = twin.consume();
         let saving = loading.clone();

@@ -115,7 +115,7 @@ impl<'a> Naming<'a> {
         Item { place, key: self.key(name), shape, is_transposed, is_factor: false, earlier_key: None }
     }
 
-    /// A float's name before the rules, and whether it is transposed.
+    /// The name of a float tensor before the rename rules apply, and whether the file has it transposed.
     fn convention(&self, catalog: &Catalog, index: usize) -> (String, bool) {
         let entry = &catalog[index];
         let is_transposed = self.config.transposed_linear && entry.is_in("Linear") && entry.shape.len() == 2;

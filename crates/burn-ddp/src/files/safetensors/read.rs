@@ -143,7 +143,8 @@ fn open_one(path: &Path) -> Result<Files, String> {
     })
 }
 
-/// Counts without keeping anything, since the full parse takes many times the header's size.
+/// Limits the number of dimensions before the header is parsed, since parsing takes many times the header's size in
+/// memory.
 fn check_dimensions(header: &[u8]) -> Result<(), String> {
     #[derive(Deserialize)]
     struct Shaped {
