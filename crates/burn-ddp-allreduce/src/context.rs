@@ -16,11 +16,11 @@ use crate::trace::{Lane, Stamp, Trace};
 pub(crate) struct Context {
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
-    /// A job of one rank has none.
+    /// The connection to the control plane. A job of one rank has none.
     pub(crate) session: Option<Session>,
     pub(crate) counts: [AtomicU64; 4],
     pub(crate) trace: Option<Arc<Trace>>,
-    /// Of the group that this one was split from.
+    /// The context of the group that this one was split from.
     pub(crate) parent: Option<Arc<Self>>,
 }
 
@@ -29,7 +29,7 @@ pub(crate) enum Count {
     Collectives,
     Exchanges,
     Bytes,
-    /// That callers have been blocked on other ranks.
+    /// How long callers have been blocked on other ranks.
     Nanoseconds,
 }
 
@@ -47,7 +47,7 @@ impl Context {
         }
     }
 
-    /// A sub-group's counts are its parent's too.
+    /// Adds to one of this group's counters, and to the same counter of its parent.
     pub(crate) fn count(&self, what: Count, amount: u64) {
         self.counts[what as usize].fetch_add(amount, Relaxed);
         self.parent.iter().for_each(|parent| parent.count(what, amount));

@@ -41,10 +41,10 @@ impl Group {
     }
 }
 
-/// Errors call each of these by its `name`.
+/// Exchanges that have a `name`, which errors use.
 #[doc(hidden)]
 impl Group {
-    /// Its cost grows with the group, so it is not for every step.
+    /// [`exchange`](Self::exchange) under a name. Its cost grows with the group, so it is not for every step.
     pub fn exchange_as<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,

@@ -52,7 +52,7 @@ pub(crate) struct Inner {
     pub(crate) attachments: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) link: Link,
     pub(crate) context: Arc<Context>,
-    /// Its transport must outlive this one's.
+    /// Keeps the parent alive, because its transport must outlive this group's.
     pub(crate) parent: Option<Group>,
 }
 
@@ -204,7 +204,8 @@ impl Group {
         self.span(Lane::Compute, name, work)
     }
 
-    /// Writes the trace of a job that has failed. The graph of its last forward pass may keep the group for good.
+    /// Writes the trace of a job that has failed. That cannot wait until the group is dropped, because the graph of
+    /// the last forward pass may keep the group alive.
     pub fn write_trace_if_failed(&self) {
         if self.check().is_err() {
             self.whole_job().inner.context.write_trace();

@@ -39,14 +39,14 @@ impl<A: Merge, B: Merge> Merge for (A, B) {
     }
 }
 
-/// Ranks without a value are passed over.
+/// Merges the values of the ranks that have one.
 impl<T: Merge> Merge for Option<T> {
     fn merge(self, later: Self) -> Self {
         self.into_iter().chain(later).reduce(T::merge)
     }
 }
 
-/// Position by position, over the ranks that have it.
+/// Merges element by element. An element is merged over the ranks whose lists are long enough to have it.
 impl<T: Merge> Merge for Vec<T> {
     fn merge(self, later: Self) -> Self {
         let mut earlier = self.into_iter();
@@ -82,7 +82,7 @@ pub struct Alike<T> {
 }
 
 impl<T> Alike<T> {
-    /// One rank's.
+    /// The value of a single rank.
     pub fn new(rank: usize, value: T) -> Self {
         Self { first: (rank, value), other: None }
     }

@@ -40,7 +40,7 @@ impl<T> Posted<T> {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Audience {
     All,
-    /// The others get none.
+    /// Only rank 0 gets the values.
     FirstRank,
 }
 
@@ -80,7 +80,8 @@ impl Context {
         Ok(Posted { sent: self.post(name, entry, merger, limit)?, decode: decode_list::<T> })
     }
 
-    /// Sends `bytes` to the rank `distance` further on, round the group, and waits for those that come so.
+    /// Sends `bytes` to the rank `distance` further on, counting round the group, and waits for the bytes of the
+    /// rank as far back.
     pub(crate) fn pass_on(
         &self,
         name: String,

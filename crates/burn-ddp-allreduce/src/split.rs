@@ -58,13 +58,13 @@ impl Group {
         self.lineage().last().unwrap_or(self)
     }
 
-    /// The same on all its ranks, and on no other group.
+    /// A number that is the same on all ranks of this group, and differs from every other group's.
     #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.inner.context.session.as_ref().map_or(0, Session::group_id)
     }
 
-    /// The number that faults give this group's `rank`.
+    /// The rank in the whole job of this group's `rank`. Faults name ranks by it.
     #[doc(hidden)]
     pub fn job_rank(&self, rank: usize) -> usize {
         self.inner.context.session.as_ref().map_or(rank, |session| session.job_rank(rank))

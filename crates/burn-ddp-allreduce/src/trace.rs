@@ -85,7 +85,7 @@ impl Trace {
         *total += seconds;
     }
 
-    /// The end of a sentence, on the delay that cost the most.
+    /// A clause for the trace's summary line, which names the costliest delay.
     fn worst_delay(&self) -> Option<String> {
         let delays = lock(&self.delays);
         let ((rank, cause), (count, total)) = delays.iter().max_by(|a, b| a.1.1.total_cmp(&b.1.1))?;
@@ -104,7 +104,7 @@ impl Trace {
         if has_failed && !spans.iter().all(|span| matches!(span.2, Stamp::Host(_))) {
             return;
         }
-        // Start-up's broadcasts have nothing to hide behind, so the trace starts with training.
+        // The trace starts with training, because start-up's broadcasts cannot overlap with anything.
         let first = spans.iter().find(|span| span.0 == Lane::Compute).or(spans.first());
         let Some((_, _, origin, _)) = first else { return };
         let name_lane = |(tid, name)| json!({"ph": "M", "name": "thread_name", "pid": rank, "tid": tid, "args": {"name": name}});

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 /// The program's thread and CubeCL's two hand work to each other by spinning, so each needs a core.
 const FOR_A_GPU: usize = 3;
 
-/// The variable that shows each launcher, innermost first, and its way to give a rank more cores.
+/// For each launcher, innermost first: a variable that shows it is in use, and its flag for giving a rank more
+/// cores.
 const CURES: [(&str, &str); 4] = [
     ("OMPI_COMM_WORLD_RANK", "pass mpirun `--bind-to none`, or `--map-by slot:PE=4`"),
     ("MPI_LOCALRANKID", "pass mpiexec `-bind-to none`"),

@@ -15,17 +15,18 @@ use crate::{LaunchError, lock, secret};
 
 const GREETING: &[u8; 8] = b"burnddp1";
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
-/// Past this many unproven connections the oldest is dropped, so idlers cannot lock ranks out.
+/// The most connections that may be waiting to prove the secret. Past that the oldest is dropped, so that idle
+/// connections cannot lock ranks out.
 const MAX_UNPROVEN: usize = 128;
 
 /// How long the rest of a job may still take to arrive, once a connection has had another secret. That one may well
 /// have been a stranger's, which must not end a job that is complete.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(10);
 
-/// When this process first turned a connection away for its secret, since it last asked.
+/// When this process first refused a connection for its secret, since refusals were last forgotten.
 static REFUSED: Mutex<Option<Instant>> = Mutex::new(None);
 
-/// For a job that still lacks ranks: the error, if they seem to have been turned away.
+/// The error for a job that still lacks ranks, if those seem to have been refused for their secret.
 pub(crate) fn overdue_refusal() -> Option<String> {
     lock(&REFUSED).take_if(|at| at.elapsed() > AFTER_A_REFUSAL)?;
     Some(format!(

@@ -187,7 +187,8 @@ impl Job {
         vars.number(&["MASTER_PORT"]).map_err(LaunchError::Environment)
     }
 
-    /// The meeting's secret has only what this job adds to the user's.
+    /// Reads the job from the launcher's variables. The meeting's secret has only this job's part so far, and the
+    /// user's key is added later.
     fn detect(vars: &Vars, ranks: Option<usize>) -> Result<Option<Self>, String> {
         let Some((dialect, sign)) = vars.dialect()? else {
             return Self::check_no_leftovers(vars, ranks).map(|()| None);

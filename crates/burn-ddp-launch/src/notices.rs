@@ -65,7 +65,8 @@ impl Notices {
         self.write(&format!("suspect/{}", self.attempt), &suspect);
     }
 
-    /// Whether a rank on any machine has run to its end. The store goes only once all on the first have.
+    /// Whether a rank on any machine has run to its end. The store stays up until all ranks on the first machine
+    /// have.
     pub(crate) fn has_any_finished(&mut self) -> bool {
         !matches!(self.read::<bool>(&format!("finished/{}", self.attempt)), Ok(None))
     }

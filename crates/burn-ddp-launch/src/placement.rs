@@ -15,7 +15,7 @@ pub struct Placement {
     /// Equal for ranks that can open each other's memory.
     machine: String,
     cores: String,
-    /// How many of them it can use, which a container's quota may lower.
+    /// How many cores it can use, which a container's quota may lower.
     core_count: usize,
     gpus: Vec<String>,
 }
@@ -52,7 +52,7 @@ impl Placement {
     /// scheduler or containers have divided them.
     pub fn gpu(placements: &[Self], rank: usize, share: bool) -> Result<GpuChoice, LaunchError> {
         let mut order = Vec::from_iter(0..placements.len());
-        // Those with the least choice go first.
+        // The ranks that see the fewest GPUs choose first.
         order.sort_by_key(|rank| placements[*rank].gpus.len());
         let mut users = HashMap::<&String, usize>::new();
         let mut own = 0;
@@ -82,7 +82,7 @@ impl Placement {
 /// A rank's GPU, and what NCCL must be told of the others.
 #[derive(Debug, Clone, Copy)]
 pub struct GpuChoice {
-    /// Among those that it sees.
+    /// The GPU's index among those that the rank sees.
     pub index: usize,
     /// Whether any two ranks of the job have one GPU.
     pub any_is_shared: bool,

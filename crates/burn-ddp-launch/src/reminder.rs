@@ -8,7 +8,7 @@ use crate::say;
 const FIRST: Duration = Duration::from_secs(5);
 const LATER: Duration = Duration::from_secs(60);
 
-/// Speaks until it is dropped, or has nothing to say.
+/// Repeats a message about a wait, until it is dropped or there is nothing more to say.
 pub(crate) struct Reminder(#[expect(dead_code, reason = "dropping it ends the thread")] Sender<()>);
 
 impl Reminder {

@@ -35,7 +35,7 @@ pub(crate) fn shared() -> Result<String, LaunchError> {
         .map_err(|error| fail(format!("keep the job's secret in {}", file.display()), error.to_string()))
 }
 
-/// How two machines come to have the same.
+/// The ways to give two machines the same secret, for an error message.
 pub(crate) fn cures() -> String {
     let file = key_file().map_or("the key file".into(), |file| file.display().to_string());
     format!("set {VARIABLE} to the same value on all machines, or copy {file} from one to the others")

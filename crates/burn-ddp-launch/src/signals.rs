@@ -9,7 +9,8 @@ use signal_hook::iterator::Signals;
 
 use crate::LaunchError;
 
-/// Open MPI kills its ranks soon after it has passed on any of these but the last.
+/// The signals that ask a job to stop. Open MPI kills its ranks soon after it has passed on any of these but
+/// SIGUSR1.
 pub(crate) const STOPS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1];
 /// Ctrl-C reaches a rank from the terminal and again from its launcher. That is one request.
 const ECHO: Duration = Duration::from_millis(250);

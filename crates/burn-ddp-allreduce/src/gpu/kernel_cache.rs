@@ -39,7 +39,7 @@ pub(super) fn set(enabled: bool, model: &Model) -> PathBuf {
     folder
 }
 
-/// The lowest number that no one holds, and its lock.
+/// Locks the lowest-numbered cache that no other process holds, and returns its number and its lock.
 fn claim(folder: &Path) -> io::Result<(usize, File)> {
     std::fs::create_dir_all(folder)?;
     let mut number = 0;

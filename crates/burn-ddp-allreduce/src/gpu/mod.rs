@@ -19,7 +19,7 @@ use crate::{GroupConfig, GroupError};
 
 /// How long one process of a trial may take to compile and check, and again to be timed.
 const TRIAL_LIMIT: Duration = Duration::from_secs(300);
-/// What one such process needs.
+/// How many cores one process of a trial needs.
 const TRIAL_CORES: usize = 2;
 const TRIAL_BYTES: usize = 4 << 30;
 
@@ -46,7 +46,7 @@ impl Survey {
 pub(crate) fn serve_trial_if_asked(gpus: &Result<Gpus, GroupError>) {
     let (true, Ok(Gpus(platform))) = (trial::is_asked(), gpus) else { return };
     let device = |index| {
-        // Several processes tune at once here, so their winners are not kept.
+        // Several processes tune at once here, so their timings are unreliable and are not cached.
         kernel_cache::set(false, &platform.model(index).unwrap_or_else(|error| panic!("{error}")));
         platform.device(index)
     };
@@ -92,7 +92,8 @@ pub(crate) fn prepare(
         layers.push(format!("all layers: as BURN_DDP_LAYERS={} says, with no trial", own.setting));
         return Ok(Readiness { layers, problems });
     }
-    // Without libdevice most kernels cannot be compiled, and that finding would outlast its cure.
+    // Without libdevice most kernels cannot be compiled. A trial would cache that, and still say so after libdevice
+    // was installed.
     if all.iter().any(|theirs| theirs.lack_of_libdevice.is_some()) {
         layers.push("all layers: Burn's operations, as there is no trial without libdevice".into());
         return Ok(Readiness { layers, problems });

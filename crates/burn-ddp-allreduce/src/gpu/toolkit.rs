@@ -24,7 +24,7 @@ impl Toolkit {
         }
     }
 
-    /// Those that every rank has.
+    /// The libraries that every rank has.
     pub(super) fn common(all: &[&Self]) -> Libraries {
         Libraries {
             cublas_lt: all.iter().all(|own| own.cublas_lt.is_ok()),
@@ -32,7 +32,7 @@ impl Toolkit {
         }
     }
 
-    /// The versions of those that are `used`.
+    /// The versions of the libraries that are `used`.
     pub(super) fn describe(&self, used: Libraries) -> String {
         let one = |name, version: &Result<String, String>, is_used| match version {
             Ok(version) if is_used => format!("{name} {version}"),

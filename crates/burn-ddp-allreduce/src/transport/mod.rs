@@ -77,7 +77,7 @@ impl Link {
         }
     }
 
-    /// One of the same kind, for some of this one's ranks.
+    /// A transport of the same kind, for a sub-group.
     pub(crate) fn split(&self, setup: &Setup) -> Result<Self, GroupError> {
         let host = |transport, kind| Self::Host(Worker::spawn(transport, setup.context.clone()), kind);
         match self {

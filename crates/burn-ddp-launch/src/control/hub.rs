@@ -18,7 +18,8 @@ use crate::job::Job;
 use crate::notices::Notices;
 use crate::{Fault, LaunchError, lock};
 
-/// Ranks hang up once they have read the last word. Exiting sooner could reset it away.
+/// How long the hub waits for ranks to hang up after its last message. Exiting sooner could reset a connection
+/// before that message is read.
 const LINGER: Duration = Duration::from_secs(1);
 const WAKE: Token = Token(usize::MAX);
 
@@ -92,7 +93,7 @@ impl Drop for Hub {
 
 struct Connection {
     stream: TcpStream,
-    /// Once it has been admitted.
+    /// The peer's rank, once it has been admitted.
     rank: Option<usize>,
     received: Vec<u8>,
     unsent: Vec<u8>,
@@ -121,7 +122,8 @@ impl Connection {
         Ok(Some(message))
     }
 
-    /// A closed connection is for its reader to judge: it may hold a goodbye yet.
+    /// A failed write is ignored. The reader decides what a closed connection means, since it may still have a
+    /// goodbye to read.
     fn send(&mut self, frame: &[u8], traffic: &Traffic) {
         traffic.add(frame.len());
         self.unsent.extend_from_slice(frame);
@@ -140,7 +142,7 @@ struct Server {
     ledger: Arc<Mutex<Ledger>>,
     is_closing: Arc<AtomicBool>,
     connections: HashMap<Token, Connection>,
-    /// By rank.
+    /// Each rank's connection.
     tokens: Vec<Option<Token>>,
     next_token: usize,
     patience: Duration,
@@ -251,7 +253,7 @@ impl Server {
                 To::Rank(rank) => rank..rank + 1,
                 To::All => 0..self.tokens.len(),
             };
-            // Rank 0 hears last, since its exit would end the hub.
+            // Rank 0 is told last, since its exit would end the hub.
             for token in self.tokens[ranks].iter().rev().flatten() {
                 if let Some(connection) = self.connections.get_mut(token) {
                     connection.send(&frame, &self.traffic);

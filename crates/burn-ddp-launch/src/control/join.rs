@@ -17,9 +17,10 @@ use crate::store::{client::StoreClient, server::StoreServer};
 use crate::{LaunchError, gate, open_files, secret};
 
 const HUB_KEY: &str = "burn-ddp/hub";
-/// Beside one for each rank.
+/// How many files rank 0 needs open, beside a connection for each rank.
 const OTHER_FILES: usize = 32;
-/// A stale entry is soon replaced, so a hub that refuses for longer has another secret.
+/// A hub of an earlier attempt is soon replaced in the store. So one that refuses this rank for longer has another
+/// secret.
 const STALE_ENTRY: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(20);
 
@@ -54,7 +55,7 @@ pub(super) struct Admission {
     pub(super) hub_host: String,
     /// What this attempt's ranks prove to each other.
     pub(super) secret: String,
-    /// Where its children connect, which is not yet served.
+    /// The port that its children in the tree connect to. It is bound, but not yet served.
     pub(super) door: Door,
 }
 
@@ -119,7 +120,7 @@ pub(super) fn join(
         }
     };
     let error = LaunchError::Rendezvous { address: job.meeting.address(), reason };
-    // Or else the launcher would name the first rank that gave up.
+    // Record the cause, or the launcher would blame the first rank that gave up.
     if let Some(mut notices) = Notices::of_job(&job) {
         notices.record_cause(&(Some(0), error.to_string()));
     }
@@ -140,7 +141,7 @@ impl From<io::Error> for Setback {
     }
 }
 
-/// Its port and its secret. Rank 0 first publishes its `own`.
+/// The hub's port and secret. Rank 0 first publishes its `own`.
 fn find_hub(job: &Job, own: Option<&str>) -> Result<(u16, String), Setback> {
     let mut store = StoreClient::of_job(job).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied | ErrorKind::InvalidData => Setback::Final(error.to_string()),

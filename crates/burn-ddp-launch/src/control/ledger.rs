@@ -13,13 +13,13 @@ const INQUIRY_BEATS: u32 = 6;
 
 #[derive(Clone)]
 enum Seat {
-    /// With the ranks that want its address.
+    /// The rank has not arrived. These are the ranks that are waiting for its address.
     Awaited(Vec<usize>),
     Taken(SocketAddr, Vec<(GroupId, Mark)>),
     Left,
 }
 
-/// Who must hear something.
+/// The recipients of a message.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum To {
     Rank(usize),
@@ -31,7 +31,7 @@ pub(super) struct Ledger {
     /// Any difference in calls shows here in the end, since a rank that is before it can go on.
     last_marks: HashMap<GroupId, Mark>,
     first_departures: HashMap<GroupId, u64>,
-    /// With the beats that it has left.
+    /// The inquiry that is under way, and how many more heartbeats it may take.
     inquiry: Option<(Inquiry, u32)>,
     /// The job has failed or rank 0 has left, so there is nothing more to announce.
     pub(super) has_ended: bool,
@@ -55,7 +55,7 @@ impl Ledger {
         (0..self.seats.len()).filter(is_awaited).collect()
     }
 
-    /// Seats a rank that listens at `address`, or gives the refusal to send it.
+    /// Admits a rank that listens at `address`, or returns the refusal to send it.
     pub(super) fn admit(
         &mut self,
         rank: usize,
@@ -119,7 +119,7 @@ impl Ledger {
         }
     }
 
-    /// Once a beat.
+    /// Called once in each heartbeat interval.
     pub(super) fn tick(&mut self) {
         self.last_marks.clear();
         for seat in &self.seats {
@@ -145,7 +145,8 @@ impl Ledger {
         }
     }
 
-    /// Only a departure after fewer calls than any before it changes what the others can do.
+    /// Records that a rank has left a group. Only the rank that made the fewest calls matters, since the others
+    /// cannot get past that call.
     fn depart(&mut self, group: GroupId, departure: Departure) {
         if self.first_departures.get(&group).is_none_or(|calls| departure.calls < *calls) {
             self.first_departures.insert(group, departure.calls);

@@ -5,7 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
-/// A rank that is further ahead of another cannot compare calls with it. A deadline then ends the job.
+/// How many calls a rank remembers. If it is further ahead of another than this, their calls cannot be compared, and
+/// a deadline ends the job instead.
 const CALLS_KEPT: usize = 256;
 
 /// Equal on two ranks exactly if they have made the same calls.

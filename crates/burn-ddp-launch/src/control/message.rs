@@ -15,7 +15,7 @@ use crate::Fault;
 pub(super) const BEAT: Duration = Duration::from_millis(250);
 const MAX_FRAME: usize = 256 << 20;
 
-/// The same on all ranks of a group, and on no others.
+/// A number that is the same on all ranks of a group, and differs from every other group's.
 pub(super) type GroupId = u64;
 pub(super) const WHOLE_JOB: GroupId = 0;
 
@@ -75,7 +75,7 @@ pub(super) enum Complaint {
     },
 }
 
-/// A rank's leaving a group. The least is the one after the fewest calls.
+/// A rank has left a group. Departures are ordered by how many calls the rank had made.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Departure {
     pub(super) calls: u64,
@@ -161,7 +161,8 @@ impl Inbox {
     }
 }
 
-/// Counting short waits, not the clock, keeps a job that was suspended as a whole alive.
+/// How many heartbeat intervals fit in `patience`. Counting these instead of reading the clock keeps a job alive
+/// that was suspended as a whole.
 pub(super) fn beats_in(patience: Duration) -> u128 {
     patience.as_millis().div_ceil(BEAT.as_millis())
 }

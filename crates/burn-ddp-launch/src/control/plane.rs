@@ -14,7 +14,7 @@ use crate::notices::Notices;
 use crate::stopwatch::Stopwatch;
 use crate::{Fault, lock};
 
-/// How long a rank waits for the hub's view of a problem before it settles for its own.
+/// How long a rank waits for the hub to explain a problem, before it reports what it has seen itself.
 pub(super) const HUB_WAIT: Duration = Duration::from_secs(3);
 /// How long after a fault a result may still be on its way down a tree.
 pub(super) const STRAGGLING: Duration = Duration::from_secs(1);
@@ -25,13 +25,13 @@ pub(super) struct State {
     /// The hub will say no more.
     pub(super) has_hung_up: bool,
     pub(super) has_split: bool,
-    /// Of the groups that this rank is in.
+    /// The call log of each group that this rank is in.
     pub(super) logs: HashMap<GroupId, Log>,
     /// For each group, the rank that left it after the fewest calls.
     pub(super) departures: HashMap<GroupId, Departure>,
     /// The hosts and ports of parents.
     pub(super) addresses: HashMap<usize, (String, u16)>,
-    /// The open ones, by the peer's rank. A parent's rank is always the lower.
+    /// The open links, by the peer's rank. A parent always has a lower rank than its children.
     pub(super) links: BTreeMap<usize, Arc<Link>>,
     pub(super) merges: Merges,
     /// Posted calls without a result, and the children that it must be passed to.
@@ -144,7 +144,7 @@ impl Plane {
             }
         }
         self.hang_up();
-        // Links close from the root down, behind the results that they still carry.
+        // Links close from the root downward, so that results that are still on their way arrive first.
         drop(self.wait(STRAGGLING, |state| !self.has_parent(state)));
         self.close_links();
     }

@@ -37,7 +37,7 @@ struct Membership {
     plane: Arc<Plane>,
     has_suspect: AtomicBool,
     _gate: Gate,
-    /// Until the goodbye.
+    /// Rank 0's servers, until it says goodbye.
     servers: Mutex<Option<Servers>>,
 }
 
@@ -45,7 +45,7 @@ struct Membership {
 pub struct Session {
     job: Arc<Membership>,
     group: GroupId,
-    /// In the whole job, in ascending order.
+    /// The members' ranks in the whole job, in ascending order.
     members: Vec<usize>,
     place: Place,
 }
@@ -114,7 +114,7 @@ impl Session {
     /// Logs a call and contributes `value` to it. Only a group's first waits, for a connection.
     pub fn post(&self, description: String, value: Vec<u8>, merger: Merger, limit: Duration) -> Call {
         let (call, mark) = self.log(description, limit);
-        // A fault stays, so `collect` returns it.
+        // A fault here is not lost, because `collect` returns it.
         if self.place.parent.is_none_or(|parent| self.reach(parent, &call).is_ok()) {
             let part = Part { rank: self.plane().job.rank, mark, value };
             self.plane()
@@ -147,7 +147,8 @@ impl Session {
         let id = (self.group, call.number);
         let is_ready = |state: &State| state.results.contains_key(&id);
         let outcome = self.wait_for(call, |state| is_ready(state).then_some(()));
-        // After a fault, other ranks may have had the result before it, and then this one should too.
+        // After a fault, other ranks may already have had the result. This rank then waits for it too, as long as it
+        // can still arrive.
         let is_lost = |state: &State| !plane.has_parent(state) || self.deserter(state, call.number).is_some();
         let result = plane.wait(STRAGGLING, |state| is_ready(state) || is_lost(state)).results.remove(&id);
         result.ok_or_else(|| outcome.expect_err("a call is collected once"))

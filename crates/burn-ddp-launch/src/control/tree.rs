@@ -71,7 +71,8 @@ pub(super) struct Complete {
     pub(super) children: Vec<Part>,
 }
 
-/// Children may be ahead of their parent.
+/// The calls whose values are still being gathered. Children may have given theirs before this rank has made the
+/// call.
 #[derive(Default)]
 pub(super) struct Merges(HashMap<CallId, (Option<Own>, Vec<Part>)>);
 

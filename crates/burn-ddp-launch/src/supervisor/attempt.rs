@@ -135,7 +135,7 @@ fn explain(
         Some((format!("rank {} {how}", rank.rank), code))
     };
     let local = |blamed| ranks.iter().find(|rank| Some(rank.rank) == blamed);
-    // A rank that was killed did not end by the error that it was given.
+    // If a rank was killed, the error that the ranks were given did not end it.
     let is_killed = ranks.iter().any(RankProcess::was_killed);
     match (suspect.filter(|_| !is_killed), reported) {
         (Some((rank, reason)), _) => {

@@ -21,7 +21,7 @@ use crate::{LaunchError, open_files, say, secret};
 
 const STORE_POLL: Duration = Duration::from_millis(250);
 const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);
-/// Beside two pipes for each rank.
+/// How many files the launcher needs open, beside two pipes for each rank.
 const OTHER_FILES: usize = 16;
 const DEFAULT_PORT: u16 = 29500;
 
@@ -34,7 +34,7 @@ pub struct Launch {
     pub ranks_per_node: usize,
     /// Machines.
     pub nodes: usize,
-    /// The fewest that it goes on with.
+    /// The fewest machines that the job goes on with.
     pub min_nodes: usize,
     /// How long an attempt that has enough machines waits for the rest.
     pub node_wait: Duration,
@@ -73,7 +73,7 @@ pub fn rank_environment(
     env
 }
 
-/// An attempt that a machine was told to leave is no failure.
+/// How many earlier attempts failed. One that ended because a machine was told to stop does not count.
 fn failures_before(meeting: &Meeting, attempt: usize) -> usize {
     (0..attempt).filter(|earlier| Notices::new(meeting, *earlier).stop_signal().is_none()).count()
 }

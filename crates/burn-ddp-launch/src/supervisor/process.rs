@@ -57,7 +57,7 @@ impl RankProcess {
         self.status.filter(|status| !status.success())
     }
 
-    /// The signal that its exit code says it has stopped for, of its own accord.
+    /// The signal that the rank has stopped for by itself, going by an exit code of 128 plus that signal.
     pub(super) fn stopped_for(&self) -> Option<i32> {
         let code = self.status?.code()?;
         STOPS.into_iter().find(|signal| code == 128 + signal)
@@ -80,7 +80,8 @@ impl RankProcess {
         pids.into_iter().flatten().any(is_stopped)
     }
 
-    /// The limit, if a signal has kept it stopped for longer. A debugger's stop does not count.
+    /// Returns the limit if the rank has been stopped by a signal for longer than that. A debugger's stop does not
+    /// count.
     pub(super) fn frozen_too_long(&mut self, now: Duration) -> Option<Duration> {
         if !self.is_frozen() {
             self.forgive();

@@ -49,7 +49,7 @@ impl<'a> Roll<'a> {
         }
     }
 
-    /// Lets the machines go that are waiting for a restart.
+    /// Tells the machines that are waiting for a restart that the job has ended.
     pub(super) fn close(&mut self, code: i32) {
         if self.launch.is_elastic() && self.launch.node_rank == 0 {
             self.notices.write(ROLL, &Word::Settled(Muster::End { code }));

@@ -87,7 +87,8 @@ impl Mpi {
 
     /// MPI does not check that ranks make the same call, and may crash if they do not.
     fn compare(&self, task: &Task) -> Result<(), Fault> {
-        // The greatest of the complements is the complement of the least.
+        // One all-reduce for the maximum gives both extremes, since the maximum of the complements is the complement
+        // of the minimum.
         let own = [task.signature(), !task.signature()].map(u64::to_ne_bytes).concat();
         let buffers = [own.clone(), vec![0; own.len()]].map(Bytes::from_bytes_vec);
         // SAFETY: each buffer holds two integers.

@@ -45,7 +45,7 @@ pub trait Gpu: Send + Sync {
     /// Its model and its driver.
     fn describe(&self) -> String;
 
-    /// Makes it the calling thread's.
+    /// Makes this GPU current for the calling thread.
     fn bind(&self) -> Result<(), String>;
 
     /// The stream for collectives.

@@ -24,7 +24,7 @@ pub(super) fn run(shared: Arc<Shared>) {
     let own = shared.clone();
     std::thread::spawn(move || reap(&own));
     let Err(fault) = watch(&shared) else {
-        // Peers must hear of it before they see NCCL's connections close.
+        // Peers must learn that this rank has left before they see NCCL's connections close.
         shared.session().leave();
         return shared.communicator.close();
     };
@@ -57,7 +57,7 @@ fn watch(shared: &Shared) -> Result<(), Fault> {
     }
 }
 
-/// Aborts the communicator, and says whether its stream ran dry in time.
+/// Aborts the communicator, and returns whether its stream became idle in time.
 fn free_the_gpu(shared: &Arc<Shared>) -> bool {
     let start = Instant::now();
     let own = shared.clone();

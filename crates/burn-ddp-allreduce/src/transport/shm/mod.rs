@@ -114,7 +114,7 @@ impl Shm {
         Ok(())
     }
 
-    /// Must follow the meeting that the peers wrote these chunks before.
+    /// Copies the peers' chunks. It must follow the barrier that comes after they wrote them.
     fn copy_from_peers(
         &mut self,
         buffer: &mut [u8],
@@ -181,7 +181,7 @@ impl Shm {
     }
 }
 
-/// At least one, so that even an empty call is compared with the peers'.
+/// How many rounds a call takes. It is at least one, so that even an empty call is compared with the peers'.
 fn rounds(cuts: &[usize], size: usize) -> usize {
     cuts.windows(2).map(|part| (part[1] - part[0]).div_ceil(size)).fold(1, usize::max)
 }
