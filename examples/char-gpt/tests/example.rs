@@ -52,7 +52,7 @@ fn a_resumed_run_equals_an_undisturbed_one_and_without_a_folder_nothing_is_writt
 
 #[test]
 fn a_trained_model_is_never_replaced() {
-    held_out_loss("--max-steps 3  --out gpt");
+    held_out_loss("--max-steps 3 --out gpt");
     let model = || std::fs::read(scratch().join("gpt/model.bpk")).unwrap();
     let trained = model();
     assert_mentions(run("--max-steps 1 --out gpt").failed(), &["gpt/model.bpk is a trained model"]);
