@@ -177,7 +177,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         let mut recorded = None;
         if matches!(trainer, Trainer::Recorded | Trainer::Guarded) {
             let folder = tempfile::tempdir()?;
-            recorded = Some((RunConfig::new(folder.path()).init(&mut replica, &mut [])?, folder));
+            recorded = Some((RunConfig::new(folder.path()).init(&mut replica, &[])?, folder));
         }
         Box::new(move || {
             let loss = match trainer {
@@ -191,7 +191,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             if let Some((run, _)) = &mut recorded {
                 run.log("own", loss.clone())?;
                 if trainer == Trainer::Guarded {
-                    run.guard_step(&mut replica, &[])?;
+                    run.guard_step(&mut replica)?;
                 }
             }
             match trainer {
@@ -200,7 +200,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
                 _ => replica.step(LR, loss).map(drop),
             }?;
             if let Some((run, _)) = &mut recorded {
-                run.end_step(&mut replica, &[])?;
+                run.end_step(&mut replica)?;
             }
             Ok(())
         })

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_ddp::{DdpConfig, FusedSgdConfig, Group, GroupError, Sharding};
+use burn_ddp_allreduce::internal::Exchanges;
 
 use super::LR;
 use super::models::{Input, Net};

@@ -39,13 +39,44 @@ impl Group {
     pub fn barrier_within(&self, limit: Duration) -> Result<(), GroupError> {
         self.counted().post_merge(self.describe("barrier".into()), &(), limit)?.wait()
     }
+
+    fn counted(&self) -> &Arc<Context> {
+        self.inner.context.count(Count::Exchanges, 1);
+        &self.inner.context
+    }
 }
 
-/// Exchanges that have a `name`, which errors use.
-#[doc(hidden)]
-impl Group {
-    /// [`exchange`](Self::exchange) under a name. Its cost grows with the group, so it is not for every step.
-    pub fn exchange_as<T: Serialize + DeserializeOwned>(
+/// A group's exchanges that have a `name`, which errors use. In `burn-ddp` only `job/` calls them.
+pub trait Exchanges {
+    /// Starts merging every rank's `value`.
+    fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError>;
+
+    /// Merges every rank's `value`.
+    fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
+        self.post(name, value)?.wait()
+    }
+
+    /// Gives every rank's `value` to every rank. Its cost grows with the group, so it is not for every step.
+    fn exchange_as<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+    ) -> Result<Vec<T>, GroupError>;
+
+    /// Every rank's value on rank 0, and none elsewhere.
+    fn gather_on_first<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: &T,
+    ) -> Result<Vec<T>, GroupError>;
+
+    /// Sends `bytes` to the rank `distance` further on, round the group, and gives what the rank as far back has sent.
+    /// Only a later merge shows that those are of the same call.
+    fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError>;
+}
+
+impl Exchanges for Group {
+    fn exchange_as<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         value: &T,
@@ -53,8 +84,11 @@ impl Group {
         self.counted().post_list(self.describe(name.into()), value, Audience::All, self.timeout())?.wait()
     }
 
-    /// Every rank's value on rank 0, and none elsewhere.
-    pub fn gather_on_first<T: Serialize + DeserializeOwned>(
+    fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError> {
+        self.counted().post_merge(self.describe(name.into()), value, self.timeout())
+    }
+
+    fn gather_on_first<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         value: &T,
@@ -64,23 +98,7 @@ impl Group {
             .wait()
     }
 
-    pub fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
-        self.post(name, value)?.wait()
-    }
-
-    /// Starts a merge.
-    pub fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError> {
-        self.counted().post_merge(self.describe(name.into()), value, self.timeout())
-    }
-
-    /// Gives `bytes` to the rank `distance` further on, round the group, and returns those that come so. They
-    /// are known to be of the same call only after a later merge.
-    pub fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
+    fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
         self.counted().pass_on(self.describe(name.into()), bytes, distance, self.timeout())
-    }
-
-    fn counted(&self) -> &Arc<Context> {
-        self.inner.context.count(Count::Exchanges, 1);
-        &self.inner.context
     }
 }

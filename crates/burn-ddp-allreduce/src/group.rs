@@ -1,12 +1,10 @@
 //! The handle on a job: who this rank is, and whether the job is still well.
 
-use std::any::{Any, TypeId};
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::{Session, lock};
+use burn_ddp_launch::internal::Session;
 
 use crate::GroupError;
 use crate::context::{Context, Count};
@@ -29,6 +27,21 @@ pub struct Group {
 /// While one lives, calls get the longer deadline that compiling kernels needs.
 pub struct FirstStepTimeout(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
+/// Tells one group from all others, and does not keep it alive.
+pub struct GroupIdentity(Weak<Inner>);
+
+impl GroupIdentity {
+    /// Whether `group` is a handle on that group.
+    pub fn is_of(&self, group: &Group) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&group.inner)
+    }
+
+    /// Whether the last handle on that group is gone.
+    pub fn has_ended(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
+
 /// What is the same in all groups of a process.
 pub(crate) struct Process {
     pub(crate) local_rank: usize,
@@ -49,7 +62,6 @@ pub(crate) struct Inner {
     pub(crate) process: Arc<Process>,
     /// What errors add to the name of a sub-group's call.
     pub(crate) suffix: String,
-    pub(crate) attachments: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) link: Link,
     pub(crate) context: Arc<Context>,
     /// Keeps the parent alive, because its transport must outlive this group's.
@@ -192,11 +204,8 @@ impl Group {
         }
     }
 
-    /// The one value of type `T` that all handles on this group share.
-    pub fn attached<T: Default + Send + 'static>(&self) -> Arc<Mutex<T>> {
-        let mut all = lock(&self.inner.attachments);
-        let value = all.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(Mutex::new(T::default())));
-        value.clone().downcast().expect("each value is filed under its type")
+    pub fn identity(&self) -> GroupIdentity {
+        GroupIdentity(Arc::downgrade(&self.inner))
     }
 
     /// Runs `work`, as a span of the trace if there is one.

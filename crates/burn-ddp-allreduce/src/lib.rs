@@ -26,6 +26,7 @@ mod merge;
 mod op;
 mod pending;
 mod posted;
+mod seal;
 mod split;
 mod startup;
 mod tensors;
@@ -43,7 +44,8 @@ pub use pending::Pending;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::context::is_waiting_for_ranks;
-    pub use crate::group::FirstStepTimeout;
+    pub use crate::exchange::Exchanges;
+    pub use crate::group::{FirstStepTimeout, GroupIdentity};
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
     pub use crate::posted::Posted;

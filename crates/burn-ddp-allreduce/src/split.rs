@@ -5,6 +5,7 @@ use std::sync::Arc;
 use burn_ddp_launch::internal::Session;
 
 use crate::context::{Context, Setup};
+use crate::exchange::Exchanges;
 use crate::group::Inner;
 use crate::{Group, GroupError};
 
@@ -39,7 +40,6 @@ impl Group {
         Ok(Self::new(Inner {
             process: self.inner.process.clone(),
             suffix: format!(" in sub-group {color}{}", self.inner.suffix),
-            attachments: Default::default(),
             link,
             context,
             parent: Some(self.clone()),

@@ -192,8 +192,8 @@ crate::exports! {
     ) {
         LAUNCHES.fetch_add(1, Relaxed);
         note(format_args!("launch {module}"));
-        if module.starts_with("reach_verdict") {
-            // SAFETY: that kernel's second argument is the verdict's buffer.
+        if module.starts_with("reach_verdict") || module.starts_with("seal_verdict") {
+            // SAFETY: those kernels' second argument is the verdict's buffer.
             *VERDICT.lock().unwrap() = Some(unsafe { **arguments.add(1) });
         }
     }

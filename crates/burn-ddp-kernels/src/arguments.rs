@@ -105,6 +105,18 @@ pub struct Policy {
     pub max_norm: Option<f32>,
 }
 
+/// Every element of a void verdict. An update goes ahead only on a positive number.
+pub(crate) const VOID: f32 = -1.0;
+
+/// Shows on the device whether the collectives before it were sound.
+#[derive(Debug, Clone)]
+pub struct Seal {
+    /// One i32, which an all-reduce has summed.
+    pub sum: Tensor<1, burn::tensor::Int>,
+    /// What that is if they were.
+    pub expected: i32,
+}
+
 /// A decision that is on the device.
 #[derive(Debug, Clone)]
 pub struct Verdict(pub(crate) Tensor<1>);

@@ -5,8 +5,8 @@
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::AnyTensor;
-use crate::arguments::{GOES, LOSS, NORM_SQ, OWN_NORMS_SQ, SCALE, SUMS, WEIGHT};
-pub use crate::arguments::{Policy, Verdict};
+use crate::arguments::{GOES, LOSS, NORM_SQ, OWN_NORMS_SQ, SCALE, SUMS, VOID, WEIGHT};
+pub use crate::arguments::{Policy, Seal, Verdict};
 use crate::costs::{self, Cost};
 use crate::pack::{Pack, Piece};
 use crate::reading::Reading;
@@ -79,6 +79,17 @@ impl Verdict {
         AnyTensor::from(before.cast(dtype).flat().mask_where(goes, after.flat())).reshape(&shape)
     }
 
+    /// The same verdict if the seal holds. Otherwise a void one, which lets no update go ahead and has no [`Outcome`].
+    pub fn under(self, seal: Seal) -> Self {
+        let seal = Seal { sum: seal.sum.to_device(&self.0.device()), ..seal };
+        #[cfg(feature = "cube")]
+        if crate::has_cube_kernels(&self.0.device()) {
+            return Self(crate::cube::verdict::seal(self.0, seal));
+        }
+        let holds = seal.sum.into_scalar::<i32>() == seal.expected;
+        if holds { self } else { Self(self.0.full_like(VOID)) }
+    }
+
     /// Starts its copy to the host.
     pub fn start_reading(&self) -> Awaited {
         Awaited(Reading::start(self.0.clone()))
@@ -89,16 +100,16 @@ impl Verdict {
 pub struct Awaited(Reading);
 
 impl Awaited {
-    /// Waits for the verdict, and for none of the device's later work.
-    pub fn wait(self) -> Result<Outcome, String> {
+    /// Waits for the verdict, and for none of the device's later work. `None` if it is void.
+    pub fn wait(self) -> Result<Option<Outcome>, String> {
         let values: Vec<_> = self.0.wait()?.into_iter().map(f64::from).collect();
         let sums = &values[SUMS..];
-        Ok(Outcome {
+        Ok((values[GOES] != f64::from(VOID)).then(|| Outcome {
             goes: values[GOES] != 0.0,
             scale: values[SCALE],
             loss: sums[LOSS] / sums[WEIGHT],
             norm_sq: sums[NORM_SQ] / sums[WEIGHT].powi(2),
             own_norms_sq: sums[OWN_NORMS_SQ..].to_vec(),
-        })
+        }))
     }
 }

@@ -7,7 +7,7 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
 use burn_ddp_kernels::update::{Rule, Scale, Span, SpanStep};
-use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
+use burn_ddp_kernels::verdict::{Contribution, Policy, Seal, Verdict};
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 fn devices() -> Vec<Device> {
@@ -229,7 +229,7 @@ fn every_device_reaches_the_verdict_of_the_cpu() {
             let own = Contribution { weight, loss, norm_sq, own_norm_sq };
             let verdict = Verdict::reach(own.into_tensor(rank, 3, device), policy);
             let [before, after] = [0.0, 1.0].map(|value| tensor(&[value; 2], device).into());
-            (verdict.start_reading().wait().unwrap(), verdict.choose(before, after))
+            (verdict.start_reading().wait().unwrap().unwrap(), verdict.choose(before, after))
         };
         let expected = reach(&Device::flex()).0;
         for (mut outcome, chosen) in devices().iter().map(reach) {
@@ -238,6 +238,21 @@ fn every_device_reaches_the_verdict_of_the_cpu() {
             outcome.scale = expected.scale;
             assert_eq!(format!("{outcome:?}"), format!("{expected:?}"));
             assert_eq!(outcome.own_norms_sq[rank].to_string(), own_norm_sq.to_string());
+        }
+    }
+}
+
+#[test]
+fn a_verdict_passes_a_seal_that_holds_and_is_void_under_any_other() {
+    for device in devices() {
+        let own = Contribution { weight: 2.0, ..Contribution::default() }.into_tensor(0, 2, &device);
+        let verdict = Verdict::reach(own, Policy { needs_finite: true, max_norm: None });
+        let open = verdict.start_reading().wait().unwrap();
+        assert!(open.as_ref().unwrap().goes);
+        for (sum, outcome) in [(512, open), (513, None), (256, None)] {
+            let sum = Tensor::from_data([sum], (&device, DType::I32));
+            let sealed = verdict.clone().under(Seal { sum, expected: 512 });
+            assert_eq!(sealed.start_reading().wait().unwrap(), outcome);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! CUDA's part. Burn's stream is the thread that runs its queue.
 
 use std::any::Any;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
@@ -11,6 +12,8 @@ use crate::Quirk;
 use crate::stream::launch;
 
 const BURNS_STREAM: CUstream = std::ptr::null_mut();
+
+static ABORT_FLAG: AtomicU8 = AtomicU8::new(0);
 
 pub(crate) struct Machine;
 
@@ -58,6 +61,16 @@ impl Gpu for Machine {
 
     fn event(&self, _: bool) -> Result<Arc<dyn Event>, String> {
         Ok(Arc::new(Mark(Mutex::new(Arc::new(Instant::now().into())))))
+    }
+
+    fn raise_abort_flag(&self) {
+        ABORT_FLAG.store(1, SeqCst);
+    }
+
+    #[allow(unsafe_code, reason = "it stands in for a copy by CUDA's driver")]
+    unsafe fn copy_abort_flag(&self, address: u64) -> Result<(), String> {
+        // SAFETY: the device's memory is the host's, and the caller vouches for the address.
+        run_on(self.stream(), move || unsafe { (address as *mut u8).write(ABORT_FLAG.load(SeqCst)) })
     }
 }
 

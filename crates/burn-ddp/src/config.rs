@@ -199,7 +199,7 @@ impl DdpConfig {
             say::warn_for_job("a shard size is set, but nothing is sharded: choose a `sharding` too");
         }
         // Only rank 0's seed counts, so ranks may differ in it.
-        crate::agree::on_settings(group, "DdpConfig", &Self { seed: None, ..self.clone() })
+        crate::job::agree::on_settings(group, "DdpConfig", &Self { seed: None, ..self.clone() })
     }
 
     fn validate(&self) -> Result<(), String> {

@@ -23,6 +23,7 @@ use burn_ddp_kernels::AnyTensor;
 use serde::{Deserialize, Serialize};
 
 use crate::comm::{Merge, Mixer};
+use crate::job::Job;
 
 type Result<T> = std::result::Result<T, GroupError>;
 
@@ -109,7 +110,7 @@ impl Call {
     fn open<const D: usize>(group: &Group, name: &str, input: &Tensor<D>, rows: Vec<usize>) -> Result<Self> {
         let mixer = Mixer::for_collective(group);
         let ranks = mixer.ranks()?.clone();
-        let (Rows(rows), is_tracked) = ranks.merge(name, &(Rows(rows), input.is_tracked()))?;
+        let (Rows(rows), is_tracked) = Job::of(&ranks).merge(name, &(Rows(rows), input.is_tracked()))?;
         Ok(Self { mixer, ranks, rows, is_tracked })
     }
 

@@ -42,7 +42,7 @@ pub struct Flags {
     /// Saves this often, and at the end. A run with a folder always saves when a signal stops it.
     #[arg(long, value_name = "STEPS")]
     pub checkpoint_every: Option<NonZeroU64>,
-    /// Saves nothing after a fault. On a GPU, steps can then be deferred.
+    /// Saves nothing after a fault, which spares each step two exchanges.
     #[arg(long)]
     pub no_rescue: bool,
     /// Goes on from the newest checkpoint in the run's folder, if there is one.

@@ -7,7 +7,7 @@ use burn_ddp_allreduce::Group;
 
 use crate::autodiff::DepthHints;
 use crate::autodiff::stand_in::{self, Source};
-use crate::comm::{Comm, Mesh, serve_pending_gathers, start};
+use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Layout};
@@ -36,7 +36,6 @@ impl DdpConfig {
     /// # Ok::<(), burn_ddp::DdpError>(())
     /// ```
     pub fn init_frozen<M: Module>(&self, group: &Group, model: M) -> Result<M> {
-        serve_pending_gathers(group)?;
         self.agree(group)?;
         let _first_step_timeout = group.extend_timeout();
         let model = walk::unshared(model).freeze();

@@ -29,10 +29,10 @@
 //! | start from published weights, and publish yours | [`SafetensorsConfig`], [`apply_lora`] |
 //! | keep fewer activations | [`recompute`] |
 //! | replay a small model's passes as one CUDA graph | [`Replay`] |
-//! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`DistributedSampler`] |
+//! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`Loader`], [`DistributedSampler`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
-//! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`] |
-//! | lose only one step to a fault | [`Run::guard_step`] |
+//! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`], [`Extra`] |
+//! | lose only one step to a fault | [`Run::step`] |
 //! | only save and resume | [`CheckpointConfig`] |
 //!
 //! | Feature | Adds |
@@ -55,6 +55,7 @@ mod run;
 mod checkpointer;
 pub mod differentiable;
 mod frozen;
+mod loader;
 mod memory;
 mod reducer;
 mod replay;
@@ -77,15 +78,16 @@ mod autodiff;
 mod data;
 mod params;
 
-mod clock;
 mod config;
-mod resumable;
+mod extra;
 mod room;
 mod seed;
 mod whole_file;
 
-mod agree;
+mod resumable;
 mod shard_size;
+
+mod job;
 
 mod error;
 
@@ -106,9 +108,11 @@ pub use data::{
     Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig, Source,
 };
 pub use error::DdpError;
+pub use extra::{Checkpointed, Extra};
 pub use files::{Contents, SafetensorsConfig};
 #[cfg(feature = "clap")]
 pub use flags::Flags;
+pub use loader::Loader;
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use params::lora::apply_lora;
 pub use reducer::Reducer;

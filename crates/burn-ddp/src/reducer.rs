@@ -10,13 +10,14 @@ use burn_ddp_config::require;
 
 use crate::comm::{Comm, Mesh, start};
 use crate::error::Result;
+use crate::job::Job;
 use crate::params::walk::AnyModel;
 use crate::params::{self, Catalog, Layout};
 use crate::replica::step::{self, Committed, Guarded, Request, Stepper};
 use crate::step::Driver;
 use crate::step::together::Member;
 use crate::update::{Gradients, register};
-use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport, data};
+use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport};
 
 /// A drop-in for `GradientsParams::from_grads(loss.backward(), &model)` that averages over ranks.
 ///
@@ -62,7 +63,7 @@ impl Reducer {
         let _first_step_timeout = group.extend_timeout();
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
-        data::train_on(group, model.devices());
+        Job::of(group).train_on(model.devices());
         let seed = start::seed(config, group, &catalog)?;
         let comm = Comm::new(config, Mesh::new(config, group)?, Arc::new(Layout::unsharded(catalog)));
         let reducer =
@@ -149,11 +150,6 @@ impl Stepper for Reducing<'_> {
 
     fn member(&mut self) -> Member<'_> {
         (self.model, &mut self.reducer.driver)
-    }
-
-    /// Its steps are never deferred.
-    fn catch_up(&mut self) -> Result<()> {
-        Ok(())
     }
 
     /// The caller's loop reads the report, and decides when to leave.

@@ -7,8 +7,9 @@ use burn::tensor::Bytes;
 /// The one scalar in a [`ResumableSchedule`]'s record.
 const STEPS_TAKEN: &str = "steps_taken";
 
-/// Something that is saved with a checkpoint. Loaders and Burn's `LrScheduler`s are, and a
-/// [`ResumableSchedule`] wraps what Burn's scheduler configs build.
+/// State that can be saved with a checkpoint, once it is in an [`Extra`](crate::Extra).
+///
+/// Burn's `LrScheduler`s have it. A [`ResumableSchedule`] wraps what Burn's scheduler configs build.
 #[doc(alias("Stateful", "state_dict"))]
 pub trait Resumable {
     /// Its state, or why that cannot be had.
@@ -20,32 +21,6 @@ pub trait Resumable {
     /// Whether each rank has a state of its own.
     fn per_rank(&self) -> PerRank {
         PerRank::IfItDiffers
-    }
-
-    /// How a run learns the epoch from its loader.
-    #[doc(hidden)]
-    fn data_position(&self) -> Option<DataPosition> {
-        None
-    }
-
-    /// Keeps a run from counting the epochs that were read before it, and not trained on.
-    #[doc(hidden)]
-    fn rewind_if_untrained(&mut self) {}
-}
-
-/// How far a loader has come.
-#[derive(Debug, Clone, Copy)]
-pub struct DataPosition {
-    pub(crate) epoch: u64,
-    /// The steps that are left of this epoch, and those of a whole one, if the data has a length.
-    pub(crate) steps: Option<(usize, usize)>,
-}
-
-impl DataPosition {
-    /// The steps from here until `epochs` are over.
-    pub(crate) fn steps_until(self, epochs: u64) -> Option<u64> {
-        let Some(later) = epochs.checked_sub(self.epoch + 1) else { return Some(0) };
-        self.steps.map(|(left, whole)| later.saturating_mul(whole as u64).saturating_add(left as u64))
     }
 }
 

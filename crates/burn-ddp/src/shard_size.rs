@@ -6,6 +6,7 @@ use burn_ddp_allreduce::Group;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{DdpError, Result};
+use crate::job::Job;
 
 /// The ranks that [`Sharding`](crate::Sharding) divides the state among. With fewer than all, it is *hybrid*: each
 /// run of so many ranks holds one copy, and only a rank's shard of the gradient travels between copies.
@@ -58,13 +59,12 @@ impl ShardSize {
     /// Collective.
     pub(crate) fn in_group(self, group: &Group) -> Result<usize> {
         match self {
-            Self::Machine => {
-                ranks_per_machine(&group.exchange_as("machines", &group.machine())?).map_err(|problem| {
+            Self::Machine => ranks_per_machine(&Job::of(group).exchange("machines", &group.machine())?)
+                .map_err(|problem| {
                     DdpError::Config(format!(
                         "the shard size is `machine`, but {problem}: give a number of ranks"
                     ))
-                })
-            }
+                }),
             _ => self.among(group.world_size()),
         }
     }

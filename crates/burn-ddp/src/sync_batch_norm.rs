@@ -6,7 +6,8 @@ use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, Reduce};
 use burn_ddp_layers::internal::{Peers, batch_norm_across, update_running};
 
-use crate::comm::{Mixer, number_layer};
+use crate::comm::Mixer;
+use crate::job::Job;
 use crate::params;
 
 /// Burn's `BatchNorm`, with its statistics taken over the joined batch of a group's ranks, which may be all or those of a
@@ -36,7 +37,7 @@ pub struct SyncBatchNorm {
 impl SyncBatchNorm {
     /// Wraps `norm`. Its parameters keep their paths, so records of either load into the other.
     pub fn new(norm: BatchNorm, group: &Group) -> Self {
-        Self { norm, group: group.clone(), number: number_layer(group) }
+        Self { norm, group: group.clone(), number: Job::of(group).number_layer() }
     }
 
     /// The plain layer, with its running statistics in its weights' dtype, as Burn needs them.

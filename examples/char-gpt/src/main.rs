@@ -8,10 +8,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use burn::data::dataset::InMemDataset;
-use burn::lr_scheduler::LrScheduler;
 use burn::module::ParamGroup;
 use burn::prelude::*;
-use burn_ddp::{FusedAdamWConfig, LrScalingConfig, ScalingRule, ShardedLoaderConfig};
+use burn_ddp::{Extra, FusedAdamWConfig, LrScalingConfig, ScalingRule, ShardedLoaderConfig};
 use char_gpt::Gpt;
 use clap::Parser;
 
@@ -27,14 +26,15 @@ fn main() -> Result<ExitCode> {
     let loader =
         ShardedLoaderConfig::new(args.batch_size).with_accumulation(accumulation).with_shuffle(args.job.seed);
     let loader = loader.init(&group, InMemDataset::new(train), Pad)?;
-    let mut loader = loader.with_source(source).with_augmentation(Passage::slide);
+    let loader = loader.with_source(source).with_augmentation(Passage::slide);
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
-    let mut schedule = LrScalingConfig::new(2e-3, 16)
+    let schedule = LrScalingConfig::new(2e-3, 16)
         .with_rule(ScalingRule::SquareRoot)
         .with_warmup_steps(10)
         .with_warmup_from_zero(true)
         .with_decay(args.decay())
         .init(loader.plan())?;
+    let schedule = Extra::new(schedule);
 
     let config = args.job.ddp().with_max_grad_norm(1.0);
     let sizes = args.sizes(alphabet.len());
@@ -48,7 +48,7 @@ fn main() -> Result<ExitCode> {
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;
-    let mut run = args.run().init(&mut replica, &mut [&mut loader, &mut schedule])?;
+    let mut run = args.run().init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
     if let Some(folder) = args.folder().filter(|_| group.rank() == 0) {
         earlier::record_alphabet(&folder, &alphabet)?;
     }
@@ -58,20 +58,15 @@ fn main() -> Result<ExitCode> {
         let batch = batch?;
         // Passages differ in length, so each loss comes with its number of tokens.
         let loss = (replica.model().loss(batch.tokens, batch.targets), batch.count);
-        if !loader.ends_step() {
+        if loader.ends_step() {
+            run.step(&mut replica, schedule.step(), loss)?;
+        } else {
             replica.accumulate(loss)?;
-            continue;
         }
-        let lr = schedule.step();
-        run.guard_step(&mut replica, &[&loader, &schedule])?;
-        replica.step_deferred(lr, loss)?;
-        run.end_step(&mut replica, &[&loader, &schedule])?;
     }
 
     if run.was_stopped() {
-        let exit_code = run.exit_code();
-        run.finish(&mut replica, &[&loader, &schedule])?;
-        return Ok(exit_code);
+        return Ok(run.finish(&mut replica)?);
     }
 
     let (total, count) = replica.evaluate(|model| {
@@ -98,8 +93,7 @@ fn main() -> Result<ExitCode> {
             "memory of rank {rank}: {state:.1} MB of model state by the estimate, {peak} at the peak"
         ));
     }
-    run.finish(&mut replica, &[&loader, &schedule])?;
-    Ok(ExitCode::SUCCESS)
+    Ok(run.finish(&mut replica)?)
 }
 
 fn continue_text(model: &Gpt, mut tokens: Vec<i32>, context: usize, device: &Device) -> Vec<i32> {

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use burn::tensor::Device;
-use burn_ddp::{CheckpointConfig, FusedAdamWConfig, Group, MicroBatch, Replica, StreamLoaderConfig};
+use burn_ddp::{CheckpointConfig, Extra, FusedAdamWConfig, Group, MicroBatch, Replica, StreamLoaderConfig};
 use clap::Parser;
 use finetune::Llama;
 
@@ -36,7 +36,7 @@ fn main() -> Result<ExitCode> {
     let tokenizer = corpus.tokenizer.clone();
     let held_out = corpus.held_out()?;
     let loader = StreamLoaderConfig::new(batch_size).with_accumulation(args.accumulate.get());
-    let mut loader = loader.with_shuffle(args.job.seed).init(&group, corpus, Pad)?;
+    let loader = loader.with_shuffle(args.job.seed).init(&group, corpus, Pad)?;
 
     let config = args.ddp();
     let model = load(&args, &source, &config.device(&group))?;
@@ -45,18 +45,19 @@ fn main() -> Result<ExitCode> {
     let optimizer = FusedAdamWConfig::new().with_epsilon(EPSILON).with_weight_decay(0.0).init()?;
     let mut replica = config.init(&group, model, optimizer)?;
 
-    let mut origin = Origin::new(&source, on_rank_0(&group, || source.digest())?);
+    let origin = Extra::new(Origin::new(&source, on_rank_0(&group, || source.digest())?));
     // Another job may have finished here since the first look. Once the folder is ours, none can.
-    let _claim = CheckpointConfig::new(args.out.join("checkpoints")).open(&group)?;
+    let _claim = CheckpointConfig::new(args.out.join("checkpoints")).open(&group, &[])?;
     on_rank_0(&group, || publish::protect(&args.out, args.manifest().is_some()))?;
-    let mut run = args.run().init(&mut replica, &mut [&mut loader, &mut origin])?;
+    let mut run = args.run().init(&mut replica, &[("loader", &loader), ("origin", &origin)])?;
     let reserve = run.reserve(published_bytes)?;
     on_rank_0(&group, || origin::record_revision(&args.out, &source))?;
-    run.say(format!("{}: about {estimate} MiB a rank, and the activations", origin.model));
-    let before = match origin.loss {
+    run.say(format!("{}: about {estimate} MiB a rank, and the activations", source.name));
+    let before = match origin.with(|origin| origin.loss) {
         Some(loss) => loss,
-        None => *origin.loss.insert(judge::held_out_loss(&mut run, &mut replica, &held_out, batch_size)?),
+        None => judge::held_out_loss(&mut run, &mut replica, &held_out, batch_size)?,
     };
+    origin.with(|origin| origin.loss = Some(before));
 
     for batch in run.batches(loader.cycle()) {
         let loss = batch?.map_or(MicroBatch::empty(), |batch| {
@@ -67,15 +68,13 @@ fn main() -> Result<ExitCode> {
             continue;
         }
         let warmth = ((replica.steps() + 1) as f64 / WARMUP_STEPS).min(1.0);
-        run.guard_step(&mut replica, &[&loader, &origin])?;
-        replica.step_deferred(args.lr() * warmth, loss)?;
-        run.end_step(&mut replica, &[&loader, &origin])?;
+        run.step(&mut replica, args.lr() * warmth, loss)?;
     }
 
     if !run.was_stopped() {
         drop(reserve);
         if let Err(error) = publish_all(&mut replica, &args, &source) {
-            if run.save(&mut replica, &[&loader, &origin]).is_ok() {
+            if run.save(&mut replica).is_ok() {
                 run.say("the run is saved: --resume writes the model");
             }
             return Err(error);
@@ -94,9 +93,7 @@ fn main() -> Result<ExitCode> {
         run.note("held-out loss before", before);
         run.note("sample", prompt + &sample);
     }
-    let exit_code = run.exit_code();
-    run.finish(&mut replica, &[&loader, &origin])?;
-    Ok(exit_code)
+    Ok(run.finish(&mut replica)?)
 }
 
 /// The model that the run starts from, or that it started from if it resumes. Collective.

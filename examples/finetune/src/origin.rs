@@ -17,7 +17,7 @@ const RECORD: &str = "base.json";
 #[derive(Serialize, Deserialize)]
 pub struct Origin {
     /// What `from_pretrained` finds the base by.
-    pub model: String,
+    model: String,
     /// Of the base. A checkpoint of format 4 has none.
     digest: Option<String>,
     /// On the held-out passages.

@@ -3,21 +3,26 @@
 use anyhow::{Context, Result};
 use burn::prelude::{Device, Module};
 use burn::store::ModuleRecord;
-use burn_ddp::{BatchPlan, Decay, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig, SampleRng};
+use burn_ddp::{
+    BatchPlan, Decay, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig, Replica, SampleRng,
+    ShardedLoader, ShardedLoaderConfig,
+};
 use resnet_cifar::{Architecture, ResNet};
 
 use crate::args::Args;
-use crate::data::{self, Image};
+use crate::data::{self, Batch, Image, Images, Stack};
 
 /// The batch at which `--lr` applies.
 const REFERENCE_BATCH: usize = 128;
 
+type Loader = ShardedLoader<Image, Batch>;
+
 pub struct Recipe<'a> {
     args: &'a Args,
     architecture: Architecture,
-    pub batch_size: usize,
+    batch_size: usize,
     pub epochs: u64,
-    pub augmentation: fn(Image, &mut SampleRng) -> Image,
+    augmentation: fn(Image, &mut SampleRng) -> Image,
 }
 
 impl<'a> Recipe<'a> {
@@ -49,6 +54,25 @@ impl<'a> Recipe<'a> {
                 self.architecture
             )
         })
+    }
+
+    /// The loaders for training and for the test set. Collective.
+    pub fn loaders(
+        &self,
+        replica: &Replica<ResNet>,
+        train: Images,
+        test: Images,
+    ) -> Result<(Loader, Loader)> {
+        let group = replica.group();
+        let stack = Stack { shape: train.shape, dtype: replica.dtype() };
+        let test = ShardedLoaderConfig::evaluation(self.batch_size).init(group, test, stack)?;
+        let train = ShardedLoaderConfig::new(self.batch_size)
+            .with_accumulation(self.args.run().accumulation(group, self.args.accumulate)?)
+            .with_shuffle(self.args.job.seed)
+            .with_workers(2)
+            .init(group, train, stack)?
+            .with_augmentation(self.augmentation);
+        Ok((train, test))
     }
 
     pub fn optimizer(&self) -> Result<FusedOptimizer> {

@@ -2,6 +2,7 @@
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{DType, Float, Int, Tensor, TensorData};
+use burn_ddp_allreduce::internal::Exchanges;
 use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
 use burn_ddp_testkit::{assert_mentions, ranks};
 

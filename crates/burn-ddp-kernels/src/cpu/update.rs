@@ -15,7 +15,7 @@ pub(crate) fn run(
     let scale = match scale {
         Scale::Known(scale) => *scale as f32,
         Scale::Decided(verdict) => match Host::new(verdict.0.clone()).read::<f32>() {
-            verdict if verdict[GOES] == 0.0 => return tensors,
+            verdict if verdict[GOES] <= 0.0 => return tensors,
             verdict => verdict[SCALE],
         },
     };

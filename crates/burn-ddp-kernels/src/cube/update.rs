@@ -33,7 +33,7 @@ fn update_spans<N: Size>(
     let at = ABSOLUTE_POS;
     if at < ends[ends.len() - 1] as usize {
         let row = tables::find(ends, 1usize, at) * ROW;
-        if steps[row] != 0.0f32 && verdict[GOES] != 0.0f32 {
+        if steps[row] != 0.0f32 && verdict[GOES] > 0.0f32 {
             let lr = steps[row + 1];
             let decay = steps[row + 2];
             let w = weights[at];

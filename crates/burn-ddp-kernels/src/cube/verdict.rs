@@ -1,10 +1,10 @@
-//! The verdict as one launch of one unit.
+//! The verdict and its seal, each as one launch of one unit.
 
 use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
 
 use super::{CubeTensor, allocate, flat_arg, queue};
-use crate::arguments::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, WEIGHT};
+use crate::arguments::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, Seal, VOID, WEIGHT};
 
 type Flat = burn::tensor::Tensor<1>;
 
@@ -59,4 +59,34 @@ pub(crate) fn run(sums: Flat, policy: Policy) -> Flat {
     };
     let outputs = vec![(Shape::new([SUMS + len]), DType::F32)];
     Flat::from_dispatch(queue("burn_ddp_verdict", vec![sums.into_dispatch()], outputs, launch).remove(0))
+}
+
+#[cube(launch)]
+fn seal_verdict(open: &[f32], verdict: &mut [f32], sum: &[i32], expected: i32, void: f32, len: u32) {
+    for at in 0..len as usize {
+        verdict[at] = select(sum[0] == expected, open[at], void);
+    }
+}
+
+pub(crate) fn seal(verdict: Flat, Seal { sum, expected }: Seal) -> Flat {
+    let [len] = verdict.dims();
+    let launch = move |inputs: Vec<CubeTensor>| {
+        let sealed = allocate(&inputs[0], len, DType::F32);
+        seal_verdict::launch(
+            &inputs[0].client,
+            CubeCount::new_single(),
+            CubeDim::new_single(),
+            flat_arg(&inputs[0]),
+            flat_arg(&sealed),
+            flat_arg(&inputs[1]),
+            expected,
+            VOID,
+            len as u32,
+        );
+        vec![sealed]
+    };
+    let inputs = vec![verdict.into_dispatch(), sum.into_dispatch()];
+    Flat::from_dispatch(
+        queue("burn_ddp_seal", inputs, vec![(Shape::new([len]), DType::F32)], launch).remove(0),
+    )
 }

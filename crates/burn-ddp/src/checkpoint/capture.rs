@@ -2,7 +2,7 @@
 
 use burn_ddp_kernels::AnyTensor;
 
-use super::extras::Extras;
+use super::extras::StoredExtras;
 use super::manifest::{Described, Run};
 use super::notes::Notes;
 use super::pieces::{AVERAGE, Pieces, STATE, VALUES, WIDE};
@@ -13,19 +13,25 @@ use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
 pub(crate) type Captured = (Run, Pieces);
 
 /// How many ranks write a file. The ranks of the first copy have all the state, unless the extras differ by rank.
-pub(crate) fn writers(most_segments: usize, extras: &Extras, world_size: usize) -> usize {
+pub(crate) fn writers(most_segments: usize, extras: &StoredExtras, world_size: usize) -> usize {
     if extras.differ { world_size } else { most_segments }
 }
 
 /// Makes one checkpoint of the replicas' parts and the extras.
-pub(crate) fn join(parts: Vec<Captured>, extras: Extras, rank: usize) -> Captured {
+pub(crate) fn join(
+    parts: Vec<Captured>,
+    extra_names: &[String],
+    extras: StoredExtras,
+    rank: usize,
+) -> Captured {
     let mut parts = parts.into_iter().enumerate();
     let (_, (mut run, mut pieces)) = parts.next().expect("there is a replica");
     for (position, (other, theirs)) in parts {
         run.others.push(other);
         pieces.append(position, theirs);
     }
-    run.extras = extras.len();
+    run.extras = extra_names.len();
+    run.extra_names = extra_names.to_vec();
     extras.add_to(&mut pieces, rank);
     (run, pieces)
 }
@@ -117,6 +123,7 @@ fn describe(state: &State, catalog: &Catalog) -> Run {
         discrete,
         arrival_order,
         extras: 0,
+        extra_names: Vec::new(),
         extended: false,
         others: Vec::new(),
         averaged: state.average.is_some(),

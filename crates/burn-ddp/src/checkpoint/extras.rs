@@ -7,13 +7,103 @@ use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::manifest::Manifest;
 use super::pieces::{EXTRA, Index, Pieces};
-use crate::agree;
 use crate::error::{DdpError, Result};
-use crate::resumable::{PerRank, Resumable};
+use crate::extra::{Checkpointed, DataPosition};
+use crate::job::agree;
+use crate::resumable::PerRank;
 
 fn kind(rank: usize) -> String {
     if rank == 0 { EXTRA.into() } else { format!("{EXTRA}.{rank}") }
+}
+
+/// The program's state beside its replicas, each part under its name.
+#[derive(Clone)]
+pub(crate) struct Extras<'a>(Vec<(String, &'a dyn Checkpointed)>);
+
+impl<'a> Extras<'a> {
+    /// Checks the names, which all ranks must give in one order. Collective.
+    pub(crate) fn new(group: &Group, named: &[(&str, &'a dyn Checkpointed)]) -> Result<Self> {
+        let extras = Self(named.iter().map(|(name, extra)| ((*name).to_owned(), *extra)).collect());
+        let names = extras.names();
+        agree::on_settings(group, "Extras", &serde_json::json!({"names": names}))?;
+        for (position, name) in names.iter().enumerate() {
+            if name.is_empty() {
+                return Err(DdpError::Config(format!("extra number {} has an empty name", position + 1)));
+            }
+            if names[..position].contains(name) {
+                return Err(DdpError::Config(format!(
+                    "two extras have the name `{name}`: give each its own"
+                )));
+            }
+        }
+        Ok(extras)
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.0.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    /// That of the first training loader.
+    pub(crate) fn data_position(&self) -> Option<DataPosition> {
+        self.0.iter().find_map(|(_, extra)| extra.data_position())
+    }
+
+    pub(crate) fn rewind_if_untrained(&self) {
+        self.0.iter().for_each(|(_, extra)| extra.rewind_if_untrained());
+    }
+
+    pub(crate) fn own(&self, rank: usize) -> Result<OwnExtras, String> {
+        let save = |(name, extra): &(String, &dyn Checkpointed)| {
+            let saved = match extra.per_rank() {
+                PerRank::Never if rank > 0 => Ok(None),
+                // An extra may fail to save on other ranks, as a log does that only rank 0 keeps.
+                PerRank::IfItDiffers if rank > 0 => Ok(extra.save().ok()),
+                _ => extra.save().map(Some),
+            };
+            saved.map_err(|reason| format!("`{name}` cannot be saved: {reason}"))
+        };
+        self.0.iter().map(save).collect::<Result<_, _>>().map(OwnExtras)
+    }
+
+    /// What this rank's file gets. Collective.
+    pub(crate) fn store(&self, group: &Group, error: impl Fn(String) -> DdpError) -> Result<StoredExtras> {
+        let rank = group.rank();
+        let own = self.own(rank);
+        let digests = own.as_ref().map(|own| own.digests(rank)).map_err(String::clone);
+        let all = agree::on_outcome(group, "checkpoint extras", digests, &error)?;
+        Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
+    }
+
+    pub(super) fn restore(&self, index: &Index, manifest: &Manifest, group: &Group) -> Result<(), String> {
+        // If an extra differed by rank, all ranks have written a file.
+        let writers = manifest.files.len();
+        let world_size = group.world_size();
+        for ((name, extra), position) in self.0.iter().zip(manifest.positions_of_extras(&self.names())?) {
+            let path = position.to_string();
+            let mut source = 0;
+            if index.has(&kind(1), &path) {
+                let problem = format!(
+                    "`{name}` differs among the {writers} ranks that saved it, and this job has {world_size}"
+                );
+                match extra.per_rank() {
+                    PerRank::Never => {}
+                    _ if writers == world_size => source = group.rank(),
+                    PerRank::Always => {
+                        return Err(format!("{problem}: it is per rank, so resume on {writers} ranks"));
+                    }
+                    _ if group.rank() == 0 => say::warn(format!("{problem}, so all get rank 0's")),
+                    _ => {}
+                }
+            }
+            let saved = index.read(&kind(source), &path, 0..0, &[])?;
+            extra
+                .restore_in_place(saved.as_bytes())
+                .map_err(|reason| format!("`{name}` does not fit: {reason}"))?;
+        }
+        Ok(())
+    }
 }
 
 /// One rank's state of each extra, where it has one to give.
@@ -38,19 +128,6 @@ impl Digests {
 }
 
 impl OwnExtras {
-    pub(crate) fn save(rank: usize, extras: &[&dyn Resumable]) -> Result<Self, String> {
-        let save = |(position, extra): (usize, &&dyn Resumable)| {
-            let saved = match extra.per_rank() {
-                PerRank::Never if rank > 0 => Ok(None),
-                // An extra may fail to save on other ranks, as a log does that only rank 0 keeps.
-                PerRank::IfItDiffers if rank > 0 => Ok(extra.save().ok()),
-                _ => extra.save().map(Some),
-            };
-            saved.map_err(|reason| format!("extra {position} cannot be saved: {reason}"))
-        };
-        extras.iter().enumerate().map(save).collect::<Result<_, _>>().map(Self)
-    }
-
     pub(crate) fn digests(&self, rank: usize) -> Digests {
         let digest = |bytes: &Option<Vec<u8>>| {
             (Alike::new(rank, Sha256::digest(bytes.as_deref().unwrap_or_default()).to_vec()), bytes.is_none())
@@ -58,9 +135,9 @@ impl OwnExtras {
         Digests(self.0.iter().map(digest).collect())
     }
 
-    pub(crate) fn into_stored(self, rank: usize, differences: &[bool]) -> Extras {
+    pub(crate) fn into_stored(self, rank: usize, differences: &[bool]) -> StoredExtras {
         let stored = |(bytes, differs): (Option<_>, &bool)| bytes.filter(|_| rank == 0 || *differs);
-        Extras {
+        StoredExtras {
             own: self.0.into_iter().zip(differences).map(stored).collect(),
             differ: differences.contains(&true),
         }
@@ -68,29 +145,12 @@ impl OwnExtras {
 }
 
 /// What one rank's file has of each extra.
-pub(crate) struct Extras {
+pub(crate) struct StoredExtras {
     own: Vec<Option<Vec<u8>>>,
     pub(super) differ: bool,
 }
 
-impl Extras {
-    /// Collective.
-    pub(crate) fn save(
-        group: &Group,
-        extras: &[&dyn Resumable],
-        error: impl Fn(String) -> DdpError,
-    ) -> Result<Self> {
-        let rank = group.rank();
-        let own = OwnExtras::save(group.rank(), extras);
-        let digests = own.as_ref().map(|own| own.digests(rank)).map_err(String::clone);
-        let all = agree::on_outcome(group, "checkpoint extras", digests, &error)?;
-        Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.own.len()
-    }
-
+impl StoredExtras {
     /// The pieces of a file that has only extras.
     pub(super) fn into_pieces(self, rank: usize) -> Pieces {
         let mut pieces = Pieces::default();
@@ -106,37 +166,4 @@ impl Extras {
             }
         }
     }
-}
-
-/// `writers` is the number of ranks that wrote a file, which is all of them if an extra differed.
-pub(super) fn restore(
-    index: &Index,
-    writers: usize,
-    group: &Group,
-    extras: &mut [&mut dyn Resumable],
-) -> Result<(), String> {
-    for (position, extra) in extras.iter_mut().enumerate() {
-        let name = position.to_string();
-        let world_size = group.world_size();
-        let mut source = 0;
-        if index.has(&kind(1), &name) {
-            let problem = format!(
-                "extra {position} differs among the {writers} ranks that saved it, and this job has {world_size}"
-            );
-            match extra.per_rank() {
-                PerRank::Never => {}
-                _ if writers == world_size => source = group.rank(),
-                PerRank::Always => {
-                    return Err(format!("{problem}: it is per rank, so resume on {writers} ranks"));
-                }
-                _ if group.rank() == 0 => say::warn(format!("{problem}, so all get rank 0's")),
-                _ => {}
-            }
-        }
-        let saved = index.read(&kind(source), &name, 0..0, &[])?;
-        extra
-            .restore(saved.as_bytes())
-            .map_err(|reason| format!("extra {position} does not fit: {reason}"))?;
-    }
-    Ok(())
 }

@@ -1,20 +1,20 @@
 //! Keeps track of which step this rank could save alone, and does so after a fault.
 //!
-//! A guarded step changes no weight until every rank's peer copy for it is with a peer, and a merge has shown that
-//! all collectives before it were sound. The update needs no other rank. So a survivor has either that step whole,
-//! or the one before.
-
-use std::collections::VecDeque;
+//! A guarded step changes no weight until every rank's extras are with a peer, all ranks have rank 0's buffers, and
+//! all collectives so far are known to have been sound. If the host waits for the step, a merge shows that. If the
+//! step is deferred, a seal on its verdict does.
+//!
+//! The update needs no other rank. So a survivor has either that step whole, or the one before.
 
 use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_launch::internal::{StopSignal, say};
 
 use super::extras::OwnExtras;
-use super::peer_copy::{HostBuffers, PeerCopy, peer_distance};
+use super::peer_copy::{FlatBuffers, PeerCopy, peer_distance};
 use super::rescue::{RankState, Rescue};
 use super::turns::Turn;
 use crate::comm::Comm;
-use crate::error::{DdpError, Result};
+use crate::error::Result;
 use crate::params::State;
 use crate::params::buffers::Snapshot;
 
@@ -27,6 +27,8 @@ struct Agreed {
     step: u64,
     /// Which extras differ by rank.
     differences: Vec<bool>,
+    /// Rank 0's, of each replica.
+    buffers: Vec<FlatBuffers>,
 }
 
 /// What this rank does after a fault.
@@ -47,11 +49,13 @@ pub(crate) struct Guard {
     off: Option<&'static str>,
     /// The extras as they will be after the coming step.
     extras: Option<OwnExtras>,
-    /// This rank's state and its peer's, for each of the last two steps.
-    peer_copies: VecDeque<[PeerCopy; 2]>,
+    /// This rank's state and its peer's, for the agreed step and for the newest.
+    peer_copies: Vec<[PeerCopy; 2]>,
     /// Whether the extras have stayed the same from `guard_step` to `end_step`. `None` before the first `end_step`.
     are_extras_steady: Option<bool>,
     agreed: Option<Agreed>,
+    /// A deferred step, until the device is known to have updated the weights.
+    pending: Option<Agreed>,
     /// Each replica's state without its tensors. It is `None` unless the replica's tensors are those of the agreed
     /// step.
     marks: Vec<Option<State>>,
@@ -72,9 +76,10 @@ impl Guard {
             rescue,
             off,
             extras: None,
-            peer_copies: VecDeque::new(),
+            peer_copies: Vec::new(),
             are_extras_steady: None,
             agreed: None,
+            pending: None,
             marks: segments.iter().map(|_| None).collect(),
             role: None,
             shares: segments.iter().map(|_| None).collect(),
@@ -89,41 +94,53 @@ impl Guard {
         Ok(())
     }
 
-    pub(crate) fn is_armed(&self) -> bool {
-        self.extras.is_some()
-    }
-
-    /// Comes before the updates of `step`, in which replicas with these `buffers` take part. Returns true if this step
-    /// can be saved after a fault, once each replica is [marked](Self::mark). Collective.
-    pub(crate) fn secure(&mut self, comm: &Comm, step: u64, buffers: &[&Snapshot]) -> Result<bool> {
+    /// Comes before the updates of `step`, in which replicas with these `buffers` take part. Collective.
+    ///
+    /// Returns true if this step can be saved after a fault, once each replica is [marked](Self::mark). A step that
+    /// `is_deferred` must first be [adopted](Self::adopt_pending).
+    pub(crate) fn secure(
+        &mut self,
+        comm: &Comm,
+        step: u64,
+        buffers: &[&Snapshot],
+        is_deferred: bool,
+    ) -> Result<bool> {
         let Some(extras) = self.extras.take().filter(|_| buffers.len() == self.marks.len()) else {
             return Ok(false);
         };
         let rank = comm.rank();
-        let buffers = buffers.iter().filter(|_| rank == 0).map(|buffers| HostBuffers::read(buffers));
-        let buffers =
-            buffers.collect::<Result<_, _>>().map_err(|error| comm.abort(DdpError::Device(error)))?;
-        let own = PeerCopy { rank, step, extras, buffers };
+        let dtypes = buffers.iter().filter(|_| rank == 0).map(|own| own.dtypes()).collect();
+        let share = |own: &&Snapshot| FlatBuffers::of_rank_0(comm, own, is_deferred);
+        let buffers = buffers.iter().map(share).collect::<Result<_>>()?;
+
+        let own = PeerCopy { rank, step, extras, dtypes };
         let bytes = postcard::to_stdvec(&own).expect("plain data");
-        let bytes = comm.pass_on("copy for a peer", bytes, peer_distance(self.group.world_size()))?;
+        let bytes = comm.job().pass_on("copy for a peer", bytes, peer_distance(self.group.world_size()))?;
         let theirs =
             postcard::from_bytes(&bytes).map_err(|_| comm.abort("its peer's copy does not parse"))?;
-
         let facts = (own.extras.digests(rank), self.are_extras_steady == Some(false));
-        if self.peer_copies.len() == 2 {
-            self.peer_copies.pop_front();
-        }
-        self.peer_copies.push_back([own, theirs]);
-        let (digests, have_extras_changed) = comm.merge("guarded step", &facts)?;
+        let agreed_step = self.agreed.as_ref().map(|agreed| agreed.step);
+        self.peer_copies.retain(|[own, _]| Some(own.step) == agreed_step);
+        self.peer_copies.push([own, theirs]);
+
+        let (digests, have_extras_changed) = comm.job().merge("guarded step", &facts)?;
         if have_extras_changed {
             say::warn_for_job(format!(
                 "a fault will not be followed by a checkpoint, because {CHANGING_EXTRAS}"
             ));
             self.off = Some(CHANGING_EXTRAS);
         }
-        self.marks.fill_with(|| None);
-        self.agreed = Some(Agreed { step, differences: digests.differences() });
+        self.pending = Some(Agreed { step, differences: digests.differences(), buffers });
+        if !is_deferred {
+            self.adopt_pending();
+        }
         Ok(true)
+    }
+
+    /// Makes the step that was last secured the one to save.
+    pub(crate) fn adopt_pending(&mut self) {
+        self.marks.fill_with(|| None);
+        self.agreed = self.pending.take();
     }
 
     /// Notes what describes the replica's tensors, or with `None` that they are changing. Gives the earlier mark.
@@ -133,7 +150,7 @@ impl Guard {
 
     /// Compares the extras at the end of `step` with those that were kept for it.
     pub(crate) fn check_extras(&mut self, step: u64, now: impl FnOnce() -> Result<OwnExtras>) -> Result<()> {
-        if let Some([own, _]) = self.peer_copies.back().filter(|[own, _]| own.step == step) {
+        if let Some([own, _]) = self.peer_copies.last().filter(|[own, _]| own.step == step) {
             self.are_extras_steady = Some(self.are_extras_steady != Some(false) && own.extras == now()?);
         }
         Ok(())
@@ -186,7 +203,7 @@ impl Guard {
     fn write(&mut self, step: u64, turn: Turn) -> Result<bool, String> {
         let shares = self.shares.drain(..).flatten().collect::<Result<_, _>>()?;
         let agreed = self.agreed.as_ref().expect("a writer has a step");
-        self.rescue.take_turn(turn, step, shares, &agreed.differences)
+        self.rescue.take_turn(turn, step, shares, &agreed.differences, &agreed.buffers)
     }
 }
 

@@ -38,6 +38,9 @@ pub(crate) struct Run {
     /// Paths, in the order their gradients arrive.
     pub(super) arrival_order: Option<Vec<String>>,
     pub(super) extras: usize,
+    /// From version 5. Earlier checkpoints know their extras only by position.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) extra_names: Vec<String>,
     /// Older checkpoints may have it. It is read only because their checksum covers it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) extended: bool,
@@ -130,18 +133,30 @@ impl Manifest {
     }
 
     /// Refuses a program that saves other things.
-    pub(crate) fn check_counts(&self, replicas: usize, extras: usize) -> Result<(), String> {
+    pub(crate) fn check_contents(&self, replicas: usize, extra_names: &[String]) -> Result<(), String> {
         let saved = self.replicas().len();
         if saved != replicas {
             return Err(format!("it holds {saved} replicas, but {replicas} were given"));
         }
-        if self.run.extras != extras {
-            return Err(format!(
-                "it was saved with {} extras, such as a loader and a schedule, but {extras} were given",
-                self.run.extras,
-            ));
-        }
-        Ok(())
+        self.positions_of_extras(extra_names).map(drop)
+    }
+
+    /// Where each of the program's extras is stored.
+    pub(super) fn positions_of_extras(&self, names: &[String]) -> Result<Vec<usize>, String> {
+        let Run { extras: count, extra_names: saved, .. } = &self.run;
+        let list = |names: &[String]| match names {
+            [] => "none".into(),
+            _ => names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", "),
+        };
+        let is_by_position = saved.is_empty() && *count > 0;
+        let positions = match is_by_position {
+            true => Some((0..names.len()).collect()),
+            false => names.iter().map(|name| saved.iter().position(|saved| saved == name)).collect(),
+        };
+        positions.filter(|_| names.len() == *count).ok_or_else(|| {
+            let saved = if is_by_position { format!("{count} without names") } else { list(saved) };
+            format!("it has other extras than this program: {saved} there, and {} here", list(names))
+        })
     }
 
     pub(super) fn read(checkpoint: &Path) -> Result<Self, Flaw> {
@@ -234,6 +249,7 @@ mod tests {
             tensors: vec![tensor],
             discrete: Vec::new(),
             extras: 2,
+            extra_names: vec!["loader".into(), "schedule".into()],
             extended: false,
             others: Vec::new(),
             averaged: true,

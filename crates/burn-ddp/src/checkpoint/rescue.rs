@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use burn_ddp_allreduce::Group;
 
 use super::draft::Desk;
-use super::peer_copy::{HostBuffers, PeerCopy, peer_distance};
+use super::peer_copy::{FlatBuffers, PeerCopy, peer_distance};
 use super::turns::{Queues, Turn};
 use super::{Claim, Draft, Folder, FrozenWeights, capture, join};
 use crate::config::Precision;
@@ -36,6 +36,7 @@ pub(crate) struct Rescue {
     name: String,
     /// The most that any replica has.
     segments: usize,
+    extra_names: Vec<String>,
     _claim: Option<Arc<Claim>>,
 }
 
@@ -46,10 +47,11 @@ impl Rescue {
         run: &str,
         claim: Option<Arc<Claim>>,
         segments: usize,
+        extra_names: Vec<String>,
     ) -> Self {
         // Survivors may save two steps, and the earlier must not push out the later.
         let folder = folder.keeping_at_least(2);
-        Self { group: group.clone(), folder, name: format!("{run}-0"), segments, _claim: claim }
+        Self { group: group.clone(), folder, name: format!("{run}-0"), segments, extra_names, _claim: claim }
     }
 
     pub(crate) fn segment(&self) -> usize {
@@ -96,13 +98,14 @@ impl Rescue {
         step: u64,
         shares: Vec<RankState>,
         differences: &[bool],
+        buffers: &[FlatBuffers],
     ) -> Result<bool, String> {
         let desk = self.desk(step);
         let mut shares = Some(shares);
         let mut draft = None;
         self.wait_while(step, |queues| {
             if let Some(shares) = shares.take_if(|_| queues.first_alive(turn.segment) >= Some(turn.number)) {
-                draft = Some(self.write(turn.segment, step, shares, differences)?);
+                draft = Some(self.write(turn.segment, step, shares, differences, buffers)?);
             }
             draft
                 .iter()
@@ -119,6 +122,7 @@ impl Rescue {
         step: u64,
         shares: Vec<RankState>,
         differences: &[bool],
+        buffers: &[FlatBuffers],
     ) -> Result<Draft, String> {
         let deadline = Instant::now() + MUSTER;
         let first = self.peer_copy(0, step, deadline)?;
@@ -132,12 +136,12 @@ impl Rescue {
             Ok::<_, String>(own.into_stored(rank, differences))
         };
         let frozen = FrozenWeights::unlinked(shares.iter().map(|share| share.state.frozen_stamp).collect());
-        let part = |(RankState { state, layout, precision }, buffers): (RankState, &HostBuffers)| {
-            let state = State { buffers: buffers.clone().into_snapshot(&layout.catalog), ..state };
-            capture(state, &layout, precision, segment, true)
+        let part = |(position, RankState { state, layout, precision }): (usize, _)| {
+            let buffers = buffers[position].to_snapshot(&first.dtypes[position], &layout.catalog)?;
+            capture(State { buffers, ..state }, &layout, precision, segment, true)
         };
-        let parts = shares.into_iter().zip(&first.buffers).map(part).collect::<Result<_, _>>()?;
-        let (run, pieces) = join(parts, extras(segment)?, segment);
+        let parts = shares.into_iter().enumerate().map(part).collect::<Result<_, _>>()?;
+        let (run, pieces) = join(parts, &self.extra_names, extras(segment)?, segment);
         let draft = Draft::new(&self.folder, &format!("{}-{step}", self.name), run, writers, frozen);
         let contribute = |rank, pieces| {
             draft.contribute_from(&self.desk(step), rank, pieces).map_err(|error| error.to_string())

@@ -8,14 +8,13 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::AnyTensor;
 
 use super::directory::Directory;
-use super::extras;
+use super::extras::Extras;
 use super::manifest::{Manifest, Run};
 use super::notes::Notes;
 use super::pieces::{AVERAGE, Index, Stored, VALUES, WIDE};
 use crate::config::Precision;
 use crate::params::buffers::{Snapshot, Unrounded};
 use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Switches};
-use crate::resumable::Resumable;
 
 /// One replica of a checkpoint, which is known to be of this model.
 pub(crate) struct Saved<'a> {
@@ -44,14 +43,10 @@ impl<'a> Saved<'a> {
     }
 
     /// They are stored with the first replica.
-    pub(crate) fn restore_extras(
-        &self,
-        group: &Group,
-        extras: &mut [&mut dyn Resumable],
-    ) -> Result<(), String> {
+    pub(crate) fn restore_extras(&self, group: &Group, extras: &Extras) -> Result<(), String> {
         // The second file shows which differ.
         let index = Index::open(self.checkpoint, self.manifest, 0, |file| file <= 1 || file == group.rank())?;
-        extras::restore(&index, self.manifest.files.len(), group, extras)
+        extras.restore(&index, self.manifest, group)
     }
 
     /// `optimizer` has the names that each parameter's state must have.

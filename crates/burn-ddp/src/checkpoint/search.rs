@@ -6,8 +6,9 @@ use burn_ddp_launch::internal::say;
 
 use super::folder::Folder;
 use super::manifest::{Flaw, Manifest};
-use crate::agree;
 use crate::error::{DdpError, Result};
+use crate::job::Job;
+use crate::job::agree;
 
 const SHARE: &str = "use a folder that all machines share";
 
@@ -17,7 +18,9 @@ pub(crate) fn list(group: &Group, folder: &Folder, resume: bool) -> Result<Vec<S
     let own = agree::on_success(group, "checkpoint search", folder.list(), fail)?;
     let names = agree::on_first(group, "checkpoint list", own.clone())?;
     let unknown = own.last().filter(|newest| resume && !names.contains(newest));
-    match group.merge("checkpoint search", &unknown.map(|newest| First((group.rank(), newest.clone()))))? {
+    match Job::of(group)
+        .merge("checkpoint search", &unknown.map(|newest| First((group.rank(), newest.clone()))))?
+    {
         Some(First((rank, newest))) => {
             Err(fail(format!("rank {rank} sees {newest} there, and rank 0 does not: {SHARE}")))
         }
@@ -39,7 +42,9 @@ pub(crate) fn newest_whole<'a>(
         let sum = manifest.as_ref().ok().map(|manifest| manifest.sha256.clone());
         let first = agree::on_first(group, "checkpoint check", sum.clone())?;
         let differs = !path.exists() || sum.zip(first).is_some_and(|(own, first)| own != first);
-        if let Some(First(rank)) = group.merge("checkpoint check", &differs.then(|| First(group.rank())))? {
+        if let Some(First(rank)) =
+            Job::of(group).merge("checkpoint check", &differs.then(|| First(group.rank())))?
+        {
             return Err(DdpError::checkpoint(
                 path,
                 format!("rank {rank} does not see what rank 0 does: {SHARE}"),
@@ -47,7 +52,7 @@ pub(crate) fn newest_whole<'a>(
         }
         let own = manifest
             .and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
-        let flaw = group.merge("checkpoint check", &own.as_ref().err().cloned().map(First))?;
+        let flaw = Job::of(group).merge("checkpoint check", &own.as_ref().err().cloned().map(First))?;
         match (flaw.map(|First(flaw)| flaw), own) {
             (None, Ok(manifest)) => return Ok((name, manifest)),
             (Some(Flaw::Damaged(reason)), _) => {

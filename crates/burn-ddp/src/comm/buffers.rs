@@ -4,13 +4,12 @@ use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_kernels::AnyTensor;
 
-use crate::agree;
+use crate::job::agree;
 use crate::params::buffers::Snapshot;
 
 /// Gives all ranks rank 0's buffers. A layer may have widened a buffer to f32, so rank 0 first sends their dtypes.
 pub(super) fn of_rank_0(group: &Group, own: Snapshot) -> Result<Snapshot, GroupError> {
-    let dtypes: Vec<_> = own.0.iter().map(|value| value.as_ref().map(AnyTensor::dtype)).collect();
-    let told = if group.rank() == 0 { dtypes } else { Vec::new() };
+    let told = if group.rank() == 0 { own.dtypes() } else { Vec::new() };
     let dtypes = agree::on_first(group, "buffer broadcast", told)?;
     let cast = |(value, dtype): (Option<AnyTensor>, Option<DType>)| Some(value?.cast(dtype?));
     broadcast(group, Snapshot(own.0.into_iter().zip(dtypes).map(cast).collect()), 0)

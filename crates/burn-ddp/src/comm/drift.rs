@@ -7,6 +7,7 @@ use burn_ddp_allreduce::internal::Alike;
 use burn_ddp_kernels::AnyTensor;
 
 use crate::error::{DdpError, Result};
+use crate::job::Job;
 use crate::params::Catalog;
 
 /// A checksum that is small enough for those of a weight's shards to be added up.
@@ -17,10 +18,11 @@ pub(super) fn checksum(tensor: AnyTensor) -> Result<usize> {
 
 /// Compares one hash of all the checksums. Only if ranks differ are the checksums sent, to name the tensor.
 pub(super) fn check(group: &Group, catalog: &Catalog, sums: Vec<usize>, step: u64) -> Result<()> {
-    if group.merge("drift check", &Alike::new(group.rank(), hash(&sums)))?.other.is_none() {
+    if Job::of(group).merge("drift check", &Alike::new(group.rank(), hash(&sums)))?.other.is_none() {
         return Ok(());
     }
-    let Alike { first: (_, ours), other } = group.merge("drift search", &Alike::new(group.rank(), sums))?;
+    let Alike { first: (_, ours), other } =
+        Job::of(group).merge("drift search", &Alike::new(group.rank(), sums))?;
     let (rank, theirs) = other.expect("their hashes differ");
     let index = theirs.iter().zip(&ours).position(|(theirs, ours)| theirs != ours).unwrap_or(0);
     Err(DdpError::Drift { rank, path: catalog[index].path.clone(), step })

@@ -10,12 +10,12 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
 use super::mesh::Mesh;
-use super::pass::Board;
 use super::prefetch::PrefetchOrder;
-use super::shards::{self, Shards};
+use super::shards::Shards;
 use crate::autodiff::stand_in::{Need, Source};
 use crate::autodiff::tap::Nodes;
 use crate::config::Precision;
+use crate::job::{Board, Job};
 use crate::params::{Catalog, Layout};
 
 struct State {
@@ -23,7 +23,7 @@ struct State {
     replica: usize,
     catalog: Arc<Catalog>,
     window_bytes: usize,
-    shards: Arc<Mutex<Shards>>,
+    shards: Arc<Shards>,
     /// How often each weight has changed.
     versions: Vec<u64>,
     is_changing: bool,
@@ -48,9 +48,9 @@ impl Gatherer {
         let catalog = layout.catalog.clone();
         let group = &mesh.all;
         let holders = mesh.shards.vouched_for();
-        let shards =
-            Arc::new(Mutex::new(Shards { layout, holders, precision, parts: vec![None; catalog.len()] }));
-        shards::offer(group, replica, &shards);
+        let parts = Mutex::new(vec![None; catalog.len()]);
+        let shards = Arc::new(Shards { layout, holders, precision, parts });
+        Job::of(group).offer(replica, Arc::<Shards>::downgrade(&shards));
         Self(Arc::new(Mutex::new(State {
             group: group.clone(),
             replica,
@@ -72,18 +72,18 @@ impl Gatherer {
         state.forget_prefetched();
         state.is_changing = true;
         changing.for_each(|index| state.versions[index] += 1);
-        lock(&state.shards).parts.fill(None);
+        lock(&state.shards.parts).fill(None);
     }
 
     pub(crate) fn lend(&self, parts: Vec<(usize, AnyTensor)>) {
         let mut state = lock(&self.0);
         state.is_changing = false;
-        let mut shards = lock(&state.shards);
-        parts.into_iter().for_each(|(index, part)| shards.parts[index] = Some(part));
+        let mut lent = lock(&state.shards.parts);
+        parts.into_iter().for_each(|(index, part)| lent[index] = Some(part));
     }
 
     pub(super) fn parts(&self) -> Vec<Option<AnyTensor>> {
-        lock(&lock(&self.0).shards).parts.clone()
+        lock(&lock(&self.0).shards.parts).clone()
     }
 
     /// Expects the weights in the model's own order. That is for a model that never takes a step, and so cannot
@@ -128,7 +128,7 @@ impl Source for Gatherer {
             state.object_to_stale(index, need);
             None
         };
-        let dtype = lock(&state.shards).precision.of(catalog[index].dtype);
+        let dtype = state.shards.precision.of(catalog[index].dtype);
         let zeros = || Tensor::zeros([catalog[index].len()], (&catalog.device, dtype));
         AnyTensor::from(flat.unwrap_or_else(zeros)).reshape(&catalog[index].shape)
     }
@@ -170,7 +170,8 @@ impl State {
             }
         }
         if !wanted.is_empty() {
-            for (index, pending) in shards::ask(&self.group, self.replica, &wanted)?.into_iter().flatten() {
+            for (index, pending) in Job::of(&self.group).gather(self.replica, &wanted)?.into_iter().flatten()
+            {
                 self.prefetched_bytes += catalog[index].bytes();
                 self.prefetched.insert(index, pending);
             }

@@ -6,9 +6,8 @@ use burn_ddp_allreduce::{Group, GroupError, Reduce};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
-use super::pass::{Board, Mixed};
-use super::shards::serve_gathers_around;
 use crate::autodiff::with_rule;
+use crate::job::{Board, Job, Mixed};
 
 type Result<T> = std::result::Result<T, GroupError>;
 
@@ -19,21 +18,6 @@ pub(crate) struct Mixer {
     group: Group,
     calls: Group,
     holds_buckets: bool,
-}
-
-/// How many differentiable collectives, and how many synchronised layers, a group has had.
-#[derive(Default)]
-struct Counts {
-    collectives: u64,
-    layers: u64,
-}
-
-/// The next number for a synchronised layer.
-pub(crate) fn number_layer(group: &Group) -> u64 {
-    let counts = group.attached::<Counts>();
-    let mut counts = lock(&counts);
-    counts.layers += 1;
-    counts.layers
 }
 
 impl Mixer {
@@ -51,16 +35,14 @@ impl Mixer {
     }
 
     pub(crate) fn for_collective(group: &Group) -> Self {
-        let counts = group.attached::<Counts>();
-        let mut counts = lock(&counts);
-        counts.collectives += 1;
-        let calls = group.labelled(&format!("differentiable collective {}", counts.collectives));
+        let number = Job::of(group).number_collective();
+        let calls = group.labelled(&format!("differentiable collective {number}"));
         Self { group: group.clone(), calls, holds_buckets: true }
     }
 
     /// The group to call. It first serves the ranks that are still waiting for a weight.
     pub(crate) fn ranks(&self) -> Result<&Group> {
-        serve_gathers_around(&self.group)?;
+        Job::of(&self.group).serve_gathers_around()?;
         Ok(&self.calls)
     }
 

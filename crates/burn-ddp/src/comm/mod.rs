@@ -6,7 +6,6 @@ mod gatherer;
 mod merge;
 mod mesh;
 mod mixing;
-mod pass;
 mod prefetch;
 mod route;
 mod shards;
@@ -27,16 +26,14 @@ use burn_ddp_launch::internal::lock;
 pub(crate) use self::gatherer::Gatherer;
 pub(crate) use self::merge::Merging;
 pub(crate) use self::mesh::Mesh;
-pub(crate) use self::mixing::{Mixer, number_layer};
-pub(crate) use self::pass::Mixed;
-use self::pass::{Board, RunningPass};
+pub(crate) use self::mixing::Mixer;
 use self::route::{AllReduce, ReduceScatter, Route};
-pub(crate) use self::shards::serve_pending_gathers;
 pub(crate) use self::wholes::Wholes;
-use crate::agree;
 use crate::autodiff::tap::Nodes;
 use crate::config::{DdpConfig, Sharding};
 use crate::error::{DdpError, Result};
+use crate::job::agree;
+use crate::job::{Board, Job, Mixed, RunningPass, Served};
 use crate::params::buffers::Snapshot;
 use crate::params::walk::AnyModel;
 use crate::params::{Bucket, Layout, Role, gather_window};
@@ -46,6 +43,8 @@ pub(crate) struct Comm {
     mesh: Mesh,
     /// The same groups, labelled with this replica's name.
     calls: Mesh,
+    /// For exchanges among all ranks, under that label.
+    job: Job,
     /// From 1, in the order that the group's replicas were built.
     replica: usize,
     board: Arc<Mutex<Board>>,
@@ -56,15 +55,9 @@ pub(crate) struct Comm {
     gatherer: Option<Gatherer>,
 }
 
-/// How many replicas a group has had.
-#[derive(Default)]
-struct Replicas(usize);
-
 impl Comm {
     pub(crate) fn new(config: &DdpConfig, mesh: Mesh, layout: Arc<Layout>) -> Self {
-        let replicas = mesh.all.attached::<Replicas>();
-        lock(&replicas).0 += 1;
-        let replica = lock(&replicas).0;
+        let replica = Job::of(&mesh.all).number_replica();
         Self::of_replica(config, mesh, replica, layout)
     }
 
@@ -92,7 +85,7 @@ impl Comm {
                 |group| if replica == 1 { group.vouched_for() } else { group.vouched_for().labelled(&name) },
             );
         let bf16_wire = config.bf16_wire;
-        Self { mesh, calls, replica, board, layout, route, bf16_wire, gatherer }
+        Self { job: Job::of(&calls.all), mesh, calls, replica, board, layout, route, bf16_wire, gatherer }
     }
 
     pub(crate) fn replica(&self) -> usize {
@@ -101,6 +94,10 @@ impl Comm {
 
     pub(crate) fn group(&self) -> &Group {
         &self.mesh.all
+    }
+
+    pub(crate) fn job(&self) -> &Job {
+        &self.job
     }
 
     pub(crate) fn layout(&self) -> &Arc<Layout> {
@@ -119,6 +116,12 @@ impl Comm {
         self.mesh.all.abort(reason)
     }
 
+    /// The fault that another rank is known to have met. It may not have come here yet, and an abort would blame
+    /// this rank. So this makes a call that only a fault can end.
+    pub(crate) fn await_fault(&self, symptom: &str) -> GroupError {
+        self.job.meet("wait for a fault").err().unwrap_or_else(|| self.abort(symptom))
+    }
+
     /// Runs `work`, as a span of the trace if there is one.
     pub(crate) fn traced<T>(&self, name: &str, work: impl FnOnce() -> T) -> T {
         self.mesh.all.traced(name, work)
@@ -126,23 +129,12 @@ impl Comm {
 
     /// Starts merging every rank's `value`.
     pub(crate) fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Merging<T>, GroupError> {
-        self.serve_pending_gathers()?;
-        self.calls.all.post(name, value).map(Merging::Posted)
+        self.job.post(name, value).map(Merging::Posted)
     }
 
     /// Fails on every rank if it does on any.
     pub(crate) fn agree_on_success(&self, name: &str, own: Result<(), String>) -> Result<()> {
         agree::on_success(&self.calls.all, name, own, DdpError::Step)
-    }
-
-    /// Sends `bytes` to the rank `distance` further on, and gives what the rank as far back has sent.
-    pub(crate) fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
-        self.mesh.all.pass_on(name, bytes, distance)
-    }
-
-    /// Merges every rank's `value`, at a point of the step where no rank can be waiting for a weight.
-    pub(crate) fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
-        self.mesh.all.merge(name, value)
     }
 
     /// Whether `own` is true on any rank.
@@ -156,6 +148,7 @@ impl Comm {
     /// Starts reducing what `pack` makes, in the dtype that it is given.
     pub(crate) fn reduce_bucket(
         &self,
+        _: Served,
         bucket: &Bucket,
         pack: impl FnOnce(DType) -> Tensor<1>,
     ) -> Pending<Tensor<1>> {
@@ -200,7 +193,7 @@ impl Comm {
     /// The squared norm of the whole gradient. Each rank measures a share, so all get the same bits.
     pub(crate) fn norm_sq(&self, kept: &[Tensor<1>]) -> Result<f64, GroupError> {
         let own = SquaredNorm::total(self.norm_shares(kept)).map_err(|error| self.abort(error))?;
-        self.calls.all.merge("gradient norm", &own)
+        self.job.merge("gradient norm", &own)
     }
 
     /// This rank's share of the whole gradient's squared norm, in parts.
@@ -218,6 +211,14 @@ impl Comm {
     pub(crate) fn reach_verdict(&self, own: Contribution, policy: Policy) -> Result<Verdict, GroupError> {
         let own = own.into_tensor(self.rank(), self.mesh.all.world_size(), &self.layout.catalog.device);
         Ok(Verdict::reach(self.calls.all.all_reduce(own, Reduce::Sum).wait()?, policy))
+    }
+
+    /// `verdict`, made void on the device unless all of every rank's collectives so far were sound. Collective.
+    pub(crate) fn seal(&self, verdict: Verdict) -> Result<Verdict, GroupError> {
+        Ok(match self.calls.all.seal()? {
+            Some(seal) => verdict.under(seal),
+            None => verdict,
+        })
     }
 
     /// Starts joining the ranks' segments of a bucket.
@@ -251,8 +252,8 @@ impl Comm {
     }
 
     /// Serves other ranks' gathers until all are at the next collective.
-    pub(crate) fn serve_pending_gathers(&self) -> Result<(), GroupError> {
-        serve_pending_gathers(&self.mesh.all)
+    pub(crate) fn serve_gathers(&self) -> Result<Served, GroupError> {
+        self.job.serve_gathers()
     }
 
     /// The nodes of the weights gathered since the last step.
@@ -297,7 +298,6 @@ impl Comm {
 impl Comm {
     /// Rank 0's buffers.
     pub(crate) fn agree_on_buffers(&self, own: Snapshot) -> Result<Snapshot, GroupError> {
-        self.serve_pending_gathers()?;
         buffers::of_rank_0(&self.calls.all, own)
     }
 
@@ -316,7 +316,7 @@ impl Comm {
         let mut sums = vec![0; catalog.len()];
         if let Some(gatherer) = self.gatherer.as_ref().filter(|_| self.has_copies()) {
             let own = gatherer.parts().into_iter().map(|part| part.map_or(Ok(0), drift::checksum));
-            sums = self.calls.shards.merge("drift check", &own.collect::<Result<Vec<_>>>()?)?;
+            sums = Job::of(&self.calls.shards).merge("drift check", &own.collect::<Result<Vec<_>>>()?)?;
         }
         for index in catalog.weights().filter(|index| self.is_resident(*index)) {
             sums[index] = drift::checksum(values[index].clone())?;

@@ -8,9 +8,11 @@ use burn_ddp_kernels::AnyTensor;
 use sha2::{Digest, Sha256};
 
 use crate::error::Result;
+use crate::job::Job;
+use crate::job::agree;
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Entry, Role, difference, discrete};
-use crate::{DdpConfig, DdpError, Sharding, agree, room};
+use crate::{DdpConfig, DdpError, Sharding, room};
 
 /// The catalog, once it is known to be the same on every rank, and to pass `check`.
 pub(crate) fn catalog<M: Module>(
@@ -43,7 +45,7 @@ pub(crate) fn catalog<M: Module>(
     if let Some((rank, _)) = agree::on_outcome(group, "model check", digest, DdpError::Model)?.other {
         let own = |wanted| lines.clone().ok().filter(|_| group.rank() == wanted).map(First);
         let (Some(First(theirs)), Some(First(first))) =
-            group.merge("model comparison", &(own(rank), own(0)))?
+            Job::of(group).merge("model comparison", &(own(rank), own(0)))?
         else {
             unreachable!("both have a digest")
         };

@@ -7,7 +7,7 @@ use burn_ddp_allreduce::GroupError;
 use burn_ddp_kernels::AnyTensor;
 
 use super::Comm;
-use crate::agree;
+use crate::job::agree;
 use crate::params::{Fetch, Role};
 
 pub(crate) struct Wholes {

@@ -2,18 +2,25 @@
 
 use std::sync::Arc;
 
-use super::device::training_device;
 use super::place::Pass;
 use super::position::Position;
 use super::prefetch::Prefetch;
 use super::{Remainder, ShardedLoader};
-use crate::clock::{self, Activity};
 use crate::error::{DdpError, Result};
+use crate::job::Job;
+use crate::job::clock::{self, Activity};
+
+const MOVED: &str = "the loader was moved during this pass, by `set_epoch` or by the `init` of a run or of \
+    checkpoints: call `iter` after those";
 
 /// One epoch of a [`ShardedLoader`]. The loader does not move until a batch is taken.
 pub struct Batches<'a, I, O> {
     loader: &'a ShardedLoader<I, O>,
     from: Position,
+    /// The loader's count of moves when `from` was read.
+    moves: u64,
+    /// The most batches that the program has asked for.
+    most: usize,
     /// The batches that are read ahead. Reading starts when the first batch is taken.
     items: Option<Prefetch<Result<Vec<I>>>>,
     next: usize,
@@ -31,7 +38,18 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
         let whole = loader.batches_after(from.offset);
         let limit =
             from.end.map_or(usize::MAX, |end| end.saturating_sub(from.offset).div_ceil(loader.stride()));
-        Self { loader, from, items: None, next: 0, count: whole.min(limit), whole, pass: None }
+        let moves = loader.place.borrow().moves;
+        Self {
+            loader,
+            from,
+            moves,
+            most: usize::MAX,
+            items: None,
+            next: 0,
+            count: whole.min(limit),
+            whole,
+            pass: None,
+        }
     }
 
     /// Ends the epoch after `batches` more. A checkpoint knows of that end, so a resumed run has the same batches.
@@ -39,7 +57,8 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
     /// To stop within an epoch and resume there, leave the loop with `break`.
     #[must_use]
     pub fn take(mut self, batches: usize) -> Self {
-        self.count = self.count.min(self.next.saturating_add(batches));
+        self.most = self.most.min(self.next.saturating_add(batches));
+        self.count = self.count.min(self.most);
         self
     }
 
@@ -79,6 +98,13 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
     }
 
     fn take_next(&mut self) -> Option<Result<O>> {
+        if self.moves != self.loader.place.borrow().moves {
+            if self.items.is_some() {
+                let had_more = std::mem::replace(&mut self.next, self.count) < self.count;
+                return had_more.then(|| Err(DdpError::Data(MOVED.into())));
+            }
+            *self = Self::new(self.loader).take(self.most);
+        }
         if self.items.is_none() && (self.count > 0 || self.whole == 0) {
             self.begin();
         }
@@ -87,7 +113,8 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
         self.advance_loader();
         let items =
             items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
-        let device = self.loader.device.clone().unwrap_or_else(|| training_device(&self.loader.group));
+        let device =
+            self.loader.device.clone().unwrap_or_else(|| Job::of(&self.loader.group).training_device());
         Some(items.map(|items| self.loader.batcher.batch(items, &device)))
     }
 }

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::order::Shuffle;
 use super::{DistributedSampler, Remainder, ShardedLoader};
+use crate::DdpError;
 use crate::error::Result;
-use crate::{DdpError, agree};
+use crate::job::agree;
 
 /// How to cut a dataset into each rank's micro-batches.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -20,12 +20,14 @@ use super::place::Place;
 use super::position::{Position, Saved};
 use super::prefetch::Prefetch;
 use super::{
-    Batches, DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig, Source, Usage, check_unchanged,
+    Batches, DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig, Source, check_unchanged,
 };
 use crate::error::Result;
-use crate::resumable::DataPosition;
+use crate::extra::{Checkpointed, DataPosition};
+use crate::job::Usage;
+use crate::job::agree;
 use crate::seed::{self, Purpose};
-use crate::{DdpError, PerRank, Resumable, agree};
+use crate::{DdpError, PerRank, Resumable};
 
 type Augment<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
 /// Maps a batch's number to its samples. Each has its index in the dataset, and the seed of its augmentation.
@@ -39,6 +41,8 @@ pub struct ShardedLoader<I, O> {
     pub(super) config: ShardedLoaderConfig,
     /// Shares out the samples. With a `packing` it shares out whole batches instead.
     sampler: DistributedSampler,
+    /// It takes the place of the sampler's, because a checkpoint can change it.
+    shuffle: Cell<Option<Shuffle>>,
     packing: Option<Arc<Packing>>,
     dataset: Arc<dyn Dataset<I>>,
     pub(super) batcher: Box<dyn Batcher<I, O>>,
@@ -72,6 +76,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         Self {
             device: (config.remainder == Remainder::Exact).then(|| group.device()),
             config,
+            shuffle: Cell::new(sampler.shuffle),
             sampler,
             packing: None,
             dataset,
@@ -170,8 +175,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     }
 
     /// Makes the next [`iter`](Self::iter) start `epoch`. Training does not need it.
-    pub fn set_epoch(&mut self, epoch: u64) {
-        self.place.get_mut().go_to(Position::start_of(epoch));
+    pub fn set_epoch(&self, epoch: u64) {
+        self.place.borrow_mut().go_to(Position::start_of(epoch));
     }
 
     /// Whether the batch just handed out is the last of its step.
@@ -201,7 +206,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         let members = self.members(epoch, offset);
         let dataset = self.dataset.clone();
         let augment = self.augment.clone();
-        let seed = self.sampler.seed();
+        let seed = self.shuffled().seed();
         let fetch = move |(index, identity): (usize, usize)| {
             let item = dataset
                 .get(index)
@@ -227,8 +232,14 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten()
     }
 
+    fn shuffled(&self) -> DistributedSampler {
+        let mut sampler = self.sampler.clone();
+        sampler.shuffle = self.shuffle.get();
+        sampler
+    }
+
     fn members(&self, epoch: u64, offset: usize) -> Result<Members, String> {
-        let share = self.sampler.share(epoch, offset, self.step_turns())?;
+        let share = self.shuffled().share(epoch, offset, self.step_turns())?;
         let size = self.config.batch_size;
         let Some(packing) = self.packing.clone() else {
             return Ok(Box::new(move |batch| {
@@ -236,7 +247,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
                 turns.map(|turn| (share.index(turn), share.identity(turn))).collect()
             }));
         };
-        let sorted = packing.sorted(self.sampler.shuffle.map(Shuffle::seed), epoch);
+        let sorted = packing.sorted(self.shuffle.get().map(Shuffle::seed), epoch);
         Ok(Box::new(move |turn| {
             packing.batch(&sorted, share.index(turn)).iter().map(|index| (*index, *index)).collect()
         }))
@@ -277,11 +288,22 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
         let packing = self.packing.as_ref().map(|packing| packing.digest.clone());
         let at = self.position();
         let samples = self.dataset.len();
-        let shuffle = self.sampler.shuffle;
+        let shuffle = self.shuffle.get();
         Ok(Saved { at, samples, shuffle, packing, sources: self.sources.clone() }.into_bytes())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
+        self.restore_in_place(saved)
+    }
+
+    /// The position counts all ranks' samples. Rank 0's is saved, because rank 0 is the last to run out of them.
+    fn per_rank(&self) -> PerRank {
+        PerRank::Never
+    }
+}
+
+impl<I, O> Checkpointed for ShardedLoader<I, O> {
+    fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
         let Saved { at, samples, shuffle, packing, sources } = Saved::from_bytes(saved)?;
         check_unchanged(&sources, &self.sources)?;
         if samples != self.dataset.len() {
@@ -296,19 +318,14 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
                 .into());
         }
         // The checkpoint's shuffle wins, because its position means nothing in another order.
-        self.sampler.shuffle = shuffle;
+        self.shuffle.set(shuffle);
         let is_used_up = at.offset > 0 && self.steps_after(at.offset) == 0;
-        self.place.get_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
+        self.place.borrow_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
         Ok(())
     }
 
-    fn rewind_if_untrained(&mut self) {
-        self.place.get_mut().rewind_if_untrained();
-    }
-
-    /// The position counts all ranks' samples. Rank 0's is saved, because rank 0 is the last to run out of them.
-    fn per_rank(&self) -> PerRank {
-        PerRank::Never
+    fn rewind_if_untrained(&self) {
+        self.place.borrow_mut().rewind_if_untrained();
     }
 
     /// An exact loader's epochs end at different steps on different ranks, so a run cannot count by them.

@@ -2,7 +2,6 @@
 
 mod batches;
 mod config;
-mod device;
 mod loader;
 mod order;
 mod packing;
@@ -13,12 +12,10 @@ mod prefetch;
 mod rng;
 mod sampler;
 mod source;
-mod usage;
 
 pub use batches::Batches;
 pub use config::ShardedLoaderConfig;
 pub(crate) use config::check_sizes;
-pub(crate) use device::{train_on, training_device};
 pub use loader::ShardedLoader;
 pub(crate) use permutation::Permutation;
 pub use rng::SampleRng;
@@ -26,4 +23,3 @@ pub(crate) use rng::below;
 pub use sampler::{DistributedSampler, Remainder};
 pub use source::Source;
 pub(crate) use source::check_unchanged;
-pub(crate) use usage::{StartedEpochs, Usage};

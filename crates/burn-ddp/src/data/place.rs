@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use super::position::Position;
-use super::usage::Usage;
+use crate::job::Usage;
 
 pub(super) struct Place {
     usage: Usage,
@@ -15,6 +15,8 @@ pub(super) struct Place {
     is_whole: bool,
     /// Where the program or a checkpoint last put the loader, and the group's micro-batches at that time.
     origin: (Position, u64),
+    /// How often it has been put somewhere.
+    pub(super) moves: u64,
 }
 
 /// How a pass began. Its iterator owns it.
@@ -31,7 +33,7 @@ impl Place {
     pub(super) fn new(usage: Usage) -> Self {
         let position = Position::default();
         let origin = (position, usage.micro_batches());
-        Self { usage, position, last: None, last_pass: Pass::default(), is_whole: false, origin }
+        Self { usage, position, last: None, last_pass: Pass::default(), is_whole: false, origin, moves: 0 }
     }
 
     /// The position that a checkpoint saves.
@@ -68,6 +70,7 @@ impl Place {
     pub(super) fn go_to(&mut self, position: Position) {
         self.position = position;
         self.last = None;
+        self.moves += 1;
         self.origin = (position, self.usage.micro_batches());
     }
 

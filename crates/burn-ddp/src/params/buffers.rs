@@ -24,6 +24,11 @@ impl Snapshot {
         Self(values.map(|(value, entry)| (entry.role == Role::Buffer).then_some(value)).collect())
     }
 
+    /// By position. A layer may have widened a buffer since the model was built.
+    pub(crate) fn dtypes(&self) -> Vec<Option<DType>> {
+        self.0.iter().map(|buffer| buffer.as_ref().map(AnyTensor::dtype)).collect()
+    }
+
     /// Only the buffers that are `wanted`.
     pub(crate) fn only(&self, catalog: &Catalog, wanted: impl Fn(&Entry) -> bool) -> Self {
         let values = self.0.iter().zip(&catalog.entries);

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, ParamGroup};
 
-use super::Replica;
+use super::{Core, Replica};
+use crate::DdpError;
 use crate::comm::start;
 use crate::error::Result;
+use crate::job::agree;
 use crate::params::Switches;
-use crate::{DdpError, agree};
 
 impl<M: Module> Replica<M> {
     /// Passes every weight through `mapper`, to clamp or prune it. Optimizer state stays. Collective.
@@ -34,11 +35,11 @@ impl<M: Module> Replica<M> {
     /// # Ok::<(), burn_ddp::DdpError>(())
     /// ```
     pub fn change_weights(&mut self, mapper: &mut impl ModuleMapper) -> Result<()> {
-        self.catch_up()?;
-        self.serve_pending_gathers()?;
-        self.mark(None);
-        self.weights.change(mapper)?;
-        self.install_weights()
+        let core = self.confirmed()?;
+        core.driver.comm().job().meet("change of the weights")?;
+        core.mark(None);
+        core.weights.change(mapper)?;
+        core.install_weights()
     }
 
     /// Stops training `group`, as Burn's `freeze_group` does, so its dropout and batch norm also act as in
@@ -46,17 +47,17 @@ impl<M: Module> Replica<M> {
     ///
     /// Checkpoints keep what these two calls did, and resuming does it again.
     pub fn freeze(&mut self, group: ParamGroup) -> Result<()> {
-        self.set_training(&group, false)
+        self.confirmed()?.set_training(&group, false)
     }
 
     /// Trains `group` from the next step on, whether it was built frozen or was frozen later. Collective.
     pub fn unfreeze(&mut self, group: ParamGroup) -> Result<()> {
-        self.set_training(&group, true)
+        self.confirmed()?.set_training(&group, true)
     }
+}
 
+impl<M: Module> Core<M> {
     fn set_training(&mut self, group: &ParamGroup, wanted: bool) -> Result<()> {
-        self.catch_up()?;
-        self.serve_pending_gathers()?;
         let mut after = Switches::new();
         let mut switches = Switches::new();
         for (path, id, trains, _) in self.layout().catalog.switchable() {
@@ -76,7 +77,7 @@ impl<M: Module> Replica<M> {
     }
 
     /// Collective, with the same `switches` on all ranks.
-    pub(crate) fn switch(&mut self, switches: &Switches) -> Result<()> {
+    pub(super) fn switch(&mut self, switches: &Switches) -> Result<()> {
         let config = self.driver.config();
         let layout = self.layout();
         let catalog = Arc::new((*layout.catalog).clone().switched(switches));

@@ -8,7 +8,7 @@ use burn::module::Module;
 use sha2::Sha256;
 
 use super::step::{Committed, Guarded, Stepper};
-use super::{Replica, Version};
+use super::{Core, Replica, Version};
 use crate::error::Result;
 use crate::params::buffers::Snapshot;
 use crate::params::{State, Switches};
@@ -16,8 +16,31 @@ use crate::step::Driver;
 use crate::step::together::Member;
 use crate::{DdpError, StepReport};
 
-/// A replica of any model. A method here calls the one of the same name on [`Replica`], if there is one.
-pub(crate) trait AnyReplica: Stepper {
+/// A [`Replica`] of any model.
+pub(crate) trait AnyReplica {
+    fn driver(&self) -> &Driver;
+
+    fn is_stopping(&self) -> bool;
+
+    fn confirmed(&mut self) -> Result<&mut dyn AnyCore>;
+}
+
+impl<M: Module> AnyReplica for Replica<M> {
+    fn driver(&self) -> &Driver {
+        Replica::driver(self)
+    }
+
+    fn is_stopping(&self) -> bool {
+        Replica::is_stopping(self)
+    }
+
+    fn confirmed(&mut self) -> Result<&mut dyn AnyCore> {
+        Ok(Replica::confirmed(self)?)
+    }
+}
+
+/// A confirmed replica of any model. A method here calls the one of the same name on [`Core`], if there is one.
+pub(crate) trait AnyCore: Stepper {
     fn set_guard(&mut self, guarded: Option<Guarded>);
 
     fn settle(&mut self) -> Result<Snapshot>;
@@ -35,22 +58,19 @@ pub(crate) trait AnyReplica: Stepper {
 
     /// The weights that a score is of, as this rank saw them used. `None` if it could be of either.
     fn scored_version(&mut self) -> Option<Version>;
+
     fn export(&mut self, file: &Path, version: Version) -> Result<()>;
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()>;
 }
 
-impl<M: Module> Stepper for Replica<M> {
+impl<M: Module> Stepper for Core<M> {
     fn driver(&self) -> &Driver {
         &self.driver
     }
 
     fn member(&mut self) -> Member<'_> {
         (self.model.get(), &mut self.driver)
-    }
-
-    fn catch_up(&mut self) -> Result<()> {
-        Replica::catch_up(self)
     }
 
     fn is_stopping(&self) -> bool {
@@ -63,7 +83,7 @@ impl<M: Module> Stepper for Replica<M> {
         committed: Committed,
         is_secured: bool,
     ) -> Result<StepReport> {
-        Replica::update(self, lr, committed, is_secured)
+        Core::update(self, lr, committed, is_secured)
     }
 
     fn guarded(&self) -> Option<&Guarded> {
@@ -75,17 +95,17 @@ impl<M: Module> Stepper for Replica<M> {
     }
 }
 
-impl<M: Module> AnyReplica for Replica<M> {
+impl<M: Module> AnyCore for Core<M> {
     fn set_guard(&mut self, guarded: Option<Guarded>) {
         self.guarded = guarded;
     }
 
     fn settle(&mut self) -> Result<Snapshot> {
-        Replica::settle(self)
+        Core::settle(self)
     }
 
     fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
-        Replica::state(self, buffers, has_tensors)
+        Core::state(self, buffers, has_tensors)
     }
 
     fn frozen_stamp(&self) -> Option<u64> {
@@ -93,29 +113,29 @@ impl<M: Module> AnyReplica for Replica<M> {
     }
 
     fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
-        Replica::optimizer_names(self)
+        Core::optimizer_names(self)
     }
 
     fn switch(&mut self, switches: &Switches) -> Result<()> {
-        Replica::switch(self, switches)
+        Core::switch(self, switches)
     }
 
     fn set_state(&mut self, state: State, error: &dyn Fn(String) -> DdpError) -> Result<()> {
-        Replica::set_state(self, state, error)
+        Core::set_state(self, state, error)
     }
 
     fn scored_version(&mut self) -> Option<Version> {
-        self.sightings.score(self.steps())
+        self.sightings.score(self.driver.steps())
     }
 
     fn export(&mut self, file: &Path, version: Version) -> Result<()> {
         match version {
-            Version::Live => Replica::export(self, file),
-            Version::Average => self.ema()?.export(file),
+            Version::Live => Core::export(self, file),
+            Version::Average => self.with_average(|core| core.export(file)),
         }
     }
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
-        Replica::hash_weights(self, hash)
+        Core::hash_weights(self, hash)
     }
 }

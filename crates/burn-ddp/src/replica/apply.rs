@@ -5,7 +5,8 @@ use burn::module::Module;
 use burn::tensor::Device;
 use burn_ddp_launch::internal::lock;
 
-use super::Replica;
+use super::Core;
+use super::deferred::Secured;
 use super::step::{Committed, Guarded};
 use crate::checkpoint::RankState;
 use crate::error::Result;
@@ -23,18 +24,24 @@ enum Update {
     Unsound(Result<()>),
 }
 
-impl<M: Module> Replica<M> {
+impl<M: Module> Core<M> {
     pub(super) fn update(
         &mut self,
         lr: Option<&ModuleLearningRate>,
-        (report, gradients): Committed,
+        (report, mut gradients): Committed,
         is_secured: bool,
     ) -> Result<StepReport> {
-        self.mark(None);
+        if let Some(gradients) = &mut gradients {
+            self.driver.finish_verdict(gradients, is_secured)?;
+        }
+        let earlier_mark = self.mark(None);
         let update =
             gradients.map_or(Update::Complete, |gradients| self.run_optimizer(lr, gradients, is_secured));
         if is_secured && !matches!(update, Update::Unsound(_)) {
-            self.mark(Some(self.bare_state(Snapshot::default())));
+            match self.driver.is_unconfirmed() {
+                true => self.secured = Some(Secured { earlier_mark }),
+                false => self.mark_this_step(),
+            }
         }
         match update {
             Update::Complete => {}
@@ -90,14 +97,23 @@ impl<M: Module> Replica<M> {
         }
     }
 
+    /// Tells the guard that the tensors are those of the step that it has agreed on.
+    pub(super) fn mark_this_step(&self) {
+        self.mark(Some(self.bare_state(Snapshot::default())));
+    }
+
     /// [`Guard::mark`](crate::checkpoint::Guard::mark).
     pub(super) fn mark(&self, state: Option<State>) -> Option<State> {
         self.guarded.as_ref().and_then(|Guarded { guard, position }| lock(guard).mark(*position, state))
     }
 }
 
-impl<M: Module> Drop for Replica<M> {
+impl<M: Module> Drop for Core<M> {
     fn drop(&mut self) {
+        if self.secured.is_some() && self.group().check().is_err() {
+            // The error can only be the fault, or come after it.
+            let _ = self.wait_for_deferred();
+        }
         let Some(Guarded { guard, position }) = self.guarded.take() else { return };
         lock(&guard).save_on_drop(position, |mark, has_tensors| {
             let state = if has_tensors { self.with_tensors(mark)? } else { mark };

@@ -2,10 +2,13 @@
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
+use burn_ddp_launch::internal::lock;
 
-use super::Replica;
 use super::step::Request;
+use super::{Core, Replica};
 use crate::error::Result;
+use crate::params::State;
+use crate::step::{Confirmation, Effect};
 use crate::{DeferredStep, MicroBatch, StepReport};
 
 impl<M: Module> Replica<M> {
@@ -13,9 +16,8 @@ impl<M: Module> Replica<M> {
     ///
     /// With a [`FusedOptimizer`](crate::FusedOptimizer), the device skips or clips by
     /// itself, and the host waits only for the other ranks' hosts. So a GPU
-    /// has the next forward pass to run while this step is confirmed. Any other step, and one that is
-    /// [guarded](crate::Run::guard_step), waits as `step` does, and only its report is late. The
-    /// report's `mode` says why.
+    /// has the next forward pass to run while this step is confirmed. Any other step waits as `step` does, and only
+    /// its report is late. The report's `mode` says why.
     ///
     /// [`DdpError::NonFinite`](crate::DdpError::NonFinite) leaves the weights and buffers as they were, though the
     /// step counts. A mistake of the program's, such as rates that differ by rank, is an error at once, as in `step`.
@@ -41,30 +43,46 @@ impl<M: Module> Replica<M> {
         lr: impl Into<ModuleLearningRate>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<DeferredStep> {
-        let report = self.take_step(micro_batch.into(), Request::Deferred(lr.into()))?;
-        let known = (!self.driver.is_unconfirmed()).then_some(report);
-        let previous = std::mem::replace(&mut self.unread_report, known);
+        let core = self.confirmed()?;
+        let report = core.take_step(micro_batch.into(), Request::Deferred(lr.into()))?;
+        let known = (!core.driver.is_unconfirmed()).then_some(report);
+        let previous = std::mem::replace(&mut core.unread_report, known);
         Ok(DeferredStep { step: report.step, stop: report.stop, previous })
     }
 
     /// Waits for the last [deferred step](Self::step_deferred), and gives its report once. It starts no call of
     /// its own, so a rank may do this alone.
     pub fn confirm(&mut self) -> Result<Option<StepReport>> {
-        self.catch_up()?;
-        Ok(self.unread_report.take())
+        Ok(self.confirmed()?.unread_report.take())
     }
+}
 
-    /// Confirms a deferred step, and keeps its report. Every call that reads or changes the replica's state starts
-    /// with this.
-    pub(crate) fn catch_up(&mut self) -> Result<()> {
-        self.unread_report = self.wait_for_deferred()?.or(self.unread_report);
-        Ok(())
-    }
+/// A guarded step whose update is queued on the device. Only its verdict tells which step the tensors are of.
+pub(super) struct Secured {
+    /// The guard's mark from before the step.
+    pub(super) earlier_mark: Option<State>,
+}
 
+impl<M: Module> Core<M> {
     /// Waits for the last step if it is unconfirmed, and returns its report.
     pub(super) fn wait_for_deferred(&mut self) -> Result<Option<StepReport>> {
-        let Some((report, updated)) = self.driver.confirm(self.model.get())? else { return Ok(None) };
-        self.count_update(&updated);
+        let Some(Confirmation { effect, report }) = self.driver.confirm(self.model.get()) else {
+            return Ok(None);
+        };
+        if let Effect::Updated(updated) = &effect {
+            self.count_update(updated);
+        }
+        if let (Some(Secured { earlier_mark }), Some(guarded)) = (self.secured.take(), &self.guarded) {
+            match effect {
+                Effect::Updated(_) => {
+                    lock(&guarded.guard).adopt_pending();
+                    self.mark_this_step();
+                }
+                Effect::LeftOut => drop(self.mark(earlier_mark)),
+                Effect::Unknown => {}
+            }
+        }
+        let report = report?;
         self.stopping = report.stop.then_some(report);
         Ok(Some(report))
     }

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use burn::module::Module;
 
-use super::Replica;
 use super::sightings::Version;
+use super::{Core, Replica};
 use crate::error::Result;
 use crate::{DdpError, SafetensorsConfig};
 
@@ -29,7 +29,7 @@ pub struct Ema<'a, M: Module>(&'a mut Replica<M>);
 impl<M: Module> Replica<M> {
     /// The average that [`with_ema_decay`](crate::DdpConfig::with_ema_decay) asked for.
     pub fn ema(&mut self) -> Result<Ema<'_, M>> {
-        if self.average.is_none() {
+        if self.driver().config().ema_decay.is_none() {
             return Err(DdpError::Config("the replica keeps no average: set `with_ema_decay`".into()));
         }
         Ok(Ema(self))
@@ -39,38 +39,40 @@ impl<M: Module> Replica<M> {
 impl<M: Module> Ema<'_, M> {
     /// [`Replica::evaluate`]. A [score](crate::Run::score) that follows is the average's.
     pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
-        self.0.sightings.note_evaluation(self.0.steps(), Version::Average);
-        self.swapped_in(|replica| replica.run_in_inference(run))
+        let core = self.0.confirmed()?;
+        core.sightings.note_evaluation(core.driver.steps(), Version::Average);
+        core.with_average(|core| core.run_in_inference(run))
     }
 
     /// [`Replica::whole_model`].
     pub fn whole_model(&mut self) -> Result<M> {
-        self.0.sightings.note_copy(self.0.steps(), Version::Average);
-        self.swapped_in(Replica::copy_whole)
+        let core = self.0.confirmed()?;
+        core.sightings.note_copy(core.driver.steps(), Version::Average);
+        core.with_average(Core::copy_whole)
     }
 
     /// [`Replica::export`].
     pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
-        self.swapped_in(|replica| replica.export(file))
+        self.0.confirmed()?.with_average(|core| core.export(file.as_ref()))
     }
 
     /// [`Replica::export_safetensors`].
     pub fn export_safetensors(&mut self, config: &SafetensorsConfig, file: impl AsRef<Path>) -> Result<()> {
-        self.swapped_in(|replica| replica.export_safetensors(config, file))
+        self.0.confirmed()?.with_average(|core| core.export_safetensors(config, file.as_ref()))
     }
+}
 
-    fn swapped_in<T>(&mut self, work: impl FnOnce(&mut Replica<M>) -> Result<T>) -> Result<T> {
-        let replica = &mut *self.0;
-        replica.catch_up()?;
-        replica.serve_pending_gathers()?;
-        replica.group().merge("use of the average", &())?;
-        let average = replica.average.as_ref().expect("`ema` checked that there is one");
-        let mark = replica.mark(None);
-        let live = replica.weights.stand_aside(average.parts());
-        let result = replica.install_weights().and_then(|()| work(replica));
-        replica.weights.come_back(live);
-        replica.mark(mark);
-        let restored = replica.install_weights();
+impl<M: Module> Core<M> {
+    /// Runs `work` with the average in the place of the weights. Collective.
+    pub(super) fn with_average<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.driver.comm().job().meet("use of the average")?;
+        let average = self.average.as_ref().expect("`ema` checked that there is one");
+        let mark = self.mark(None);
+        let live = self.weights.stand_aside(average.parts());
+        let result = self.install_weights().and_then(|()| work(self));
+        self.weights.come_back(live);
+        self.mark(mark);
+        let restored = self.install_weights();
         result.and_then(|result| restored.map(|()| result))
     }
 }

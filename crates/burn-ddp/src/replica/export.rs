@@ -5,24 +5,47 @@ use std::path::Path;
 use burn::module::Module;
 use sha2::{Digest, Sha256};
 
-use super::Replica;
 use super::sightings::Version;
+use super::{Core, Replica};
 use crate::comm::Wholes;
 use crate::error::Result;
 use crate::files::burnpack;
+use crate::job::agree;
 use crate::params::buffers::Snapshot;
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Fetch};
 use crate::update::nothing;
-use crate::{DdpError, SafetensorsConfig, agree};
+use crate::{DdpError, SafetensorsConfig};
 use burn_ddp_kernels::AnyTensor;
 
 impl<M: Module> Replica<M> {
     /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
     /// Collective.
     pub fn whole_model(&mut self) -> Result<M> {
-        self.sightings.note_copy(self.steps(), Version::Live);
-        self.copy_whole()
+        let core = self.confirmed()?;
+        core.sightings.note_copy(core.driver.steps(), Version::Live);
+        core.copy_whole()
+    }
+
+    /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Only one tensor is whole at a
+    /// time, and the file appears complete or not at all. Collective.
+    pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
+        self.confirmed()?.export(file.as_ref())
+    }
+
+    /// As [`export`](Self::export), to a safetensors file. Rank 0's `config` counts. Collective.
+    pub fn export_safetensors(&mut self, config: &SafetensorsConfig, file: impl AsRef<Path>) -> Result<()> {
+        self.confirmed()?.export_safetensors(config, file.as_ref())
+    }
+}
+
+impl<M: Module> Core<M> {
+    pub(super) fn export(&mut self, file: &Path) -> Result<()> {
+        self.write(file, burnpack::write)
+    }
+
+    pub(super) fn export_safetensors(&mut self, config: &SafetensorsConfig, file: &Path) -> Result<()> {
+        self.write(file, |model, catalog, fetch, file| config.write(model, catalog, fetch, file))
     }
 
     pub(super) fn copy_whole(&mut self) -> Result<M> {
@@ -40,19 +63,8 @@ impl<M: Module> Replica<M> {
         Ok(walk::replace(self.skeleton.valid(), Install::Plain, &tensors))
     }
 
-    /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Only one tensor is whole at a
-    /// time, and the file appears complete or not at all. Collective.
-    pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
-        self.write(file.as_ref(), burnpack::write)
-    }
-
-    /// As [`export`](Self::export), to a safetensors file. Rank 0's `config` counts. Collective.
-    pub fn export_safetensors(&mut self, config: &SafetensorsConfig, file: impl AsRef<Path>) -> Result<()> {
-        self.write(file.as_ref(), |model, catalog, fetch, file| config.write(model, catalog, fetch, file))
-    }
-
     /// Feeds `hash` the whole model's floats. Collective.
-    pub(crate) fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
+    pub(super) fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
         let wholes = self.wholes()?;
         for index in 0..self.layout().catalog.len() {
             hash.update(wholes.gather(index)?.into_data().map_err(DdpError::device)?.as_bytes());

@@ -6,23 +6,23 @@ use burn::module::Module;
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::say;
 
-use super::Replica;
+use super::Core;
+use crate::DdpError;
 use crate::error::Result;
+use crate::job::agree;
 use crate::params::buffers::Snapshot;
 use crate::params::{State, discrete};
 use crate::update::Average;
-use crate::{DdpError, agree};
 
-impl<M: Module> Replica<M> {
+impl<M: Module> Core<M> {
     /// Brings ranks to a point that a state can describe, and gives the buffers that they agree on. Collective.
-    pub(crate) fn settle(&mut self) -> Result<Snapshot> {
-        self.catch_up()?;
+    pub(super) fn settle(&mut self) -> Result<Snapshot> {
         self.driver.settle_generator()?;
         self.agree_on_buffers()
     }
 
     /// With `buffers`, which the ranks have agreed on. Only a rank that `has_tensors` copies any.
-    pub(crate) fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
+    pub(super) fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
         if self.driver.is_accumulating() {
             return Err(
                 "micro-batches have been accumulated since the last step, and would be lost: save after a step"
@@ -63,12 +63,12 @@ impl<M: Module> Replica<M> {
     }
 
     /// The names in each parameter's optimizer state once it has had an update.
-    pub(crate) fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
+    pub(super) fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
         self.updater.state_names()
     }
 
     /// Goes on from `state`. `error` wraps the optimizer's refusal of it. Collective.
-    pub(crate) fn set_state(&mut self, state: State, error: impl FnOnce(String) -> DdpError) -> Result<()> {
+    pub(super) fn set_state(&mut self, state: State, error: impl FnOnce(String) -> DdpError) -> Result<()> {
         self.mark(None);
         let imported = self.updater.import(state.optimizer, state.updates);
         agree::on_outcome(self.group(), "optimizer load", imported, error)?;

@@ -14,15 +14,12 @@ use crate::step::{Driver, Intent, Timing};
 use crate::update::{Change, Gradients, Rates};
 use crate::{MicroBatch, StepMode, StepReport};
 
-/// What takes part in a step: a replica, or a reducer with the caller's model.
+/// What takes part in a step: a replica whose last step is confirmed, or a reducer with the caller's model.
 pub(crate) trait Stepper {
     fn driver(&self) -> &Driver;
 
     /// Its model and its driver.
     fn member(&mut self) -> Member<'_>;
-
-    /// Waits for its last step, if that was deferred.
-    fn catch_up(&mut self) -> Result<()>;
 
     /// Whether its last step said to stop.
     fn is_stopping(&self) -> bool;
@@ -66,13 +63,11 @@ pub(crate) fn step<S: Stepper + ?Sized>(
     micro_batch: MicroBatch,
     request: Request,
 ) -> Result<Vec<StepReport>> {
-    // 1. Confirm the last step.
-    steppers.iter_mut().try_for_each(|stepper| stepper.catch_up())?;
     if matches!(request, Request::Join(_)) && steppers.iter().any(|stepper| stepper.is_stopping()) {
         return Ok(Vec::new());
     }
 
-    // 2. Choose the mode.
+    // 1. Choose the mode.
     let mut intents: Vec<_> =
         (0..steppers.len()).map(|position| intent(steppers, position, &request)).collect();
     let (rates, change): (Box<dyn FnOnce() -> _>, _) = match request {
@@ -81,7 +76,7 @@ pub(crate) fn step<S: Stepper + ?Sized>(
         Request::Join(rates) => (rates, None),
     };
 
-    // 3. Run backward, average the gradients over all ranks, and decide to update, skip or fail.
+    // 2. Run backward, average the gradients over all ranks, and decide to update, skip or fail.
     let leader = leader(steppers);
     intents.swap(0, leader);
     let mut averaged = together::average(&mut members(steppers, leader), micro_batch, intents, change)?;
@@ -91,17 +86,17 @@ pub(crate) fn step<S: Stepper + ?Sized>(
     averaged.swap(0, leader);
     let rates = rates();
 
-    // 4. Count the step.
+    // 3. Count the step.
     let mut committed = Vec::new();
     for (stepper, averaged) in steppers.iter_mut().zip(averaged) {
         let (model, driver) = stepper.member();
         committed.push(driver.commit(model, averaged)?);
     }
 
-    // 5. Leave with a peer what would be lost with this rank.
+    // 4. Leave with a peer what would be lost with this rank.
     let is_secured = secure(steppers)?;
 
-    // 6. Update. An error in one stepper, such as drift, must not leave another halfway through its step.
+    // 5. Update. An error in one stepper, such as drift, must not leave another halfway through its step.
     let mut reports = Vec::new();
     for (position, committed) in committed.into_iter().enumerate() {
         reports.push(steppers[position].update(rates.get(position), committed, is_secured));
@@ -114,7 +109,6 @@ pub(crate) fn accumulate<S: Stepper + ?Sized>(
     steppers: &mut [&mut S],
     micro_batch: MicroBatch,
 ) -> Result<()> {
-    steppers.iter_mut().try_for_each(|stepper| stepper.catch_up())?;
     let leader = leader(steppers);
     together::accumulate(&mut members(steppers, leader), micro_batch)
 }
@@ -133,7 +127,6 @@ fn intent<S: Stepper + ?Sized>(steppers: &[&mut S], position: usize, request: &R
     let mode = mode::choose(Conditions {
         is_asked_to_defer,
         has_burn_optimizer: !stepper.has_fused_optimizer(),
-        is_guarded: stepper.guarded().is_some_and(|guarded| lock(&guarded.guard).is_armed()),
         ..stepper.driver().conditions()
     });
     intent.wants_loss = matches!(request, Request::Deferred(_));
@@ -172,6 +165,6 @@ fn secure<S: Stepper + ?Sized>(steppers: &[&mut S]) -> Result<bool> {
     let Some((Guarded { guard, .. }, first)) = members.first().copied() else { return Ok(false) };
     let of_this_run = members.iter().filter(|(guarded, _)| Arc::ptr_eq(&guarded.guard, guard));
     let buffers: Vec<_> = of_this_run.map(|(_, driver)| driver.buffers()).collect();
-    let is_secured = lock(guard).secure(first.comm(), first.steps(), &buffers)?;
+    let is_secured = lock(guard).secure(first.comm(), first.steps(), &buffers, first.is_unconfirmed())?;
     Ok(is_secured && buffers.len() == members.len())
 }

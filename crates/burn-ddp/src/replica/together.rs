@@ -4,9 +4,11 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn_ddp_allreduce::Group;
 
+use super::any::AnyReplica;
 use super::step::{self, Request};
-use super::{AnyReplica, Replica};
+use super::{AnyCore, Replica};
 use crate::error::Result;
+use crate::step::Driver;
 use crate::{DdpError, MicroBatch, StepReport};
 
 /// Replicas of one group that share a loss and its backward pass, or a [`Run`](crate::Run).
@@ -28,7 +30,7 @@ use crate::{DdpError, MicroBatch, StepReport};
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
 #[must_use]
-pub struct Together<'a>(pub(crate) Vec<&'a mut dyn AnyReplica>);
+pub struct Together<'a>(Vec<&'a mut dyn AnyReplica>);
 
 impl std::fmt::Debug for Together<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -58,7 +60,7 @@ impl<'a> Together<'a> {
 
     /// [`Replica::accumulate`] for all.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        step::accumulate(&mut self.0, micro_batch.into())
+        step::accumulate(&mut self.confirmed()?, micro_batch.into())
     }
 
     /// [`Replica::step`] for all, with a rate and a report for each in their order. Collective.
@@ -68,7 +70,7 @@ impl<'a> Together<'a> {
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<Vec<StepReport>> {
         let rates = self.one_for_each(rates)?;
-        step::step(&mut self.0, micro_batch.into(), Request::Step(rates, None))
+        step::step(&mut self.confirmed()?, micro_batch.into(), Request::Step(rates, None))
     }
 
     /// [`Replica::join_step`] for all. Collective.
@@ -77,12 +79,27 @@ impl<'a> Together<'a> {
         rates: impl FnOnce() -> R,
     ) -> Result<Option<Vec<StepReport>>> {
         let request = Request::Join(Box::new(|| rates().into_iter().map(Into::into).collect()));
-        let reports = step::step(&mut self.0, MicroBatch::empty(), request)?;
+        let reports = step::step(&mut self.confirmed()?, MicroBatch::empty(), request)?;
         Ok(Some(reports).filter(|reports| !reports.is_empty()))
     }
 
-    pub(crate) fn catch_up(&mut self) -> Result<()> {
-        self.0.iter_mut().try_for_each(|replica| replica.catch_up())
+    /// Waits for each one's last step, if that was deferred.
+    pub(crate) fn confirmed(&mut self) -> Result<Vec<&mut dyn AnyCore>> {
+        self.0.iter_mut().map(|replica| replica.confirmed()).collect()
+    }
+
+    /// The same for only one of them.
+    pub(crate) fn confirm(&mut self, position: usize) -> Result<()> {
+        self.0[position].confirmed().map(drop)
+    }
+
+    pub(crate) fn drivers(&self) -> impl ExactSizeIterator<Item = &Driver> {
+        self.0.iter().map(|replica| replica.driver())
+    }
+
+    /// Whether the last step of any has said to stop.
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.0.iter().any(|replica| replica.is_stopping())
     }
 
     pub(crate) fn group(&self) -> &Group {

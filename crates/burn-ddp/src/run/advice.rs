@@ -2,8 +2,8 @@
 
 use burn_ddp_optim::NoiseScale;
 
-use crate::clock::Times;
 use crate::comm::Merge;
+use crate::job::clock::Times;
 use crate::step::{Cause, Pace};
 
 /// A smaller share of the step is not worth a user's time.

@@ -93,7 +93,7 @@ impl RunConfig {
         /// Goes on from the newest checkpoint if there is one, and saves at the end. Without this, a folder
         /// that has checkpoints is an error. Default: no.
         with_resume(resume: bool);
-        /// Whether [`guard_step`](super::Run::guard_step) does anything. Default: yes.
+        /// Whether steps are guarded, so that the survivors of a fault save the last one. Default: yes.
         with_rescue(rescue: bool);
         /// Keeps the model with the best score so far as `best.bpk`. Default: no.
         with_best(best: Best);

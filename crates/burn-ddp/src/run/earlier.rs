@@ -11,8 +11,9 @@ use serde::Deserialize;
 use super::RunConfig;
 use super::models::read;
 use super::output::{RECORDS, SUMMARY};
+use crate::DdpError;
 use crate::error::Result;
-use crate::{DdpError, agree};
+use crate::job::agree;
 
 /// What a run that starts in a folder is going to do.
 pub(super) struct Start {

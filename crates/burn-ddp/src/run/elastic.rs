@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::RunConfig;
 use super::models::read;
+use crate::DdpError;
 use crate::error::Result;
-use crate::{DdpError, agree};
+use crate::job::agree;
 
 const RECORD: &str = "elastic.json";
 

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 
-use crate::clock::Times;
+use crate::job::clock::Times;
 use crate::step::Entry;
 
 /// The names of the fields of [`StepMetrics`]. The first three also appear with a number, such as `loss_2`, for

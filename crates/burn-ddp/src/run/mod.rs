@@ -6,7 +6,6 @@ mod console;
 mod earlier;
 mod elastic;
 mod ending;
-mod guard;
 mod logged;
 mod metrics;
 mod models;
@@ -14,11 +13,11 @@ mod output;
 mod pipeline;
 mod reserve;
 mod start;
+mod step;
 mod totals;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -34,17 +33,18 @@ use self::models::Keeper;
 use self::output::Output;
 use self::pipeline::Pipeline;
 pub use self::reserve::Reserve;
-use crate::checkpoint::Guard;
-use crate::clock::{self, Activity};
-use crate::comm::serve_pending_gathers;
+use crate::checkpoint::{Extras, Guard};
+use crate::checkpointer::Saver;
 use crate::error::Result;
-use crate::resumable::DataPosition;
-use crate::{Checkpointer, DdpError, Resumable, Together};
+use crate::extra::DataPosition;
+use crate::job::Job;
+use crate::job::clock::{self, Activity};
+use crate::{DdpError, Together};
 
 /// Shows, records, saves and ends a training loop. [`RunConfig::init`] builds it.
 ///
-/// Each method takes the replica, or `first.with(&mut second)` for several, as `init` was given it. The run's
-/// steps are the first replica's.
+/// It borrows the extras that `init` was given, such as the loader. Each method takes the replica, or
+/// `first.with(&mut second)` for several. The run's steps are the first replica's.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, optim::SgdConfig, tensor::Tensor};
@@ -54,23 +54,23 @@ use crate::{Checkpointer, DdpError, Resumable, Together};
 /// # let folder = tempfile::tempdir().unwrap();
 /// # let (folder, batches) = (folder.path(), std::iter::repeat(Tensor::<2>::ones([8, 4], &device)));
 /// let config = burn_ddp::RunConfig::new(folder).with_max_steps(50).with_checkpoint_minutes(30.0).with_resume(true);
-/// let mut run = config.init(&mut replica, &mut [])?;
+/// let mut run = config.init(&mut replica, &[])?;
 /// for x in run.batches(batches) {
 ///     let y = replica.model().forward(x);
 ///     run.log("largest output", y.clone().max())?;
-///     replica.step(0.1, (y.square().mean(), 8))?;
-///     run.end_step(&mut replica, &[])?;
+///     run.step(&mut replica, 0.1, (y.square().mean(), 8))?;
 /// }
-/// run.finish(&mut replica, &[])?;
+/// run.finish(&mut replica)?;
 /// # assert!(folder.join("report.html").exists());
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
 #[doc(alias("SummaryWriter", "tqdm"))]
-pub struct Run {
+pub struct Run<'e> {
     config: RunConfig,
     group: Group,
     pipeline: Pipeline,
-    checkpoints: Option<Checkpointer>,
+    extras: Extras<'e>,
+    checkpoints: Option<Saver>,
     /// Set at the first guarded step.
     guard: Option<Arc<Mutex<Guard>>>,
     best: Option<Keeper>,
@@ -99,13 +99,13 @@ pub struct Run {
     signal: Option<i32>,
 }
 
-impl std::fmt::Debug for Run {
+impl std::fmt::Debug for Run<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Run({:?}, step {})", self.config, self.ended)
     }
 }
 
-impl Run {
+impl Run<'_> {
     /// The items of `batches` until the run is over. The time that they take counts as data.
     pub fn batches<I: IntoIterator>(&self, batches: I) -> impl Iterator<Item = I::Item> + use<I> {
         let mut batches = batches.into_iter();
@@ -138,9 +138,9 @@ impl Run {
         let replicas = &mut self.accept(replicas)?;
         self.check_name(name)?;
         clock::during(&self.group.clone(), Activity::Aside, || {
-            replicas.catch_up()?;
-            serve_pending_gathers(&self.group)?;
-            let value = self.group.labelled(&format!("`{name}`")).mean(total, count)?;
+            replicas.confirmed()?;
+            let (total, count) = Job::of(&self.group).merge(&format!("mean of `{name}`"), &(total, count))?;
+            let value = total / count as f64;
             let step = replicas.steps();
             if step > self.ended {
                 self.pipeline.open.scores.insert(name.into(), value);
@@ -167,21 +167,6 @@ impl Run {
         self.console.iter().for_each(|console| console.say(&text));
     }
 
-    /// Follows each step: records it, saves if that is due, and ends the run at its limit or on a stop.
-    /// `extras` are those that `init` was given. Collective.
-    ///
-    /// It gives the metrics that have become complete, which takes two steps unless the run saves or ends.
-    /// If the first replica has not stepped since the last call, it does nothing.
-    pub fn end_step<'a>(
-        &mut self,
-        replicas: impl Into<Together<'a>>,
-        extras: &[&dyn Resumable],
-    ) -> Result<Vec<StepMetrics>> {
-        let replicas = &mut self.accept(replicas)?;
-        self.close_step(replicas, extras)?;
-        Ok(std::mem::take(&mut self.unread_metrics))
-    }
-
     /// Whether the run has reached its limit, or was told to stop. All ranks get the same answer.
     pub fn is_over(&self) -> bool {
         self.is_over.load(Relaxed)
@@ -192,23 +177,17 @@ impl Run {
         self.signal.is_some()
     }
 
-    /// What `main` should return: success, or 128 plus the signal that has ended the run early. A scheduler then
-    /// knows that the job is not done.
-    pub fn exit_code(&self) -> ExitCode {
-        self.signal.map_or(ExitCode::SUCCESS, |signal| ExitCode::from(128 + signal as u8))
+    /// Saves a checkpoint now, and waits for it. Call it between steps. Collective.
+    pub fn save<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<()> {
+        self.save_and_wait(&mut self.accept(replicas)?)
     }
 
-    /// Saves a checkpoint now, and waits for it. Call it after [`end_step`](Self::end_step). Collective.
-    pub fn save<'a>(&mut self, replicas: impl Into<Together<'a>>, extras: &[&dyn Resumable]) -> Result<()> {
-        self.save_and_wait(&mut self.accept(replicas)?, extras)
-    }
-
-    fn save_and_wait(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
+    fn save_and_wait(&mut self, replicas: &mut Together) -> Result<()> {
         self.flush(replicas)?;
         if self.saved != replicas.steps() {
-            self.start_saving(replicas, extras)?;
+            self.start_saving(replicas)?;
         }
-        self.checkpoints.as_mut().map_or(Ok(()), Checkpointer::wait)
+        self.checkpoints.as_mut().map_or(Ok(()), Saver::wait)
     }
 
     fn accept<'a>(&self, replicas: impl Into<Together<'a>>) -> Result<Together<'a>> {
@@ -223,48 +202,6 @@ impl Run {
 
     fn check_name(&self, name: &str) -> Result<()> {
         metrics::check_name(name, self.pipeline.replicas()).map_err(DdpError::Config)
-    }
-
-    fn close_step(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
-        let before = self.ended;
-        let step = replicas.steps();
-        if step == before {
-            return Ok(());
-        }
-        if self.was_stopped() {
-            return Err(DdpError::Interrupted);
-        }
-        self.check_guarded_extras(step, extras)?;
-        let position = extras.iter().find_map(|extra| extra.data_position());
-        self.config.check_position(position)?;
-        let epoch = std::mem::replace(&mut self.position, position).map(|position| position.epoch + 1);
-        let stops = self.pipeline.has_stop(replicas);
-        let minutes = self.saved_at.elapsed().as_secs_f64() / 60.0;
-        let wants_to_save = self.config.checkpoint_minutes.is_some_and(|most| minutes >= most);
-        let complete = self.pipeline.end_step(replicas, epoch, wants_to_save)?;
-        self.ended = step;
-        self.record(complete)?;
-
-        let is_complete = self.config.steps_left(step, position) == Some(0);
-        let is_due = self.pipeline.is_time_to_save
-            || self.config.checkpoint_every.is_some_and(|every| step / every > before / every);
-        let saves = is_due || stops || (is_complete && self.config.saves_at_the_end());
-        let is_scored = std::mem::take(&mut self.is_scored);
-        self.is_over.fetch_or(stops || is_complete, Relaxed);
-        if !(saves || is_complete || is_scored || before == self.started) {
-            return Ok(());
-        }
-        clock::during(&self.group.clone(), Activity::Aside, || {
-            self.flush(replicas)?;
-            self.signal = replicas.0.iter().find_map(|replica| replica.driver().reported_signal());
-            if saves {
-                self.start_saving(replicas, extras)?;
-            }
-            if is_scored {
-                self.best.iter_mut().for_each(Keeper::warn_if_unscored);
-            }
-            self.refresh_report()
-        })
     }
 
     fn flush(&mut self, replicas: &mut Together) -> Result<()> {
@@ -282,9 +219,9 @@ impl Run {
     }
 
     /// The metrics are written first, so a checkpoint is never ahead of them.
-    fn start_saving(&mut self, replicas: &mut Together, extras: &[&dyn Resumable]) -> Result<()> {
+    fn start_saving(&mut self, replicas: &mut Together) -> Result<()> {
         let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
-        checkpoints.save_together(replicas, extras)?;
+        checkpoints.save(replicas, &self.extras)?;
         if self.is_over.load(Relaxed) {
             checkpoints.wait()?;
         }

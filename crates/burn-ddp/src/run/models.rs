@@ -10,14 +10,16 @@ use sha2::{Digest, Sha256};
 
 use super::config::Best;
 use crate::error::Result;
+use crate::job::Job;
+use crate::job::agree;
 use crate::replica::Version;
-use crate::{DdpError, Together, agree};
+use crate::{DdpError, Together};
 
 pub(super) const RECORD: &str = "best.json";
 
 /// `model.bpk`, then `model-2.bpk` for a second replica, and so on. Collective.
 pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, versions: &[Version]) -> Result<()> {
-    for (position, (replica, version)) in replicas.0.iter_mut().zip(versions).enumerate() {
+    for (position, (replica, version)) in replicas.confirmed()?.into_iter().zip(versions).enumerate() {
         let number = if position == 0 { String::new() } else { format!("-{}", position + 1) };
         replica.export(&folder.join(format!("{stem}{number}.bpk")), *version)?;
     }
@@ -27,8 +29,8 @@ pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, version
 /// On rank 0, each rank's hash of its weights. Collective.
 pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
     let mut hash = Sha256::new();
-    replicas.0.iter_mut().try_for_each(|replica| replica.hash_weights(&mut hash))?;
-    Ok(replicas.group().gather_on_first("hash of the weights", &format!("{:x}", hash.finalize()))?)
+    replicas.confirmed()?.into_iter().try_for_each(|replica| replica.hash_weights(&mut hash))?;
+    Ok(Job::of(replicas.group()).gather_on_first("hash of the weights", &format!("{:x}", hash.finalize()))?)
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
@@ -76,16 +78,17 @@ impl Keeper {
 
     /// Keeps the models if this is their best score. Collective.
     pub(super) fn consider(&mut self, replicas: &mut Together, name: &str, value: f64) -> Result<()> {
-        let versions: Vec<_> = replicas.0.iter_mut().map(|replica| replica.scored_version()).collect();
+        let versions: Vec<_> =
+            replicas.confirmed()?.into_iter().map(|replica| replica.scored_version()).collect();
         if name != self.goal.name() {
             return Ok(());
         }
-        let versions = versions.into_iter().collect::<Option<Vec<_>>>().ok_or_else(|| {
-DdpError::Config(format!(
-"both the weights and their average were evaluated before `{name}` was scored, so it is not known \
+        let Some(versions) = versions.into_iter().collect::<Option<Vec<_>>>() else {
+            return Err(DdpError::Config(format!(
+                "both the weights and their average were evaluated before `{name}` was scored, so it is not known \
                  which to keep as the best: call `score` right after the `evaluate` that it is from"
-))
-})?;
+            )));
+        };
         self.has_been_scored = true;
         let is_better = self.record.as_ref().is_none_or(|record| self.goal.prefers(value, record.value));
         if !is_better || !value.is_finite() || replicas.steps() == 0 {

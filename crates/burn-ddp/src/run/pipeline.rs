@@ -12,9 +12,10 @@ use burn_ddp_launch::internal::{lock, say};
 use super::logged::{Arriving, Logged, Sums};
 use super::metrics::{self, StepMetrics};
 use super::totals::Totals;
-use crate::comm::{Merging, serve_pending_gathers};
+use crate::comm::Merging;
 use crate::error::Result;
-use crate::step::{Entry, Journal};
+use crate::job::Job;
+use crate::step::{Driver, Entry, Journal};
 use crate::{DdpError, StepMode, Together};
 
 /// What the program has logged and scored during the current step.
@@ -49,17 +50,17 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(super) fn new(replicas: &mut Together) -> Self {
-        Self {
+    pub(super) fn new(replicas: &mut Together) -> Result<Self> {
+        Ok(Self {
             group: replicas.group().clone(),
-            journals: replicas.0.iter_mut().map(|replica| replica.member().1.watch()).collect(),
+            journals: replicas.confirmed()?.into_iter().map(|replica| replica.member().1.watch()).collect(),
             open: Open::default(),
             reading: None,
             posted: None,
             totals: Totals::default(),
             is_time_to_save: false,
             has_said_that_it_waits: false,
-        }
+        })
     }
 
     pub(super) fn replicas(&self) -> usize {
@@ -68,14 +69,14 @@ impl Pipeline {
 
     /// Whether these are the replicas that it was made for, in their order.
     pub(super) fn is_for(&self, replicas: &Together) -> bool {
-        let mut pairs = replicas.0.iter().zip(&self.journals);
-        replicas.0.len() == self.replicas()
-            && pairs.all(|(replica, journal)| replica.driver().writes_to(journal))
+        let mut pairs = replicas.drivers().zip(&self.journals);
+        replicas.drivers().len() == self.replicas()
+            && pairs.all(|(driver, journal)| driver.writes_to(journal))
     }
 
     /// Whether a step that is not yet in the pipeline has said to stop. All ranks get the same answer.
     pub(super) fn has_stop(&self, replicas: &Together) -> bool {
-        replicas.0.iter().any(|replica| replica.is_stopping())
+        replicas.is_stopping()
             || self.journals.iter().any(|journal| lock(journal).iter().any(|entry| entry.report.stop))
     }
 
@@ -88,7 +89,7 @@ impl Pipeline {
     ) -> Result<Option<StepMetrics>> {
         let complete = self.advance(replicas, wants_to_save)?;
         let Open { logged, scores } = std::mem::take(&mut self.open);
-        let steps = replicas.0.iter().map(|replica| replica.driver().steps()).collect();
+        let steps = replicas.drivers().map(Driver::steps).collect();
         self.reading = Some((Row { steps, epoch, time: metrics::now(), scores }, logged.start_reading()));
         Ok(complete)
     }
@@ -122,8 +123,7 @@ impl Pipeline {
     }
 
     fn post(&self, sums: Sums, wants_to_save: bool) -> Result<Merging<Shared>> {
-        serve_pending_gathers(&self.group)?;
-        Ok(Merging::Posted(self.group.post("a run's metrics", &(sums, wants_to_save))?))
+        Ok(Merging::Posted(Job::of(&self.group).post("a run's metrics", &(sums, wants_to_save))?))
     }
 
     /// Says once why steps that the program wants deferred never are. On the CPU that costs nothing.
@@ -142,11 +142,12 @@ impl Pipeline {
 
     fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
         let mut entries = Vec::<Vec<Entry>>::new();
-        for ((replica, journal), steps) in replicas.0.iter_mut().zip(&self.journals).zip(row.steps) {
+        let now: Vec<_> = replicas.drivers().map(Driver::steps).collect();
+        for (position, (journal, steps)) in self.journals.iter().zip(row.steps).enumerate() {
             // A replica that has stepped again has already confirmed this row's steps. Waiting now would wait for
             // its newer step.
-            if replica.driver().steps() == steps {
-                replica.catch_up()?;
+            if now[position] == steps {
+                replicas.confirm(position)?;
             }
             entries.push(lock(journal).extract_if(.., |entry| entry.report.step <= steps).collect());
         }

@@ -9,8 +9,9 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 use super::Run;
+use crate::DdpError;
 use crate::error::Result;
-use crate::{DdpError, agree};
+use crate::job::agree;
 
 /// Room for the headers, and for the small files that go with a model.
 const SPARE_BYTES: u64 = 64 << 10;
@@ -33,7 +34,7 @@ impl Reserve {
     }
 }
 
-impl Run {
+impl Run<'_> {
     /// Holds so many bytes on the disk of the run's folder, for a model that the program writes at the end. Drop the
     /// result just before that. The run holds the space for `model.bpk` by itself. Collective.
     pub fn reserve(&self, bytes: u64) -> Result<Reserve> {

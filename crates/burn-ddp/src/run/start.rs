@@ -11,44 +11,48 @@ use super::models::Keeper;
 use super::output::Output;
 use super::pipeline::Pipeline;
 use super::{Reserve, Run, RunConfig};
-use crate::comm::serve_pending_gathers;
+use crate::checkpoint::Extras;
 use crate::error::Result;
+use crate::extra::DataPosition;
+use crate::job::agree;
 use crate::params::Entry;
-use crate::resumable::DataPosition;
-use crate::{CheckpointConfig, DdpError, Resumable, Together, agree};
+use crate::{CheckpointConfig, Checkpointed, DdpError, Together};
 
 impl RunConfig {
-    /// Opens the folder, and if resuming restores `replicas` and `extras`, which are typically the loader and
-    /// the schedule. `replicas` is `&mut replica`, or `first.with(&mut second)`. Collective.
-    pub fn init<'a>(
+    /// Opens the folder, and if resuming restores `replicas` and `extras`. Collective.
+    ///
+    /// `replicas` is `&mut replica`, or `first.with(&mut second)`. `extras` are the program's other state, each under
+    /// a name: typically the loader, and the schedule in an [`Extra`](crate::Extra).
+    pub fn init<'a, 'e>(
         &self,
         replicas: impl Into<Together<'a>>,
-        extras: &mut [&mut dyn Resumable],
-    ) -> Result<Run> {
+        extras: &[(&str, &'e dyn Checkpointed)],
+    ) -> Result<Run<'e>> {
         let replicas = &mut replicas.into();
         let group = replicas.group().clone();
         let folder = self.folder.as_deref();
-        let position = |extras: &[&mut dyn Resumable]| extras.iter().find_map(|extra| extra.data_position());
         self.validate().map_err(DdpError::Config)?;
-        self.check_position(position(extras))?;
-        replicas.catch_up()?;
-        serve_pending_gathers(&group)?;
+        replicas.confirmed()?;
         // Machines may mount one folder under different names.
         agree::on_settings(
             &group,
             "RunConfig",
             &Self { folder: folder.map(|_| "set".into()), ..self.clone() },
         )?;
+        let extras = Extras::new(&group, extras)?;
+        if self.epochs.is_some() && extras.data_position().is_none() {
+            return Err(DdpError::Config("`epochs` needs a training loader among the run's extras".into()));
+        }
 
-        extras.iter_mut().for_each(|extra| extra.rewind_if_untrained());
+        extras.rewind_if_untrained();
         let open = |folder: &Path| {
             let config = CheckpointConfig::new(folder.join("checkpoints"));
-            config.with_keep(self.keep).with_resume(self.resume).init_together(replicas, extras)
+            config.with_keep(self.keep).with_resume(self.resume).open_and_restore(replicas, &extras)
         };
         let checkpoints = folder.map(open).transpose()?;
         let is_resumed = checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumed_from().is_some());
         let step = replicas.steps();
-        let position = position(extras);
+        let position = extras.data_position();
         let left = self.steps_left(step, position);
         let planned = left.map(|left| step.saturating_add(left));
 
@@ -57,8 +61,7 @@ impl RunConfig {
         let mut reserve = None;
         if let Some(folder) = folder {
             if self.export {
-                let entries =
-                    replicas.0.iter().flat_map(|replica| &replica.driver().layout().catalog.entries);
+                let entries = replicas.drivers().flat_map(|driver| &driver.layout().catalog.entries);
                 reserve =
                     Some(Reserve::take(&group, folder, entries.map(Entry::bytes).sum::<usize>() as u64)?);
             }
@@ -75,7 +78,8 @@ impl RunConfig {
         }
         let run = Run {
             config: self.clone(),
-            pipeline: Pipeline::new(replicas),
+            pipeline: Pipeline::new(replicas)?,
+            extras,
             checkpoints,
             guard: None,
             reserve,
@@ -99,15 +103,6 @@ impl RunConfig {
             run.say(format!("resumed at step {step}"));
         }
         Ok(run)
-    }
-
-    pub(super) fn check_position(&self, position: Option<DataPosition>) -> Result<()> {
-        match (self.epochs, position) {
-            (Some(_), None) => {
-                Err(DdpError::Config("`epochs` needs a training loader among the run's extras".into()))
-            }
-            _ => Ok(()),
-        }
     }
 
     /// `None` if the end is not known.

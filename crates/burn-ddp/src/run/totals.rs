@@ -4,9 +4,9 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_optim::NoiseScale;
 
 use super::advice::Diagnosis;
-use crate::clock::Times;
-use crate::comm::serve_pending_gathers;
 use crate::error::Result;
+use crate::job::Job;
+use crate::job::clock::Times;
 use crate::step::{Entry, StepReport};
 
 #[derive(Default)]
@@ -61,8 +61,7 @@ impl Totals {
     /// `None` before the first step, and on other ranks than 0. Collective.
     pub(super) fn diagnose(&self, group: &Group) -> Result<Option<Diagnosis>> {
         let share = 1.0 / self.steps.saturating_sub(1).max(1) as f64;
-        serve_pending_gathers(group)?;
-        let ranks = group.gather_on_first("a run's times", &self.own.times(share))?;
+        let ranks = Job::of(group).gather_on_first("a run's times", &self.own.times(share))?;
         Ok((self.steps > 0 && group.rank() == 0).then_some(Diagnosis {
             ranks,
             spread: self.spread * share,

@@ -225,7 +225,7 @@ mod tests {
                 contribution.into_tensor(rank, 3, &device)
             };
             let sums = (0..3).map(contribute).reduce(Tensor::add).unwrap();
-            let outcome = Verdict::reach(sums, policy(config)).start_reading().wait().unwrap();
+            let outcome = Verdict::reach(sums, policy(config)).start_reading().wait().unwrap().unwrap();
             let setting = Setting {
                 config,
                 catalog,

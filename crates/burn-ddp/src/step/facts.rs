@@ -9,7 +9,7 @@ use super::admit::Count;
 use super::mode::WaitReason;
 use super::pace::Pace;
 use crate::comm::Merge;
-use crate::data::StartedEpochs;
+use crate::job::StartedEpochs;
 use crate::params::{Catalog, Plan, Role};
 use crate::update::Rates;
 
@@ -281,7 +281,7 @@ mod tests {
         };
         let mut facts = Facts::of_rank(rank, &intent, &tally, catalog, plan);
         let [data, compute, waiting] = [(); 3].map(|()| f64::from(rng.random_range(0..4)));
-        facts.pace = Some(Pace::of_rank(rank, crate::clock::Times { data, compute, waiting }));
+        facts.pace = Some(Pace::of_rank(rank, crate::job::clock::Times { data, compute, waiting }));
         facts.note_norms(rank, [0.5, 2.0, f64::INFINITY][rng.random_range(0..3)]);
         facts
     }

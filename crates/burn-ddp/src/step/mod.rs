@@ -31,3 +31,4 @@ pub use mode::{StepMode, WaitReason};
 pub(crate) use monitor::{Entry, Journal};
 pub(crate) use pace::{Cause, Pace};
 pub use report::{DeferredStep, MicroBatch, StepReport};
+pub(crate) use unconfirmed::{Confirmation, Effect};

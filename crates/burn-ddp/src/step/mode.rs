@@ -26,8 +26,6 @@ pub enum WaitReason {
     NotAsked,
     /// Only a [`FusedOptimizer`](crate::FusedOptimizer) can skip or clip on the device.
     BurnOptimizer,
-    /// The step is [guarded](crate::Run::guard_step), so the host must see that it is sound before the update.
-    Guarded,
     /// The model has buffers that ranks share after each step. Only the ranks' sample counts tell whose to take.
     SharedBuffers,
     /// The first step, and the first after freezing, shows how often each parameter is used.
@@ -41,7 +39,7 @@ pub enum WaitReason {
 impl WaitReason {
     /// Whether it keeps a program that asks for deferred steps from ever getting one.
     pub(crate) fn is_lasting(self) -> bool {
-        matches!(self, Self::BurnOptimizer | Self::Guarded | Self::SharedBuffers)
+        matches!(self, Self::BurnOptimizer | Self::SharedBuffers)
     }
 }
 
@@ -50,7 +48,6 @@ impl fmt::Display for WaitReason {
         f.write_str(match self {
             Self::NotAsked => "the program did not call `step_deferred`",
             Self::BurnOptimizer => "the optimizer is one of Burn's, and not a fused one",
-            Self::Guarded => "it is guarded, so that it can be saved after a fault",
             Self::SharedBuffers => "the model has buffers that ranks share after each step",
             Self::FirstStep => "it is the first",
             Self::Stopping => "a signal has asked the job to stop",
@@ -64,7 +61,6 @@ impl fmt::Display for WaitReason {
 pub(crate) struct Conditions {
     pub(crate) is_asked_to_defer: bool,
     pub(crate) has_burn_optimizer: bool,
-    pub(crate) is_guarded: bool,
     pub(crate) shares_buffers: bool,
     pub(crate) is_first_step: bool,
     pub(crate) is_stopping: bool,
@@ -75,7 +71,6 @@ pub(crate) fn choose(conditions: Conditions) -> StepMode {
     let reasons = [
         (!conditions.is_asked_to_defer, WaitReason::NotAsked),
         (conditions.has_burn_optimizer, WaitReason::BurnOptimizer),
-        (conditions.is_guarded, WaitReason::Guarded),
         (conditions.shares_buffers, WaitReason::SharedBuffers),
         (conditions.is_first_step, WaitReason::FirstStep),
         (conditions.is_stopping, WaitReason::Stopping),
@@ -95,6 +90,7 @@ mod tests {
         assert_eq!(choose(asked), StepMode::Deferred);
         assert_eq!(choose(Conditions::default()), StepMode::Waiting(WaitReason::NotAsked));
         assert_eq!(choose(first), StepMode::Waiting(WaitReason::FirstStep));
-        assert_eq!(choose(Conditions { is_guarded: true, ..first }), StepMode::Waiting(WaitReason::Guarded));
+        let lasting = Conditions { shares_buffers: true, ..first };
+        assert_eq!(choose(lasting), StepMode::Waiting(WaitReason::SharedBuffers));
     }
 }

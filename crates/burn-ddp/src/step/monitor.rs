@@ -8,7 +8,7 @@ use burn_ddp_launch::internal::lock;
 use super::facts::Facts;
 use super::pace::Pace;
 use super::report::StepReport;
-use crate::clock::{Mark, Times};
+use crate::job::clock::{Mark, Times};
 
 /// A confirmed step.
 #[derive(Clone, Copy)]

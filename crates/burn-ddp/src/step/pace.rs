@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Times;
 use crate::comm::Merge;
+use crate::job::clock::Times;
 
 /// A smaller lag, as a share of the step or in seconds, is ordinary jitter.
 const LEAST_SHARE: f64 = 0.1;

@@ -23,7 +23,7 @@ use crate::config::DdpConfig;
 type Result<T> = std::result::Result<T, GroupError>;
 
 /// Sent as backward starts, and first needed when the first bucket is packed.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Header {
     /// The weight of the micro-batches in this round.
     pub(super) weight: f64,
@@ -87,11 +87,12 @@ impl Outlet for Round {
         if self.header(step)?.weight == 0.0 && !self.holds_sums() {
             return Ok(());
         }
-        self.comm.serve_pending_gathers()?;
+        let served = self.comm.serve_gathers()?;
         self.wait_until(step, self.comm.most_in_flight() - 1)?;
         let members = &step.plan.buckets[bucket];
         let weighting = Weighting { weight, over: self.divisor(step) };
-        let pending = self.comm.reduce_bucket(members, |wire| step.gradients.take(bucket, weighting, wire));
+        let pending =
+            self.comm.reduce_bucket(served, members, |wire| step.gradients.take(bucket, weighting, wire));
         self.in_flight.push_back((bucket, pending));
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! Seeds the device's generator. Its state cannot be saved, so it is only ever at the start of a stream,
 //! or on its way from one, and no stream starts twice unless nothing was drawn from it.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
@@ -10,25 +9,9 @@ use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::lock;
 
 use crate::comm::Comm;
+use crate::job::{Generator, SeedPosition};
 use crate::params::{Draws, Progress};
 use crate::seed::{self, Purpose};
-
-/// A device has one generator, which all of a group's replicas share.
-#[derive(Default)]
-struct Generator {
-    /// The replicas that still exist, by their numbers.
-    replicas: BTreeMap<usize, Position>,
-    /// The seed of the stream that is running.
-    stream: u64,
-}
-
-#[derive(Default)]
-struct Position {
-    seed: u64,
-    /// The replicas that have stepped since this one last did, or was built or restored.
-    overtaken_by: Vec<usize>,
-    takes_turns: bool,
-}
 
 pub(super) struct Seeds {
     generator: Arc<Mutex<Generator>>,
@@ -41,7 +24,7 @@ pub(super) struct Seeds {
 
 impl Seeds {
     pub(super) fn new(comm: &Comm, progress: &Progress) -> Self {
-        let generator = comm.group().attached();
+        let generator = Generator::of(comm.group());
         let device = comm.layout().catalog.device.clone();
         let replica = comm.replica();
         let rank = comm.rank();
@@ -56,7 +39,7 @@ impl Seeds {
     }
 
     pub(super) fn resume(&mut self, progress: &Progress, draws: Draws) {
-        let position = Position { takes_turns: draws.takes_turns, ..Position::default() };
+        let position = SeedPosition { takes_turns: draws.takes_turns, ..SeedPosition::default() };
         lock(&self.generator).replicas.insert(self.replica, position);
         self.restarts = draws.restarts;
         self.evaluations = draws.evaluations;
@@ -154,7 +137,7 @@ impl Drop for Seeds {
 
 /// Seeds the device with the replicas' current stream again, after something else has seeded it.
 pub(crate) fn return_to_stream(group: &Group, device: &Device) {
-    let generator = group.attached::<Generator>();
+    let generator = Generator::of(group);
     let generator = lock(&generator);
     if !generator.replicas.is_empty() {
         device.seed(generator.stream);

@@ -13,12 +13,14 @@ use serde::{Deserialize, Serialize};
 use super::Stream;
 use super::reader::Assignment;
 use super::shuffler::{Cursor, Shuffler};
-use crate::clock::{self, Activity};
-use crate::comm::{Merge, serve_pending_gathers};
-use crate::data::{Source, Usage, check_sizes, check_unchanged, training_device};
+use crate::comm::Merge;
+use crate::data::{Source, check_sizes, check_unchanged};
 use crate::error::Result;
-use crate::resumable::DataPosition;
-use crate::{DdpError, PerRank, Resumable, agree};
+use crate::extra::{Checkpointed, DataPosition};
+use crate::job::agree;
+use crate::job::clock::{self, Activity};
+use crate::job::{Job, Usage};
+use crate::{DdpError, PerRank, Resumable};
 
 /// How to cut a [`Stream`] into each rank's micro-batches.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -83,7 +85,8 @@ impl StreamLoaderConfig {
         Ok(StreamLoader {
             config: self.clone(),
             sources: stream.sources(),
-            untrained_since: Some(Usage::of(group).micro_batches()),
+            untrained_since: Cell::new(Some(Usage::of(group).micro_batches())),
+            shuffle: Cell::new(self.shuffle),
             stream: Arc::new(stream),
             batcher: Box::new(batcher),
             group: group.clone(),
@@ -162,7 +165,9 @@ pub struct StreamLoader<I, O> {
     stream: Arc<dyn Stream<Item = I>>,
     sources: Vec<Source>,
     /// How many micro-batches this rank had trained on when the loader was built. `None` after a resume.
-    untrained_since: Option<u64>,
+    untrained_since: Cell<Option<u64>>,
+    /// It takes the place of the config's, because a checkpoint can change it.
+    shuffle: Cell<Option<u64>>,
     batcher: Box<dyn Batcher<I, O>>,
     group: Group,
     device: Option<Device>,
@@ -211,8 +216,9 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
         if self.config.evaluation {
             self.rewind();
         }
-        let epoch = self.epoch();
-        self.batches(move || self.epoch() == epoch)
+        // A resume may still move the loader before the first batch is taken.
+        let mut epoch = None;
+        self.batches(move || *epoch.get_or_insert(self.epoch()) == self.epoch())
     }
 
     /// The same for epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
@@ -226,7 +232,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     }
 
     /// Gives batches while `goes_on` says so. It ends after an error.
-    fn batches(&self, goes_on: impl Fn() -> bool) -> impl Iterator<Item = Result<Option<O>>> {
+    fn batches(&self, mut goes_on: impl FnMut() -> bool) -> impl Iterator<Item = Result<Option<O>>> {
         let mut has_failed = false;
         std::iter::from_fn(move || {
             let next = || clock::during(&self.group, Activity::Data, || self.next_batch());
@@ -238,7 +244,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
         let items = self
             .next_items()
             .inspect_err(|error| _ = self.state.replace(State::Failed(error.to_string())))?;
-        let device = self.device.clone().unwrap_or_else(|| training_device(&self.group));
+        let device = self.device.clone().unwrap_or_else(|| Job::of(&self.group).training_device());
         Ok((!items.is_empty()).then(|| self.batcher.batch(items, &device)))
     }
 
@@ -267,19 +273,18 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     }
 
     fn start(&self, cursor: Cursor) -> Result<Shuffler<I>> {
-        let StreamLoaderConfig { batch_size, accumulation, shuffle, buffer, .. } = self.config;
+        let StreamLoaderConfig { batch_size, accumulation, buffer, .. } = self.config;
         let rank = self.group.rank();
         let world_size = self.group.world_size();
-        let share = Assignment { rank, world_size, seed: shuffle, epoch: self.epoch() };
+        let share = Assignment { rank, world_size, seed: self.shuffle.get(), epoch: self.epoch() };
         let ahead = (2 * batch_size * accumulation).min(MOST_AHEAD);
         Shuffler::start(self.stream.clone(), share, cursor, buffer, ahead).map_err(DdpError::Data)
     }
 
     /// The most micro-batches that any rank is sure to have left. Collective.
     fn most_batches(&self, shuffler: &Shuffler<I>) -> Result<usize> {
-        serve_pending_gathers(&self.group)?;
         let own = Most(shuffler.known().div_ceil(self.config.batch_size));
-        Ok(self.group.merge("next batches of a stream", &own)?.0)
+        Ok(Job::of(&self.group).merge("next batches of a stream", &own)?.0)
     }
 }
 
@@ -304,7 +309,7 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
         let partway = cursor.map(|cursor| (self.group.world_size(), cursor));
         let saved = Saved {
             stream: describe(&*self.stream),
-            shuffle: self.config.shuffle,
+            shuffle: self.shuffle.get(),
             epoch: self.epoch(),
             partway,
             sources: self.sources.clone(),
@@ -313,6 +318,16 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
+        self.restore_in_place(saved)
+    }
+
+    fn per_rank(&self) -> PerRank {
+        PerRank::Always
+    }
+}
+
+impl<I: Send + 'static, O> Checkpointed for StreamLoader<I, O> {
+    fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
         let Saved { stream, shuffle, epoch, partway, sources } =
             serde_json::from_slice(saved).map_err(|_| "it is not a stream's position")?;
         check_unchanged(&sources, &self.sources)?;
@@ -326,23 +341,19 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
                  resume on {ranks} ranks"
             ));
         }
-        self.config.shuffle = shuffle;
-        self.untrained_since = None;
+        self.shuffle.set(shuffle);
+        self.untrained_since.set(None);
         self.epoch.set(epoch);
         self.state.replace(State::Waiting(partway.map(|(_, cursor)| cursor)));
         Ok(())
-    }
-
-    fn per_rank(&self) -> PerRank {
-        PerRank::Always
     }
 
     fn data_position(&self) -> Option<DataPosition> {
         (!self.config.evaluation).then(|| DataPosition { epoch: self.epoch(), steps: None })
     }
 
-    fn rewind_if_untrained(&mut self) {
-        if self.untrained_since.is_some_and(|since| Usage::of(&self.group).is_idle_since(since)) {
+    fn rewind_if_untrained(&self) {
+        if self.untrained_since.get().is_some_and(|since| Usage::of(&self.group).is_idle_since(since)) {
             self.rewind();
         }
     }

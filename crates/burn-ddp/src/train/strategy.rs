@@ -14,6 +14,7 @@ use burn_ddp_allreduce::internal::even_cuts;
 
 use super::{SharedOutput, catch_loss};
 use crate::error::Result;
+use crate::job::Job;
 use crate::{DdpConfig, DdpError, Group, Reducer};
 
 pub(super) struct Strategy {
@@ -65,7 +66,11 @@ where
 {
     fn epochs(&mut self, train: &TrainLoader<M>, valid: &ValidLoader<M>, first: usize) -> Result<()> {
         let totals = [train.num_items(), valid.num_items()];
-        crate::agree::on_settings(self.group, "Learner", &serde_json::json!({"loader lengths": totals}))?;
+        crate::job::agree::on_settings(
+            self.group,
+            "Learner",
+            &serde_json::json!({"loader lengths": totals}),
+        )?;
         let device = self.learner.model().devices().swap_remove(0);
         let train = self.share(train, &device);
         let valid = self.share(valid, &device.without_autodiff());
@@ -83,7 +88,7 @@ where
             self.tell_valid(LearnerEvent::EndSplit(epoch));
             self.tell_train(LearnerEvent::EndEpoch(epoch));
             let stop = self.group.rank() == 0 && self.conclude(epoch) || self.parts.interrupter.should_stop();
-            if self.group.merge("end of epoch", &stop)? {
+            if Job::of(self.group).merge("end of epoch", &stop)? {
                 break;
             }
         }
@@ -148,7 +153,7 @@ where
             return Ok(vec![1.0]);
         }
         let own: Vec<_> = step.iter().map(|(samples, _)| *samples).collect();
-        let rounds = self.group.merge("batch sizes", &own)?;
+        let rounds = Job::of(self.group).merge("batch sizes", &own)?;
         let total = rounds.iter().sum::<usize>() as f64;
         Ok(rounds[..own.len()].iter().map(|samples| total / *samples as f64).collect())
     }
@@ -175,8 +180,8 @@ where
     fn gather(&self, own: Vec<(usize, impl SharedOutput)>) -> Result<Option<Vec<Output>>> {
         let own: Vec<Output> =
             own.into_iter().map(|(samples, output)| (samples, output.into_parts())).collect();
-        let any = self.group.post("outputs", &!own.is_empty())?;
-        let all = self.group.gather_on_first("metrics", &own)?.concat();
+        let any = Job::of(self.group).post("outputs", &!own.is_empty())?;
+        let all = Job::of(self.group).gather_on_first("metrics", &own)?.concat();
         Ok(any.wait()?.then_some(all))
     }
 

@@ -96,9 +96,9 @@ fn an_adapters_file_has_the_head_and_the_statistics_and_knows_its_alpha() {
             let mut replica = config.init(&group, adapted(4.0), sgd()).unwrap();
             replica.unfreeze(ParamGroup::from_predicate("head")).unwrap();
             let folder = scratch().join(number.to_string());
-            let mut checkpoints = CheckpointConfig::new(&folder).init(&mut replica, &mut []).unwrap();
+            let mut checkpoints = CheckpointConfig::new(&folder).init(&mut replica, &[]).unwrap();
             train(&mut replica);
-            checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
             let [shared, plain, offline] =
                 [9, group.rank(), 2 + group.rank()].map(|name| folder.join(format!("{name}.st")));
             replica.export_safetensors(&files, &shared).unwrap();
@@ -114,7 +114,7 @@ fn an_adapters_file_has_the_head_and_the_statistics_and_knows_its_alpha() {
             }
 
             let mut other = config.init(&group, adapted(2.0), sgd()).unwrap();
-            let resumed = CheckpointConfig::new(&folder).with_resume(true).init(&mut other, &mut []);
+            let resumed = CheckpointConfig::new(&folder).with_resume(true).init(&mut other, &[]);
             assert_mentions(resumed.unwrap_err(), &["`body.weight`", "alpha of 4"]);
             assert_mentions(load_checkpoint(&folder, adapted(2.0)).unwrap_err(), &["alpha"]);
         }

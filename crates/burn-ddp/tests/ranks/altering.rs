@@ -183,7 +183,7 @@ fn freezing_keeps_the_optimizers_state_equals_the_reference_and_resumes() {
                         config(sharding).init(&group, with_frozen_stem(&device), optimizer()).unwrap();
                     let folder = scratch().join(format!("{folder}-{number}-{sharding:?}"));
                     let mut checkpoints =
-                        CheckpointConfig::new(folder).with_resume(true).init(&mut replica, &mut []).unwrap();
+                        CheckpointConfig::new(folder).with_resume(true).init(&mut replica, &[]).unwrap();
                     let first = replica.steps() as usize;
                     for (step, switch) in SWITCHES.into_iter().enumerate().take(until).skip(first) {
                         match switch.map(|(part, trains)| (ParamGroup::from_predicate(part), trains)) {
@@ -193,7 +193,7 @@ fn freezing_keeps_the_optimizers_state_equals_the_reference_and_resumes() {
                         }
                         replica.step(LR, own_loss(&replica, step)).unwrap();
                     }
-                    checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+                    checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
                     (first, agreed(&mut replica))
                 };
                 let whole = run("whole", 8).1;

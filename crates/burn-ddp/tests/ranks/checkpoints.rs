@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use burn::data::dataset::InMemDataset;
-use burn::lr_scheduler::LrScheduler;
 use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig};
 use burn::optim::{AdafactorConfig, LambConfig};
 use burn::prelude::*;
@@ -14,12 +13,12 @@ use crate::common::*;
 use crate::data::Keep;
 use crate::extras::Number;
 
-pub fn open(replica: &mut Replica<Net>, folder: impl AsRef<Path>) -> Result<Checkpointer, DdpError> {
-    CheckpointConfig::new(scratch().join(folder)).with_resume(true).with_keep(2).init(replica, &mut [])
+pub fn open(replica: &mut Replica<Net>, folder: impl AsRef<Path>) -> Result<Checkpointer<'static>, DdpError> {
+    CheckpointConfig::new(scratch().join(folder)).with_resume(true).with_keep(2).init(replica, &[])
 }
 
 pub fn save(replica: &mut Replica<Net>, checkpoints: &mut Checkpointer) -> Result<(), DdpError> {
-    checkpoints.save(replica, &[]).and_then(|()| checkpoints.wait())
+    checkpoints.save(replica).and_then(|()| checkpoints.wait())
 }
 
 pub fn names(folder: &str) -> Vec<String> {
@@ -47,11 +46,11 @@ fn full_run(
     let mut replica = config.clone().with_seed(3).init(group, model, optimizer).unwrap();
     let loader = ShardedLoaderConfig::new(2).with_accumulation(2).with_shuffle(1).with_workers(2);
     let loader = loader.init(group, InMemDataset::new((0..23).collect()), Keep).unwrap();
-    let mut loader = loader.with_augmentation(|sample: usize, rng| sample + 100 * rng.below(9));
-    let mut lr = LrScalingConfig::new(0.01, 4).with_warmup_epochs(2.0).init(loader.plan()).unwrap();
+    let loader = loader.with_augmentation(|sample: usize, rng| sample + 100 * rng.below(9));
+    let lr = Extra::new(LrScalingConfig::new(0.01, 4).with_warmup_epochs(2.0).init(loader.plan()).unwrap());
     let config = folder.map(|folder| CheckpointConfig::new(folder).with_resume(true));
     let mut checkpoints =
-        config.map(|config| config.init(&mut replica, &mut [&mut loader, &mut lr]).unwrap());
+        config.map(|config| config.init(&mut replica, &[("loader", &loader), ("lr", &lr)]).unwrap());
     let first = replica.steps();
     'epochs: while replica.steps() < steps {
         for samples in loader.iter() {
@@ -65,9 +64,7 @@ fn full_run(
                 continue;
             }
             let step = replica.step(lr.step(), loss).unwrap().step;
-            checkpoints
-                .iter_mut()
-                .for_each(|checkpoints| checkpoints.save(&mut replica, &[&loader, &lr]).unwrap());
+            checkpoints.iter_mut().for_each(|checkpoints| checkpoints.save(&mut replica).unwrap());
             if step == steps {
                 break 'epochs;
             }
@@ -201,7 +198,7 @@ fn what_does_not_fit_is_refused_and_left_alone() {
         save_steps(&group, "run", 2);
         let replica = |net, optimizer| config(Sharding::None).init(&group, net, optimizer).unwrap();
         let mut fitting = replica(Net::new(&device), adamw());
-        let unasked = CheckpointConfig::new(scratch().join("run")).init(&mut fitting, &mut []);
+        let unasked = CheckpointConfig::new(scratch().join("run")).init(&mut fitting, &[]);
         assert_mentions(unasked.unwrap_err(), &["already holds step-00000002"]);
         let smaller = Net { heads: Net::new(&device).heads[..1].to_vec(), ..Net::new(&device) };
         assert_mentions(
@@ -215,10 +212,7 @@ fn what_does_not_fit_is_refused_and_left_alone() {
 
         let mut checkpoints = open(&mut fitting, "run").unwrap();
         fitting.accumulate((group.rank() == 1).then(|| fitting.model().loss(batch(1)))).unwrap();
-        assert_mentions(
-            checkpoints.save(&mut fitting, &[]).unwrap_err(),
-            &["on rank 1", "save after a step"],
-        );
+        assert_mentions(checkpoints.save(&mut fitting).unwrap_err(), &["on rank 1", "save after a step"]);
         if group.rank() == 0 {
             std::fs::write(scratch().join("run/step-00000002/manifest.json"), r#"{"format_version": 99}"#)
                 .unwrap();
@@ -285,8 +279,9 @@ fn extended_run(group: &Group, folder: &Path, steps: u64) -> (u64, u8, Vec<f32>)
     let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
     let config = config(Sharding::None).with_seed(3).with_precision(Precision::Bf16);
     let mut replica = config.init(group, model, sgd()).unwrap();
-    let mut extra = Number(0, PerRank::Always);
-    let checkpoints = CheckpointConfig::new(folder).with_resume(true).init(&mut replica, &mut [&mut extra]);
+    let extra = Extra::new(Number(0, PerRank::Always));
+    let checkpoints =
+        CheckpointConfig::new(folder).with_resume(true).init(&mut replica, &[("extra", &extra)]);
     let mut checkpoints = checkpoints.unwrap();
     let first = replica.steps();
     for step in first..steps {
@@ -298,12 +293,12 @@ fn extended_run(group: &Group, folder: &Path, steps: u64) -> (u64, u8, Vec<f32>)
         let x = DropoutConfig::new(0.3).init().forward(layers::batch_norm(norm, x));
         let x = (0..if step < 2 { 3 } else { 2 }).fold(x, |x, _| net.block.forward(x).tanh());
         replica.step(0.3, x.square().mean()).unwrap();
-        extra.0 += 1 + group.rank() as u8;
+        extra.with(|number| number.0 += 1 + group.rank() as u8);
         // A draw between the step and the save.
         Tensor::<1>::random([1], burn::tensor::Distribution::Default, &device).into_data();
-        checkpoints.save(&mut replica, &[&extra]).and_then(|()| checkpoints.wait()).unwrap();
+        checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
     }
-    (first, extra.0, agreed(&mut replica))
+    (first, extra.into_inner().0, agreed(&mut replica))
 }
 
 /// The fixture is the first three steps of that run, on two ranks. It must never be rewritten.
@@ -340,12 +335,12 @@ fn a_rank_reads_no_more_to_resume_in_a_larger_job() {
             let folder = CheckpointConfig::new(scratch().join(world_size.to_string())).with_resume(true);
             let mut first = init();
             let mut resumed = init();
-            let mut checkpoints = folder.init(&mut first, &mut []).unwrap();
+            let mut checkpoints = folder.init(&mut first, &[]).unwrap();
             let loss = first.model().iter().fold(wave([2, 12], 0, &device), |x, layer| layer.forward(x));
             first.step(LR, loss.mean()).unwrap();
-            checkpoints.save(&mut first, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            checkpoints.save(&mut first).and_then(|()| checkpoints.wait()).unwrap();
             let before = bytes_read();
-            folder.init(&mut resumed, &mut []).unwrap();
+            folder.init(&mut resumed, &[]).unwrap();
             println!("read {}", bytes_read() - before);
         })?;
         output.lines().filter_map(|line| line.split_once("read ")?.1.parse().ok()).reduce(f64::max)
@@ -355,7 +350,7 @@ fn a_rank_reads_no_more_to_resume_in_a_larger_job() {
     }
 }
 
-/// A run that writes what version 5 added: an adapter's scale, the kind of Adam, a schedule's steps, and an epoch's
+/// A run that writes what version 5 added: its extras' names, an adapter's scale, the kind of Adam, a schedule's steps, and an epoch's
 /// early end with its loader's source.
 fn run_of_version_5(
     group: &Group,
@@ -368,16 +363,16 @@ fn run_of_version_5(
     let mut replica = config(Sharding::Optimizer).with_seed(3).init(group, model, fused())?;
     let dataset = burn::data::dataset::InMemDataset::new((0..24).collect::<Vec<usize>>());
     let loader = ShardedLoaderConfig::new(1).with_shuffle(1).init(group, dataset, crate::data::Keep)?;
-    let mut loader = loader.with_source(Source::new("numbers", 24));
+    let loader = loader.with_source(Source::new("numbers", 24));
     let schedule = burn::lr_scheduler::linear::LinearLrSchedulerConfig::new(0.1, 0.0, 10).init().unwrap();
-    let mut schedule = ResumableSchedule::new(schedule);
+    let schedule = Extra::new(ResumableSchedule::new(schedule));
     let config = CheckpointConfig::new(folder).with_resume(true);
-    let mut checkpoints = config.init(&mut replica, &mut [&mut loader, &mut schedule])?;
+    let mut checkpoints = config.init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
     let first = replica.steps();
     for samples in std::iter::repeat_with(|| loader.iter().take(3)).flatten().take((steps - first) as usize) {
         replica.step(schedule.step(), replica.model().loss(batch(samples?[0])))?;
     }
-    checkpoints.save(&mut replica, &[&loader, &schedule]).and_then(|()| checkpoints.wait())?;
+    checkpoints.save(&mut replica).and_then(|()| checkpoints.wait())?;
     Ok((first, agreed(&mut replica)))
 }
 

@@ -50,7 +50,7 @@ fn every_epoch_has_a_new_order_even_after_a_break_and_threads_do_not_change_it()
     ranks(2, || {
         let (group, _) = join();
         let config = ShardedLoaderConfig::new(3).with_shuffle(7);
-        let [mut threaded, inline] =
+        let [threaded, inline] =
             [3, 0].map(|workers| loader(&group, config.clone().with_workers(workers), 40));
         let orders = [(); 3].map(|()| epoch(&inline));
         assert!(orders[0] != orders[1] && orders[1] != orders[2]);

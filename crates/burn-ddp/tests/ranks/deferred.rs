@@ -201,14 +201,14 @@ fn a_run_that_saves_and_resumes_has_the_bits_of_one_that_does_not() {
         let [mut undisturbed, mut first, mut resumed] = [new(), new(), new()];
         train_deferred(&mut undisturbed, &schedule);
         let checkpoints = CheckpointConfig::new(scratch()).with_resume(true);
-        let mut saver = checkpoints.init(&mut first, &mut []).unwrap();
+        let mut saver = checkpoints.init(&mut first, &[]).unwrap();
         for ranks in &schedule[..2] {
             let last = last_micro_batch(&mut first, ranks);
             first.step_deferred(LR, last).unwrap();
         }
-        saver.save(&mut first, &[]).and_then(|()| saver.wait()).unwrap();
+        saver.save(&mut first).and_then(|()| saver.wait()).unwrap();
         assert_eq!(first.confirm().unwrap().unwrap().step, 2);
-        checkpoints.init(&mut resumed, &mut []).unwrap();
+        checkpoints.init(&mut resumed, &[]).unwrap();
         train_deferred(&mut resumed, &schedule[2..].to_vec());
         assert_eq!(agreed(&mut resumed), agreed(&mut undisturbed));
     });

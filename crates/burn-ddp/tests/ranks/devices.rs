@@ -26,10 +26,10 @@ fn every_stage_averages_resumes_and_runs_in_bf16() {
                 CheckpointConfig::new(scratch().join(format!("{sharding:?}"))).with_resume(true);
             let [mut first, mut resumed] =
                 [(); 2].map(|()| config(sharding).init(&group, Net::new(&device), optimizer()).unwrap());
-            let mut saver = checkpoints.init(&mut first, &mut []).unwrap();
+            let mut saver = checkpoints.init(&mut first, &[]).unwrap();
             train(&mut first, &schedule[..1].to_vec());
-            saver.save(&mut first, &[]).and_then(|()| saver.wait()).unwrap();
-            checkpoints.init(&mut resumed, &mut []).unwrap();
+            saver.save(&mut first).and_then(|()| saver.wait()).unwrap();
+            checkpoints.init(&mut resumed, &[]).unwrap();
             assert_eq!(train(&mut resumed, &schedule[1..].to_vec())[0].step, 2);
             assert_close(&agreed(&mut resumed), &expected, 1e-5);
         }
@@ -174,7 +174,7 @@ fn a_run_reads_logged_tensors_in_one_copy_a_step_later() {
             for name in ["first", "second"].into_iter().filter(|_| step == 3) {
                 run.log(name, Tensor::<1>::from_floats([2.0, 4.0], &device) * group.rank() as f32).unwrap();
             }
-            let complete = run.end_step(&mut replica, &[]).unwrap();
+            let complete = run.end_step(&mut replica).unwrap();
             reads.push(costs::take()[0]);
             means.extend(complete.iter().flat_map(|metrics| metrics.scalars.values().copied()));
         }

@@ -26,8 +26,8 @@ fn count_samples(accumulation: usize) -> Result<(), DdpError> {
     let config =
         RunConfig::new(burn_ddp_testkit::scratch().join("run")).with_epochs(EPOCHS as u64).with_resume(true);
     let loader = ShardedLoaderConfig::new(2).with_accumulation(config.accumulation(&group, accumulation)?);
-    let mut loader = loader.with_shuffle(1).init(&group, InMemDataset::new((0..SAMPLES).collect()), Keep)?;
-    let mut run = config.init(&mut replica, &mut [&mut loader])?;
+    let loader = loader.with_shuffle(1).init(&group, InMemDataset::new((0..SAMPLES).collect()), Keep)?;
+    let mut run = config.init(&mut replica, &[("loader", &loader)])?;
     println!("global batch {}", loader.plan().global_batch);
     let is_first_attempt = replica.steps() == 0;
     while !run.is_over() {
@@ -50,9 +50,7 @@ fn count_samples(accumulation: usize) -> Result<(), DdpError> {
                 continue;
             }
             let lr = group.sum(std::mem::take(&mut in_step) as f64)?;
-            run.guard_step(&mut replica, &[&loader])?;
-            replica.step(lr, loss)?;
-            run.end_step(&mut replica, &[&loader])?;
+            run.step(&mut replica, lr, loss)?;
         }
     }
     for epoch in agreed(&mut replica).chunks(SAMPLES) {
@@ -61,7 +59,7 @@ fn count_samples(accumulation: usize) -> Result<(), DdpError> {
         assert!(!counts.contains(&0) && padding < 3, "{counts:?}");
     }
     println!("{} ranks saw every sample once", group.world_size());
-    run.finish(&mut replica, &[&loader])
+    run.finish(&mut replica).map(drop)
 }
 
 /// Whether this process was a rank, and has done its part.

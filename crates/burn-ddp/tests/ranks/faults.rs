@@ -61,12 +61,12 @@ fn a_signal_to_one_rank_lets_all_save_and_ends_a_loop_that_ignores_it() {
     ranks(2, || {
         let (group, device) = join();
         let mut replica = config(Sharding::Gradients).init(&group, Net::new(&device), sgd()).unwrap();
-        let mut checkpoints = CheckpointConfig::new(scratch()).init(&mut replica, &mut []).unwrap();
+        let mut checkpoints = CheckpointConfig::new(scratch()).init(&mut replica, &[]).unwrap();
         if group.rank() == 1 {
             signal_self(Signal::TERM);
         }
         assert!(train(&mut replica, &plain_schedule(0..1, 2))[0].stop);
-        checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+        checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
         assert!(matches!(replica.step(LR, None), Err(DdpError::Interrupted)));
     });
     assert!(scratch().join("step-00000001/manifest.json").exists());
@@ -95,9 +95,9 @@ fn a_save_on_rank_0_alone_names_both_ranks_calls() {
     ranks(2, || {
         let (group, device) = join();
         let mut replica = config(Sharding::None).init(&group, Net::new(&device), sgd()).unwrap();
-        let mut checkpoints = CheckpointConfig::new(scratch()).init(&mut replica, &mut []).unwrap();
+        let mut checkpoints = CheckpointConfig::new(scratch()).init(&mut replica, &[]).unwrap();
         let outcome = match group.rank() {
-            0 => checkpoints.save(&mut replica, &[]),
+            0 => checkpoints.save(&mut replica),
             _ => replica.step(LR, replica.model().loss(batch(1))).map(drop),
         };
         assert_mentions(outcome.unwrap_err(), &["different collective calls", "checkpoint save", "step"]);

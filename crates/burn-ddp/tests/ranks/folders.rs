@@ -62,7 +62,7 @@ fn a_rewind_is_announced_and_a_folder_can_be_opened_without_one() {
         save_steps(&group, "run", 3);
         let mut replica = fresh(&group);
         open(&mut replica, "run").unwrap();
-        let mut best = CheckpointConfig::new(scratch().join("best")).open(&group).unwrap();
+        let mut best = CheckpointConfig::new(scratch().join("best")).open(&group, &[]).unwrap();
         assert!(replica.steps() == 3 && best.resumed_from().is_none());
         save(&mut replica, &mut best).unwrap();
         assert_eq!(names("best"), ["step-00000001", "step-00000003"]);
@@ -168,7 +168,7 @@ fn a_checkpoint_that_still_shows_as_its_draft_is_left_alone() {
     ranks(2, || {
         let mut replica = fresh(&join().0);
         let mut checkpoints = open(&mut replica, "run").unwrap();
-        checkpoints.save(&mut replica, &[]).unwrap();
+        checkpoints.save(&mut replica).unwrap();
         let described = format!("{checkpoints:?}");
         let name = described.split(['/', '"']).find(|part| part.starts_with(".draft-")).unwrap();
         let stale = scratch().join("run").join(name);

@@ -68,11 +68,11 @@ fn a_buffers_unchanged_elements_keep_their_bits_through_exports_and_resumes() {
             |model: (Net, RunningState<Tensor<1>>)| Vec::from_iter(model.1.value().into_data().iter::<f32>());
         for (steps, (sharding, first)) in (1..).zip(STAGES.into_iter().zip([0.9999, 7.0, 7.0, 7.0])) {
             let mut replica = mixed(sharding).init(&group, model(first), sgd()).unwrap();
-            let run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &mut []).unwrap();
+            let run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &[]).unwrap();
             let (net, state) = replica.model();
             state.update(state.value_sync() + Tensor::<1>::from_data([0.0, 1.0], &device).cast(DType::BF16));
             replica.step(LR, net.loss(batch(0))).unwrap();
-            run.finish(&mut replica, &[]).unwrap();
+            run.finish(&mut replica).unwrap();
             let expected = [0.9999, steps as f32];
             assert_eq!(buffer(replica.whole_model().unwrap()), expected);
             assert_eq!(buffer(model(5.0).load_file(scratch().join("model.bpk"))), expected);

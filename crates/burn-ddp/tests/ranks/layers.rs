@@ -132,11 +132,11 @@ fn resuming_with_fused_layers_gives_the_same_bits() {
             let [unbroken, resumed] = [false, true].map(|resume| {
                 let mut replica = start(&config, &group, None);
                 let checkpoints = CheckpointConfig::new(&folder).with_resume(resume);
-                let mut checkpoints = checkpoints.init(&mut replica, &mut []).unwrap();
+                let mut checkpoints = checkpoints.init(&mut replica, &[]).unwrap();
                 while replica.steps() < 4 {
                     Kernels::Fused.scope(|| step(&mut replica, &config));
                     if replica.steps() == 2 {
-                        checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+                        checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
                     }
                 }
                 agreed(&mut replica)

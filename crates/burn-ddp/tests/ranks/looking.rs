@@ -47,16 +47,17 @@ fn a_run_has_all_its_steps_however_its_loader_was_looked_at() {
     ranks(2, || {
         let (group, _) = join();
         for look in looks {
-            let mut loader = shuffled(&group);
+            let loader = shuffled(&group);
             let mut replica = replica(&group);
             look(&loader);
-            let mut run = RunConfig::default().with_epochs(2).init(&mut replica, &mut [&mut loader]).unwrap();
+            let mut run =
+                RunConfig::default().with_epochs(2).init(&mut replica, &[("loader", &loader)]).unwrap();
             for _ in run.batches(loader.cycle()) {
                 step(&mut replica).unwrap();
                 if loader.ends_epoch() {
                     assert_eq!(replica.evaluate(|_| loader.iter().flatten().flatten().count()).unwrap(), 12);
                 }
-                run.end_step(&mut replica, &[&loader]).unwrap();
+                run.end_step(&mut replica).unwrap();
             }
             assert_eq!(replica.steps(), 12);
         }
@@ -141,10 +142,10 @@ fn a_run_starts_a_stream_at_its_start_and_refuses_to_resume_it_reordered() {
     ranks(2, || {
         let (group, _) = join();
         let init = |stream| StreamLoaderConfig::new(2).init(&group, stream, Keep).unwrap();
-        let mut loader = init(lines("a.txt", &group, 0..200));
+        let loader = init(lines("a.txt", &group, 0..200));
         let mut replica = replica(&group);
         let first = loader.iter().next().unwrap().unwrap();
-        RunConfig::default().init(&mut replica, &mut [&mut loader]).unwrap();
+        RunConfig::default().init(&mut replica, &[("loader", &loader)]).unwrap();
         assert_eq!(loader.iter().next().unwrap().unwrap(), first);
         let refusal = init(lines("a.txt", &group, (0..200).rev())).restore(&loader.save().unwrap());
         assert_mentions(refusal.unwrap_err(), &["a.txt has changed", "weights"]);

@@ -130,10 +130,10 @@ fn base_of(step: u64) -> (u64, u64) {
 fn train_to(group: &Group, sharding: Sharding, net: Net, last: usize) -> Replica<Net> {
     let mut replica = config(sharding).with_ema_decay(0.5).init(group, net, fused()).unwrap();
     let config = CheckpointConfig::new(scratch().join("run")).with_keep(2).with_resume(true);
-    let mut checkpoints = config.init(&mut replica, &mut []).unwrap();
+    let mut checkpoints = config.init(&mut replica, &[]).unwrap();
     for step in replica.steps() as usize..last {
         train(&mut replica, &plain_schedule(step..step + 1, group.world_size()));
-        checkpoints.save(&mut replica, &[]).unwrap();
+        checkpoints.save(&mut replica).unwrap();
     }
     checkpoints.wait().unwrap();
     replica
@@ -173,7 +173,8 @@ fn a_base_that_changed_is_written_again_and_a_damaged_one_is_named() {
     ranks(2, || {
         let (group, device) = join();
         let mut replica = train_to(&group, Sharding::Parameters, adapted(&device), 1);
-        let mut checkpoints = CheckpointConfig::new(scratch().join("run")).with_keep(9).open(&group).unwrap();
+        let mut checkpoints =
+            CheckpointConfig::new(scratch().join("run")).with_keep(9).open(&group, &[]).unwrap();
         let head = || ParamGroup::from_predicate("heads.0");
         type Change<'a> = &'a dyn Fn(&mut Replica<Net>);
         let changes: [Change; 3] = [
@@ -184,7 +185,7 @@ fn a_base_that_changed_is_written_again_and_a_damaged_one_is_named() {
         for (change, step) in changes.into_iter().zip(2..) {
             change(&mut replica);
             train(&mut replica, &plain_schedule(0..1, 2));
-            checkpoints.save(&mut replica, &[]).unwrap();
+            checkpoints.save(&mut replica).unwrap();
             checkpoints.wait().unwrap();
             assert_eq!(base_of(step).1, 1);
             assert_eq!(
@@ -201,7 +202,7 @@ fn a_base_that_changed_is_written_again_and_a_damaged_one_is_named() {
             &["frozen-1.bpk", "checksum"],
         );
         train(&mut replica, &plain_schedule(0..1, 2));
-        checkpoints.save(&mut replica, &[]).unwrap();
+        checkpoints.save(&mut replica).unwrap();
         checkpoints.wait().unwrap();
         assert_eq!(values(&load_checkpoint(checkpoint(5), adapted(&device)).unwrap()), agreed(&mut replica));
     });

@@ -24,6 +24,16 @@ fn names_used_in(file: &Path) -> Vec<String> {
     lists.flat_map(|list| list.split(',')).map(first_name).collect()
 }
 
+/// `job/` serves pending gathers before each exchange, which a call from anywhere else could forget.
+#[test]
+fn only_the_job_exchanges_values() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let mut files = files_of(&source);
+    let import = Regex::new(r"use [^;]*\bExchanges\b").unwrap();
+    files.retain(|file| import.is_match(&fs::read_to_string(file).unwrap()));
+    assert!(!files.is_empty() && files.iter().all(|file| file.starts_with(source.join("job"))), "{files:?}");
+}
+
 #[test]
 fn modules_depend_one_way() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");

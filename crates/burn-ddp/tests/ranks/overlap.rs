@@ -75,9 +75,8 @@ fn a_transformers_weight_gradients_arrive_layer_by_layer() {
             let input = wave([2, 32, 16], 1, &device).tanh().tanh().tanh() * gate.val();
             replica.step(LR, layers.forward(TransformerEncoderInput::new(input)).square().mean()).unwrap();
 
-            let mut checkpoints =
-                burn_ddp::CheckpointConfig::new(&folder).init(&mut replica, &mut []).unwrap();
-            checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            let mut checkpoints = burn_ddp::CheckpointConfig::new(&folder).init(&mut replica, &[]).unwrap();
+            checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
             let manifest = std::fs::read(folder.join("step-00000001/manifest.json")).unwrap();
             let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
             let order = manifest["run"]["arrival_order"]

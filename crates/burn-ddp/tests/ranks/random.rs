@@ -13,11 +13,10 @@ fn draw(group: &Group) -> Vec<u8> {
     Tensor::<1>::random([4], Distribution::Default, &group.device()).into_data().as_bytes().to_vec()
 }
 
-fn open(group: &Group, folder: &str) -> (Replica<Net>, Checkpointer) {
+fn open(group: &Group, folder: &str) -> (Replica<Net>, Checkpointer<'static>) {
     let net = Net::new(&group.device().autodiff());
     let mut replica = config(Sharding::Parameters).with_seed(5).init(group, net, sgd()).unwrap();
-    let checkpoints =
-        CheckpointConfig::new(scratch().join(folder)).with_resume(true).init(&mut replica, &mut []);
+    let checkpoints = CheckpointConfig::new(scratch().join(folder)).with_resume(true).init(&mut replica, &[]);
     (replica, checkpoints.unwrap())
 }
 
@@ -43,9 +42,9 @@ fn play(group: &Group, folder: &str, script: &str) -> Vec<Vec<u8>> {
                 }
             }
             _ => {
-                checkpoints.save(&mut first, &[]).and_then(|()| checkpoints.wait()).unwrap();
+                checkpoints.save(&mut first).and_then(|()| checkpoints.wait()).unwrap();
                 if let Some((second, checkpoints)) = &mut second {
-                    checkpoints.save(second, &[]).and_then(|()| checkpoints.wait()).unwrap();
+                    checkpoints.save(second).and_then(|()| checkpoints.wait()).unwrap();
                 }
             }
         }

@@ -82,9 +82,9 @@ impl Job {
         };
         let mut replica =
             self.config.clone().with_seed(3).with_ema_decay(0.5).init(group, model, optimizer)?;
-        let mut cursor = Number(10 * group.rank() as u8, PerRank::Always);
+        let cursor = Extra::new(Number(10 * group.rank() as u8, PerRank::Always));
         let config = RunConfig::new(scratch().join(&self.folder)).with_resume(true).with_export(false);
-        let mut run = config.init(&mut replica, &mut [&mut cursor])?;
+        let mut run = config.init(&mut replica, &[("cursor", &cursor)])?;
         let first = replica.steps();
         for step in first + 1..=6 {
             if step == 4 && self.moment == Moment::BeforeIt {
@@ -94,17 +94,18 @@ impl Job {
                     signal_self(Signal::KILL);
                 }
             }
-            cursor.0 += 1;
+            cursor.with(|number| number.0 += 1);
             let (net, norm) = replica.model();
-            let x = norm.forward(net.stem.forward(wave([4, 5], cursor.0.into(), &device)));
+            let x =
+                norm.forward(net.stem.forward(wave([4, 5], cursor.with(|number| number.0.into()), &device)));
             let loss = net.heads[0]
                 .forward(net.block.forward(DropoutConfig::new(0.3).init().forward(x)))
                 .square()
                 .mean();
-            run.guard_step(&mut replica, &[&cursor])?;
+            run.guard_step(&mut replica)?;
             replica.step_deferred(rate(step), loss)?;
-            (self.meddle)(&mut replica, &mut cursor);
-            run.end_step(&mut replica, &[&cursor])?;
+            cursor.with(|number| (self.meddle)(&mut replica, number));
+            run.end_step(&mut replica)?;
         }
         Ok((first, [agreed(&mut replica), values(&replica.ema()?.whole_model()?)].concat()))
     }
@@ -194,9 +195,8 @@ fn replicas_that_step_together_are_saved_together() {
         let device = group.device().autodiff();
         let mut first = config(Sharding::None).init(group, Net::new(&device), adamw())?;
         let mut second = hybrid(Sharding::Parameters).init(group, Net::new(&device), fused())?;
-        let mut run = RunConfig::new(scratch().join(folder))
-            .with_resume(true)
-            .init(first.with(&mut second), &mut [])?;
+        let mut run =
+            RunConfig::new(scratch().join(folder)).with_resume(true).init(first.with(&mut second), &[])?;
         let start = first.steps();
         for step in start as usize..4 {
             group.barrier()?;
@@ -206,9 +206,9 @@ fn replicas_that_step_together_are_saved_together() {
             }
             let own = batch(10 * step + group.rank());
             let loss = first.model().loss(own) * second.model().loss(own);
-            run.guard_step(first.with(&mut second), &[])?;
+            run.guard_step(first.with(&mut second))?;
             first.with(&mut second).step([LR; 2], loss)?;
-            run.end_step(first.with(&mut second), &[])?;
+            run.end_step(first.with(&mut second))?;
         }
         Ok::<_, DdpError>((start, [agreed(&mut first), agreed(&mut second)]))
     };
@@ -226,7 +226,7 @@ fn the_smallest_hybrid_job_is_saved() {
         let (group, device) = join();
         let weight = burn::module::Param::from_tensor(Tensor::<2>::zeros([2, 2], &device));
         let mut replica = hybrid(Sharding::Parameters).init(&group, weight, FusedSgdConfig::new().init()?)?;
-        let mut run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &mut [])?;
+        let mut run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &[])?;
         let first = replica.steps();
         for step in first..3 {
             group.barrier()?;
@@ -235,14 +235,43 @@ fn the_smallest_hybrid_job_is_saved() {
                 signal_self(Signal::KILL);
             }
             let loss = replica.model().val().sum() * group.rank() as f32;
-            run.guard_step(&mut replica, &[])?;
-            replica.step(1.0, loss)?;
-            run.end_step(&mut replica, &[])?;
+            run.step(&mut replica, 1.0, loss)?;
         }
         Ok::<_, DdpError>((first, agreed(&mut replica)))
     };
     ranks_ending(4, || _ = run(Some(0)));
     ranks(4, || assert_eq!(run(None).unwrap(), (2, vec![-4.5; 4])));
+}
+
+/// In the third step the ranks' hosts run ahead of their slow collectives. Rank 0 dies once all have queued the update,
+/// so the others' collectives are aborted and leave rubbish.
+#[test]
+#[ignore = "needs BURN_DDP_TEST_DEVICE=nccl-double"]
+fn a_deferred_update_is_left_out_if_a_collective_before_it_breaks() {
+    let run = |is_disturbed: bool| {
+        let (group, device) = join();
+        let weight = burn::module::Param::from_tensor(Tensor::<1>::zeros([2], &device));
+        let mut replica = DdpConfig::new().init(&group, weight, FusedSgdConfig::new().init()?)?;
+        let mut run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &[])?;
+        let first = replica.steps();
+        for step in first..3 {
+            if step == 2 && is_disturbed {
+                assert_eq!(replica.confirm()?.unwrap().mode, StepMode::Deferred);
+                if group.rank() == 0 {
+                    burn_ddp_nccl_double::Quirk::SlowRead.turn_on();
+                }
+            }
+            let loss = replica.model().val().sum() * (1 + group.rank()) as f32;
+            run.step(&mut replica, 1.0, loss)?;
+            if step == 2 && is_disturbed && group.rank() == 0 {
+                signal_self(Signal::KILL);
+            }
+        }
+        replica.confirm()?;
+        Ok::<_, DdpError>((first, agreed(&mut replica)))
+    };
+    ranks_ending(2, || assert_mentions(run(true).unwrap_err(), &["rank 0"]));
+    ranks(2, || assert_eq!(run(false).unwrap(), (2, vec![-4.5; 2])));
 }
 
 /// Rank 2 is the first to queue up for shard 0, and fails before it has written anything.
@@ -252,7 +281,7 @@ fn a_copy_takes_over_from_a_survivor_that_dies_or_freezes_as_it_saves() {
         let (group, device) = join_with(GroupConfig::new().with_heartbeat_timeout(3.0));
         let mut replica = hybrid(Sharding::Parameters).init(&group, Net::new(&device), fused()).unwrap();
         let config = RunConfig::new(scratch().join(folder)).with_resume(true);
-        let mut run = config.init(&mut replica, &mut []).unwrap();
+        let mut run = config.init(&mut replica, &[]).unwrap();
         let first = replica.steps();
         for step in first as usize..3 {
             group.barrier().unwrap();
@@ -271,9 +300,9 @@ fn a_copy_takes_over_from_a_survivor_that_dies_or_freezes_as_it_saves() {
                 return (first, Vec::new());
             }
             let loss = replica.model().loss(batch(10 * step + group.rank()));
-            run.guard_step(&mut replica, &[]).unwrap();
+            run.guard_step(&mut replica).unwrap();
             replica.step(LR, loss).unwrap();
-            run.end_step(&mut replica, &[]).unwrap();
+            run.end_step(&mut replica).unwrap();
         }
         (first, agreed(&mut replica))
     };

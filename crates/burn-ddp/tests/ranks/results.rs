@@ -25,7 +25,7 @@ fn replica(group: &Group, sharding: Sharding) -> Replica<Net> {
 
 fn step(run: &mut Run, replica: &mut Replica<Net>) {
     replica.step(LR, replica.model().loss(batch(7))).unwrap();
-    run.end_step(replica, &[]).unwrap();
+    run.end_step(replica).unwrap();
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn the_best_model_gives_the_best_score_whether_the_weights_or_their_average_were
             let folder = format!("{sharding:?}");
             let mut replica = replica(&group, sharding);
             let config = RunConfig::new(scratch().join(&folder)).with_best(Best::Lowest(goal.into()));
-            let mut run = config.init(&mut replica, &mut []).unwrap();
+            let mut run = config.init(&mut replica, &[]).unwrap();
             for _ in 0..3 {
                 step(&mut run, &mut replica);
                 let average = replica.ema().unwrap().evaluate(loss).unwrap();
@@ -61,15 +61,15 @@ fn a_name_that_is_scored_twice_has_its_last_value_in_the_metrics_and_the_summary
     ranks(2, || {
         let (group, _) = join();
         let mut replica = replica(&group, Sharding::None);
-        let mut run = RunConfig::new(scratch()).init(&mut replica, &mut []).unwrap();
+        let mut run = RunConfig::new(scratch()).init(&mut replica, &[]).unwrap();
         run.log("logged", 5.0).unwrap();
         replica.step(LR, replica.model().loss(batch(7))).unwrap();
         run.score(&mut replica, "logged", 6.0, 1).unwrap();
-        run.end_step(&mut replica, &[]).unwrap();
+        run.end_step(&mut replica).unwrap();
         for value in [0.123456789, 2.0] {
             run.score(&mut replica, "twice", value, 1).unwrap();
         }
-        run.finish(&mut replica, &[]).unwrap();
+        run.finish(&mut replica).unwrap();
         for file in ["metrics.jsonl", "summary.json"].map(last_line) {
             assert_eq!([&file["logged"], &file["twice"]], [6.0, 2.0]);
         }
@@ -99,10 +99,10 @@ fn a_line_that_was_cut_inside_a_character_is_dropped() {
         let (group, _) = join();
         for steps in 1..=2 {
             let mut replica = replica(&group, Sharding::None);
-            let mut run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &mut []).unwrap();
+            let mut run = RunConfig::new(scratch()).with_resume(true).init(&mut replica, &[]).unwrap();
             run.log("λ", 1.0).unwrap();
             step(&mut run, &mut replica);
-            run.finish(&mut replica, &[]).unwrap();
+            run.finish(&mut replica).unwrap();
             let file = scratch().join("metrics.jsonl");
             let whole = fs::read_to_string(&file).unwrap();
             assert_eq!(whole.matches("\"λ\":1.0").count(), steps);
@@ -119,14 +119,14 @@ fn a_new_run_moves_the_last_one_aside_or_is_refused() {
         let mut models = Vec::new();
         for steps in [3, 1] {
             let mut replica = replica(&group, Sharding::None);
-            let mut run = config.init(&mut replica, &mut []).unwrap();
+            let mut run = config.init(&mut replica, &[]).unwrap();
             (0..steps).for_each(|_| step(&mut run, &mut replica));
-            run.finish(&mut replica, &[]).unwrap();
+            run.finish(&mut replica).unwrap();
             models.push(fs::read(scratch().join("model.bpk")).unwrap());
         }
         assert_eq!(fs::read(scratch().join("earlier-1/model.bpk")).unwrap(), models[0]);
         assert_eq!(last_line("earlier-1/metrics.jsonl")["step"], 3);
-        let refused = config.with_reuse_folder(false).init(&mut replica(&group, Sharding::None), &mut []);
+        let refused = config.with_reuse_folder(false).init(&mut replica(&group, Sharding::None), &[]);
         assert_mentions(refused.unwrap_err(), &["model.bpk is a trained model"]);
         assert_eq!(fs::read(scratch().join("model.bpk")).unwrap(), models[1]);
     });
@@ -140,14 +140,14 @@ fn a_model_that_will_not_fit_is_an_error_before_training_and_one_that_cannot_be_
         let (group, _) = join();
         let mut replica = replica(&group, Sharding::None);
         limit_file_size(Some(20_000));
-        let refused = RunConfig::new(scratch()).init(&mut replica, &mut []);
+        let refused = RunConfig::new(scratch()).init(&mut replica, &[]);
         limit_file_size(None);
         assert_mentions(refused.unwrap_err(), &["no room"]);
 
-        let mut run = RunConfig::new(scratch()).init(&mut replica, &mut []).unwrap();
+        let mut run = RunConfig::new(scratch()).init(&mut replica, &[]).unwrap();
         step(&mut run, &mut replica);
         fs::create_dir_all(scratch().join("model.bpk/in the way")).unwrap();
-        assert_mentions(run.finish(&mut replica, &[]).unwrap_err(), &["model.bpk"]);
+        assert_mentions(run.finish(&mut replica).unwrap_err(), &["model.bpk"]);
         let saved = load_checkpoint(scratch().join("checkpoints"), Net::new(&group.device())).unwrap();
         assert_eq!(values(&saved), agreed(&mut replica));
     });

@@ -34,9 +34,9 @@ fn replica(group: &Group, sharding: Sharding, optimizer: impl Into<Optimizer>) -
     config.init(group, Net::new(&config.device(group)), optimizer).unwrap()
 }
 
-pub fn start(group: &Group, config: RunConfig) -> (Replica<Net>, Run) {
+pub fn start(group: &Group, config: RunConfig) -> (Replica<Net>, Run<'static>) {
     let mut replica = replica(group, Sharding::None, fused());
-    let run = config.init(&mut replica, &mut []).unwrap();
+    let run = config.init(&mut replica, &[]).unwrap();
     (replica, run)
 }
 
@@ -55,9 +55,9 @@ fn train_run(
     for _ in run.batches(0..1000) {
         step(&mut replica);
         before_end(&mut run, &mut replica);
-        run.end_step(&mut replica, &[]).unwrap();
+        run.end_step(&mut replica).unwrap();
     }
-    run.finish(&mut replica, &[]).unwrap();
+    run.finish(&mut replica).unwrap();
     replica
 }
 
@@ -72,7 +72,7 @@ fn every_step_yields_its_loss_samples_and_norm_and_training_is_as_without_a_run(
             let mut measuring = measuring.init(&group, Net::new(&measuring.device(&group)), fused()).unwrap();
             let expected = train_deferred(&mut measuring, &schedule);
             let [mut watched, mut alone] = [(); 2].map(|()| replica(&group, sharding, fused()));
-            let mut run = RunConfig::default().with_max_steps(4).init(&mut watched, &mut []).unwrap();
+            let mut run = RunConfig::default().with_max_steps(4).init(&mut watched, &[]).unwrap();
             let mut metrics = Vec::new();
             for ranks in run.batches(schedule.iter().cycle()) {
                 let last = last_micro_batch(&mut watched, ranks);
@@ -80,9 +80,9 @@ fn every_step_yields_its_loss_samples_and_norm_and_training_is_as_without_a_run(
                     true => _ = watched.step_deferred(LR, last).unwrap(),
                     false => _ = watched.step(LR, last).unwrap(),
                 }
-                metrics.extend(run.end_step(&mut watched, &[]).unwrap());
+                metrics.extend(run.end_step(&mut watched).unwrap());
             }
-            run.finish(&mut watched, &[]).unwrap();
+            run.finish(&mut watched).unwrap();
             train(&mut alone, &schedule);
             assert_eq!(agreed(&mut watched), agreed(&mut alone));
             assert_eq!(metrics.len(), 4);
@@ -112,10 +112,10 @@ fn metrics_are_averaged_by_weight_over_the_ranks_that_log_them() {
                 run.log("rare", 7.0).unwrap();
             }
             step(&mut replica);
-            run.end_step(&mut replica, &[]).unwrap();
+            run.end_step(&mut replica).unwrap();
         }
         run.log("afterwards", rank as f64).unwrap();
-        run.finish(&mut replica, &[]).unwrap();
+        run.finish(&mut replica).unwrap();
         let column = |name: &str| Vec::from_iter(lines("out").iter().map(|line| line[name].as_f64()));
         assert_eq!(column("weighted"), [4.0, 8.0, 12.0, 16.0].map(Some));
         assert_eq!(column("plain"), [Some(2.0); 4]);
@@ -199,11 +199,11 @@ fn a_signal_saves_and_leaves_the_run_unfinished_but_a_request_finishes_it() {
                 signal_self(Signal::TERM);
             }
             (0..3).for_each(|_| step(&mut replica));
-            run.end_step(&mut replica, &[]).unwrap();
+            run.end_step(&mut replica).unwrap();
         }
         assert!(run.was_stopped() && saved_steps("signalled") == [6]);
         step(&mut replica);
-        assert!(matches!(run.end_step(&mut replica, &[]), Err(DdpError::Interrupted)));
+        assert!(matches!(run.end_step(&mut replica), Err(DdpError::Interrupted)));
         group.barrier().unwrap();
         assert_eq!(Vec::from_iter(lines("signalled").iter().map(|line| line["samples"].clone())), [24, 24]);
         assert!(!scratch().join("signalled/model.bpk").exists());
@@ -218,7 +218,7 @@ fn after_a_crash_and_a_resume_no_step_appears_twice() {
         let (mut replica, mut run) = start(&group, config.clone());
         for _ in 0..7 {
             step(&mut replica);
-            run.end_step(&mut replica, &[]).unwrap();
+            run.end_step(&mut replica).unwrap();
         }
         drop((run, replica));
         group.barrier().unwrap();
@@ -251,16 +251,16 @@ fn the_best_model_is_that_of_the_best_score_also_across_a_resume() {
                 let steps = replica.steps() as usize;
                 // A score may come on either side of `end_step`.
                 if steps % 2 == 1 {
-                    run.end_step(&mut replica, &[]).unwrap();
+                    run.end_step(&mut replica).unwrap();
                 }
                 let count = 1 + group.rank();
                 run.score(&mut replica, "error", scores[steps - 1] * count as f64, count).unwrap();
                 if steps == 3 {
                     third = agreed(&mut replica);
                 }
-                run.end_step(&mut replica, &[]).unwrap();
+                run.end_step(&mut replica).unwrap();
             }
-            run.finish(&mut replica, &[]).unwrap();
+            run.finish(&mut replica).unwrap();
         }
         let best = burn::module::Module::try_load_file(Net::new(&device), scratch().join("out/best.bpk"));
         assert_eq!(values(&best.unwrap()), third);
@@ -281,8 +281,8 @@ fn a_best_score_that_never_comes_is_an_error_once_the_results_are_written() {
         let (mut replica, mut run) = start(&join().0, config);
         step(&mut replica);
         run.score(&mut replica, "accuracy", 1.0, 1).unwrap();
-        run.end_step(&mut replica, &[]).unwrap();
-        assert_mentions(run.finish(&mut replica, &[]).unwrap_err(), &["`acuracy`", "matches no score"]);
+        run.end_step(&mut replica).unwrap();
+        assert_mentions(run.finish(&mut replica).unwrap_err(), &["`acuracy`", "matches no score"]);
         assert!(scratch().join("out/model.bpk").exists());
     });
 }
@@ -304,10 +304,10 @@ fn bad_settings_and_unusable_folders_fail_on_all_ranks_before_the_first_step() {
             (in_folder("file/out"), "file/out"),
             (in_folder("odd"), "report.html"),
         ] {
-            assert_mentions(config.init(&mut own, &mut []).unwrap_err(), &[cause]);
+            assert_mentions(config.init(&mut own, &[]).unwrap_err(), &[cause]);
         }
         let (_, mut run) = start(&group, RunConfig::default());
-        assert_mentions(run.end_step(&mut own, &[]).unwrap_err(), &["replicas that it started with"]);
+        assert_mentions(run.end_step(&mut own).unwrap_err(), &["replicas that it started with"]);
     });
 }
 
@@ -321,7 +321,7 @@ fn a_full_disk_on_rank_0_is_named_on_every_rank() {
         }
         let mut take = || {
             replica.step(LR, replica.model().micro_batch(batch(1)))?;
-            run.end_step(&mut replica, &[])
+            run.end_step(&mut replica)
         };
         let error = (0..9).find_map(|_| take().err()).unwrap();
         limit_file_size(None);

@@ -1,11 +1,10 @@
 //! Several replicas in one run.
 
-use burn::lr_scheduler::LrScheduler;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_ddp::{
-    CheckpointConfig, Decay, Group, GroupConfig, LrScalingConfig, ShardedLoaderConfig, Sharding,
+    CheckpointConfig, Decay, Extra, Group, GroupConfig, LrScalingConfig, ShardedLoaderConfig, Sharding,
     load_checkpoint,
 };
 use burn_ddp_testkit::{assert_mentions, ranks, scratch};
@@ -28,17 +27,17 @@ fn gan(group: &Group, folder: &str, steps: u64) -> (Vec<usize>, [Vec<f32>; 2]) {
     let mut critic =
         config(Sharding::Optimizer).with_seed(2).init(group, Net::new(&device), adamw()).unwrap();
     let loader = || ShardedLoaderConfig::new(4).with_lazy_shuffle(5).init(group, Numbers(70), Keep).unwrap();
-    let mut lazy = loader();
-    let mut weighted = loader().with_weights(&Vec::from_iter((0..70).map(f64::from))).unwrap();
-    let mut packed = loader().with_token_budget(12, &Vec::from_iter((0..70).map(|index| index % 7))).unwrap();
-    let mut stream = crate::streams::loader(group);
+    let lazy = loader();
+    let weighted = loader().with_weights(&Vec::from_iter((0..70).map(f64::from))).unwrap();
+    let packed = loader().with_token_budget(12, &Vec::from_iter((0..70).map(|index| index % 7))).unwrap();
+    let stream = crate::streams::loader(group);
     let lr = LrScalingConfig::new(LR, 8).with_decay(Decay::LinearBySteps { steps: 9 });
-    let mut lr = lr.init(lazy.plan()).unwrap();
+    let lr = Extra::new(lr.init(lazy.plan()).unwrap());
 
     let config = in_folder(folder).with_max_steps(steps).with_resume(true);
     let run = config.init(
         generator.with(&mut critic),
-        &mut [&mut lazy, &mut weighted, &mut packed, &mut stream, &mut lr],
+        &[("lazy", &lazy), ("weighted", &weighted), ("packed", &packed), ("stream", &stream), ("lr", &lr)],
     );
     let mut run = run.unwrap();
     let mut sums = Vec::new();
@@ -55,9 +54,9 @@ fn gan(group: &Group, folder: &str, steps: u64) -> (Vec<usize>, [Vec<f32>; 2]) {
         }
         let loss = critic.model().stem.forward(fake(generator.model())).tanh().mean().neg();
         generator.step_deferred(lr.step(), loss).unwrap();
-        run.end_step(generator.with(&mut critic), &[&lazy, &weighted, &packed, &stream, &lr]).unwrap();
+        run.end_step(generator.with(&mut critic)).unwrap();
     }
-    run.finish(generator.with(&mut critic), &[&lazy, &weighted, &packed, &stream, &lr]).unwrap();
+    run.finish(generator.with(&mut critic)).unwrap();
     (sums, [agreed(&mut generator), agreed(&mut critic)])
 }
 
@@ -77,8 +76,7 @@ fn a_gan_is_one_checkpoint_and_resumes_bit_for_bit() {
         assert_eq!(values(&Net::new(&device).try_load_file(out.join("model-2.bpk")).unwrap()), weights[1]);
 
         let mut alone = config(Sharding::None).init(&group, generator(&device), fused()).unwrap();
-        let error =
-            CheckpointConfig::new(checkpoints).with_resume(true).init(&mut alone, &mut []).unwrap_err();
+        let error = CheckpointConfig::new(checkpoints).with_resume(true).init(&mut alone, &[]).unwrap_err();
         assert_mentions(error, &["holds 2 replicas"]);
     });
 }
@@ -88,12 +86,12 @@ fn replicas_that_share_a_loss_both_report_it_and_twins_are_not_confused() {
     let (group, device) = join();
     let [mut first, mut second] =
         [(); 2].map(|()| config(Sharding::None).init(&group, Net::new(&device), sgd()).unwrap());
-    let mut run = in_folder("out").with_checkpoint_every(1).init(first.with(&mut second), &mut []).unwrap();
+    let mut run = in_folder("out").with_checkpoint_every(1).init(first.with(&mut second), &[]).unwrap();
     let loss = first.model().loss(batch(1)) + second.model().loss(batch(2));
     first.with(&mut second).step([LR, LR], loss.clone()).unwrap();
     assert_mentions(run.log("loss_2", 0.0).unwrap_err(), &["itself"]);
-    assert_mentions(run.end_step(second.with(&mut first), &[]).unwrap_err(), &["in their order"]);
-    run.finish(first.with(&mut second), &[]).unwrap();
+    assert_mentions(run.end_step(second.with(&mut first)).unwrap_err(), &["in their order"]);
+    run.finish(first.with(&mut second)).unwrap();
     let loss = f64::from(loss.into_scalar::<f32>());
     assert!(lines("out")[0]["loss"] == loss && lines("out")[0]["loss_2"] == loss);
     assert_mentions(

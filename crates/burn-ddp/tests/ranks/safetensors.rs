@@ -215,10 +215,9 @@ fn adapters_leave_alone_or_merged_from_a_replica_and_from_its_checkpoint() {
     ranks(2, || {
         let (group, device) = join();
         let mut replica = config(Sharding::Parameters).init(&group, adapted(&device), fused()).unwrap();
-        let mut checkpoints =
-            CheckpointConfig::new(scratch().join("run")).init(&mut replica, &mut []).unwrap();
+        let mut checkpoints = CheckpointConfig::new(scratch().join("run")).init(&mut replica, &[]).unwrap();
         train(&mut replica, &plain_schedule(0..2, 2));
-        checkpoints.save(&mut replica, &[]).unwrap();
+        checkpoints.save(&mut replica).unwrap();
         checkpoints.wait().unwrap();
         let whole = replica.whole_model().unwrap();
         let file = |contents: Contents| scratch().join(format!("{contents:?}"));
@@ -293,7 +292,7 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
         let mut replica = config.init(&group, model(), fused()).unwrap();
         let mut run = burn_ddp::RunConfig::new(scratch().join("run"))
             .with_resume(true)
-            .init(&mut replica, &mut [])
+            .init(&mut replica, &[])
             .unwrap();
         replica
             .step(
@@ -305,8 +304,8 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
                     .mean(),
             )
             .unwrap();
-        run.end_step(&mut replica, &[]).unwrap();
-        run.finish(&mut replica, &[]).unwrap();
+        run.end_step(&mut replica).unwrap();
+        run.finish(&mut replica).unwrap();
         replica.export_safetensors(&files, scratch().join("out")).unwrap();
         if group.rank() == 1 {
             files

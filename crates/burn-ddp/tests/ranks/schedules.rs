@@ -57,10 +57,10 @@ fn one_line_says_that_adams_state_goes_on_under_adamw() {
         let adam = AdamConfig::new().with_weight_decay(Some(WeightDecayConfig::new(0.1))).init();
         for optimizer in [adam.clone().into(), adam.into(), adamw().into(), fused()] {
             let mut replica = config(Sharding::Optimizer).init(&group, Net::new(&device), optimizer).unwrap();
-            let checkpoints = CheckpointConfig::new(scratch()).with_resume(true).init(&mut replica, &mut []);
+            let checkpoints = CheckpointConfig::new(scratch()).with_resume(true).init(&mut replica, &[]);
             let mut checkpoints = checkpoints.unwrap();
             train(&mut replica, &plain_schedule(0..1, 2));
-            checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
         }
     });
     if let Some(output) = output {

@@ -64,14 +64,14 @@ fn the_average_resumes_at_another_stage_and_takes_in_weights_that_start_to_train
         {
             let mut replica = config(sharding).with_ema_decay(0.75).init(&group, net(), fused()).unwrap();
             let checkpoints = CheckpointConfig::new(scratch().join("run")).with_resume(true);
-            let mut checkpoints = checkpoints.init(&mut replica, &mut []).unwrap();
+            let mut checkpoints = checkpoints.init(&mut replica, &[]).unwrap();
             if step == 1 {
                 replica.unfreeze(stem()).unwrap();
             }
             train(&mut replica, &plain_schedule(step..step + 1, 2));
             follow(&mut expected, agreed(&mut replica));
             assert_close(&average(&mut replica), &expected, 1e-6);
-            checkpoints.save(&mut replica, &[]).unwrap();
+            checkpoints.save(&mut replica).unwrap();
             checkpoints.wait().unwrap();
         }
     });
@@ -85,13 +85,13 @@ fn an_average_that_is_missing_or_dropped_is_told() {
             let mut replica =
                 config(Sharding::None).with_ema_decay(decay).init(&group, Net::new(&device), sgd()).unwrap();
             let checkpoints = CheckpointConfig::new(scratch().join("run")).with_resume(true);
-            let mut checkpoints = checkpoints.init(&mut replica, &mut []).unwrap();
+            let mut checkpoints = checkpoints.init(&mut replica, &[]).unwrap();
             match decay {
                 Some(_) => assert_eq!(average(&mut replica), agreed(&mut replica)),
                 None => assert_mentions(replica.ema().unwrap_err(), &["with_ema_decay"]),
             }
             train(&mut replica, &plain_schedule(0..1, 2));
-            checkpoints.save(&mut replica, &[]).unwrap();
+            checkpoints.save(&mut replica).unwrap();
             checkpoints.wait().unwrap();
         }
         let config = |decay| DdpConfig::new().with_ema_decay(decay);

@@ -85,8 +85,8 @@ fn a_huge_embedding_is_shared_evenly_when_the_probe_allows_slices() {
         let model = [[4000, 4], [2, 2]].map(|shape| Param::from_tensor(wave(shape, 1, &device)));
         let mut replica = config(Sharding::Parameters).init(&group, model, adamw()).unwrap();
         replica.step(LR, replica.model()[0].val().mean() + replica.model()[1].val().mean()).unwrap();
-        let mut checkpoints = burn_ddp::CheckpointConfig::new(scratch()).init(&mut replica, &mut []).unwrap();
-        checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+        let mut checkpoints = burn_ddp::CheckpointConfig::new(scratch()).init(&mut replica, &[]).unwrap();
+        checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
     });
     for rank in 0..4 {
         let bytes = scratch().join(format!("step-00000001/rank-{rank}.bpk")).metadata().unwrap().len();

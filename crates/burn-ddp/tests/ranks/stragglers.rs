@@ -47,9 +47,9 @@ fn train_with(folder: &str, delays: impl Fn(usize) -> [bool; 2]) {
         } else if replica.steps() == 9 {
             replica.evaluate(|_| {}).unwrap();
         }
-        run.end_step(&mut replica, &[]).unwrap();
+        run.end_step(&mut replica).unwrap();
     }
-    run.finish(&mut replica, &[]).unwrap();
+    run.finish(&mut replica).unwrap();
 }
 
 /// Other tests share the cores, so the delay is held only loosely. A long evaluation on rank 1 must not count.

@@ -60,10 +60,10 @@ fn each_line_goes_to_one_rank_in_a_new_order_and_ranks_have_equally_many_batches
 fn train_until(group: &Group, folder: &str, max_steps: Option<u64>) -> (u64, Vec<f32>) {
     let config = config(Sharding::Parameters);
     let mut replica = config.init(group, Net::new(&config.device(group)), sgd()).unwrap();
-    let mut loader = loader(group);
+    let loader = loader(group);
     let run =
         RunConfig::new(scratch().join(folder)).with_epochs(2).with_max_steps(max_steps).with_resume(true);
-    let mut run = run.init(&mut replica, &mut [&mut loader]).unwrap();
+    let mut run = run.init(&mut replica, &[("loader", &loader)]).unwrap();
     for lines in run.batches(loader.cycle()) {
         let loss = lines.unwrap().map_or(MicroBatch::empty(), |lines| {
             replica.model().micro_batch(Batch { size: lines.len(), ..batch(lines.iter().sum()) })
@@ -72,9 +72,9 @@ fn train_until(group: &Group, folder: &str, max_steps: Option<u64>) -> (u64, Vec
             true => _ = replica.step(LR, loss).unwrap(),
             false => replica.accumulate(loss).unwrap(),
         }
-        run.end_step(&mut replica, &[&loader]).unwrap();
+        run.end_step(&mut replica).unwrap();
     }
-    run.finish(&mut replica, &[&loader]).unwrap();
+    run.finish(&mut replica).unwrap();
     (replica.steps(), agreed(&mut replica))
 }
 

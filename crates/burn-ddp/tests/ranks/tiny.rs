@@ -63,14 +63,14 @@ fn joining_changes_no_bit_through_groups_gaps_freezing_and_a_resume() {
         for (first, then) in [(Sharding::None, Sharding::Parameters), (Sharding::Optimizer, Sharding::None)] {
             let folder = CheckpointConfig::new(scratch().join(format!("{first:?}"))).with_resume(true);
             let mut replica = init(DdpConfig::new().with_sharding(first));
-            let mut checkpoints = folder.init(&mut replica, &mut []).unwrap();
+            let mut checkpoints = folder.init(&mut replica, &[]).unwrap();
             train_to(&mut replica, 3);
-            checkpoints.save(&mut replica, &[]).and_then(|()| checkpoints.wait()).unwrap();
+            checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
             train_to(&mut replica, 5);
             assert!(agreed(&mut replica) == agreed(&mut apart));
 
             let mut resumed = init(DdpConfig::new().with_sharding(then));
-            folder.init(&mut resumed, &mut []).unwrap();
+            folder.init(&mut resumed, &[]).unwrap();
             train_to(&mut resumed, 5);
             assert!(agreed(&mut resumed) == agreed(&mut apart));
         }

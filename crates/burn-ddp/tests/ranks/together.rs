@@ -131,12 +131,12 @@ fn a_rank_that_is_out_of_data_still_saves_and_averages_metrics() {
             // Five samples give rank 0 three steps in an epoch, and rank 1 two.
             let run = |folder: &str, until: u64| {
                 let mut replica = config(sharding).init(&group, Net::new(&device), adamw()).unwrap();
-                let mut loader = ShardedLoaderConfig::evaluation(1)
+                let loader = ShardedLoaderConfig::evaluation(1)
                     .init(&group, InMemDataset::new((0..5).collect()), Keep)
                     .unwrap();
                 let config =
                     CheckpointConfig::new(scratch().join(format!("{folder}-{sharding:?}"))).with_resume(true);
-                let mut checkpoints = config.init(&mut replica, &mut [&mut loader]).unwrap();
+                let mut checkpoints = config.init(&mut replica, &[("loader", &loader)]).unwrap();
                 let mut means = Vec::new();
                 while replica.steps() < until {
                     let mut batches = loader.iter();
@@ -154,7 +154,7 @@ fn a_rank_that_is_out_of_data_still_saves_and_averages_metrics() {
                         means.push(
                             group.mean(sample.unwrap_or(0) as f64, usize::from(sample.is_some())).unwrap(),
                         );
-                        checkpoints.save(&mut replica, &[&loader]).unwrap();
+                        checkpoints.save(&mut replica).unwrap();
                     }
                 }
                 checkpoints.wait().unwrap();

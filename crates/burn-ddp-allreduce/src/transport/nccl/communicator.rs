@@ -165,6 +165,8 @@ impl Communicator {
     /// Ends every collective in flight, which frees the streams that wait for them. It says whether that
     /// was done within `limit`.
     pub(super) fn abort(self: &Arc<Self>, limit: Duration) -> bool {
+        // The collectives that the abort frees end with any values, so later seals must be spoiled first.
+        self.gpu.raise_abort_flag();
         self.end(self.library.abort, limit)
     }
 

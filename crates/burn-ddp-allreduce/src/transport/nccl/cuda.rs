@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
 use burn::tensor::Device;
 use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUresult, CUstream};
@@ -50,8 +51,8 @@ impl Platform for Cuda {
     }
 
     fn open(&self, index: usize) -> Result<Arc<dyn Gpu>, String> {
-        let stream = CudaContext::new(index).and_then(|context| context.new_stream());
-        Ok(Arc::new(CudaGpu(stream.map_err(|error| format!("could not open GPU {index}: {error}"))?)))
+        let gpu = CudaGpu::open(index).map_err(|error| format!("could not open GPU {index}: {error}"))?;
+        Ok(Arc::new(gpu))
     }
 
     fn nccl(&self) -> Result<&'static Library, String> {
@@ -59,15 +60,34 @@ impl Platform for Cuda {
     }
 }
 
-struct CudaGpu(Arc<CudaStream>);
+struct CudaGpu {
+    stream: Arc<CudaStream>,
+    /// In page-locked memory, which a copy reads only when its stream comes to it.
+    abort_flag: &'static AtomicU8,
+}
+
+impl CudaGpu {
+    fn open(index: usize) -> Result<Self, DriverError> {
+        let stream = CudaContext::new(index)?.new_stream()?;
+        let mut address = std::ptr::null_mut();
+        // SAFETY: the context is current, and the call writes one address. That byte is never freed, because a copy
+        // may still be queued when the group ends.
+        let abort_flag = unsafe {
+            sys::cuMemAllocHost_v2(&mut address, 1).result()?;
+            address.cast::<u8>().write(0);
+            AtomicU8::from_ptr(address.cast())
+        };
+        Ok(Self { stream, abort_flag })
+    }
+}
 
 impl Gpu for CudaGpu {
     fn describe(&self) -> String {
-        format!("{}, driver for CUDA {}", self.0.context().name().unwrap_or_default(), cuda_version())
+        format!("{}, driver for CUDA {}", self.stream.context().name().unwrap_or_default(), cuda_version())
     }
 
     fn bind(&self) -> Result<(), String> {
-        self.0.context().bind_to_thread().map_err(text)?;
+        self.stream.context().bind_to_thread().map_err(text)?;
         // Otherwise a call from this thread would fail while another captures a graph, and would spoil that graph.
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it exchanges one integer.
@@ -75,12 +95,22 @@ impl Gpu for CudaGpu {
     }
 
     fn stream(&self) -> CUstream {
-        self.0.cu_stream()
+        self.stream.cu_stream()
     }
 
     fn event(&self, is_timed: bool) -> Result<Arc<dyn Event>, String> {
         let flags = is_timed.then_some(CUevent_flags::CU_EVENT_DEFAULT);
-        Ok(Arc::new(self.0.context().new_event(flags).map_err(text)?))
+        Ok(Arc::new(self.stream.context().new_event(flags).map_err(text)?))
+    }
+
+    fn raise_abort_flag(&self) {
+        self.abort_flag.store(1, SeqCst);
+    }
+
+    unsafe fn copy_abort_flag(&self, address: u64) -> Result<(), String> {
+        let flag = self.abort_flag.as_ptr().cast();
+        // SAFETY: the flag is never freed, and the caller vouches for the address.
+        unsafe { sys::cuMemcpyHtoDAsync_v2(address, flag, 1, self.stream()) }.result().map_err(text)
     }
 }
 

@@ -18,7 +18,7 @@ use std::thread::JoinHandle;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::kind::Numeric;
-use burn::tensor::{DType, Device, Shape, Tensor};
+use burn::tensor::{DType, Device, Int, Shape, Tensor};
 use burn_ddp_kernels::cube::stream::{self, Reached};
 use burn_ddp_kernels::cube::{self, CubeTensor};
 use burn_ddp_launch::internal::{Call, GpuChoice, lock};
@@ -31,7 +31,7 @@ use super::environment;
 use crate::context::{Count, Setup};
 use crate::op::Op;
 use crate::trace::{Lane, Stamp};
-use crate::{GroupError, Pending};
+use crate::{GroupError, Pending, Reduce};
 
 const HIDDEN_PEERS: &str = ". The ranks of this machine cannot see each other's GPUs, which NCCL's direct \
     transfers need: under Slurm, ask for `--gpus-per-node` and not `--gpus-per-task`";
@@ -51,6 +51,7 @@ struct Request {
     op: Op,
     len: usize,
     dtype: DType,
+    is_seal: bool,
     /// For a trace.
     began: Option<Arc<dyn Event>>,
     /// It marks the input as ready, and is then used again to mark the end.
@@ -115,6 +116,22 @@ impl Nccl {
         op: Op,
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
+        self.submit(call, op, flat, false)
+    }
+
+    /// Starts summing the ranks' `stamp`, with each one's abort flag in its lowest byte.
+    pub(crate) fn start_seal(&self, call: Call, stamp: i32) -> Pending<Tensor<1, Int>> {
+        let word = Tensor::<1, Int>::full([1], stamp, (&self.shared.device, DType::I32));
+        self.submit(call, Op::AllReduce(Reduce::Sum), word, true)
+    }
+
+    fn submit<K: Numeric + 'static>(
+        &self,
+        call: Call,
+        op: Op,
+        flat: Tensor<1, K>,
+        is_seal: bool,
+    ) -> Pending<Tensor<1, K>> {
         let home = flat.device();
         let dtype = flat.dtype();
         let [input_len] = flat.dims();
@@ -155,6 +172,7 @@ impl Nccl {
             op,
             len,
             dtype,
+            is_seal,
             began,
             done: done.clone(),
             pins: pins.clone(),
@@ -225,6 +243,10 @@ impl Request {
         self.done.hold(ours)?;
         self.began.iter().try_for_each(|began| began.record(ours))?;
         let [input, output] = [0, 1].map(|which| reached.addresses[which]);
+        if self.is_seal {
+            // SAFETY: the input is a pinned word that only this collective uses.
+            unsafe { shared.gpu.copy_abort_flag(input) }?;
+        }
         // SAFETY: the sizes follow from the operation, and `InFlight` keeps the pins.
         unsafe {
             shared

@@ -53,6 +53,16 @@ pub trait Gpu: Send + Sync {
 
     /// A new event.
     fn event(&self, is_timed: bool) -> Result<Arc<dyn Event>, String>;
+
+    /// Sets the abort flag, for good. It makes no call that could block.
+    fn raise_abort_flag(&self);
+
+    /// Has the stream for collectives write one byte to `address`: 1 if the abort flag is set by the time that the
+    /// stream comes to it, and otherwise 0.
+    ///
+    /// # Safety
+    /// That byte of the device's memory must stay allocated until then, and nothing else may use it.
+    unsafe fn copy_abort_flag(&self, address: u64) -> Result<(), String>;
 }
 
 /// A mark on a stream. Streams must be those of its [`Gpu`].

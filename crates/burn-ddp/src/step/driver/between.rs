@@ -9,8 +9,8 @@ use super::{Driver, State};
 use crate::autodiff::DepthHints;
 use crate::comm::Comm;
 use crate::config::{DdpConfig, Sharding};
-use crate::data::Usage;
 use crate::error::Result;
+use crate::job::Usage;
 use crate::params::buffers::{Rollback, Snapshot};
 use crate::params::walk::AnyModel;
 use crate::params::{Draws, Layout, Plan, Progress, bucket_cap};
@@ -149,7 +149,8 @@ impl Driver {
         self.seeds.start_evaluation(&self.comm, &self.progress)?;
         let result = self.usage.during_evaluation(run);
         self.seeds.end_evaluation();
-        self.comm.serve_pending_gathers()?;
+        // The program may call the group next, and the other ranks may still be evaluating.
+        self.comm.serve_gathers()?;
         self.comm.check()?;
         Ok(result)
     }

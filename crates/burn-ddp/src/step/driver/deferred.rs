@@ -2,10 +2,10 @@
 //!
 //! Only forward passes run in between, and the device has left their weights and buffers as a plain step would.
 
+use burn::tensor::Tensor;
 use burn_ddp_kernels::pack::SquaredNorm;
 use burn_ddp_kernels::update::Scale;
 use burn_ddp_kernels::verdict::Contribution;
-
 use burn_ddp_launch::internal::say;
 
 use super::{Driver, State};
@@ -21,9 +21,8 @@ use crate::step::facts::{Facts, Intent};
 use crate::step::mode::Conditions;
 use crate::step::report::StepReport;
 use crate::step::round::{Left, Round};
-use crate::step::unconfirmed::{Deferral, Outcome, Unconfirmed};
+use crate::step::unconfirmed::{Confirmation, Deferral, Effect, Outcome, Unconfirmed};
 use crate::update::Gradients;
-use burn::tensor::Tensor;
 
 impl Driver {
     /// Those conditions of the next step's mode that the driver knows. They are the same on all ranks.
@@ -66,8 +65,7 @@ impl Driver {
 
         let present = facts.present(catalog);
         let rates = facts.rates.clone().map(|(_, rates)| rates);
-        let unconfirmed =
-            Unconfirmed { header, facts, verdict: verdict.start_reading(), present, overlapped };
+        let unconfirmed = Unconfirmed { header, facts, verdict: None, is_sealed: false, present, overlapped };
         let deferral = Deferral { verdict, rates, unconfirmed };
         Ok(Averaged {
             buckets,
@@ -95,36 +93,63 @@ impl Driver {
         (report, Gradients { plan, values, present, scale: Scale::Decided(verdict), rates })
     }
 
-    /// Waits for the last step, if it was deferred. Beside its report come the parameters that it updated.
-    pub(crate) fn confirm(&mut self, model: &dyn AnyModel) -> Result<Option<(StepReport, Vec<bool>)>> {
-        let confirmed = self.check_deferred();
-        match &confirmed {
-            Ok(None) => {}
-            Ok(Some(_)) => self.buffers.keep_step(),
-            Err(_) => self.buffers.undo_step(model, &self.comm.layout().catalog),
+    /// Comes just before the update, and starts a deferred step's verdict on its way to the host.
+    ///
+    /// The verdict of a step that `is_secured` is first sealed: it lets the update go ahead only if all of the step's
+    /// collectives were sound. So after a fault the tensors are those of this step or of the one before.
+    pub(crate) fn finish_verdict(&mut self, gradients: &mut Gradients, is_secured: bool) -> Result<()> {
+        let (State::Unconfirmed(step, _), Scale::Decided(verdict)) = (&mut self.state, &mut gradients.scale)
+        else {
+            return Ok(());
+        };
+        if is_secured {
+            // The guard's merge came after the header's, so this does not wait.
+            step.await_header()?;
+            *verdict = self.comm.seal(verdict.clone())?;
+            step.is_sealed = true;
         }
-        confirmed
+        step.verdict = Some(verdict.start_reading());
+        Ok(())
     }
 
-    fn check_deferred(&mut self) -> Result<Option<(StepReport, Vec<bool>)>> {
+    /// Waits for the last step. `None` if that was not deferred, or has been confirmed.
+    pub(crate) fn confirm(&mut self, model: &dyn AnyModel) -> Option<Confirmation> {
+        let confirmation = self.check_deferred()?;
+        match confirmation.report {
+            Ok(_) => self.buffers.keep_step(),
+            Err(_) => self.buffers.undo_step(model, &self.comm.layout().catalog),
+        }
+        Some(confirmation)
+    }
+
+    fn check_deferred(&mut self) -> Option<Confirmation> {
         let step = match std::mem::replace(&mut self.state, State::Busy) {
             State::Unconfirmed(step, spare) => {
                 self.state = State::Ready(spare);
                 step
             }
-            State::Failed(reason) => return Err(self.fail(reason)),
+            State::Failed(reason) => return Some(self.unknown(reason)),
             confirmed => {
                 self.state = confirmed;
-                return Ok(None);
+                return None;
             }
         };
-        let Outcome { mut facts, weight, norm_sq, updated, overlapped } = match step.wait(&self.comm) {
-            Ok(outcome) => outcome,
+        Some(match step.wait(&self.comm) {
+            Ok(Some(outcome)) => self.compare(outcome),
+            Ok(None) => {
+                let fault = self.comm.await_fault("a collective of the step broke off");
+                Confirmation { effect: Effect::LeftOut, report: Err(self.fail(fault)) }
+            }
             Err(error) => {
                 self.fail(&error);
-                return Err(error);
+                Confirmation { effect: Effect::Unknown, report: Err(error) }
             }
-        };
+        })
+    }
+
+    /// Decides the step on the host, and checks that the device did the same.
+    fn compare(&mut self, outcome: Outcome) -> Confirmation {
+        let Outcome { mut facts, weight, norm_sq, updated, overlapped } = outcome;
         self.stop.delay(&mut facts);
         let norm_sq = (weight > 0.0 && self.needs_norm()).then_some(norm_sq);
         let setting = Setting { step: self.steps(), ..self.setting(weight, norm_sq) };
@@ -133,15 +158,21 @@ impl Driver {
         self.learn(&facts);
 
         let decision = match decision {
-            Err(error) if updated.is_some() => return Err(self.fail(error)),
-            decision => decision?,
+            Ok(decision) => decision,
+            Err(error) if updated.is_some() => return self.unknown(error),
+            Err(error) => return Confirmation { effect: Effect::LeftOut, report: Err(error) },
         };
         if updated.is_some() != matches!(decision.action, Action::Update { .. }) {
-            return Err(self.fail("the device decided otherwise than the host"));
+            return self.unknown("the device decided otherwise than the host");
         }
         let report =
             self.report(&Decided { decision, mode: StepMode::Deferred, facts, weight, norm_sq }, overlapped);
-        Ok(Some((report, updated.unwrap_or_default())))
+        let report = self.comm.check().map(|()| report).map_err(DdpError::from);
+        Confirmation { effect: updated.map_or(Effect::LeftOut, Effect::Updated), report }
+    }
+
+    fn unknown(&mut self, reason: impl ToString) -> Confirmation {
+        Confirmation { effect: Effect::Unknown, report: Err(self.fail(reason)) }
     }
 
     fn fail(&mut self, reason: impl ToString) -> DdpError {
@@ -159,7 +190,7 @@ impl Drop for Driver {
         if self.is_unconfirmed()
             && !std::thread::panicking()
             && self.comm.check().is_ok()
-            && let Err(error) = self.check_deferred()
+            && let Some(Confirmation { report: Err(error), .. }) = self.check_deferred()
         {
             say::error(error.to_string());
         }

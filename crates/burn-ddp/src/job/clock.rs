@@ -6,6 +6,8 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::lock;
 use serde::{Deserialize, Serialize};
 
+use super::Job;
+
 /// In seconds of the host's clock.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Times {
@@ -47,7 +49,7 @@ pub(crate) enum Activity {
 
 /// A group's totals so far.
 #[derive(Clone, Copy, Default)]
-struct Ledger {
+pub(super) struct Ledger {
     is_in_activity: bool,
     data: Duration,
     aside: Duration,
@@ -56,8 +58,9 @@ struct Ledger {
 
 /// Counts `work` as `activity`, unless it is part of another.
 pub(crate) fn during<T>(group: &Group, activity: Activity, work: impl FnOnce() -> T) -> T {
-    let ledger = group.attached::<Ledger>();
-    if std::mem::replace(&mut lock(&ledger).is_in_activity, true) {
+    let job = Job::of(group);
+    let ledger = &job.state.ledger;
+    if std::mem::replace(&mut lock(ledger).is_in_activity, true) {
         return work();
     }
     let started = Instant::now();
@@ -65,7 +68,7 @@ pub(crate) fn during<T>(group: &Group, activity: Activity, work: impl FnOnce() -
     let result = if activity == Activity::Data { group.traced("data", work) } else { work() };
     let elapsed = started.elapsed();
     let waited = group.waited() - waited;
-    let mut ledger = lock(&ledger);
+    let mut ledger = lock(ledger);
     ledger.is_in_activity = false;
     match activity {
         Activity::Data => ledger.data += elapsed.saturating_sub(waited),
@@ -86,7 +89,7 @@ pub(crate) struct Mark {
 
 impl Mark {
     pub(crate) fn now(group: &Group) -> Self {
-        let ledger = *lock(&group.attached::<Ledger>());
+        let ledger = *lock(&Job::of(group).state.ledger);
         Self { at: Instant::now(), ledger, waited: group.waited().saturating_sub(ledger.waited_aside) }
     }
 

@@ -4,22 +4,24 @@
 //! ranks took theirs from the same epoch.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, MutexGuard};
 
 use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::{Alike, Merge};
 use burn_ddp_launch::internal::lock;
 use serde::{Deserialize, Serialize};
 
+use super::{Job, State};
+
 /// A handle on the group's record.
 #[derive(Clone)]
 pub(crate) struct Usage {
     rank: usize,
-    record: Arc<Mutex<Record>>,
+    state: Arc<State>,
 }
 
 #[derive(Default)]
-struct Record {
+pub(super) struct Record {
     /// Whether the group has had a replica or a reducer.
     trains: bool,
     micro_batches: u64,
@@ -30,53 +32,57 @@ struct Record {
 
 impl Usage {
     pub(crate) fn of(group: &Group) -> Self {
-        Self { rank: group.rank(), record: group.attached() }
+        Self { rank: group.rank(), state: Job::of(group).state }
+    }
+
+    fn record(&self) -> MutexGuard<'_, Record> {
+        lock(&self.state.usage)
     }
 
     pub(crate) fn note_trainer(&self) {
-        lock(&self.record).trains = true;
+        self.record().trains = true;
     }
 
     pub(crate) fn note_micro_batch(&self) {
-        lock(&self.record).micro_batches += 1;
+        self.record().micro_batches += 1;
     }
 
     /// How many micro-batches this rank has trained on so far.
     pub(crate) fn micro_batches(&self) -> u64 {
-        lock(&self.record).micro_batches
+        self.record().micro_batches
     }
 
     /// Whether the group has a replica, and this rank's count of trained micro-batches is still `micro_batches`.
     pub(crate) fn is_idle_since(&self, micro_batches: u64) -> bool {
-        let record = lock(&self.record);
+        let record = self.record();
         record.trains && record.micro_batches == micro_batches
     }
 
     pub(crate) fn during_evaluation<T>(&self, run: impl FnOnce() -> T) -> T {
-        let before = std::mem::replace(&mut lock(&self.record).is_evaluating, true);
+        let before = std::mem::replace(&mut self.record().is_evaluating, true);
         let result = run();
-        lock(&self.record).is_evaluating = before;
+        self.record().is_evaluating = before;
         result
     }
 
-    pub(super) fn is_evaluating(&self) -> bool {
-        lock(&self.record).is_evaluating
+    pub(crate) fn is_evaluating(&self) -> bool {
+        self.record().is_evaluating
     }
 
     /// Gives a new loader its number, from 1. All ranks build their loaders in the same order, so the numbers agree.
-    pub(super) fn number_loader(&self) -> usize {
-        let mut record = lock(&self.record);
+    pub(crate) fn number_loader(&self) -> usize {
+        let mut record = self.record();
         record.loaders += 1;
         record.loaders
     }
 
-    pub(super) fn note_epoch(&self, loader: usize, epoch: u64) {
-        lock(&self.record).started.0.insert(loader, Alike::new(self.rank, epoch));
+    pub(crate) fn note_epoch(&self, loader: usize, epoch: u64) {
+        self.record().started.0.insert(loader, Alike::new(self.rank, epoch));
     }
 
     /// The epochs that loaders have started since the last call.
     pub(crate) fn take_started_epochs(&self) -> StartedEpochs {
-        std::mem::take(&mut lock(&self.record).started)
+        std::mem::take(&mut self.record().started)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the operations inside a model and the step that runs it tell each other.
 //!
-//! A layer has only the group at hand, so this is attached to the group of the whole job.
+//! A layer has only the group at hand, and that may be a sub-group. So the whole job has one board.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -9,23 +9,25 @@ use burn::module::ParamId;
 use burn::tensor::Tensor;
 use burn_ddp_allreduce::Group;
 
+use super::Job;
+
 /// Operations *mix* ranks if they communicate in forward, and so again in backward.
 #[derive(Default)]
-pub(super) struct Board {
+pub(crate) struct Board {
     /// Since the last backward pass. `None` if nothing has mixed ranks.
-    pub(super) forward: Option<Mixed>,
-    pub(super) backward: Option<RunningPass>,
+    pub(crate) forward: Option<Mixed>,
+    pub(crate) backward: Option<RunningPass>,
     /// What all ranks call each buffer of the group's replicas.
-    pub(super) names: HashMap<ParamId, String>,
+    pub(crate) names: HashMap<ParamId, String>,
 }
 
 impl Board {
-    pub(super) fn of(group: &Group) -> Arc<Mutex<Self>> {
-        group.whole_job().attached()
+    pub(crate) fn of(group: &Group) -> Arc<Mutex<Self>> {
+        Job::of(group.whole_job()).state.board.clone()
     }
 
     /// The forward pass's record. There is none for a block that backward runs again.
-    pub(super) fn mixing(&mut self) -> Option<&mut Mixed> {
+    pub(crate) fn mixing(&mut self) -> Option<&mut Mixed> {
         self.backward.is_none().then(|| self.forward.get_or_insert_default())
     }
 }
@@ -41,12 +43,12 @@ pub(crate) struct Mixed {
     pub(crate) idle_loss: Option<Tensor<1>>,
 }
 
-pub(super) struct RunningPass {
+pub(crate) struct RunningPass {
     /// What this rank's gradients will be multiplied by.
-    pub(super) scale: f64,
+    pub(crate) scale: f64,
     /// Ranks' graphs may differ, so a bucket could leave before a collective on one and after it on another.
     /// Buckets therefore wait while any are to come.
-    pub(super) collectives_to_come: usize,
+    pub(crate) collectives_to_come: usize,
     /// Why its gradients are wrong.
-    pub(super) objection: Option<String>,
+    pub(crate) objection: Option<String>,
 }

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::Job;
 use crate::DdpError;
 use crate::error::Result;
 
@@ -13,7 +14,7 @@ use crate::error::Result;
 pub(crate) fn on_settings(group: &Group, name: &str, settings: &impl Serialize) -> Result<()> {
     let own = serde_json::to_value(settings).and_then(serde_json::from_value::<Map<String, Value>>);
     let own = Alike::new(group.rank(), own.expect("settings are a struct"));
-    let Alike { first: (_, first), other } = group.merge(&format!("{name}::init"), &own)?;
+    let Alike { first: (_, first), other } = Job::of(group).merge(&format!("{name}::init"), &own)?;
     let Some((rank, theirs)) = other else { return Ok(()) };
     let mut keys = theirs.keys().chain(first.keys());
     let key = keys.find(|key| theirs.get(*key) != first.get(*key)).expect("they differ");
@@ -27,7 +28,7 @@ pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
     name: &str,
     own: T,
 ) -> Result<T, GroupError> {
-    Ok(group.merge(name, &First(own))?.0)
+    Ok(Job::of(group).merge(name, &First(own))?.0)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,7 +65,7 @@ pub(crate) fn on_outcome<T: Merge>(
     error: impl FnOnce(String) -> DdpError,
 ) -> Result<T> {
     let failed = |reason| Outcome::Failed { rank: group.rank(), reason, did_all_alike: true };
-    match group.merge(name, &outcome.map_or_else(failed, Outcome::Succeeded))? {
+    match Job::of(group).merge(name, &outcome.map_or_else(failed, Outcome::Succeeded))? {
         Outcome::Succeeded(value) => Ok(value),
         Outcome::Failed { reason, did_all_alike: true, .. } => Err(error(reason)),
         Outcome::Failed { rank, reason, .. } => {

@@ -1,0 +1,154 @@
+//! Saving and resuming a run.
+
+mod restore;
+mod saver;
+
+use std::path::{Path, PathBuf};
+
+use burn::module::Module;
+use burn_ddp_allreduce::Group;
+use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_launch::internal::say;
+use serde::{Deserialize, Serialize};
+
+use self::restore::restore;
+pub(crate) use self::saver::Saver;
+use crate::checkpoint::{self, Claim, Extras, Folder};
+use crate::error::Result;
+use crate::job::agree;
+use crate::{Checkpointed, DdpError, Replica, Together};
+
+/// Where checkpoints go, and whether to go on from one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CheckpointConfig {
+    folder: PathBuf,
+    #[serde(default = "default_keep")]
+    keep: usize,
+    #[serde(default)]
+    resume: bool,
+}
+json_config!(CheckpointConfig);
+
+fn default_keep() -> usize {
+    3
+}
+
+impl CheckpointConfig {
+    /// Checkpoints in `folder`, which all ranks must see, and which one job has at a time.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), keep: default_keep(), resume: false }
+    }
+
+    setters! {
+        /// How many of the newest checkpoints are kept. Default: 3.
+        with_keep(keep: usize);
+        /// Goes on from the newest whole checkpoint, if the folder has any. Without this, a folder
+        /// that has checkpoints is an error. Default: no.
+        with_resume(resume: bool);
+    }
+
+    /// Opens the folder, and if resuming restores `replica` and `extras`. Collective.
+    ///
+    /// `extras` are the program's other state, each under a name: typically the loader, and the schedule in an
+    /// [`Extra`](crate::Extra). Every save has them.
+    pub fn init<'a, M: Module>(
+        &self,
+        replica: &mut Replica<M>,
+        extras: &[(&str, &'a dyn Checkpointed)],
+    ) -> Result<Checkpointer<'a>> {
+        let replicas = &mut Together::from(replica);
+        replicas.confirmed()?;
+        let extras = Extras::new(replicas.group(), extras)?;
+        Ok(Checkpointer { saver: self.open_and_restore(replicas, &extras)?, extras })
+    }
+
+    pub(crate) fn open_and_restore(&self, replicas: &mut Together, extras: &Extras) -> Result<Saver> {
+        let group = replicas.group().clone();
+        let (folder, claim) = self.claim(&group)?;
+        let found = checkpoint::list(&group, &folder, self.resume)?;
+        let Some(newest) = found.last() else {
+            if self.resume && group.rank() == 0 {
+                let hint = folder.nested().map(|nested| format!("; there are some in {}", nested.display()));
+                let folder = self.folder.display();
+                let step = replicas.steps();
+                say::info(format!(
+                    "no checkpoint in {folder}, so training starts at step {step}{}",
+                    hint.unwrap_or_default()
+                ));
+            }
+            return Saver::start(&group, folder, claim, &[], None);
+        };
+        if !self.resume {
+            let reason = format!("it already holds {newest}: resume, or choose another folder");
+            return Err(DdpError::checkpoint(&self.folder, reason));
+        }
+        let (name, manifest) = checkpoint::newest_whole(&group, &folder, &found)?;
+        let path = folder.path(name);
+        restore(replicas, extras, &manifest, &path)?;
+        // Nothing is changed until a checkpoint has loaded.
+        let damaged: Vec<_> = found.iter().rev().take_while(|found| *found != name).collect();
+        Saver::start(&group, folder, claim, &damaged, Some(path))
+    }
+
+    /// Opens the folder only to save in it, whatever it holds. This is for a second folder, such as that of
+    /// the best model so far. Collective.
+    pub fn open<'a>(
+        &self,
+        group: &Group,
+        extras: &[(&str, &'a dyn Checkpointed)],
+    ) -> Result<Checkpointer<'a>> {
+        let extras = Extras::new(group, extras)?;
+        let (folder, claim) = self.claim(group)?;
+        Ok(Checkpointer { saver: Saver::start(group, folder, claim, &[], None)?, extras })
+    }
+
+    /// Rank 0 gets the claim.
+    fn claim(&self, group: &Group) -> Result<(Folder, Option<Claim>)> {
+        self.validate().map_err(DdpError::Config)?;
+        let folder = Folder::new(self.folder.clone(), self.keep);
+        let take =
+            || folder.check().and_then(|()| Claim::take(&self.folder).map_err(|error| error.to_string()));
+        let claim = (group.rank() == 0).then(take).transpose();
+        let fail = |reason| DdpError::checkpoint(&self.folder, reason);
+        let claim = agree::on_success(group, "checkpoint lock", claim, fail)?;
+        Ok((folder, claim))
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        require(self.keep > 0, "keep", self.keep, "at least 1")
+    }
+}
+
+/// Writes checkpoints in the background. Call [`wait`](Self::wait) before the program ends.
+pub struct Checkpointer<'a> {
+    saver: Saver,
+    extras: Extras<'a>,
+}
+
+impl std::fmt::Debug for Checkpointer<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Checkpointer(extras {:?})", self.extras.names())
+    }
+}
+
+impl Checkpointer<'_> {
+    /// The checkpoint that the run went on from, if any.
+    pub fn resumed_from(&self) -> Option<&Path> {
+        self.saver.resumed_from()
+    }
+
+    /// Copies the state to host memory, and writes it on another thread. Collective.
+    ///
+    /// It first waits for the save before, and returns that one's error. Each rank's extras are saved, as their
+    /// [`per_rank`](crate::Resumable::per_rank) says.
+    pub fn save<M: Module>(&mut self, replica: &mut Replica<M>) -> Result<()> {
+        self.saver.save(&mut replica.into(), &self.extras)
+    }
+
+    /// Returns once the last save is whole and durable, or with its error on every rank. Collective.
+    pub fn wait(&mut self) -> Result<()> {
+        self.saver.wait()
+    }
+}

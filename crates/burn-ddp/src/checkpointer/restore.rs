@@ -1,0 +1,62 @@
+//! Puts a checkpoint into replicas and extras.
+
+use std::path::Path;
+
+use burn_ddp_launch::internal::say;
+
+use crate::checkpoint::{Directory, Extras, Manifest, Saved};
+use crate::error::Result;
+use crate::job::agree;
+use crate::{DdpError, Together};
+
+/// Everything is read and checked on all ranks before a weight changes.
+pub(super) fn restore(
+    replicas: &mut Together,
+    extras: &Extras,
+    manifest: &Manifest,
+    path: &Path,
+) -> Result<()> {
+    let group = replicas.group().clone();
+    let before = replicas.steps();
+    let mut cores = replicas.confirmed()?;
+    let count = cores.len();
+    let fail = |reason| DdpError::checkpoint(path, reason);
+    let whose = |position: usize| {
+        move |reason| if count > 1 { format!("for replica {}, {reason}", position + 1) } else { reason }
+    };
+    let open = |position: usize| {
+        let catalog = &cores[position].driver().layout().catalog;
+        Saved::open(path, manifest, position, catalog).map_err(whose(position))
+    };
+    let saved = manifest.check_contents(count, &extras.names()).and_then(|()| (0..count).map(open).collect());
+    let saved: Vec<_> = agree::on_success(&group, "checkpoint open", saved, fail)?;
+    let directory = Directory::survey(path, manifest, group.rank(), group.world_size());
+    let directory = agree::on_outcome(&group, "checkpoint survey", directory, fail)?;
+    for (replica, saved) in cores.iter_mut().zip(&saved).filter(|(_, saved)| !saved.switches().is_empty()) {
+        replica.switch(saved.switches())?;
+    }
+    let read = |position: usize| {
+        let replica = &cores[position];
+        let driver = replica.driver();
+        let state = |names: Vec<_>| {
+            saved[position].state(&directory, driver.layout(), driver.config().precision, &names)
+        };
+        replica.optimizer_names().and_then(state).map_err(whose(position))
+    };
+    let states: Result<Vec<_>, _> = (0..count).map(read).collect();
+    let states = states.and_then(|states| saved[0].restore_extras(&group, extras).map(|()| states));
+    for (replica, state) in cores.iter_mut().zip(agree::on_success(&group, "checkpoint read", states, fail)?)
+    {
+        replica.set_state(state, &fail)?;
+    }
+    let after = replicas.steps();
+    if before != 0 && before != after && group.rank() == 0 {
+        let verb = if after < before { "rewinds" } else { "moves" };
+        say::warn(format!(
+            "resuming from {} {verb} training from step {before} to step {after}: \
+             to save there without restoring, use `CheckpointConfig::open`",
+            path.display()
+        ));
+    }
+    Ok(())
+}

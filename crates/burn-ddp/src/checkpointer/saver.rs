@@ -1,0 +1,162 @@
+//! Takes the state of replicas and extras, and has it written.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::First;
+use burn_ddp_launch::internal::say;
+
+use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Guard, Rescue};
+use crate::error::Result;
+use crate::job::clock::{self, Activity};
+use crate::job::{Job, agree};
+use crate::params::State;
+use crate::replica::AnyCore;
+use crate::{DdpError, Together};
+
+fn segments(replicas: &Together) -> impl Iterator<Item = usize> {
+    replicas.drivers().map(|driver| driver.layout().segments())
+}
+
+fn most_segments(replicas: &Together) -> usize {
+    segments(replicas).max().expect("there is a replica")
+}
+
+/// Writes the checkpoints of one folder in the background.
+pub(crate) struct Saver {
+    group: Group,
+    folder: Folder,
+    /// On rank 0.
+    claim: Option<Arc<Claim>>,
+    /// Tells this run's drafts from those of one that was killed.
+    run: String,
+    saves: u64,
+    writing: Option<(Draft, JoinHandle<Contribution>)>,
+    resumed_from: Option<PathBuf>,
+}
+
+impl Saver {
+    pub(super) fn start(
+        group: &Group,
+        folder: Folder,
+        claim: Option<Claim>,
+        damaged: &[&String],
+        resumed_from: Option<PathBuf>,
+    ) -> Result<Self> {
+        let tidied = if group.rank() == 0 { folder.prepare(damaged) } else { Ok(String::new()) };
+        let fail = |reason| DdpError::checkpoint(folder.path(""), reason);
+        let First(run) = agree::on_outcome(group, "checkpoint folder", tidied.map(First), fail)?;
+        Ok(Self {
+            group: group.clone(),
+            folder,
+            claim: claim.map(Arc::new),
+            run,
+            saves: 0,
+            writing: None,
+            resumed_from,
+        })
+    }
+
+    pub(crate) fn resumed_from(&self) -> Option<&Path> {
+        self.resumed_from.as_deref()
+    }
+
+    /// [`Checkpointer::save`](super::Checkpointer::save).
+    pub(crate) fn save(&mut self, replicas: &mut Together, extras: &Extras) -> Result<()> {
+        clock::during(&self.group.clone(), Activity::Aside, || self.start_saving(replicas, extras))
+    }
+
+    fn start_saving(&mut self, replicas: &mut Together, extras: &Extras) -> Result<()> {
+        let most_segments = most_segments(replicas);
+        let mut cores = replicas.confirmed()?;
+        Job::of(&self.group).meet("checkpoint save")?;
+        self.wait()?;
+        let fail = |reason| DdpError::checkpoint(self.folder.path(""), reason);
+        let buffers = cores.iter_mut().map(|replica| replica.settle()).collect::<Result<Vec<_>>>()?;
+        let stored = extras.store(&self.group, fail)?;
+        let rank = self.group.rank();
+        let writers = checkpoint::writers(most_segments, &stored, self.group.world_size());
+        self.saves += 1;
+        let name = format!("{}-{}", self.run, self.saves);
+        let frozen = self.link_frozen(&cores, &name)?;
+        let capture = |(position, buffers): (usize, _)| {
+            let replica = &cores[position];
+            let driver = replica.driver();
+            let state = replica.state(buffers, rank < driver.layout().segments())?;
+            let state = State { frozen_stamp: frozen.stamps[position], ..state };
+            checkpoint::capture(
+                state,
+                driver.layout(),
+                driver.config().precision,
+                rank,
+                frozen.must_be_written(),
+            )
+        };
+        let parts = (self.claim.as_deref().map_or(Ok(()), Claim::note_save))
+            .and_then(|()| buffers.into_iter().enumerate().map(capture).collect());
+        let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail)?;
+        let (run, pieces) = checkpoint::join(parts, &extras.names(), stored, rank);
+
+        let draft = Draft::new(&self.folder, &name, run, writers, frozen);
+        let own = draft.clone();
+        self.writing = Some((draft, std::thread::spawn(move || own.contribute(rank, pieces))));
+        Ok(())
+    }
+
+    /// What lets the survivors of a fault save `replicas` here.
+    pub(crate) fn guard(&self, replicas: &Together, extras: &Extras) -> Result<Guard> {
+        let rescue = Rescue::new(
+            &self.group,
+            &self.folder,
+            &self.run,
+            self.claim.clone(),
+            most_segments(replicas),
+            extras.names(),
+        );
+        Guard::new(&self.group, rescue, segments(replicas).collect())
+    }
+
+    /// Rank 0's stamps and links count. Collective.
+    fn link_frozen(&self, cores: &[&mut dyn AnyCore], draft: &str) -> Result<FrozenWeights> {
+        let stamps: Vec<_> = cores.iter().map(|replica| replica.frozen_stamp()).collect();
+        if stamps.iter().all(Option::is_none) {
+            return Ok(FrozenWeights::unlinked(stamps));
+        }
+        let own = (self.group.rank() == 0).then(|| FrozenWeights::link(&self.folder, draft, stamps));
+        Ok(agree::on_first(&self.group, "frozen weights", own)?.expect("rank 0 has looked"))
+    }
+
+    /// [`Checkpointer::wait`](super::Checkpointer::wait).
+    pub(crate) fn wait(&mut self) -> Result<()> {
+        let Some((draft, writer)) = self.writing.take() else { return Ok(()) };
+        let fail = |reason| {
+            DdpError::checkpoint(
+                self.folder.path(""),
+                format!("could not save step {}: {reason}", draft.step()),
+            )
+        };
+        let panicked = |_| Contribution { is_committer: true, outcome: Err("the writer panicked".into()) };
+        let Contribution { is_committer, outcome } = writer.join().unwrap_or_else(panicked);
+        let has_committer = Job::of(&self.group).merge("checkpoint committer", &is_committer)?;
+        let written = agree::on_outcome(&self.group, "checkpoint write", outcome, fail);
+        if has_committer {
+            return written;
+        }
+        let concluded = if self.group.rank() == 0 { draft.conclude(written.is_ok()) } else { Ok(()) };
+        written?;
+        agree::on_outcome(&self.group, "checkpoint commit", concluded, fail)
+    }
+}
+
+impl Drop for Saver {
+    /// Finishes this rank's part, so that a program that ends early still leaves its checkpoint.
+    fn drop(&mut self) {
+        if let Some((draft, writer)) = self.writing.take()
+            && let Ok(Contribution { outcome: Err(reason), .. }) = writer.join()
+        {
+            say::error(format!("could not save step {}: {reason}", draft.step()));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A run's step: guarded before, and recorded and perhaps saved after.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
+use burn_ddp_launch::internal::lock;
+
+use super::models::Keeper;
+use super::{Run, StepMetrics};
+use crate::checkpoint::OwnExtras;
+use crate::error::Result;
+use crate::job::clock::{self, Activity};
+use crate::replica::Guarded;
+use crate::step::Driver;
+use crate::{DdpError, MicroBatch, Replica, Together};
+
+impl Run<'_> {
+    /// Takes a step on `micro_batch` and any that were [accumulated](Replica::accumulate). Collective.
+    ///
+    /// It records the step, saves if that is due, and ends the run at its limit or on a stop. If a rank is lost, the
+    /// others save the last step that completed.
+    ///
+    /// It is [`guard_step`](Self::guard_step), [`Replica::step_deferred`] and [`end_step`](Self::end_step) in one, and
+    /// returns what the last does.
+    pub fn step<M: Module>(
+        &mut self,
+        replica: &mut Replica<M>,
+        lr: impl Into<ModuleLearningRate>,
+        micro_batch: impl Into<MicroBatch>,
+    ) -> Result<Vec<StepMetrics>> {
+        if self.was_stopped() {
+            return Err(DdpError::Interrupted);
+        }
+        self.guard_step(&mut *replica)?;
+        replica.step_deferred(lr, micro_batch)?;
+        self.end_step(replica)
+    }
+
+    /// For a loop that takes its steps in its own way. It comes just before one, once the loader and the schedule have
+    /// moved on to it. Collective.
+    ///
+    /// If a rank is then lost, the others save the last step that completed as they drop their replicas. That needs a
+    /// second copy of every shard: no sharding, or a [shard size](crate::DdpConfig::with_shard_size) below the world
+    /// size. Without one, or without a folder, this does nothing.
+    ///
+    /// The extras must stay as they are until [`end_step`](Self::end_step).
+    ///
+    /// ```
+    /// # use burn::{lr_scheduler::constant::ConstantLr, nn::LinearConfig, optim::SgdConfig, tensor::Tensor};
+    /// # let group = burn_ddp::GroupConfig::new().init()?;
+    /// # let device = group.device().autodiff();
+    /// # let mut replica = burn_ddp::DdpConfig::new().init(&group, LinearConfig::new(4, 1).init(&device), SgdConfig::new().init())?;
+    /// # let (folder, schedule) = (tempfile::tempdir().unwrap(), burn_ddp::Extra::new(ConstantLr::new(0.1)));
+    /// # let mut run = burn_ddp::RunConfig::new(folder.path()).init(&mut replica, &[("schedule", &schedule)])?;
+    /// # let loss = replica.model().forward(Tensor::<2>::ones([8, 4], &device)).mean();
+    /// let lr = schedule.step();
+    /// run.guard_step(&mut replica)?;
+    /// let report = replica.step(lr, loss)?;
+    /// run.end_step(&mut replica)?;
+    /// # Ok::<(), burn_ddp::DdpError>(())
+    /// ```
+    pub fn guard_step<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<()> {
+        let replicas = &mut self.accept(replicas)?;
+        if let (None, Some(checkpoints), true) = (&self.guard, &self.checkpoints, self.config.rescue) {
+            let guard = Arc::new(Mutex::new(checkpoints.guard(replicas, &self.extras)?));
+            for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
+                replica.set_guard(Some(Guarded { guard: guard.clone(), position }));
+            }
+            self.guard = Some(guard);
+        }
+        self.guard.as_ref().map_or(Ok(()), |guard| lock(guard).arm(|| self.own_extras()))
+    }
+
+    /// Follows each step that a loop takes in its own way. It records the step, saves if that is due, and ends the run
+    /// at its limit or on a stop. Collective.
+    ///
+    /// It gives the metrics that have become complete, which takes two steps unless the run saves or ends.
+    /// If the first replica has not stepped since the last call, it does nothing.
+    pub fn end_step<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<Vec<StepMetrics>> {
+        let replicas = &mut self.accept(replicas)?;
+        self.close_step(replicas)?;
+        Ok(std::mem::take(&mut self.unread_metrics))
+    }
+
+    pub(super) fn close_step(&mut self, replicas: &mut Together) -> Result<()> {
+        let before = self.ended;
+        let step = replicas.steps();
+        if step == before {
+            return Ok(());
+        }
+        if self.was_stopped() {
+            return Err(DdpError::Interrupted);
+        }
+        self.check_guarded_extras(step)?;
+        let position = self.extras.data_position();
+        let epoch = std::mem::replace(&mut self.position, position).map(|position| position.epoch + 1);
+        let stops = self.pipeline.has_stop(replicas);
+        let minutes = self.saved_at.elapsed().as_secs_f64() / 60.0;
+        let wants_to_save = self.config.checkpoint_minutes.is_some_and(|most| minutes >= most);
+        let complete = self.pipeline.end_step(replicas, epoch, wants_to_save)?;
+        self.ended = step;
+        self.record(complete)?;
+
+        let is_complete = self.config.steps_left(step, position) == Some(0);
+        let is_due = self.pipeline.is_time_to_save
+            || self.config.checkpoint_every.is_some_and(|every| step / every > before / every);
+        let saves = is_due || stops || (is_complete && self.config.saves_at_the_end());
+        let is_scored = std::mem::take(&mut self.is_scored);
+        self.is_over.fetch_or(stops || is_complete, Relaxed);
+        if !(saves || is_complete || is_scored || before == self.started) {
+            return Ok(());
+        }
+        clock::during(&self.group.clone(), Activity::Aside, || {
+            self.flush(replicas)?;
+            self.signal = replicas.drivers().find_map(Driver::reported_signal);
+            if saves {
+                self.start_saving(replicas)?;
+            }
+            if is_scored {
+                self.best.iter_mut().for_each(Keeper::warn_if_unscored);
+            }
+            self.refresh_report()
+        })
+    }
+
+    fn check_guarded_extras(&self, step: u64) -> Result<()> {
+        self.guard.as_ref().map_or(Ok(()), |guard| lock(guard).check_extras(step, || self.own_extras()))
+    }
+
+    fn own_extras(&self) -> Result<OwnExtras> {
+        let fail = |reason| DdpError::checkpoint(self.config.folder.clone().unwrap_or_default(), reason);
+        self.extras.own(self.group.rank()).map_err(fail)
+    }
+}
