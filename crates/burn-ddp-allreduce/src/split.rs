@@ -1,4 +1,8 @@
 //! Groups within a group.
+//!
+//! A sub-group gets a new NCCL communicator, or one from `MPI_Comm_create_group`. The control plane has already found
+//! the members under a deadline, which `ncclCommSplit` and `MPI_Comm_split` would do again without one. And NCCL
+//! before 2.18 has no split.
 
 use std::sync::Arc;
 

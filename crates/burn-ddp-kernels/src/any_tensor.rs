@@ -34,7 +34,7 @@ impl AnyTensor {
         self.0
     }
 
-    /// The tensor as what it is. `D` must be its rank.
+    /// The tensor with its rank in its type. `D` must be that rank.
     pub fn typed<const D: usize>(self) -> Tensor<D> {
         debug_assert_eq!(self.0.rank(), D);
         Tensor::from_dispatch(self.0)
@@ -54,7 +54,7 @@ impl AnyTensor {
         Self(Dispatch::float_reshape(self.0, Shape::from(shape)))
     }
 
-    /// Its one element in every place of `shape`, without a copy.
+    /// Broadcasts a tensor of one element to `shape`, without a copy.
     pub fn spread(self, shape: &[usize]) -> Self {
         Self(Dispatch::float_expand(self.reshape(&vec![1; shape.len()]).0, Shape::from(shape)))
     }
@@ -99,7 +99,7 @@ impl AnyTensor {
         Device::new(self.0.device())
     }
 
-    /// `range` of `flat`, which may be empty or everything.
+    /// A slice of `flat`. `range` may be empty, or cover all of it.
     pub fn section(flat: &Tensor<1>, range: Range<usize>) -> Tensor<1> {
         match range.len() {
             0 => Tensor::empty([0], (&flat.device(), flat.dtype())),

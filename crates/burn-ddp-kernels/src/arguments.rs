@@ -32,7 +32,7 @@ pub struct Pack {
 #[derive(Debug, Clone)]
 #[allow(clippy::large_enum_variant, reason = "there are a few for each bucket")]
 pub enum SquaredNorm {
-    /// Known.
+    /// Already on the host.
     Host(f64),
     /// The sum of these f32 values.
     Device(Tensor<1>),
@@ -72,7 +72,7 @@ pub struct SpanStep {
 pub enum Scale {
     /// A factor that the host knows.
     Known(f64),
-    /// The verdict's, which may also leave everything untouched.
+    /// The factor in a verdict on the device. That verdict may also skip the update.
     Decided(Verdict),
 }
 
@@ -85,13 +85,13 @@ impl Rule {
     }
 }
 
-/// Places in the sum of contributions. Each rank's own squared norm follows, in rank order.
+/// Indices into the sum of all ranks' contributions. Each rank's own squared norm follows, in rank order.
 pub(crate) const WEIGHT: usize = 0;
 pub(crate) const LOSS: usize = 1;
 pub(crate) const NORM_SQ: usize = 2;
 pub(crate) const OWN_NORMS_SQ: usize = 3;
 
-/// Places in a verdict. The sum that it was reached from follows.
+/// Indices into a verdict. From `SUMS` on, it has a copy of the sum of contributions.
 pub(crate) const GOES: usize = 0;
 pub(crate) const SCALE: usize = 1;
 pub(crate) const SUMS: usize = 2;
@@ -99,7 +99,7 @@ pub(crate) const SUMS: usize = 2;
 /// The settings that a verdict depends on.
 #[derive(Debug, Clone, Copy)]
 pub struct Policy {
-    /// Whether a gradient that is not finite holds the update back.
+    /// Whether the update is skipped if a gradient is not finite.
     pub needs_finite: bool,
     /// The norm to clip to.
     pub max_norm: Option<f32>,
@@ -113,7 +113,7 @@ pub(crate) const VOID: f32 = -1.0;
 pub struct Seal {
     /// One i32, which an all-reduce has summed.
     pub sum: Tensor<1, burn::tensor::Int>,
-    /// What that is if they were.
+    /// The value that `sum` has if they were sound.
     pub expected: i32,
 }
 

@@ -51,7 +51,8 @@ macro_rules! c_functions {
 
         impl Functions {
             /// # Safety
-            /// Each address must be that of a function with the signature in the library's header, for good.
+            /// Each address must be that of a function with the signature in the library's header, and must stay
+            /// valid until the process ends.
             #[allow(clippy::missing_transmute_annotations, reason = "the fields have the types")]
             pub(super) unsafe fn find(find: $crate::c_library::Find) -> Result<Self, String> {
                 // SAFETY: the caller vouches for the addresses.

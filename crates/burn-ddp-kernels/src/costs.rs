@@ -1,4 +1,4 @@
-//! Counts what this process's steps ask of a device beside kernels, so that tests can hold it down.
+//! Counts what this process's steps ask of a device beside kernels, so that tests can set limits on it.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -19,7 +19,7 @@ pub enum Cost {
 
 static COUNTS: [AtomicU64; 5] = [const { AtomicU64::new(0) }; 5];
 
-/// Adds one.
+/// Counts one more of `cost`.
 pub fn count(cost: Cost) {
     COUNTS[cost as usize].fetch_add(1, Relaxed);
 }

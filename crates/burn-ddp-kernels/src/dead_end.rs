@@ -17,7 +17,7 @@ enum Watch {
 
 thread_local!(static WATCH: Cell<Watch> = const { Cell::new(Watch::Off) });
 
-/// What makes dead ends on a tracked tensor's kind of device.
+/// Makes dead ends for the backend and the autodiff settings of a tracked tensor.
 pub struct DeadEnd(DispatchTensor);
 
 impl DeadEnd {

@@ -1,6 +1,8 @@
 //! The kernels that pack buckets, decide on a step and update weights, and the way to a backend's buffers and
 //! graph that all of burn-ddp's kernels take. Depend on `burn-ddp` instead: everything here may change in any
 //! release.
+//!
+//! It is a crate of its own because the transports, the optimizers and the layers all need that way.
 #![doc(hidden)]
 
 mod any_tensor;

@@ -10,9 +10,10 @@ use burn::tensor::{Device, Int, Tensor};
 
 const ADVICE: &str = "is sharded: save `replica.whole_model()`, or call `replica.export`";
 
-/// Where a weight comes from.
+/// Supplies a weight when the model asks for it.
 pub trait Provider: Send + Sync + 'static {
-    /// The weight. It may be in the graph although `stand_in` takes no gradient, and then needs none.
+    /// The weight. If `stand_in` takes no gradient, the result may still be in the graph, but its gradient is not
+    /// used.
     fn provide(&self, stand_in: DispatchTensor) -> DispatchTensor;
 
     /// The provider for a model that has passed through a mapper.

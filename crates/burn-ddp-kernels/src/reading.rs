@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 use crate::arguments::Finish;
 use crate::costs::{self, Cost};
 
-/// A mutex only so that what holds it is `Sync`.
+/// A read in progress. The mutex is there only to make its holders `Sync`.
 pub struct Reading(std::sync::Mutex<Finish>);
 
 impl Reading {

@@ -49,9 +49,9 @@ impl Contribution {
 /// A verdict that has come to the host.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Outcome {
-    /// Whether the update went ahead.
+    /// Whether the update was applied.
     pub goes: bool,
-    /// What turns the weighted sum of gradients into their clipped mean, if it did.
+    /// If it was, the factor that turned the weighted sum of gradients into their clipped mean.
     pub scale: f64,
     /// The mean loss.
     pub loss: f64,

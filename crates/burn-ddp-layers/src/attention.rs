@@ -1,4 +1,8 @@
 //! Causal attention.
+//!
+//! The kernels take a block of queries against all its keys, and backward repeats the softmax. As with an online
+//! softmax, memory is linear in the sequence. But nothing except the inputs is kept, and on a GPU the products can be
+//! cuBLASLt's.
 
 use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Tensor};

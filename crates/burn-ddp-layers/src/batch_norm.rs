@@ -48,12 +48,12 @@ pub fn batch_norm_add_relu<const D: usize>(
     apply(module, input, Some(residual), true)
 }
 
-/// The other holders of a batch. Every call is made by all of them, in one order.
+/// The other ranks that share a batch. All of them make every call, in the same order.
 pub trait Peers: Send + 'static {
-    /// Stacks everyone's `row`, of shape `[1, ..]`.
+    /// Stacks every rank's `row`, of shape `[1, ..]`.
     fn gather(&self, row: Tensor<3>) -> Tensor<3>;
 
-    /// Adds up everyone's sums of gradients.
+    /// Adds up every rank's sums of gradients.
     fn add(&self, sums: Tensor<2>) -> Tensor<2>;
 }
 
@@ -159,7 +159,7 @@ pub(crate) struct Forward {
     /// In f32, for each channel an origin, the mean's offset from it, and the variance. One f32 would round
     /// a mean that dwarfs the deviation too coarsely. `None` has the kernel measure `x`.
     pub(crate) moments: Option<Tensor<2>>,
-    /// The running mean and variance in f32, which a kernel that measures `x` may move by `momentum`.
+    /// The running mean and variance in f32, which a kernel that measures `x` may update by `momentum`.
     #[cfg_attr(not(feature = "cube"), expect(dead_code))]
     pub(crate) running: Option<[Tensor<1>; 2]>,
     #[cfg_attr(not(feature = "cube"), expect(dead_code))]
@@ -169,9 +169,9 @@ pub(crate) struct Forward {
 /// What a forward kernel gives.
 pub(crate) struct Normalized {
     pub(crate) y: AnyTensor,
-    /// Those that it used.
+    /// The moments that it used.
     pub(crate) moments: Tensor<2>,
-    /// The new running mean and variance, if it has moved them.
+    /// The new running mean and variance, if the kernel has updated them.
     pub(crate) running: Option<[Tensor<1>; 2]>,
 }
 
@@ -219,7 +219,7 @@ fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mo
     let is_empty = x.elements() == 0;
     let zeros = move |columns: usize| Tensor::<2>::zeros([channels, columns], (&device, DType::F32));
 
-    // An empty share of a batch runs no kernel, but still answers its peers.
+    // A rank with no samples runs no kernel, but still takes part in its peers' calls.
     let (given, count) = match &mode {
         Mode::Batch => (None, None),
         Mode::Running => (Some(running_moments(module, &x)), None),

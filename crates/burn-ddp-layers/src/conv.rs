@@ -134,7 +134,7 @@ fn sizes(module: &Conv2d, input: [usize; 4], weight: [usize; 4]) -> Sizes {
     Sizes { batch: input[0], inputs: input[1], outputs: weight[0], extents }
 }
 
-/// Before and after the image. Like Burn's, `Same` takes no notice of a dilation.
+/// The padding before and after the image. Like Burn's, `Same` takes no notice of a dilation.
 fn padding(config: &PaddingConfig2d, axis: usize, extent: &Extent) -> (usize, usize) {
     match *config {
         PaddingConfig2d::Valid => (0, 0),

@@ -153,7 +153,7 @@ fn check_targets(layer: &str, (name, shape): (&str, [usize; 2]), targets: &Tenso
     require(fits, layer, [(name, &shape), ("targets", &targets.dims())], "each row needs one target");
 }
 
-/// The rows that count, and at least 1.
+/// The number of rows whose target is not negative, or 1 if there are none.
 fn count(engine: Option<Engine>, targets: &Tensor<1, Int>, dtype: DType) -> Tensor<1> {
     match engine {
         #[cfg(feature = "cube")]

@@ -77,12 +77,12 @@ impl Choice {
         self.unless(is_obstacle && !is_on_cpu, reason)
     }
 
-    /// What [`engine`](Self::engine) would give, with no note of it.
+    /// What [`engine`](Self::engine) would give, without recording the call.
     pub(crate) fn peek(&self) -> Option<Engine> {
         self.offer.ok().filter(|_| self.obstacle.is_none())
     }
 
-    /// Notes the call. `None` stands for Burn's operations.
+    /// Chooses the kernels, and records that for `paths`. `None` stands for Burn's operations.
     pub(crate) fn engine(self) -> Option<Engine> {
         path::note(match self.obstacle {
             Some(reason) => Call::new(self.layer, Path::Burn(reason)),

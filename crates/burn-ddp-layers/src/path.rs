@@ -14,10 +14,10 @@ const VARIABLE: &str = "BURN_DDP_LAYERS";
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kernels {
-    /// The CPU's, and on a GPU those that have passed their trial there.
+    /// The CPU's kernels, and on a GPU those that have passed their trial there.
     #[default]
     Auto,
-    /// All, tried or not.
+    /// All kernels, whether or not they have passed a trial.
     Fused,
     /// As `Fused`, but without cuBLASLt and cuDNN.
     CubeCl,
@@ -101,7 +101,7 @@ pub enum Path {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reason {
-    /// The [`Kernels`] in force leave this device's out.
+    /// The [`Kernels`] setting excludes this device's kernels.
     Setting,
     /// The layer has no kernel for this backend or processor.
     Device,

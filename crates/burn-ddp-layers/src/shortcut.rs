@@ -7,7 +7,7 @@ use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::shapes::require;
 
-/// None of them is zero.
+/// A shortcut's sizes. None of them is zero.
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
     pub(crate) from: [usize; 4],

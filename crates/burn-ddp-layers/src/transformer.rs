@@ -21,7 +21,7 @@ pub fn causal_self_attention(module: &MultiHeadAttention, input: Tensor<3>) -> T
     }
 }
 
-/// A residual branch, as far as it has got.
+/// A residual branch whose last linear layer may not have run yet.
 enum Branch<'a> {
     Done(Tensor<3>),
     /// Its last layer has yet to take this input.

@@ -11,7 +11,8 @@ use sha2::{Digest, Sha256};
 
 #[derive(Clone, Debug)]
 pub struct Passage {
-    /// Characters by their place in the alphabet: the passage's own, and then those that it may slide over.
+    /// The passage's characters as indices into the alphabet, followed by the later ones that [`Self::slide`] may
+    /// move it onto.
     tokens: Vec<i32>,
     length: usize,
 }

@@ -65,7 +65,7 @@ impl Args {
         Ok(())
     }
 
-    /// That of a checkpoint that the run resumes from.
+    /// The manifest of one of the checkpoints, if the run resumes.
     pub fn manifest(&self) -> Option<String> {
         crate::origin::any_manifest(&self.out).filter(|_| self.job.resume)
     }

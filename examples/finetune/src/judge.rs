@@ -1,4 +1,4 @@
-//! Tells how good the model is: by its loss on the held-out passages, and by how it goes on with one.
+//! Evaluates the model: its loss on the held-out passages, and a sample of the text that it writes.
 
 use anyhow::{Result, anyhow};
 use burn::data::dataloader::batcher::Batcher;
@@ -31,7 +31,7 @@ pub fn held_out_loss(
     Ok(run.score(replica, "held-out loss", total, count)?)
 }
 
-/// The start of `passage`, and on rank 0 the likeliest way to go on. Collective.
+/// The start of `passage`, and on rank 0 its greedy continuation. Collective.
 pub fn sample(
     replica: &mut Replica<Llama>,
     tokenizer: &Tokenizer,

@@ -22,7 +22,7 @@ use crate::pretrained::{Pretrained, on_rank_0};
 use crate::text::{Corpus, Pad};
 
 const WARMUP_STEPS: f64 = 5.0;
-/// PyTorch's. Burn's 1e-5 is as large as a pretrained model's gradients, and would halve the steps.
+/// PyTorch's default for AdamW. Burn's 1e-5 is as large as a pretrained model's gradients, and would halve the steps.
 const EPSILON: f64 = 1e-8;
 
 fn main() -> Result<ExitCode> {
@@ -46,7 +46,7 @@ fn main() -> Result<ExitCode> {
     let mut replica = config.init(&group, model, optimizer)?;
 
     let origin = Extra::new(Origin::new(&source, on_rank_0(&group, || source.digest())?));
-    // Another job may have finished here since the first look. Once the folder is ours, none can.
+    // Another job may have finished in this folder since `find_base` checked it. So lock it, and check again.
     let _claim = CheckpointConfig::new(args.out.join("checkpoints")).open(&group, &[])?;
     on_rank_0(&group, || publish::protect(&args.out, args.manifest().is_some()))?;
     let mut run = args.run().init(&mut replica, &[("loader", &loader), ("origin", &origin)])?;

@@ -1,4 +1,4 @@
-//! What a run began with, so that it goes on with nothing else.
+//! Records the base model that a run began with, so that it cannot resume with another.
 
 use std::path::Path;
 
@@ -16,11 +16,11 @@ const RECORD: &str = "base.json";
 /// It is kept in checkpoints.
 #[derive(Serialize, Deserialize)]
 pub struct Origin {
-    /// What `from_pretrained` finds the base by.
+    /// The base's name or folder, as `from_pretrained` takes it.
     model: String,
-    /// Of the base. A checkpoint of format 4 has none.
+    /// The base's digest. A checkpoint of format 4 has none.
     digest: Option<String>,
-    /// On the held-out passages.
+    /// The base's loss on the held-out passages.
     pub loss: Option<f64>,
 }
 

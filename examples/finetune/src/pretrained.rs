@@ -35,10 +35,10 @@ const TEMPLATES: &str = "additional_chat_templates";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// How long other ranks wait for a download, or for files to be read. They still notice at once if its rank dies.
-const PATIENCE: Duration = Duration::from_secs(12 * 3600);
+const LONGEST_WAIT: Duration = Duration::from_secs(12 * 3600);
 
 pub struct Pretrained {
-    /// What `from_pretrained` finds it by.
+    /// Its name or folder, as `from_pretrained` takes it.
     pub name: String,
     /// The commit, for a model from the Hub.
     pub revision: Option<String>,
@@ -61,7 +61,7 @@ impl Pretrained {
                 .download()
                 .with_context(|| format!("{model} is not a folder, and could not be had from the Hub"))?;
         }
-        group.barrier_within(PATIENCE)?;
+        group.barrier_within(LONGEST_WAIT)?;
         let folder = match remote {
             None => std::path::absolute(model)?,
             Some(remote) => remote
@@ -75,7 +75,7 @@ impl Pretrained {
         Ok(Self { name, revision, folder, json, config })
     }
 
-    /// Of its config and its weights.
+    /// A digest of its config and its weights.
     pub fn digest(&self) -> Result<String> {
         let mut digest = Sha256::new_with_prefix(Value::from(self.json.clone()).to_string());
         for file in weight_files(&self.folder)? {
@@ -125,7 +125,7 @@ pub fn on_rank_0<T: Serialize + DeserializeOwned>(
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let outcome = (group.rank() == 0).then(|| work().map_err(|error| format!("{error:#}")));
-    group.barrier_within(PATIENCE)?;
+    group.barrier_within(LONGEST_WAIT)?;
     group.exchange(&outcome)?.swap_remove(0).expect("rank 0 has one").map_err(anyhow::Error::msg)
 }
 

@@ -13,7 +13,7 @@ use crate::pretrained::{CONFIG, INDEX, Pretrained, WEIGHTS, on_rank_0, read_text
 
 const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
-/// Refuses a run that would replace a model that it does not go on from.
+/// Refuses a run that would overwrite a finished model, unless it resumes that model's run.
 pub fn protect(out: &Path, goes_on: bool) -> Result<()> {
     for (folder, weights) in [("model", WEIGHTS), ("model", INDEX), ("adapter", ADAPTER_WEIGHTS)] {
         let folder = out.join(folder);

@@ -26,7 +26,7 @@ pub type Passage = Vec<u32>;
 /// The passages to train on.
 pub struct Corpus {
     pub tokenizer: Arc<Tokenizer>,
-    /// Of the tokenizer's file.
+    /// A digest of the tokenizer's file.
     digest: String,
     end_token: Option<u32>,
     vocabulary: usize,
@@ -39,7 +39,7 @@ pub struct Corpus {
 struct TextFile {
     path: PathBuf,
     lines: TextLines,
-    /// Of all its lines.
+    /// A digest of all its lines.
     digest: String,
 }
 

@@ -1,4 +1,4 @@
-//! What training lowers, and what the test set measures.
+//! The training loss, and the accuracy on the test set.
 
 use std::collections::BTreeSet;
 

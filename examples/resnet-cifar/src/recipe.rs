@@ -26,7 +26,7 @@ pub struct Recipe<'a> {
 }
 
 impl<'a> Recipe<'a> {
-    /// What the flags leave open follows from the data.
+    /// Settings that the flags leave out get the defaults for the dataset.
     pub fn new(args: &'a Args) -> Self {
         let is_cifar = args.data.is_some() || args.download.is_some();
         let (architecture, batch_size, epochs) =

@@ -1,4 +1,6 @@
 //! Tells glibc's allocator when to keep freed memory, and when to return it.
+//!
+//! Unlike a pool of our own tensors, this helps Burn's tensors too, and blocks of all sizes share one heap.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -27,16 +29,16 @@ fn raise_thresholds() {
     }
 }
 
-/// Smaller buffers are not worth a look at `/proc`.
+/// For a smaller allocation, reading `/proc` would cost more than a trim could save.
 const LARGE_BYTES: usize = 1 << 20;
 const GROWTH_BYTES: usize = 8 << 20;
 
-// The heap belongs to the process, so these do too.
-/// The least that has been resident since the last trim.
+// These are statics, because the heap belongs to the whole process.
+/// The lowest resident size since the last trim.
 static LOWEST_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// The most that has been in use at a trim, with the allocation that caused it.
 static NEEDED_BYTES: AtomicUsize = AtomicUsize::new(0);
-/// The most that a forward pass has added.
+/// The most memory that a forward pass has taken for its activations.
 static ACTIVATION_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 fn resident() -> usize {
@@ -47,7 +49,8 @@ fn resident() -> usize {
 /// has been seen to need. Sharding frees many large blocks: without this, a rank's peak is about a third above
 /// what it holds.
 ///
-/// The activations' worth of holes may stay. The next forward pass wants that memory again, and faulting it in
+/// Free memory up to the size of the activations is kept. The next forward pass wants that memory again, and faulting
+/// it in
 /// at every step takes a third of a transformer's time.
 pub fn make_room(bytes: usize) {
     if bytes < LARGE_BYTES {
@@ -74,7 +77,8 @@ impl ForwardPass {
         Self(resident())
     }
 
-    /// Call this as backward starts. `others` are the bytes that may have come in weights and their gradients.
+    /// Call this as backward starts. `others` are the bytes of the growth that may be weights and gradients, and not
+    /// activations.
     pub fn end(self, others: usize) {
         return_freed_memory();
         ACTIVATION_BYTES.fetch_max(resident().saturating_sub(self.0 + others), Relaxed);

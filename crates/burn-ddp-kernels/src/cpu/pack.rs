@@ -141,6 +141,6 @@ fn sum_of_squares<In: Real>(values: &[In]) -> f64 {
     }
     let sum: f64 = lanes.iter().map(|lane| lane.exact()).sum();
     let square = |value: &In| value.exact() * value.exact();
-    // Finite values can overflow f32 when squared, and must not pass for infinite ones.
+    // Finite values can overflow f32 when squared, and must not be mistaken for infinite ones.
     if sum.is_finite() { sum + tail.iter().map(square).sum::<f64>() } else { values.iter().map(square).sum() }
 }

@@ -65,7 +65,7 @@ pub fn permuted(tensor: CubeTensor, order: &[usize]) -> CubeTensor {
     burn_cubecl::ops::permute(tensor, order)
 }
 
-/// Sizes with their strides, outermost first. Dimensions that follow on in memory are joined, and those of size
+/// Sizes with their strides, outermost first. Dimensions that are adjacent in memory are joined, and those of size
 /// 1 are left out.
 pub fn runs(shape: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
     let mut runs: Vec<(usize, usize)> = Vec::new();
@@ -78,7 +78,7 @@ pub fn runs(shape: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
     runs
 }
 
-/// The elements before a tensor's first, in an allocation that is itself aligned for any load.
+/// A tensor's offset in its allocation, in elements. The allocation itself is aligned for any load.
 pub fn start(tensor: &CubeTensor) -> usize {
     tensor.handle.offset_start.unwrap_or(0) as usize / tensor.dtype.size()
 }

@@ -21,5 +21,6 @@ pub use self::buffer::{allocate, flat_arg};
 pub(crate) use self::queue::fail;
 pub use self::queue::{queue, queue_strided, run_now};
 
-/// The most buffers that one launch reads. Kernel arguments are limited to 4 KiB, which this leaves room in.
+/// The most buffers that one launch reads. Their addresses must fit well within the 4 KiB that a kernel's arguments
+/// may take.
 const SOURCES_PER_LAUNCH: usize = 128;

@@ -12,7 +12,7 @@ const CHUNK_ELEMENTS: usize = 4096;
 const UNITS: usize = 256;
 const ZEROS: u32 = u32::MAX;
 
-/// A piece's row of the table. Its end is in chunks, and the rest in vectors.
+/// The columns of a piece's row in the table. `END` counts chunks, and the others count vectors.
 const END: usize = 0;
 const SOURCE: usize = 1;
 const FROM: usize = 2;
@@ -104,7 +104,7 @@ impl Source {
         !matches!(self.runs, [(1, _), (1, _), (_, 1)])
     }
 
-    /// What a vector must divide.
+    /// The numbers that the vector size must divide.
     fn counts(&self) -> [usize; 4] {
         let [(_, outer), (_, middle), (width, step)] = self.runs;
         [start(&self.buffer), outer, middle, if step == 1 { width } else { 1 }]

@@ -47,7 +47,8 @@ pub fn run_now(
     register(name, inputs, outputs, move |inputs| run(contiguous(inputs)), true)
 }
 
-/// The output of an operation that fails for this `reason`. So do reads of it, and of all that is computed from it.
+/// The output of an operation that fails for this `reason`. Reading it, or anything computed from it, gives that
+/// error.
 pub(crate) fn fail(device: &Device, shape: Shape, dtype: DType, reason: String) -> DispatchTensor {
     let DispatchTensorKind::Cube(BackendTensor::Float(any)) =
         Tensor::<1>::empty([1], device).into_dispatch().kind

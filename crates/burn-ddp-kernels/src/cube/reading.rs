@@ -10,7 +10,8 @@ use super::{CubeTensor, allocate, run_now};
 use crate::arguments::Finish;
 
 thread_local! {
-    /// A read borrows its client for as long as it lasts, so each device's thread keeps one for good.
+    /// A read borrows its client for as long as it lasts, so each device's thread keeps one tensor, with its client,
+    /// until the process ends.
     static ANCHOR: Cell<Option<&'static CubeTensor>> = const { Cell::new(None) };
 }
 

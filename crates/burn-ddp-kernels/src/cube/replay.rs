@@ -18,12 +18,13 @@ const WARM_UP: usize = 3;
 /// It must give the same kernels whenever it is given the same shapes.
 pub type Function<'a> = &'a dyn Fn(Vec<DispatchTensor>) -> Vec<DispatchTensor>;
 
-/// The buffers that a graph reads and writes. No one else gets hold of them.
+/// A captured graph, with the buffers that it reads and writes. Those are never handed out.
 pub struct Graph {
     device: Device,
     inputs: Vec<DispatchTensor>,
     outputs: Vec<DispatchTensor>,
-    /// CubeCL's CPU runtime, which serves tests, has none. There the function runs on those buffers each time.
+    /// `None` on CubeCL's CPU runtime, which serves tests and has no graphs. There the function runs again on the
+    /// same buffers.
     hardware: Option<BackendGraph<Dispatch>>,
 }
 
@@ -39,13 +40,13 @@ impl Graph {
         let text = |error: burn::backend::ExecutionError| error.to_string();
         Dispatch::graph_prepare(dispatch).map_err(text)?;
         let warm = (0..WARM_UP).try_for_each(|_| {
-            // Burn leaves out what no one holds.
+            // Burn would not compute outputs that have been dropped.
             let _outputs = function(inputs.clone());
             Dispatch::sync(dispatch)
         });
         let outputs =
             warm.and_then(|()| Dispatch::graph_start_capture(dispatch)).map(|()| function(inputs.clone()));
-        // Only this call takes the stream out of its preparation, so it follows a failure too.
+        // Only this call ends the stream's capture, so it is made after a failure too.
         let graph = Dispatch::graph_stop_capture(dispatch);
         Ok(Self { outputs: outputs.map_err(text)?, hardware: Some(graph.map_err(text)?), inputs, device })
     }

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::CubeTensor;
 use crate::costs::{self, Cost};
 
-/// A model has a few tables for each bucket. Past this many, all are forgotten.
+/// A model has a few tables for each bucket. When the cache has this many, it is cleared.
 const MOST_KEPT: usize = 1024;
 
 thread_local! {

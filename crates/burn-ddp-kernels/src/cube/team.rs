@@ -21,7 +21,7 @@ pub struct Team {
 }
 
 impl Team {
-    /// About so many `units` and `lanes`, as the device allows.
+    /// A team with as near to this many `units` and `lanes` as the device allows.
     pub fn new(client: &Client, units: usize, lanes: usize) -> Self {
         let properties = client.properties();
         let hardware = &properties.hardware;
@@ -106,7 +106,7 @@ fn shuffle<N: Size>(
     value
 }
 
-/// Every unit must call it, and all of a lane get the same bits.
+/// Every unit must call it. All the units of a lane get the same bits.
 #[cube]
 fn reduce<N: Size>(own: Vector<f32, N>, #[comptime] team: Team, #[comptime] largest: bool) -> Vector<f32, N> {
     let lanes = comptime![team.lanes];
@@ -156,7 +156,7 @@ pub fn sum<N: Size>(own: Vector<f32, N>, #[comptime] team: Team) -> f32 {
     reduce_elements::<N>(own, team, false)
 }
 
-/// The largest of them.
+/// The largest element of all units' vectors, in a team of one lane.
 #[cube]
 pub fn largest<N: Size>(own: Vector<f32, N>, #[comptime] team: Team) -> f32 {
     reduce_elements::<N>(own, team, true)

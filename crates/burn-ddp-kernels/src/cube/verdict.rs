@@ -8,7 +8,8 @@ use crate::arguments::{GOES, NORM_SQ, OWN_NORMS_SQ, Policy, SCALE, SUMS, Seal, V
 
 type Flat = burn::tensor::Tensor<1>;
 
-/// All set in NaN and the infinities. A compiler may assume that floats are neither, but not so of bits.
+/// An f32's exponent bits, which are all set in NaN and the infinities. The kernel tests bits, because a compiler may
+/// assume that floats are finite.
 const EXPONENT: u32 = 0x7f80_0000;
 
 #[cube(launch)]

@@ -31,7 +31,8 @@ pub(crate) fn cut(flat: &Tensor<1>, views: Vec<(usize, Shape)>) -> Vec<AnyTensor
     outputs.into_iter().map(AnyTensor).collect()
 }
 
-/// One launch copies all weights of `[outputs, inputs, height, width]`, where each convolution would copy its own.
+/// Copies all weights of shape `[outputs, inputs, height, width]` in one launch. Otherwise each convolution would
+/// copy its own.
 pub(crate) fn store_channels_last(tensors: &mut [Option<AnyTensor>]) {
     for dtype in [DType::F32, DType::BF16, DType::F16] {
         let would_move = |tensor: &&mut AnyTensor| {
@@ -59,7 +60,7 @@ pub(crate) fn store_channels_last(tensors: &mut [Option<AnyTensor>]) {
     }
 }
 
-/// In elements.
+/// The alignment that a tensor's start must have, in elements.
 fn alignment(tensor: &CubeTensor) -> usize {
     tensor.client.properties().memory.alignment as usize / tensor.dtype.size()
 }

@@ -1,4 +1,7 @@
 //! The tree that values are merged on, and the merges that are under way on one rank.
+//!
+//! Values do not go through the hub, where a large one could delay a heartbeat. Nor do they go over the transport,
+//! where a step's header would wait for the device.
 
 use std::collections::HashMap;
 

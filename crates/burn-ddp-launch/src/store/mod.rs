@@ -2,6 +2,8 @@
 //!
 //! It speaks the part of PyTorch's c10d protocol that we need, because under torchrun the agent
 //! already serves one on `MASTER_PORT`.
+//!
+//! The store is used only to find rank 0, because it cannot push a fault to a rank that is waiting elsewhere.
 
 pub(crate) mod client;
 pub(crate) mod server;

@@ -38,7 +38,8 @@ impl Heads {
         )
     }
 
-    /// The head less its first position. That changes no softmax, and spares a large mean's rounding.
+    /// The head, with its first position subtracted from all positions. That changes no softmax, and avoids the
+    /// rounding error of a large mean.
     fn centered<'a>(&self, sample: usize, head: usize, into: &'a mut [f32]) -> Mat<'a> {
         let head = self.head(sample, head);
         for (position, to) in into.chunks_mut(head.cols).enumerate() {
@@ -95,7 +96,7 @@ impl Scores {
         Self { values: Scratch::stale(BLOCK * stride), stride, shape: [0, 0] }
     }
 
-    /// Becomes `queries · keysᵀ`.
+    /// Sets the scores to `queries · keysᵀ`.
     fn set(&mut self, multiplier: &mut Multiplier, queries: Mat, keys: Mat) {
         self.shape = [queries.rows, keys.rows];
         multiplier.run(

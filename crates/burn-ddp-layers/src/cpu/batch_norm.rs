@@ -76,7 +76,7 @@ impl Planes {
         part.block(0..self.batch, index * self.area..(index + 1) * self.area)
     }
 
-    /// Cuts one value a channel into the tasks' shares.
+    /// Cuts a slice that has one value for each channel into the tasks' shares.
     fn shares<'a, T>(&self, values: &'a mut [T]) -> impl Iterator<Item = &'a mut [T]> {
         values.chunks_mut(self.channels_per_task())
     }
@@ -208,7 +208,7 @@ impl Line {
     }
 }
 
-/// How far on in memory a channel goes on, a page's worth of its values later. Its planes lie too far
+/// How far ahead to prefetch: the distance to the channel's values one page later. Its planes lie too far
 /// apart for the hardware's prefetcher.
 #[inline(always)]
 fn distance_ahead(channel: Mat) -> usize {
@@ -220,7 +220,7 @@ fn prefetch<V: Vector>(plane: &[impl Target], at: usize) {
     V::prefetch_far(plane.as_ptr().wrapping_add(at).cast());
 }
 
-/// Two sums, which move from f32 lanes to f64 before rounding adds up.
+/// Two sums. Each moves from its f32 lanes to an f64 before rounding errors can build up.
 struct Sums<V> {
     lanes: [V; 2],
     terms: usize,

@@ -1,4 +1,7 @@
 //! Memory for results and for scratch work, neither of which is cleared first.
+//!
+//! Clearing would cost as much as many kernels, and reading unwritten memory is unsound. So results are written
+//! through slots, and scratch memory is reused.
 #![allow(unsafe_code, reason = "clearing a buffer first would cost as much as many kernels do")]
 
 use std::cell::RefCell;

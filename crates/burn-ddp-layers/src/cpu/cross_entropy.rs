@@ -71,7 +71,8 @@ fn differentiate<V: Vector>(row: &mut [f32], target: Option<usize>, scale: f32) 
     };
     let logit = row[target];
     let largest = math::exponentiate::<V>(row, 1.0);
-    // Summed apart from the target's, the others keep their digits when it is nearly certain.
+    // The other classes are summed apart from the target, so that they keep their precision when its probability is
+    // near 1.
     let own = f64::from(std::mem::take(&mut row[target]));
     let others = math::sum::<V>(row);
     let factor = f64::from(scale) / (own + others);

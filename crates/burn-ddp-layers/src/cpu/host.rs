@@ -49,7 +49,7 @@ impl Deref for Host {
     }
 }
 
-/// A matrix that is left as it lies if it is stored by rows or by columns.
+/// A matrix on the host. It is not copied if it is stored by rows or by columns.
 pub(super) struct HostMatrix {
     values: Host,
     stored: [usize; 2],

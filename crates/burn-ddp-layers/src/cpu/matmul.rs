@@ -8,7 +8,7 @@ use super::threads;
 
 /// A block of the right factor has at most this many values, which stay in the second-level cache.
 const BLOCK: usize = DEPTH * 192;
-/// A block is as deep as it may be, since each further one reads and writes the result again.
+/// Blocks are as deep as possible, because each further block of depth reads and writes the result again.
 const DEPTH: usize = 768;
 /// The rows of the left factor that meet the whole block before the next ones start.
 const HEIGHT: usize = 12;
@@ -43,14 +43,14 @@ fn copy_by_rows(isa: Isa, from: Mat) -> Scratch {
     values
 }
 
-/// Products on one thread, in memory that one leaves to the next.
+/// Runs products on one thread, and reuses its packing memory from one to the next.
 pub(super) struct Multiplier {
     panels: Panels,
     rows: Vec<usize>,
     steps: Vec<usize>,
     /// Whether its operands are outside the cache, so that it must fetch them ahead itself.
     is_cold: bool,
-    /// Otherwise its user can say what to fetch.
+    /// What to prefetch if the operands are not cold. The caller fills it.
     pub(super) ahead: Ahead,
 }
 

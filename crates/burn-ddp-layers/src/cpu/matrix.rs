@@ -36,7 +36,7 @@ impl<'a> Mat<'a> {
         Self { values: &self.values[start..], rows: rows.len(), cols: cols.len(), ..self }
     }
 
-    /// Only where columns are adjacent.
+    /// The columns must be adjacent in memory.
     #[inline(always)]
     pub(super) fn row(&self, row: usize) -> &'a [f32] {
         debug_assert!(self.col_stride == 1 || self.cols <= 1);
@@ -46,7 +46,7 @@ impl<'a> Mat<'a> {
 
 /// A writable matrix whose columns are adjacent. Its blocks can go to different threads.
 ///
-/// Only one of f32 can be read too.
+/// It can also be read if `T` is f32.
 pub(super) struct MatMut<'a, T: Target = Slot> {
     start: *mut T,
     rows: usize,
@@ -59,7 +59,7 @@ pub(super) struct MatMut<'a, T: Target = Slot> {
 unsafe impl<T: Target + Send> Send for MatMut<'_, T> {}
 
 impl<'a> MatMut<'a> {
-    /// Over values that have been written or not.
+    /// A view of `values`, which need not have been written yet.
     #[inline(always)]
     pub(super) fn new(values: &'a mut [impl Target], shape: [usize; 2], stride: usize) -> Self {
         let MatMut { start, rows, cols, stride, .. } = MatMut::of(values, shape, stride);

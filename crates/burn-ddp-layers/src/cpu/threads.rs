@@ -15,7 +15,7 @@ const SPIN: Duration = Duration::from_millis(1);
 /// The pool's threads that are in [`linger`].
 static LINGERING: AtomicUsize = AtomicUsize::new(0);
 
-/// A task of another kernel, which shares the threads with one that has smaller tasks to even it out.
+/// A large task that runs on the same threads as a kernel's small tasks, which then even out the load.
 pub(super) type Chore<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 pub(super) fn count() -> usize {
@@ -100,7 +100,7 @@ fn next<T>(queue: &Mutex<impl Iterator<Item = T>>) -> Option<T> {
     queue.lock().unwrap_or_else(PoisonError::into_inner).next()
 }
 
-/// Keeps one of the pool's threads taking work, where it would sleep between one kernel and the next.
+/// Keeps one of the pool's threads awake and looking for work. It would otherwise sleep between two kernels.
 fn linger() {
     let mut busy = Instant::now();
     while busy.elapsed() < SPIN {

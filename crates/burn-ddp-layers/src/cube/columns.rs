@@ -18,7 +18,7 @@ const ENOUGH_TEAMS: usize = 264;
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
 pub(super) struct Tiling {
     pub(super) rows: usize,
-    /// In a row.
+    /// The vectors in a row.
     pub(super) vectors: usize,
     pub(super) tiles: usize,
     pub(super) lots: usize,
@@ -30,9 +30,10 @@ pub(super) struct Tiling {
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Part {
     pub(super) lot: usize,
-    /// In vectors. A unit past the last column repeats that one, so that it can take part in its team's sums.
+    /// Its column, in vectors. A unit past the last column repeats that one, so that it can take part in its team's
+    /// sums.
     pub(super) column: usize,
-    /// Whether the column is its own.
+    /// False for a unit past the last column.
     pub(super) is_inside: bool,
     /// Its place among the units that have this column.
     pub(super) turn: usize,
@@ -143,7 +144,7 @@ fn launch(columns: Columns, matrix: &CubeTensor, scale: f32, sums: &CubeTensor) 
 
 /// Writes the sum of each column of `matrix` to `sums`.
 pub(super) fn sum(matrix: &CubeTensor, sums: &CubeTensor) {
-    /// Narrow tiles give a wide matrix enough teams for one launch to do.
+    /// With narrow tiles, a wide matrix has enough teams to be summed in one launch.
     const NARROW_TILE: usize = 2;
     const MOST_ROWS_PER_UNIT: usize = 32;
     let [rows, width] = sizes(matrix);

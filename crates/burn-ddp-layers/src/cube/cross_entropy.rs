@@ -60,7 +60,8 @@ fn cross_entropy<F: Float, N: Size>(
         largest = max(largest, Vector::cast_from(logits[start + at]));
     }
     let largest = team::largest::<N>(largest, team);
-    // Summed apart from the target's, the others keep their digits when it is nearly certain.
+    // The other classes are summed apart from the target, so that they keep their precision when its probability is
+    // near 1.
     let mut sum = Vector::<f32, N>::new(0.0f32);
     for at in range_stepped(team::unit(), vectors, units) {
         sum += exponentials::<N>(
@@ -118,7 +119,7 @@ fn count_targets(targets: &[i32], count: &mut [f32], #[comptime] team: Team) {
     }
 }
 
-/// The targets that are not negative, and at least 1.
+/// The number of targets that are not negative, or 1 if there are none.
 pub(crate) fn count(targets: Tensor<1, Int>) -> Tensor<1> {
     let count = single("count", [as_i32(targets)], [], (Shape::new([1]), DType::F32), |[targets], []| {
         let count = allocate(&targets, 1, DType::F32);
@@ -135,7 +136,7 @@ fn as_i32(targets: Tensor<1, Int>) -> AnyTensor {
     AnyTensor::new(targets.cast(IntDType::I32).into_dispatch())
 }
 
-/// Unlike Burn's, it needs no tuning.
+/// The sum of `values`. Unlike Burn's `sum`, it needs no autotuning.
 pub(crate) fn sum(values: Tensor<1>) -> Tensor<1> {
     let [len] = values.dims();
     let sum = single("sum", [values.into()], [], (Shape::new([1]), DType::F32), move |[values], []| {

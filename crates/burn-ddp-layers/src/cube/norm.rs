@@ -12,7 +12,7 @@ use super::operation::{like, operation, single};
 use super::{Gpu, columns};
 use crate::norm::RowNorm;
 
-/// Each sums gamma's and beta's gradients over its own rows.
+/// The most teams in backward. Each sums gamma's and beta's gradients over its own rows.
 const BACKWARD_TEAMS: usize = 1024;
 
 /// What a kernel is compiled for.

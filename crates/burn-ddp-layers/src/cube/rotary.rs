@@ -65,7 +65,7 @@ fn turn_pairs<F: Float, N: Size>(
     }
 }
 
-/// As the CPU's.
+/// See the CPU's function of this name.
 pub(crate) fn turn(_: Gpu, x: Tensor<4>, table: Tensor<3>, pairing: Pairing, direction: f32) -> Tensor<4> {
     let [_, positions, heads, _] = x.dims();
     let x = AnyTensor::from(x);

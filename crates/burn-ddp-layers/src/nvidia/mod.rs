@@ -1,4 +1,7 @@
 //! cuBLASLt and cuDNN, which are loaded at run time and may be missing.
+//!
+//! We declare their few calls ourselves, and a test compares those with NVIDIA's headers. The bindings in `cudarc`
+//! panic on a missing library, and their features would rebuild all of Burn.
 #![allow(unsafe_code, reason = "these kernels are in NVIDIA's C libraries")]
 
 pub mod cublas_lt;

@@ -9,10 +9,10 @@ use burn_ddp_kernels::cube::stream::on_device_thread;
 use cubecl::device::DeviceId;
 use cubecl::prelude::Client;
 
-/// Data of ever new shapes would pile plans up. Past this many, all are forgotten.
+/// Data whose shapes keep changing would add plans without end. When the cache has this many, it is cleared.
 const MOST_PLANS: usize = 4096;
 
-/// An object of a library's, which is destroyed with this.
+/// One of a library's objects, such as a descriptor. Dropping this destroys it.
 pub struct Object {
     pub(super) raw: *mut c_void,
     destroy: unsafe extern "C" fn(*mut c_void) -> c_int,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Family, Report, Reports};
 use crate::family::Finding;
 
-/// A busy GPU can make a trial crash or hang, so those findings stand only once so many jobs have had them.
+/// A busy GPU can make a trial crash or hang, so those findings count only once this many jobs have had them.
 const TRIES: u32 = 2;
 
 #[derive(Serialize, Deserialize)]

@@ -16,7 +16,7 @@ use crate as layers;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Size {
-    /// Small, and no multiple of a vector or a tile.
+    /// Small sizes that are not multiples of a vector or a tile.
     Odd,
     /// As in a ResNet or a GPT.
     Typical,

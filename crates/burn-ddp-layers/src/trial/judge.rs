@@ -13,7 +13,7 @@ use crate::family::Finding;
 
 /// The variable that makes a process a trial's.
 pub(super) const REQUEST: &str = "BURN_DDP_TRIAL";
-/// What an answer follows, among whatever else the program prints.
+/// The prefix that marks an answer among whatever else the program prints.
 pub(super) const ANSWER: &str = "burn-ddp trial: ";
 
 #[derive(Serialize, Deserialize)]

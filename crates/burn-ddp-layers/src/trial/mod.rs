@@ -1,7 +1,9 @@
 //! The trial that decides which kernels a kind of GPU gets by default.
 //!
-//! Each family is held against Burn's operations in a process of its own, which can crash or hang without harm.
+//! Each family is compared with Burn's operations in a process of its own, which can crash or hang without harm.
 //! [`Trial`] starts and watches those processes, and [`serve_if_asked`] is what they run.
+//!
+//! Those processes are the program itself, started again. So users add one dependency, and ship one file.
 
 mod cache;
 mod cases;
@@ -34,7 +36,7 @@ impl Libraries {
     pub const BOTH: Self = Self { cublas_lt: true, cudnn: true };
     pub const NONE: Self = Self { cublas_lt: false, cudnn: false };
 
-    /// The families that have kernels then, those that take longest to try first.
+    /// The families that have kernels with these libraries. Those whose trial takes longest come first.
     pub fn families(self) -> Vec<Family> {
         use Family::*;
         let all = [Convolution, Products, Attention, Losses, BatchNorm, Norms, Activations];

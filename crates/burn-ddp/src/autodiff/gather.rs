@@ -1,4 +1,7 @@
 //! Puts a gathered weight in the graph so that the graph does not keep it: backward asks for it again.
+//!
+//! A frozen weight is put in the graph too. Burn recomputes only what it tracks, and would otherwise keep the
+//! gathered weight.
 
 use std::sync::Arc;
 

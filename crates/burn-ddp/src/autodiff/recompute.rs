@@ -3,6 +3,8 @@
 //! The first pass builds no graph, and becomes one node. That node's backward runs the block again on new
 //! leaves, in a graph of its own, since Burn holds the outer graph's lock by then. It then enters the leaves'
 //! gradients under the nodes that they stand for.
+//!
+//! Both passes must draw the same random numbers. Burn's generator cannot be saved, so each block draws a seed.
 
 use std::cell::Cell;
 use std::panic::Location;

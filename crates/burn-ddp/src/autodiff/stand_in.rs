@@ -1,4 +1,7 @@
 //! Makes `val()` gather, on a model that knows nothing of sharding.
+//!
+//! The parameter stores a *stand-in* of the full shape, and not the shard, because layers read shapes from it. On
+//! Flex, reading a stand-in's values panics, since no result could be right.
 
 use std::sync::Arc;
 

@@ -1,5 +1,8 @@
 //! Frozen weights are written once. Later checkpoints get hard links to those files, so each stays complete in
 //! itself, and the file system keeps the bytes for as long as any needs them.
+//!
+//! With links instead of a shared folder, a checkpoint can be copied or deleted alone, and no count of references can
+//! go wrong in a crash.
 
 use std::fs;
 use std::path::Path;

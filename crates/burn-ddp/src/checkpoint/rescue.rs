@@ -2,6 +2,8 @@
 //!
 //! Each puts its peer copies in a meeting folder, and queues up to write its segment of the step that it has whole.
 //! The first of each queue that lives writes into an ordinary draft. So a checkpoint appears only if one step has all its segments.
+//!
+//! They do not form a new group, because that would need a hub. This way rank 0 can be lost like any other.
 
 use std::fs;
 use std::io;

@@ -1,4 +1,7 @@
 //! Gathers one replica's weights as its passes need them, and a little ahead.
+//!
+//! Weights are gathered one by one, a bucket's worth ahead. Unlike a gathered bucket, a gathered weight needs no
+//! unpacking, and is freed on its own.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};

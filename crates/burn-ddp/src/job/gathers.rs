@@ -3,6 +3,9 @@
 //! Every gather starts with an exchange of requests, and all ranks then gather their union. A rank that
 //! wants to make any other collective call first sends empty requests, and serves the others, until all
 //! are empty. So control flow and batch counts may differ by rank, over all the replicas of a group.
+//!
+//! The cost is one round trip between hosts for each half bucket of weights. Requests are merged over the whole
+//! group, and not within each copy, so that ranks make their calls on all sub-groups in one order. NCCL needs that.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Weak;

@@ -1,4 +1,7 @@
 //! When a loss is captured, and the checks that its replays must pass.
+//!
+//! Replays are compared with ordinary passes, because a loss that reads a changing value on the host would otherwise
+//! be silently wrong.
 
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;

@@ -1,4 +1,7 @@
 //! A loss whose forward and backward pass a GPU replays as one graph.
+//!
+//! The graph leaves out the collectives and the update. Collectives so keep their deadlines and checks, and every
+//! kind of step works with it.
 
 #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
 mod flats;

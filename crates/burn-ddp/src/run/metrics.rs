@@ -1,4 +1,6 @@
 //! What is known of a step once all ranks' parts are in. It is also a line of `metrics.jsonl`.
+//!
+//! Times are here and not in `StepReport`, because programs compare reports, and times never repeat.
 
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};

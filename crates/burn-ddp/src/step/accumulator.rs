@@ -2,6 +2,8 @@
 //!
 //! A bucket always holds a weighted *mean*, never a sum, so half precision cannot overflow and no
 //! pass over the result is needed to divide it.
+//!
+//! Gradients wait until their bucket is full, so that one kernel launch packs them all.
 
 use std::ops::Range;
 use std::sync::Arc;

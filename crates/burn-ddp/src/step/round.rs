@@ -6,6 +6,10 @@
 //! for the header, which involves no device.
 //!
 //! Under hybrid sharding, the step's last round also sums each rank's segments with their copies.
+//!
+//! A deferred round does wait for the trailer, because Burn shows how often a weight was used only when backward has
+//! ended. That wait is between hosts, so the device's queue stays full. Its sums could be divided by the last step's
+//! weight, but rounding would then depend on history, which a resumed run lacks.
 
 use std::collections::{BTreeSet, VecDeque};
 

@@ -1,5 +1,8 @@
 //! Seeds the device's generator. Its state cannot be saved, so it is only ever at the start of a stream,
 //! or on its way from one, and no stream starts twice unless nothing was drawn from it.
+//!
+//! Whether the generator has been used is found by drawing from it. A run that evaluates or saves therefore equals
+//! one that does not, which it would not if every save moved to a new stream.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,4 +1,7 @@
 //! Gives all ranks equally many micro-batches of a stream, of which none knows how long its share is.
+//!
+//! A rank whose share has run out gets `None`. Unlike padding, dropping or having every rank read everything, that
+//! repeats and loses no item, and reads each byte once.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;

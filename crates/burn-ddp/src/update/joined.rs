@@ -2,6 +2,9 @@
 //!
 //! Weights are joined if a trial has shown that the optimizer treats their elements alone and alike, and for as long
 //! as they have the same rate and a gradient in the same steps. Checkpoints have each one's own state.
+//!
+//! Only a model with hundreds of tiny weights has them joined. The trial cannot see which optimizer group a weight is
+//! in, only how it is treated, and an ordinary model would gain nothing for that risk.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -18,7 +18,8 @@ const TRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 
 impl Remote {
-    /// Its path in the cache. With a complete cache to fall back on, a silent Hub is given up sooner.
+    /// Gives the file's path in the cache. If the cache `is_complete`, it waits less long for a Hub that does not
+    /// answer.
     pub(super) fn fetch(&self, name: &str, is_complete: bool) -> Result<PathBuf> {
         let repository = self.repository.clone();
         let revision = self.revision.clone();
@@ -63,7 +64,8 @@ fn check(file: &Path, expected: &FileMetadataInfo, is_new: bool) -> Result<()> {
     let size = file.metadata()?.len();
     let right = expected.file_size;
     ensure!(right == 0 || size == right, "{size} bytes came, where the file has {right}");
-    // The metadata's own tag is that of the server that a request ends at, and the cache's is the Hub's.
+    // The metadata has the ETag of the server that the request was redirected to. The cache's file is named after the
+    // Hub's own.
     let blob = file.canonicalize()?;
     let tag = blob.file_name().unwrap_or_default().to_string_lossy();
     let is_sha256 = tag.len() == 64 && tag.chars().all(|sign| sign.is_ascii_hexdigit());

@@ -16,7 +16,7 @@ use crate::pretrained::{
     CONFIG, INDEX, TOKENIZER, WEIGHTS, is_companion, read_config, read_json, weight_files,
 };
 
-/// How long the Hub has to list a model's files, if the cache could serve and if it could not.
+/// How long to wait for the list of a model's files: with a complete cache, and without one.
 const LISTING: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
 /// A connection that is silent for so long counts as cut.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
@@ -140,7 +140,7 @@ impl Remote {
     }
 }
 
-/// The client would try a silent server again and again.
+/// Runs a request with a deadline. The client itself would retry a silent server without end.
 fn within<T: Send + 'static>(
     limit: Duration,
     request: impl FnOnce() -> Result<T, HFError> + Send + 'static,

@@ -14,7 +14,7 @@ use crate::cpu::threads::{self, Chore};
 pub(super) struct Correlation {
     isa: Isa,
     batch: usize,
-    /// Of the target.
+    /// The target's channels.
     channels: usize,
     windows: Windows,
     phases: Vec<Phase>,
@@ -27,7 +27,7 @@ struct Workspace {
     planes: Scratch,
     /// A row for each pixel, with a block of channels.
     sums: Scratch,
-    /// The same for one phase, or for all points.
+    /// Partial sums in the same layout, for one phase or for all of Winograd's points.
     parts: Scratch,
     ahead: Ahead,
 }

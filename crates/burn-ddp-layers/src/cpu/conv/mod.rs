@@ -2,6 +2,9 @@
 //!
 //! No window is ever copied out: all three passes are [`product`](super::product)s that read padded
 //! planes through tables. Only results are transposed, a cache-sized patch at a time.
+//!
+//! With vectors across channels, no lane is wasted on a 4×4 image, and one loop serves matrix products and all three
+//! passes. Tensors stay NCHW, which Flex's other operations need for their speed.
 
 mod correlation;
 mod weight_gradient;
@@ -28,7 +31,7 @@ pub(crate) struct Sizes {
     pub(crate) batch: usize,
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
-    /// Down, then across.
+    /// Along the height, and along the width.
     pub(crate) extents: [Extent; 2],
 }
 
@@ -59,7 +62,8 @@ pub(crate) fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: O
 
 /// The input's gradient if `weight` is given, and the weight's if `x` is.
 ///
-/// The weight's has one fixed share for each thread, and the input's patches fill the time by which those differ.
+/// Each thread has a fixed share of the weight's gradient. Threads that finish early take patches of the input's
+/// gradient.
 pub(crate) fn backward(
     isa: Isa,
     sizes: Sizes,

@@ -12,7 +12,7 @@ use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{Isa, vectorized};
 use crate::cpu::threads::{self, Chore};
 
-/// `run` must have all the chores done, or this panics.
+/// `run` must run all the chores that it is given, or this panics.
 pub(super) fn weight_gradient(
     isa: Isa,
     sizes: Sizes,

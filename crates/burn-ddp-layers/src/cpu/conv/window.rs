@@ -22,7 +22,7 @@ pub(crate) struct Extent {
     pub(crate) kernel: usize,
     pub(crate) stride: usize,
     pub(crate) dilation: usize,
-    /// Before the first pixel.
+    /// The padding before the first pixel.
     pub(crate) padding: usize,
 }
 
@@ -51,7 +51,8 @@ impl Axis {
         Self { source, target, phases: vec![taps.collect()], first, step: extent.stride }
     }
 
-    /// With a stride, an input pixel met only some of the taps, and its phase says which.
+    /// For the input's gradient. With a stride, only some taps touch an input pixel, and the pixel's phase says
+    /// which.
     pub(super) fn backward(extent: Extent) -> Self {
         let stride = extent.stride as isize;
         let distance =
@@ -99,7 +100,7 @@ pub(super) struct Phase {
     pub(super) places: Vec<usize>,
     /// The positions of its taps in the kernel.
     pub(super) taps: Vec<usize>,
-    /// The offset of each channel's each tap.
+    /// An offset for every pair of a channel and a tap.
     pub(super) steps: Vec<usize>,
 }
 
@@ -135,7 +136,8 @@ impl Windows {
         Self { down, across, channels, images, rows, height, width, plane, in_strips }
     }
 
-    /// The pixels that are summed for this many rows of one image, which in strips fill the last.
+    /// The pixels that are summed for this many rows of one image. In strips, the rows are rounded up to whole
+    /// strips.
     pub(super) fn summed_pixels(&self, rows: usize) -> usize {
         self.across.target * if self.in_strips { rows.next_multiple_of(STRIP) } else { rows }
     }
@@ -144,7 +146,7 @@ impl Windows {
         self.images * self.summed_pixels(self.rows.min(self.down.target))
     }
 
-    /// In strips there is one phase, which every point goes by.
+    /// In strips there is only one phase, and all points use it.
     pub(super) fn phases(&self, kernel_width: usize) -> Vec<Phase> {
         let down = &self.down;
         let across = &self.across;

@@ -3,6 +3,8 @@
 //! A *strip* is four target rows. Its six source rows and the kernel's three are each mixed into six
 //! *points*. Every point is then a convolution one row high, and their six results mix into the strip.
 //! Mixing whole rows needs no shuffles, which is why the width is left alone.
+//!
+//! With 16 channels, mixing in this one direction already takes a quarter of the time.
 #![allow(unsafe_code, reason = "a bounds check for each vector would cost as much as mixing it")]
 #![allow(clippy::needless_range_loop, reason = "constant bounds keep the rows in registers")]
 
@@ -32,7 +34,8 @@ pub(super) fn pays(sizes: Sizes) -> bool {
         && sizes.inputs * sizes.outputs * sizes.taps() <= MOST_WEIGHTS
 }
 
-/// Makes `TO` rows of `FROM`. It is a type, so that its zeros and ones cost nothing.
+/// A constant matrix that mixes `FROM` rows into `TO` rows. It is a type, so that the compiler removes its zeros and
+/// ones.
 pub(super) trait Mixture<const FROM: usize, const TO: usize> {
     const SHARES: [[f32; FROM]; TO];
 
@@ -105,7 +108,7 @@ impl Mixture<POINTS, STRIP> for Target {
     ];
 }
 
-/// The way that a gradient takes back through a mixture.
+/// The transpose of a mixture, which carries a gradient back through it.
 pub(super) struct Transposed<M>(pub(super) M);
 
 impl<const FROM: usize, const TO: usize, M: Mixture<TO, FROM>> Mixture<FROM, TO> for Transposed<M> {
@@ -133,7 +136,7 @@ fn to_points<V: Vector, const N: usize>(
     mix_rows::<V, _, _>(mixture, from, len, points, [len, rows.len() / N]);
 }
 
-/// The way back from [`to_points`], which fills `rows`.
+/// The reverse of [`to_points`]. It fills `rows`.
 #[inline(always)]
 pub(super) fn from_points<V: Vector, const N: usize>(
     mixture: &impl Mixture<POINTS, N>,

@@ -6,7 +6,7 @@ use crate::cpu::buffer::LINE;
 use crate::cpu::matrix::{Mat, MatMut};
 use crate::cpu::simd::Vector;
 
-/// The inner loop fetches after this many steps, which every run of steps divides.
+/// The inner loop fetches after this many steps, a number that the length of every run of steps divides.
 pub(super) const STEPS_PER_FETCH: usize = 24;
 /// The multiplications in that many steps of a usual tile.
 const WORK_PER_FETCH: usize = STEPS_PER_FETCH * 16 * 20;
@@ -18,7 +18,7 @@ const LINE_BYTES: usize = LINE * size_of::<f32>();
 /// It only ever prefetches, so its addresses need not be valid.
 #[derive(Default)]
 pub(in crate::cpu) struct Ahead {
-    /// What is left, of which the last comes first.
+    /// What is still to be fetched. The last region is fetched first.
     regions: Vec<Region>,
     at_once: usize,
 }

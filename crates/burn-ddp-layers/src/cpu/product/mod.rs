@@ -3,6 +3,9 @@
 //! It computes `c[i][j] = Σₖ values[rows[i] + steps[k]] · b[k][j]`. The left factor is read in place,
 //! one value at a time, through two tables of offsets: so it can be a matrix, its transpose, or all the
 //! windows of an image. The right factor is packed into *panels*, each a few vectors wide.
+//!
+//! We do not use the `gemm` crate. It cannot read through tables, and its AVX-512 build is slower than its AVX2 one
+//! for few rows.
 #![allow(unsafe_code, reason = "a bounds check for each value would cost more than its arithmetic")]
 
 mod ahead;
@@ -75,7 +78,7 @@ pub(super) struct Panels {
 }
 
 impl Panels {
-    /// Its rows are stale.
+    /// Its rows hold old values until they are written.
     pub(super) fn new(isa: Isa, [depth, cols]: [usize; 2]) -> Self {
         Self { isa, values: Scratch::stale(Self::room([depth, cols])), depth, cols }
     }

@@ -96,7 +96,7 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
         }
     }
 
-    /// Adds the terms of `steps`, and returns where the panel goes on.
+    /// Adds the terms of `steps`, and returns the panel's address after them.
     ///
     /// # Safety
     /// Each run's rows must be readable at every step, and so must `VECTORS` vectors of `panel` a step.

@@ -3,6 +3,8 @@
 //! A kernel is written once, over [`Vector`], and entered through [`vectorized!`]. Everything that it
 //! calls on vectors must be `#[inline(always)]`, closures included: a function that stays out of line
 //! is compiled without the instruction set, and is many times slower.
+//!
+//! We do not use `pulp` or `macerator`, because neither can transpose in registers.
 #![allow(unsafe_code, reason = "vector instructions have no safe interface")]
 
 pub(crate) mod math;

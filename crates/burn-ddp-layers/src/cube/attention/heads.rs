@@ -79,7 +79,8 @@ fn by_key_head(tensor: &CubeTensor, key_heads: usize) -> CubeTensor {
     view(tensor, 0, &[batch, key_heads, positions, members, width], &strides)
 }
 
-/// Each pair is a source, and its place in `target`. One that `centers` loses its first position.
+/// Each pair is a source, and its place in `target`. If it `centers`, the source's first position is subtracted from
+/// all positions.
 fn launch(pairs: &[(CubeTensor, CubeTensor)], centers: &[bool], target: &CubeTensor) {
     let vector = vector_size(pairs.iter().flat_map(|(from, to)| [from, to]));
     let strides = |tensor: &CubeTensor| {
@@ -138,7 +139,8 @@ pub(super) fn allocate_parts<const N: usize>(
 
 /// Copies tensors of `[batch, heads, positions, width]` to batches of a matrix for each key head, in one launch.
 ///
-/// Those that `centers` names lose their first position. That changes no softmax, and spares a large mean's
+/// Those that `centers` names have their first position subtracted. That changes no softmax, and avoids a large
+/// mean's
 /// rounding. In half precision the subtraction would itself round, so it is left out.
 pub(super) fn split<const N: usize>(
     tensors: [&CubeTensor; N],

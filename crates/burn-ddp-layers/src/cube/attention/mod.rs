@@ -15,7 +15,8 @@ use super::operation::{like, operation, single};
 use super::product::{Onto, Product};
 use crate::attention::score_scale;
 
-/// A block has the larger number of queries if it then has no more scores than this. Either keeps its start aligned.
+/// Blocks take the larger of two sizes if that gives no more scores than this. Both sizes keep a block's start
+/// aligned.
 const BLOCK_SCORES: usize = 1 << 26;
 const BLOCK_QUERIES: [usize; 2] = [128, 256];
 
@@ -31,7 +32,7 @@ struct Block {
 }
 
 impl Block {
-    /// The last comes first, as it sees every key.
+    /// All blocks, in reverse order, since the last block sees every key.
     fn all(query: &CubeTensor, key: &CubeTensor) -> Vec<Self> {
         let [batch, heads, queries, width] = query.meta.shape().dims();
         let [_, key_heads, keys, _] = key.meta.shape().dims();
@@ -45,12 +46,12 @@ impl Block {
         (0..queries).step_by(size).rev().map(block).collect()
     }
 
-    /// Its rows of a batch like the query's.
+    /// This block's rows of a batch that has the query's layout.
     fn own(self, batch: &CubeTensor) -> CubeTensor {
         some_rows(batch, self.start * self.members, self.queries * self.members)
     }
 
-    /// Its rows of a batch like the key's.
+    /// The rows that this block sees, of a batch that has the key's layout.
     fn seen(self, batch: &CubeTensor) -> CubeTensor {
         some_rows(batch, 0, self.keys)
     }

@@ -10,14 +10,14 @@ pub(super) const PADDING: usize = 8;
 /// Which keys each row of a block sees.
 #[derive(CubeType, CubeLaunch)]
 struct Mask {
-    /// In all matrices together.
+    /// The rows of all matrices together.
     rows: usize,
     /// The positions in each matrix, and the rows for each position.
     queries: usize,
     members: usize,
-    /// The last position sees all of these.
+    /// The number of keys. The last position sees them all.
     keys: usize,
-    /// In a row, with its padding.
+    /// The vectors in a row, with its padding.
     vectors: usize,
 }
 

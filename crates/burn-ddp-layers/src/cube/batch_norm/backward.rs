@@ -196,7 +196,7 @@ pub(crate) fn backward(_: Gpu, pass: Backward) -> Gradients {
             element(x.dtype),
         );
         let [of_gamma, of_beta] = [(); 2].map(|()| allocate(&x, channels, sums_dtype));
-        // The kernel does not touch what its form lacks.
+        // Any tensor can stand in for a missing one, since the kernel is compiled not to touch it.
         let or_unused = |tensor: &Option<CubeTensor>| flat_arg(tensor.as_ref().unwrap_or(&parts));
         batch_norm_backward::launch(
             &x.client,

@@ -1,4 +1,4 @@
-//! The forward pass, which also moves the running statistics.
+//! The forward pass, which also updates the running statistics.
 
 use burn::tensor::{DType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
@@ -28,7 +28,8 @@ fn measure_lots<F: Float, N: Size>(
     if part.lot >= tiling.lots {
         terminate!();
     }
-    // About a value of its own, a unit's squares cannot dwarf their spread by more than its few rows.
+    // Each unit sums squares about its own first value. That avoids cancellation when the mean is far larger than the
+    // deviation.
     let first = Vector::<f32, N>::cast_from(x[min(part.first, part.end - 1) * pitch + part.column]);
     let mut count = 0.0f32;
     let mut sum = Vector::<f32, N>::new(0.0f32);
@@ -235,7 +236,7 @@ pub(crate) fn forward(_: Gpu, pass: Forward) -> Normalized {
         let table = given.map_or_else(|| allocate_shaped(&x, &table_shape, DType::F32), into_contiguous);
         let [old_mean, old_variance] = [mean, variance].map(|old| old.map(into_contiguous));
         let [mean, variance] = [&old_mean, &old_variance].map(|old| old.as_ref().map(allocate_like));
-        // The kernel does not touch what its form lacks.
+        // Any tensor can stand in for a missing one, since the kernel is compiled not to touch it.
         let or_unused = |tensor: &Option<CubeTensor>| flat_arg(tensor.as_ref().unwrap_or(&table));
         let (count, dim) = columns.grid(&x.client, columns.lots());
         batch_norm::launch(

@@ -17,7 +17,7 @@ use cubecl::prelude::Client;
 use self::ffi::*;
 use super::plans::{Object, Plans};
 
-/// What NVIDIA recommends for Hopper, which wants the most.
+/// NVIDIA recommends this workspace for Hopper, and less for other GPUs.
 const MOST_WORKSPACE: u64 = 32 << 20;
 
 /// A loaded cuBLASLt.
@@ -85,7 +85,7 @@ pub(crate) struct Operands<'a> {
     pub(crate) b: &'a CubeTensor,
     pub(crate) onto: Option<&'a CubeTensor>,
     pub(crate) out: &'a CubeTensor,
-    /// The epilogue's.
+    /// The vector that the epilogue reads or writes.
     pub(crate) vector: Option<&'a CubeTensor>,
 }
 
@@ -93,7 +93,8 @@ type Setter = unsafe extern "C" fn(*mut c_void, c_int, *const c_void, usize) -> 
 
 impl CublasLt {
     /// # Safety
-    /// Each address must be that of a function with the signature in `cublasLt.h`, for good.
+    /// Each address must be that of a function with the signature in `cublasLt.h`, and must stay valid until the
+    /// process ends.
     pub(super) unsafe fn from_symbols(find: Find) -> Result<Self, String> {
         // SAFETY: the caller vouches for the addresses.
         Ok(Self { call: unsafe { Functions::find(find) }?, plans: Plans::new() })
@@ -121,7 +122,7 @@ impl CublasLt {
         self.check(unsafe { setter(object.raw, attribute, (&raw const value).cast(), size_of::<T>()) })
     }
 
-    /// The calling thread's, which is a device's and lives as long as the process.
+    /// The calling thread's handle. That thread is a device's, and lives as long as the process.
     fn handle(&self) -> Result<*mut c_void, String> {
         thread_local!(static HANDLE: Cell<*mut c_void> = const { Cell::new(std::ptr::null_mut()) });
         if HANDLE.get().is_null() {
@@ -151,7 +152,7 @@ impl CublasLt {
         Ok(object)
     }
 
-    /// It needs no GPU.
+    /// Builds the problem's descriptors. It needs no GPU.
     pub fn describe(&self, problem: Problem) -> Result<Descriptors, String> {
         let Problem { batch, a, b, onto, out, epilogue } = problem;
         // Burn's own products round f32 factors to TF32 too.
@@ -234,7 +235,7 @@ impl CublasLt {
         let bytes = plan.suggestion.workspace;
         let workspace = (bytes > 0).then(|| allocate(out, bytes, DType::U8));
         let beta = f32::from(onto.is_some());
-        // What the problem lacks is not touched, so `out` stands in for it.
+        // `out` stands in for any operand that the problem lacks, since the library does not touch those.
         let [onto, workspace, vector] =
             [onto, workspace.as_ref(), vector].map(|tensor| tensor.unwrap_or(out));
         let written = if plan.writes_vector { 2 } else { 1 };

@@ -31,7 +31,7 @@ pub struct Problem {
     pub input: [usize; 4],
     pub weight: [usize; 4],
     pub output: [usize; 4],
-    /// On both sides.
+    /// The padding on each side.
     pub padding: [usize; 2],
     pub stride: [usize; 2],
     pub dilation: [usize; 2],
@@ -64,7 +64,8 @@ pub(crate) struct Plan {
 
 impl Cudnn {
     /// # Safety
-    /// Each address must be that of a function with the signature in `cudnn.h`, for good.
+    /// Each address must be that of a function with the signature in `cudnn.h`, and must stay valid until the process
+    /// ends.
     pub(super) unsafe fn from_symbols(find: Find) -> Result<Self, String> {
         // SAFETY: the caller vouches for the addresses.
         Ok(Self { call: unsafe { Functions::find(find) }?, plans: Plans::new() })
@@ -86,7 +87,7 @@ impl Cudnn {
         Err(format!("cuDNN error {status}: {}", text.to_string_lossy()))
     }
 
-    /// The calling thread's, which is a device's and lives as long as the process.
+    /// The calling thread's handle. That thread is a device's, and lives as long as the process.
     fn handle(&self) -> Result<*mut c_void, String> {
         thread_local!(static HANDLE: Cell<*mut c_void> = const { Cell::new(std::ptr::null_mut()) });
         if HANDLE.get().is_null() {
@@ -107,7 +108,8 @@ impl Cudnn {
         }
     }
 
-    /// It needs no GPU. It fails if cuDNN would give the output another shape than the problem has.
+    /// Builds a pass's descriptors. It needs no GPU. It fails if cuDNN would give the output another shape than the
+    /// problem has.
     pub fn describe(&self, problem: Problem, pass: Pass) -> Result<Descriptors, String> {
         let call = &self.call;
         let dtype = data_type(problem.dtype);
@@ -184,7 +186,8 @@ impl Cudnn {
         })
     }
 
-    /// The first suggestion that repeats its bits is taken untimed, so that equal problems always round alike.
+    /// The first deterministic algorithm that cuDNN suggests is taken untimed, so that equal problems always round
+    /// alike.
     fn plan_pass(&self, problem: Problem, pass: Pass) -> Result<Option<Plan>, String> {
         const MOST: usize = 16;
         let handle = self.handle()?;

@@ -1,4 +1,7 @@
 //! The safetensors format, which PyTorch and the Hugging Face Hub use.
+//!
+//! Files are read and written in chunks, and the `safetensors` crate parses only the header. Mapped pages would count
+//! toward a rank's memory, and converting or transposing a whole tensor, as `burn-store` does, would double it.
 
 mod load;
 mod names;

@@ -1,6 +1,9 @@
 //! TensorBoard's event files: TFRecord frames around protobuf messages, of which only scalars' fields are here.
 //!
 //! Each start writes one file with the whole history, and empties the one before. No reader can then find a step twice.
+//!
+//! Appending would need a marker to purge by, which not every reader honours. Deleting the old file would stall a
+//! TensorBoard that is running.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};

@@ -1,6 +1,9 @@
 //! A step that the device decides, and that the host confirms before the next backward pass.
 //!
 //! Only forward passes run in between, and the device has left their weights and buffers as a plain step would.
+//!
+//! The host runs no further ahead than that. One forward pass keeps the device busy, and the plan, the step counts
+//! and the errors then stay as in a plain step.
 
 use burn::tensor::Tensor;
 use burn_ddp_kernels::pack::SquaredNorm;
