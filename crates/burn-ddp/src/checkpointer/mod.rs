@@ -129,7 +129,7 @@ pub struct Checkpointer<'a> {
 
 impl std::fmt::Debug for Checkpointer<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Checkpointer(extras {:?})", self.extras.names())
+        write!(f, "Checkpointer({:?}, extras {:?})", self.saver, self.extras.names())
     }
 }
 

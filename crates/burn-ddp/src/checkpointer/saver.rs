@@ -25,6 +25,7 @@ fn most_segments(replicas: &Together) -> usize {
 }
 
 /// Writes the checkpoints of one folder in the background.
+#[derive(Debug)]
 pub(crate) struct Saver {
     group: Group,
     folder: Folder,
