@@ -26,9 +26,7 @@ pub struct Args {
 
 pub fn run(Args { cases, device, sharding, shard_size, transport }: Args) -> Result<()> {
     ensure!(cases.exists(), "{} does not exist", cases.display());
-    let mut features = device.features();
-    features.extend((transport == "mpi").then_some("burn-ddp/mpi"));
-    let mut replayer = Command::new(cargo::program("burn-ddp-parity", &features)?);
+    let mut replayer = Command::new(cargo::program("burn-ddp-parity", &device.features())?);
     cargo::run(replayer.arg(cases).args([
         "--device",
         device.name(),

@@ -23,14 +23,14 @@ pub enum Hardware {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
-    /// NCCL on GPUs. On CPUs, shared memory within a machine and MPI between machines.
+    /// NCCL on GPUs. Otherwise, shared memory within a machine and MPI between machines.
     #[default]
     Auto,
     /// Shared memory, on one machine. A tensor on another device passes through the host.
     Shm,
     /// NCCL, even for one rank. Needs the `cuda` feature.
     Nccl,
-    /// MPI, under `mpirun` or `srun`. Needs the `mpi` feature.
+    /// MPI alone, even between the ranks of one machine.
     Mpi,
 }
 

@@ -54,7 +54,6 @@ impl Op {
 
     /// The elements that `rank` receives in a bandwidth-optimal algorithm. It stands in for a
     /// count where a library moves the data.
-    #[cfg(any(feature = "cuda", feature = "mpi"))]
     pub(crate) fn nominal_traffic(&self, len: usize, rank: usize, world_size: usize) -> usize {
         match self {
             Self::AllReduce(_) => 2 * len * (world_size - 1) / world_size,

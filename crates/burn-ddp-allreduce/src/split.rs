@@ -39,8 +39,10 @@ impl Group {
             trace: parent.trace.clone(),
             parent: Some(parent.clone()),
         });
-        let link =
-            self.inner.link.split(&Setup { limit: self.inner.process.long_timeout, context: &context })?;
+        let link = self
+            .inner
+            .link
+            .split(&Setup { limit: self.inner.process.long_timeout, context: &context }, &ranks)?;
         Ok(Self::new(Inner {
             process: self.inner.process.clone(),
             suffix: format!(" in sub-group {color}{}", self.inner.suffix),

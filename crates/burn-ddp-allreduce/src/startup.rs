@@ -103,11 +103,11 @@ fn start(
         (None, Some((gpus, choice))) => gpus.device(choice.index),
         (None, None) => Device::flex(),
     };
-    let link = Link::connect(&setup, config.transport, &placements, gpu)?;
+    let link = Link::connect(&setup, job.as_ref(), config.transport, &placements, gpu)?;
     let own = &placements[context.rank];
     let process = Arc::new(Process {
         local_rank,
-        machine: placements.iter().position(|theirs| theirs.is_beside(own)).unwrap_or(context.rank),
+        machine: Placement::machines(&placements)[context.rank],
         host: own.host.clone(),
         gpu: gpu.map(|(_, choice)| (choice.index, visible[choice.index].clone())),
         readiness,

@@ -1,5 +1,5 @@
-//! C libraries that are loaded at run time, such as NCCL and cuDNN.
-#![allow(unsafe_code, reason = "the kernels and the transports call NVIDIA's libraries")]
+//! C libraries that are loaded at run time, such as NCCL, cuDNN and MPI.
+#![allow(unsafe_code, reason = "the kernels and the transports call C libraries")]
 
 use std::ffi::{OsStr, c_void};
 

@@ -7,7 +7,6 @@
 
 mod any_tensor;
 mod arguments;
-#[cfg(feature = "cube")]
 pub mod c_library;
 pub mod costs;
 mod cpu;

@@ -37,6 +37,15 @@ impl Meeting {
     }
 }
 
+/// The protocol through which a launcher offers to start MPI.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LaunchersMpi {
+    /// That of MPICH's `mpiexec`, and of `srun --mpi=pmi2`.
+    Pmi,
+    /// That of Open MPI's `mpirun`, and of `srun --mpi=pmix`.
+    Pmix,
+}
+
 /// One rank's view of the job.
 #[derive(Clone)]
 pub struct Job {
@@ -158,6 +167,23 @@ impl Job {
             store: StoreHost::RankZero,
             variables: [""; 2],
         })
+    }
+
+    /// The name or address of rank 0's machine.
+    pub fn first_host(&self) -> &str {
+        &self.meeting.host
+    }
+
+    /// `None` if the launcher that numbered the ranks does not start MPI.
+    pub fn launchers_mpi(&self) -> Option<LaunchersMpi> {
+        let vars = Vars(&|name| std::env::var(name).ok());
+        match self.variables[0] {
+            rank if rank == OPEN_MPI.rank => Some(LaunchersMpi::Pmix),
+            rank if rank == MPICH.rank => Some(LaunchersMpi::Pmi),
+            rank if rank != SLURM.rank => None,
+            _ if vars.text("PMIX_RANK").is_some() => Some(LaunchersMpi::Pmix),
+            _ => vars.text("PMI_FD").map(|_| LaunchersMpi::Pmi),
+        }
     }
 
     /// A line on a wait for `whom`. Variables left over from another job are a common cause.

@@ -31,7 +31,7 @@ pub mod internal {
     pub use crate::control::session::{Call, Session};
     pub use crate::control::tree::Merger;
     pub use crate::cores::Cores;
-    pub use crate::job::{Job, Meeting};
+    pub use crate::job::{Job, LaunchersMpi, Meeting};
     pub use crate::open_files::allow as allow_open_files;
     pub use crate::orphan::die_with_parent;
     pub use crate::placement::{GpuChoice, Placement, check_gpu_count};

@@ -37,6 +37,16 @@ impl Placement {
         self.machine == other.machine
     }
 
+    /// For each rank, the lowest rank of its machine.
+    pub fn machines(placements: &[Self]) -> Vec<usize> {
+        let mut lowest = HashMap::new();
+        placements
+            .iter()
+            .zip(0..)
+            .map(|(placement, rank)| *lowest.entry(&placement.machine).or_insert(rank))
+            .collect()
+    }
+
     /// The position of `rank` among the ranks of its machine.
     pub fn local_rank(placements: &[Self], rank: usize) -> usize {
         placements[..rank].iter().filter(|placement| placement.is_beside(&placements[rank])).count()

@@ -28,7 +28,7 @@ struct Args {
     /// Shards within groups of K ranks, and replicates across them. K must divide each case's world size.
     #[arg(long, value_name = "K", default_value = "world")]
     shard_size: ShardSize,
-    /// auto, shm, nccl, or mpi, which starts the ranks with mpirun.
+    /// auto, shm, nccl or mpi.
     #[arg(long, default_value = "auto")]
     transport: Transport,
     /// Runs as a rank of this case.
@@ -73,13 +73,9 @@ const RESULT: &str = "result: ";
 
 /// Runs one case as a job of its own, and returns rank 0's line for each stage.
 fn job(args: &Args, file: &Path) -> Result<Vec<String>> {
-    let world_size = Case::read(file)?.world_size;
-    let this = std::env::current_exe()?;
-    let mut command = Command::new(&this);
-    if args.transport == Transport::Mpi {
-        command = Command::new("mpirun");
-        command.args(["-n", &world_size.to_string()]).arg(this);
-    }
+    // A file that is no case gets its error here, and not from each rank.
+    Case::read(file)?;
+    let mut command = Command::new(std::env::current_exe()?);
     let output = command.arg("--rank-of").arg(file).args(std::env::args_os().skip(1)).output();
     let output = output.with_context(|| format!("could not start {}", command.get_program().display()))?;
     let printed = String::from_utf8_lossy(&output.stdout);

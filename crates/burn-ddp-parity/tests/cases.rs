@@ -9,7 +9,7 @@ const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/cases");
 fn parity(cases: impl AsRef<std::ffi::OsStr>, flags: &[&str]) -> Ended {
     let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-parity"));
     command.arg(cases).args(["--sharding", "none,optimizer,gradients,parameters"]).args(flags);
-    Running::start(command.envs(burn_ddp_testkit::MPI_OVER_TCP)).finish()
+    Running::start(&mut command).finish()
 }
 
 #[test]
@@ -18,8 +18,7 @@ fn every_case_equals_pytorch_at_every_stage() {
 }
 
 #[test]
-#[cfg(feature = "mpi")]
-#[ignore = "needs mpirun"]
+#[ignore = "needs MPICH"]
 fn every_case_equals_pytorch_over_mpi() {
     assert_mentions(parity(CASES, &["--transport", "mpi"]).succeeded(), &["all 9 cases passed"]);
     let hybrid = parity(format!("{CASES}/hybrid"), &["--transport", "mpi", "--shard-size", "2"]);

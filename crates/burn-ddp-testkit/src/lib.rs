@@ -20,6 +20,7 @@ pub use recorder::record_in;
 pub use rustix::process::Signal;
 
 const PHASE: &str = "BURN_DDP_TEST_PHASE";
+const RANKS_PER_MACHINE: &str = "BURN_DDP_TEST_RANKS_PER_MACHINE";
 const FOLDER: &str = "BURN_DDP_TEST_FOLDER";
 
 thread_local! {
@@ -29,7 +30,17 @@ thread_local! {
 
 /// Runs `body` on `world_size` processes, which must all succeed. A test may call this many times.
 pub fn ranks(world_size: usize, body: impl FnOnce()) {
-    let ended = ranks_ending(world_size, body).unwrap_or_default();
+    assert_all_finished(ranks_ending(world_size, body));
+}
+
+/// Like [`ranks`], with each rank on the [`Network`]'s node that `nodes` gives. Rank 0's must be 0.
+pub fn ranks_on(nodes: &[usize], body: impl FnOnce()) {
+    assert_all_finished(run_ranks(nodes, body));
+}
+
+fn assert_all_finished(ended: Option<Vec<Ended>>) {
+    let ended = ended.unwrap_or_default();
+    let world_size = ended.len();
     for (rank, ended) in ended.iter().enumerate() {
         assert!(
             ended.status.success(),
@@ -45,7 +56,15 @@ const FINISHED: &str = "the rank finished its part";
 
 /// Like [`ranks`], but returns how each rank ended. Ranks that froze themselves are killed once
 /// the others are done. Inside a rank it returns `None`, or not at all.
+///
+/// With `BURN_DDP_TEST_RANKS_PER_MACHINE` set, the ranks are spread over a [`Network`].
 pub fn ranks_ending(world_size: usize, body: impl FnOnce()) -> Option<Vec<Ended>> {
+    let each = std::env::var(RANKS_PER_MACHINE).map_or(world_size, |each| each.parse().expect("a number"));
+    run_ranks(&Vec::from_iter((0..world_size).map(|rank| rank / each)), body)
+}
+
+fn run_ranks(nodes: &[usize], body: impl FnOnce()) -> Option<Vec<Ended>> {
+    let world_size = nodes.len();
     let phase = NEXT_PHASE.replace(NEXT_PHASE.get() + 1).to_string();
     if let Ok(own) = std::env::var(PHASE) {
         if own == phase {
@@ -57,10 +76,13 @@ pub fn ranks_ending(world_size: usize, body: impl FnOnce()) -> Option<Vec<Ended>
     }
     let store = StoreServer::open(true, 0, "test").expect("a loopback port");
     let meeting = Meeting { host: "127.0.0.1".into(), port: store.port(), secret: "test".into() };
-    let start = |rank| {
-        let mut command = this_test();
-        command.envs(rank_environment(&meeting, rank, &(0..world_size), world_size));
-        Running::start(command.env(PHASE, &phase))
+    let network = nodes.iter().max().filter(|last| **last > 0).map(|last| Network::new(last + 1));
+    let start = |rank| match &network {
+        Some(network) => Running::start(this_test_under(&mut network.rank(nodes, rank)).env(PHASE, &phase)),
+        None => {
+            let variables = rank_environment(&meeting, rank, &(0..world_size), world_size);
+            Running::start(this_test().envs(variables).env(PHASE, &phase))
+        }
     };
     let mut running: Vec<_> = (0..world_size).map(start).collect();
     process::poll(|| running.iter_mut().all(|rank| rank.has_ended() || rank.is_frozen()));

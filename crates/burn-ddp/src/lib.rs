@@ -38,7 +38,6 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs over NCCL |
-//! | `mpi` | CPUs on several machines |
 //! | `train` | the `train` module, for Burn's `Learner` |
 //! | `clap` | `Flags`, the command-line flags that the examples have in common |
 //! | `cubecl-cpu` | CubeCL's CPU runtime, which runs the GPU kernels without a GPU |

@@ -1,22 +1,25 @@
 //! Chooses what carries a group's tensors, and hands each collective to it.
 #![allow(unsafe_code, reason = "the transports map memory and call C libraries")]
 
-#[cfg(any(feature = "cuda", test))]
 pub(crate) mod environment;
-#[cfg(feature = "mpi")]
+mod machines;
 mod mpi;
 #[cfg(feature = "cuda")]
 pub(crate) mod nccl;
 mod shm;
 mod worker;
 
+use std::sync::Arc;
+
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Device, Tensor};
-use burn_ddp_launch::internal::{Call, GpuChoice, Placement};
+use burn_ddp_launch::internal::{Call, GpuChoice, Job, Placement};
 use serde::{Deserialize, Serialize};
 
-#[cfg(feature = "cuda")]
 pub use self::environment::on_the_host;
+use self::machines::Machines;
+use self::mpi::World;
+use self::shm::Shm;
 use self::worker::Worker;
 use crate::context::Setup;
 use crate::op::Op;
@@ -25,9 +28,17 @@ use crate::{GroupError, Pending, Transport};
 pub(crate) enum Link {
     /// One rank, for which every collective is the identity.
     Alone,
-    Host(Worker, Transport),
+    /// Shared memory, and MPI too if the group spans machines.
+    Host(Worker, Option<Span>),
     #[cfg(feature = "cuda")]
     Nccl(nccl::Nccl),
+}
+
+/// What a group that spans machines hands on to its sub-groups.
+pub(crate) struct Span {
+    world: Arc<World>,
+    /// A number for each rank, which is equal for those that share memory.
+    machines: Vec<usize>,
 }
 
 /// What a rank runs on.
@@ -57,38 +68,56 @@ pub struct Readiness {
 impl Link {
     pub(crate) fn connect(
         setup: &Setup,
+        job: Option<&Job>,
         asked: Transport,
         placements: &[Placement],
         gpu: Option<(Gpus, GpuChoice)>,
     ) -> Result<Self, GroupError> {
-        if setup.context.session.is_none() {
-            return Ok(Self::Alone);
-        }
-        let chosen = choose(asked, gpu.is_some(), placements, cfg!(feature = "mpi"))?;
-        let host = |transport| Self::Host(Worker::spawn(transport, setup.context.clone()), chosen);
-        match (chosen, gpu) {
+        let Some(job) = job else { return Ok(Self::Alone) };
+        match (choose(asked, gpu.is_some(), placements)?, gpu) {
             #[cfg(feature = "cuda")]
             (Transport::Nccl, Some((gpus, choice))) => {
                 nccl::Nccl::connect(setup, gpus.0, choice).map(Self::Nccl)
             }
-            #[cfg(feature = "mpi")]
-            (Transport::Mpi, _) => Ok(host(Box::new(mpi::Mpi::connect(setup)?))),
-            _ => Ok(host(Box::new(shm::Shm::connect(setup)?))),
+            (Transport::Mpi, _) => {
+                let mut machines = Placement::machines(placements);
+                let world = Arc::new(World::start(setup, job, machines[setup.context.rank] == 0)?);
+                if asked == Transport::Mpi {
+                    machines = (0..machines.len()).collect();
+                }
+                Self::across_machines(setup, Span { world, machines })
+            }
+            _ => Self::in_shared_memory(setup),
         }
     }
 
-    /// A transport of the same kind, for a sub-group.
-    pub(crate) fn split(&self, setup: &Setup) -> Result<Self, GroupError> {
-        let host = |transport, kind| Self::Host(Worker::spawn(transport, setup.context.clone()), kind);
+    /// A transport of the same kind, for the sub-group of these `ranks`.
+    pub(crate) fn split(&self, setup: &Setup, ranks: &[usize]) -> Result<Self, GroupError> {
         match self {
-            _ if setup.context.world_size == 1 => Ok(Self::Alone),
+            _ if ranks.len() == 1 => Ok(Self::Alone),
             Self::Alone => Ok(Self::Alone),
-            #[cfg(feature = "mpi")]
-            Self::Host(_, Transport::Mpi) => Ok(host(Box::new(mpi::Mpi::split(setup)?), Transport::Mpi)),
-            Self::Host(_, kind) => Ok(host(Box::new(shm::Shm::connect(setup)?), *kind)),
+            Self::Host(_, None) => Self::in_shared_memory(setup),
+            Self::Host(_, Some(span)) => {
+                let machines: Vec<_> = ranks.iter().map(|rank| span.machines[*rank]).collect();
+                match machines.iter().all(|machine| *machine == machines[0]) {
+                    true => Self::in_shared_memory(setup),
+                    false => Self::across_machines(setup, Span { world: span.world.clone(), machines }),
+                }
+            }
             #[cfg(feature = "cuda")]
             Self::Nccl(nccl) => nccl.split(setup).map(Self::Nccl),
         }
+    }
+
+    fn in_shared_memory(setup: &Setup) -> Result<Self, GroupError> {
+        let shm = Shm::connect(setup, &Vec::from_iter(0..setup.context.world_size))?;
+        Ok(shm
+            .map_or(Self::Alone, |shm| Self::Host(Worker::spawn(Box::new(shm), setup.context.clone()), None)))
+    }
+
+    fn across_machines(setup: &Setup, span: Span) -> Result<Self, GroupError> {
+        let transport = Machines::connect(setup, &span.world, &span.machines)?;
+        Ok(Self::Host(Worker::spawn(Box::new(transport), setup.context.clone()), Some(span)))
     }
 
     /// Whether it gives a result only if all ranks made the same call.
@@ -99,8 +128,8 @@ impl Link {
     pub(crate) fn equipment(&self) -> Equipment {
         let (driver, transport) = match self {
             Self::Alone => (None, "none".into()),
-            Self::Host(_, Transport::Mpi) => (None, "MPI".into()),
-            Self::Host(..) => (None, "shared memory".into()),
+            Self::Host(_, Some(span)) => (None, span.world.version()),
+            Self::Host(_, None) => (None, "shared memory".into()),
             #[cfg(feature = "cuda")]
             Self::Nccl(nccl) => {
                 let (driver, version) = nccl.describe();
@@ -130,31 +159,18 @@ impl Link {
     }
 }
 
-fn choose(
-    asked: Transport,
-    on_gpus: bool,
-    placements: &[Placement],
-    has_mpi: bool,
-) -> Result<Transport, GroupError> {
+fn choose(asked: Transport, on_gpus: bool, placements: &[Placement]) -> Result<Transport, GroupError> {
     let afar = placements.iter().position(|placement| !placement.is_beside(&placements[0]));
     match (asked, afar) {
         (Transport::Nccl, _) => Ok(Transport::Nccl),
         (Transport::Auto, _) if on_gpus => Ok(Transport::Nccl),
         (Transport::Auto | Transport::Shm, None) => Ok(Transport::Shm),
-        (Transport::Auto | Transport::Mpi, _) if has_mpi => Ok(Transport::Mpi),
-        (Transport::Mpi, _) => Err(missing_feature("mpi")),
-        (_, Some(rank)) => Err(GroupError::Config(format!(
-            "rank 0 is on {} and rank {rank} on {}, but shared memory serves one machine: enable the `cuda` \
-             feature and use GPUs, or enable the `mpi` feature and start the job with mpirun",
+        (Transport::Auto | Transport::Mpi, _) => Ok(Transport::Mpi),
+        (Transport::Shm, Some(rank)) => Err(GroupError::Config(format!(
+            "rank 0 is on {} and rank {rank} on {}, but shared memory serves one machine: leave `transport` unset",
             placements[0].host, placements[rank].host
         ))),
     }
-}
-
-fn missing_feature(name: &str) -> GroupError {
-    GroupError::Config(format!(
-        "this program was built without the `{name}` feature: add `--features {name}`"
-    ))
 }
 
 /// Where GPUs come from. Without the `cuda` feature there is no such thing.
@@ -183,7 +199,9 @@ impl Gpus {
 #[cfg(not(feature = "cuda"))]
 impl Gpus {
     pub(crate) fn real() -> Result<Self, GroupError> {
-        Err(missing_feature("cuda"))
+        Err(GroupError::Config(
+            "this program was built without the `cuda` feature: add `--features cuda`".into(),
+        ))
     }
 
     pub(crate) fn visible(self) -> Result<Vec<String>, GroupError> {
@@ -193,10 +211,4 @@ impl Gpus {
     pub(crate) fn device(self, _: usize) -> Device {
         match self.0 {}
     }
-}
-
-/// Runs `load`. Only a build for CUDA has a GPU for Burn's default device.
-#[cfg(not(feature = "cuda"))]
-pub fn on_the_host<T>(load: impl FnOnce() -> T) -> T {
-    load()
 }

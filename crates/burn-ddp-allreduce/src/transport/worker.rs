@@ -39,6 +39,11 @@ pub(super) struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// The same call, carried out as another operation.
+    pub(super) fn with<'a>(&'a self, op: &'a Op, dtype: DType) -> Task<'a> {
+        Task { op, dtype, ..*self }
+    }
+
     /// Whether compute is waiting, so that spinning takes no time from it.
     pub(super) fn is_awaited(&self) -> bool {
         self.waiters.load(Relaxed) > 0

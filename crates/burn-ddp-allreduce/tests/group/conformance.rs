@@ -32,6 +32,7 @@ fn every_call(group: &Group) {
             .into_iter()
             .for_each(|dtype| collectives::<Int>(group, len, dtype));
     }
+    uneven_parts_are_gathered(group);
     // Several rounds of shared memory, with a ragged end.
     collectives::<Float>(group, 300_007, DType::F32);
     results_are_bit_identical_and_inputs_survive(group);
@@ -102,6 +103,13 @@ fn half_precision_means_do_not_overflow(group: &Group) {
     assert!(mean.into_data().iter::<f32>().all(|mean| (mean - 40_000.0).abs() <= 64.0));
 }
 
+fn uneven_parts_are_gathered(group: &Group) {
+    let part = |rank: usize| vec![rank as f32; rank * 2 % 3];
+    let own = TensorData::new(part(group.rank()), [part(group.rank()).len()]);
+    let all = group.all_gather_uneven(Tensor::<1>::from_data(own, &group.device())).unwrap();
+    assert!(all.into_data().iter::<f32>().eq((0..group.world_size()).flat_map(part)));
+}
+
 fn one_rank_sends_to_another(group: &Group) {
     let last = group.world_size() - 1;
     if last > 0 {
@@ -168,20 +176,34 @@ fn shared_memory_conforms_on_any_device() {
 }
 
 #[test]
-#[cfg(feature = "mpi")]
-#[ignore = "needs mpirun"]
-fn mpi_conforms_over_tcp() {
-    use burn_ddp_testkit::{MPI_OVER_TCP, Running, this_test};
+#[ignore = "needs mpirun and mpiexec"]
+fn mpi_conforms_under_the_launchers_of_open_mpi_and_mpich() {
+    use burn_ddp_testkit::{MPI_OVER_TCP, Running, this_test_under};
 
-    if std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
-        suite(&join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap());
-        return println!("conforms");
+    if ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| std::env::var_os(name).is_some()) {
+        let group = join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap();
+        suite(&group);
+        return println!("{} conforms", group.equipment().transport);
     }
-    for world_size in [2, 3, 4] {
-        let rank = this_test();
-        let mut mpirun = std::process::Command::new("mpirun");
-        mpirun.args(["-n", &world_size.to_string()]).arg(rank.get_program()).args(rank.get_args());
-        let output = Running::start(mpirun.envs(MPI_OVER_TCP)).finish().succeeded();
-        assert_eq!(output.matches("conforms\n").count(), world_size, "{output}");
+    for (launcher, name, world_size) in
+        [("mpirun.openmpi", "Open MPI", 2), ("mpirun.openmpi", "Open MPI", 3), ("mpiexec.mpich", "MPICH", 3)]
+    {
+        let mut command = std::process::Command::new(launcher);
+        command.args(["-n", &world_size.to_string()]).envs(MPI_OVER_TCP);
+        let output = Running::start(this_test_under(&mut command)).finish().succeeded();
+        assert_eq!(output.matches(" conforms\n").count(), world_size, "{output}");
+        assert_mentions(output, &[name]);
+    }
+}
+
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn machines_conform_whichever_ranks_they_have() {
+    for nodes in [&[0, 1][..], &[0, 0, 1, 1, 1], &[0, 1, 2, 0, 1]] {
+        burn_ddp_testkit::ranks_on(nodes, || {
+            let group = join(GroupConfig::new()).unwrap();
+            assert_mentions(group.equipment().transport, &["MPICH"]);
+            suite(&group);
+        });
     }
 }

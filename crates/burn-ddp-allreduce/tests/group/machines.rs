@@ -1,10 +1,12 @@
 //! What a job exposes, and jobs across machines. Network namespaces stand in for the machines.
 #![cfg(target_os = "linux")]
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 
-use burn_ddp_allreduce::GroupConfig;
-use burn_ddp_testkit::{Network, Running, assert_mentions, ranks, this_test_under};
+use burn::tensor::{DType, Tensor};
+use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
+use burn_ddp_testkit::{Network, Running, assert_mentions, ranks, ranks_on, this_test_under};
 
 #[test]
 fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
@@ -31,50 +33,128 @@ fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
     });
 }
 
-/// Runs this test as the one rank of a node, behind the words of `wrapper`.
-fn start(network: &Network, node: usize, wrapper: &[&str], secret: &str) -> Running {
-    let mut command = network.on(node);
-    command.envs([
-        ("WORLD_SIZE", "2"),
-        ("LOCAL_RANK", "0"),
-        ("LOCAL_WORLD_SIZE", "1"),
-        ("RANK", &node.to_string()),
-    ]);
-    command.envs([("MASTER_ADDR", Network::FIRST), ("MASTER_PORT", "29500"), ("BURN_DDP_SECRET", secret)]);
-    Running::start(this_test_under(command.args(wrapper)))
+fn is_rank() -> bool {
+    std::env::var_os("RANK").is_some()
+}
+
+/// Runs this test as a rank, with these further `variables`. `nodes` has each rank's node.
+fn start(network: &Network, nodes: &[usize], rank: usize, variables: &[(&str, &str)]) -> Running {
+    Running::start(this_test_under(network.rank(nodes, rank).envs(variables.iter().copied())))
+}
+
+fn sum(group: &Group, len: usize, dtype: DType) -> Result<(), GroupError> {
+    group.all_reduce(Tensor::<1>::ones([len], (&group.device(), dtype)), Reduce::Sum).wait().map(drop)
+}
+
+/// Sums without end, and prints the error that stops it.
+fn sum_until_a_fault() {
+    let error = GroupConfig::new().with_heartbeat_timeout(3.0).init().and_then(|group| {
+        sum(&group, 1, DType::F32)?;
+        println!("met over {}", group.equipment().transport);
+        std::iter::repeat_with(|| sum(&group, 1 << 20, DType::F32)).find(Result::is_err).unwrap()
+    });
+    println!("{}", error.unwrap_err());
 }
 
 #[test]
-#[ignore = "needs network namespaces"]
-fn across_namespaces_only_the_secret_admits_and_a_cut_cable_is_named() {
-    if std::env::var_os("RANK").is_some() {
-        let error = GroupConfig::new().with_heartbeat_timeout(3.0).init().and_then(|group| {
-            println!("met {:?}", group.exchange(&group.rank())?);
-            std::iter::repeat_with(|| group.barrier()).find(Result::is_err).unwrap()
-        });
-        return println!("{}", error.unwrap_err());
+#[ignore = "needs MPICH and network namespaces"]
+fn only_the_secret_admits_and_a_cable_that_is_cut_during_a_sum_is_named() {
+    if is_rank() {
+        return sum_until_a_fault();
     }
-    let network = Network::new("cut", 2);
-    let mut first = start(&network, 0, &[], "ours");
-    assert_mentions(start(&network, 1, &[], "another").finish().output, &["secret"]);
-    let mut second = start(&network, 1, &[], "ours");
-    first.wait_for("met [0, 1]");
-    second.wait_for("met [0, 1]");
+    let network = Network::new(2);
+    let mut first = start(&network, &[0, 1], 0, &[]);
+    assert_mentions(
+        start(&network, &[0, 1], 1, &[("BURN_DDP_SECRET", "another")]).finish().output,
+        &["secret"],
+    );
+    let mut second = start(&network, &[0, 1], 1, &[]);
+    first.wait_for("met over");
+    second.wait_for("met over");
     network.cut(1);
     assert_mentions(first.finish().succeeded(), &["rank 1 has been silent"]);
     assert_mentions(second.finish().succeeded(), &["rank 0 has been silent"]);
 }
 
+/// Debian's MPICH goes over UCX, and the one from `pip` over libfabric.
 #[test]
-#[ignore = "needs network namespaces"]
-fn a_job_that_spans_machines_without_nccl_or_mpi_is_told_what_to_enable() {
-    if std::env::var_os("RANK").is_some() {
-        let config = GroupConfig::new().with_transport(burn_ddp_allreduce::Transport::Shm);
-        return println!("{}", config.init().unwrap_err());
+#[ignore = "needs both of those, and network namespaces"]
+fn survivors_outlive_a_machine_that_dies_during_a_sum_under_either_mpich() {
+    if is_rank() {
+        return sum_until_a_fault();
     }
-    let network = Network::new("span", 2);
-    let elsewhere = ["unshare", "--uts", "sh", "-c", "hostname elsewhere && exec \"$0\" \"$@\""];
-    for rank in [start(&network, 0, &[], "ours"), start(&network, 1, &elsewhere, "ours")] {
-        assert_mentions(rank.finish().succeeded(), &["rank 1 on elsewhere", "`cuda`", "`mpi`"]);
+    let network = Network::new(3);
+    for (library, version) in [("", "MPICH 5"), ("libmpich.so.12", "MPICH 4")] {
+        for victim in 0..3 {
+            let start = |rank| start(&network, &[0, 1, 2], rank, &[("BURN_DDP_MPI_LIBRARY", library)]);
+            let mut ranks = Vec::from_iter((0..3).map(start));
+            ranks.iter_mut().for_each(|rank| rank.wait_for(&format!("met over {version}")));
+            drop(ranks.remove(victim));
+            for survivor in ranks {
+                assert_mentions(survivor.finish().succeeded(), &[&format!("rank {victim} died")]);
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn a_sum_crosses_the_cable_once_for_each_machine_and_in_its_own_precision() {
+    const LEN: usize = 1 << 21;
+    if is_rank() {
+        let group = GroupConfig::new().init().unwrap();
+        sum(&group, LEN, DType::F32).unwrap();
+        return sum(&group, LEN, DType::BF16).unwrap();
+    }
+    let network = Network::new(2);
+    let nodes = [0, 0, 0, 1, 1, 1];
+    let ranks = Vec::from_iter((0..6).map(|rank| start(&network, &nodes, rank, &[])));
+    ranks.into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+    let share = network.bytes_sent(1) as f64 / (LEN * (4 + 2)) as f64;
+    assert!((1.0..1.05).contains(&share), "{share}");
+}
+
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn mpi_leaves_the_signals_and_the_variables_as_they_were() {
+    let caught = || burn_ddp_os::proc::status("self", "SigCgt").map(|mask| mask[8..].to_owned());
+    ranks_on(&[0, 1], || {
+        let before = (caught(), BTreeMap::from_iter(std::env::vars()));
+        let _group = GroupConfig::new().init().unwrap();
+        assert_eq!(caught(), before.0);
+        let mut changed = std::env::vars().filter(|(name, value)| before.1.get(name) != Some(value));
+        assert_eq!(
+            changed.find(|(name, _)| ["PMI", "FI_", "UCX"].iter().any(|ours| name.starts_with(ours))),
+            None
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs both MPICHs, and network namespaces"]
+fn a_machine_without_mpi_or_with_another_is_named_on_all_with_the_cure() {
+    if is_rank() {
+        let transport = std::env::var("TRANSPORT").map_or(Transport::Auto, |name| name.parse().unwrap());
+        return println!("{}", GroupConfig::new().with_transport(transport).init().unwrap_err());
+    }
+    let network = Network::new(2);
+    let errors = |first: &[(&str, &str)], second: &[(&str, &str)], words: &[&str]| {
+        for rank in [start(&network, &[0, 1], 0, first), start(&network, &[0, 1], 1, second)] {
+            assert_mentions(rank.finish().succeeded(), words);
+        }
+    };
+    let library = |file| [("BURN_DDP_MPI_LIBRARY", file)];
+    errors(&[], &library("absent.so"), &["rank 1", "BURN_DDP_MPI_LIBRARY is absent.so"]);
+    errors(&[], &library("libm.so.6"), &["rank 1", "it has no MPI_"]);
+    errors(&[], &library("libmpi.so.40"), &["rank 1", "Open MPI", "`mpirun`"]);
+    errors(&[], &library("libmpich.so.12"), &["rank 0 has MPICH 5", "rank 1 has MPICH 4", "the same MPI"]);
+    let shm = [("TRANSPORT", "shm")];
+    errors(&shm, &shm, &["rank 1 on node1", "leave `transport` unset"]);
+
+    // This machine has no Python, and an empty file in the place of the system's MPICH.
+    let hide = "mount --bind /dev/null $(realpath /usr/lib/*/libmpich.so.12) && PATH= exec \"$0\" \"$@\"";
+    let bare = Running::start(this_test_under(network.rank(&[0, 1], 1).args(["sh", "-c", hide])));
+    for rank in [start(&network, &[0, 1], 0, &[]), bare] {
+        assert_mentions(rank.finish().succeeded(), &["rank 1", "`pip install mpich`"]);
     }
 }

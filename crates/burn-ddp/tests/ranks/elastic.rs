@@ -80,7 +80,7 @@ fn three_machines_lose_the_second_and_finish_on_two() {
     for (accumulation, words) in
         [("2", ["keeps the global batch", "global batch 12"]), ("1", ["is rescaled", "global batch 4"])]
     {
-        let network = Network::new("elastic", 3);
+        let network = Network::new(3);
         let start = |node: usize| {
             let mut command = network.on(node);
             command.arg(&launcher).args("--nnodes 3 --min-nodes 2 --node-wait 5 --max-restarts 1".split(' '));

@@ -1,245 +1,214 @@
 //! Collectives between machines on MPI's non-blocking calls, polled so that a fault can end them.
-//!
-//! The calls are the `mpi` crate's raw ones: its safe requests panic if dropped unfinished, and
-//! after a fault they never finish.
 
 mod communicator;
+mod halves;
+mod interface;
+mod library;
+mod pmi;
+mod search;
+mod signals;
+mod world;
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use burn::tensor::{Bytes, DType, TensorData};
+use burn::tensor::{Bytes, DType};
 use burn_ddp_launch::Fault;
-use mpi::ffi;
 
-use self::communicator::{Communicator, describe, turn};
-use super::worker::{HostTransport, Task};
-use crate::context::{Context, Setup};
+use self::communicator::Communicator;
+use self::library::{Handle, Library};
+pub(crate) use self::world::World;
+use self::world::turn;
+use super::worker::Task;
+use crate::context::Setup;
 use crate::op::{Op, part};
 use crate::{GroupError, Reduce};
 
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
 
+/// Some ranks of a group, which it numbers from 0 again.
 pub(super) struct Mpi {
-    context: Arc<Context>,
     communicator: Communicator,
+    rank: usize,
+}
+
+/// What MPI reads and writes until a call has ended.
+struct Memory {
+    buffer: Bytes,
+    counts: Vec<c_int>,
+    starts: Vec<c_int>,
 }
 
 impl Mpi {
-    pub(super) fn connect(setup: &Setup) -> Result<Self, GroupError> {
-        Ok(Self { context: setup.context.clone(), communicator: Communicator::of_job(setup)? })
+    /// All ranks of the group make this call. It gives `None` to those that are not among the `members`.
+    pub(super) fn connect(
+        setup: &Setup,
+        world: &Arc<World>,
+        members: &[usize],
+    ) -> Result<Option<Self>, GroupError> {
+        let rank = members.partition_point(|member| *member < setup.context.rank);
+        Ok(Communicator::of(setup, world, members)?.map(|communicator| Self { communicator, rank }))
     }
 
-    pub(super) fn split(setup: &Setup) -> Result<Self, GroupError> {
-        Ok(Self { context: setup.context.clone(), communicator: Communicator::of_group(setup)? })
-    }
-
-    /// Starts a call on `buffers` and polls it to its end. After a fault the buffers are leaked,
-    /// because MPI cannot cancel a collective and may still write to them.
-    fn complete(
-        &self,
-        task: &Task,
-        mut buffers: [Bytes; 2],
-        start: impl FnOnce([*mut c_void; 2], ffi::MPI_Comm, *mut ffi::MPI_Request) -> c_int,
-    ) -> Result<[Bytes; 2], Fault> {
-        // SAFETY: these are constants of the MPI library.
-        let (mut request, ignore) = unsafe { (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_STATUS_IGNORE) };
-        let pointers = buffers
-            .each_mut()
-            .map(|buffer| if buffer.is_empty() { null_mut() } else { buffer.as_mut_ptr().cast() });
-        let mut code = {
-            let _turn = turn(task.session, task.call)?;
-            start(pointers, self.communicator.handle(), &mut request)
+    /// Runs `op` in place. It takes no mean.
+    pub(super) fn run(&self, task: &Task, op: &Op, buffer: Bytes) -> Result<Bytes, Fault> {
+        self.compare(task)?;
+        let size = task.dtype.size();
+        let len = buffer.len() / size;
+        let Ok(count) = c_int::try_from(len) else {
+            return Err(task.session.abort(format!("MPI takes under 2^31 elements a call, not {len}")));
         };
-        let began = Instant::now();
-        let mut done = 0;
-        let fault = loop {
-            let own_turn = match turn(task.session, task.call) {
-                Ok(own_turn) => own_turn,
-                Err(fault) => break fault,
-            };
-            if code != 0 {
-                break task.session.abort(format!(
-                    "MPI failed in {}: {}",
-                    task.call.description,
-                    describe(code)
-                ));
-            }
-            // SAFETY: the request is live, and so are its buffers.
-            code = unsafe { ffi::MPI_Test(&mut request, &mut done, ignore) };
-            drop(own_turn);
-            if code == 0 && done != 0 {
-                return Ok(buffers);
-            }
-            if began.elapsed() > SPIN {
-                if let Err(fault) = task.session.watch(task.call) {
-                    break fault;
+        let is_bystander =
+            matches!(op, Op::Send { from, to } if from == to || ![from, to].contains(&&self.rank));
+        if len == 0 || is_bystander {
+            return Ok(buffer);
+        }
+        let cuts = match op {
+            Op::ReduceScatter(_, cuts) | Op::AllGather(cuts) => &cuts[..],
+            _ => &[],
+        };
+        let counts = cuts.windows(2).map(|part| (part[1] - part[0]) as c_int).collect();
+        let starts = cuts.iter().map(|cut| *cut as c_int).collect();
+
+        let library = self.library();
+        let call = &library.call;
+        let in_place = library.in_place();
+        let datatype = library.datatype(task.dtype);
+        let comm = self.communicator.handle;
+        let operator = |reduce| self.operator(task.dtype, reduce);
+        // SAFETY: the buffer has `count` elements, which the cuts tile with a part for each rank.
+        let mut buffer =
+            self.complete(task, Memory { buffer, counts, starts }, |data, counts, starts, request| unsafe {
+                match *op {
+                    Op::AllReduce(reduce) => {
+                        (call.all_reduce)(in_place, data, count, datatype, operator(reduce), comm, request)
+                    }
+                    Op::ReduceScatter(reduce, _) => (call.reduce_scatter)(
+                        in_place,
+                        data,
+                        counts,
+                        datatype,
+                        operator(reduce),
+                        comm,
+                        request,
+                    ),
+                    Op::AllGather(_) => (call.all_gather)(
+                        in_place, 0, datatype, data, counts, starts, datatype, comm, request,
+                    ),
+                    Op::Broadcast(root) => {
+                        (call.broadcast)(data, count, datatype, root as c_int, comm, request)
+                    }
+                    Op::Send { from, to } if from == self.rank => {
+                        (call.send)(data, count, datatype, to as c_int, 0, comm, request)
+                    }
+                    Op::Send { from, .. } => {
+                        (call.receive)(data, count, datatype, from as c_int, 0, comm, request)
+                    }
                 }
-                if task.is_awaited() { std::thread::yield_now() } else { std::thread::sleep(NAP) }
-            }
+            })?;
+        // MPI leaves this rank's part at the buffer's start.
+        if let Op::ReduceScatter(..) = op {
+            let own = part(cuts, self.rank);
+            buffer.copy_within(..own.len() * size, own.start * size);
+        }
+        Ok(buffer)
+    }
+
+    fn library(&self) -> &'static Library {
+        self.communicator.world.library
+    }
+
+    fn operator(&self, dtype: DType, reduce: Reduce) -> Handle {
+        let standard = match reduce {
+            Reduce::Sum => self.library().sum,
+            Reduce::Max => self.library().max,
+            Reduce::Mean => unreachable!("a mean travels as a sum"),
         };
-        std::mem::forget(buffers);
-        Err(fault)
+        self.communicator.world.half_ops.find(dtype, reduce).unwrap_or(standard)
     }
 
     /// MPI does not check that ranks make the same call, and may crash if they do not.
     fn compare(&self, task: &Task) -> Result<(), Fault> {
         // One all-reduce for the maximum gives both extremes, since the maximum of the complements is the complement
         // of the minimum.
-        let own = [task.signature(), !task.signature()].map(u64::to_ne_bytes).concat();
-        let buffers = [own.clone(), vec![0; own.len()]].map(Bytes::from_bytes_vec);
-        // SAFETY: each buffer holds two integers.
-        let [_, extremes] = self.complete(task, buffers, |[own, extremes], comm, request| unsafe {
-            ffi::MPI_Iallreduce(own, extremes, 2, ffi::RSMPI_INT64_T, ffi::RSMPI_MAX, comm, request)
+        let own = [task.signature(), !task.signature()].map(|word| word as i64);
+        let memory =
+            Memory { buffer: Bytes::from_elems(own.to_vec()), counts: Vec::new(), starts: Vec::new() };
+        let library = self.library();
+        let datatype = library.datatype(DType::I64);
+        let comm = self.communicator.handle;
+        // SAFETY: the buffer holds two integers.
+        let extremes = self.complete(task, memory, |data, _, _, request| unsafe {
+            (library.call.all_reduce)(library.in_place(), data, 2, datatype, library.max, comm, request)
         })?;
-        if *extremes == own { Ok(()) } else { Err(task.session.mismatch(task.call, None)) }
+        if *extremes == *bytemuck::cast_slice::<_, u8>(&own) {
+            Ok(())
+        } else {
+            Err(task.session.mismatch(task.call, None))
+        }
     }
 
-    fn reduce(
+    /// Starts a call on `memory`, and polls it to its end.
+    fn complete(
         &self,
         task: &Task,
-        buffer: Bytes,
-        reduce: Reduce,
-        cuts: Option<&[usize]>,
+        mut memory: Memory,
+        start: impl FnOnce(*mut c_void, *const c_int, *const c_int, &mut Handle) -> c_int,
     ) -> Result<Bytes, Fault> {
-        let len = buffer.len() / task.dtype.size();
-        // MPI has no half-precision types, and the sum inside a mean must not overflow.
-        let wide = match task.dtype {
-            DType::F16 | DType::BF16 => DType::F32,
-            DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 | DType::U32
-                if reduce == Reduce::Mean =>
-            {
-                DType::I64
-            }
-            dtype => dtype,
-        };
-        let send = TensorData::from_bytes(buffer, [len], task.dtype).convert_dtype(wide).into_bytes();
-        let own = cuts.map_or(0..len, |cuts| part(cuts, self.context.rank));
-        let counts = cuts.map(counts);
-        // SAFETY: these are constants of the MPI library.
-        let op = unsafe { if reduce == Reduce::Max { ffi::RSMPI_MAX } else { ffi::RSMPI_SUM } };
-        let buffers = [send, TensorData::full_dtype([len], 0, wide).into_bytes()];
-        // SAFETY: both buffers hold `len` elements, of which `own` is a part. `counts` has one entry a rank.
-        let outcome = self.complete(task, buffers, |[send, receive], comm, request| unsafe {
-            let receive = receive.byte_add(own.start * wide.size());
-            let datatype = datatype(wide);
-            match &counts {
-                None => ffi::MPI_Iallreduce(send, receive, len as c_int, datatype, op, comm, request),
-                Some(counts) => {
-                    ffi::MPI_Ireduce_scatter(send, receive, counts.as_ptr(), datatype, op, comm, request)
-                }
-            }
-        });
-        let [_, mut result] = outcome.inspect_err(|_| std::mem::forget(counts))?;
-        if reduce == Reduce::Mean {
-            let ranks = self.context.world_size;
-            match wide {
-                DType::F64 => divide(&mut result, ranks as f64),
-                DType::I64 => divide(&mut result, ranks as i64),
-                DType::U64 => divide(&mut result, ranks as u64),
-                _ => divide(&mut result, ranks as f32),
+        let mut request = 0;
+        let own_turn = turn(task.session, task.call)?;
+        let code = start(
+            memory.buffer.as_mut_ptr().cast(),
+            memory.counts.as_ptr(),
+            memory.starts.as_ptr(),
+            &mut request,
+        );
+        // SAFETY: it is this thread's turn.
+        let started = unsafe { self.library().check(code) };
+        drop(own_turn);
+        match started.map_err(|error| failed(task, error)).and_then(|()| self.poll(task, &mut request)) {
+            Ok(()) => Ok(memory.buffer),
+            Err(fault) => {
+                // MPI cannot cancel a collective, and may still write there.
+                std::mem::forget(memory);
+                Err(fault)
             }
         }
-        Ok(TensorData::from_bytes(result, [len], wide).convert_dtype(task.dtype).into_bytes())
     }
 
-    fn send(&self, task: &Task, buffer: Bytes, count: c_int, [from, to]: [usize; 2]) -> Result<Bytes, Fault> {
-        let rank = self.context.rank;
-        let datatype = datatype(task.dtype);
-        let buffers = [buffer, Bytes::from_bytes_vec(Vec::new())];
-        // SAFETY: the buffer holds `count` elements. On other ranks the request stays null, which is complete.
-        let [result, _] = self.complete(task, buffers, |[data, _], comm, request| unsafe {
-            match rank {
-                _ if rank == from => ffi::MPI_Isend(data, count, datatype, to as c_int, 0, comm, request),
-                _ if rank == to => ffi::MPI_Irecv(data, count, datatype, from as c_int, 0, comm, request),
-                _ => 0,
+    fn poll(&self, task: &Task, request: &mut Handle) -> Result<(), Fault> {
+        let library = self.library();
+        let began = Instant::now();
+        loop {
+            let mut is_done = 0;
+            let own_turn = turn(task.session, task.call)?;
+            // SAFETY: it is this thread's turn. The request is live, and so is its memory.
+            let tested =
+                unsafe { library.check((library.call.test)(request, &mut is_done, library.no_status())) };
+            drop(own_turn);
+            tested.map_err(|error| failed(task, error))?;
+            if is_done != 0 {
+                return Ok(());
             }
-        })?;
-        Ok(result)
-    }
-
-    fn gather(&self, task: &Task, buffer: Bytes, cuts: &[usize]) -> Result<Bytes, Fault> {
-        let own = part(cuts, self.context.rank);
-        let size = task.dtype.size();
-        let send = Bytes::from_bytes_vec(buffer[own.start * size..own.end * size].to_vec());
-        let layout = (counts(cuts), cuts.iter().map(|cut| *cut as c_int).collect::<Vec<_>>());
-        // SAFETY: `send` is this rank's part, and the cuts tile the whole buffer.
-        let outcome = self.complete(task, [send, buffer], |[send, whole], comm, request| unsafe {
-            let datatype = datatype(task.dtype);
-            let counts = layout.0.as_ptr();
-            let starts = layout.1.as_ptr();
-            ffi::MPI_Iallgatherv(
-                send,
-                own.len() as c_int,
-                datatype,
-                whole,
-                counts,
-                starts,
-                datatype,
-                comm,
-                request,
-            )
-        });
-        let [_, whole] = outcome.inspect_err(|_| std::mem::forget(layout))?;
-        Ok(whole)
-    }
-}
-
-impl HostTransport for Mpi {
-    fn run(&mut self, task: &Task, buffer: &mut Bytes) -> Result<usize, Fault> {
-        self.compare(task)?;
-        let len = buffer.len() / task.dtype.size();
-        if len == 0 {
-            return Ok(0);
-        }
-        let Ok(count) = c_int::try_from(len) else {
-            return Err(task.session.abort(format!("MPI takes under 2^31 elements a call, not {len}")));
-        };
-        let input = std::mem::replace(buffer, Bytes::from_bytes_vec(Vec::new()));
-        *buffer = match task.op {
-            Op::AllReduce(reduce) => self.reduce(task, input, *reduce, None)?,
-            Op::ReduceScatter(reduce, cuts) => self.reduce(task, input, *reduce, Some(cuts))?,
-            Op::AllGather(cuts) => self.gather(task, input, cuts)?,
-            Op::Broadcast(root) => {
-                let buffers = [input, Bytes::from_bytes_vec(Vec::new())];
-                // SAFETY: the buffer holds `count` elements.
-                let [result, _] = self.complete(task, buffers, |[data, _], comm, request| unsafe {
-                    ffi::MPI_Ibcast(data, count, datatype(task.dtype), *root as c_int, comm, request)
-                })?;
-                result
+            if began.elapsed() > SPIN {
+                task.session.watch(task.call)?;
+                if task.is_awaited() { std::thread::yield_now() } else { std::thread::sleep(NAP) }
             }
-            Op::Send { from, to } => self.send(task, input, count, [*from, *to])?,
-        };
-        Ok(task.op.nominal_traffic(len, self.context.rank, self.context.world_size) * task.dtype.size())
-    }
-}
-
-fn counts(cuts: &[usize]) -> Vec<c_int> {
-    cuts.windows(2).map(|part| (part[1] - part[0]) as c_int).collect()
-}
-
-fn divide<T: bytemuck::Pod + std::ops::DivAssign>(bytes: &mut [u8], ranks: T) {
-    bytemuck::cast_slice_mut::<_, T>(bytes).iter_mut().for_each(|value| *value /= ranks);
-}
-
-/// Half-precision values are only copied under this type, never summed.
-fn datatype(dtype: DType) -> ffi::MPI_Datatype {
-    // SAFETY: these are constants of the MPI library.
-    unsafe {
-        match dtype {
-            DType::F64 => ffi::RSMPI_DOUBLE,
-            DType::F32 | DType::Flex32 => ffi::RSMPI_FLOAT,
-            DType::I64 => ffi::RSMPI_INT64_T,
-            DType::I32 => ffi::RSMPI_INT32_T,
-            DType::I16 => ffi::RSMPI_INT16_T,
-            DType::I8 => ffi::RSMPI_INT8_T,
-            DType::U64 => ffi::RSMPI_UINT64_T,
-            DType::U32 => ffi::RSMPI_UINT32_T,
-            DType::U16 | DType::F16 | DType::BF16 => ffi::RSMPI_UINT16_T,
-            _ => ffi::RSMPI_UINT8_T,
         }
     }
+}
+
+/// A peer's death is the usual cause, so the control plane first gets time to name that peer.
+fn failed(task: &Task, error: String) -> Fault {
+    const NAMING_GRACE: Duration = Duration::from_secs(2);
+    let began = Instant::now();
+    while began.elapsed() < NAMING_GRACE {
+        if let Err(fault) = task.session.watch(task.call) {
+            return fault;
+        }
+        std::thread::sleep(NAMING_GRACE / 100);
+    }
+    task.session.abort(format!("MPI failed in {}: {error}", task.call.description))
 }

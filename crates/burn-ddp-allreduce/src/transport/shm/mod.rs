@@ -26,6 +26,8 @@ const NAP: Duration = Duration::from_millis(50);
 
 pub(super) struct Shm {
     segment: Segment,
+    /// The ranks of the group that take part. `rank` and `world_size` count only these.
+    members: Vec<usize>,
     rank: usize,
     world_size: usize,
     meetings: u32,
@@ -35,10 +37,34 @@ pub(super) struct Shm {
 
 impl HostTransport for Shm {
     fn run(&mut self, task: &Task, buffer: &mut Bytes) -> Result<usize, Fault> {
+        self.run_op(task, task.op, buffer)
+    }
+}
+
+impl Shm {
+    /// All ranks of the group make this call, each with the `members` that share its machine. A rank that is alone
+    /// there gets `None`.
+    pub(super) fn connect(setup: &Setup, members: &[usize]) -> Result<Option<Self>, GroupError> {
+        let rank = members.partition_point(|member| *member < setup.context.rank);
+        let world_size = members.len();
+        let new = |segment| Self {
+            segment,
+            members: members.into(),
+            rank,
+            world_size,
+            meetings: 0,
+            round: 0,
+            received: 0,
+        };
+        Ok(Segment::share(setup, members)?.map(new))
+    }
+
+    /// Runs `op` among the members, and returns the bytes received.
+    pub(super) fn run_op(&mut self, task: &Task, op: &Op, buffer: &mut [u8]) -> Result<usize, Fault> {
         let size = task.dtype.size();
         let in_bytes = |cuts: &[usize]| cuts.iter().map(|cut| cut * size).collect::<Vec<_>>();
         self.received = 0;
-        match task.op {
+        match op {
             Op::AllReduce(reduce) => {
                 let cuts = in_bytes(&even_cuts(buffer.len() / size, self.world_size));
                 self.reduce(task, buffer, &cuts, *reduce, true)
@@ -51,16 +77,8 @@ impl HostTransport for Shm {
                 self.gather(task, buffer, &cuts)
             }
         }?;
-        let is_bystander = matches!(task.op, Op::Send { to, .. } if *to != self.rank);
+        let is_bystander = matches!(op, Op::Send { to, .. } if *to != self.rank);
         Ok(if is_bystander { 0 } else { self.received })
-    }
-}
-
-impl Shm {
-    pub(super) fn connect(setup: &Setup) -> Result<Self, GroupError> {
-        let rank = setup.context.rank;
-        let world_size = setup.context.world_size;
-        Ok(Self { segment: Segment::share(setup)?, rank, world_size, meetings: 0, round: 0, received: 0 })
     }
 
     /// Each rank reduces its own part, a chunk a round. With `share` the results are gathered in
@@ -144,7 +162,9 @@ impl Shm {
         self.segment.flags(self.rank).signatures[slot].store(signature, Relaxed);
         self.meet(task)?;
         let differs = |peer: &usize| self.segment.flags(*peer).signatures[slot].load(Relaxed) != signature;
-        self.peers().find(differs).map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, Some(peer))))
+        self.peers()
+            .find(differs)
+            .map_or(Ok(()), |peer| Err(task.session.mismatch(task.call, Some(self.members[peer]))))
     }
 
     /// A barrier, after which everything that peers wrote before it is visible.

@@ -1,7 +1,7 @@
 //! The mapping that the ranks share: one line of flags and two slots for each.
 //!
 //! On Linux the file never has a name, so nothing is left behind however the job ends. Peers open
-//! it through rank 0's descriptor, which only the same user can do.
+//! it through the first rank's descriptor, which only the same user can do.
 
 use std::fs::File;
 use std::io;
@@ -13,6 +13,7 @@ use memmap2::MmapRaw;
 
 use crate::GroupError;
 use crate::context::Setup;
+use crate::posted::Audience;
 
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
 const SLOT_BYTES: usize = 128 << 10;
@@ -59,24 +60,36 @@ fn chunk_bytes(world_size: usize) -> usize {
 }
 
 impl Segment {
-    pub(super) fn share(setup: &Setup) -> Result<Self, GroupError> {
-        let world_size = setup.context.world_size;
+    /// See [`Shm::connect`](super::Shm::connect).
+    pub(super) fn share(setup: &Setup, members: &[usize]) -> Result<Option<Self>, GroupError> {
+        let world_size = members.len();
+        let first = members[0];
         let bytes = world_size * (size_of::<Flags>() + 2 * world_size * chunk_bytes(world_size));
-        let created = (setup.context.rank == 0).then(|| create(bytes)).transpose().map_err(|error| {
+        let creates = setup.context.rank == first && world_size > 1;
+        let created = creates.then(|| create(bytes)).transpose().map_err(|error| {
             format!(
-                "could not reserve {} KiB of shared memory in /dev/shm: {error}. Free some, or give the container more (--shm-size)",
+                "could not reserve {} KiB of shared memory in /dev/shm: {error}. Free some, or give the container \
+                 more (--shm-size)",
                 bytes >> 10
             )
         });
-        let path = created.as_ref().map(|created| created.as_ref().map(|(_, path)| path.clone()));
-        let path = setup.agree("create shared memory", path.map_err(String::clone))?.unwrap_or_default();
-        let map = File::options().read(true).write(true).open(&path).and_then(|file| MmapRaw::map_raw(&file));
-        let map = map
-            .map_err(|error| format!("could not open rank 0's shared memory at {}: {error}", path.display()));
+        setup.agree("create shared memory", created.as_ref().map(drop).map_err(String::clone))?;
+        let created = created.map_err(GroupError::Transport)?;
+        let own = created.as_ref().map(|(_, path)| path.clone());
+        let mut paths =
+            setup.context.post_list("find shared memory".into(), &own, Audience::All, setup.limit)?.wait()?;
+        let open = |path: PathBuf| {
+            let map =
+                File::options().read(true).write(true).open(&path).and_then(|file| MmapRaw::map_raw(&file));
+            map.map_err(|error| {
+                format!("could not open rank {first}'s shared memory at {}: {error}", path.display())
+            })
+        };
+        let map = paths.swap_remove(first).map(open).transpose();
         setup.agree("open shared memory", map.as_ref().map(drop).map_err(String::clone))?;
         let map = map.map_err(GroupError::Transport)?;
-        assert_eq!(map.len(), bytes);
-        Ok(Self { map, world_size })
+        assert!(map.as_ref().is_none_or(|map| map.len() == bytes));
+        Ok(map.map(|map| Self { map, world_size }))
     }
 
     /// A slot holds one chunk of this size for each rank.
