@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch_llama
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
 from torch.nn.parallel import DistributedDataParallel
 from torch_models import build
 
@@ -26,11 +27,21 @@ def all_reduce(size: int, device: torch.device) -> Work:
     return lambda: dist.all_reduce(buffer)
 
 
+def compressing(model: nn.Module) -> nn.Module:
+    # The hook can hang on Gloo with several buckets. It starts after the two steps of warm-up.
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=1000)
+    state = power_sgd.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+    parallel.register_comm_hook(state, power_sgd.powerSGD_hook)
+    return parallel
+
+
 @functools.cache
 def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
     plain, loss = build(name, batch, device, trainer in ("channels_last", "compiled", "bf16"))
     model: nn.Module = plain
-    if trainer != "plain":
+    if trainer == "power_sgd":
+        model = compressing(plain)
+    elif trainer != "plain":
         model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
     if trainer == "compiled":
         model.compile()

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use burn_ddp_testkit::Network;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -99,6 +100,11 @@ impl Contenders {
         Job::start(command, world_size)
     }
 
+    /// With each rank on the node of the `network` that `nodes` gives.
+    pub fn ours_on(&self, network: &Network, nodes: &[usize]) -> Result<Job> {
+        Job::start_on(&self.worker()?, network, nodes)
+    }
+
     fn worker(&self) -> Result<Command> {
         self.worker_under(None, self.device())
     }
@@ -123,11 +129,19 @@ impl Contenders {
     }
 
     pub fn torch_with(&self, world_size: usize, variables: &[Variable]) -> Result<Option<Job>> {
-        let Some((python, _)) = &self.torch else { return Ok(None) };
+        self.torch_rank(variables).map(|command| Job::start(command, world_size)).transpose()
+    }
+
+    pub fn torch_on(&self, network: &Network, nodes: &[usize]) -> Result<Option<Job>> {
+        self.torch_rank(&KEEP_FREED_MEMORY).map(|command| Job::start_on(&command, network, nodes)).transpose()
+    }
+
+    fn torch_rank(&self, variables: &[Variable]) -> Option<Command> {
+        let (python, _) = self.torch.as_ref()?;
         let mut command = Command::new(python);
         command.args(["-W", "ignore"]).arg(self.folder.path().join("torch_rank.py")).arg(self.device());
         command.envs(ONE_THREAD).envs(variables.iter().copied());
-        Job::start(command, world_size).map(Some)
+        Some(command)
     }
 
     /// Idle MPI ranks spin, so this starts them anew each time.

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use burn_ddp_launch::internal::allow_open_files;
+use burn_ddp_testkit::Network;
 
 use crate::request::{ANSWER, Request};
 
@@ -23,18 +24,32 @@ impl Job {
     /// Starts `command` once per rank, with torchrun's variables.
     pub fn start(mut command: Command, world_size: usize) -> Result<Self> {
         allow_open_files(2 * world_size, world_size)?;
-        let port = free_port()?;
         command.envs([("MASTER_ADDR", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo")]);
-        command.env("MASTER_PORT", port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut job = Self(Vec::new());
-        for rank in 0..world_size {
+        Self::of_ranks(world_size, |rank, port| {
             let place = [
                 ("RANK", rank),
                 ("LOCAL_RANK", rank),
                 ("WORLD_SIZE", world_size),
                 ("LOCAL_WORLD_SIZE", world_size),
             ];
-            let mut child = command.envs(place.map(|(name, value)| (name, value.to_string()))).spawn()?;
+            spawn(command.envs(place.map(|(name, value)| (name, value.to_string()))), port)
+        })
+    }
+
+    /// Starts `command` once per rank, on the node of the `network` that `nodes` gives.
+    pub fn start_on(command: &Command, network: &Network, nodes: &[usize]) -> Result<Self> {
+        Self::of_ranks(nodes.len(), |rank, port| {
+            let mut placed = network.rank(nodes, rank);
+            placed.arg(command.get_program()).args(command.get_args()).env("GLOO_SOCKET_IFNAME", "cable");
+            spawn(placed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?)))), port)
+        })
+    }
+
+    fn of_ranks(world_size: usize, mut start: impl FnMut(usize, u16) -> Result<Child>) -> Result<Self> {
+        let port = free_port()?;
+        let mut job = Self(Vec::new());
+        for rank in 0..world_size {
+            let mut child = start(rank, port)?;
             let lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
             let (sender, answers) = channel();
             std::thread::spawn(move || {
@@ -92,6 +107,10 @@ impl Job {
     pub fn max(&mut self, request: Request) -> Result<f64> {
         Ok(self.ask(request)?.into_iter().fold(0.0, f64::max))
     }
+}
+
+fn spawn(command: &mut Command, port: u16) -> Result<Child> {
+    Ok(command.env("MASTER_PORT", port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
 }
 
 /// A port that no other job of this benchmark gets. PyTorch binds it only after seconds, so it is below the ports that

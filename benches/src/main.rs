@@ -27,6 +27,8 @@ enum Suite {
     Training,
     Memory,
     Scale,
+    /// Two simulated machines on a slow link. It needs root and MPICH.
+    Network,
     /// Counts the CUDA build's calls on a recorder. It needs no GPU, and measures no speed.
     Launches,
 }
@@ -34,7 +36,7 @@ enum Suite {
 /// Benchmarks burn-ddp. A missed target is marked in the table, and is not an error.
 #[derive(Parser)]
 struct Args {
-    /// [default: all but launches]
+    /// [default: all but network and launches]
     suite: Option<Suite>,
     /// cpu or cuda. [default: the GPUs, if there are any]
     #[arg(long)]
@@ -88,6 +90,7 @@ fn main() -> Result<()> {
     let ranks = chosen.unwrap_or(if on_gpus { contenders.gpus.len().max(2) } else { 2 });
     let suite_of = |row: &String| match row.split('/').next() {
         Some("launches") => Suite::Launches,
+        Some("network") => Suite::Network,
         Some("memory") => Suite::Memory,
         Some("control" | "shm" | "tensors" | "hybrid") => Suite::Scale,
         _ => Suite::Training,
@@ -104,6 +107,7 @@ fn main() -> Result<()> {
             Suite::Training => bench.training(args.data.as_deref()),
             Suite::Memory => bench.memory(chosen.unwrap_or(4)),
             Suite::Scale => bench.scale(),
+            Suite::Network => bench.network(),
             Suite::Launches => {
                 ensure!(cfg!(feature = "cuda"), "the launches need the `cuda` feature");
                 bench.launches(!args.no_instructions)

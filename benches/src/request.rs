@@ -130,6 +130,8 @@ pub enum Trainer {
     Compiled,
     /// As `Parallel`, in bf16.
     Bf16,
+    /// As `Parallel`, with PowerSGD at rank 4.
+    PowerSgd,
     /// As `Parallel`, but nothing is sent.
     NoSync,
     /// With sharded parameters, and the fused optimizer.

@@ -6,6 +6,7 @@ mod gpu;
 mod launches;
 mod layers;
 mod memory;
+mod network;
 mod overlap;
 mod pytorch;
 mod scale;

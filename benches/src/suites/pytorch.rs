@@ -51,7 +51,7 @@ impl Bench {
     }
 
     /// PyTorch takes turns with both layouts of images, and the faster one counts.
-    fn race(&self, work: Work, mut ours: Job, mut torch: Option<Job>) -> Result<Row> {
+    pub(super) fn race(&self, work: Work, mut ours: Job, mut torch: Option<Job>) -> Result<Row> {
         let has_images = !matches!(work.model, Model::Gpt | Model::Mlp);
         let [own, first, last] = interleave(self.rounds, |turn| {
             let (job, trainer) = match turn {

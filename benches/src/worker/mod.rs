@@ -141,6 +141,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
     let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
     let sharding = if shards { Sharding::Parameters } else { Sharding::None };
     let config = DdpConfig::new().with_precision(precision).with_sharding(sharding);
+    let config = config.with_power_sgd((trainer == Trainer::PowerSgd).then_some(4));
     let device = match trainer {
         Trainer::CheckpointingAdamW => group.device().autodiff().gradient_checkpointing(),
         Trainer::ShardedOnPlainDevice => group.device().autodiff(),

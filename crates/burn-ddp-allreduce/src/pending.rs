@@ -23,7 +23,8 @@ impl<T: Send + 'static> Pending<T> {
         Self(Box::new(wait))
     }
 
-    pub(crate) fn ready(result: Result<T, GroupError>) -> Self {
+    #[doc(hidden)]
+    pub fn ready(result: Result<T, GroupError>) -> Self {
         Self::new(|| result)
     }
 

@@ -26,7 +26,7 @@ mod views;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
-pub use cpu::host_bytes;
+pub use cpu::{host_bytes, low_rank};
 pub use unreadable::{failed, unreadable};
 
 /// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for

@@ -93,6 +93,7 @@ pub struct DdpConfig {
     pub(crate) drift_check_every: u64,
     pub(crate) precision: Precision,
     pub(crate) bf16_wire: bool,
+    pub(crate) power_sgd: Option<usize>,
     pub(crate) noise_scale: bool,
     pub(crate) noise_smoothing: f64,
     pub(crate) seed: Option<u64>,
@@ -114,6 +115,7 @@ impl Default for DdpConfig {
             drift_check_every: 200,
             precision: Precision::Full,
             bf16_wire: false,
+            power_sgd: None,
             noise_scale: false,
             noise_smoothing: 0.98,
             seed: None,
@@ -158,6 +160,11 @@ impl DdpConfig {
         /// Sends f32 gradients as bf16. Default: no.
         #[doc(alias("bf16_compress_hook"))]
         with_bf16_wire(bf16_wire: bool);
+        /// For slow links: sends each matrix's gradient as two factors of this rank, such as 4, and carries what they
+        /// leave out into the next step. This changes the optimisation. It applies without sharding, and between
+        /// hybrid copies. Default: none.
+        #[doc(alias("powerSGD_hook"))]
+        with_power_sgd(power_sgd: impl Into<Option<usize>>);
         /// Estimates the critical batch size. Losses must come with their sample counts. Default: no.
         with_noise_scale(noise_scale: bool);
         /// The share of their past that the noise meter's averages keep at each step. Default: 0.98.
@@ -205,6 +212,14 @@ impl DdpConfig {
     fn validate(&self) -> Result<(), String> {
         require(self.bucket_bytes != Some(0), "bucket_bytes", 0, "at least 1")?;
         require(self.shard_size != ShardSize::Ranks(0), "shard_size", 0, "at least 1")?;
+        require(self.power_sgd != Some(0), "power_sgd", 0, "at least 1")?;
+        let measures_compressed = self.noise_scale && self.power_sgd.is_some();
+        require(
+            !measures_compressed,
+            "noise_scale",
+            true,
+            "off under `power_sgd`, whose gradient is not the batch's",
+        )?;
         let smoothing = self.noise_smoothing;
         require((0.0..1.0).contains(&smoothing), "noise_smoothing", smoothing, "at least 0 and below 1")?;
         let decay = self.ema_decay.unwrap_or(0.0);

@@ -35,6 +35,9 @@ pub struct Flags {
     /// full or bf16.
     #[arg(long, default_value = "full")]
     pub precision: Precision,
+    /// For slow links: compresses gradients to this rank, such as 4. It changes the optimisation.
+    #[arg(long, value_name = "RANK")]
+    pub power_sgd: Option<NonZeroUsize>,
     /// Seeds the new weights, the order of the data and all random draws.
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -67,6 +70,7 @@ impl Flags {
             .with_sharding(self.sharding)
             .with_shard_size(self.shard_size)
             .with_precision(self.precision)
+            .with_power_sgd(self.power_sgd.map(usize::from))
             .with_seed(self.seed)
     }
 

@@ -16,7 +16,7 @@ pub struct MemoryEstimate {
     pub weights: usize,
     /// Gradients.
     pub gradients: usize,
-    /// Optimizer state, and any average of the weights.
+    /// Optimizer state, any average of the weights, and PowerSGD's errors.
     pub optimizer: usize,
     /// What is in flight: three buckets, which are at least as large as the largest weight, or gathered weights.
     pub buckets: usize,
@@ -87,10 +87,12 @@ impl DdpConfig {
         let of_gradients = 3 * bucket_cap(&catalog, self.bucket_bytes).max(largest).min(trained);
         let of_weights = if largest_gathered > 0 { largest_gathered + window } else { 0 };
         let state_tensors = state_tensors + usize::from(self.ema_decay.is_some());
+        // The old errors are kept until the step that made the new ones counts.
+        let errors = if self.power_sgd.is_some() { 2 * trained } else { 0 };
         Ok(MemoryEstimate {
             weights,
             gradients: share(trained, matches!(self.sharding, Sharding::Gradients | Sharding::Parameters)),
-            optimizer: share(trained * state_tensors, self.sharding != Sharding::None),
+            optimizer: share(trained * state_tensors + errors, self.sharding != Sharding::None),
             buckets: of_gradients.max(of_weights),
         })
     }

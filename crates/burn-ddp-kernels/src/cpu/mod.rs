@@ -1,6 +1,7 @@
 //! The CPU kernels. They work in place on Flex, and on a host copy for any other backend.
 
 pub(crate) mod heap;
+pub mod low_rank;
 pub(crate) mod pack;
 pub(crate) mod update;
 pub(crate) mod verdict;

@@ -2,6 +2,7 @@
 
 use burn_ddp_kernels::AnyTensor;
 
+use super::compression;
 use super::extras::StoredExtras;
 use super::manifest::{Described, Run};
 use super::notes::Notes;
@@ -12,9 +13,9 @@ use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
 
-/// How many ranks write a file. The ranks of the first copy have all the state, unless the extras differ by rank.
-pub(crate) fn writers(most_segments: usize, extras: &StoredExtras, world_size: usize) -> usize {
-    if extras.differ { world_size } else { most_segments }
+/// How many ranks write a file. The first `holders` have all of the replicas' state, but the extras may differ by rank.
+pub(crate) fn writers(holders: usize, extras: &StoredExtras, world_size: usize) -> usize {
+    if extras.differ { world_size } else { holders }
 }
 
 /// Makes one checkpoint of the replicas' parts and the extras.
@@ -76,6 +77,9 @@ pub(crate) fn capture(
                 data,
             );
         }
+    }
+    if let Some(state) = state.compression {
+        compression::add_to(&mut pieces, state, layout);
     }
     if rank == 0 {
         for (index, (entry, buffer)) in catalog.entries.iter().zip(state.buffers.0).enumerate() {

@@ -11,7 +11,7 @@ use burn_pack::Reader;
 use serde::{Deserialize, Serialize};
 
 use super::manifest::Manifest;
-use super::pieces::{EXTRA, Name};
+use super::pieces::{EXTRA, Name, POWER_SGD};
 
 /// Which files hold each tensor. The key is a replica, a path, and the number of the first file of a kind, ordinary
 /// or frozen. The value is the first and the last file of that kind with a piece of the tensor.
@@ -35,7 +35,7 @@ impl Directory {
             for piece in reader.tensor_names().into_iter().chain(reader.scalars().keys().map(String::as_str))
             {
                 let name = Name::parse(piece, &file)?;
-                if !name.kind.starts_with(EXTRA) {
+                if ![EXTRA, POWER_SGD].iter().any(|kind| name.kind.starts_with(kind)) {
                     directory.add((name.replica, name.path.into(), base), (number - base, number - base));
                 }
             }

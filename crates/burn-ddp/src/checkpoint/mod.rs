@@ -2,6 +2,7 @@
 
 mod capture;
 mod claim;
+mod compression;
 mod directory;
 mod draft;
 mod extras;

@@ -17,6 +17,9 @@ pub(super) struct Notes {
     pub(super) trains: Switches,
     pub(super) lora_scales: Scales,
     pub(super) adam: Option<Adam>,
+    /// How many copies have saved an error memory for PowerSGD.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) power_sgd_copies: Option<usize>,
 }
 
 impl Notes {
@@ -30,6 +33,7 @@ impl Notes {
             trains: catalog.switches(),
             lora_scales: catalog.scales.clone(),
             adam: state.adam,
+            power_sgd_copies: state.compression.as_ref().map(|compression| compression.copies),
         };
         (notes != Self::default()).then_some(notes)
     }

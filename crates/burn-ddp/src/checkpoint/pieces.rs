@@ -22,6 +22,8 @@ pub(super) const AVERAGE: &str = "average";
 /// A buffer that layers have moved to f32.
 pub(super) const WIDE: &str = "wide";
 pub(super) const NOTES: &str = "notes";
+/// The start of the kinds that hold PowerSGD's state.
+pub(super) const POWER_SGD: &str = "power_sgd.";
 pub(super) const EXTRA: &str = "extra";
 /// Followed by the optimizer's own name for a tensor or scalar.
 pub(super) const STATE: &str = "state.";

@@ -7,6 +7,7 @@ use burn::tensor::TensorData;
 use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::AnyTensor;
 
+use super::compression;
 use super::directory::Directory;
 use super::extras::Extras;
 use super::manifest::{Manifest, Run};
@@ -49,12 +50,13 @@ impl<'a> Saved<'a> {
         extras.restore(&index, self.manifest, group)
     }
 
-    /// `optimizer` has the names that each parameter's state must have.
+    /// `copy` is this rank's copy of the model, and their number. `optimizer` has the names that each parameter's state must have.
     pub(crate) fn state(
         &self,
         directory: &Directory,
         layout: &Layout,
         precision: Precision,
+        copy: (usize, usize),
         optimizer: &[BTreeSet<String>],
     ) -> Result<State, String> {
         let run = self.manifest.replicas()[self.position];
@@ -89,6 +91,9 @@ impl<'a> Saved<'a> {
             }
         }
         let discrete = load_discrete(catalog, index)?;
+        let read =
+            |saved| compression::read(self.checkpoint, self.manifest, self.position, saved, copy, layout);
+        let compression = self.notes.power_sgd_copies.map(read).transpose()?;
         let described = run.in_order_of(catalog);
         let mut updates = vec![0; catalog.len()];
         catalog.optimized().for_each(|index| updates[index] = described[index].updates);
@@ -109,6 +114,7 @@ impl<'a> Saved<'a> {
             buffers: Snapshot(buffers),
             unrounded,
             adam: self.notes.adam,
+            compression,
             discrete,
         })
     }

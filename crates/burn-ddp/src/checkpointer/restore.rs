@@ -39,7 +39,13 @@ pub(super) fn restore(
         let replica = &cores[position];
         let driver = replica.driver();
         let state = |names: Vec<_>| {
-            saved[position].state(&directory, driver.layout(), driver.config().precision, &names)
+            saved[position].state(
+                &directory,
+                driver.layout(),
+                driver.config().precision,
+                driver.comm().copy(),
+                &names,
+            )
         };
         replica.optimizer_names().and_then(state).map_err(whose(position))
     };

@@ -70,7 +70,9 @@ impl Saver {
     }
 
     fn start_saving(&mut self, replicas: &mut Together, extras: &Extras) -> Result<()> {
-        let most_segments = most_segments(replicas);
+        // Under PowerSGD every rank has a state of its own.
+        let compresses = replicas.drivers().any(|driver| driver.comm().compresses());
+        let holders = if compresses { self.group.world_size() } else { most_segments(replicas) };
         let mut cores = replicas.confirmed()?;
         Job::of(&self.group).meet("checkpoint save")?;
         self.wait()?;
@@ -78,7 +80,7 @@ impl Saver {
         let buffers = cores.iter_mut().map(|replica| replica.settle()).collect::<Result<Vec<_>>>()?;
         let stored = extras.store(&self.group, fail)?;
         let rank = self.group.rank();
-        let writers = checkpoint::writers(most_segments, &stored, self.group.world_size());
+        let writers = checkpoint::writers(holders, &stored, self.group.world_size());
         self.saves += 1;
         let name = format!("{}-{}", self.run, self.saves);
         let frozen = self.link_frozen(&cores, &name)?;

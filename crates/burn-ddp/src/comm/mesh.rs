@@ -3,7 +3,7 @@
 use burn_ddp_allreduce::Group;
 
 use crate::config::{DdpConfig, Sharding};
-use crate::error::Result;
+use crate::error::{DdpError, Result};
 
 #[derive(Clone)]
 pub(crate) struct Mesh {
@@ -31,6 +31,12 @@ impl Mesh {
             return Ok(Self::unsharded(group));
         }
         if size == group.world_size() {
+            if config.power_sgd.is_some() && size > 1 {
+                return Err(DdpError::Config(format!(
+                    "`power_sgd` compresses what travels between copies, but all {size} ranks share out one: set a \
+                     smaller shard size, or no sharding"
+                )));
+            }
             return Ok(Self { shards: all.clone(), copies: None, all });
         }
         let shards = group.split(group.rank() / size)?;

@@ -6,6 +6,7 @@ mod gatherer;
 mod merge;
 mod mesh;
 mod mixing;
+mod power_sgd;
 mod prefetch;
 mod route;
 mod shards;
@@ -27,7 +28,7 @@ pub(crate) use self::gatherer::Gatherer;
 pub(crate) use self::merge::Merging;
 pub(crate) use self::mesh::Mesh;
 pub(crate) use self::mixing::Mixer;
-use self::route::{AllReduce, ReduceScatter, Route};
+use self::route::{AllReduce, ReduceScatter, Route, Stay};
 pub(crate) use self::wholes::Wholes;
 use crate::autodiff::tap::Nodes;
 use crate::config::{DdpConfig, Sharding};
@@ -51,6 +52,8 @@ pub(crate) struct Comm {
     layout: Arc<Layout>,
     route: &'static dyn Route,
     bf16_wire: bool,
+    /// Whether PowerSGD sums the copies, after the step's last round.
+    compresses: bool,
     /// Under parameter sharding.
     gatherer: Option<Gatherer>,
 }
@@ -77,15 +80,31 @@ impl Comm {
         let window = gather_window(catalog, config.bucket_bytes);
         let gatherer = (config.sharding == Sharding::Parameters)
             .then(|| Gatherer::new(&mesh, replica, layout.clone(), config.precision, window));
-        let route: &dyn Route = if layout.is_divided() { &ReduceScatter } else { &AllReduce };
+        let compresses = config.power_sgd.is_some() && mesh.copies.is_some();
+        let route: &dyn Route = match (layout.is_divided(), compresses) {
+            (true, _) => &ReduceScatter,
+            (false, true) => &Stay,
+            (false, false) => &AllReduce,
+        };
         // These collectives need no check that ranks agree on them. Each either follows from an exchange, or has its
         // result used only after one.
         let calls =
             mesh.map(
                 |group| if replica == 1 { group.vouched_for() } else { group.vouched_for().labelled(&name) },
             );
-        let bf16_wire = config.bf16_wire;
-        Self { job: Job::of(&calls.all), mesh, calls, replica, board, layout, route, bf16_wire, gatherer }
+        let bf16_wire = config.bf16_wire && (layout.is_divided() || !compresses);
+        Self {
+            job: Job::of(&calls.all),
+            mesh,
+            calls,
+            replica,
+            board,
+            layout,
+            route,
+            bf16_wire,
+            compresses,
+            gatherer,
+        }
     }
 
     pub(crate) fn replica(&self) -> usize {
@@ -166,13 +185,22 @@ impl Comm {
         self.mesh.copies.is_some()
     }
 
+    pub(crate) fn compresses(&self) -> bool {
+        self.compresses
+    }
+
+    /// This rank's copy, and how many there are.
+    pub(crate) fn copy(&self) -> (usize, usize) {
+        self.mesh.copies.as_ref().map_or((0, 1), |copies| (copies.rank(), copies.world_size()))
+    }
+
     /// Under hybrid sharding, starts summing the segment that `take` gives with its copies.
     pub(crate) fn reduce_copies(
         &self,
         bucket: &Bucket,
         take: impl FnOnce() -> Option<Tensor<1>>,
     ) -> Option<Pending<Tensor<1>>> {
-        let copies = self.calls.copies.as_ref().filter(|_| self.layout.is_divided())?;
+        let copies = self.calls.copies.as_ref().filter(|_| self.layout.is_divided() && !self.compresses)?;
         Some(copies.all_reduce(AnyTensor::from(take()?).cast(self.wire(bucket)).flat(), Reduce::Sum))
     }
 
@@ -198,8 +226,7 @@ impl Comm {
 
     /// This rank's share of the whole gradient's squared norm, in parts.
     pub(crate) fn norm_shares(&self, kept: &[Tensor<1>]) -> Vec<SquaredNorm> {
-        let (copy, copies) =
-            self.mesh.copies.as_ref().map_or((0, 1), |copies| (copies.rank(), copies.world_size()));
+        let (copy, copies) = self.copy();
         let share = |flat: &Tensor<1>| {
             let [len] = flat.dims();
             (flat.clone(), len * copy / copies..len * (copy + 1) / copies)

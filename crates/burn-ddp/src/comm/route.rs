@@ -39,3 +39,16 @@ impl Route for ReduceScatter {
         1
     }
 }
+
+/// The bucket stays on its rank, to be compressed later.
+pub(super) struct Stay;
+
+impl Route for Stay {
+    fn start(&self, _: &Mesh, _: &Layout, _: &Bucket, flat: Tensor<1>) -> Pending<Tensor<1>> {
+        Pending::ready(Ok(flat))
+    }
+
+    fn most_in_flight(&self) -> usize {
+        usize::MAX
+    }
+}

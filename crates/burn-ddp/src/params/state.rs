@@ -32,6 +32,8 @@ pub(crate) struct State {
     pub(crate) unrounded: Unrounded,
     /// Which of the optimizers with Adam's state it is, if it is one.
     pub(crate) adam: Option<Adam>,
+    /// `None` without PowerSGD, and after a fault.
+    pub(crate) compression: Option<Compression>,
     /// The integer and boolean tensors.
     pub(crate) discrete: Vec<TensorData>,
 }
@@ -43,6 +45,26 @@ pub(crate) struct Progress {
     pub(crate) noise: NoiseMeter,
     /// The parameters that last had fewer gradients than the plan expects, and how many.
     pub(crate) fewer_uses: BTreeMap<usize, u32>,
+}
+
+/// What PowerSGD carries from step to step for this rank's elements of one matrix.
+#[derive(Clone)]
+pub(crate) struct Feedback {
+    /// What compression has left out of this rank's gradients so far.
+    pub(crate) error: Vec<f32>,
+    /// The last right factor. All copies have the same.
+    pub(crate) right: Vec<f32>,
+}
+
+/// By parameter.
+pub(crate) type Memory = BTreeMap<usize, Feedback>;
+
+/// PowerSGD's state on one rank.
+pub(crate) struct Compression {
+    /// This rank's copy of the model, and how many there are.
+    pub(crate) copy: usize,
+    pub(crate) copies: usize,
+    pub(crate) memory: Memory,
 }
 
 /// Optimizers that keep the same state, and differ in their weight decay.

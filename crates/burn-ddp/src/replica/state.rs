@@ -29,7 +29,7 @@ impl<M: Module> Core<M> {
                     .into(),
             );
         }
-        let bare = self.bare_state(buffers);
+        let bare = State { compression: self.driver.compression(), ..self.bare_state(buffers) };
         if has_tensors { self.with_tensors(bare) } else { Ok(bare) }
     }
 
@@ -48,6 +48,7 @@ impl<M: Module> Core<M> {
             buffers,
             unrounded: self.weights.unrounded.clone(),
             adam: self.updater.adam(),
+            compression: None,
             discrete: Vec::new(),
         }
     }
@@ -84,6 +85,7 @@ impl<M: Module> Core<M> {
         self.model.change(|model| discrete::write(model, state.discrete));
         state.buffers.restore(self.model.get(), &self.driver.layout().catalog);
         self.driver.resume(self.model.get(), state.progress, state.draws, state.order, state.uses);
+        self.driver.resume_compression(state.compression);
         self.weights.set_own_parts(state.weights, state.frozen_stamp);
         self.restore_average(state.average);
         self.install_weights()?;

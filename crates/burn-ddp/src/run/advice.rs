@@ -9,12 +9,17 @@ use crate::step::{Cause, Pace};
 /// A smaller share of the step is not worth a user's time.
 const NOTABLE: f64 = 0.1;
 
+const COMPRESS: &str = "Over a slow network, `with_power_sgd(4)`, or `--power-sgd 4` in the examples, sends far less. \
+    It changes the optimisation, so compare the results.";
+
 pub(super) struct Diagnosis {
     /// Each rank's mean step.
     pub(super) ranks: Vec<Times>,
     /// The mean over steps of how far the slowest rank was behind the mean one.
     pub(super) spread: f64,
     pub(super) noise: Option<NoiseScale>,
+    /// Whether whole gradients travel between copies on different machines.
+    pub(super) could_compress: bool,
 }
 
 impl Diagnosis {
@@ -61,12 +66,13 @@ impl Diagnosis {
                  give each rank cores of its own, and batches of equal cost."
             )
         }));
-        advice.extend(percent(pace.mean().waiting - self.spread).map(|share| {
-            format!(
+        if let Some(share) = percent(pace.mean().waiting - self.spread) {
+            advice.push(format!(
                 "{share} of each step waits for communication: \
                  give each rank a larger batch, accumulate, or send gradients in bf16."
-            )
-        }));
+            ));
+            advice.extend(self.could_compress.then(|| COMPRESS.into()));
+        }
         if advice.is_empty() {
             let share = 100.0 * pace.mean().compute / step;
             advice
@@ -101,7 +107,7 @@ mod tests {
         let times =
             |[data, compute, waiting]: &[f64; 3]| Times { data: *data, compute: *compute, waiting: *waiting };
         let ranks = ranks.iter().map(|rank| times(rank).times(1e-3)).collect();
-        Diagnosis { ranks, spread: spread / 1e3, noise: None }.advice()
+        Diagnosis { ranks, spread: spread / 1e3, noise: None, could_compress: false }.advice()
     }
 
     #[test]

@@ -104,7 +104,7 @@ impl Run<'_> {
             world_size: self.group.world_size(),
             notes: self.notes.clone(),
             best: self.best.as_ref().and_then(|best| best.record.clone()),
-            diagnosis: self.pipeline.totals.diagnose(&self.group)?,
+            diagnosis: self.pipeline.totals.diagnose(&self.group, self.has_plain_copies)?,
         })
     }
 }

@@ -91,6 +91,8 @@ pub struct Run<'e> {
     /// Whether there has been a score since the last `end_step`.
     is_scored: bool,
     has_scores: bool,
+    /// Whether a replica sums whole gradients over its copies.
+    has_plain_copies: bool,
     /// Complete steps that `end_step` has yet to give.
     unread_metrics: Vec<StepMetrics>,
     /// Shared with the iterators that `batches` returns.

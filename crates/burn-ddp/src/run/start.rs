@@ -95,6 +95,9 @@ impl RunConfig {
             notes: BTreeMap::new(),
             is_scored: false,
             has_scores: false,
+            has_plain_copies: replicas
+                .drivers()
+                .any(|driver| driver.comm().has_copies() && !driver.comm().compresses()),
             unread_metrics: Vec::new(),
             is_over: Arc::new((left == Some(0)).into()),
             signal: None,

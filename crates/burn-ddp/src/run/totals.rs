@@ -59,11 +59,14 @@ impl Totals {
     }
 
     /// `None` before the first step, and on other ranks than 0. Collective.
-    pub(super) fn diagnose(&self, group: &Group) -> Result<Option<Diagnosis>> {
+    pub(super) fn diagnose(&self, group: &Group, has_plain_copies: bool) -> Result<Option<Diagnosis>> {
         let share = 1.0 / self.steps.saturating_sub(1).max(1) as f64;
-        let ranks = Job::of(group).gather_on_first("a run's times", &self.own.times(share))?;
+        let all =
+            Job::of(group).gather_on_first("a run's times", &(self.own.times(share), group.machine()))?;
+        let spans_machines = all.iter().any(|(_, machine)| *machine != group.machine());
         Ok((self.steps > 0 && group.rank() == 0).then_some(Diagnosis {
-            ranks,
+            ranks: all.into_iter().map(|(times, _)| times).collect(),
+            could_compress: has_plain_copies && spans_machines,
             spread: self.spread * share,
             noise: self.noise,
         }))

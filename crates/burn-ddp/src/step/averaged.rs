@@ -6,6 +6,7 @@ use super::decide::Decision;
 use super::facts::Facts;
 use super::unconfirmed::Deferral;
 use crate::autodiff::tap::Kept;
+use crate::params::Memory;
 
 /// A step whose gradient is averaged. It must go back to its driver, to be committed or abandoned.
 #[must_use]
@@ -16,6 +17,8 @@ pub(crate) struct Averaged {
     pub(super) overlapped: usize,
     /// The last pass's gradients for other replicas.
     pub(super) kept: Vec<Kept>,
+    /// What PowerSGD is to remember, if the step updates the weights.
+    pub(super) learned: Memory,
 }
 
 pub(super) enum DecidedOn {

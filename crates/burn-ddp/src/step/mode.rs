@@ -26,6 +26,8 @@ pub enum WaitReason {
     NotAsked,
     /// Only a [`FusedOptimizer`](crate::FusedOptimizer) can skip or clip on the device.
     BurnOptimizer,
+    /// [PowerSGD](crate::DdpConfig::with_power_sgd) compresses the gradients on the host.
+    PowerSgd,
     /// The model has buffers that ranks share after each step. Only the ranks' sample counts tell whose to take.
     SharedBuffers,
     /// The first step, and the first after freezing, shows how often each parameter is used.
@@ -39,7 +41,7 @@ pub enum WaitReason {
 impl WaitReason {
     /// Whether it keeps a program that asks for deferred steps from ever getting one.
     pub(crate) fn is_lasting(self) -> bool {
-        matches!(self, Self::BurnOptimizer | Self::SharedBuffers)
+        matches!(self, Self::BurnOptimizer | Self::PowerSgd | Self::SharedBuffers)
     }
 }
 
@@ -48,6 +50,7 @@ impl fmt::Display for WaitReason {
         f.write_str(match self {
             Self::NotAsked => "the program did not call `step_deferred`",
             Self::BurnOptimizer => "the optimizer is one of Burn's, and not a fused one",
+            Self::PowerSgd => "PowerSGD compresses the gradients on the host",
             Self::SharedBuffers => "the model has buffers that ranks share after each step",
             Self::FirstStep => "it is the first",
             Self::Stopping => "a signal has asked the job to stop",
@@ -61,6 +64,7 @@ impl fmt::Display for WaitReason {
 pub(crate) struct Conditions {
     pub(crate) is_asked_to_defer: bool,
     pub(crate) has_burn_optimizer: bool,
+    pub(crate) compresses: bool,
     pub(crate) shares_buffers: bool,
     pub(crate) is_first_step: bool,
     pub(crate) is_stopping: bool,
@@ -71,6 +75,7 @@ pub(crate) fn choose(conditions: Conditions) -> StepMode {
     let reasons = [
         (!conditions.is_asked_to_defer, WaitReason::NotAsked),
         (conditions.has_burn_optimizer, WaitReason::BurnOptimizer),
+        (conditions.compresses, WaitReason::PowerSgd),
         (conditions.shares_buffers, WaitReason::SharedBuffers),
         (conditions.is_first_step, WaitReason::FirstStep),
         (conditions.is_stopping, WaitReason::Stopping),

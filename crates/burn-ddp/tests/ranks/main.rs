@@ -30,6 +30,7 @@ mod module_order;
 mod noise;
 mod overlap;
 mod own_optimizers;
+mod power_sgd;
 mod precision;
 mod random;
 mod recompute;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use burn_ddp_kernels::ForwardPass;
+use burn_ddp_launch::internal::say;
 use burn_ddp_optim::NoiseMeter;
 
 use super::{Driver, State};
@@ -13,7 +14,7 @@ use crate::error::Result;
 use crate::job::Usage;
 use crate::params::buffers::{Rollback, Snapshot};
 use crate::params::walk::AnyModel;
-use crate::params::{Draws, Layout, Plan, Progress, bucket_cap};
+use crate::params::{Compression, Draws, Layout, Memory, Plan, Progress, bucket_cap};
 use crate::step::half::HalfSums;
 use crate::step::monitor::{Journal, Monitor};
 use crate::step::seeds::Seeds;
@@ -32,6 +33,7 @@ impl Driver {
             hints: DepthHints::new(catalog),
             plan: Arc::new(plan),
             seeds: Seeds::new(&comm, &progress),
+            memory: Memory::new(),
             progress,
             state: State::Ready(Vec::new()),
             buffers: Rollback::new(Snapshot::take(model, catalog)),
@@ -114,6 +116,25 @@ impl Driver {
         self.replan(order, uses);
         self.buffers = Rollback::new(Snapshot::take(model, &self.layout().catalog));
         self.seeds.resume(&self.progress, draws);
+    }
+
+    /// A copy of PowerSGD's state, if that is on.
+    pub(crate) fn compression(&self) -> Option<Compression> {
+        let (copy, copies) = self.comm.copy();
+        self.comm.compresses().then(|| Compression { copy, copies, memory: self.memory.clone() })
+    }
+
+    pub(crate) fn resume_compression(&mut self, saved: Option<Compression>) {
+        match (self.comm.compresses(), &saved) {
+            (true, None) => {
+                say::warn_for_job("the checkpoint has no error memory for PowerSGD, so that starts at zero")
+            }
+            (false, Some(_)) => {
+                say::warn_for_job("PowerSGD is off, so the checkpoint's error memory is dropped")
+            }
+            _ => {}
+        }
+        self.memory = saved.filter(|_| self.comm.compresses()).map_or_else(Memory::new, |saved| saved.memory);
     }
 
     /// Restarts the measurement of the first forward pass's memory, so that a resume's allocations do not count.

@@ -21,7 +21,7 @@ impl Driver {
         model: &dyn AnyModel,
         averaged: Averaged,
     ) -> Result<(StepReport, Option<Gradients>)> {
-        let Averaged { buckets, decided_on, overlapped, .. } = averaged;
+        let Averaged { buckets, decided_on, overlapped, learned, .. } = averaged;
         let layout = self.layout().clone();
         let values = self.owned(buckets.clone());
         // Kernels write in place only to a buffer that nothing else refers to by then.
@@ -46,6 +46,7 @@ impl Driver {
             self.buffers.undo_step(model, &layout.catalog);
             return Ok((report, None));
         };
+        self.memory.extend(learned);
         self.keep_buffers(model, facts.first_rank_with_samples().unwrap_or(0))?;
         let plan = self.plan.clone();
         let present = facts.present(&layout.catalog);

@@ -15,7 +15,7 @@ use super::{Driver, State};
 use crate::config::NonFinite;
 use crate::error::{DdpError, Result};
 use crate::params::walk::AnyModel;
-use crate::params::{OwnedTensors, Role};
+use crate::params::{Memory, OwnedTensors, Role};
 use crate::step::StepMode;
 use crate::step::averaged::{Averaged, Decided, DecidedOn};
 use crate::step::backward::Ended;
@@ -33,6 +33,7 @@ impl Driver {
         let catalog = &self.layout().catalog;
         let has_other_buffers = catalog.with_role(Role::Buffer).any(|index| !catalog[index].is_statistic);
         Conditions {
+            compresses: self.comm.compresses(),
             shares_buffers: has_other_buffers && self.comm.group().world_size() > 1,
             is_first_step: self.plan.order.is_none(),
             is_stopping: self.stop.reported_signal.is_some(),
@@ -75,6 +76,7 @@ impl Driver {
             decided_on: DecidedOn::Device(Box::new(deferral)),
             overlapped,
             kept: Vec::new(),
+            learned: Memory::new(),
         })
     }
 

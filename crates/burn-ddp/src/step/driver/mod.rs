@@ -27,7 +27,7 @@ use crate::error::{DdpError, Result};
 use crate::job::Usage;
 use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
-use crate::params::{Entry, OwnedTensors, Plan, Progress, Role, gather_window};
+use crate::params::{Entry, Memory, OwnedTensors, Plan, Progress, Role, gather_window};
 use crate::update::{Change, change};
 
 mod between;
@@ -44,6 +44,8 @@ pub(crate) struct Driver {
     state: State,
     buffers: Rollback,
     seeds: Seeds,
+    /// PowerSGD's.
+    memory: Memory,
     stop: Stop,
     monitor: Monitor,
     half_sums: HalfSums,
@@ -210,6 +212,12 @@ impl Driver {
         let weight = step.sent;
         let overlapped = step.overlapped;
         let mut buckets = step.gradients.into_buckets();
+        let mut learned = Memory::new();
+        if let Some(rank) = self.config.power_sgd.filter(|_| self.comm.compresses() && weight > 0.0) {
+            let present = facts.present(&self.layout().catalog);
+            let sum = || self.comm.sum_compressed(rank, &self.plan, buckets, &present, &self.memory);
+            (buckets, learned) = self.comm.traced("PowerSGD", sum)?;
+        }
         let norm_sq = (weight > 0.0 && self.needs_norm()).then(|| self.comm.norm_sq(&buckets)).transpose()?;
         let mut setting = self.setting(weight, norm_sq);
         let mut decision = decide(&setting, &facts);
@@ -229,7 +237,7 @@ impl Driver {
         self.stop.reported_signal = facts.signal;
         let decided_on =
             DecidedOn::Host(Box::new(Decided { decision: decision?, mode, facts, weight, norm_sq }));
-        Ok(Some(Averaged { buckets, decided_on, overlapped, kept: Vec::new() }))
+        Ok(Some(Averaged { buckets, decided_on, overlapped, kept: Vec::new(), learned }))
     }
 
     fn change_gradients(
