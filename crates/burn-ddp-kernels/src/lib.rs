@@ -17,7 +17,6 @@ pub mod graph;
 pub mod pack;
 pub mod provided;
 pub mod reading;
-pub mod resident;
 pub mod rule;
 mod unreadable;
 pub mod update;

@@ -332,14 +332,9 @@ fn job_id(vars: &Vars, dialect: &Dialect) -> Option<String> {
 
 /// The nearest ancestor that is not itself part of this rank, as a wrapper script is.
 fn starter() -> u32 {
-    let is_of_this_rank = |pid: u32| {
-        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        variables.split(|byte| *byte == 0).any(|variable| variable.starts_with(b"PMI_RANK="))
-    };
-    let parent_of = |pid: u32| burn_ddp_os::proc::status(pid, "PPid")?.parse().ok();
     let mut pid = std::os::unix::process::parent_id();
-    while is_of_this_rank(pid)
-        && let Some(parent) = parent_of(pid)
+    while burn_ddp_os::process::has_variable(pid, "PMI_RANK")
+        && let Some(parent) = burn_ddp_os::process::parent(pid)
     {
         pid = parent;
     }

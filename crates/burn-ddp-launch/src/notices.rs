@@ -84,6 +84,15 @@ impl Notices {
         self.write(&format!("stop/{}", self.attempt), &signal);
     }
 
+    /// A machine that the job has lost, and that is now waiting to be taken back.
+    pub(crate) fn returned(&mut self) -> Option<usize> {
+        self.read(&format!("returned/{}", self.attempt)).ok()?
+    }
+
+    pub(crate) fn record_return(&mut self, attempt: usize, node: usize) {
+        self.write(&format!("returned/{attempt}"), &node);
+    }
+
     /// How long the survivors of a fault have asked for, to save their state.
     pub(crate) fn grace(&mut self) -> Option<Duration> {
         self.read(&format!("grace/{}", self.attempt)).ok()?

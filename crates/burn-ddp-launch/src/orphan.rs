@@ -6,10 +6,12 @@ use std::time::Duration;
 use rustix::process::{self, Pid, Signal};
 
 /// Asks the kernel to kill this process when its parent dies. This survives `exec`, and works
-/// even while the process is frozen. It lapses if the calling thread ends.
+/// even while the process is frozen. It lapses if the calling thread ends. Only Linux can do it.
 pub fn die_with_parent() {
     #[cfg(target_os = "linux")]
-    let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+    if burn_ddp_os::is_linux() {
+        let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+    }
 }
 
 /// Kills this process once `pid` is gone, also where a wrapper script stands between them.

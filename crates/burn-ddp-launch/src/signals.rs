@@ -44,7 +44,8 @@ impl Drop for StopSignal {
 }
 
 fn install() -> Result<(), LaunchError> {
-    let caught = STOPS.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup());
+    let caught =
+        STOPS.into_iter().filter(|signal| *signal != SIGHUP || !burn_ddp_os::process::ignores_hangups());
     let mut signals = Signals::new(caught).map_err(|error| LaunchError::system("catch signals", error))?;
     std::thread::spawn(move || {
         let mut first: Option<Instant> = None;
@@ -61,13 +62,6 @@ fn install() -> Result<(), LaunchError> {
         }
     });
     Ok(())
-}
-
-/// Whether this process was started with SIGHUP ignored.
-fn is_under_nohup() -> bool {
-    let mask =
-        burn_ddp_os::proc::status("self", "SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-    mask.is_some_and(|mask| mask >> (SIGHUP - 1) & 1 == 1)
 }
 
 /// Ends the process without running C libraries' exit handlers, which can wait for a stuck GPU.

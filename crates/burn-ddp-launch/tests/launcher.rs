@@ -99,33 +99,45 @@ fn a_closed_pipe_stops_no_restart() {
 }
 
 #[test]
-fn a_job_goes_on_without_a_machine_and_takes_it_in_at_the_next_restart() {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let ends = |attempt: usize| burn_ddp_testkit::scratch().join(attempt.to_string());
-    let script = format!(
-        "n=$TORCHELASTIC_RESTART_COUNT; echo attempt $n: $RANK of $WORLD_SIZE; \
-         until [ -e '{}'/$n ]; do sleep 0.05; done; [ $n = 2 ]",
-        burn_ddp_testkit::scratch().display()
-    );
-    let start = |node| {
-        let flags = "--nnodes 3 --min-nodes 2 --node-wait 4 --max-restarts 2";
-        run(&format!("{flags} --node-rank {node} --master-port {port}"), &script)
-    };
+fn a_job_goes_on_without_a_machine_and_takes_it_back_with_no_restart_left() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags =
+        format!("--nnodes 3 --min-nodes 2 --node-wait 4 --max-restarts 1 --master-port {}", free_port());
+    let script = format!("{}; [ $TORCHELASTIC_RESTART_COUNT != 0 ]", stoppable(folder.path()));
+    let end = |attempt: usize| std::fs::write(folder.path().join(format!("stop-{attempt}")), "").unwrap();
+    let start = |node| run(&format!("{flags} --node-rank {node}"), &script);
     let [mut last, mut lost, mut first] = [2, 1, 0].map(start);
-    lost.wait_for("attempt 0: 1 of 3");
+    lost.wait_for("up 1 of 3");
     drop(lost);
-    std::fs::write(ends(0), "").unwrap();
+    end(0);
     first.wait_for("going on with 2 of 3 machines, without machine 1");
-    last.wait_for("attempt 1: 1 of 2");
+    first.wait_for("up 0 of 2");
+    last.wait_for("up 1 of 2");
 
-    let mut all = [first, start(1), last];
-    std::fs::write(ends(1), "").unwrap();
-    for (rank, launcher) in all.iter_mut().enumerate() {
-        launcher.wait_for(&format!("attempt 2: {rank} of 3"));
-    }
-    std::fs::write(ends(2), "").unwrap();
-    all.into_iter().for_each(|launcher| drop(launcher.finish().succeeded()));
+    let mut back = start(1);
+    back.wait_for("up 1 of 3");
+    first.wait_for("machine 1 has come back");
+    wait_until(|| last.output().matches("up 2 of 3").count() == 2);
+    end(2);
+    [first, back, last].into_iter().for_each(|launcher| drop(launcher.finish().succeeded()));
     assert_mentions(run("--nnodes 2 --min-nodes 3", "true").finish().failed(), &["at least 3", "allows 2"]);
+}
+
+#[test]
+fn a_machine_that_the_job_never_had_waits_for_its_next_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("--nnodes 1:2 --node-wait 2 --max-restarts 1 --master-port {}", free_port());
+    let script = format!("{}; [ $TORCHELASTIC_RESTART_COUNT != 0 ]", stoppable(folder.path()));
+    let end = |attempt: usize| std::fs::write(folder.path().join(format!("stop-{attempt}")), "").unwrap();
+    let mut first = run(&flags, &script);
+    first.wait_for("up 0 of 1");
+    let mut late = run(&format!("{flags} --node-rank 1"), &script);
+    late.wait_for("waiting for the job's next restart");
+    assert!(!folder.path().join("stop-0").exists());
+    end(0);
+    late.wait_for("up 1 of 2");
+    end(1);
+    [first, late].into_iter().for_each(|launcher| drop(launcher.finish().succeeded()));
 }
 
 fn free_port() -> u16 {

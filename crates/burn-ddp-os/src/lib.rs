@@ -3,4 +3,16 @@
 #![doc(hidden)]
 
 pub mod proc;
+pub mod process;
 pub mod text;
+
+use std::sync::LazyLock;
+
+/// Whether to use what only Linux has.
+///
+/// With `BURN_DDP_TEST_PORTABLE` set, Linux takes the ways that macOS must, so that tests can run them.
+pub fn is_linux() -> bool {
+    static IS_LINUX: LazyLock<bool> =
+        LazyLock::new(|| cfg!(target_os = "linux") && std::env::var_os("BURN_DDP_TEST_PORTABLE").is_none());
+    *IS_LINUX
+}

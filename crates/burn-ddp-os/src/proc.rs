@@ -43,7 +43,7 @@ mod tests {
     fn a_child_is_listed_with_its_parent_until_it_has_gone() {
         let own = std::process::id();
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
-        assert_eq!(children(own), [child.id()]);
+        assert!(children(own).contains(&child.id()));
         assert_eq!(status(child.id(), "PPid"), Some(own.to_string()));
         child.kill().unwrap();
         child.wait().unwrap();

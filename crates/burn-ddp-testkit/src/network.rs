@@ -86,6 +86,12 @@ impl Network {
     pub fn cut(&self, node: usize) {
         ip(&format!("-n {} link set cable down", self.0[node]));
     }
+
+    /// Plugs it in again.
+    pub fn mend(&self, node: usize) {
+        ip(&format!("-n {} link set cable up", self.0[node]));
+        crate::wait_until(|| self.read(node, "operstate") == "up");
+    }
 }
 
 impl Drop for Network {

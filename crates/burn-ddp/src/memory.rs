@@ -2,7 +2,6 @@
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
-use burn_ddp_kernels::resident;
 
 use crate::error::Result;
 use crate::params::{Catalog, Role, bucket_cap, gather_window};
@@ -131,7 +130,8 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
         return Ok(usage.bytes_in_use as usize);
     }
     burn_ddp_kernels::return_freed_memory();
-    resident::bytes().ok_or(DdpError::Config("this device does not report its memory".into()))
+    burn_ddp_os::process::resident_bytes()
+        .ok_or(DdpError::Config("this device does not report its memory".into()))
 }
 
 /// The most bytes that this rank has held: what a GPU's pool has reserved, since it does not shrink
@@ -139,5 +139,5 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
 pub fn peak_bytes(device: &Device) -> Option<usize> {
     device.sync().ok()?;
     let reserved = device.memory_pool_usage().map(|usage| usage.bytes_reserved as usize);
-    reserved.filter(|bytes| *bytes > 0).or_else(resident::peak_bytes)
+    reserved.filter(|bytes| *bytes > 0).or_else(burn_ddp_os::process::peak_resident_bytes)
 }

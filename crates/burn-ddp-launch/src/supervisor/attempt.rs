@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use signal_hook::consts::SIGTERM;
+
 use super::STORE_POLL;
 use super::process::{self, RankProcess};
 use crate::notices::{Cause, Notices};
@@ -54,6 +56,12 @@ pub(super) fn supervise(
             asked_grace = failed_at.and_then(|_| notices.grace()).unwrap_or(asked_grace);
             stop_signal = stop_signal.or_else(|| notices.stop_signal());
             reported = reported.or_else(|| turned_away(world_size, notices));
+            let is_undisturbed = !over && stop_signal.is_none() && failed_at.is_none() && reported.is_none();
+            if is_undisturbed && must_make_room(&ranks, notices) {
+                stop_signal = Some(SIGTERM);
+                notices.record_stop_signal(SIGTERM);
+                ranks.iter().for_each(|rank| rank.pass_on(SIGTERM));
+            }
             polled_at = now;
         }
         if first_exit.is_some() || reported.is_some() {
@@ -92,6 +100,12 @@ pub(super) fn supervise(
     };
     notices.record_cause(&(None, line.clone()));
     Ending::Failed(line, code)
+}
+
+/// Whether to stop the job so that a machine can come back. One machine's request stops all ranks, so only the first
+/// makes it.
+fn must_make_room(ranks: &[RankProcess], notices: &mut Notices) -> bool {
+    ranks[0].rank == 0 && notices.returned().is_some() && !notices.has_any_finished()
 }
 
 /// Whether ranks are missing because their machine has another secret.

@@ -115,18 +115,20 @@ impl Launch {
         let mut first_new = 0;
         loop {
             let (attempt, nodes) = match roll.call(first_new)? {
-                Muster::Start { attempt, nodes } => (attempt, nodes),
+                Muster::Start { attempt, nodes, .. } => (attempt, nodes),
                 Muster::End { code } => return Ok(code),
             };
             let ranks = self.spawn(meeting, attempt, &nodes)?;
             let mut notices = Notices::new(meeting, attempt);
             let ending = supervise(ranks, nodes.len() * self.ranks_per_node, &mut notices, signal);
+            // Ranks that are asked to stop while they start up die of it, which is no failure of the job.
+            let returned = notices.returned().filter(|_| notices.stop_signal().is_some());
             let (code, may_go_on) = match &ending {
                 Ending::Finished => return Ok(0),
                 Ending::Stopped(signal) => (128 + signal, self.is_elastic()),
                 Ending::Failed(line, code) => {
                     say::error(line);
-                    (*code, failures_before(meeting, attempt) < self.max_restarts)
+                    (*code, returned.is_some() || failures_before(meeting, attempt) < self.max_restarts)
                 }
             };
             if self.nodes > 1 && self.node_rank == 0 {
@@ -138,8 +140,9 @@ impl Launch {
                 return Ok(code);
             }
             first_new = attempt + 1;
-            say::warn(match ending {
-                Ending::Stopped(_) => {
+            say::warn(match (returned, ending) {
+                (Some(node), _) => format!("machine {node} has come back, so the job starts again with it"),
+                (None, Ending::Stopped(_)) => {
                     "another machine was told to stop, so the job starts again without it".into()
                 }
                 _ => format!("restart {} of {}", failures_before(meeting, first_new), self.max_restarts),

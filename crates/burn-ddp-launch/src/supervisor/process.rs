@@ -6,6 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use burn_ddp_os::process::is_stopped;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::notices::Presence;
@@ -117,10 +118,6 @@ impl Drop for RankProcess {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-}
-
-fn is_stopped(pid: u32) -> bool {
-    burn_ddp_os::proc::state(pid) == Some('T')
 }
 
 fn relay(

@@ -1,5 +1,6 @@
 //! Settles which machines take part in an attempt. Machine 0 calls the roll through its store, and decides.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -15,8 +16,8 @@ const ROLL: &str = "roll";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Muster {
-    /// With the machines in it, in ascending order.
-    Start { attempt: usize, nodes: Vec<usize> },
+    /// With the machines in it in ascending order, and those that an earlier attempt had.
+    Start { attempt: usize, nodes: Vec<usize>, earlier: BTreeSet<usize> },
     /// With the launcher's exit code.
     End { code: i32 },
 }
@@ -33,17 +34,29 @@ pub(super) struct Roll<'a> {
     signal: &'a StopSignal,
     address: String,
     notices: Notices,
+    /// On machine 0, the machines that have been in an attempt.
+    earlier: BTreeSet<usize>,
 }
 
 impl<'a> Roll<'a> {
     pub(super) fn new(launch: &'a Launch, meeting: &Meeting, signal: &'a StopSignal) -> Self {
-        Self { launch, signal, address: meeting.address(), notices: Notices::new(meeting, 0) }
+        Self {
+            launch,
+            signal,
+            address: meeting.address(),
+            notices: Notices::new(meeting, 0),
+            earlier: BTreeSet::new(),
+        }
     }
 
     /// Waits for an attempt that this machine is in, numbered `first_new` or later.
     pub(super) fn call(&mut self, first_new: usize) -> Result<Muster, LaunchError> {
         match (self.launch.is_elastic(), self.launch.node_rank) {
-            (false, _) => Ok(Muster::Start { attempt: first_new, nodes: (0..self.launch.nodes).collect() }),
+            (false, _) => Ok(Muster::Start {
+                attempt: first_new,
+                nodes: (0..self.launch.nodes).collect(),
+                earlier: BTreeSet::new(),
+            }),
             (true, 0) => self.lead(first_new),
             (true, _) => self.answer(),
         }
@@ -80,7 +93,9 @@ impl<'a> Roll<'a> {
                         name(&absent)
                     ));
                 }
-                let muster = Muster::Start { attempt, nodes };
+                let earlier = self.earlier.clone();
+                self.earlier.extend(&nodes);
+                let muster = Muster::Start { attempt, nodes, earlier };
                 self.notices.write(ROLL, &Word::Settled(muster.clone()));
                 return Ok(muster);
             }
@@ -109,9 +124,14 @@ impl<'a> Roll<'a> {
             };
             match self.notices.read(ROLL).map_err(gone)? {
                 Some(Word::Calling { attempt }) => self.notices.write(&here(own), answered.insert(attempt)),
-                // An attempt that this launcher did not answer for has this machine's earlier ranks, if any.
-                Some(Word::Settled(Muster::Start { attempt, nodes }))
-                    if answered != Some(attempt) || !nodes.contains(&own) => {}
+                Some(Word::Settled(Muster::Start { attempt, nodes, earlier })) if !nodes.contains(&own) => {
+                    // Only a job that has lost a machine has shown that it can resume on another number of them.
+                    if earlier.contains(&own) {
+                        self.notices.record_return(attempt, own);
+                    }
+                }
+                // An attempt that this launcher did not answer for has this machine's earlier ranks.
+                Some(Word::Settled(Muster::Start { attempt, .. })) if answered != Some(attempt) => {}
                 Some(Word::Settled(muster)) => return Ok(muster),
                 None => {}
             }

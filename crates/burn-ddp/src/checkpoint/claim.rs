@@ -62,7 +62,7 @@ impl Claim {
 
 fn lock_folder(folder: &Path) -> io::Result<File> {
     // NFS shows other machines only the locks on files.
-    let file = if rustix::fs::statfs(folder)?.f_type == rustix::fs::NFS_SUPER_MAGIC {
+    let file = if is_nfs(&rustix::fs::statfs(folder)?) {
         File::options().create(true).append(true).open(folder.join(".lock"))?
     } else {
         File::open(folder)?
@@ -79,4 +79,14 @@ fn lock_folder(folder: &Path) -> io::Result<File> {
         }
     }
     Err(io::Error::other("another job is using it: wait until that has ended, or choose another folder"))
+}
+
+#[cfg(target_os = "linux")]
+fn is_nfs(system: &rustix::fs::StatFs) -> bool {
+    system.f_type == rustix::fs::NFS_SUPER_MAGIC
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_nfs(system: &rustix::fs::StatFs) -> bool {
+    system.f_fstypename.map(|letter| letter as u8).starts_with(b"nfs\0")
 }

@@ -47,7 +47,7 @@ fn allocate(folder: &Path, bytes: u64) -> io::Result<File> {
     let file = tempfile::tempfile_in(folder)?;
     match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
         // Some file systems cannot hold space, and can only say how much there is now.
-        Err(Errno::OPNOTSUPP) => {
+        Err(error) if [Errno::OPNOTSUPP, Errno::NOTSUP].contains(&error) => {
             let disk = rustix::fs::statvfs(folder)?;
             if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < bytes {
                 return Err(io::ErrorKind::StorageFull.into());

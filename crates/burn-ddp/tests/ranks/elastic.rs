@@ -1,6 +1,6 @@
 //! A job loses a machine for good, and finishes on the rest.
 //!
-//! These are simulations: the machines are one, and tensors go through its shared memory.
+//! These are simulations: the machines are network namespaces, or under torchrun two of its agents.
 
 use std::process::Command;
 
@@ -70,7 +70,7 @@ fn is_rank() -> bool {
 }
 
 #[test]
-#[ignore = "needs network namespaces"]
+#[ignore = "needs MPICH and network namespaces"]
 fn three_machines_lose_the_second_and_finish_on_two() {
     if is_rank() {
         return;

@@ -1,8 +1,8 @@
 //! One binary under every launcher. `cargo test -- --ignored` runs those that need installing.
 
-use burn_ddp_testkit::{MPI_OVER_TCP, Running, Signal, assert_mentions, scratch, signal};
+use burn_ddp_testkit::{MPI_OVER_TCP, Network, Running, Signal, assert_mentions, scratch, signal};
 
-use crate::{command, run, summary};
+use crate::{PROGRAM, command, run, summary};
 
 const FLAGS: &str = "--max-steps 20 --seed 9";
 
@@ -96,4 +96,41 @@ fn a_rank_with_another_users_key_cannot_join_and_both_sides_say_why() {
     for rank in ["0", "1"].map(start) {
         assert_mentions(rank.finish().failed(), &["another secret", "BURN_DDP_SECRET", "burn-ddp/secret"]);
     }
+}
+
+/// A simulation: the machines are network namespaces, which share only a cable and a folder.
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn three_machines_lose_one_go_on_with_two_and_take_it_back() {
+    let network = Network::new(3);
+    let start = |node: usize| {
+        let mut command = network.on(node);
+        // Cargo builds it for the launcher's own tests.
+        command.arg(std::path::Path::new(PROGRAM).with_file_name("burn-ddp-run"));
+        command.args("--nnodes 3 --min-nodes 2 --node-wait 8 --max-restarts 1".split(' '));
+        command.args(["--node-rank", &node.to_string(), "--master-addr", Network::FIRST, PROGRAM]);
+        command.args("--out out --resume --epochs 1000 --heartbeat-timeout 3".split(' '));
+        Running::start(command.current_dir(scratch()).env("OMP_NUM_THREADS", "1"))
+    };
+    let metrics = || std::fs::read_to_string(scratch().join("out/metrics.jsonl")).unwrap_or_default();
+    let wait_for_steps = |job: &Running, resumes: usize| {
+        burn_ddp_testkit::wait_until(|| job.output().matches("resumed at step").count() == resumes);
+        let before = metrics().lines().count();
+        burn_ddp_testkit::wait_until(|| metrics().lines().count() > before + 5);
+    };
+    let [last, lost, mut first] = [2, 1, 0].map(start);
+    wait_for_steps(&first, 0);
+    network.cut(1);
+    drop(lost);
+    first.wait_for("going on with 2 of 3 machines");
+    wait_for_steps(&first, 1);
+
+    network.mend(1);
+    let back = start(1);
+    wait_for_steps(&first, 2);
+    signal(first.pid(), Signal::TERM);
+    let output = first.finish().failed();
+    assert_mentions(output, &["saved step", "machine 1 has come back", "stopped and saved"]);
+    drop((back, last));
+    assert_eq!(summary("out")["world_size"], 3);
 }

@@ -6,6 +6,9 @@ use burn_ddp_testkit::{Ended, Running, assert_mentions, record_in, scratch};
 
 use crate::command;
 
+const FIRST_OF_BACKWARD: &str = "library cudnnConvolutionBackward";
+const UPDATE: &str = "launch update_spans";
+
 /// Two ranks, which write their calls to the folder `name`. CubeCL's cache, with the trial's, is the test's own.
 fn on_the_recorder(name: &str, layers: &str, flags: &str) -> Ended {
     let folder = scratch().join(name);
@@ -21,7 +24,15 @@ fn calls(name: &str, function: &str) -> usize {
 
 /// In how many steps the host does not wait for the device from the start of backward to the end of the update.
 fn steps_without_a_wait(name: &str) -> usize {
-    name.len()
+    let log = fs::read_to_string(scratch().join(name).join("rank-1.log")).unwrap();
+    let mut rest = log.as_str();
+    let mut steps = 0;
+    while let Some((_, from_backward)) = rest.split_once(FIRST_OF_BACKWARD) {
+        let (step, after) = from_backward.split_once(UPDATE).unwrap();
+        steps += usize::from(!step.lines().any(|line| line == "wait"));
+        rest = after;
+    }
+    steps
 }
 
 #[test]

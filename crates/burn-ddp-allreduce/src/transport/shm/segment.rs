@@ -2,9 +2,13 @@
 //!
 //! On Linux the file never has a name, so nothing is left behind however the job ends. Peers open
 //! it through the first rank's descriptor, which only the same user can do.
+//! Elsewhere it has a name until every rank has opened it.
 
-use std::fs::File;
-use std::io;
+use std::any::Any;
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -18,6 +22,9 @@ use crate::posted::Audience;
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
 const SLOT_BYTES: usize = 128 << 10;
 
+/// How long a rank sleeps at a time, on a system where it cannot be woken.
+const POLL: Duration = Duration::from_micros(50);
+
 #[repr(C, align(128))]
 pub(super) struct Flags {
     pub(super) meetings: AtomicU32,
@@ -28,17 +35,17 @@ pub(super) struct Flags {
 impl Flags {
     /// Sleeps until `meetings` is no longer `seen`, for at most `limit`.
     pub(super) fn sleep_while(&self, seen: u32, limit: Duration) {
-        self.sleepers.fetch_add(1, SeqCst);
         #[cfg(target_os = "linux")]
-        {
+        if burn_ddp_os::is_linux() {
             use rustix::thread::futex;
+            self.sleepers.fetch_add(1, SeqCst);
             let _ = futex::wait(&self.meetings, futex::Flags::empty(), seen, limit.try_into().ok().as_ref());
+            self.sleepers.fetch_sub(1, SeqCst);
+            return;
         }
-        #[cfg(not(target_os = "linux"))]
         if self.meetings.load(SeqCst) == seen {
-            std::thread::sleep(limit.min(Duration::from_micros(50)));
+            std::thread::sleep(limit.min(POLL));
         }
-        self.sleepers.fetch_sub(1, SeqCst);
     }
 
     pub(super) fn wake(&self) {
@@ -129,24 +136,19 @@ impl Segment {
     }
 }
 
+/// The file lasts as long as the first value. The second is the path that peers open.
+///
 /// Reserving the pages now turns a full `/dev/shm` into an error here, not a SIGBUS later.
-#[cfg(target_os = "linux")]
-fn create(bytes: usize) -> io::Result<(File, PathBuf)> {
-    use std::os::fd::AsRawFd;
-    use std::os::unix::fs::PermissionsExt;
-
+fn create(bytes: usize) -> io::Result<(Box<dyn Any>, PathBuf)> {
+    if !burn_ddp_os::is_linux() {
+        let mut file = tempfile::NamedTempFile::with_prefix("burn-ddp-memory-")?;
+        file.write_all(&vec![0; bytes])?;
+        let path = file.path().to_owned();
+        return Ok((Box::new(file), path));
+    }
     let file = tempfile::tempfile_in("/dev/shm")?;
-    file.set_permissions(std::fs::Permissions::from_mode(0o600))?;
+    file.set_permissions(Permissions::from_mode(0o600))?;
     rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes as u64)?;
     let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-    Ok((file, path.into()))
-}
-
-/// Elsewhere the file has a name until every rank has opened it.
-#[cfg(not(target_os = "linux"))]
-fn create(bytes: usize) -> io::Result<(tempfile::NamedTempFile<File>, PathBuf)> {
-    let mut file = tempfile::NamedTempFile::new()?;
-    io::Write::write_all(&mut file, &vec![0; bytes])?;
-    let path = file.path().to_owned();
-    Ok((file, path))
+    Ok((Box::new(file), path.into()))
 }
