@@ -195,6 +195,10 @@ impl HostTransport for Machines {
         }?;
         Ok(task.op.nominal_traffic(len, self.rank, self.world_size()) * task.dtype.size())
     }
+
+    fn may_get_stuck(&self) -> bool {
+        self.leaders.is_some()
+    }
 }
 
 /// The cuts between parts of these lengths.

@@ -3,6 +3,9 @@
 //! Collectives run one at a time, in order. A caller that would otherwise sleep in `wait` runs the
 //! next one itself, which saves two thread switches. While the caller keeps waiting at once, the
 //! thread is not even woken: it dozes, and looks for work by itself.
+//!
+//! A call into MPI may never return once a peer has died. So only the thread makes those, and a caller that learns
+//! of a fault leaves it behind.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -28,6 +31,11 @@ const DRAIN: Duration = Duration::from_secs(2);
 const AT_ONCE: Duration = Duration::from_micros(100);
 /// The most that dozing delays a collective which nobody waits for.
 const DOZE: Duration = Duration::from_millis(2);
+
+/// How often a caller looks for a fault while the thread is inside a library.
+const WATCH_EVERY: Duration = Duration::from_millis(100);
+/// How long after a fault the thread has to come out by itself.
+const LAST_CHANCE: Duration = Duration::from_millis(500);
 
 /// One collective, as a transport sees it.
 pub(super) struct Task<'a> {
@@ -60,6 +68,11 @@ impl Task<'_> {
 pub(super) trait HostTransport: Send {
     /// Runs `task` in place on the whole buffer, and returns the bytes received.
     fn run(&mut self, task: &Task, buffer: &mut Bytes) -> Result<usize, Fault>;
+
+    /// Whether `run` calls a library that may never return.
+    fn may_get_stuck(&self) -> bool {
+        false
+    }
 }
 
 type Outcome = Mutex<Option<Result<TensorData, Fault>>>;
@@ -80,6 +93,8 @@ struct State {
     /// Whether the last `wait` came at once.
     blocking: bool,
     dozing: bool,
+    /// Whether the thread has been left behind in a library.
+    is_stuck: bool,
 }
 
 struct Shared {
@@ -87,6 +102,7 @@ struct Shared {
     state: Mutex<State>,
     changed: Condvar,
     waiters: AtomicUsize,
+    may_get_stuck: bool,
 }
 
 pub(crate) struct Worker {
@@ -96,6 +112,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(super) fn spawn(transport: Box<dyn HostTransport>, context: Arc<Context>) -> Self {
+        let may_get_stuck = transport.may_get_stuck();
         let state = State {
             queue: VecDeque::new(),
             transport: Some(transport),
@@ -103,12 +120,14 @@ impl Worker {
             closing: false,
             blocking: false,
             dozing: false,
+            is_stuck: false,
         };
         let shared = Arc::new(Shared {
             context,
             state: Mutex::new(state),
             changed: Condvar::new(),
             waiters: 0.into(),
+            may_get_stuck,
         });
         let own = shared.clone();
         let thread = std::thread::spawn(move || own.serve());
@@ -129,7 +148,7 @@ impl Worker {
             Err(error) => return Pending::ready(Err(context.abort(format!("its device failed: {error}")))),
         };
         let outcome = Arc::new(Mutex::new(None));
-        let job = Job { call, op, data, outcome: Arc::downgrade(&outcome) };
+        let job = Job { call: call.clone(), op, data, outcome: Arc::downgrade(&outcome) };
         let mut state = lock(&self.shared.state);
         state.queue.push_back(job);
         if !state.dozing {
@@ -140,7 +159,11 @@ impl Worker {
         let shared = self.shared.clone();
         let started = Instant::now();
         Pending::new(move || {
-            shared.wait_for(&outcome, started.elapsed() < AT_ONCE);
+            if shared.may_get_stuck {
+                shared.watch_over(&outcome, &call)?;
+            } else {
+                shared.wait_for(&outcome, started.elapsed() < AT_ONCE);
+            }
             let data = lock(&outcome).take().expect("the job has run")?;
             Ok(Tensor::from_data(data, (&device, dtype)))
         })
@@ -156,14 +179,12 @@ impl Drop for Worker {
         let mut state = lock(&self.shared.state);
         state.closing = true;
         self.shared.changed.notify_all();
-        let busy = |state: &mut State| !state.queue.is_empty() || state.transport.is_none();
-        let stuck = self
-            .shared
-            .changed
-            .wait_timeout_while(state, DRAIN, busy)
-            .is_ok_and(|(_, wait)| wait.timed_out());
-        if stuck {
+        drop(state);
+        if !self.shared.becomes_idle(DRAIN) {
             self.shared.session().abort("it left in the middle of a collective".into());
+            if self.shared.may_get_stuck && !self.shared.becomes_idle(LAST_CHANCE) {
+                return;
+            }
         }
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
@@ -206,6 +227,33 @@ impl Shared {
         if others || !state.queue.is_empty() {
             self.changed.notify_all();
         }
+    }
+
+    /// Waits until the thread has run `call`, or the job has failed.
+    fn watch_over(&self, outcome: &Outcome, call: &Call) -> Result<(), Fault> {
+        let has_run = |limit| self.holds_within(limit, |_| lock(outcome).is_some());
+        self.waiters.fetch_add(1, Relaxed);
+        let mut health = Ok(());
+        while health.is_ok() && !has_run(WATCH_EVERY) {
+            health = self.session().watch(call);
+        }
+        self.waiters.fetch_sub(1, Relaxed);
+        if has_run(LAST_CHANCE) {
+            return Ok(());
+        }
+        lock(&self.state).is_stuck = true;
+        health
+    }
+
+    fn becomes_idle(&self, limit: Duration) -> bool {
+        self.holds_within(limit, |state| state.queue.is_empty() && state.transport.is_some())
+    }
+
+    /// Waits for at most `limit` until `condition` holds. A thread that is stuck is not waited for.
+    fn holds_within(&self, limit: Duration, condition: impl Fn(&State) -> bool) -> bool {
+        let must_wait = |state: &mut State| !state.is_stuck && !condition(state);
+        let waited = self.changed.wait_timeout_while(lock(&self.state), limit, must_wait);
+        condition(&waited.unwrap_or_else(|poison| poison.into_inner()).0)
     }
 
     fn run_next(&self, mut state: MutexGuard<State>) -> MutexGuard<'_, State> {

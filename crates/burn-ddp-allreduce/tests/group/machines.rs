@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
-use burn_ddp_testkit::{Network, Running, assert_mentions, ranks, ranks_on, this_test_under};
+use burn_ddp_testkit::{Network, Running, assert_mentions, ranks, ranks_on, scratch, this_test_under};
 
 #[test]
 fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
@@ -95,6 +96,31 @@ fn survivors_outlive_a_machine_that_dies_during_a_sum_under_either_mpich() {
             }
         }
     }
+}
+
+/// MPICH 5 at times does that when a peer dies in the middle of a collective.
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn a_call_into_mpi_that_never_returns_is_left_behind() {
+    if is_rank() {
+        return sum_until_a_fault();
+    }
+    let network = Network::new(2);
+    let library = stuck_library();
+    let mut first = start(&network, &[0, 1], 0, &[("BURN_DDP_MPI_LIBRARY", &library)]);
+    let second = start(&network, &[0, 1], 1, &[("BURN_DDP_MPI_LIBRARY", "libmpich.so.12")]);
+    first.wait_for("stuck in MPI");
+    drop(second);
+    assert_mentions(first.finish().succeeded(), &["rank 1 died"]);
+}
+
+/// Debian's MPICH, with an all-reduce that never returns.
+fn stuck_library() -> String {
+    let source = "int MPI_Iallreduce() { write(1, \"stuck in MPI\", 12); for (;;) pause(); }";
+    std::fs::write(scratch().join("stuck.c"), format!("#include <unistd.h>\n{source}")).unwrap();
+    let flags = "-w -shared -fPIC stuck.c -o stuck.so -Wl,--no-as-needed -l:libmpich.so.12";
+    Running::start(Command::new("cc").args(flags.split(' ')).current_dir(scratch())).finish().succeeded();
+    scratch().join("stuck.so").display().to_string()
 }
 
 #[test]

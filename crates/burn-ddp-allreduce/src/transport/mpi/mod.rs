@@ -9,7 +9,7 @@ mod search;
 mod signals;
 mod world;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,14 @@ struct Memory {
     buffer: Bytes,
     counts: Vec<c_int>,
     starts: Vec<c_int>,
+    /// This rank's part of a reduce-scatter. In place, MPICH 5.0 ends the process if the parts are uneven.
+    own_part: Bytes,
+}
+
+impl Memory {
+    fn new(buffer: Bytes) -> Self {
+        Self { buffer, counts: Vec::new(), starts: Vec::new(), own_part: Bytes::from_bytes_vec(Vec::new()) }
+    }
 }
 
 impl Mpi {
@@ -65,12 +73,16 @@ impl Mpi {
         if len == 0 || is_bystander {
             return Ok(buffer);
         }
-        let cuts = match op {
-            Op::ReduceScatter(_, cuts) | Op::AllGather(cuts) => &cuts[..],
-            _ => &[],
-        };
-        let counts = cuts.windows(2).map(|part| (part[1] - part[0]) as c_int).collect();
-        let starts = cuts.iter().map(|cut| *cut as c_int).collect();
+        let mut memory = Memory::new(buffer);
+        if let Op::ReduceScatter(_, cuts) | Op::AllGather(cuts) = op {
+            memory.counts = cuts.windows(2).map(|part| (part[1] - part[0]) as c_int).collect();
+            memory.starts = cuts.iter().map(|cut| *cut as c_int).collect();
+        }
+        if let Op::ReduceScatter(_, cuts) = op {
+            // Whole words, so that it is aligned for any type.
+            let words = (part(cuts, self.rank).len() * size).div_ceil(size_of::<u64>());
+            memory.own_part = Bytes::from_elems(vec![0u64; words.max(1)]);
+        }
 
         let library = self.library();
         let call = &library.call;
@@ -78,40 +90,36 @@ impl Mpi {
         let datatype = library.datatype(task.dtype);
         let comm = self.communicator.handle;
         let operator = |reduce| self.operator(task.dtype, reduce);
-        // SAFETY: the buffer has `count` elements, which the cuts tile with a part for each rank.
-        let mut buffer =
-            self.complete(task, Memory { buffer, counts, starts }, |data, counts, starts, request| unsafe {
-                match *op {
-                    Op::AllReduce(reduce) => {
-                        (call.all_reduce)(in_place, data, count, datatype, operator(reduce), comm, request)
-                    }
-                    Op::ReduceScatter(reduce, _) => (call.reduce_scatter)(
-                        in_place,
-                        data,
-                        counts,
-                        datatype,
-                        operator(reduce),
-                        comm,
-                        request,
-                    ),
-                    Op::AllGather(_) => (call.all_gather)(
-                        in_place, 0, datatype, data, counts, starts, datatype, comm, request,
-                    ),
-                    Op::Broadcast(root) => {
-                        (call.broadcast)(data, count, datatype, root as c_int, comm, request)
-                    }
-                    Op::Send { from, to } if from == self.rank => {
-                        (call.send)(data, count, datatype, to as c_int, 0, comm, request)
-                    }
-                    Op::Send { from, .. } => {
-                        (call.receive)(data, count, datatype, from as c_int, 0, comm, request)
-                    }
+        // SAFETY: the buffer has `count` elements, which the cuts tile with a part for each rank. `own_part` has room
+        // for this rank's.
+        let start = |memory: &mut Memory, request: &mut Handle| unsafe {
+            let data = memory.buffer.as_mut_ptr().cast();
+            let counts = memory.counts.as_ptr();
+            match *op {
+                Op::AllReduce(reduce) => {
+                    (call.all_reduce)(in_place, data, count, datatype, operator(reduce), comm, request)
                 }
-            })?;
-        // MPI leaves this rank's part at the buffer's start.
-        if let Op::ReduceScatter(..) = op {
+                Op::ReduceScatter(reduce, _) => {
+                    let own = memory.own_part.as_mut_ptr().cast();
+                    (call.reduce_scatter)(data, own, counts, datatype, operator(reduce), comm, request)
+                }
+                Op::AllGather(_) => {
+                    let starts = memory.starts.as_ptr();
+                    (call.all_gather)(in_place, 0, datatype, data, counts, starts, datatype, comm, request)
+                }
+                Op::Broadcast(root) => (call.broadcast)(data, count, datatype, root as c_int, comm, request),
+                Op::Send { from, to } if from == self.rank => {
+                    (call.send)(data, count, datatype, to as c_int, 0, comm, request)
+                }
+                Op::Send { from, .. } => {
+                    (call.receive)(data, count, datatype, from as c_int, 0, comm, request)
+                }
+            }
+        };
+        let Memory { mut buffer, own_part, .. } = self.complete(task, memory, start)?;
+        if let Op::ReduceScatter(_, cuts) = op {
             let own = part(cuts, self.rank);
-            buffer.copy_within(..own.len() * size, own.start * size);
+            buffer[own.start * size..own.end * size].copy_from_slice(&own_part[..own.len() * size]);
         }
         Ok(buffer)
     }
@@ -134,16 +142,16 @@ impl Mpi {
         // One all-reduce for the maximum gives both extremes, since the maximum of the complements is the complement
         // of the minimum.
         let own = [task.signature(), !task.signature()].map(|word| word as i64);
-        let memory =
-            Memory { buffer: Bytes::from_elems(own.to_vec()), counts: Vec::new(), starts: Vec::new() };
+        let memory = Memory::new(Bytes::from_elems(own.to_vec()));
         let library = self.library();
         let datatype = library.datatype(DType::I64);
         let comm = self.communicator.handle;
         // SAFETY: the buffer holds two integers.
-        let extremes = self.complete(task, memory, |data, _, _, request| unsafe {
+        let extremes = self.complete(task, memory, |memory, request| unsafe {
+            let data = memory.buffer.as_mut_ptr().cast();
             (library.call.all_reduce)(library.in_place(), data, 2, datatype, library.max, comm, request)
         })?;
-        if *extremes == *bytemuck::cast_slice::<_, u8>(&own) {
+        if *extremes.buffer == *bytemuck::cast_slice::<_, u8>(&own) {
             Ok(())
         } else {
             Err(task.session.mismatch(task.call, None))
@@ -155,21 +163,16 @@ impl Mpi {
         &self,
         task: &Task,
         mut memory: Memory,
-        start: impl FnOnce(*mut c_void, *const c_int, *const c_int, &mut Handle) -> c_int,
-    ) -> Result<Bytes, Fault> {
+        start: impl FnOnce(&mut Memory, &mut Handle) -> c_int,
+    ) -> Result<Memory, Fault> {
         let mut request = 0;
         let own_turn = turn(task.session, task.call)?;
-        let code = start(
-            memory.buffer.as_mut_ptr().cast(),
-            memory.counts.as_ptr(),
-            memory.starts.as_ptr(),
-            &mut request,
-        );
+        let code = start(&mut memory, &mut request);
         // SAFETY: it is this thread's turn.
         let started = unsafe { self.library().check(code) };
         drop(own_turn);
         match started.map_err(|error| failed(task, error)).and_then(|()| self.poll(task, &mut request)) {
-            Ok(()) => Ok(memory.buffer),
+            Ok(()) => Ok(memory),
             Err(fault) => {
                 // MPI cannot cancel a collective, and may still write there.
                 std::mem::forget(memory);
