@@ -35,6 +35,8 @@ pub enum Quirk {
     SlowClose,
     /// A collective reads its input only after half a second.
     SlowRead,
+    /// The process dies in its next all-reduce of one integer, which is a deferred step's seal.
+    DeathInSeal,
     /// A kernel has faulted, so every question to the GPU gives an error.
     KernelFault,
 }

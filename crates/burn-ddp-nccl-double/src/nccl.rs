@@ -256,7 +256,14 @@ extern "C" fn all_reduce(
     comm: &'static Comm,
     _: CUstream,
 ) -> c_int {
-    enqueue(comm, move || combine(comm, input, len, dtype(of), op).map(|all| write(output, all.len(), &all)))
+    enqueue(comm, move || {
+        if Quirk::DeathInSeal.is_on() && (len, dtype(of)) == (1, DType::I32) {
+            // The other ranks' hosts get time to queue their updates.
+            std::thread::sleep(Duration::from_millis(500));
+            std::process::abort();
+        }
+        combine(comm, input, len, dtype(of), op).map(|all| write(output, all.len(), &all))
+    })
 }
 
 extern "C" fn reduce(

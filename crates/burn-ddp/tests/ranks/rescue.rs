@@ -243,8 +243,7 @@ fn the_smallest_hybrid_job_is_saved() {
     ranks(4, || assert_eq!(run(None).unwrap(), (2, vec![-4.5; 4])));
 }
 
-/// In the third step the ranks' hosts run ahead of their slow collectives. Rank 0 dies once all have queued the update,
-/// so the others' collectives are aborted and leave rubbish.
+/// Rank 0 dies in the third step's last collective. The other has queued its update by then, with a verdict to go ahead.
 #[test]
 #[ignore = "needs BURN_DDP_TEST_DEVICE=nccl-double"]
 fn a_deferred_update_is_left_out_if_a_collective_before_it_breaks() {
@@ -258,14 +257,11 @@ fn a_deferred_update_is_left_out_if_a_collective_before_it_breaks() {
             if step == 2 && is_disturbed {
                 assert_eq!(replica.confirm()?.unwrap().mode, StepMode::Deferred);
                 if group.rank() == 0 {
-                    burn_ddp_nccl_double::Quirk::SlowRead.turn_on();
+                    burn_ddp_nccl_double::Quirk::DeathInSeal.turn_on();
                 }
             }
             let loss = replica.model().val().sum() * (1 + group.rank()) as f32;
             run.step(&mut replica, 1.0, loss)?;
-            if step == 2 && is_disturbed && group.rank() == 0 {
-                signal_self(Signal::KILL);
-            }
         }
         replica.confirm()?;
         Ok::<_, DdpError>((first, agreed(&mut replica)))

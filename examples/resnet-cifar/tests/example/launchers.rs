@@ -119,6 +119,7 @@ fn three_machines_lose_one_go_on_with_two_and_take_it_back() {
         burn_ddp_testkit::wait_until(|| metrics().lines().count() > before + 5);
     };
     let [last, lost, mut first] = [2, 1, 0].map(start);
+    first.wait_for("step 1/");
     wait_for_steps(&first, 0);
     network.cut(1);
     drop(lost);

@@ -6,9 +6,6 @@ use burn_ddp_testkit::{Ended, Running, assert_mentions, record_in, scratch};
 
 use crate::command;
 
-const FIRST_OF_BACKWARD: &str = "library cudnnConvolutionBackward";
-const UPDATE: &str = "launch update_spans";
-
 /// Two ranks, which write their calls to the folder `name`. CubeCL's cache, with the trial's, is the test's own.
 fn on_the_recorder(name: &str, layers: &str, flags: &str) -> Ended {
     let folder = scratch().join(name);
@@ -22,17 +19,17 @@ fn calls(name: &str, function: &str) -> usize {
     fs::read_to_string(scratch().join(name).join("rank-1.log")).unwrap().matches(function).count()
 }
 
-/// In how many steps the host does not wait for the device from the start of backward to the end of the update.
+/// In how many steps the host does not wait for the device from the start of backward to the seal on the verdict.
+///
+/// The update follows the seal. Burn's thread may launch it late, so its own place in the log shows nothing.
 fn steps_without_a_wait(name: &str) -> usize {
     let log = fs::read_to_string(scratch().join(name).join("rank-1.log")).unwrap();
-    let mut rest = log.as_str();
-    let mut steps = 0;
-    while let Some((_, from_backward)) = rest.split_once(FIRST_OF_BACKWARD) {
-        let (step, after) = from_backward.split_once(UPDATE).unwrap();
-        steps += usize::from(!step.lines().any(|line| line == "wait"));
-        rest = after;
-    }
-    steps
+    let is_free = |(seal, _): &(usize, _)| {
+        // The loss's backward kernel has the name of its forward one, and comes later.
+        let backward = log[..*seal].rfind("launch cross_entropy").unwrap();
+        !log[backward..*seal].lines().any(|line| line == "wait")
+    };
+    log.match_indices("launch seal_verdict").filter(is_free).count()
 }
 
 #[test]
