@@ -80,7 +80,7 @@ fn a_killed_launcher_or_rank_leaves_no_process_and_no_shared_memory() {
         job.wait_for("step 1/");
         let ranks = job.children();
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", ranks[1])).unwrap();
-        let shared: Vec<_> = maps.lines().filter(|line| line.contains("/dev/shm")).collect();
+        let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
         assert!(!shared.is_empty() && shared.iter().all(|line| line.ends_with("(deleted)")), "{shared:?}");
         signal(victim.map_or(job.pid(), |rank| ranks[rank]), Signal::KILL);
         let output = job.finish().failed();
