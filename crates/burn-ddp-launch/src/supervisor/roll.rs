@@ -124,14 +124,15 @@ impl<'a> Roll<'a> {
             };
             match self.notices.read(ROLL).map_err(gone)? {
                 Some(Word::Calling { attempt }) => self.notices.write(&here(own), answered.insert(attempt)),
-                Some(Word::Settled(Muster::Start { attempt, nodes, earlier })) if !nodes.contains(&own) => {
-                    // Only a job that has lost a machine has shown that it can resume on another number of them.
-                    if earlier.contains(&own) {
-                        self.notices.record_return(attempt, own);
-                    }
+                // Only a job that has lost a machine has shown that it can resume on another number of them.
+                Some(Word::Settled(Muster::Start { attempt, nodes, earlier }))
+                    if earlier.contains(&own) && !nodes.contains(&own) =>
+                {
+                    self.notices.record_return(attempt, own);
                 }
-                // An attempt that this launcher did not answer for has this machine's earlier ranks.
-                Some(Word::Settled(Muster::Start { attempt, .. })) if answered != Some(attempt) => {}
+                // An attempt that this launcher did not answer for has this machine's earlier ranks, if any.
+                Some(Word::Settled(Muster::Start { attempt, nodes, .. }))
+                    if answered != Some(attempt) || !nodes.contains(&own) => {}
                 Some(Word::Settled(muster)) => return Ok(muster),
                 None => {}
             }
