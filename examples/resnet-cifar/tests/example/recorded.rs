@@ -38,7 +38,7 @@ fn two_ranks_step_through_the_libraries_with_and_without_replays() {
     let data = crate::data::cifar_10();
     let flags = format!("--data {} --batch-size 1 --max-steps 4", data.display());
     let output = on_the_recorder("eager", "fused", &flags).succeeded();
-    assert!(!output.contains("each step waits"), "{output}");
+    assert!(!output.contains("waits for the device"), "{output}");
     assert_eq!(steps_without_a_wait("eager"), 3);
     assert_mentions(output, &["conv2d: fused, cuDNN", "linear: fused, cuBLASLt", "finished at step 4"]);
     assert_eq!(calls("eager", "cudnnConvolutionBackwardFilter"), 4 * 19);
