@@ -130,7 +130,8 @@ fn three_machines_lose_one_go_on_with_two_and_take_it_back() {
     let back = start(1);
     wait_for_steps(&first, 2);
     signal(first.pid(), Signal::TERM);
-    let output = first.finish().failed();
+    // Either survivor may have saved after the fault.
+    let output = first.finish().failed() + &last.output();
     assert_mentions(output, &["saved step", "machine 1 has come back", "stopped and saved"]);
     drop((back, last));
     assert_eq!(summary("out")["world_size"], 3);
