@@ -134,5 +134,6 @@ fn three_machines_lose_one_go_on_with_two_and_take_it_back() {
     let output = first.finish().failed() + &last.output();
     assert_mentions(output, &["saved step", "machine 1 has come back", "stopped and saved"]);
     drop((back, last));
-    assert_eq!(summary("out")["world_size"], 3);
+    let report = std::fs::read_to_string(scratch().join("out/report.html")).unwrap();
+    assert_mentions(report, &["at a world size of 3"]);
 }
