@@ -35,7 +35,12 @@ pub fn ranks(world_size: usize, body: impl FnOnce()) {
 
 /// Like [`ranks`], with each rank on the [`Network`]'s node that `nodes` gives. Rank 0's must be 0.
 pub fn ranks_on(nodes: &[usize], body: impl FnOnce()) {
-    assert_all_finished(run_ranks(nodes, body));
+    assert_all_finished(run_ranks(nodes, &[], body));
+}
+
+/// Like [`ranks`], with these `variables` in each rank's environment.
+pub fn ranks_with(world_size: usize, variables: &[(&str, &str)], body: impl FnOnce()) {
+    assert_all_finished(run_ranks(&vec![0; world_size], variables, body));
 }
 
 fn assert_all_finished(ended: Option<Vec<Ended>>) {
@@ -60,10 +65,10 @@ const FINISHED: &str = "the rank finished its part";
 /// With `BURN_DDP_TEST_RANKS_PER_MACHINE` set, the ranks are spread over a [`Network`].
 pub fn ranks_ending(world_size: usize, body: impl FnOnce()) -> Option<Vec<Ended>> {
     let each = std::env::var(RANKS_PER_MACHINE).map_or(world_size, |each| each.parse().expect("a number"));
-    run_ranks(&Vec::from_iter((0..world_size).map(|rank| rank / each)), body)
+    run_ranks(&Vec::from_iter((0..world_size).map(|rank| rank / each)), &[], body)
 }
 
-fn run_ranks(nodes: &[usize], body: impl FnOnce()) -> Option<Vec<Ended>> {
+fn run_ranks(nodes: &[usize], variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Vec<Ended>> {
     let world_size = nodes.len();
     let phase = NEXT_PHASE.replace(NEXT_PHASE.get() + 1).to_string();
     if let Ok(own) = std::env::var(PHASE) {
@@ -77,12 +82,10 @@ fn run_ranks(nodes: &[usize], body: impl FnOnce()) -> Option<Vec<Ended>> {
     let store = StoreServer::open(true, 0, "test").expect("a loopback port");
     let meeting = Meeting { host: "127.0.0.1".into(), port: store.port(), secret: "test".into() };
     let network = nodes.iter().max().filter(|last| **last > 0).map(|last| Network::new(last + 1));
+    let run = |test: &mut Command| Running::start(test.envs(variables.iter().copied()).env(PHASE, &phase));
     let start = |rank| match &network {
-        Some(network) => Running::start(this_test_under(&mut network.rank(nodes, rank)).env(PHASE, &phase)),
-        None => {
-            let variables = rank_environment(&meeting, rank, &(0..world_size), world_size);
-            Running::start(this_test().envs(variables).env(PHASE, &phase))
-        }
+        Some(network) => run(this_test_under(&mut network.rank(nodes, rank))),
+        None => run(this_test().envs(rank_environment(&meeting, rank, &(0..world_size), world_size))),
     };
     let mut running: Vec<_> = (0..world_size).map(start).collect();
     process::poll(|| running.iter_mut().all(|rank| rank.has_ended() || rank.is_frozen()));

@@ -66,8 +66,10 @@ fn a_recomputed_block_that_uses_a_tracked_tensor_on_the_side_ends_its_rank() {
 #[cfg(target_os = "linux")]
 fn a_cell_that_once_ran_twice_costs_later_steps_at_most_two_buckets() {
     const BUCKET: usize = 1 << 20;
+    // glibc then returns each freed tensor at once. Otherwise the heap's holes move the peak by several buckets.
+    let only_live_memory = [("MALLOC_MMAP_THRESHOLD_", "65536")];
     for sharding in [Sharding::Gradients, Sharding::Parameters] {
-        ranks(2, || {
+        burn_ddp_testkit::ranks_with(2, &only_live_memory, || {
             let group = GroupConfig::new().init().unwrap();
             let config = DdpConfig::new().with_sharding(sharding).with_bucket_bytes(BUCKET);
             let device = config.device(&group);
