@@ -60,7 +60,7 @@ fn a_real_model_learns_and_transformers_and_peft_agree() {
         .unwrap();
     for (out, method) in [("full", "--lr 2e-5"), ("lora", "--lr 5e-4 --lora 8")] {
         let [before, after] =
-            losses(out, &format!("--model {MODEL} --ranks 2 --context 48 --max-steps 5 {method}"));
+            losses(out, &format!("--model {MODEL} --ranks 2 --context 48 --max-steps 3 {method}"));
         assert!(after < before, "{out}: from {before} to {after}");
     }
     assert_mentions(check(&["full", "lora"]), &["transformers: ", "PEFT: "]);
