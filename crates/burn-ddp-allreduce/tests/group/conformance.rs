@@ -204,6 +204,13 @@ fn machines_conform_whichever_ranks_they_have() {
             let group = join(GroupConfig::new()).unwrap();
             assert_mentions(group.equipment().transport, &["MPICH"]);
             suite(&group);
+            a_sum_of_more_pieces_than_travel_at_once(&group);
         });
     }
+}
+
+fn a_sum_of_more_pieces_than_travel_at_once(group: &Group) {
+    let positions = Tensor::<1, Int>::arange(0..1_400_003, &group.device()).float();
+    let sum = group.all_reduce(positions.clone(), Reduce::Sum).wait().unwrap();
+    assert!(sum.equal(positions * group.world_size() as f32).all().into_scalar::<bool>());
 }

@@ -9,6 +9,7 @@ mod search;
 mod signals;
 mod world;
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,6 +28,10 @@ use crate::{GroupError, Reduce};
 
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
+
+/// An all-reduce goes in pieces, a few at a time. The link then carries one piece while MPI sums another.
+const PIECE_BYTES: usize = 1 << 20;
+const PIECES_AT_ONCE: usize = 4;
 
 /// Some ranks of a group, which it numbers from 0 again.
 pub(super) struct Mpi {
@@ -65,9 +70,9 @@ impl Mpi {
         self.compare(task)?;
         let size = task.dtype.size();
         let len = buffer.len() / size;
-        let Ok(count) = c_int::try_from(len) else {
+        if c_int::try_from(len).is_err() {
             return Err(task.session.abort(format!("MPI takes under 2^31 elements a call, not {len}")));
-        };
+        }
         let is_bystander =
             matches!(op, Op::Send { from, to } if from == to || ![from, to].contains(&&self.rank));
         if len == 0 || is_bystander {
@@ -90,10 +95,14 @@ impl Mpi {
         let datatype = library.datatype(task.dtype);
         let comm = self.communicator.handle;
         let operator = |reduce| self.operator(task.dtype, reduce);
-        // SAFETY: the buffer has `count` elements, which the cuts tile with a part for each rank. `own_part` has room
-        // for this rank's.
-        let start = |memory: &mut Memory, request: &mut Handle| unsafe {
-            let data = memory.buffer.as_mut_ptr().cast();
+        let piece_len = if matches!(op, Op::AllReduce(_)) { PIECE_BYTES / size } else { len };
+        let buffer = memory.buffer.as_mut_ptr();
+        // SAFETY: the buffer has `len` elements, which the pieces tile. So do the cuts, with a part for each rank.
+        // `own_part` has room for this rank's.
+        let start = |memory: &mut Memory, piece: usize, request: &mut Handle| unsafe {
+            let first = piece * piece_len;
+            let data = buffer.add(first * size).cast();
+            let count = piece_len.min(len - first) as c_int;
             let counts = memory.counts.as_ptr();
             match *op {
                 Op::AllReduce(reduce) => {
@@ -116,7 +125,8 @@ impl Mpi {
                 }
             }
         };
-        let Memory { mut buffer, own_part, .. } = self.complete(task, memory, start)?;
+        let Memory { mut buffer, own_part, .. } =
+            self.complete(task, memory, len.div_ceil(piece_len), start)?;
         if let Op::ReduceScatter(_, cuts) = op {
             let own = part(cuts, self.rank);
             buffer[own.start * size..own.end * size].copy_from_slice(&own_part[..own.len() * size]);
@@ -147,7 +157,7 @@ impl Mpi {
         let datatype = library.datatype(DType::I64);
         let comm = self.communicator.handle;
         // SAFETY: the buffer holds two integers.
-        let extremes = self.complete(task, memory, |memory, request| unsafe {
+        let extremes = self.complete(task, memory, 1, |memory, _, request| unsafe {
             let data = memory.buffer.as_mut_ptr().cast();
             (library.call.all_reduce)(library.in_place(), data, 2, datatype, library.max, comm, request)
         })?;
@@ -158,20 +168,25 @@ impl Mpi {
         }
     }
 
-    /// Starts a call on `memory`, and polls it to its end.
+    /// Starts a call on `memory` for each of so many `pieces`, and polls them to their ends.
     fn complete(
         &self,
         task: &Task,
         mut memory: Memory,
-        start: impl FnOnce(&mut Memory, &mut Handle) -> c_int,
+        pieces: usize,
+        start: impl Fn(&mut Memory, usize, &mut Handle) -> c_int,
     ) -> Result<Memory, Fault> {
-        let mut request = 0;
-        let own_turn = turn(task.session, task.call)?;
-        let code = start(&mut memory, &mut request);
-        // SAFETY: it is this thread's turn.
-        let started = unsafe { self.library().check(code) };
-        drop(own_turn);
-        match started.map_err(|error| failed(task, error)).and_then(|()| self.poll(task, &mut request)) {
+        let mut run = || {
+            let mut under_way = VecDeque::new();
+            for piece in 0..pieces {
+                under_way.push_back(self.begin(task, |request| start(&mut memory, piece, request))?);
+                if under_way.len() == PIECES_AT_ONCE {
+                    self.poll(task, under_way.pop_front().expect("it is not empty"))?;
+                }
+            }
+            under_way.into_iter().try_for_each(|request| self.poll(task, request))
+        };
+        match run() {
             Ok(()) => Ok(memory),
             Err(fault) => {
                 // MPI cannot cancel a collective, and may still write there.
@@ -181,15 +196,27 @@ impl Mpi {
         }
     }
 
-    fn poll(&self, task: &Task, request: &mut Handle) -> Result<(), Fault> {
+    /// Makes a call that starts a request.
+    fn begin(&self, task: &Task, call: impl FnOnce(&mut Handle) -> c_int) -> Result<Handle, Fault> {
+        let mut request = 0;
+        let own_turn = turn(task.session, task.call)?;
+        let code = call(&mut request);
+        // SAFETY: it is this thread's turn.
+        let started = unsafe { self.library().check(code) };
+        drop(own_turn);
+        started.map(|()| request).map_err(|error| failed(task, error))
+    }
+
+    fn poll(&self, task: &Task, mut request: Handle) -> Result<(), Fault> {
         let library = self.library();
         let began = Instant::now();
         loop {
             let mut is_done = 0;
             let own_turn = turn(task.session, task.call)?;
             // SAFETY: it is this thread's turn. The request is live, and so is its memory.
-            let tested =
-                unsafe { library.check((library.call.test)(request, &mut is_done, library.no_status())) };
+            let tested = unsafe {
+                library.check((library.call.test)(&mut request, &mut is_done, library.no_status()))
+            };
             drop(own_turn);
             tested.map_err(|error| failed(task, error))?;
             if is_done != 0 {
