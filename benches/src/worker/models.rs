@@ -77,6 +77,10 @@ impl Input {
     }
 }
 
+fn mean_of<const D: usize>(params: &[Param<Tensor<D>>]) -> Tensor<1> {
+    Tensor::cat(params.iter().map(Param::val).collect(), 0).mean()
+}
+
 impl Net {
     pub fn new(work: Work, device: &Device) -> Self {
         match work.model {
@@ -124,8 +128,8 @@ impl Net {
             Self::Chain(chain) => {
                 chain.iter().fold(values, |x, layer| x.clone() + layer.forward(x) * 1e-3).square().mean()
             }
-            Self::Matrices(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
-            Self::Tensors(params) => Tensor::cat(params.iter().map(Param::val).collect(), 0).mean(),
+            Self::Matrices(params) => mean_of(params) * values.mean(),
+            Self::Tensors(params) => mean_of(params) * values.mean(),
         }
     }
 }
