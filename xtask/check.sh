@@ -1,19 +1,19 @@
 #!/bin/sh
 # Runs the bundle's checks, goes on after a failure, and writes report.txt. Ranks share GPUs.
-#     check.sh [cuda|cpu]            every check
-#     check.sh [cuda|cpu] --quick    the most valuable checks, and the rows against PyTorch, within ten minutes
+#     check.sh [cuda|wgpu|cpu]            every check
+#     check.sh [cuda|wgpu|cpu] --quick    the most valuable checks, and the rows against PyTorch, within ten minutes
 set -u
 cd "$(dirname "$0")" || exit 1
 device=cuda
 quick=
 for argument in "$@"; do
     case $argument in
-    cuda | cpu) device=$argument ;;
+    cuda | wgpu | cpu) device=$argument ;;
     --quick) quick=yes ;;
-    *) echo "usage: check.sh [cuda|cpu] [--quick]" >&2 && exit 2 ;;
+    *) echo "usage: check.sh [cuda|wgpu|cpu] [--quick]" >&2 && exit 2 ;;
     esac
 done
-[ "$device" = cuda ] && export BURN_DDP_TEST_DEVICE=cuda
+[ "$device" = cpu ] || export BURN_DDP_TEST_DEVICE="$device"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -54,7 +54,8 @@ quick_checks() {
     check doctor ./burn-ddp-doctor --device "$device"
     deadline=420
     rows=pytorch/resnet20
-    [ "$device" = cpu ] || rows=$rows,pytorch/resnet18,pytorch/gpt
+    [ "$device" = cuda ] && rows=$rows,pytorch/resnet18,pytorch/gpt
+    [ "$device" = wgpu ] && rows=overhead
     check rows ./burn-ddp-bench --device "$device" --only $rows --rounds 5 --out "$work/bench"
     deadline=585
     check kernels ./test-kernels &

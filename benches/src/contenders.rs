@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use burn_ddp::Hardware;
 use burn_ddp_testkit::Network;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -26,6 +27,8 @@ pub const KEEP_FREED_MEMORY: [Variable; 2] =
     [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "2147483647")];
 
 pub struct Contenders {
+    hardware: Hardware,
+    /// Whether all contenders are on CUDA.
     pub on_gpus: bool,
     pub gpus: Vec<String>,
     folder: TempDir,
@@ -51,7 +54,8 @@ pub fn gpus() -> Vec<String> {
 }
 
 impl Contenders {
-    pub fn find(on_gpus: bool, python: Option<PathBuf>) -> Result<Self> {
+    pub fn find(hardware: Hardware, python: Option<PathBuf>) -> Result<Self> {
+        let on_gpus = hardware == Hardware::Cuda;
         let folder = tempfile::tempdir()?;
         SOURCES.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
         let probe = format!(
@@ -81,11 +85,15 @@ impl Contenders {
         let mpi = built
             .and(first_lines(Command::new("mpirun").arg("--version")))
             .and_then(|lines| lines.into_iter().next());
-        Ok(Self { on_gpus, gpus: gpus(), folder, torch, mpi })
+        Ok(Self { hardware, on_gpus, gpus: gpus(), folder, torch, mpi })
     }
 
     fn device(&self) -> &'static str {
-        if self.on_gpus { "cuda" } else { "cpu" }
+        match self.hardware {
+            Hardware::Cuda => "cuda",
+            Hardware::Wgpu => "wgpu",
+            _ => "cpu",
+        }
     }
 
     pub fn ours(&self, world_size: usize, trace: Option<&Path>) -> Result<Job> {

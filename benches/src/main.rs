@@ -38,7 +38,7 @@ enum Suite {
 struct Args {
     /// [default: all but network and launches]
     suite: Option<Suite>,
-    /// cpu or cuda. [default: the GPUs, if there are any]
+    /// cpu, cuda or wgpu. [default: NVIDIA's GPUs, if there are any]
     #[arg(long)]
     device: Option<Hardware>,
     /// [default: 2 on CPUs, and one for each GPU but at least 2; 4 for memory]
@@ -83,7 +83,7 @@ fn main() -> Result<()> {
     for folder in args.json.iter().filter_map(|file| file.parent()).chain([args.out.as_path()]) {
         std::fs::create_dir_all(folder).with_context(|| format!("could not create {}", folder.display()))?;
     }
-    let contenders = Contenders::find(on_gpus, args.python)?;
+    let contenders = Contenders::find(hardware, args.python)?;
     let machine = contenders.describe();
     let chosen = args.ranks.map(usize::from);
     println!("{machine}");
@@ -96,6 +96,10 @@ fn main() -> Result<()> {
         _ => Suite::Training,
     };
     let suite = args.suite.or(args.only.first().map(suite_of));
+    let on_wgpu = hardware == Hardware::Wgpu;
+    ensure!(!on_wgpu || cfg!(feature = "wgpu"), "--device wgpu needs the `wgpu` feature");
+    let suite = suite.or(on_wgpu.then_some(Suite::Training));
+    ensure!(!on_wgpu || suite == Some(Suite::Training), "--device wgpu has only the training rows");
     let rounds = args.rounds.into();
     let only = args.only;
     let mut bench = Bench { contenders, ranks, rounds, out: args.out, only, table: Default::default() };
@@ -104,6 +108,7 @@ fn main() -> Result<()> {
     let outcome =
         suite.map_or(usual.into(), |chosen| vec![chosen]).into_iter().try_for_each(|suite| match suite {
             Suite::Collectives => bench.collectives(),
+            Suite::Training if on_wgpu => bench.on_wgpu(),
             Suite::Training => bench.training(args.data.as_deref()),
             Suite::Memory => bench.memory(chosen.unwrap_or(4)),
             Suite::Scale => bench.scale(),

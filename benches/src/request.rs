@@ -19,6 +19,8 @@ pub enum Request {
     },
     /// Seconds of a plain backward pass.
     Backward { work: Work },
+    /// How many different GPUs the ranks have.
+    Gpus,
     /// Bytes that a step moves.
     Traffic { work: Work },
     /// Slows shared memory down to this many bytes a second.

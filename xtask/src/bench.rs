@@ -17,7 +17,9 @@ pub fn run(Args { flags }: Args) -> Result<()> {
     let has =
         |flag: &str| flags.iter().any(|given| given == flag || given.strip_prefix("--device=") == Some(flag));
     let counts_launches = flags.iter().any(|flag| flag.trim_start_matches("--only=").starts_with("launches"));
-    let device = if counts_launches || has("cuda") || !has("cpu") && cargo::gpu_count() > 0 {
+    let device = if has("wgpu") {
+        Device::Wgpu
+    } else if counts_launches || has("cuda") || !has("cpu") && cargo::gpu_count() > 0 {
         Device::Cuda
     } else {
         Device::Cpu

@@ -10,17 +10,23 @@ use serde_json::Value;
 pub enum Device {
     Cpu,
     Cuda,
+    Wgpu,
 }
 
 impl Device {
     pub fn name(self) -> &'static str {
-        if self == Self::Cuda { "cuda" } else { "cpu" }
+        match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+            Self::Wgpu => "wgpu",
+        }
     }
 
     pub fn features(self) -> Vec<&'static str> {
         match self {
             Self::Cpu => Vec::new(),
             Self::Cuda => vec!["burn-ddp/cuda", "burn-ddp-bench/cuda", "burn-ddp-doctor/cuda"],
+            Self::Wgpu => vec!["burn-ddp/wgpu", "burn-ddp-bench/wgpu", "burn-ddp-doctor/wgpu"],
         }
     }
 }

@@ -44,7 +44,7 @@ struct Line {
 
 pub fn run(args: Args) -> Result<()> {
     let (model, ranks, epochs) =
-        if args.device == Device::Cuda { ("resnet20", 1, 164) } else { ("resnet8", 2, 2) };
+        if args.device == Device::Cpu { ("resnet8", 2, 2) } else { ("resnet20", 1, 164) };
     let ranks = args.ranks.unwrap_or(ranks);
     let epochs = args.epochs.unwrap_or(epochs);
     ensure!([1, 2, 4, 8].contains(&ranks), "--ranks is {ranks}, but must be 1, 2, 4 or 8");

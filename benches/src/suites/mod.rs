@@ -11,6 +11,7 @@ mod overlap;
 mod pytorch;
 mod scale;
 mod training;
+mod wgpu;
 
 use std::path::PathBuf;
 

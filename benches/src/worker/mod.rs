@@ -7,6 +7,7 @@ mod memory;
 mod models;
 mod scale;
 
+use std::collections::HashSet;
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::Path;
 use std::time::Instant;
@@ -69,11 +70,17 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
             let input = Input::new(work, &device, DType::F32);
             let time = |_| {
                 let loss = net.loss(&input);
+                device.sync()?;
                 let start = Instant::now();
-                loss.backward();
-                start.elapsed().as_secs_f64()
+                let _gradients = loss.backward();
+                device.sync()?;
+                Ok(start.elapsed().as_secs_f64())
             };
-            Ok(crate::table::Samples((0..3).map(time).collect()).median())
+            Ok(crate::table::Samples((0..3).map(time).collect::<Result<_>>()?).median())
+        }
+        Request::Gpus => {
+            let ids = group.exchange(&group.equipment().gpu.map(|(_, id)| id))?;
+            Ok(HashSet::<_>::from_iter(ids.into_iter().flatten()).len() as f64)
         }
         Request::Traffic { work } => {
             let mut step = warm_step(group, work, Trainer::Parallel)?;

@@ -6,7 +6,7 @@ use burn_ddp_config::require;
 use burn_ddp_config::{from_names, json_config, setters};
 use serde::{Deserialize, Serialize};
 
-/// What the ranks compute on.
+/// What a rank computes on. The ranks of a job may differ.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -16,6 +16,8 @@ pub enum Hardware {
     Cpu,
     /// One NVIDIA GPU a rank. Needs the `cuda` feature.
     Cuda,
+    /// One GPU of any maker a rank, through Vulkan or Metal. Needs the `wgpu` feature.
+    Wgpu,
 }
 
 /// What carries tensors between ranks.
@@ -23,7 +25,7 @@ pub enum Hardware {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
-    /// NCCL on GPUs. Otherwise, shared memory within a machine and MPI between machines.
+    /// NCCL if all ranks are on CUDA. Otherwise, shared memory within a machine and MPI between machines.
     #[default]
     Auto,
     /// Shared memory, on one machine. A tensor on another device passes through the host.
@@ -81,7 +83,7 @@ impl GroupConfig {
     setters! {
         /// The number of ranks to start. Under a launcher it must be the launcher's, or `None`.
         with_ranks(ranks: impl Into<Option<usize>>);
-        /// What the ranks compute on. Default: the CPU.
+        /// What this rank computes on. Default: the CPU.
         with_hardware(hardware: Hardware);
         /// Lets ranks share GPUs, which tests correctness but not speed. Default: no.
         with_share_gpus(share_gpus: bool);

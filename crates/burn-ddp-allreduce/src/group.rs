@@ -189,11 +189,13 @@ impl Group {
 
     /// What this rank runs on.
     pub fn equipment(&self) -> Equipment {
+        let link = self.inner.link.equipment();
         Equipment {
             host: self.inner.process.host.clone(),
             gpu: self.inner.process.gpu.clone(),
+            driver: link.driver.or_else(|| self.inner.process.readiness.driver.clone()),
             readiness: self.inner.process.readiness.clone(),
-            ..self.inner.link.equipment()
+            transport: link.transport,
         }
     }
 

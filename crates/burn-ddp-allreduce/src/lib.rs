@@ -19,7 +19,6 @@ mod config;
 mod context;
 mod error;
 mod exchange;
-#[cfg(feature = "cuda")]
 mod gpu;
 mod group;
 mod merge;

@@ -65,6 +65,17 @@ impl Context {
         audience: Audience,
         limit: Duration,
     ) -> Result<Posted<Vec<T>>, GroupError> {
+        self.post_list_as(name, value, audience, limit)
+    }
+
+    /// The same, for a rank that reads the list as another type than it gives.
+    pub(crate) fn post_list_as<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        name: String,
+        value: &impl Serialize,
+        audience: Audience,
+        limit: Duration,
+    ) -> Result<Posted<Vec<T>>, GroupError> {
         let bytes = rmp_serde::to_vec_named(value)
             .map_err(|error| GroupError::Argument(format!("{name} cannot serialise its value: {error}")))?;
         let most = MAX_TOTAL_BYTES / self.world_size;

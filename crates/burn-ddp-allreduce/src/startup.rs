@@ -7,10 +7,11 @@ use burn::tensor::Device;
 use burn_ddp_launch::internal::{Cores, Job, Launch, Placement, Session, Timeouts, check_gpu_count, say};
 
 use crate::context::{Context, Setup};
+use crate::gpu::{self, Gpus};
 use crate::group::{Inner, Process};
 use crate::posted::Audience;
 use crate::trace::Trace;
-use crate::transport::{Gpus, Link, Readiness};
+use crate::transport::{Link, Readiness};
 use crate::{Group, GroupConfig, GroupError, Hardware, Transport};
 
 impl GroupConfig {
@@ -21,12 +22,12 @@ impl GroupConfig {
     /// since everything before it runs in every process. The first job on a kind of GPU starts the program a few
     /// more times, to try the fused layers' kernels, and those processes exit here too.
     pub fn init(&self) -> Result<Group, GroupError> {
-        start(self, None, Gpus::real())
+        start(self, None, Gpus::of(self.hardware))
     }
 
     /// Like [`init`](Self::init), on another Burn backend. `device` maps a local rank to its device.
     pub fn init_on(&self, device: impl Fn(usize) -> Device) -> Result<Group, GroupError> {
-        start(self, Some(&device), Gpus::real())
+        start(self, Some(&device), Ok(None))
     }
 
     /// For tests: like [`init`](Self::init), with a stand-in for CUDA and NCCL.
@@ -36,31 +37,32 @@ impl GroupConfig {
         &self,
         platform: &'static dyn crate::internal::nccl::Platform,
     ) -> Result<Group, GroupError> {
-        start(self, None, Ok(Gpus(platform)))
+        start(self, None, Ok(Some(Gpus::Cuda(platform))))
     }
 }
 
 fn start(
     config: &GroupConfig,
     custom: Option<&dyn Fn(usize) -> Device>,
-    gpus: Result<Gpus, GroupError>,
+    gpus: Result<Option<Gpus>, GroupError>,
 ) -> Result<Group, GroupError> {
     config.validate().map_err(GroupError::Config)?;
     if custom.is_some() && config.hardware != Hardware::Cpu {
         return Err(GroupError::Config("`init_on` chooses the device, so leave `hardware` unset".into()));
     }
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "gpu")]
     {
-        crate::gpu::serve_trial_if_asked(&gpus);
+        gpu::serve_trial_if_asked();
         crate::transport::environment::prepare();
     }
-    let gpus = (config.hardware == Hardware::Cuda).then_some(gpus).transpose()?;
+    let gpus = gpus?;
     let visible = gpus.map(Gpus::visible).transpose()?.unwrap_or_default();
     let mut job = Job::from_env(config.ranks)?;
-    if let (None, Some(ranks @ 2..)) = (&job, config.ranks) {
-        if config.hardware == Hardware::Cuda {
-            check_gpu_count(ranks, visible.len(), config.share_gpus)?;
-        }
+    let to_launch = config.ranks.filter(|ranks| job.is_none() && *ranks > 1);
+    if gpus.is_some() {
+        check_gpu_count(to_launch.unwrap_or(1), visible.len(), config.share_gpus)?;
+    }
+    if let Some(ranks) = to_launch {
         std::process::exit(launch(ranks)?);
     }
     let forced = matches!(config.transport, Transport::Nccl | Transport::Mpi);
@@ -84,26 +86,28 @@ fn start(
     });
 
     let setup = Setup { limit: timeouts.join, context: &context };
-    let arrival = format!("start-up({:?}, {:?})", config.hardware, config.transport);
-    let placements =
-        context.post_list(arrival, &Placement::here(visible.clone()), Audience::All, setup.limit)?.wait()?;
+    let arrival = format!("start-up({:?})", config.transport);
+    let own = (Placement::here(visible.clone()), config.hardware);
+    let (placements, hardware): (Vec<_>, Vec<_>) =
+        context.post_list(arrival, &own, Audience::All, setup.limit)?.wait()?.into_iter().unzip();
     let local_rank = Placement::local_rank(&placements, context.rank);
     let cores = placements[context.rank].cores(&placements);
     share_cores(cores);
-    let choose =
-        |gpus| Placement::gpu(&placements, context.rank, config.share_gpus).map(|choice| (gpus, choice));
-    let gpu = gpus.map(choose).transpose()?;
+    let gpu = gpus.zip(Placement::gpu(&placements, context.rank, config.share_gpus)?);
+    let are_all = |kind| hardware.iter().all(|own| *own == kind);
     let readiness = match gpu {
-        #[cfg(feature = "cuda")]
-        Some((gpus, choice)) => crate::gpu::prepare(&setup, config, gpus.0, choice.index, cores)?,
-        _ => Readiness::default(),
+        #[cfg(feature = "gpu")]
+        Some((gpus, choice)) => gpu::prepare(&setup, config, gpus, choice.index, cores)?,
+        _ if are_all(Hardware::Cpu) => Readiness::default(),
+        _ => gpu::wait_for_others(&setup).map(|()| Readiness::default())?,
     };
     let device = match (custom, gpu) {
         (Some(device), _) => device(local_rank).without_autodiff(),
         (None, Some((gpus, choice))) => gpus.device(choice.index),
         (None, None) => Device::flex(),
     };
-    let link = Link::connect(&setup, job.as_ref(), config.transport, &placements, gpu)?;
+    let link =
+        Link::connect(&setup, job.as_ref(), config.transport, &placements, gpu, are_all(Hardware::Cuda))?;
     let own = &placements[context.rank];
     let process = Arc::new(Process {
         local_rank,
@@ -126,14 +130,6 @@ fn launch(ranks: usize) -> Result<i32, GroupError> {
     })?;
     let command = [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
     Ok(Launch { master_port: Job::chosen_port()?, ..Launch::local(command, ranks) }.run()?)
-}
-
-/// This program with its arguments, for a trial. It runs until it calls [`GroupConfig::init`].
-#[cfg(feature = "cuda")]
-pub(crate) fn this_program() -> std::io::Result<std::process::Command> {
-    let mut command = std::process::Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1));
-    Ok(command)
 }
 
 /// Sizes Flex's thread pool, unless the user has, by `RAYON_NUM_THREADS` or by using it already.

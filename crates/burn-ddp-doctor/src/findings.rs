@@ -39,7 +39,9 @@ pub fn all(ranks: &[Equipment], links: &[Link], products: &[f64]) -> Vec<String>
             other.gpu.as_ref().zip(own.gpu.as_ref()).is_some_and(|(theirs, ours)| theirs.1 == ours.1)
         };
         if let Some(first) = ranks[..rank].iter().position(has_same_gpu) {
-            findings.push(format!("ranks {first} and {rank} share a GPU, so they take turns and talk over TCP: start one rank for each GPU"));
+            findings.push(format!(
+                "ranks {first} and {rank} share a GPU, so they take turns: start one rank for each GPU"
+            ));
         }
         if own.transport != ranks[0].transport {
             findings.push(format!(

@@ -9,7 +9,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn_ddp_allreduce::internal::Equipment;
 use burn_ddp_allreduce::{Group, GroupConfig, Hardware, Transport};
+use burn_ddp_launch::internal::Job;
 use clap::Parser;
+
+const DEFAULT_DEVICE: &str = match (cfg!(feature = "cuda"), cfg!(feature = "wgpu")) {
+    (true, _) => "cuda",
+    (false, true) => "wgpu",
+    (false, false) => "cpu",
+};
 
 /// Shows what each rank runs on, checks an all-reduce, and names a slow link or rank.
 /// On GPUs it also shows which kernels each family of layers gets, and why.
@@ -21,8 +28,8 @@ struct Args {
     /// Ranks to start. Leave it out under a launcher.
     #[arg(long)]
     ranks: Option<usize>,
-    /// cpu or cuda.
-    #[arg(long, default_value = if cfg!(feature = "cuda") { "cuda" } else { "cpu" })]
+    /// cpu, cuda or wgpu.
+    #[arg(long, default_value = DEFAULT_DEVICE)]
     device: Hardware,
     /// auto, shm, nccl or mpi.
     #[arg(long, default_value = "auto")]
@@ -50,7 +57,8 @@ fn main() -> ExitCode {
 
 fn examine(args: &Args) -> Result<ExitCode> {
     // One rank still has to show that NCCL loads.
-    let is_nccl = args.device == Hardware::Cuda && args.transport == Transport::Auto;
+    let is_alone = Job::from_env(args.ranks)?.map_or(args.ranks.unwrap_or(1), |job| job.world_size) == 1;
+    let is_nccl = is_alone && args.device == Hardware::Cuda && args.transport == Transport::Auto;
     let config =
         GroupConfig::new().with_ranks(args.ranks).with_hardware(args.device).with_share_gpus(args.share_gpus);
     let config = config.with_transport(if is_nccl { Transport::Nccl } else { args.transport });

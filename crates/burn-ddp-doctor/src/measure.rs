@@ -82,9 +82,15 @@ pub fn links(group: &Group, len: usize) -> Result<Vec<Link>> {
 
 /// Each rank's floating-point operations a second.
 pub fn products(group: &Group, hardware: Hardware) -> Result<Vec<f64>> {
-    let side = if hardware == Hardware::Cuda { 4096 } else { 512 };
+    let side = |hardware| match hardware {
+        Hardware::Cuda => 4096,
+        Hardware::Wgpu => 1024,
+        _ => 512,
+    };
+    let sides = group.exchange::<usize>(&side(hardware))?;
+    let side = sides[group.rank()];
     let _first_step_timeout = group.extend_timeout();
     let factor = Tensor::<2>::random([side, side], Distribution::Default, &group.device());
     let times = seconds(group, factor.clone(), |_| Ok(factor.clone().matmul(factor.clone())))?;
-    Ok(times.iter().map(|seconds| 2.0 * (side as f64).powi(3) / seconds).collect())
+    Ok(times.iter().zip(sides).map(|(seconds, side)| 2.0 * (side as f64).powi(3) / seconds).collect())
 }

@@ -27,6 +27,16 @@ fn one_rank_has_nothing_to_be_slow_against() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_machine_without_an_adapter_is_told_what_to_install() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-doctor"));
+    // These hide Vulkan's and OpenGL's drivers.
+    command.envs(["VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"].map(|name| (name, "/absent.json")));
+    let cure = if cfg!(feature = "wgpu") { "install its Vulkan driver" } else { "--features wgpu" };
+    assert_mentions(Running::start(command.args(["--device", "wgpu"])).finish().failed(), &[cure]);
+}
+
+#[test]
 fn what_is_missing_for_gpus_is_named_with_its_cure() {
     if Command::new("nvidia-smi").output().is_ok() {
         return burn_ddp_testkit::say_skipped("this machine has NVIDIA's driver");

@@ -121,5 +121,5 @@ pub struct Seal {
 #[derive(Debug, Clone)]
 pub struct Verdict(pub(crate) Tensor<1>);
 
-/// Waits for a read that has been started.
-pub(crate) type Finish = Box<dyn FnOnce() -> Result<Vec<f32>, String> + Send>;
+/// Waits for a read that has been started, and writes the tensor's bytes to a place of their size.
+pub(crate) type Finish = Box<dyn FnOnce(&mut [u8]) -> Result<(), String> + Send>;

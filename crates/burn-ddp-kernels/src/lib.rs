@@ -13,6 +13,7 @@ mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
 pub mod dead_end;
+mod devices;
 pub mod graph;
 pub mod pack;
 pub mod provided;
@@ -26,16 +27,5 @@ mod views;
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
 pub use cpu::{host_bytes, low_rank};
+pub use devices::{arithmetic, has_cube_kernels, is_wgpu};
 pub use unreadable::{failed, unreadable};
-
-/// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's: wgpu, for
-/// one, allows a kernel far fewer buffers than packing takes.
-pub fn has_cube_kernels(device: &burn::tensor::Device) -> bool {
-    match device.clone().without_autodiff().as_dispatch() {
-        #[cfg(feature = "cube")]
-        burn::backend::DispatchDevice::Cube(cube) => {
-            matches!(cube.runtime(), cubecl::RuntimeId::Cuda | cubecl::RuntimeId::Cpu)
-        }
-        _ => false,
-    }
-}

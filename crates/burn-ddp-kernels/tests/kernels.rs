@@ -15,6 +15,10 @@ fn devices() -> Vec<Device> {
     if std::env::var("BURN_DDP_TEST_DEVICE").as_deref() == Ok("cuda") {
         return vec![Device::cuda(0)];
     }
+    #[cfg(feature = "wgpu")]
+    if std::env::var("BURN_DDP_TEST_DEVICE").as_deref() == Ok("wgpu") {
+        return vec![Device::wgpu(Default::default())];
+    }
     vec![
         Device::flex(),
         #[cfg(feature = "cubecl-cpu")]
@@ -43,8 +47,9 @@ fn assert_close(tensor: Tensor<1>, expected: &[f32], tolerance: f32) {
 fn packing_scales_casts_and_measures() {
     let mut rng = ChaCha8Rng::seed_from_u64(1);
     for device in devices() {
-        // CubeCL's CPU runtime cannot link the conversion to bf16.
-        let half = if format!("{device:?}").contains("Cpu") { DType::F16 } else { DType::BF16 };
+        // CubeCL's CPU runtime cannot link the conversion to bf16, and WGSL has no such type.
+        let lacks_bf16 = format!("{device:?}").contains("Cpu") || burn_ddp_kernels::is_wgpu(&device);
+        let half = if lacks_bf16 { DType::F16 } else { DType::BF16 };
         let cases = [(3, 70_000, 0.0, DType::F32), (140, 9, 0.25, DType::F32), (5, 300, 0.5, half)];
         for (count, longest, keep, dtype) in cases {
             let mut pack = Pack { sources: vec![], pieces: vec![], keep, scale: 0.5 };

@@ -1,6 +1,7 @@
 //! Shares out a machine's GPUs and cores among the ranks that can see them.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +22,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// This process's placement, given the unique ids of the GPUs it sees.
+    /// This process's placement, given the unique ids of the GPUs it sees. A rank on the CPU gives none.
     pub fn here(gpus: Vec<String>) -> Self {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -30,6 +31,13 @@ impl Placement {
         let cores = burn_ddp_os::proc::status("self", "Cpus_allowed_list").unwrap_or_default();
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
         Self { host, machine, cores, core_count, gpus }
+    }
+
+    /// A short number for this machine, which makes an id that is only unique here unique in the job.
+    pub fn machine_tag(&self) -> u32 {
+        let mut hasher = DefaultHasher::new();
+        self.machine.hash(&mut hasher);
+        hasher.finish() as u32
     }
 
     /// Whether both ranks are on one machine.
@@ -59,33 +67,34 @@ impl Placement {
     }
 
     /// Gives each rank the least used GPU that it sees. GPUs go by their UUIDs, so it does not matter how a
-    /// scheduler or containers have divided them.
-    pub fn gpu(placements: &[Self], rank: usize, share: bool) -> Result<GpuChoice, LaunchError> {
-        let mut order = Vec::from_iter(0..placements.len());
+    /// scheduler or containers have divided them. A rank on the CPU gets `None`, or the same error as the others.
+    pub fn gpu(placements: &[Self], rank: usize, share: bool) -> Result<Option<GpuChoice>, LaunchError> {
+        let mut order =
+            Vec::from_iter((0..placements.len()).filter(|rank| !placements[*rank].gpus.is_empty()));
         // The ranks that see the fewest GPUs choose first.
         order.sort_by_key(|rank| placements[*rank].gpus.len());
         let mut users = HashMap::<&String, usize>::new();
-        let mut own = 0;
+        let mut own = None;
         for turn in order {
             let gpus = &placements[turn].gpus;
             let least_used = gpus.iter().enumerate().min_by_key(|(_, id)| users.get(id));
             let Some((index, id)) = least_used.filter(|(_, id)| share || !users.contains_key(id)) else {
                 let is_rival = |other: &&Self| other.gpus.iter().any(|id| gpus.contains(id));
-                let ranks = placements.iter().filter(is_rival).count().max(1);
+                let ranks = placements.iter().filter(is_rival).count();
                 return Err(LaunchError::TooFewGpus { ranks, gpus: gpus.len() });
             };
             *users.entry(id).or_default() += 1;
             if turn == rank {
-                own = index;
+                own = Some(index);
             }
         }
         let here = &placements[rank];
-        Ok(GpuChoice {
-            index: own,
+        Ok(own.map(|index| GpuChoice {
+            index,
             any_is_shared: users.values().any(|users| *users > 1),
             is_one_machine: placements.iter().all(|other| other.is_beside(here)),
             hides_peers: placements.iter().any(|other| other.host == here.host && other.gpus != here.gpus),
-        })
+        }))
     }
 }
 
@@ -120,7 +129,9 @@ mod tests {
             ..Placement::here(gpus.chars().map(String::from).collect())
         };
         let placements: Vec<_> = placements.iter().map(placement).collect();
-        (0..placements.len()).map(|rank| Placement::gpu(&placements, rank, share)).collect()
+        (0..placements.len())
+            .filter_map(|rank| Placement::gpu(&placements, rank, share).transpose())
+            .collect()
     }
 
     fn gpus(placements: &[(&str, &str)], share: bool) -> Result<Vec<usize>, LaunchError> {
@@ -134,6 +145,11 @@ mod tests {
         assert_eq!(gpus(&[("m", "a"), ("m", "b")], false).unwrap(), [0, 0]);
         assert_eq!(gpus(&[("container", "ab"), ("another", "ab")], false).unwrap(), [0, 1]);
         assert_eq!(gpus(&[("m", "ab"), ("m", "a")], false).unwrap(), [1, 0]);
+    }
+
+    #[test]
+    fn a_rank_on_the_cpu_takes_no_gpu() {
+        assert_eq!(gpus(&[("m", ""), ("m", "ab"), ("m", ""), ("m", "ab")], false).unwrap(), [0, 1]);
     }
 
     #[test]

@@ -19,9 +19,9 @@ use crate::case::Case;
 struct Args {
     /// A folder of cases, or one case.
     cases: PathBuf,
-    /// cpu or cuda. Ranks share GPUs if there are too few.
-    #[arg(long, default_value = "cpu")]
-    device: Hardware,
+    /// cpu, cuda or wgpu; several with commas, which the ranks take in turn. Ranks share GPUs if there are too few.
+    #[arg(long, default_value = "cpu", value_delimiter = ',')]
+    device: Vec<Hardware>,
     /// none, optimizer, gradients or parameters; several with commas.
     #[arg(long, default_value = "none", value_delimiter = ',')]
     sharding: Vec<Sharding>,
@@ -91,8 +91,9 @@ fn job(args: &Args, file: &Path) -> Result<Vec<String>> {
 
 fn rank(args: &Args, file: &Path) -> Result<()> {
     let case = Case::read(file)?;
-    let config =
-        GroupConfig::new().with_ranks(case.world_size).with_hardware(args.device).with_share_gpus(true);
+    let rank = std::env::var("RANK").map_or(Ok(0), |rank| rank.parse::<usize>())?;
+    let hardware = args.device[rank % args.device.len()];
+    let config = GroupConfig::new().with_ranks(case.world_size).with_hardware(hardware).with_share_gpus(true);
     let group = config.with_transport(args.transport).init()?;
     for sharding in &args.sharding {
         let stage = format!("{sharding:?}").to_lowercase();

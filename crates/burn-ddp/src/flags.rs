@@ -13,7 +13,7 @@ pub struct Flags {
     /// Ranks to start. Leave it out under torchrun, mpirun or srun.
     #[arg(long)]
     pub ranks: Option<NonZeroUsize>,
-    /// cpu or cuda.
+    /// cpu, cuda, or wgpu for a GPU of any maker. Ranks may differ.
     #[arg(long, default_value = "cpu")]
     pub device: Hardware,
     /// Lets ranks share GPUs, for a test run.

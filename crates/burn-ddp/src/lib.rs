@@ -38,6 +38,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs over NCCL |
+//! | `wgpu` | GPUs of any maker, through Vulkan or Metal |
 //! | `train` | the `train` module, for Burn's `Learner` |
 //! | `clap` | `Flags`, the command-line flags that the examples have in common |
 //! | `cubecl-cpu` | CubeCL's CPU runtime, which runs the GPU kernels without a GPU |

@@ -62,6 +62,13 @@ impl Reducer {
     fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
         let _first_step_timeout = group.extend_timeout();
         let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
+        if catalog.is_mixed {
+            return Err(DdpError::Config(
+                "the ranks' devices differ, so their own optimizers would round differently and their weights would \
+                 drift apart: train with `DdpConfig::init`, which keeps them equal"
+                    .into(),
+            ));
+        }
         let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
         Job::of(group).train_on(model.devices());
         let seed = start::seed(config, group, &catalog)?;

@@ -11,12 +11,12 @@ use std::sync::OnceLock;
 use burn_ddp_launch::internal::say;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
-use crate::transport::nccl::platform::Model;
+use super::{Gpus, Model};
 
 /// Returns the folder of the databases.
 ///
 /// CubeCL takes its settings once, so a program that has already used a GPU keeps those it had.
-pub(super) fn set(enabled: bool, model: &Model) -> PathBuf {
+pub(super) fn set(enabled: bool, gpus: Gpus, model: &Model) -> PathBuf {
     static CLAIM: OnceLock<io::Result<(usize, File)>> = OnceLock::new();
     let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
     let folder = config.environment.path.root();
@@ -32,7 +32,12 @@ pub(super) fn set(enabled: bool, model: &Model) -> PathBuf {
     config.compilation.cache = enabled;
     config.autotune.disable_cache |= !enabled;
     // A tuning's key names neither the GPU nor the compiler, and CubeCL panics on a winner that does not run.
-    let compiler = format!("{:?}", cubecl::cuda::compiler::CudaBackend::default()).to_lowercase();
+    let compiler = match gpus {
+        #[cfg(feature = "cuda")]
+        Gpus::Cuda(_) => format!("{:?}", cubecl::cuda::compiler::CudaBackend::default()).to_lowercase(),
+        #[cfg(feature = "wgpu")]
+        Gpus::Wgpu => String::from("wgpu"),
+    };
     config.environment.name =
         format!("{}-{}-{}-{compiler}-{number}", config.environment.name, model.name, model.driver);
     CubeClRuntimeConfig::try_set(config);

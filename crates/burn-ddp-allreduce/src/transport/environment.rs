@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use burn_ddp_launch::internal::lock;
 
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 const DEFAULT_DEVICE: &str = "BURN_DEVICE";
 
 unsafe extern "C" {
@@ -56,7 +56,7 @@ pub(super) fn during<T>(changes: &Changes, work: impl FnOnce() -> T) -> T {
     result
 }
 
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 fn add(name: &str, value: &str) {
     if std::env::var_os(name).is_none() {
         change(name, Some(value));
@@ -64,11 +64,13 @@ fn add(name: &str, value: &str) {
 }
 
 /// Must come before NCCL starts.
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 pub(crate) fn prepare() {
     // Connecting on first use would make that call wait for its peers.
+    #[cfg(feature = "cuda")]
     add("NCCL_RUNTIME_CONNECT", "0");
-    add(DEFAULT_DEVICE, "cuda");
+    // This is Burn's own choice, written down so that `on_the_host` can change it.
+    add(DEFAULT_DEVICE, if cfg!(feature = "cuda") { "cuda" } else { "wgpu" });
 }
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over TCP.
@@ -83,7 +85,7 @@ pub(super) fn pose_as_own_machine(rank: usize, is_one_machine: bool) {
 
 /// Runs `load` while Burn's default device is the host, and not GPU 0.
 pub fn on_the_host<T>(load: impl FnOnce() -> T) -> T {
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "gpu")]
     if std::env::var_os(DEFAULT_DEVICE).is_some() {
         return during(&Changes::from([(DEFAULT_DEVICE.into(), Some("flex".into()))]), load);
     }

@@ -7,12 +7,13 @@ mod mpi;
 #[cfg(feature = "cuda")]
 pub(crate) mod nccl;
 mod shm;
+mod staging;
 mod worker;
 
 use std::sync::Arc;
 
+use burn::tensor::Tensor;
 use burn::tensor::kind::Numeric;
-use burn::tensor::{Device, Tensor};
 use burn_ddp_launch::internal::{Call, GpuChoice, Job, Placement};
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,7 @@ use self::mpi::World;
 use self::shm::Shm;
 use self::worker::Worker;
 use crate::context::Setup;
+use crate::gpu::Gpus;
 use crate::op::Op;
 use crate::{GroupError, Pending, Transport};
 
@@ -46,7 +48,7 @@ pub(crate) struct Span {
 pub struct Equipment {
     /// The machine's name.
     pub host: String,
-    /// The GPU's index and UUID.
+    /// The GPU's index, and an id that is unique in the job.
     pub gpu: Option<(usize, String)>,
     /// The GPU's model and driver.
     pub driver: Option<String>,
@@ -59,6 +61,8 @@ pub struct Equipment {
 /// What start-up found of a GPU, a line for each fact.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Readiness {
+    /// Its model and driver.
+    pub driver: Option<String>,
     /// Its libraries, and then each family of layers' kernels with the reason for them.
     pub layers: Vec<String>,
     /// What any rank of the job lacks, each with its cure.
@@ -72,12 +76,13 @@ impl Link {
         asked: Transport,
         placements: &[Placement],
         gpu: Option<(Gpus, GpuChoice)>,
+        is_all_cuda: bool,
     ) -> Result<Self, GroupError> {
         let Some(job) = job else { return Ok(Self::Alone) };
-        match (choose(asked, gpu.is_some(), placements)?, gpu) {
+        match (choose(asked, is_all_cuda, placements)?, gpu) {
             #[cfg(feature = "cuda")]
-            (Transport::Nccl, Some((gpus, choice))) => {
-                nccl::Nccl::connect(setup, gpus.0, choice).map(Self::Nccl)
+            (Transport::Nccl, Some((Gpus::Cuda(platform), choice))) => {
+                nccl::Nccl::connect(setup, platform, choice).map(Self::Nccl)
             }
             (Transport::Mpi, _) => {
                 let mut machines = Placement::machines(placements);
@@ -159,56 +164,16 @@ impl Link {
     }
 }
 
-fn choose(asked: Transport, on_gpus: bool, placements: &[Placement]) -> Result<Transport, GroupError> {
+fn choose(asked: Transport, is_all_cuda: bool, placements: &[Placement]) -> Result<Transport, GroupError> {
     let afar = placements.iter().position(|placement| !placement.is_beside(&placements[0]));
     match (asked, afar) {
         (Transport::Nccl, _) => Ok(Transport::Nccl),
-        (Transport::Auto, _) if on_gpus => Ok(Transport::Nccl),
+        (Transport::Auto, _) if is_all_cuda => Ok(Transport::Nccl),
         (Transport::Auto | Transport::Shm, None) => Ok(Transport::Shm),
         (Transport::Auto | Transport::Mpi, _) => Ok(Transport::Mpi),
         (Transport::Shm, Some(rank)) => Err(GroupError::Config(format!(
             "rank 0 is on {} and rank {rank} on {}, but shared memory serves one machine: leave `transport` unset",
             placements[0].host, placements[rank].host
         ))),
-    }
-}
-
-/// Where GPUs come from. Without the `cuda` feature there is no such thing.
-#[derive(Clone, Copy)]
-pub(crate) struct Gpus(
-    #[cfg(feature = "cuda")] pub(crate) &'static dyn nccl::platform::Platform,
-    #[cfg(not(feature = "cuda"))] std::convert::Infallible,
-);
-
-#[cfg(feature = "cuda")]
-impl Gpus {
-    pub(crate) fn real() -> Result<Self, GroupError> {
-        Ok(Self(&nccl::cuda::Cuda))
-    }
-
-    /// The UUIDs of those that this process sees.
-    pub(crate) fn visible(self) -> Result<Vec<String>, GroupError> {
-        self.0.visible_gpus().map_err(GroupError::Transport)
-    }
-
-    pub(crate) fn device(self, index: usize) -> Device {
-        self.0.device(index)
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-impl Gpus {
-    pub(crate) fn real() -> Result<Self, GroupError> {
-        Err(GroupError::Config(
-            "this program was built without the `cuda` feature: add `--features cuda`".into(),
-        ))
-    }
-
-    pub(crate) fn visible(self) -> Result<Vec<String>, GroupError> {
-        match self.0 {}
-    }
-
-    pub(crate) fn device(self, _: usize) -> Device {
-        match self.0 {}
     }
 }

@@ -15,13 +15,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use burn::tensor::kind::Numeric;
-use burn::tensor::{Bytes, DType, Tensor, TensorData, TensorReadError};
+use burn::tensor::{Bytes, DType, Tensor, TensorData};
 use burn_ddp_launch::Fault;
 use burn_ddp_launch::internal::{Call, Session, lock};
 
+use super::staging::Staged;
 use crate::Pending;
 use crate::context::{Context, Count};
-use crate::op::{Op, part};
+use crate::op::Op;
 use crate::trace::{Lane, Stamp};
 
 /// How long collectives that nobody waited for may hold up a rank that is leaving.
@@ -80,7 +81,7 @@ type Outcome = Mutex<Option<Result<TensorData, Fault>>>;
 struct Job {
     call: Call,
     op: Op,
-    data: TensorData,
+    data: Staged,
     outcome: Weak<Outcome>,
 }
 
@@ -143,7 +144,7 @@ impl Worker {
         let device = flat.device();
         let dtype = flat.dtype();
         let context = &self.shared.context;
-        let data = match whole_buffer(&op, context.rank, flat) {
+        let data = match Staged::start(&op, context.rank, flat) {
             Ok(data) => data,
             Err(error) => return Pending::ready(Err(context.abort(format!("its device failed: {error}")))),
         };
@@ -262,8 +263,13 @@ impl Shared {
         let speed = state.simulated_speed;
         drop(state);
 
-        let started = Instant::now();
-        let run = std::panic::AssertUnwindSafe(|| self.run(transport.as_mut(), &call, &op, data));
+        let mut started = Instant::now();
+        let run = std::panic::AssertUnwindSafe(|| {
+            let data =
+                data.wait().map_err(|error| self.session().abort(format!("its device failed: {error}")))?;
+            started = Instant::now();
+            self.run(transport.as_mut(), &call, &op, data)
+        });
         let result = std::panic::catch_unwind(run)
             .unwrap_or_else(|_| Err(self.session().abort(format!("{} panicked", call.description))));
         if let Ok((_, received)) = result {
@@ -301,22 +307,4 @@ impl Shared {
             transport.run(&Task { session, call, op, dtype, waiters: &self.waiters }, &mut buffer)?;
         Ok((TensorData::from_bytes(buffer, shape, dtype), received))
     }
-}
-
-/// The buffer that `op` works in. It is made on the caller's thread, because glibc gives each thread
-/// a heap of its own, and the communication thread's would keep what the caller frees.
-fn whole_buffer<K: Numeric>(op: &Op, rank: usize, own: Tensor<1, K>) -> Result<TensorData, TensorReadError> {
-    let Op::AllGather(cuts) = op else { return Ok(own.try_into_data()?) };
-    let len = op.output_len(own.dims()[0]);
-    let dtype = own.dtype();
-    burn_ddp_kernels::make_room(len * dtype.size());
-    let mut whole = vec![0; len * dtype.size()];
-    let mut place =
-        |bytes: &[u8]| whole[part(cuts, rank).start * dtype.size()..][..bytes.len()].copy_from_slice(bytes);
-    // A shard is shared with its owner, so taking it as data would copy it first.
-    match burn_ddp_kernels::host_bytes(&own.clone().into_dispatch()) {
-        Some(bytes) => place(bytes),
-        None => place(own.try_into_data()?.as_bytes()),
-    }
-    Ok(TensorData::from_bytes(Bytes::from_bytes_vec(whole), [len], dtype))
 }

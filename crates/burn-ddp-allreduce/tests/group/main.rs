@@ -1,5 +1,5 @@
-//! A group on real processes. `BURN_DDP_TEST_DEVICE=cuda` runs these over NCCL, on shared GPUs, and
-//! `nccl-double` over a stand-in for it.
+//! A group on real processes. `BURN_DDP_TEST_DEVICE=cuda` runs these over NCCL, on shared GPUs,
+//! `nccl-double` over a stand-in for it, and `wgpu` on a shared adapter.
 
 mod conformance;
 mod faults;
@@ -11,6 +11,7 @@ use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Hardware};
 fn join(config: GroupConfig) -> Result<Group, GroupError> {
     match std::env::var("BURN_DDP_TEST_DEVICE").as_deref() {
         Ok("cuda") => config.with_hardware(Hardware::Cuda).with_share_gpus(true).init(),
+        Ok("wgpu") => config.with_hardware(Hardware::Wgpu).with_share_gpus(true).init(),
         Ok("nccl-double") => burn_ddp_nccl_double::init(config),
         _ => config.init(),
     }

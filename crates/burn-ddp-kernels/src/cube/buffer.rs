@@ -89,12 +89,18 @@ pub fn widest_vector(dtype: DType, counts: impl IntoIterator<Item = usize>) -> u
     1 << bits.trailing_zeros()
 }
 
+/// The most elements in a vector of the device's compiler, as a power of two.
+pub fn longest_vector(client: &Client) -> usize {
+    1 << client.properties().hardware.max_vector_size.ilog2()
+}
+
 /// The most elements that a kernel can take at once along the last dimension of all `tensors`.
 /// The first one's dtype sets the limit.
 pub fn vector_size<'a>(tensors: impl IntoIterator<Item = &'a CubeTensor>) -> usize {
     let mut tensors = tensors.into_iter().peekable();
-    let dtype = tensors.peek().expect("there is a tensor").dtype;
-    let mut counts = Vec::new();
+    let first = tensors.peek().expect("there is a tensor");
+    let dtype = first.dtype;
+    let mut counts = vec![longest_vector(&first.client)];
     for tensor in tensors {
         let mut dimensions = tensor.meta.shape().iter().zip(tensor.meta.strides().iter()).rev();
         let (&width, &step) = dimensions.next().expect("a tensor has a dimension");

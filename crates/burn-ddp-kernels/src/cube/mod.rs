@@ -21,6 +21,12 @@ pub use self::buffer::{allocate, flat_arg};
 pub(crate) use self::queue::fail;
 pub use self::queue::{queue, queue_strided, run_now};
 
-/// The most buffers that one launch reads. Their addresses must fit well within the 4 KiB that a kernel's arguments
-/// may take.
-const SOURCES_PER_LAUNCH: usize = 128;
+/// The most sources that one launch reads.
+fn sources_per_launch(client: &cubecl::prelude::Client) -> usize {
+    /// Their addresses must fit well within the 4 KiB that a CUDA kernel's arguments may take.
+    const MOST: usize = 128;
+    /// Packing also binds a table, two outputs, and CubeCL's scalars and lengths.
+    const OTHER_BINDINGS: usize = 4;
+    let bindings = client.properties().hardware.max_bindings as usize;
+    bindings.saturating_sub(OTHER_BINDINGS).clamp(2, MOST)
+}

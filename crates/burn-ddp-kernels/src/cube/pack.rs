@@ -3,9 +3,9 @@
 use burn::tensor::{DType, Shape, Tensor};
 use cubecl::prelude::*;
 
-use super::buffer::{exclusive, into_contiguous, runs, start, widest_vector};
+use super::buffer::{exclusive, into_contiguous, longest_vector, runs, start, widest_vector};
 use super::team::{self, Team};
-use super::{CubeTensor, SOURCES_PER_LAUNCH, allocate, element, flat_arg, queue_strided, tables};
+use super::{CubeTensor, allocate, element, flat_arg, queue_strided, sources_per_launch, tables};
 use crate::arguments::{Pack, Piece, SquaredNorm};
 
 const CHUNK_ELEMENTS: usize = 4096;
@@ -138,14 +138,16 @@ pub(super) fn launch(sources: Vec<CubeTensor>, pieces: &[Piece], target: Option<
     let Target { bucket, keep, scale } = target.unwrap_or(Target { bucket: &squares, keep: 0.0, scale: 0.0 });
 
     let of_pieces = pieces.iter().flat_map(|piece| [piece.len, piece.from.map_or(0, |(_, from)| from)]);
-    let vector = widest_vector(dtype, of_pieces.chain(sources.iter().flat_map(Source::counts)));
-    let mut tables = vec![(0, Vec::new()); sources.len().div_ceil(SOURCES_PER_LAUNCH)];
+    let counts = of_pieces.chain(sources.iter().flat_map(Source::counts));
+    let vector = widest_vector(dtype, counts.chain([longest_vector(client)]));
+    let per_launch = sources_per_launch(client);
+    let mut tables = vec![(0, Vec::new()); sources.len().div_ceil(per_launch)];
     let mut to = 0;
     for piece in pieces.iter().filter(|piece| piece.len > 0) {
         let (source, from) = piece.from.unwrap_or_default();
-        let (end, table) = &mut tables[source / SOURCES_PER_LAUNCH];
+        let (end, table) = &mut tables[source / per_launch];
         *end += piece.len.div_ceil(CHUNK_ELEMENTS);
-        let number = if piece.from.is_some() { source % SOURCES_PER_LAUNCH } else { ZEROS as usize };
+        let number = if piece.from.is_some() { source % per_launch } else { ZEROS as usize };
         let row = [*end, number, from / vector, to / vector, piece.len / vector];
         table.extend(row.into_iter().chain(sources[source].describe(vector)).map(|value| value as u32));
         to += piece.len;
@@ -153,7 +155,7 @@ pub(super) fn launch(sources: Vec<CubeTensor>, pieces: &[Piece], target: Option<
 
     let team = Team::new(client, UNITS, 1);
     let mut first_square = 0;
-    for (sources, (chunks, table)) in sources.chunks(SOURCES_PER_LAUNCH).zip(tables) {
+    for (sources, (chunks, table)) in sources.chunks(per_launch).zip(tables) {
         if chunks == 0 {
             continue;
         }

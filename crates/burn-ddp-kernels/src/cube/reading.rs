@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::sync::mpsc;
 
-use burn::tensor::Tensor;
+use burn::backend::DispatchTensor;
 
 use super::{CubeTensor, allocate, run_now};
 use crate::arguments::Finish;
@@ -15,10 +15,10 @@ thread_local! {
     static ANCHOR: Cell<Option<&'static CubeTensor>> = const { Cell::new(None) };
 }
 
-pub(crate) fn start(tensor: Tensor<1>) -> Finish {
-    let [len] = tensor.dims();
+/// `None` if an operation that the tensor depends on has failed.
+pub(crate) fn start(tensor: DispatchTensor) -> Option<Finish> {
     let (sender, started) = mpsc::channel();
-    run_now("burn_ddp_read", vec![tensor.into_dispatch()], Vec::new(), move |mut inputs| {
+    run_now("burn_ddp_read", vec![tensor], Vec::new(), move |mut inputs| {
         let input = inputs.remove(0);
         let anchor = ANCHOR.get().filter(|anchor| anchor.device == input.device);
         let anchor = anchor.unwrap_or_else(|| Box::leak(Box::new(allocate(&input, 1, input.dtype))));
@@ -26,9 +26,11 @@ pub(crate) fn start(tensor: Tensor<1>) -> Finish {
         let _ = sender.send((anchor.client.read_async(vec![input.handle.clone()]), input));
         Vec::new()
     });
-    Box::new(move || {
-        let (copy, _source) = started.try_recv().map_err(|_| "an earlier kernel of the step failed")?;
+    let (copy, source) = started.try_recv().ok()?;
+    Some(Box::new(move |place| {
         let bytes = cubecl::future::block_on(copy).map_err(|error| error.to_string())?;
-        Ok(bytemuck::pod_collect_to_vec(&bytes[0][..len * size_of::<f32>()]))
-    })
+        drop(source);
+        place.copy_from_slice(&bytes[0][..place.len()]);
+        Ok(())
+    }))
 }

@@ -29,7 +29,7 @@ impl Team {
             && hardware.plane_size_min == hardware.plane_size_max;
         let plane = if has_planes { hardware.plane_size_max as usize } else { 1 };
         let most = if hardware.num_cpu_cores.is_some() { MOST_THREADS } else { MOST_UNITS };
-        let most = 1 << most.min(hardware.max_units_per_cube as usize).ilog2();
+        let most = 1 << most.min(hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize).ilog2();
         let units = units.next_power_of_two().clamp(plane, most);
         Self { units, lanes: lanes.next_power_of_two().min(units), plane }
     }

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Shape, Tensor};
 use cubecl::prelude::*;
 
 use super::team::{self, Team};
-use super::{CubeTensor, SOURCES_PER_LAUNCH, allocate, flat_arg, queue};
+use super::{CubeTensor, allocate, flat_arg, queue, sources_per_launch};
 
 #[cube(launch)]
 fn add_up(parts: &Sequence<Box<[f32]>>, total: &mut [f32], #[comptime] team: Team) {
@@ -29,8 +29,9 @@ pub(crate) fn of(parts: Vec<Tensor<1>>) -> Tensor<1> {
 }
 
 fn launch(parts: &[CubeTensor]) -> CubeTensor {
-    if parts.len() > SOURCES_PER_LAUNCH {
-        return launch(&Vec::from_iter(parts.chunks(SOURCES_PER_LAUNCH).map(launch)));
+    let most = sources_per_launch(&parts[0].client);
+    if parts.len() > most {
+        return launch(&Vec::from_iter(parts.chunks(most).map(launch)));
     }
     let total = allocate(&parts[0], 1, DType::F32);
     let team = Team::new(&total.client, 512, 1);

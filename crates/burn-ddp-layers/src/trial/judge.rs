@@ -1,7 +1,7 @@
 //! One family's trial, in the process that was started for it.
 
 use std::sync::mpsc::channel;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ pub(super) enum Answer {
     Done(Report),
 }
 
-/// How a process tries its family. Tests have no GPU, and change both.
+/// How a process tries its family. Tests have no GPU, and change both fields.
 #[derive(Clone, Copy)]
 pub struct Method {
     /// Whether it goes on from odd shapes to a typical one.
@@ -50,8 +50,8 @@ pub fn is_asked() -> bool {
     std::env::var_os(REQUEST).is_some()
 }
 
-/// In a process that was started for a trial, it runs that trial and **exits**. `device` takes a GPU's index.
-pub fn serve_if_asked(device: impl FnOnce(usize) -> Device, method: Method) {
+/// In a process that was started for a trial, it runs that trial and **exits**. `open` takes a GPU's index.
+pub fn serve_if_asked(open: impl FnOnce(usize) -> (Device, Method)) {
     let Ok(request) = std::env::var(REQUEST) else { return };
     let request: Request =
         serde_json::from_str(&request).unwrap_or_else(|error| panic!("{REQUEST}: {error}"));
@@ -69,7 +69,7 @@ pub fn serve_if_asked(device: impl FnOnce(usize) -> Device, method: Method) {
     );
 
     let family = request.family;
-    let device = device(request.gpu);
+    let (device, method) = open(request.gpu);
     let sizes = if method.takes_typical_shapes { &[Size::Odd, Size::Typical][..] } else { &[Size::Odd] };
     let report = match sizes.iter().try_for_each(|size| check(family, *size, &device)) {
         Err(detail) => Report { finding: Finding::Wrong, detail: Some(detail) },
@@ -96,10 +96,12 @@ fn answer(answer: &Answer) {
 /// Burn's operations run on the CPU for this, where they need no tuning and round no factor to TF32.
 fn check(family: Family, size: Size, device: &Device) -> Result<(), String> {
     let expected = Kernels::Burn.scope(|| Case::new(family, size, &Device::flex(), DType::F32).results());
-    let is_gpu = crate::nvidia::runtime(device) == Some(cubecl::RuntimeId::Cuda);
-    let half = if is_gpu && device.supports_dtype(DType::BF16) { DType::BF16 } else { DType::F16 };
+    let half = match crate::nvidia::runtime(device) {
+        Some(cubecl::RuntimeId::Cpu) => Some(DType::F16),
+        _ => [DType::BF16, DType::F16].into_iter().find(|half| device.supports_dtype(*half)),
+    };
     // TF32 leaves each factor within 2^-11, and bf16 each value within 2^-9. Several roundings lie in a row.
-    for (dtype, allowed) in [(DType::F32, 2f64.powi(-8)), (half, 2f64.powi(-5))] {
+    for (dtype, allowed) in [(DType::F32, 2f64.powi(-8))].into_iter().chain(half.zip(Some(2f64.powi(-5)))) {
         let results = Kernels::Auto.scope(|| Case::new(family, size, device, dtype).results());
         for ((name, values), (_, expected)) in results.iter().zip(&expected) {
             let error = relative_error(values, expected);
@@ -125,11 +127,14 @@ fn relative_error(values: &[f32], expected: &[f32]) -> f64 {
 fn seconds(device: &Device, _: Kernels, passes: &dyn Fn()) -> f64 {
     const TURNS: usize = 5;
     const PASSES: usize = 10;
+    /// After this long no further turn starts, so that a slow GPU stays within the trial's deadline.
+    const ENOUGH: Duration = Duration::from_secs(20);
+    let began = Instant::now();
     let turn = |_| {
         let start = Instant::now();
         (0..PASSES).for_each(|_| passes());
         device.sync().expect("the GPU works");
         start.elapsed().as_secs_f64() / PASSES as f64
     };
-    (0..TURNS).map(turn).fold(f64::INFINITY, f64::min)
+    (0..TURNS).take_while(|_| began.elapsed() < ENOUGH).map(turn).fold(f64::INFINITY, f64::min)
 }

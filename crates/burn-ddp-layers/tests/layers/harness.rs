@@ -20,6 +20,8 @@ pub fn cube_device() -> Option<Device> {
             }
             Device::cpu()
         }
+        #[cfg(feature = "wgpu")]
+        "wgpu" => Device::wgpu(Default::default()),
         "default" => Device::default(),
         other => panic!("this build has no device called {other}"),
     })

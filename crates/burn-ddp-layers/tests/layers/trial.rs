@@ -28,7 +28,7 @@ fn serve() {
         Kernels::Burn => 1.0,
         _ => std::env::var(SECONDS).map_or(0.25, |seconds| seconds.parse().unwrap()),
     };
-    trial::serve_if_asked(|_| device(), Method { takes_typical_shapes: false, seconds });
+    trial::serve_if_asked(|_| (device(), Method { takes_typical_shapes: false, seconds }));
 }
 
 /// The reports, and the lines of progress.

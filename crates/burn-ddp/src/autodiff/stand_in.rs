@@ -40,7 +40,7 @@ pub(crate) fn check_model(catalog: &Catalog) -> Result<(), String> {
     let probe = Tensor::<1>::empty([1], &catalog.device.clone().autodiff());
     if node_id(&probe.into_dispatch()).is_none() {
         return Err(format!(
-            "`Sharding::Parameters` needs the Flex or CUDA backend, not {:?}: use `Gradients`",
+            "`Sharding::Parameters` needs Flex, or the `cuda` or `wgpu` feature, not {:?}: use `Gradients`",
             catalog.device
         ));
     }

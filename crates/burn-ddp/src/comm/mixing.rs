@@ -61,8 +61,9 @@ impl Mixer {
             let own = mixer.backward(gradient.typed(), rule);
             own.unwrap_or_else(|_| Tensor::full(shape, f32::NAN, place)).into()
         };
-        let attached = with_rule(&input.into_dispatch(), output.into(), rule)
-            .ok_or_else(|| self.group.abort("gradients cross ranks only on the Flex and CUDA backends"))?;
+        let attached = with_rule(&input.into_dispatch(), output.into(), rule).ok_or_else(|| {
+            self.group.abort("gradients cross ranks only on Flex, or with the `cuda` or `wgpu` feature")
+        })?;
         if let Some(mixed) = lock(&Board::of(&self.group)).mixing() {
             mixed.collectives += usize::from(self.holds_buckets);
         }

@@ -1,10 +1,13 @@
 //! Start-up: checks that ranks built the same model, and gives them rank 0's values.
 
+use std::sync::Once;
+
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::{Alike, First};
-use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::{AnyTensor, is_wgpu};
+use burn_ddp_launch::internal::say;
 use sha2::{Digest, Sha256};
 
 use crate::error::Result;
@@ -12,7 +15,7 @@ use crate::job::Job;
 use crate::job::agree;
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Entry, Role, difference, discrete};
-use crate::{DdpConfig, DdpError, Sharding, room};
+use crate::{DdpConfig, DdpError, Precision, Sharding, room};
 
 /// The catalog, once it is known to be the same on every rank, and to pass `check`.
 pub(crate) fn catalog<M: Module>(
@@ -28,6 +31,7 @@ pub(crate) fn catalog<M: Module>(
         let catalog = Catalog::of(model)?;
         check(&catalog)?;
         check_room(config, &catalog, group.world_size())?;
+        check_bf16(config, &catalog.device)?;
         if config.sharding == Sharding::Parameters {
             return Ok(catalog.with_scales(model));
         }
@@ -41,8 +45,10 @@ pub(crate) fn catalog<M: Module>(
     let lines = catalog.as_ref().map(describe).map_err(String::clone);
     let digest =
         lines.as_ref().map(|lines| Sha256::digest(format!("{lines:?}")).to_vec()).map_err(String::clone);
-    let digest = digest.map(|digest| Alike::new(group.rank(), digest));
-    if let Some((rank, _)) = agree::on_outcome(group, "model check", digest, DdpError::Model)?.other {
+    let device = catalog.as_ref().map(|catalog| arithmetic(group, &catalog.device)).unwrap_or_default();
+    let own = digest.map(|digest| (Alike::new(group.rank(), digest), Alike::new(group.rank(), device)));
+    let (models, devices) = agree::on_outcome(group, "model check", own, DdpError::Model)?;
+    if let Some((rank, _)) = models.other {
         let own = |wanted| lines.clone().ok().filter(|_| group.rank() == wanted).map(First);
         let (Some(First(theirs)), Some(First(first))) =
             Job::of(group).merge("model comparison", &(own(rank), own(0)))?
@@ -52,7 +58,38 @@ pub(crate) fn catalog<M: Module>(
         let difference = difference(&theirs, &first, "on rank 0").unwrap_or("their order differs".into());
         return Err(DdpError::Model(format!("rank {rank}'s model differs from rank 0's: {difference}")));
     }
-    catalog.map_err(DdpError::Model)
+    let mut catalog = catalog.map_err(DdpError::Model)?;
+    if let Alike { first: (_, first), other: Some((rank, theirs)) } = devices {
+        catalog.is_mixed = true;
+        static TOLD: Once = Once::new();
+        if group.rank() == 0 {
+            TOLD.call_once(|| {
+                say::info(format!("this job mixes devices: rank 0 has {first}, and rank {rank} {theirs}"))
+            });
+        }
+    }
+    Ok(catalog)
+}
+
+/// A name that ranks share only if an element-wise update gives them the same bits.
+fn arithmetic(group: &Group, device: &Device) -> String {
+    let name = burn_ddp_kernels::arithmetic(device);
+    match group.equipment().driver.filter(|_| is_wgpu(device)) {
+        Some(driver) if *device == group.device() => format!("{name} ({driver})"),
+        _ => name,
+    }
+}
+
+fn check_bf16(config: &DdpConfig, device: &Device) -> Result<(), String> {
+    let setting = match config.precision {
+        Precision::Bf16 => "`precision` is bf16",
+        _ if config.bf16_wire => "`bf16_wire` is on",
+        _ => return Ok(()),
+    };
+    match is_wgpu(device) && !device.supports_dtype(DType::BF16) {
+        true => Err(format!("{setting}, but this wgpu device has no bf16: leave that setting unset")),
+        false => Ok(()),
+    }
 }
 
 /// Refuses a model whose weights and gradients alone are more than a rank on the CPU may hold.
@@ -120,8 +157,9 @@ pub(crate) fn broadcast<M: Module>(
     let broadcast = |data: TensorData| {
         let (bytes, shape, dtype) = data.into_parts();
         let flat = TensorData::from_bytes(bytes, [shape.num_elements()], dtype);
-        let flat =
-            group.broadcast(Tensor::<1, Int>::from_data(flat, (&catalog.device, DType::I64)), 0).wait()?;
+        // Not every GPU has 64-bit integers.
+        let flat = Tensor::<1, Int>::from_data(flat, (&Device::flex(), DType::I64));
+        let flat = group.broadcast(flat, 0).wait()?;
         Ok(TensorData::from_bytes(flat.into_data().into_parts().0, shape, dtype))
     };
     let values = discrete::read(&model).into_iter().map(broadcast).collect::<Result<_>>()?;

@@ -73,7 +73,10 @@ impl<M: Module, I: ReplayInputs> Replay<M, I> {
     /// [`DdpError::Step`](crate::DdpError::Step) if a replay no longer gives what an ordinary pass does.
     pub fn loss(&mut self, replica: &Replica<M>, inputs: I) -> Result<Tensor<1>> {
         #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
-        if burn_ddp_kernels::has_cube_kernels(&replica.layout().catalog.device) {
+        if let device = &replica.layout().catalog.device
+            && burn_ddp_kernels::has_cube_kernels(device)
+            && !burn_ddp_kernels::is_wgpu(device)
+        {
             let (loss, was_replayed) = self.graphs.loss(replica, self.loss, inputs)?;
             self.replays += u64::from(was_replayed);
             return Ok(loss);

@@ -99,10 +99,11 @@ impl Kind {
     }
 
     /// For each parameter, whether its update may differ between ranks. Each rank of a GPU job tunes its own
-    /// kernels, so a sum over a tensor may differ in its last bits.
+    /// kernels, so a sum over a tensor may differ in its last bits. On unlike devices any update may.
     fn may_round_by_rank(&self, layout: &Layout) -> Vec<bool> {
         let catalog = &layout.catalog;
         match self {
+            _ if catalog.is_mixed => vec![true; catalog.len()],
             Self::Burn(burn) if catalog.device != Device::flex() => {
                 let is_clipped = burn.has_gradient_clipping();
                 probe::sliceable(burn, catalog)
@@ -120,6 +121,7 @@ impl Kind {
         let (Self::Burn(burn), catalog) = (self, &layout.catalog) else { return None };
         let is_wanted = config.slicing != Slicing::Never
             && catalog.device == Device::flex()
+            && !catalog.is_mixed
             && catalog.entries.iter().any(|entry| entry.is_tiny);
         (is_wanted && !burn.has_gradient_clipping() && burn.to_record().is_empty())
             .then(|| Joined::new(burn, layout))?

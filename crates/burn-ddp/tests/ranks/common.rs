@@ -24,6 +24,14 @@ pub fn join() -> (Group, Device) {
 pub fn join_with(config: GroupConfig) -> (Group, Device) {
     let group = match std::env::var("BURN_DDP_TEST_DEVICE").as_deref() {
         Ok("cuda") => config.with_hardware(Hardware::Cuda).with_share_gpus(true).init(),
+        Ok("wgpu") => config.with_hardware(Hardware::Wgpu).with_share_gpus(true).init(),
+        Ok("mixed") => {
+            let is_odd = std::env::var("RANK").is_ok_and(|rank| rank.ends_with(['1', '3', '5', '7', '9']));
+            config
+                .with_hardware(if is_odd { Hardware::Wgpu } else { Hardware::Cpu })
+                .with_share_gpus(true)
+                .init()
+        }
         Ok("nccl-double") => burn_ddp_nccl_double::init(config),
         #[cfg(feature = "cubecl-cpu")]
         Ok("cubecl-cpu") => config.init_on(|_| Device::cpu()),

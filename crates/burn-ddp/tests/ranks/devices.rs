@@ -34,7 +34,14 @@ fn every_stage_averages_resumes_and_runs_in_bf16() {
             assert_close(&agreed(&mut resumed), &expected, 1e-5);
         }
         let half = config(Sharding::Parameters).with_precision(Precision::Bf16).with_bf16_wire(true);
-        let mut replica = half.init(&group, Net::new(&device), sgd()).unwrap();
+        let replica = half.init(&group, Net::new(&device), sgd());
+        if group.exchange(&burn_ddp_kernels::is_wgpu(&device)).unwrap().contains(&true) {
+            return burn_ddp_testkit::assert_mentions(
+                replica.unwrap_err(),
+                &["this wgpu device has no bf16"],
+            );
+        }
+        let mut replica = replica.unwrap();
         train(&mut replica, &schedule);
         let expected = reference(Net::new(&burn::tensor::Device::flex().autodiff()), sgd(), &schedule);
         assert_close(&agreed(&mut replica), &expected, 3e-3);

@@ -1,7 +1,8 @@
 //! Training as users see it, on real processes. They are one program, since each link is slow.
 //!
 //! `BURN_DDP_TEST_DEVICE=cuda` runs them over NCCL on shared GPUs, `cubecl-cpu` on CubeCL's CPU
-//! runtime, and `nccl-double` on that over a stand-in for NCCL. Each needs its features.
+//! runtime, and `nccl-double` on that over a stand-in for NCCL. `wgpu` runs them on a shared adapter, and `mixed`
+//! puts only the odd ranks there. Each needs its features.
 
 mod adapters;
 mod altering;
@@ -26,6 +27,8 @@ mod layers;
 mod learner;
 mod looking;
 mod lora;
+#[cfg(feature = "wgpu")]
+mod mixed;
 mod module_order;
 mod noise;
 mod overlap;

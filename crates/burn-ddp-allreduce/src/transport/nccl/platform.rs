@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 pub use cudarc::driver::sys::CUstream;
-use serde::{Deserialize, Serialize};
 
 use super::library::Library;
+pub use crate::gpu::Model;
 
 /// A machine's GPUs and its NCCL.
 pub trait Platform: Sync {
@@ -28,16 +28,6 @@ pub trait Platform: Sync {
 
     /// It is never unloaded, since its threads outlive a communicator.
     fn nccl(&self) -> Result<&'static Library, String>;
-}
-
-/// A kind of GPU, under its driver.
-#[derive(Clone, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct Model {
-    pub name: String,
-    pub driver: String,
-    /// In bytes.
-    pub memory: usize,
 }
 
 /// One GPU, with a stream for collectives.

@@ -122,7 +122,8 @@ impl<'a> Tensors<'a> {
                 let change = change(range);
                 chunk = chunk.cast(change.dtype()) + change;
             }
-            let data = chunk.cast(self.dtype_of(item)).try_into_data();
+            // The host converts, since not every GPU has bf16.
+            let data = chunk.try_into_data().map(|data| data.convert_dtype(self.dtype_of(item)));
             put(data.map_err(|error| format!("the device failed: {error}"))?.as_bytes())?;
         }
         Ok(())

@@ -1,0 +1,54 @@
+//! Tells kinds of device apart.
+
+#[cfg(feature = "cube")]
+use burn::backend::DispatchDevice;
+use burn::tensor::Device;
+#[cfg(feature = "cube")]
+use cubecl::RuntimeId;
+
+#[cfg(feature = "cube")]
+fn cube(device: &Device) -> Option<cubecl::Device> {
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(cube) => Some(cube.clone()),
+        _ => None,
+    }
+}
+
+/// Whether the CubeCL kernels serve `device`. Every other device goes through the CPU's.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+pub fn has_cube_kernels(device: &Device) -> bool {
+    #[cfg(feature = "cube")]
+    if let Some(cube) = cube(device) {
+        return matches!(cube.runtime(), RuntimeId::Cuda | RuntimeId::Wgpu | RuntimeId::Cpu);
+    }
+    false
+}
+
+/// Such a device has no graphs to replay, and binds a buffer only from an aligned offset.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+pub fn is_wgpu(device: &Device) -> bool {
+    #[cfg(feature = "cube")]
+    if let Some(cube) = cube(device) {
+        return cube.runtime() == RuntimeId::Wgpu;
+    }
+    false
+}
+
+/// A name that two devices share only if an element-wise update gives the same bits on both.
+///
+/// All of CUDA's GPUs round as IEEE 754 says. Under wgpu, each driver may round a quotient or a root in its own way.
+/// On the CPU, powers come from the system's C library.
+pub fn arithmetic(device: &Device) -> String {
+    #[cfg(feature = "cube")]
+    if let Some(cube) = cube(device) {
+        let client = cube.client();
+        return match cube.runtime() {
+            RuntimeId::Cuda => "CUDA".into(),
+            _ => format!("{} on {}", client.name(), client.properties().identity.name),
+        };
+    }
+    match *device == Device::flex() {
+        true => format!("the CPU ({}, {})", std::env::consts::ARCH, std::env::consts::OS),
+        false => "another of Burn's backends".into(),
+    }
+}
