@@ -82,13 +82,13 @@ pub fn links(group: &Group, len: usize) -> Result<Vec<Link>> {
 
 /// Each rank's floating-point operations a second.
 pub fn products(group: &Group, hardware: Hardware) -> Result<Vec<f64>> {
-    let side = |hardware| match hardware {
+    let side: usize = match hardware {
         Hardware::Cuda => 4096,
-        Hardware::Wgpu => 1024,
+        Hardware::Wgpu if group.equipment().readiness.is_software => 64,
+        Hardware::Wgpu => 2048,
         _ => 512,
     };
-    let sides = group.exchange::<usize>(&side(hardware))?;
-    let side = sides[group.rank()];
+    let sides = group.exchange(&side)?;
     let _first_step_timeout = group.extend_timeout();
     let factor = Tensor::<2>::random([side, side], Distribution::Default, &group.device());
     let times = seconds(group, factor.clone(), |_| Ok(factor.clone().matmul(factor.clone())))?;

@@ -38,13 +38,16 @@ pub fn is_wgpu(device: &Device) -> bool {
 ///
 /// All of CUDA's GPUs round as IEEE 754 says. Under wgpu, each driver may round a quotient or a root in its own way.
 /// On the CPU, powers come from the system's C library.
-pub fn arithmetic(device: &Device) -> String {
+///
+/// `gpu` is the GPU's model and driver, if they are known.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+pub fn arithmetic(device: &Device, gpu: Option<&str>) -> String {
     #[cfg(feature = "cube")]
     if let Some(cube) = cube(device) {
         let client = cube.client();
         return match cube.runtime() {
             RuntimeId::Cuda => "CUDA".into(),
-            _ => format!("{} on {}", client.name(), client.properties().identity.name),
+            _ => format!("{} on {}", client.name(), gpu.unwrap_or(&client.properties().identity.name)),
         };
     }
     match *device == Device::flex() {

@@ -149,6 +149,14 @@ fn the_norm_of_ranges_covers_them_and_nothing_else() {
 }
 
 #[test]
+fn a_tensor_of_one_vector_is_measured() {
+    for device in devices() {
+        let norm = SquaredNorm::of(tensor(&[1.0, 2.0, 2.0, 4.0], &device).into());
+        assert_eq!(SquaredNorm::total([norm]).unwrap(), 25.0);
+    }
+}
+
+#[test]
 fn packing_keeps_every_bit_of_f64() {
     for device in devices() {
         let value = 1.0 + f64::EPSILON;

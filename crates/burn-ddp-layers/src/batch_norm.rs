@@ -225,7 +225,7 @@ fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mo
         Mode::Running => (Some(running_moments(module, &x)), None),
         Mode::Shared(peers) => {
             let own = if is_empty { zeros(3) } else { run!(engine, batch_norm::moments(x.clone())) };
-            let (moments, count) = join(peers.as_ref(), own, x.elements() / channels);
+            let (moments, count) = join_moments(peers.as_ref(), own, x.elements() / channels);
             (Some(moments), Some(count))
         }
     };
@@ -326,9 +326,10 @@ fn running_moments(module: &BatchNorm, beside: &AnyTensor) -> Tensor<2> {
     Tensor::stack(vec![mean.clone(), mean.zeros_like(), variance], 1)
 }
 
-/// The moments of all peers' values together, and each channel's number of them.
-fn join(peers: &dyn Peers, own: Tensor<2>, count: usize) -> (Tensor<2>, Tensor<2>) {
-    let counts = Tensor::full([own.dims()[0], 1], count as f64, (&own.device(), DType::F32));
+/// The moments of all peers' values together, and each channel's number of them. Moments have a row for each
+/// channel: an origin, the mean's offset from it, and the variance.
+pub fn join_moments(peers: &dyn Peers, own: Tensor<2>, count: usize) -> (Tensor<2>, Tensor<2>) {
+    let counts = Tensor::full([own.dims()[0], 1], count as f64, (&own.device(), own.dtype()));
     let all = peers.gather(Tensor::cat(vec![own, counts], 1).unsqueeze());
     let [origins, offsets, variances, counts] = [0, 1, 2, 3].map(|index| all.clone().narrow(2, index, 1));
     let total = counts.clone().sum_dim(0).clamp_min(1.0);

@@ -24,6 +24,13 @@ pub enum Family {
     Activations,
 }
 
+impl Family {
+    /// Whether its layers have matrix products.
+    pub fn multiplies(self) -> bool {
+        matches!(self, Self::Convolution | Self::Products | Self::Attention | Self::Losses)
+    }
+}
+
 impl fmt::Display for Family {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

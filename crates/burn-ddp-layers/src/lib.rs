@@ -71,7 +71,7 @@ pub use transformer::{causal_self_attention, causal_transformer};
 /// What `SyncBatchNorm` and the benchmark need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::batch_norm::{Peers, batch_norm_across, update_running};
+    pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
     pub use crate::embedding::has_looked_up;
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.

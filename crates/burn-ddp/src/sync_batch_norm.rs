@@ -4,7 +4,7 @@ use burn::module::{Content, Module, ModuleDisplay, ModuleDisplayDefault, Running
 use burn::nn::BatchNorm;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, Reduce};
-use burn_ddp_layers::internal::{Peers, batch_norm_across, update_running};
+use burn_ddp_layers::internal::{Peers, batch_norm_across, join_moments, update_running};
 
 use crate::comm::Mixer;
 use crate::job::Job;
@@ -69,7 +69,8 @@ impl SyncBatchNorm {
         output
     }
 
-    /// From Burn's operations, for what the fused kernels do not cover.
+    /// From Burn's operations, for what the fused kernels do not cover. It makes the same collectives as they do,
+    /// because a rank on another device may be running them.
     fn composed<const D: usize>(&self, input: Tensor<D>, ranks: &Ranks) -> Tensor<D> {
         let norm = &self.norm;
         let shape = input.shape();
@@ -79,23 +80,36 @@ impl SyncBatchNorm {
         let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
         let x = input.cast(wide).reshape([shape[0], channels, area]);
 
-        // Each rank's count, mean and variance combine without the cancellation of E[x²] - E[x]².
         let count = shape[0] * area;
-        let average = |x: Tensor<3>| x.sum_dims(&[0, 2]).div_scalar(count.max(1) as f64);
-        let own_mean = average(x.clone());
-        let own_variance = average((x.clone() - own_mean.clone()).square());
-        let counts = Tensor::full([1, channels, 1], count as f64, (&x.device(), wide));
-        let all = ranks.gather_tracked(Tensor::cat(vec![counts, own_mean, own_variance], 2));
-        let [counts, means, variances] = [0, 1, 2].map(|column| all.clone().narrow(2, column, 1));
-        let shares = counts.clone().detach() / counts.detach().sum_dim(0).clamp_min(1.0);
-        let mean = (means.clone() * shares.clone()).sum_dim(0);
-        let variance = ((variances + (means - mean.clone()).square()) * shares).sum_dim(0);
+        let sum = |x: Tensor<3>| x.sum_dims(&[0, 2]).reshape([channels, 1]);
+        let spread = |column: Tensor<2>| column.reshape([1, channels, 1]);
+        let column = |table: &Tensor<2>, index| table.clone().narrow(1, index, 1);
 
-        update_running(norm, mean.clone().reshape([channels]), variance.clone().reshape([channels]));
+        let values = x.clone().without_autodiff();
+        let average = |x: Tensor<3>| sum(x).div_scalar(count.max(1) as f64);
+        let origin = average(values.clone());
+        let deviations = values - spread(origin.clone());
+        let offset = average(deviations.clone());
+        let variance = average((deviations - spread(offset.clone())).square());
+        let (moments, total) = join_moments(ranks, Tensor::cat(vec![origin, offset, variance], 1), count);
+        let [origin, offset, variance] = [0, 1, 2].map(|index| column(&moments, index));
+        update_running(
+            norm,
+            (origin.clone() + offset.clone()).squeeze_dim(1),
+            variance.clone().squeeze_dim(1),
+        );
+
         let [gamma, beta] =
-            [&norm.gamma, &norm.beta].map(|param| param.val().cast(wide).reshape([1, channels, 1]));
-        let scale = gamma / variance.add_scalar(norm.epsilon).sqrt();
-        ((x - mean) * scale + beta).reshape(shape).cast(dtype)
+            [&norm.gamma, &norm.beta].map(|param| param.val().cast(wide).reshape([channels, 1]));
+        let normal = (x - spread(origin) - spread(offset)) / spread(variance.add_scalar(norm.epsilon).sqrt());
+        let y = normal.clone() * spread(gamma.clone()) + spread(beta);
+
+        // The moments are constants above, so the input's gradient lacks what flows through them. Two zeros for each
+        // channel add that: their gradients are gamma's and beta's, and those of all ranks flow on into `sums`.
+        let fixed = normal.clone().without_autodiff();
+        let sums = Tensor::cat(vec![sum(normal.clone() * fixed.clone()), sum(normal)], 1);
+        let zeros = ranks.zeros_that_sum_gradients(sums * (-gamma.without_autodiff() / total));
+        (y + fixed * spread(column(&zeros, 0)) + spread(column(&zeros, 1))).reshape(shape).cast(dtype)
     }
 }
 
@@ -104,10 +118,11 @@ impl SyncBatchNorm {
 struct Ranks(Mixer, usize);
 
 impl Ranks {
-    fn gather_tracked(&self, row: Tensor<3>) -> Tensor<3> {
-        let all = self.gather(row.clone().without_autodiff());
-        let own_part = |ranks: &Group, gradient| ranks.reduce_scatter(gradient, Reduce::Sum).wait();
-        self.0.attach(row.clone(), all, own_part).unwrap_or_else(|_| self.failed(row))
+    /// Zeros of the shape of `input`, which gets the sum of all ranks' gradients of them.
+    fn zeros_that_sum_gradients(&self, input: Tensor<2>) -> Tensor<2> {
+        let zeros = input.clone().without_autodiff().zeros_like();
+        let sum = |ranks: &Group, gradient| ranks.all_reduce(gradient, Reduce::Sum).wait();
+        self.0.attach(input.clone(), zeros, sum).unwrap_or_else(|_| input * f32::NAN)
     }
 
     fn failed(&self, row: Tensor<3>) -> Tensor<3> {

@@ -149,10 +149,13 @@ pub(crate) fn prepare(
     } else {
         let reports = trial::worst(alike.iter().filter_map(|theirs| reports[theirs.rank].clone()));
         layers.extend(reports.iter().map(|(family, report)| format!("{family}: {report}")));
+        if alike.iter().any(|theirs| theirs.is_software) {
+            layers.push("layers with matrix products: Burn's operations, with no trial in software".into());
+        }
         layers.extend((!libraries.cudnn).then(|| "convolution: Burn's operations, without cuDNN".into()));
         trial::adopt(libraries, reports);
     }
-    Ok(Readiness { driver, layers, problems })
+    Ok(Readiness { driver, is_software: own.is_software, layers, problems })
 }
 
 fn run_trial(own: &Survey, index: usize, libraries: Libraries, folder: PathBuf, cores: Cores) -> Reports {
@@ -173,7 +176,10 @@ fn run_trial(own: &Survey, index: usize, libraries: Libraries, folder: PathBuf, 
         limit: TRIAL_LIMIT,
         say: &say::info,
     };
-    trial.run(&libraries.families())
+    // A software adapter takes Burn minutes to tune each shape of a matrix product.
+    let mut families = libraries.families();
+    families.retain(|family| !(own.is_software && family.multiplies()));
+    trial.run(&families)
 }
 
 /// Each kind of problem, on the first rank that has it.

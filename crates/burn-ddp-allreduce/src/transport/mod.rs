@@ -63,6 +63,8 @@ pub struct Equipment {
 pub struct Readiness {
     /// Its model and driver.
     pub driver: Option<String>,
+    /// Whether it is an adapter that computes on the CPU.
+    pub is_software: bool,
     /// Its libraries, and then each family of layers' kernels with the reason for them.
     pub layers: Vec<String>,
     /// What any rank of the job lacks, each with its cure.

@@ -3,13 +3,15 @@
 use burn::tensor::{DType, Shape, Tensor};
 use cubecl::prelude::*;
 
-use super::buffer::{exclusive, into_contiguous, longest_vector, runs, start, widest_vector};
+use super::buffer::{exclusive, into_contiguous, longest_vector, runs, start, view, widest_vector};
 use super::team::{self, Team};
 use super::{CubeTensor, allocate, element, flat_arg, queue_strided, sources_per_launch, tables};
 use crate::arguments::{Pack, Piece, SquaredNorm};
 
 const CHUNK_ELEMENTS: usize = 4096;
 const UNITS: usize = 256;
+/// The most elements in a vector.
+const MOST_LANES: usize = 8;
 const ZEROS: u32 = u32::MAX;
 
 /// The columns of a piece's row in the table. `END` counts chunks, and the others count vectors.
@@ -130,12 +132,15 @@ fn chunks(pieces: &[Piece]) -> usize {
 
 /// Returns each chunk's sum of squares. The sources must have one dtype, and there must be at least one.
 pub(super) fn launch(sources: Vec<CubeTensor>, pieces: &[Piece], target: Option<Target>) -> CubeTensor {
-    let squares = allocate(&sources[0], chunks(pieces), DType::F32);
+    // Without a target, this buffer is bound in the bucket's place. It is never written there, but wgpu wants a
+    // binding to hold at least one vector.
+    let room = allocate(&sources[0], chunks(pieces).max(MOST_LANES), DType::F32);
+    let squares = view(&room, 0, &[chunks(pieces)], &[1]);
     let sources: Vec<_> = sources.into_iter().map(Source::new).collect();
     let client = &squares.client;
     let dtype = sources[0].buffer.dtype;
     let writes = target.is_some();
-    let Target { bucket, keep, scale } = target.unwrap_or(Target { bucket: &squares, keep: 0.0, scale: 0.0 });
+    let Target { bucket, keep, scale } = target.unwrap_or(Target { bucket: &room, keep: 0.0, scale: 0.0 });
 
     let of_pieces = pieces.iter().flat_map(|piece| [piece.len, piece.from.map_or(0, |(_, from)| from)]);
     let counts = of_pieces.chain(sources.iter().flat_map(Source::counts));

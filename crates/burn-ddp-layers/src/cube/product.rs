@@ -131,11 +131,15 @@ fn readable(tensor: &CubeTensor, may_be_by_columns: bool) -> (CubeTensor, Layout
     }
 }
 
-/// CubeCL's CPU runtime serves tests, and takes minutes to compile and tune Burn's kernels for each shape.
-/// It gets a plain loop instead.
+/// CubeCL's CPU runtime and wgpu's software adapters serve tests, and take minutes to compile and tune Burn's kernels
+/// for each shape. They get a plain loop instead.
 fn in_cubecl(a: CubeTensor, b: CubeTensor, out: CubeTensor) {
     let dtype = a.dtype;
-    if a.device.runtime() != cubecl::RuntimeId::Cpu {
+    let is_software = match a.device.runtime() {
+        cubecl::RuntimeId::Wgpu => a.client.properties().identity.physical.is_none(),
+        runtime => runtime == cubecl::RuntimeId::Cpu,
+    };
+    if !is_software {
         matmul(a, b, Some(out), MatmulStrategy::default(), dtype)
             .expect("Burn has a kernel for every product");
         return;

@@ -73,11 +73,8 @@ pub(crate) fn catalog<M: Module>(
 
 /// A name that ranks share only if an element-wise update gives them the same bits.
 fn arithmetic(group: &Group, device: &Device) -> String {
-    let name = burn_ddp_kernels::arithmetic(device);
-    match group.equipment().driver.filter(|_| is_wgpu(device)) {
-        Some(driver) if *device == group.device() => format!("{name} ({driver})"),
-        _ => name,
-    }
+    let gpu = group.equipment().driver.filter(|_| *device == group.device());
+    burn_ddp_kernels::arithmetic(device, gpu.as_deref())
 }
 
 fn check_bf16(config: &DdpConfig, device: &Device) -> Result<(), String> {

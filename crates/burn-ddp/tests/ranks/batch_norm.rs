@@ -81,8 +81,10 @@ fn synchronised_batch_norm_equals_batch_norm_on_the_joined_batch() {
             let gradients = GradientsParams::from_grads(loss.backward(), &plain);
             plain = optimizer.step(0.5, plain, gradients);
         }
-        for (sharding, kernels) in
-            STAGES.into_iter().flat_map(|stage| [(stage, Kernels::Fused), (stage, Kernels::Burn)])
+        // Ranks on unlike devices may take different paths.
+        let by_rank = [Kernels::Fused, Kernels::Burn][group.rank() % 2];
+        let paths = [Kernels::Fused, Kernels::Burn, by_rank];
+        for (sharding, kernels) in STAGES.into_iter().flat_map(|stage| paths.map(|kernels| (stage, kernels)))
         {
             println!("{sharding:?} {kernels:?}");
             let sync = || SyncBatchNorm::new(model(&device).1, &group);

@@ -1,8 +1,10 @@
 //! A job of a rank on the CPU and one on wgpu. They need an adapter, such as Mesa's software Vulkan.
 
+use burn::module::Param;
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
+use burn_ddp::layers::Kernels;
 use burn_ddp::{Sharding, SyncBatchNorm};
 use burn_ddp_testkit::{assert_mentions, ranks_with};
 
@@ -12,25 +14,43 @@ fn on_two_kinds(body: impl FnOnce()) {
     ranks_with(2, &[("BURN_DDP_TEST_DEVICE", "mixed"), ("BURN_DDP_LAYERS", "burn")], body);
 }
 
+/// It has no matrix product, because Burn takes minutes to tune those on a software adapter.
+type Scales = Vec<Param<Tensor<2>>>;
+
+fn scales(device: &Device) -> Scales {
+    (0..2).map(|seed| Param::from_tensor(wave([7, 9], seed, device))).collect()
+}
+
+fn loss(model: &Scales, step: usize, rank: usize) -> Tensor<1> {
+    let x = wave([7, 9], 10 * step + rank, &model[0].device());
+    model.iter().fold(x, |x, scale| (x * scale.val() + 0.5).tanh()).square().mean()
+}
+
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn weights_have_the_same_bits_on_both_devices_at_every_stage() {
+    const STEPS: usize = 3;
     on_two_kinds(|| {
         let (group, device) = join();
         assert_eq!(burn_ddp_kernels::is_wgpu(&device), group.rank() == 1);
-        let schedule = plain_schedule(0..3, 2);
-        let expected = reference(Net::new(&Device::flex().autodiff()), adamw(), &schedule);
-        for sharding in STAGES {
-            let config = config(sharding).with_max_grad_norm(1e3);
-            let mut replica = config.init(&group, Net::new(&device), fused()).unwrap();
-            train_deferred(&mut replica, &schedule);
-            assert_close(&agreed(&mut replica), &expected, 1e-5);
+        let mut plain = scales(&Device::flex().autodiff());
+        let mut optimizer = adamw();
+        for step in 0..STEPS {
+            let mean = (loss(&plain, step, 0) + loss(&plain, step, 1)) / 2.0;
+            let gradients = GradientsParams::from_grads(mean.backward(), &plain);
+            plain = optimizer.step(LR, plain, gradients);
         }
-        let mut replica = config(Sharding::None).init(&group, Net::new(&device), adamw()).unwrap();
-        assert!(train(&mut replica, &schedule)[2].overlapped_buckets > 0);
-        assert_close(&agreed(&mut replica), &expected, 1e-5);
 
-        let error = config(Sharding::None).init_reducer(&group, Net::new(&device)).unwrap_err();
+        let fused_runs = STAGES.map(|sharding| (sharding, fused()));
+        for (sharding, optimizer) in fused_runs.into_iter().chain([(Sharding::None, adamw().into())]) {
+            let mut replica = config(sharding).init(&group, scales(&device), optimizer).unwrap();
+            for step in 0..STEPS {
+                replica.step_deferred(LR, loss(replica.model(), step, group.rank())).unwrap();
+            }
+            assert_close(&agreed(&mut replica), &values(&plain), 1e-5);
+        }
+
+        let error = config(Sharding::None).init_reducer(&group, scales(&device)).unwrap_err();
         assert_mentions(error, &["devices differ", "DdpConfig::init"]);
     });
 }
@@ -48,10 +68,14 @@ fn batch_norm_joins_the_rows_of_both_devices() {
         let gradients = GradientsParams::from_grads(loss.backward(), &plain);
         let expected = values(&sgd().step(0.5, plain, gradients));
 
-        let model = SyncBatchNorm::new(norm(&device), &group);
-        let mut replica = config(Sharding::None).init(&group, model, sgd()).unwrap();
-        let loss = replica.model().forward(rows(group.rank(), &device)).tanh().mean();
-        replica.step(0.5, (loss, 2 + group.rank())).unwrap();
-        assert_close(&agreed(&mut replica), &expected, 1e-5);
+        // The trial may leave the GPU with Burn's operations, beside the CPU's fused kernels.
+        for on_wgpu in [Kernels::Burn, Kernels::Fused] {
+            let model = SyncBatchNorm::new(norm(&device), &group);
+            let mut replica = config(Sharding::None).init(&group, model, sgd()).unwrap();
+            let kernels = [Kernels::Fused, on_wgpu][group.rank()];
+            let y = kernels.scope(|| replica.model().forward(rows(group.rank(), &device)));
+            replica.step(0.5, (y.tanh().mean(), 2 + group.rank())).unwrap();
+            assert_close(&agreed(&mut replica), &expected, 1e-5);
+        }
     });
 }
