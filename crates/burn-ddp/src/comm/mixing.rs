@@ -73,12 +73,10 @@ impl Mixer {
     /// If this rank had no `rows`, it will have no loss. It then keeps `result`, so that it can still take part in
     /// backward.
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
-        if rows == 0 && result.is_tracked() {
-            let board = Board::of(&self.group);
-            let sum = result.clone().sum().cast(DType::F32);
-            if let Some(Mixed { idle_loss, .. }) = lock(&board).mixing() {
-                *idle_loss = idle_loss.take().into_iter().chain([sum]).reduce(Tensor::add);
-            }
+        let sum = (rows == 0 && result.is_tracked()).then(|| result.clone().sum().cast(DType::F32));
+        if let Some(Mixed { has_brought_rows, idle_loss, .. }) = lock(&Board::of(&self.group)).mixing() {
+            *has_brought_rows |= rows > 0;
+            *idle_loss = idle_loss.take().into_iter().chain(sum).reduce(Tensor::add);
         }
     }
 

@@ -39,6 +39,8 @@ pub(crate) struct Mixed {
     pub(crate) statistics: HashMap<ParamId, u64>,
     /// Its differentiable collectives that are in the graph.
     pub(crate) collectives: usize,
+    /// Whether this rank brought rows to any of those, or to a joined batch.
+    pub(crate) has_brought_rows: bool,
     /// The sum of the results that this rank brought no rows to. It stands in for a loss that is not given.
     pub(crate) idle_loss: Option<Tensor<1>>,
 }

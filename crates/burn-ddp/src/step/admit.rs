@@ -76,7 +76,7 @@ impl<'a> Admitted<'a> {
             check_loss(loss)?;
         }
         let target = |(model, comm): &(&'a dyn AnyModel, &Comm)| find_nodes(*model, comm, !is_empty);
-        let targets = replicas.iter().map(target).collect::<Result<_>>()?;
+        let mut targets: Vec<_> = replicas.iter().map(target).collect::<Result<_>>()?;
         let loss = micro_batch.loss.clone().filter(|_| !is_empty).map(Tensor::without_autodiff);
         let mut admitted =
             Self { model, count, mixed_statistics: HashSet::new(), origin: Origin::Nowhere, loss };
@@ -97,6 +97,11 @@ impl<'a> Admitted<'a> {
             admitted.mixed_statistics = statistics.into_keys().collect();
             if is_empty {
                 loss = loss.or(mixed.idle_loss).filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
+            }
+            // Such a rank runs backward only for the collectives, and its own gradients are sums over no rows. They
+            // are left out, because on a GPU Burn gives such a matrix product whatever was in its memory.
+            if is_empty && !mixed.has_brought_rows {
+                targets.iter_mut().for_each(|target| target.nodes.clear());
             }
         } else if is_empty {
             loss = None;

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, Tensor};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::update::{Rule, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
@@ -77,6 +77,9 @@ impl Optimizer {
     /// Which parameters may be cut into slices, or why the optimizer cannot be used.
     pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
         match &self.0 {
+            Kind::Burn(_) if catalog.is_mixed && config.power_sgd.is_some() => {
+                Err("on unlike devices one of Burn's optimizers needs a broadcast of the weights in each step, which would undo PowerSGD's saving: use a fused optimizer".into())
+            }
             Kind::Burn(burn) if config.sharding != Sharding::None && !burn.to_record().is_empty() => {
                 Err("the optimizer already has state, which sharding cannot divide: pass a new one, and resume from a checkpoint".into())
             }
@@ -99,11 +102,12 @@ impl Kind {
     }
 
     /// For each parameter, whether its update may differ between ranks. Each rank of a GPU job tunes its own
-    /// kernels, so a sum over a tensor may differ in its last bits. On unlike devices any update may.
-    fn may_round_by_rank(&self, layout: &Layout) -> Vec<bool> {
+    /// kernels, so a sum over a tensor may differ in its last bits. On unlike devices any update may, unless all make
+    /// it on the host.
+    fn may_round_by_rank(&self, layout: &Layout, is_on_the_host: bool) -> Vec<bool> {
         let catalog = &layout.catalog;
         match self {
-            _ if catalog.is_mixed => vec![true; catalog.len()],
+            _ if catalog.is_mixed => vec![!is_on_the_host; catalog.len()],
             Self::Burn(burn) if catalog.device != Device::flex() => {
                 let is_clipped = burn.has_gradient_clipping();
                 probe::sliceable(burn, catalog)
@@ -158,6 +162,9 @@ pub(crate) struct Updater {
     updates: Vec<u64>,
     /// For each parameter, whether all copies take the first copy's result instead of their own.
     has_one_owner: Vec<bool>,
+    /// Whether the fused update runs on the host, where it gives the same bits on every machine. PowerSGD on unlike
+    /// devices needs that, because its link is too slow to carry one owner's result.
+    is_on_the_host: bool,
     adam: Option<Adam>,
 }
 
@@ -169,7 +176,8 @@ impl Updater {
                 fused.rule().state_names().iter().map(|_| OwnedTensors::new(layout)).collect()
             }
         };
-        let has_one_owner = kind.may_round_by_rank(layout);
+        let is_on_the_host = layout.catalog.is_mixed && config.power_sgd.is_some();
+        let has_one_owner = kind.may_round_by_rank(layout, is_on_the_host);
         let joined = kind.joined(config, layout);
         Self {
             adam: kind.adam(&layout.catalog),
@@ -179,6 +187,7 @@ impl Updater {
             joined,
             updates: vec![0; layout.catalog.len()],
             has_one_owner,
+            is_on_the_host,
         }
     }
 
@@ -203,7 +212,7 @@ impl Updater {
         }
         self.joined.iter_mut().for_each(|joined| joined.switch_to(layout));
         self.layout = layout.clone();
-        self.has_one_owner = self.kind.may_round_by_rank(layout);
+        self.has_one_owner = self.kind.may_round_by_rank(layout, self.is_on_the_host);
     }
 
     pub(crate) fn updates(&self) -> &[u64] {
@@ -259,10 +268,17 @@ impl Updater {
                 };
                 let spans: Vec<_> = bucket.params.iter().map(span).filter(|span| span.len > 0).collect();
                 let mut all: Vec<_> = [weights].into_iter().chain(&mut self.moments).collect();
-                let flats = all.iter_mut().map(|tensors| tensors.take_flat(bucket)).collect();
-                let flats =
-                    fused.rule().apply(flats, gradients.values.take_flat(bucket), &gradients.scale, &spans);
-                all.into_iter().zip(flats).for_each(|(tensors, flat)| tensors.put_flat(bucket, flat));
+                let moved = |flat: Tensor<1>, to: &Device| {
+                    if self.is_on_the_host { flat.to_device(to) } else { flat }
+                };
+                let host = Device::flex();
+                let flats = all.iter_mut().map(|tensors| moved(tensors.take_flat(bucket), &host)).collect();
+                let gradient = moved(gradients.values.take_flat(bucket), &host);
+                for (tensors, flat) in
+                    all.into_iter().zip(fused.rule().apply(flats, gradient, &gradients.scale, &spans))
+                {
+                    tensors.put_flat(bucket, moved(flat, &catalog.device));
+                }
             }
         }
     }

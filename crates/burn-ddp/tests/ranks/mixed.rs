@@ -57,6 +57,26 @@ fn weights_have_the_same_bits_on_both_devices_at_every_stage() {
 
 #[test]
 #[ignore = "needs a wgpu adapter"]
+fn power_sgd_keeps_the_weights_equal_without_sending_them() {
+    on_two_kinds(|| {
+        let (group, device) = join();
+        let config = config(Sharding::None).with_power_sgd(1);
+        let mut replica = config.init(&group, scales(&device), fused()).unwrap();
+        let before = group.counters().bytes;
+        for step in 0..3 {
+            replica.step(LR, loss(replica.model(), step, group.rank())).unwrap();
+        }
+        // Each step sends two factors, of 7 and 9 floats, for each of two matrices.
+        assert!(group.counters().bytes - before <= 3 * 2 * (7 + 9) * 4);
+        assert_ne!(agreed(&mut replica), values(&scales(&device)));
+
+        let error = config.init(&group, scales(&device), adamw()).unwrap_err();
+        assert_mentions(error, &["unlike devices", "use a fused optimizer"]);
+    });
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
 fn batch_norm_joins_the_rows_of_both_devices() {
     on_two_kinds(|| {
         let (group, device) = join();
