@@ -148,6 +148,13 @@ impl Group {
         if !(dtype.is_float() || dtype.is_int() || dtype.is_uint()) {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
         }
+        // Burn lets a program make such a tensor, and then leaves the result of an operation on it unwritten.
+        if burn_ddp_kernels::is_wgpu(&tensor.device()) && !tensor.device().supports_dtype(dtype) {
+            return refuse(format!(
+                "this wgpu device has no {}: make the tensor in another dtype",
+                dtype.name()
+            ));
+        }
         self.inner.context.count(Count::Collectives, 1);
         let len = tensor.shape().num_elements();
         let flat = tensor.without_autodiff().reshape(Shape::new([len]));

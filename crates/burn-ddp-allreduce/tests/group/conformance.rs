@@ -54,6 +54,10 @@ fn collectives<K: Numeric + Autodiff + 'static>(group: &Group, len: usize, dtype
         let data = TensorData::new((0..len).map(|at| value(rank, at)).collect(), [len]);
         Tensor::<1, K>::from_data(data.convert_dtype(dtype), (&group.device(), dtype))
     };
+    if burn_ddp_kernels::is_wgpu(&group.device()) && !group.device().supports_dtype(dtype) {
+        let error = group.all_reduce(own(len), Reduce::Sum).wait().unwrap_err();
+        return assert_mentions(error, &["this wgpu device has no", dtype.name()]);
+    }
     let sum = |at: usize| (0..size).map(|rank| value(rank, at)).sum::<f64>();
     let mean = |at| if dtype.is_float() { sum(at) / size as f64 } else { (sum(at) / size as f64).trunc() };
     let max = |at| (0..size).map(|rank| value(rank, at)).fold(0.0, f64::max);
