@@ -75,7 +75,12 @@ all_checks() {
     resnet resnet
     resnet resnet-replay --replay
     check char-gpt ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40 --out "$work/char-gpt"
-        # These tests read the checkout.
+    if [ "$device" = wgpu ]; then
+        # Many of the other rank tests need bf16, and the host's costs are those over NCCL.
+        check devices ./test-ranks --test-threads $threads --include-ignored devices:: batch_norm:: --skip a_steady_step
+        return
+    fi
+    # These tests read the checkout.
     check ranks ./test-ranks --test-threads $threads --skip format_version --skip module_order
     [ "$device" = cpu ] || check devices ./test-ranks --test-threads $threads --ignored devices:: replay::
 }

@@ -24,6 +24,7 @@ pub enum Family {
     Activations,
 }
 
+#[cfg(feature = "cube")]
 impl Family {
     /// Whether its layers have matrix products.
     pub fn multiplies(self) -> bool {

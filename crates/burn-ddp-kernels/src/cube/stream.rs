@@ -5,6 +5,7 @@
 use std::any::Any;
 use std::ffi::c_void;
 
+#[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
 use cubecl::RuntimeId;
 use cubecl::prelude::*;
 
@@ -24,6 +25,7 @@ pub struct Reached {
 /// return first, and `work` may wait for a [`flush`].
 ///
 /// `work` writes the last `written` of the tensors. If it fails, reading one of those gives its error.
+#[allow(clippy::match_single_binding, reason = "with wgpu alone one arm is left")]
 pub fn reach(
     tensors: &[&CubeTensor],
     written: usize,
