@@ -149,7 +149,7 @@ impl Group {
             return refuse(format!("collectives take float and integer tensors, not {}", dtype.name()));
         }
         // Burn lets a program make such a tensor, and then leaves the result of an operation on it unwritten.
-        if burn_ddp_kernels::is_wgpu(&tensor.device()) && !tensor.device().supports_dtype(dtype) {
+        if burn_ddp_kernels::lacks_dtype(&tensor.device(), dtype) {
             return refuse(format!(
                 "this wgpu device has no {}: make the tensor in another dtype",
                 dtype.name()

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cube")]
 use burn::backend::DispatchDevice;
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 #[cfg(feature = "cube")]
 use cubecl::RuntimeId;
 
@@ -24,7 +24,7 @@ pub fn has_cube_kernels(device: &Device) -> bool {
     false
 }
 
-/// Such a device has no graphs to replay, and binds a buffer only from an aligned offset.
+/// Whether wgpu drives `device`.
 #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
 pub fn is_wgpu(device: &Device) -> bool {
     #[cfg(feature = "cube")]
@@ -32,6 +32,17 @@ pub fn is_wgpu(device: &Device) -> bool {
         return cube.runtime() == RuntimeId::Wgpu;
     }
     false
+}
+
+/// Whether `device` is CUDA's, or CubeCL's CPU runtime, which stands in for it. Only these replay graphs, and bind a
+/// buffer from any offset.
+pub fn is_like_cuda(device: &Device) -> bool {
+    has_cube_kernels(device) && !is_wgpu(device)
+}
+
+/// Whether `device` cannot hold `dtype` at all, as many of wgpu's cannot hold bf16.
+pub fn lacks_dtype(device: &Device, dtype: DType) -> bool {
+    is_wgpu(device) && !device.supports_dtype(dtype)
 }
 
 /// A name that two devices share only if an element-wise update gives the same bits on both.

@@ -27,5 +27,5 @@ mod views;
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
 pub use cpu::{host_bytes, low_rank};
-pub use devices::{arithmetic, has_cube_kernels, is_wgpu};
+pub use devices::{arithmetic, has_cube_kernels, is_like_cuda, is_wgpu, lacks_dtype};
 pub use unreadable::{failed, unreadable};

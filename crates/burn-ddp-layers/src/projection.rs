@@ -3,7 +3,7 @@
 use burn::nn::Linear;
 use burn::nn::attention::MultiHeadAttention;
 use burn::tensor::{Shape, Tensor};
-use burn_ddp_kernels::{has_cube_kernels, is_wgpu, provided};
+use burn_ddp_kernels::{is_like_cuda, provided};
 
 use crate::cube::linear::{Each, MOST, Wanted};
 use crate::cube::{self, Gpu};
@@ -100,7 +100,7 @@ pub(crate) fn attend(module: &MultiHeadAttention, input: &Tensor<3>) -> Option<T
     let heads = module.n_heads;
     let is_even = modules.iter().all(|layer| layer.weight.dims()[1] == heads * module.d_k);
     // Other runtimes cannot bind a buffer at just any offset.
-    let takes_offsets = has_cube_kernels(&input.device()) && !is_wgpu(&input.device());
+    let takes_offsets = is_like_cuda(&input.device());
     let gpu = gpu.and(for_key).and(for_value).filter(|_| is_even && takes_offsets)?;
     for choice in choices.into_iter().chain([attention]) {
         choice.engine();

@@ -54,7 +54,7 @@ fn collectives<K: Numeric + Autodiff + 'static>(group: &Group, len: usize, dtype
         let data = TensorData::new((0..len).map(|at| value(rank, at)).collect(), [len]);
         Tensor::<1, K>::from_data(data.convert_dtype(dtype), (&group.device(), dtype))
     };
-    if burn_ddp_kernels::is_wgpu(&group.device()) && !group.device().supports_dtype(dtype) {
+    if burn_ddp_kernels::lacks_dtype(&group.device(), dtype) {
         let error = group.all_reduce(own(len), Reduce::Sum).wait().unwrap_err();
         return assert_mentions(error, &["this wgpu device has no", dtype.name()]);
     }

@@ -45,11 +45,6 @@ impl Default for Method {
     }
 }
 
-/// Whether this process was started for a trial.
-pub fn is_asked() -> bool {
-    std::env::var_os(REQUEST).is_some()
-}
-
 /// In a process that was started for a trial, it runs that trial and **exits**. `open` takes a GPU's index.
 pub fn serve_if_asked(open: impl FnOnce(usize) -> (Device, Method)) {
     let Ok(request) = std::env::var(REQUEST) else { return };

@@ -19,7 +19,7 @@ use std::time::Duration;
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
-pub use self::judge::{Method, is_asked, serve_if_asked};
+pub use self::judge::{Method, serve_if_asked};
 pub use crate::family::Family;
 use crate::family::Finding;
 

@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::{Alike, First};
-use burn_ddp_kernels::{AnyTensor, is_wgpu};
+use burn_ddp_kernels::{AnyTensor, lacks_dtype};
 use burn_ddp_launch::internal::say;
 use sha2::{Digest, Sha256};
 
@@ -83,7 +83,7 @@ fn check_bf16(config: &DdpConfig, device: &Device) -> Result<(), String> {
         _ if config.bf16_wire => "`bf16_wire` is on",
         _ => return Ok(()),
     };
-    match is_wgpu(device) && !device.supports_dtype(DType::BF16) {
+    match lacks_dtype(device, DType::BF16) {
         true => Err(format!("{setting}, but this wgpu device has no bf16: leave that setting unset")),
         false => Ok(()),
     }

@@ -74,8 +74,7 @@ impl<M: Module, I: ReplayInputs> Replay<M, I> {
     pub fn loss(&mut self, replica: &Replica<M>, inputs: I) -> Result<Tensor<1>> {
         #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
         if let device = &replica.layout().catalog.device
-            && burn_ddp_kernels::has_cube_kernels(device)
-            && !burn_ddp_kernels::is_wgpu(device)
+            && burn_ddp_kernels::is_like_cuda(device)
         {
             let (loss, was_replayed) = self.graphs.loss(replica, self.loss, inputs)?;
             self.replays += u64::from(was_replayed);

@@ -7,7 +7,7 @@ use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn_ddp::layers::{self, Kernels};
 use burn_ddp::{Group, Replay, Replica, Sharding};
-use burn_ddp_kernels::{has_cube_kernels, is_wgpu};
+use burn_ddp_kernels::is_like_cuda;
 use burn_ddp_testkit::{assert_mentions, ranks};
 
 use crate::common::*;
@@ -77,8 +77,7 @@ fn replays_give_the_weights_buffers_and_losses_of_ordinary_passes() {
                 let mut replay = Replay::new(loss);
                 let replayed = |replica: &_, samples| replay.loss(replica, samples).unwrap();
                 assert_close(&weights_and_losses(&group, sharding, replayed), &expected, 1e-5);
-                let has_graphs =
-                    has_cube_kernels(&device) && !is_wgpu(&device) && sharding != Sharding::Parameters;
+                let has_graphs = is_like_cuda(&device) && sharding != Sharding::Parameters;
                 assert_eq!(replay.replays(), if has_graphs { 7 } else { 0 }, "{sharding:?}");
             }
         });
