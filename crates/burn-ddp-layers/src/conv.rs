@@ -5,6 +5,7 @@ use burn::nn::conv::Conv2d;
 use burn::tensor::{DType, Tensor};
 
 use crate::cpu::conv::{self, Extent, Sizes};
+use crate::cpu::depthwise;
 use crate::cpu::host::{self, Host};
 use crate::cpu::simd::Isa;
 use crate::engine::{Choice, Engine};
@@ -13,7 +14,9 @@ use crate::node::{Input, Node};
 use crate::path::Reason;
 use crate::shapes::require;
 
-/// `module.forward(input)`, for any kernel, stride, dilation and padding. On the CPU, groups take Burn's operations.
+/// `module.forward(input)`, for any kernel, stride, dilation and padding.
+///
+/// On the CPU, groups take Burn's operations, unless the convolution is depthwise.
 #[track_caller]
 pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let input_shape = input.dims();
@@ -23,15 +26,18 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let choice =
         Choice::new(Family::Convolution, "conv2d", &input).with(&*module.weight).with(module.bias.as_deref());
     let is_degenerate = input_shape[1..].contains(&0) || weight_shape.contains(&0);
-    let choice =
-        choice.unless(is_degenerate, Reason::Module).unless_on_cpu(module.groups != 1, Reason::Module);
+    let is_depthwise = module.groups > 1 && [sizes.inputs, sizes.outputs] == [module.groups; 2];
+    let choice = choice.unless(is_degenerate, Reason::Module);
+    let choice = choice.unless_on_cpu(module.groups != 1 && !is_depthwise, Reason::Module);
     #[cfg(feature = "cube")]
     if let Some(Engine::Cube(gpu)) = choice.peek().filter(|_| sizes.batch > 0) {
         return on_gpu(choice, gpu, sizes, shape, module, input);
     }
     let dtype = input.dtype();
     match choice.engine() {
-        Some(Engine::Cpu(isa)) if sizes.batch > 0 => on_cpu(isa, sizes, shape, node(module, input)),
+        Some(Engine::Cpu(isa)) if sizes.batch > 0 => {
+            on_cpu(isa, sizes, is_depthwise, shape, node(module, input))
+        }
         Some(_) => node(module, input).zeros(&shape, dtype),
         None => module.forward(input),
     }
@@ -85,18 +91,19 @@ fn on_gpu(
     })
 }
 
-fn on_cpu(isa: Isa, sizes: Sizes, shape: [usize; 4], node: Node<3>) -> Tensor<4> {
+fn on_cpu(isa: Isa, sizes: Sizes, is_depthwise: bool, shape: [usize; 4], node: Node<3>) -> Tensor<4> {
     let [input_shape, weight_shape] = [0, 1].map(|index| node.input(index).value().shape());
     let [x, weight] = [0, 1].map(|index| Host::new(node.input(index).value()));
     let bias = node.optional(2).map(|bias| Host::new(bias.value()));
-    let y = host::tensor(conv::forward(isa, sizes, &x, &weight, bias.as_deref()), &shape);
+    let forward = if is_depthwise { depthwise::forward } else { conv::forward };
+    let backward = if is_depthwise { depthwise::backward } else { conv::backward };
+    let y = host::tensor(forward(isa, sizes, &x, &weight, bias.as_deref()), &shape);
 
     let [wants_x, wants_weight, wants_bias] = node.wanted();
     node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
         let dy = dy.cast(DType::F32);
         let [x, weight] = [0, 1].map(|index| pass.optional(index).map(Host::new));
-        let [of_x, of_weight] =
-            conv::backward(isa, sizes, &Host::new(dy.clone()), x.as_deref(), weight.as_deref());
+        let [of_x, of_weight] = backward(isa, sizes, &Host::new(dy.clone()), x.as_deref(), weight.as_deref());
         pass.give_all([
             of_x.map(|gradient| host::tensor(gradient, &input_shape)),
             of_weight.map(|gradient| host::tensor(gradient, &weight_shape)),

@@ -15,13 +15,21 @@ use crate::shapes::require;
 /// on the CPU, and makes the CubeCL kernel's loss NaN.
 #[track_caller]
 pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    cross_entropy_smoothed(logits, targets, 0.0)
+}
+
+/// [`cross_entropy`] with label smoothing: the share `smoothing` of each target is spread evenly over all classes.
+#[track_caller]
+#[doc(alias("label_smoothing"))]
+pub fn cross_entropy_smoothed(logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
     const LAYER: &str = "cross_entropy";
+    check_smoothing(LAYER, smoothing);
     let shape = logits.dims();
     let targets = targets.without_autodiff();
     check_targets(LAYER, ("logits", shape), &targets);
     require(shape[1] > 0, LAYER, [("logits", &shape), ("targets", &targets.dims())], "there must be a class");
     let Some(engine) = Choice::new(Family::Losses, LAYER, &logits).engine() else {
-        return composed(logits, targets);
+        return composed(logits, targets, smoothing);
     };
 
     let node = Node::new([Some(Input::new(logits))]);
@@ -29,12 +37,12 @@ pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         return node.zeros(&[1], DType::F32);
     }
     let count = count(Some(engine), &targets, DType::F32);
-    let losses = run!(engine, cross_entropy::losses(node.input(0).typed(), targets.clone()));
+    let losses = run!(engine, cross_entropy::losses(node.input(0).typed(), targets.clone(), smoothing));
     let loss = sum(Some(engine), losses) / count.clone();
     node.finish_as(loss.into(), [true], move |dy, pass| {
         let logits = pass.take(0).typed();
         let scale = dy.typed() / count;
-        pass.give(0, run!(engine, cross_entropy::losses_and_gradient(logits, targets, scale)).1);
+        pass.give(0, run!(engine, cross_entropy::losses_and_gradient(logits, targets, smoothing, scale)).1);
     })
 }
 
@@ -49,7 +57,21 @@ pub fn linear_cross_entropy(
     bias: Option<Tensor<1>>,
     targets: Tensor<1, Int>,
 ) -> Tensor<1> {
+    linear_cross_entropy_smoothed(input, weight, bias, targets, 0.0)
+}
+
+/// [`linear_cross_entropy`] with the label smoothing of [`cross_entropy_smoothed`].
+#[track_caller]
+pub fn linear_cross_entropy_smoothed(
+    input: Tensor<2>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    targets: Tensor<1, Int>,
+    smoothing: f64,
+) -> Tensor<1> {
     const LAYER: &str = "linear_cross_entropy";
+    check_smoothing(LAYER, smoothing);
+    let dtype = input.dtype();
     let shape = input.dims();
     let targets = targets.without_autodiff();
     crate::linear::check(LAYER, &shape, weight.dims(), bias.as_ref());
@@ -57,16 +79,16 @@ pub fn linear_cross_entropy(
     let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
     require(!weight.dims().contains(&0), LAYER, shapes, "the weight must not be empty");
     let choice = Choice::new(Family::Losses, LAYER, &input).multiplying();
-    let Some(engine) = choice.with(&weight).with(bias.as_ref()).engine() else {
-        return composed(burn::tensor::module::linear(input, weight, bias), targets);
+    let Some(engine) = choice.with_matrix(&weight).with(bias.as_ref()).engine() else {
+        return composed(burn::tensor::module::linear(input, weight.cast(dtype), bias), targets, smoothing);
     };
 
     let node = Node::new([Some(Input::new(input)), Some(Input::new(weight)), bias.map(Input::new)]);
     if shape[0] == 0 {
         return node.zeros(&[1], DType::F32);
     }
-    let (weight, is_transposed) = run!(engine, linear::prepare_weight(node.input(1).typed()));
-    let (loss, gradients) = in_chunks(engine, &node, weight, is_transposed, targets);
+    let (weight, is_transposed) = run!(engine, linear::prepare_weight(node.input(1).typed(), dtype));
+    let (loss, gradients) = in_chunks(engine, &node, weight, is_transposed, targets, smoothing);
     node.finish_as(loss.into(), [false; 3], move |dy, pass| {
         let [input, weight, bias] = gradients.map(|gradient| Some(scaled(engine, gradient?, dy.clone())));
         pass.give_all([input, weight.map(|sum| if is_transposed { sum.transpose() } else { sum }), bias]);
@@ -107,6 +129,7 @@ fn in_chunks(
     weight: Tensor<2>,
     is_transposed: bool,
     targets: Tensor<1, Int>,
+    smoothing: f64,
 ) -> (Tensor<1>, [Option<Tensor<2>>; 3]) {
     let input = node.input(0).typed::<2>();
     let bias = node.optional(2).map(Input::typed::<1>);
@@ -125,10 +148,11 @@ fn in_chunks(
         let targets = targets.clone().narrow(0, start, len);
         let logits = run!(engine, linear::product(x.clone(), weight.clone(), bias.clone()));
         if !(wants_input || wants_weight || wants_bias) {
-            losses.push(run!(engine, cross_entropy::losses(logits, targets)));
+            losses.push(run!(engine, cross_entropy::losses(logits, targets, smoothing)));
             continue;
         }
-        let (loss, slopes) = run!(engine, cross_entropy::losses_and_gradient(logits, targets, scale.clone()));
+        let (loss, slopes) =
+            run!(engine, cross_entropy::losses_and_gradient(logits, targets, smoothing, scale.clone()));
         losses.push(loss);
         if wants_input {
             input_rows.push(run!(engine, linear::product(slopes.clone(), weight.clone().transpose(), None)));
@@ -145,6 +169,14 @@ fn in_chunks(
     }
     let gradients = [wants_input.then(|| Tensor::cat(input_rows, 0)), weight_sum, bias_sum];
     (sum(Some(engine), Tensor::cat(losses, 0)) * scale, gradients)
+}
+
+#[track_caller]
+fn check_smoothing(layer: &str, smoothing: f64) {
+    assert!(
+        (0.0..=1.0).contains(&smoothing),
+        "{layer}: the smoothing is {smoothing}, but must be from 0 to 1"
+    );
 }
 
 #[track_caller]
@@ -170,9 +202,13 @@ fn sum(engine: Option<Engine>, values: Tensor<1>) -> Tensor<1> {
     }
 }
 
-fn composed(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+fn composed(logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
     let dtype = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-    let picked = log_softmax(logits.cast(dtype), 1).gather(1, targets.clone().clamp_min(0).unsqueeze_dim(1));
+    let all = log_softmax(logits.cast(dtype), 1);
+    let mut picked = all.clone().gather(1, targets.clone().clamp_min(0).unsqueeze_dim(1));
+    if smoothing > 0.0 {
+        picked = picked * (1.0 - smoothing) + all.mean_dim(1) * smoothing;
+    }
     -picked.squeeze_dim::<1>(1).mask_fill(targets.clone().lower_elem(0), 0.0).sum()
         / count(None, &targets, dtype)
 }

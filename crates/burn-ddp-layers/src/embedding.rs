@@ -6,8 +6,9 @@ use std::sync::{PoisonError, RwLock};
 use burn::module::ParamId;
 use burn::nn::{Embedding, PositionalEncoding};
 use burn::tensor::{DType, Int, Tensor, module as ops};
+use burn_ddp_kernels::provided;
 
-use crate::engine::{Choice, run};
+use crate::engine::{Choice, is_half, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::shapes::require;
@@ -37,7 +38,7 @@ pub fn positional_encoding(module: &PositionalEncoding, input: Tensor<3>) -> Ten
 /// kernel keep the table, which under sharding is a whole copy.
 pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
     let dtype = module.weight.dtype();
-    let is_half = matches!(dtype, DType::BF16 | DType::F16);
+    let is_half = is_half(dtype);
     if is_half && !has_looked_up(module.weight.id) {
         LOOKED_UP.write().unwrap_or_else(PoisonError::into_inner).insert(module.weight.id.val());
     }
@@ -56,7 +57,11 @@ pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
     };
     let tokens = tokens.without_autodiff();
     let shape = module.weight.dims();
-    let node = Node::new([Some(Input::new(module.weight.val()))]);
+    let table = match provided::parts(&module.weight) {
+        (_, Some(_adapter)) => Input::new(module.weight.val()),
+        (_, None) => Input::without_adapter(&module.weight),
+    };
+    let node = Node::new([Some(table)]);
     let [batch, positions] = tokens.dims();
     if batch * positions * shape[1] == 0 {
         return node.zeros(&[batch, positions, shape[1]], dtype);

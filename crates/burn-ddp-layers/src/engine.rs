@@ -62,6 +62,15 @@ impl Choice {
         self.unless(operand.dtype() != dtype, Reason::Dtype).unless(is_elsewhere, Reason::Device)
     }
 
+    /// The right factor of a product. In half precision it may differ from the input, and is converted as it is used.
+    pub(crate) fn with_matrix(self, matrix: &Tensor<2>) -> Self {
+        let is_elsewhere = matrix.device().without_autodiff() != self.device;
+        match is_half(matrix.dtype()) {
+            true => self.unless(is_elsewhere, Reason::Device),
+            false => self.with(matrix),
+        }
+    }
+
     pub(crate) fn unless(mut self, is_obstacle: bool, reason: Reason) -> Self {
         self.obstacle = self.obstacle.or(is_obstacle.then_some(reason));
         self
@@ -109,6 +118,10 @@ impl Choice {
             Engine::Cube(_) => Path::CubeCl,
         }
     }
+}
+
+pub(crate) fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::BF16 | DType::F16)
 }
 
 #[cfg_attr(not(feature = "cube"), expect(unused_variables))]

@@ -18,9 +18,9 @@ pub enum Family {
     Losses,
     /// Batch norm, the identity shortcut and global average pooling.
     BatchNorm,
-    /// Layer norm and RMS norm.
+    /// Layer norm, RMS norm and group norm.
     Norms,
-    /// GELU, SwiGLU's gate and rotary positions.
+    /// GELU, SwiGLU's gate, dropout and rotary positions.
     Activations,
 }
 
@@ -40,8 +40,8 @@ impl fmt::Display for Family {
             Self::Attention => "attention",
             Self::Losses => "losses and embeddings",
             Self::BatchNorm => "batch norm",
-            Self::Norms => "layer and RMS norm",
-            Self::Activations => "activations and rotary positions",
+            Self::Norms => "layer, RMS and group norm",
+            Self::Activations => "activations, dropout and rotary positions",
         })
     }
 }

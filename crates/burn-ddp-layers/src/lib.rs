@@ -32,10 +32,13 @@ mod cpu;
 mod cross_entropy;
 #[cfg(feature = "cube")]
 mod cube;
+mod dropout;
 mod embedding;
 mod engine;
 mod family;
+mod group_norm;
 mod linear;
+mod mask;
 mod node;
 mod norm;
 #[cfg(feature = "cube")]
@@ -54,24 +57,30 @@ mod transformer;
 pub mod trial;
 
 pub use activation::{gelu, gelu_approximate, silu_mul, swiglu};
-pub use attention::causal_attention;
+pub use attention::{attention, causal_attention};
 pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm_relu};
 pub use conv::conv2d;
-pub use cross_entropy::{cross_entropy, linear_cross_entropy};
+pub use cross_entropy::{
+    cross_entropy, cross_entropy_smoothed, linear_cross_entropy, linear_cross_entropy_smoothed,
+};
+pub use dropout::dropout;
 pub use embedding::{embedding, positional_encoding};
 pub use family::Finding;
+pub use group_norm::group_norm;
 pub use linear::linear;
+pub use mask::AttentionMask;
 pub use norm::{layer_norm, rms_norm};
 pub use path::{Call, Kernels, Path, Reason, paths};
 pub use pool::global_average_pool;
 pub use rotary::{rotary, rotary_halves};
 pub use shortcut::identity_shortcut;
-pub use transformer::{causal_self_attention, causal_transformer};
+pub use transformer::{causal_self_attention, causal_transformer, self_attention, transformer};
 
-/// What `SyncBatchNorm` and the benchmark need. It may change in any release.
+/// What `SyncBatchNorm`, the tests and the benchmark need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
+    pub use crate::dropout::with_fixed_dropout;
     pub use crate::embedding::has_looked_up;
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.

@@ -4,7 +4,7 @@ use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_kernels::{AnyTensor, provided};
 
-use crate::engine::{Choice, Engine, run};
+use crate::engine::{Choice, Engine, is_half, run};
 use crate::family::Family;
 use crate::node::{self, Input, Node};
 use crate::path::Reason;
@@ -19,7 +19,8 @@ const UP: usize = 4;
 
 /// `module.forward(input)`.
 ///
-/// A LoRA adapter is applied to the input, so neither the merged weight nor its gradient is ever formed.
+/// A LoRA adapter is applied to the input, so neither the merged weight nor its gradient is ever formed. A weight in
+/// half precision may meet an input of another type, and is converted as it is used.
 #[track_caller]
 pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
     let choice = choose(module, &input);
@@ -33,11 +34,12 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
     let products = Products(choice.engine());
     let (provider, adapter) = provided::parts(&module.weight);
     let is_frozen_elsewhere = provider.is_some() && !module.weight.is_require_grad();
-    let saves_work = (adapter.is_some() || is_frozen_elsewhere)
-        && module.weight.dtype() == dtype
-        && node::can_attach(&input);
+    let needs_node = match module.weight.dtype() {
+        same if same == dtype => adapter.is_some() || is_frozen_elsewhere,
+        other => is_half(other),
+    };
     let has_odd_adapter = adapter.is_some_and(|adapter| adapter.a.dtype() != dtype);
-    if has_odd_adapter || products.0.is_none() && !saves_work {
+    if has_odd_adapter || products.0.is_none() && !(needs_node && node::can_attach(&input)) {
         return module.forward(input);
     }
 
@@ -109,7 +111,7 @@ pub(crate) fn choose<const D: usize>(module: &Linear, input: &Tensor<D>) -> Choi
     check("linear", &input.dims(), module.weight.dims(), module.bias.as_deref());
     let choice = Choice::new(Family::Products, "linear", input).multiplying();
     choice
-        .with(&*module.weight)
+        .with_matrix(&module.weight)
         .with(module.bias.as_deref())
         .unless_on_cube(input.dims()[D - 1] == 0, Reason::Module)
 }
@@ -128,6 +130,8 @@ impl Products {
     }
 
     fn of(self, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
+        // The CPU's kernels convert a block at a time.
+        let b = if matches!(self.0, Some(Engine::Cpu(_))) { b } else { b.cast(a.dtype()) };
         match self.0 {
             Some(engine) => run!(engine, linear::product(a, b, bias)),
             None => burn::tensor::module::linear(a, b, bias),

@@ -105,7 +105,7 @@ pub enum Reason {
     Setting,
     /// The layer has no kernel for this backend or processor.
     Device,
-    /// The tensors are not all of one type out of f32, bf16 and f16.
+    /// The tensors are not all of one type out of f32, bf16 and f16. Only a matrix in half precision may differ.
     Dtype,
     /// The kernel does not cover one of the module's settings, such as a convolution's groups.
     Module,

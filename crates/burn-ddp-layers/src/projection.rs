@@ -5,8 +5,11 @@ use burn::nn::attention::MultiHeadAttention;
 use burn::tensor::{Shape, Tensor};
 use burn_ddp_kernels::{is_like_cuda, provided};
 
+use crate::AttentionMask;
+use crate::attention::Weighting;
 use crate::cube::linear::{Each, MOST, Wanted};
 use crate::cube::{self, Gpu};
+use crate::dropout::probability;
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::node::{Input, Node};
@@ -16,11 +19,12 @@ const X: usize = 0;
 const RESIDUAL: usize = 1;
 const LAYERS: usize = 2;
 
-/// The GPU, if [`project`] can serve this call: it takes no adapter, and nothing empty.
+/// The GPU, if [`project`] can serve this call: it takes no adapter, no weight of another dtype, and nothing empty.
 pub(crate) fn plain_gpu<const D: usize>(choice: &Choice, module: &Linear, input: &Tensor<D>) -> Option<Gpu> {
     let Some(Engine::Cube(gpu)) = choice.peek() else { return None };
     let is_empty = input.dims().contains(&0) || module.weight.dims().contains(&0);
-    (provided::parts(&module.weight).1.is_none() && !is_empty).then_some(gpu)
+    let is_plain = provided::parts(&module.weight).1.is_none() && module.weight.dtype() == input.dtype();
+    (is_plain && !is_empty).then_some(gpu)
 }
 
 /// The outputs of `modules` side by side, plus `residual`. The node has `N` inputs: two, and two for each module.
@@ -90,9 +94,13 @@ fn places<const N: usize>(offset: usize) -> Each<usize> {
 
 /// The attention's context before its output layer, as two nodes. `None` if a GPU cannot serve both.
 #[track_caller]
-pub(crate) fn attend(module: &MultiHeadAttention, input: &Tensor<3>) -> Option<Tensor<3>> {
+pub(crate) fn attend(
+    module: &MultiHeadAttention,
+    input: &Tensor<3>,
+    mask: &AttentionMask,
+) -> Option<Tensor<3>> {
     let modules: [_; MOST] = [&module.query, &module.key, &module.value];
-    let attention = Choice::new(Family::Attention, "causal_attention", input).multiplying();
+    let attention = Choice::new(Family::Attention, mask.layer(), input).multiplying();
     let Some(Engine::Cube(for_attention)) = attention.peek() else { return None };
     let choices = modules.map(|module| crate::linear::choose(module, input));
     let [gpu, for_key, for_value] =
@@ -106,15 +114,18 @@ pub(crate) fn attend(module: &MultiHeadAttention, input: &Tensor<3>) -> Option<T
         choice.engine();
     }
 
+    let [batch, positions, _] = input.dims();
+    let weighting =
+        Weighting::new(mask.spans(batch, positions, positions), probability(&module.dropout), input);
     let node = Node::new([Some(Input::new(project::<3, { LAYERS + 2 * MOST }>(
         gpu,
         &modules,
         input.clone(),
         None,
     )))]);
-    let context = cube::attention::forward_joined(for_attention, node.input(0).value(), heads);
+    let context = cube::attention::forward_joined(for_attention, &weighting, node.input(0).value(), heads);
     Some(node.finish(context, [true], move |dy, pass| {
         let joined = pass.take(0);
-        pass.give(0, cube::attention::backward_joined(for_attention, dy, joined, heads));
+        pass.give(0, cube::attention::backward_joined(for_attention, &weighting, dy, joined, heads));
     }))
 }

@@ -1,21 +1,29 @@
-//! Burn's attention and encoder modules as decoders, put together from the fused layers.
+//! Burn's attention and encoder modules, put together from the fused layers.
 
 use burn::nn::activation::Activation;
-use burn::nn::attention::{MhaInput, MultiHeadAttention, generate_autoregressive_mask};
+use burn::nn::attention::{MhaInput, MultiHeadAttention};
 use burn::nn::transformer::{PositionWiseFeedForward, TransformerEncoder, TransformerEncoderLayer};
 use burn::nn::{Dropout, LayerNorm, Linear};
 use burn::tensor::{Shape, Tensor};
 
+use crate::attention::hidden_keys;
+use crate::dropout::{drops, probability};
 use crate::linear::linear_add;
 use crate::path::{self, Call, Path, Reason};
-use crate::{causal_attention, gelu, gelu_approximate, layer_norm, linear};
+use crate::{AttentionMask, attention, dropout, gelu, gelu_approximate, layer_norm, linear};
 
-/// The context that `module` gives for `input`, `[batch, positions, width]`, under Burn's autoregressive mask.
-///
-/// Dropout on the attention weights, and `quiet_softmax`, take Burn's operations.
+/// [`self_attention`] under Burn's autoregressive mask.
 #[track_caller]
 pub fn causal_self_attention(module: &MultiHeadAttention, input: Tensor<3>) -> Tensor<3> {
-    match attend(module, input) {
+    self_attention(module, input, &AttentionMask::causal())
+}
+
+/// The context that `module` gives for `input`, `[batch, positions, width]`, under `mask`.
+///
+/// `quiet_softmax` takes Burn's operations.
+#[track_caller]
+pub fn self_attention(module: &MultiHeadAttention, input: Tensor<3>, mask: &AttentionMask) -> Tensor<3> {
+    match attend(module, input, mask) {
         Branch::Done(output) => output,
         Branch::Before(last, input) => linear(last, input),
     }
@@ -30,49 +38,54 @@ enum Branch<'a> {
 
 impl Branch<'_> {
     /// `residual + dropout(branch)`.
-    fn add_to(self, residual: Tensor<3>, dropout: &Dropout) -> Tensor<3> {
+    fn add_to(self, residual: Tensor<3>, module: &Dropout) -> Tensor<3> {
         match self {
-            Self::Before(last, input) if !drops(dropout, &input) => linear_add(last, input, residual),
-            Self::Before(last, input) => residual + dropout.forward(linear(last, input)),
-            Self::Done(output) => residual + dropout.forward(output),
+            Self::Before(last, input) if !drops(probability(module), &input) => {
+                linear_add(last, input, residual)
+            }
+            Self::Before(last, input) => residual + dropout(module, linear(last, input)),
+            Self::Done(output) => residual + dropout(module, output),
         }
     }
 }
 
-fn drops(dropout: &Dropout, input: &Tensor<3>) -> bool {
-    dropout.prob > 0.0 && dropout.training.is_enabled() && input.device().is_autodiff()
-}
-
 #[track_caller]
-fn attend(module: &MultiHeadAttention, input: Tensor<3>) -> Branch<'_> {
+fn attend<'a>(module: &'a MultiHeadAttention, input: Tensor<3>, mask: &AttentionMask) -> Branch<'a> {
     let [batch, positions, _] = input.dims();
-    if module.quiet_softmax || drops(&module.dropout, &input) {
-        path::note(Call::new("causal_attention", Path::Burn(Reason::Module)));
-        let mask = generate_autoregressive_mask(batch, positions, &input.device());
-        return Branch::Done(module.forward(MhaInput::self_attn(input).mask_attn(mask)).context);
+    if module.quiet_softmax {
+        path::note(Call::new(mask.layer(), Path::Burn(Reason::Module)));
+        let hidden = hidden_keys(&mask.spans(batch, positions, positions), &input.device());
+        return Branch::Done(module.forward(MhaInput::self_attn(input).mask_attn(hidden)).context);
     }
     #[cfg(feature = "cube")]
-    if let Some(context) = crate::projection::attend(module, &input) {
+    if let Some(context) = crate::projection::attend(module, &input, mask) {
         return Branch::Before(&module.output, context);
     }
     let project = |projection: &Linear| {
         let heads = Shape::new([batch, positions, module.n_heads, module.d_k]);
         linear(projection, input.clone()).reshape::<4, _>(heads).swap_dims(1, 2)
     };
-    let context = causal_attention(project(&module.query), project(&module.key), project(&module.value));
+    let [query, key, value] = [&module.query, &module.key, &module.value].map(project);
+    let context = attention(query, key, value, mask, probability(&module.dropout));
     Branch::Before(
         &module.output,
         context.swap_dims(1, 2).reshape(Shape::new([batch, positions, module.d_model])),
     )
 }
 
-/// `module.forward(..)` of `input`, `[batch, positions, width]`, under Burn's autoregressive mask.
+/// [`transformer`] under Burn's autoregressive mask.
 #[track_caller]
 pub fn causal_transformer(module: &TransformerEncoder, input: Tensor<3>) -> Tensor<3> {
-    module.layers.iter().fold(input, |x, layer| block(layer, x))
+    transformer(module, input, &AttentionMask::causal())
 }
 
-fn block<'a>(layer: &'a TransformerEncoderLayer, x: Tensor<3>) -> Tensor<3> {
+/// `module.forward(..)` of `input`, `[batch, positions, width]`, under `mask`.
+#[track_caller]
+pub fn transformer(module: &TransformerEncoder, input: Tensor<3>, mask: &AttentionMask) -> Tensor<3> {
+    module.layers.iter().fold(input, |x, layer| block(layer, x, mask))
+}
+
+fn block<'a>(layer: &'a TransformerEncoderLayer, x: Tensor<3>, mask: &AttentionMask) -> Tensor<3> {
     let residual = |x: Tensor<3>, norm: &LayerNorm, branch: &dyn Fn(Tensor<3>) -> Branch<'a>| {
         if layer.norm_first {
             branch(layer_norm(norm, x.clone())).add_to(x, &layer.dropout)
@@ -83,7 +96,7 @@ fn block<'a>(layer: &'a TransformerEncoderLayer, x: Tensor<3>) -> Tensor<3> {
     // Burn numbers the two norms the other way round when they come first.
     let [first, second] =
         if layer.norm_first { [&layer.norm_2, &layer.norm_1] } else { [&layer.norm_1, &layer.norm_2] };
-    let x = residual(x, first, &|x| attend(&layer.mha, x));
+    let x = residual(x, first, &|x| attend(&layer.mha, x, mask));
     residual(x, second, &|x| feed_forward(&layer.pwff, x))
 }
 
@@ -94,5 +107,5 @@ fn feed_forward(module: &PositionWiseFeedForward, x: Tensor<3>) -> Branch<'_> {
         Activation::Gelu(_) => gelu(x),
         other => other.forward(x),
     };
-    Branch::Before(&module.linear_outer, module.dropout.forward(x))
+    Branch::Before(&module.linear_outer, dropout(&module.dropout, x))
 }

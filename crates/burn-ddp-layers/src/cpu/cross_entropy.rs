@@ -8,7 +8,7 @@ use super::simd::{Isa, Vector, math, vectorized};
 use super::threads;
 
 /// Each row's loss, which is 0 where its target is negative.
-pub(crate) fn losses(isa: Isa, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+pub(crate) fn losses(isa: Isa, logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
     let [rows, classes] = logits.dims();
     let logits = Host::new(logits);
     let targets = read_targets(targets, classes);
@@ -21,7 +21,7 @@ pub(crate) fn losses(isa: Isa, logits: Tensor<2>, targets: Tensor<1, Int>) -> Te
         |scratch, ((logits, targets), losses)| {
             for ((row, target), loss) in logits.chunks(classes).zip(targets).zip(losses) {
                 scratch.copy_from_slice(row);
-                *loss = vectorized!(isa, differentiate(scratch, *target, 1.0));
+                *loss = vectorized!(isa, differentiate(scratch, *target, smoothing, 1.0));
             }
         },
     );
@@ -33,6 +33,7 @@ pub(crate) fn losses_and_gradient(
     isa: Isa,
     logits: Tensor<2>,
     targets: Tensor<1, Int>,
+    smoothing: f64,
     scale: Tensor<1>,
 ) -> (Tensor<1>, Tensor<2>) {
     let [rows, classes] = logits.dims();
@@ -45,7 +46,7 @@ pub(crate) fn losses_and_gradient(
         logits.make_mut().chunks_mut(task * classes).zip(targets.chunks(task)).zip(losses.chunks_mut(task));
     threads::for_each(tasks, |((logits, targets), losses)| {
         for ((row, target), loss) in logits.chunks_mut(classes).zip(targets).zip(losses) {
-            *loss = vectorized!(isa, differentiate(row, *target, scale));
+            *loss = vectorized!(isa, differentiate(row, *target, smoothing, scale));
         }
     });
     (host::tensor(losses, &[rows]).typed(), logits.into_tensor().typed())
@@ -64,19 +65,24 @@ fn read_targets(targets: Tensor<1, Int>, classes: usize) -> Vec<Option<usize>> {
 
 /// Replaces the logits by `scale` times their gradient, and returns the loss.
 #[inline(always)]
-fn differentiate<V: Vector>(row: &mut [f32], target: Option<usize>, scale: f32) -> f32 {
+fn differentiate<V: Vector>(row: &mut [f32], target: Option<usize>, smoothing: f64, scale: f32) -> f32 {
     let Some(target) = target else {
         row.fill(0.0);
         return 0.0;
     };
     let logit = row[target];
+    let classes = row.len() as f64;
+    let mean_lead = if smoothing > 0.0 { math::sum_around::<V>(row, logit) / classes } else { 0.0 };
     let largest = math::exponentiate::<V>(row, 1.0);
     // The other classes are summed apart from the target, so that they keep their precision when its probability is
     // near 1.
     let own = f64::from(std::mem::take(&mut row[target]));
     let others = math::sum::<V>(row);
     let factor = f64::from(scale) / (own + others);
-    math::scale::<V>(row, factor as f32);
-    row[target] = (-others * factor) as f32;
-    (f64::from(largest) - f64::from(logit) + (own - 1.0 + others).ln_1p()) as f32
+    let floor = f64::from(scale) * smoothing / classes;
+    for at in V::starts(row.len()) {
+        V::read(&row[at..]).mul_add(V::splat(factor as f32), V::splat(-floor as f32)).write(&mut row[at..]);
+    }
+    row[target] = (-others * factor + floor * (classes - 1.0)) as f32;
+    (f64::from(largest) - f64::from(logit) + (own - 1.0 + others).ln_1p() - smoothing * mean_lead) as f32
 }

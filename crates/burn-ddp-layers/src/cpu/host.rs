@@ -4,9 +4,10 @@ use std::ops::{Deref, Range};
 
 use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Element, Tensor, TensorData};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::graph::Concrete;
+use bytemuck::Pod;
 
 use super::matrix::Mat;
 
@@ -15,16 +16,7 @@ pub(crate) struct Host(FlexTensor);
 
 impl Host {
     pub(crate) fn new(tensor: impl Into<AnyTensor>) -> Self {
-        Self::packed(widened(tensor.into()))
-    }
-
-    fn packed(tensor: FlexTensor) -> Self {
-        Self(if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() })
-    }
-
-    fn range(&self) -> Range<usize> {
-        let layout = self.0.layout();
-        layout.start_offset()..layout.start_offset() + layout.num_elements()
+        Self(packed(Flex::primitive(tensor.into().cast(DType::F32))))
     }
 
     /// Its values to overwrite, which are copied first if another tensor shares them.
@@ -32,7 +24,7 @@ impl Host {
         if !self.0.is_unique() {
             self.0 = FlexTensor::from_data(TensorData::new(self.to_vec(), self.0.layout().shape().clone()));
         }
-        let range = self.range();
+        let range = range(&self.0);
         &mut self.0.storage_mut()[range]
     }
 
@@ -45,39 +37,54 @@ impl Deref for Host {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        if self.range().is_empty() { &[] } else { &self.0.storage()[self.range()] }
+        values(&self.0)
     }
 }
 
 /// A matrix on the host. It is not copied if it is stored by rows or by columns.
 pub(super) struct HostMatrix {
-    values: Host,
-    stored: [usize; 2],
+    stored: FlexTensor,
     pub(super) is_transposed: bool,
 }
 
 impl HostMatrix {
-    pub(super) fn new(tensor: impl Into<AnyTensor>) -> Self {
-        let tensor = widened(tensor.into());
+    /// In f32.
+    pub(super) fn new(tensor: Tensor<2>) -> Self {
+        Self::as_stored(tensor.cast(DType::F32))
+    }
+
+    /// In the type that it has.
+    pub(super) fn as_stored(tensor: Tensor<2>) -> Self {
+        let tensor = Flex::primitive(tensor.into());
         let transposed = tensor.transpose(0, 1);
         let is_transposed = !tensor.is_contiguous() && transposed.is_contiguous();
-        let stored = if is_transposed { transposed } else { tensor };
-        Self { stored: stored.layout().shape().dims(), values: Host::packed(stored), is_transposed }
+        Self { stored: packed(if is_transposed { transposed } else { tensor }), is_transposed }
     }
 
     pub(super) fn into_tensor(self) -> Tensor<2> {
-        let stored = self.values.into_tensor().typed();
+        let stored = Flex::any(self.stored).typed();
         if self.is_transposed { stored.transpose() } else { stored }
     }
 
-    pub(super) fn view(&self) -> Mat<'_> {
-        let stored = Mat::new(&self.values, self.stored, self.stored[1]);
+    /// `T` must be its type.
+    pub(super) fn view<T: Element + Pod>(&self) -> Mat<'_, T> {
+        let shape: [usize; 2] = self.stored.layout().shape().dims();
+        let stored = Mat::new(values(&self.stored), shape, shape[1]);
         if self.is_transposed { stored.transposed() } else { stored }
     }
 }
 
-fn widened(tensor: AnyTensor) -> FlexTensor {
-    Flex::primitive(tensor.cast(DType::F32))
+fn packed(tensor: FlexTensor) -> FlexTensor {
+    if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }
+}
+
+fn range(tensor: &FlexTensor) -> Range<usize> {
+    let layout = tensor.layout();
+    layout.start_offset()..layout.start_offset() + layout.num_elements()
+}
+
+fn values<T: Element + Pod>(tensor: &FlexTensor) -> &[T] {
+    if range(tensor).is_empty() { &[] } else { &tensor.storage()[range(tensor)] }
 }
 
 pub(crate) fn tensor(values: Vec<f32>, shape: &[usize]) -> AnyTensor {

@@ -1,6 +1,7 @@
 //! Matrix products of Burn's tensors.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
+use half::{bf16, f16};
 
 use super::buffer::Unwritten;
 use super::host::{self, Host, HostMatrix};
@@ -12,12 +13,10 @@ use super::simd::Isa;
 /// `a · b + bias`.
 pub(crate) fn product(isa: Isa, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
     let shape = [a.dims()[0], b.dims()[1]];
-    let a = HostMatrix::new(a);
-    let b = HostMatrix::new(b);
     let bias = bias.map(Host::new);
     let mut c = Unwritten::new(shape[0] * shape[1]);
     let onto = bias.as_deref().map_or(Onto::Zero, Onto::Bias);
-    matmul(isa, a.view(), b.view(), onto, MatMut::new(&mut c, shape, shape[1]));
+    multiply(isa, a, b, onto, MatMut::new(&mut c, shape, shape[1]));
     // SAFETY: a product writes all of its result.
     host::tensor(unsafe { c.assume_written() }, &shape).typed()
 }
@@ -27,17 +26,24 @@ pub(crate) fn add_product(isa: Isa, total: Option<Tensor<2>>, a: Tensor<2>, b: T
     let Some(total) = total else { return product(isa, a, b, None) };
     let shape = total.dims();
     let mut total = Host::new(total);
-    let a = HostMatrix::new(a);
-    let b = HostMatrix::new(b);
     // SAFETY: the result is a tensor's values.
     let onto = unsafe { Onto::result() };
-    matmul(isa, a.view(), b.view(), onto, MatMut::new(total.make_mut(), shape, shape[1]));
+    multiply(isa, a, b, onto, MatMut::new(total.make_mut(), shape, shape[1]));
     total.into_tensor().typed()
 }
 
-/// The weight in f32 and in one piece, so that a loop converts it only once, and whether it is stored by columns.
-pub(crate) fn prepare_weight(_: Isa, weight: Tensor<2>) -> (Tensor<2>, bool) {
-    let weight = HostMatrix::new(weight);
+fn multiply(isa: Isa, a: Tensor<2>, b: Tensor<2>, onto: Onto, c: MatMut) {
+    let a = HostMatrix::new(a);
+    match b.dtype() {
+        DType::BF16 => matmul::<bf16>(isa, a.view(), HostMatrix::as_stored(b).view(), onto, c),
+        DType::F16 => matmul::<f16>(isa, a.view(), HostMatrix::as_stored(b).view(), onto, c),
+        _ => matmul::<f32>(isa, a.view(), HostMatrix::new(b).view(), onto, c),
+    }
+}
+
+/// The weight in one piece, so that a loop copies it at most once, and whether it is stored by columns.
+pub(crate) fn prepare_weight(_: Isa, weight: Tensor<2>, _: DType) -> (Tensor<2>, bool) {
+    let weight = HostMatrix::as_stored(weight);
     let is_transposed = weight.is_transposed;
     (weight.into_tensor(), is_transposed)
 }

@@ -4,6 +4,7 @@ use super::buffer::{Scratch, spread_stride};
 use super::matrix::{self, Mat, MatMut, even_size, ranges};
 use super::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use super::simd::{Isa, vectorized};
+use super::stored::Stored;
 use super::threads;
 
 /// A block of the right factor has at most this many values, which stay in the second-level cache.
@@ -16,7 +17,7 @@ const HEIGHT: usize = 12;
 const TASK_WORK: usize = 1 << 21;
 
 /// Sets `c` to `onto + a · b`.
-pub(super) fn matmul(isa: Isa, a: Mat, b: Mat, onto: Onto, c: MatMut) {
+pub(super) fn matmul<T: Stored>(isa: Isa, a: Mat, b: Mat<T>, onto: Onto, c: MatMut) {
     // Read in place, each step of a transposed factor would touch another page.
     let by_rows = (a.col_stride > 1).then(|| copy_by_rows(isa, a));
     let a = by_rows.as_ref().map_or(a, |values| Mat::new(values, [a.rows, a.cols], spread_stride(a.cols)));
@@ -67,7 +68,7 @@ impl Multiplier {
     }
 
     /// Sets `c` to `onto + a · b`.
-    pub(super) fn run(&mut self, a: Mat, b: Mat, onto: Onto, mut c: MatMut) {
+    pub(super) fn run<T: Stored>(&mut self, a: Mat, b: Mat<T>, onto: Onto, mut c: MatMut) {
         assert!(a.cols == b.rows && [a.rows, b.cols] == c.shape());
         self.rows.clear();
         self.rows.extend((0..a.rows).map(|row| row * a.row_stride));
@@ -81,7 +82,7 @@ impl Multiplier {
             self.steps.clear();
             self.steps.extend(steps.clone().map(|step| step * a.col_stride));
             self.panels.reshape([steps.len(), cols.len()]);
-            self.panels.put(0, b.block(steps.clone(), cols.clone()));
+            T::pack(b.block(steps.clone(), cols.clone()), &mut self.panels);
             // SAFETY: these columns' depths come in order, and each writes all their rows.
             let onto = unsafe { onto.columns(cols.clone()).at_step(steps.start) };
             for rows in ranges(a.rows, HEIGHT) {

@@ -8,18 +8,18 @@ use super::buffer::{Slot, Target};
 use super::simd::{self, Vector};
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Mat<'a> {
-    pub(super) values: &'a [f32],
+pub(super) struct Mat<'a, T = f32> {
+    pub(super) values: &'a [T],
     pub(super) rows: usize,
     pub(super) cols: usize,
     pub(super) row_stride: usize,
     pub(super) col_stride: usize,
 }
 
-impl<'a> Mat<'a> {
+impl<'a, T> Mat<'a, T> {
     /// Rows that start `stride` apart.
     #[inline(always)]
-    pub(super) fn new(values: &'a [f32], [rows, cols]: [usize; 2], stride: usize) -> Self {
+    pub(super) fn new(values: &'a [T], [rows, cols]: [usize; 2], stride: usize) -> Self {
         Self { values, rows, cols, row_stride: stride, col_stride: 1 }
     }
 
@@ -38,7 +38,7 @@ impl<'a> Mat<'a> {
 
     /// The columns must be adjacent in memory.
     #[inline(always)]
-    pub(super) fn row(&self, row: usize) -> &'a [f32] {
+    pub(super) fn row(&self, row: usize) -> &'a [T] {
         debug_assert!(self.col_stride == 1 || self.cols <= 1);
         &self.values[row * self.row_stride..][..self.cols]
     }

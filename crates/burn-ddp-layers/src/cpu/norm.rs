@@ -48,24 +48,30 @@ pub(crate) fn backward(
     threads::for_each(tasks, |((gradient, x), sums)| {
         vectorized!(isa, differentiate(norm, gradient, x, &gamma, sums));
     });
+    let [of_gamma, of_beta] = add_parts(&parts, width);
+    [gradient.into_tensor(), of_gamma, of_beta].map(Some)
+}
+
+/// The gradients of gamma and of beta, from parts that each have one of either.
+pub(super) fn add_parts(parts: &[f32], width: usize) -> [AnyTensor; 2] {
     let mut sums = vec![0.0; 2 * width];
     for part in parts.chunks(2 * width) {
         sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += f64::from(*value));
     }
-    let vector = |sums: &[f64]| host::tensor(sums.iter().map(|sum| *sum as f32).collect(), &[width]);
-    [gradient.into_tensor(), vector(&sums[..width]), vector(&sums[width..])].map(Some)
+    [&sums[..width], &sums[width..]]
+        .map(|sums| host::tensor(sums.iter().map(|sum| *sum as f32).collect(), &[width]))
 }
 
 /// The mean is `origin + offset`, which is more exact than one f32 where it dwarfs the deviation.
-struct Moments {
+pub(super) struct Moments {
     origin: f32,
     offset: f32,
-    scale: f32,
+    pub(super) scale: f32,
 }
 
 impl Moments {
     #[inline(always)]
-    fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
+    pub(super) fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
         let count = row.len() as f64;
         let origin = if norm.centers { (math::sum::<V>(row) / count) as f32 } else { 0.0 };
         let mut total = 0.0;
@@ -87,7 +93,7 @@ impl Moments {
     }
 
     #[inline(always)]
-    fn standardize<V: Vector>(&self, values: &[f32]) -> V {
+    pub(super) fn standardize<V: Vector>(&self, values: &[f32]) -> V {
         (V::read_or(values, self.origin) - V::splat(self.origin) - V::splat(self.offset))
             * V::splat(self.scale)
     }

@@ -41,6 +41,8 @@ fn cross_entropy<F: Float, N: Size>(
     vectors: usize,
     pitch: usize,
     nan: f32,
+    smoothing: f32,
+    #[comptime] smooths: bool,
     #[comptime] wants_gradient: bool,
     #[comptime] team: Team,
     #[define(F)] _dtype: ElemType,
@@ -75,16 +77,28 @@ fn cross_entropy<F: Float, N: Size>(
     let around = Vector::<f32, N>::cast_from(logits[start + target / N::value()]);
     let lead = largest - around.extract_dynamic(target % N::value());
     let own = (-lead).exp();
+    let classes = f32::cast_from(vectors * N::value());
+    let mut loss = lead + ln_1p(own - 1.0f32 + others);
+    if smooths {
+        let logit = Vector::<f32, N>::new(around.extract_dynamic(target % N::value()));
+        let mut leads = Vector::<f32, N>::new(0.0f32);
+        for at in range_stepped(team::unit(), vectors, units) {
+            leads += Vector::cast_from(logits[start + at]) - logit;
+        }
+        loss -= smoothing * team::sum::<N>(leads, team) / classes;
+    }
     if team::unit() == 0 {
-        losses[row] = select(counts, lead + ln_1p(own - 1.0f32 + others), 0.0f32);
+        losses[row] = select(counts, loss, 0.0f32);
     }
     if wants_gradient {
         let factor = Vector::<f32, N>::new(scale[0] / (own + others));
+        let floor = Vector::<f32, N>::new(scale[0] * smoothing / classes);
+        let of_target = smoothing * (own + others) - others;
         for at in range_stepped(team::unit(), vectors, units) {
             let mut slopes = Vector::<f32, N>::new(0.0f32);
             if counts {
                 let below = Vector::cast_from(logits[start + at]) - Vector::new(largest);
-                slopes = exponentials::<N>(below, at, target, -others) * factor;
+                slopes = exponentials::<N>(below, at, target, of_target) * factor - floor;
             }
             gradient[row * vectors + at] = Vector::cast_from(slopes);
         }
@@ -92,8 +106,8 @@ fn cross_entropy<F: Float, N: Size>(
 }
 
 /// Each row's loss, which is 0 where its target is negative.
-pub(crate) fn losses(_: Gpu, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-    run(logits, targets, None).0
+pub(crate) fn losses(_: Gpu, logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
+    run(logits, targets, smoothing, None).0
 }
 
 /// The losses, and `scale` times the gradient of their sum.
@@ -101,9 +115,10 @@ pub(crate) fn losses_and_gradient(
     _: Gpu,
     logits: Tensor<2>,
     targets: Tensor<1, Int>,
+    smoothing: f64,
     scale: Tensor<1>,
 ) -> (Tensor<1>, Tensor<2>) {
-    let (losses, gradient) = run(logits, targets, Some(scale));
+    let (losses, gradient) = run(logits, targets, smoothing, Some(scale));
     (losses, gradient.expect("it was promised"))
 }
 
@@ -150,6 +165,7 @@ pub(crate) fn sum(values: Tensor<1>) -> Tensor<1> {
 fn run(
     logits: Tensor<2>,
     targets: Tensor<1, Int>,
+    smoothing: f64,
     scale: Option<Tensor<1>>,
 ) -> (Tensor<1>, Option<Tensor<2>>) {
     let [count, classes] = logits.dims();
@@ -181,6 +197,8 @@ fn run(
                 classes / vector,
                 pitch(&logits, vector),
                 f32::NAN,
+                smoothing as f32,
+                smoothing > 0.0,
                 gradient.is_some(),
                 team,
                 element(dtype),

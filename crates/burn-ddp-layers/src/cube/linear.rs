@@ -127,7 +127,7 @@ pub(crate) fn add_product(gpu: Gpu, total: Option<Tensor<2>>, a: Tensor<2>, b: T
     single("add_product", [a.into(), b.into()], [total.map(Into::into)], output, run).typed()
 }
 
-/// The weight as it is. The fusion layer hides how a tensor is stored, so this cannot tell whether it is by columns.
-pub(crate) fn prepare_weight(_: Gpu, weight: Tensor<2>) -> (Tensor<2>, bool) {
-    (weight, false)
+/// The weight in the input's `dtype`. The fusion layer hides how a tensor is stored, so this cannot tell whether it is by columns.
+pub(crate) fn prepare_weight(_: Gpu, weight: Tensor<2>, dtype: DType) -> (Tensor<2>, bool) {
+    (weight.cast(dtype), false)
 }

@@ -4,8 +4,8 @@ use burn::module::{Module, ModuleMapper, Param};
 use burn::nn::attention::MultiHeadAttentionConfig;
 use burn::nn::conv::Conv2dConfig;
 use burn::nn::{
-    BatchNormConfig, EmbeddingConfig, LayerNormConfig, LinearConfig, PaddingConfig2d, RmsNormConfig,
-    RotaryEncodingConfig,
+    BatchNormConfig, DropoutConfig, EmbeddingConfig, GroupNormConfig, LayerNormConfig, LinearConfig,
+    PaddingConfig2d, RmsNormConfig, RotaryEncodingConfig,
 };
 use burn::tensor::{DType, Device, Gradients, Int, Tensor, TensorData};
 use burn_ddp_kernels::AnyTensor;
@@ -13,6 +13,8 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 use super::Family;
 use crate as layers;
+use crate::AttentionMask;
+use crate::dropout::with_fixed_dropout;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Size {
@@ -49,20 +51,29 @@ impl Case {
                 case.attention([2, 6, 37, 24], [2, 2, 46, 24]);
                 case.attention([1, 1, 301, 5], [1, 1, 301, 5]);
                 case.self_attention([2, 9, 15], 3);
+                case.masked_attention();
             }
             Family::Attention => case.attention([8, 12, 256, 64], [8, 12, 256, 64]),
             Family::Losses if is_odd => case.losses(45, 13, 29),
             Family::Losses => case.losses(2048, 256, 8192),
             Family::BatchNorm => case.batch_norm(if is_odd { [5, 7, 9, 3] } else { [64, 64, 32, 32] }),
-            Family::Norms => case.norms(if is_odd { [3, 5, 77] } else { [16, 256, 768] }),
-            Family::Activations => case.activations(if is_odd { [2, 3, 7, 10] } else { [16, 12, 256, 64] }),
+            Family::Norms if is_odd => {
+                case.norms([3, 5, 77]);
+                case.group_norm([3, 6, 5, 7], 2);
+            }
+            Family::Norms => case.norms([16, 256, 768]),
+            Family::Activations if is_odd => {
+                case.activations([2, 3, 7, 10]);
+                case.dropout([7, 1201]);
+            }
+            Family::Activations => case.activations([16, 12, 256, 64]),
         }
         case
     }
 
     /// A forward and a backward pass. It gives the outputs, and then the gradients.
     pub(super) fn run(&self) -> [Vec<AnyTensor>; 2] {
-        let (sums, outputs): (Vec<_>, Vec<_>) = self.parts.iter().map(|forward| forward()).unzip();
+        let (sums, outputs): (Vec<_>, Vec<_>) = self.parts.iter().map(with_fixed_dropout).unzip();
         let gradients = sums.into_iter().reduce(Tensor::add).expect("a case has a part").backward();
         [outputs.concat(), self.leaves.iter().filter_map(|gradient| gradient(&gradients)).collect()]
     }
@@ -100,6 +111,16 @@ impl Case {
         });
     }
 
+    fn masked_attention(&mut self) {
+        let shape = [2, 2, 301, 5];
+        let [query, key, value] = [shape, [2, 1, 301, 5], [2, 1, 301, 5]].map(|shape| self.leaf(shape, 1.0));
+        let mask =
+            AttentionMask::bidirectional().with_window(50).with_documents(vec![vec![140, 161], vec![7, 283]]);
+        self.add(shape, move || {
+            (layers::attention(query.clone(), key.clone(), value.clone(), &mask, 0.25), Vec::new())
+        });
+    }
+
     fn self_attention(&mut self, shape: [usize; 3], heads: usize) {
         let mut attention =
             MultiHeadAttentionConfig::new(shape[2], heads).with_dropout(0.0).init(&self.device);
@@ -124,7 +145,8 @@ impl Case {
             let joined = layers::linear_cross_entropy(x.clone(), weight, bias, targets.clone());
             // Half precision would lose the gradients of a mean.
             (
-                (joined + layers::cross_entropy(x, targets.clone().clamp_max(width as i32 - 1)))
+                (joined
+                    + layers::cross_entropy_smoothed(x, targets.clone().clamp_max(width as i32 - 1), 0.25))
                     * rows as f64,
                 Vec::new(),
             )
@@ -152,6 +174,18 @@ impl Case {
         let rms = RmsNormConfig::new(shape[2]).init(&self.device).map(self);
         let x = self.leaf(shape, 1.0);
         self.add(shape, move || (layers::rms_norm(&rms, layers::layer_norm(&layer, x.clone())), Vec::new()));
+    }
+
+    fn group_norm(&mut self, shape: [usize; 4], groups: usize) {
+        let norm = GroupNormConfig::new(groups, shape[1]).init(&self.device).map(self);
+        let x = self.image(shape);
+        self.add(shape, move || (layers::group_norm(&norm, x()), Vec::new()));
+    }
+
+    fn dropout(&mut self, shape: [usize; 2]) {
+        let dropout = DropoutConfig::new(0.25).init();
+        let x = self.leaf(shape, 1.0);
+        self.add(shape, move || (layers::dropout(&dropout, x.clone()), Vec::new()));
     }
 
     fn activations(&mut self, shape: [usize; 4]) {

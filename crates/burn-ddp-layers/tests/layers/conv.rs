@@ -1,9 +1,9 @@
 //! Convolution, the identity shortcut, the embedding and the linear layer.
 
-use burn::module::{LoraAdapter, Module, Param, Reparameterizer};
+use burn::module::{LoraAdapter, Module, Param, ParamId, Reparameterizer};
 use burn::nn::conv::Conv2d;
-use burn::nn::{Embedding, PaddingConfig2d};
-use burn::tensor::Tensor;
+use burn::nn::{Embedding, Linear, PaddingConfig2d};
+use burn::tensor::{DType, Tensor};
 use burn_ddp_layers::{self as layers, Kernels};
 
 use crate::harness::{Case, check, check_on_the_cpu, cube_device, has_cudnn};
@@ -25,6 +25,19 @@ fn convolve(
     dilation: usize,
     strides: &[[usize; 2]],
 ) {
+    convolve_groups(case, input, [outputs, input[1], kernel[0], kernel[1]], dilation, strides);
+}
+
+fn convolve_groups(
+    case: &mut Case,
+    input: [usize; 4],
+    weight: [usize; 4],
+    dilation: usize,
+    strides: &[[usize; 2]],
+) {
+    let groups = input[1] / weight[1];
+    let outputs = weight[0];
+    let kernel = [weight[2], weight[3]];
     let stride = case.pick(strides);
     // Enough padding for the kernel to fit, and sometimes more than any pixel needs.
     let [down, across] =
@@ -39,10 +52,9 @@ fn convolve(
         }
     };
     let x = case.activation(input);
-    let weight = case.param([outputs, input[1], kernel[0], kernel[1]]);
+    let weight = case.param(weight);
     let bias = case.flip().then(|| case.param([outputs]));
-    let conv =
-        Conv2d { weight, bias, stride, kernel_size: kernel, dilation: [dilation; 2], groups: 1, padding };
+    let conv = Conv2d { weight, bias, stride, kernel_size: kernel, dilation: [dilation; 2], groups, padding };
     case.finish(if case.is_reference { conv.forward(x) } else { layers::conv2d(&conv, x) });
 }
 
@@ -81,6 +93,24 @@ fn convolutions_by_winograds_method_match_burn() {
         let outputs = case.pick(&[16, 24, 47, 70]);
         let width = case.pick(&[3, 3, 3, 1, 4]);
         convolve(case, input, outputs, [3, width], 1, &[[1, 1]]);
+    });
+}
+
+#[test]
+fn depthwise_convolutions_match_burn() {
+    check_on_the_cpu(150, |case| {
+        let batch = case.pick(&[1, 3]);
+        let channels = case.pick(&[2, 8, 16, 21, 40]);
+        let [height, width] = [(); 2].map(|()| case.pick(&[1, 2, 5, 7, 8, 14, 19]));
+        let [down, across] = case.pick(&[[1, 1], [3, 3], [3, 3], [7, 7], [5, 5], [2, 5], [3, 1]]);
+        let dilation = case.pick(&[1, 1, 1, 2]);
+        convolve_groups(
+            case,
+            [batch, channels, height, width],
+            [channels, 1, down, across],
+            dilation,
+            &STRIDES,
+        );
     });
 }
 
@@ -147,6 +177,30 @@ fn linear_layers_with_adapters_match_burn() {
             LoraAdapter { a: case.param([inputs, rank]), b: case.param([rank, outputs]), scale: 0.5 };
         let linear = linear.apply_reparameterization(Adapt(adapter));
         case.finish(if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) });
+    });
+}
+
+#[test]
+fn a_frozen_weight_in_half_precision_gives_what_its_widened_copy_gives() {
+    check(24, |case| {
+        // On CubeCL only CUDA has bf16 for sure.
+        let half = if case.flip() && cube_device().is_none() { DType::BF16 } else { DType::F16 };
+        let [inputs, outputs] = [(); 2].map(|()| case.pick(&[1, 31, 300, 801]));
+        let x = case.activation([7, inputs]);
+        // Sixteenths are exact in every type.
+        let values = (case.constant(inputs * outputs, false) * 4.0).round() / 16.0;
+        let values = values.cast(if case.is_reference { case.dtype } else { half });
+        let weight = match case.flip() {
+            true => values.reshape([inputs, outputs]),
+            false => values.reshape([outputs, inputs]).transpose(),
+        };
+        let adapter = LoraAdapter { a: case.param([inputs, 2]), b: case.param([2, outputs]), scale: 0.5 };
+        let mut linear = Linear { weight: Param::initialized(ParamId::new(), weight), bias: None };
+        if case.flip() {
+            linear = linear.apply_reparameterization(Adapt(adapter.clone()));
+        }
+        let y = if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) };
+        case.finish(y + (adapter.a.val().sum() + adapter.b.val().sum()).unsqueeze() * 0.0);
     });
 }
 

@@ -25,6 +25,33 @@ fn cross_entropy_matches_burn() {
     });
 }
 
+#[test]
+fn label_smoothing_matches_a_loss_against_the_mixed_distribution() {
+    check(48, |case| {
+        let rows = case.pick(&[1, 9, 70]);
+        let classes = case.pick(&[1, 2, 16, 33, 2500]);
+        let smoothing = case.pick(&[0.1, 0.5, 1.0]);
+        let is_joined = case.flip();
+        let x = case.activation([rows, if is_joined { 7 } else { classes }]);
+        let weight = is_joined.then(|| case.matrix(7, classes).val());
+        let targets = case.targets(rows, classes);
+        case.finish(match weight {
+            weight if case.is_reference => {
+                smoothed(weight.into_iter().fold(x, Tensor::matmul), targets, smoothing)
+            }
+            Some(weight) => layers::linear_cross_entropy_smoothed(x, weight, None, targets, smoothing),
+            None => layers::cross_entropy_smoothed(x, targets, smoothing),
+        });
+    });
+}
+
+fn smoothed(logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
+    let counts = targets.clone().greater_equal_elem(0).float().cast(logits.dtype());
+    let means = log_softmax(logits.clone(), 1).mean_dim(1).squeeze_dim::<1>(1);
+    let uniform = -(means * counts.clone()).sum() / counts.sum().clamp_min(1.0);
+    composed(logits, targets) * (1.0 - smoothing) + uniform * smoothing
+}
+
 fn project(case: &mut Case, [rows, width, classes]: [usize; 3]) {
     let x = case.activation([rows, width]);
     let head = case.linear(width, classes);
@@ -66,6 +93,9 @@ fn cross_entropy_on_burns_path_ignores_negative_targets() {
     let logits = Tensor::<2>::random([4, 5], Distribution::Default, &device);
     for targets in [[0, -1, 4, -100], [-1; 4]].map(|targets| Tensor::<1, Int>::from_data(targets, &device)) {
         let loss = Kernels::Burn.scope(|| layers::cross_entropy(logits.clone(), targets.clone()));
-        assert!(distance(&read(loss), &read(composed(logits.clone(), targets))) < 1e-6);
+        assert!(distance(&read(loss), &read(composed(logits.clone(), targets.clone()))) < 1e-6);
+        let loss =
+            Kernels::Burn.scope(|| layers::cross_entropy_smoothed(logits.clone(), targets.clone(), 0.2));
+        assert!(distance(&read(loss), &read(smoothed(logits.clone(), targets, 0.2))) < 1e-6);
     }
 }

@@ -7,8 +7,10 @@
 mod attention;
 mod behaviour;
 mod conv;
+mod dropout;
 mod harness;
 mod losses;
+mod masks;
 mod norms;
 #[cfg(feature = "cube")]
 mod nvidia;

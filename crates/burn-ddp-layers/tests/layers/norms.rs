@@ -1,7 +1,7 @@
-//! Batch norm, layer norm and RMS norm.
+//! Batch norm, layer norm, RMS norm and group norm.
 
 use burn::module::{Param, RunningState};
-use burn::nn::{BatchNormConfig, LayerNormConfig, RmsNorm};
+use burn::nn::{BatchNormConfig, GroupNormConfig, LayerNormConfig, RmsNorm};
 use burn::tensor::Tensor;
 use burn::tensor::activation::relu;
 use burn_ddp_layers as layers;
@@ -83,5 +83,20 @@ fn rms_norm_matches_burn() {
             (true, _) => norm.forward(x),
             (false, _) => layers::rms_norm(&norm, x),
         });
+    });
+}
+
+#[test]
+fn group_norm_matches_burn() {
+    check(90, |case| {
+        let groups = case.pick(&[1, 2, 8]);
+        let channels = groups * case.pick(&[1, 2, 5]);
+        let [height, width] = case.pick(&[[1, 1], [1, 3], [4, 4], [5, 7], [33, 37]]);
+        let x = case.activation([3, channels, height, width]);
+        let config = GroupNormConfig::new(groups, channels).with_epsilon(case.pick(&[1e-5, 0.3]));
+        let mut norm = config.with_affine(case.pick(&[true, true, false])).init(&case.device);
+        norm.gamma = norm.gamma.map(|_| case.param([channels]));
+        norm.beta = norm.beta.map(|_| case.param([channels]));
+        case.finish(if case.is_reference { norm.forward(x) } else { layers::group_norm(&norm, x) });
     });
 }

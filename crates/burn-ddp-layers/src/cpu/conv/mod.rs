@@ -36,7 +36,7 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
-    fn taps(&self) -> usize {
+    pub(super) fn taps(&self) -> usize {
         self.extents[0].kernel * self.extents[1].kernel
     }
 

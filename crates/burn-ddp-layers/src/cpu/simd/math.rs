@@ -81,11 +81,17 @@ pub(crate) const F32_TERMS: usize = 64;
 
 #[inline(always)]
 pub(crate) fn sum<V: Vector>(values: &[f32]) -> f64 {
+    sum_around::<V>(values, 0.0)
+}
+
+/// The sum of each value less `origin`.
+#[inline(always)]
+pub(crate) fn sum_around<V: Vector>(values: &[f32], origin: f32) -> f64 {
     let mut total = 0.0;
     for part in values.chunks(F32_TERMS * V::LANES) {
         let mut sum = V::zero();
         for at in V::starts(part.len()) {
-            sum = sum + V::read(&part[at..]);
+            sum = sum + (V::read_or(&part[at..], origin) - V::splat(origin));
         }
         total += f64::from(sum.sum());
     }

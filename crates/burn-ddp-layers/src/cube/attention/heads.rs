@@ -137,11 +137,24 @@ pub(super) fn allocate_parts<const N: usize>(
     (whole, parts)
 }
 
+#[cube(launch)]
+fn write_zeros<F: Float>(values: &mut [F], len: usize, #[define(F)] _dtype: ElemType) {
+    if ABSOLUTE_POS < len {
+        values[ABSOLUTE_POS] = F::new(0.0f32);
+    }
+}
+
+/// Fills a buffer from [`allocate_parts`] with zeros.
+pub(super) fn clear(whole: &CubeTensor) {
+    let len = whole.meta.num_elements();
+    let (count, dim) = burn_ddp_kernels::cube::team::unit_each(&whole.client, len);
+    write_zeros::launch(&whole.client, count, dim, flat_arg(whole), len, element(whole.dtype));
+}
+
 /// Copies tensors of `[batch, heads, positions, width]` to batches of a matrix for each key head, in one launch.
 ///
 /// Those that `centers` names have their first position subtracted. That changes no softmax, and avoids a large
-/// mean's
-/// rounding. In half precision the subtraction would itself round, so it is left out.
+/// mean's rounding. In half precision the subtraction would itself round, so it is left out.
 pub(super) fn split<const N: usize>(
     tensors: [&CubeTensor; N],
     centers: [bool; N],

@@ -1,127 +1,240 @@
-//! The causal softmax of a block's scores, in place, with a team for each row.
+//! The masked softmax of a block's scores, in place, with a team for each row.
 
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::cube::buffer::vector_size;
 use burn_ddp_kernels::cube::team::{self, Team};
 use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
-/// Rows of scores are padded to whole vectors of this many elements.
-pub(super) const PADDING: usize = 8;
+use super::block::Block;
+use crate::attention::{Weighting, score_scale};
+use crate::cube::dropout;
+use crate::mask::Spans;
 
-/// Which keys each row of a block sees.
+/// Below every score. WGSL has no infinity.
+const LOWEST: f32 = -3.0e38;
+
+/// Where a block lies, and how far its queries see.
 #[derive(CubeType, CubeLaunch)]
-struct Mask {
+struct Layout {
     /// The rows of all matrices together.
     rows: usize,
-    /// The positions in each matrix, and the rows for each position.
-    queries: usize,
+    /// The matrices of each sample, and the rows for each position.
+    key_heads: usize,
     members: usize,
-    /// The number of keys. The last position sees them all.
+    /// The block's first query and its number of them, and the number in all blocks.
+    first_query: usize,
+    queries: usize,
+    all_queries: usize,
+    /// The block's first key and its number of them.
+    first_key: usize,
     keys: usize,
     /// The vectors in a row, with its padding.
     vectors: usize,
+    /// As in `Spans`.
+    first_position: usize,
+    before: usize,
+    after: usize,
 }
 
-/// Vector `at` of a row, with `instead` for all but the row's first `seen` elements.
+/// What a launch does besides the softmax.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Parts {
+    /// Turns the weights' gradient, in `slopes`, into that of the unscaled scores.
+    differentiates: bool,
+    /// Takes each query's first key and the end of its keys from `table`.
+    has_table: bool,
+    drops: bool,
+}
+
+/// Vector `at` of a row, with `instead` for the elements that are not in `from..until`.
 #[cube]
-fn masked<N: Size>(values: Vector<f32, N>, at: usize, seen: usize, instead: f32) -> Vector<f32, N> {
+fn masked<N: Size>(
+    values: Vector<f32, N>,
+    at: usize,
+    from: usize,
+    until: usize,
+    instead: f32,
+) -> Vector<f32, N> {
     let mut kept = Vector::<f32, N>::empty();
     #[unroll]
     for index in 0..N::value() {
-        kept.insert(index, select(at * N::value() + index < seen, values.extract(index), instead));
+        let column = at * N::value() + index;
+        kept.insert(index, select(column >= from && column < until, values.extract(index), instead));
     }
     kept
 }
 
-/// Turns scores into weights. If it `differentiates`, it also turns the weights' gradient, in `slopes`, into that
-/// of the unscaled scores.
+/// The column that `key` has in the block, or the nearest end of the block.
+#[cube]
+fn column_of(key: usize, layout: &Layout) -> usize {
+    min(max(key, layout.first_key) - layout.first_key, layout.keys)
+}
+
+/// Turns scores into weights, after dropout.
 #[cube(launch)]
-fn causal_softmax<F: Float, N: Size>(
+fn masked_softmax<F: Float, N: Size>(
     scores: &mut [Vector<F, N>],
     slopes: &mut [Vector<F, N>],
-    mask: &Mask,
+    table: &[i32],
+    seed: &[f32],
+    layout: &Layout,
     scale: f32,
-    #[comptime] differentiates: bool,
+    threshold: u32,
+    kept_scale: f32,
+    #[comptime] parts: Parts,
     #[comptime] team: Team,
     #[define(F)] _dtype: ElemType,
 ) {
     let row = team::position();
-    if row >= mask.rows {
+    if row >= layout.rows {
         terminate!();
     }
     let units = comptime![team.units];
-    let start = row * mask.vectors;
-    let seen = mask.keys - mask.queries + row / mask.members % mask.queries + 1;
-    let seen_vectors = seen.div_ceil(N::value());
+    let start = row * layout.vectors;
+    let matrix = row / layout.members / layout.queries;
+    let query = layout.first_query + row / layout.members % layout.queries;
+    let position = layout.first_position + query;
+    let mut from = column_of(max(position, layout.before) - layout.before, layout);
+    let mut until = column_of(position + layout.after + 1, layout);
+    if comptime![parts.has_table] {
+        let entry = 2 * (matrix / layout.key_heads * layout.all_queries + query);
+        from = column_of(table[entry] as usize, layout);
+        until = column_of(table[entry + 1] as usize, layout);
+    }
+    let mut key = 0u32;
+    if comptime![parts.drops] {
+        key =
+            dropout::key(seed, (matrix * layout.members + row % layout.members) * layout.all_queries + query);
+    }
+    let first_vector = from / N::value();
+    let end_vector = until.div_ceil(N::value());
     let zero = Vector::<f32, N>::new(0.0f32);
     let scale = Vector::<f32, N>::new(scale);
 
-    let first = f32::cast_from(scores[start].extract(0usize));
-    let mut largest = Vector::<f32, N>::new(first);
-    for at in range_stepped(team::unit(), seen_vectors, units) {
-        largest = max(largest, masked::<N>(Vector::cast_from(scores[start + at]), at, seen, first));
+    let mut largest = Vector::<f32, N>::new(LOWEST);
+    for at in range_stepped(first_vector + team::unit(), end_vector, units) {
+        largest = max(largest, masked::<N>(Vector::cast_from(scores[start + at]), at, from, until, LOWEST));
     }
     let largest = Vector::<f32, N>::new(team::largest::<N>(largest, team));
 
     let mut sum = zero;
     let mut dot = zero;
-    for at in range_stepped(team::unit(), seen_vectors, units) {
+    for at in range_stepped(first_vector + team::unit(), end_vector, units) {
         let weights = ((Vector::cast_from(scores[start + at]) - largest) * scale).exp();
-        sum += masked::<N>(weights, at, seen, 0.0f32);
-        if differentiates {
-            dot += masked::<N>(weights * Vector::cast_from(slopes[start + at]), at, seen, 0.0f32);
+        sum += masked::<N>(weights, at, from, until, 0.0f32);
+        if comptime![parts.differentiates] {
+            let mut terms = weights * Vector::cast_from(slopes[start + at]);
+            if comptime![parts.drops] {
+                terms *=
+                    dropout::factors::<N>(key, layout.first_key + at * N::value(), threshold, kept_scale);
+            }
+            dot += masked::<N>(terms, at, from, until, 0.0f32);
         }
     }
     let inverse = Vector::<f32, N>::new(1.0f32 / team::sum::<N>(sum, team));
     let mut mean = zero;
-    if differentiates {
+    if comptime![parts.differentiates] {
         mean = Vector::new(team::sum::<N>(dot, team)) * inverse;
     }
 
-    for at in range_stepped(team::unit(), mask.vectors, units) {
+    for at in range_stepped(team::unit(), layout.vectors, units) {
         let mut weights = zero;
         let mut slope = zero;
-        if at < seen_vectors {
+        if at >= first_vector && at < end_vector {
             let all = ((Vector::cast_from(scores[start + at]) - largest) * scale).exp() * inverse;
-            weights = masked::<N>(all, at, seen, 0.0f32);
-            if differentiates {
-                slope = masked::<N>(
-                    (Vector::cast_from(slopes[start + at]) - mean) * all * scale,
-                    at,
-                    seen,
-                    0.0f32,
-                );
+            let mut factors = Vector::<f32, N>::new(1.0f32);
+            if comptime![parts.drops] {
+                factors =
+                    dropout::factors::<N>(key, layout.first_key + at * N::value(), threshold, kept_scale);
+            }
+            weights = masked::<N>(all * factors, at, from, until, 0.0f32);
+            if comptime![parts.differentiates] {
+                let centered = Vector::<f32, N>::cast_from(slopes[start + at]) * factors - mean;
+                slope = masked::<N>(centered * all * scale, at, from, until, 0.0f32);
             }
         }
         scores[start + at] = Vector::cast_from(weights);
-        if differentiates {
+        if comptime![parts.differentiates] {
             slopes[start + at] = Vector::cast_from(slope);
         }
     }
 }
 
-/// Both are whole buffers of `[matrices, rows, padded keys]`, with `members` rows for each position.
-pub(super) fn apply(
-    scores: &CubeTensor,
-    slopes: Option<&CubeTensor>,
-    keys: usize,
-    members: usize,
-    scale: f32,
-) {
-    let [matrices, rows, pitch] = scores.meta.shape().dims();
-    let vector = burn_ddp_kernels::cube::buffer::vector_size([scores]);
-    let team = Team::for_row(&scores.client, keys);
-    let (count, dim) = team.grid(&scores.client, matrices * rows);
-    causal_softmax::launch(
-        &scores.client,
-        count,
-        dim,
-        vector,
-        flat_arg(scores),
-        flat_arg(slopes.unwrap_or(scores)),
-        MaskLaunch::new(matrices * rows, rows / members, members, keys, pitch / vector),
-        scale,
-        slopes.is_some(),
-        team,
-        element(scores.dtype),
-    );
+/// A [`Weighting`], inside an operation.
+pub(super) struct Softmax {
+    pub(super) spans: Spans,
+    /// The threshold and the scale of the dropout.
+    dropout: (u32, f32),
+    table: Option<CubeTensor>,
+    seed: Option<CubeTensor>,
+}
+
+impl Softmax {
+    /// The optional inputs of an operation, and a function that makes the softmax from their buffers.
+    pub(super) fn prepare(
+        Weighting { spans, dropping }: &Weighting,
+        device: &Device,
+    ) -> ([Option<AnyTensor>; 2], impl FnOnce([Option<CubeTensor>; 2]) -> Self + Send + use<>) {
+        let table = (!spans.is_whole()).then(|| {
+            let bounds: Vec<_> = spans.each().flat_map(|seen| [seen.start as i32, seen.end as i32]).collect();
+            let len = bounds.len();
+            let table = Tensor::<1, Int>::from_data(TensorData::new(bounds, [len]), (device, DType::I32));
+            AnyTensor::new(table.into_dispatch())
+        });
+        let seed = dropping.as_ref().map(|dropping| dropping.seed.clone().into());
+        let dropout = dropping.as_ref().map_or((0, 1.0), |dropping| (dropping.threshold, dropping.scale));
+        let spans = spans.clone();
+        ([table, seed], move |[table, seed]: [Option<CubeTensor>; 2]| Self { spans, dropout, table, seed })
+    }
+
+    pub(super) fn drops(&self) -> bool {
+        self.seed.is_some()
+    }
+
+    /// `scores` and `slopes` are whole buffers of `[matrices, rows, padded keys]`, from queries of `width`.
+    pub(super) fn apply(
+        &self,
+        block: &Block,
+        width: usize,
+        scores: &CubeTensor,
+        slopes: Option<&CubeTensor>,
+    ) {
+        let [matrices, rows, pitch] = scores.meta.shape().dims();
+        let vector = vector_size([scores]);
+        let team = Team::for_row(&scores.client, block.keys.len());
+        let (count, dim) = team.grid(&scores.client, matrices * rows);
+        let layout = LayoutLaunch::new(
+            matrices * rows,
+            matrices / self.spans.rows.len(),
+            block.members,
+            block.queries.start,
+            block.queries.len(),
+            self.spans.queries,
+            block.keys.start,
+            block.keys.len(),
+            pitch / vector,
+            self.spans.first_position,
+            self.spans.before,
+            self.spans.after,
+        );
+        masked_softmax::launch(
+            &scores.client,
+            count,
+            dim,
+            vector,
+            flat_arg(scores),
+            flat_arg(slopes.unwrap_or(scores)),
+            flat_arg(self.table.as_ref().unwrap_or(scores)),
+            flat_arg(self.seed.as_ref().unwrap_or(scores)),
+            layout,
+            score_scale(width) as f32,
+            self.dropout.0,
+            self.dropout.1,
+            Parts { differentiates: slopes.is_some(), has_table: self.table.is_some(), drops: self.drops() },
+            team,
+            element(scores.dtype),
+        );
+    }
 }
