@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_chats
+import torch_layers
 import torch_llama
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
@@ -111,8 +113,13 @@ def growth(name: str, batch: int, device: torch.device) -> float:
 def answer(request: dict[str, Any], device: torch.device) -> float:
     if request["task"] == "growth":
         return growth(request["model"], request["batch"], device)
+    if request["task"] == "layer":
+        work = torch_layers.one_pass(request["layer"], request["channels_last"])
+        return seconds_each(work, torch_layers.PASSES, device)
     if request["task"] == "all_reduce":
         work = all_reduce(request["bytes"], device)
+    elif request["model"] == "chats":
+        work = torch_chats.step(request["batch"], device)
     elif request["trainer"] == "sharded":
         work = sharded_step(request["model"]["llama"], request["batch"], device)
     else:

@@ -11,13 +11,16 @@ use tempfile::TempDir;
 
 use crate::job::{self, Job};
 
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 6] = [
     ("torch_rank.py", include_str!("../peers/torch_rank.py")),
     ("torch_models.py", include_str!("../peers/torch_models.py")),
     ("torch_llama.py", include_str!("../peers/torch_llama.py")),
+    ("torch_layers.py", include_str!("../peers/torch_layers.py")),
+    ("torch_chats.py", include_str!("../peers/torch_chats.py")),
     ("all_reduce.c", include_str!("../peers/all_reduce.c")),
 ];
 pub const NO_TORCH: &str = "PyTorch was not found: pass --python";
+pub const NO_PEFT: &str = "PyTorch with transformers and PEFT was not found: pass --python";
 pub const NO_MPI: &str = "mpicc and mpirun were not found";
 
 pub type Variable = (&'static str, &'static str);
@@ -70,7 +73,7 @@ impl Contenders {
         let usual = [
             "python3".into(),
             "python".into(),
-            std::env::home_dir().unwrap_or_default().join(".cache/burn-ddp/torch/bin/python"),
+            std::env::home_dir().unwrap_or_default().join(".cache/burn-ddp/transformers/bin/python"),
         ];
         let torch = match python {
             Some(python) => Some(
@@ -134,6 +137,16 @@ impl Contenders {
     /// PyTorch, set up for speed.
     pub fn torch(&self, world_size: usize) -> Result<Option<Job>> {
         self.torch_with(world_size, &KEEP_FREED_MEMORY)
+    }
+
+    /// The same, if it has `transformers` and PEFT.
+    pub fn peft(&self, world_size: usize) -> Result<Option<Job>> {
+        let imports =
+            |python: &Path| first_lines(Command::new(python).args(["-c", "import peft, transformers"]));
+        match self.torch.as_ref().and_then(|(python, _)| imports(python)) {
+            Some(_) => self.torch(world_size),
+            None => Ok(None),
+        }
     }
 
     pub fn torch_with(&self, world_size: usize, variables: &[Variable]) -> Result<Option<Job>> {

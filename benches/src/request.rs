@@ -33,6 +33,8 @@ pub enum Request {
     Publish { work: Work },
     /// Peak bytes of loading that file into a sharded replica, less those of the process before it.
     Files { work: Work, exports: bool },
+    /// Peak bytes of training LoRA adapters on that file's weights, which stay in bf16 if `as_stored`.
+    Adapting { work: Work, trainer: Trainer, as_stored: bool },
     /// Bytes that a sample adds to the graph.
     Activations { work: Work, trainer: Trainer },
     /// Peak bytes of training, less those of the process before it. It must be a job's first request.
@@ -42,6 +44,8 @@ pub enum Request {
     },
     /// Floating-point operations a second of a ResNet's convolutions, forward and backward.
     Convolutions { work: Work },
+    /// Seconds of a forward and a backward pass through one layer.
+    Layer { layer: Layer, channels_last: bool },
     /// The most floating-point operations a second that a core can do.
     Peak,
     /// Bytes on the control plane in a step, heartbeats included.
@@ -82,6 +86,8 @@ pub enum Model {
     DistilGpt2,
     /// SmolLM2-135M's architecture, on this many tokens.
     Llama(usize),
+    /// The same with LoRA, on packs of three chats.
+    Chats,
     /// This many parameters of 16 elements.
     Tensors(usize),
     /// The same as 4 × 4 matrices.
@@ -90,13 +96,25 @@ pub enum Model {
     Chain(usize),
 }
 
+/// `worker/layers.rs` and `torch_layers.py` have their sizes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layer {
+    Bidirectional,
+    CausalDropout,
+    Depthwise3,
+    Depthwise7,
+    GroupNorm,
+    SmoothedLoss,
+}
+
 impl Work {
     pub fn name(self) -> String {
         format!("{:?}", self.model).to_lowercase()
     }
 }
 
-/// Those that shard or say so use AdamW, and the others SGD with momentum.
+/// Those that shard or say so use AdamW, as do all on chats, and the others SGD with momentum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trainer {

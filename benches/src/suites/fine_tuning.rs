@@ -1,14 +1,16 @@
-//! A Llama under parameter sharding: its step against FSDP2's, and its memory on the way in, through and out.
+//! A Llama: its step against FSDP2's and PEFT's, and its memory on the way in, through and out.
 
 use anyhow::Result;
 use burn_ddp::Sharding;
 
 use super::Bench;
 use super::memory::STAGES;
-use crate::contenders::NO_TORCH;
+use crate::contenders::{NO_PEFT, NO_TORCH};
 use crate::request::{Model, Request, Trainer, Work};
 use crate::table::{Row, interleave};
 use crate::worker::{estimate, tensor_bytes};
+
+const CHATS: Work = Work { model: Model::Chats, batch: 2 };
 
 impl Bench {
     pub(super) fn against_fsdp(&mut self) -> Result<()> {
@@ -21,6 +23,38 @@ impl Bench {
         })?;
         let row = Row::speedup(&own, &theirs).or_skipped(NO_TORCH).note(self.contenders.sharing(self.ranks));
         self.table.add("pytorch/llama/f32", row.at_least(self.cpu_target(1.1)));
+        Ok(())
+    }
+
+    pub(super) fn against_peft(&mut self) -> Result<()> {
+        let mut ours = self.contenders.ours(self.ranks, None)?;
+        let mut peft = self.contenders.peft(self.ranks)?;
+        // The example shards its base by default.
+        let [own, sharded, theirs] = interleave(self.rounds, |turn| match turn {
+            0 => ours.mean(self.step(CHATS, Trainer::Parallel)).map(Some),
+            1 => ours.mean(self.step(CHATS, Trainer::Sharded)).map(Some),
+            _ => peft.as_mut().map(|job| job.mean(self.step(CHATS, Trainer::Parallel))).transpose(),
+        })?;
+        let row =
+            |own| Row::speedup(own, &theirs).or_skipped(NO_PEFT).note(self.contenders.sharing(self.ranks));
+        let rows = [("", row(&own).at_least(self.cpu_target(1.3))), ("/sharded", row(&sharded))];
+        rows.into_iter().for_each(|(name, row)| self.table.add(format!("pytorch/chats/lora{name}"), row));
+        Ok(())
+    }
+
+    /// A base that stays in bf16, against one in f32 that is trained in the same way.
+    pub(super) fn frozen_base(&mut self) -> Result<()> {
+        self.contenders.ours(1, None)?.max(Request::Publish { work: CHATS })?;
+        for (name, trainer) in
+            [("f32", Trainer::Sharded), ("recompute", Trainer::Recomputed), ("bf16", Trainer::Bf16)]
+        {
+            let peak = |as_stored| {
+                self.contenders.ours(1, None)?.max(Request::Adapting { work: CHATS, trainer, as_stored })
+            };
+            let row = Row::share("bytes", &peak(true)?.into(), &peak(false)?.into());
+            self.table
+                .add(format!("memory/lora/{name}"), row.at_most((!self.contenders.on_gpus).then_some(0.65)));
+        }
         Ok(())
     }
 

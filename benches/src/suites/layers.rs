@@ -1,11 +1,21 @@
-//! The fused layers on the CPU: against Burn's operations, against the core's peak, and on two threads.
+//! The fused layers on the CPU: against Burn's operations, PyTorch's and the core's peak, and on two threads.
 
 use anyhow::Result;
 
 use super::{Bench, CPU_MODELS};
-use crate::contenders::cores;
-use crate::request::{Request, Trainer, Work};
+use crate::contenders::{NO_TORCH, cores};
+use crate::request::{Layer, Request, Trainer, Work};
 use crate::table::{Row, interleave};
+
+/// Each with its name, and the least speedup over PyTorch that we aim for.
+const SINGLE_LAYERS: [(&str, Layer, f64); 6] = [
+    ("bidirectional", Layer::Bidirectional, 1.1),
+    ("causal-dropout", Layer::CausalDropout, 1.1),
+    ("depthwise3", Layer::Depthwise3, 1.0),
+    ("depthwise7", Layer::Depthwise7, 1.0),
+    ("group-norm", Layer::GroupNorm, 1.0),
+    ("smoothed-loss", Layer::SmoothedLoss, 1.0),
+];
 
 impl Bench {
     pub(super) fn layers(&mut self) -> Result<()> {
@@ -16,6 +26,29 @@ impl Bench {
             self.rows(&format!("convolution/{}", work.name()), |bench| bench.share_of_peak(*work))?;
         }
         self.rows("threads/resnet20", Self::two_threads)
+    }
+
+    pub(super) fn single_layers(&mut self) -> Result<()> {
+        SINGLE_LAYERS.into_iter().try_for_each(|(name, layer, target)| {
+            let name = format!("pytorch/layer/{name}");
+            self.rows(&name, |bench| bench.single_layer(&name, layer, target))
+        })
+    }
+
+    /// PyTorch takes turns with both layouts of images, and the faster one counts.
+    fn single_layer(&mut self, name: &str, layer: Layer, target: f64) -> Result<()> {
+        let has_images = matches!(layer, Layer::Depthwise3 | Layer::Depthwise7 | Layer::GroupNorm);
+        let mut ours = self.contenders.ours(1, None)?;
+        let mut torch = self.contenders.torch(1)?;
+        let [own, first, last] = interleave(self.rounds, |turn| {
+            let job =
+                if turn == 0 { Some(&mut ours) } else { torch.as_mut().filter(|_| turn == 1 || has_images) };
+            job.map(|job| job.mean(Request::Layer { layer, channels_last: turn == 2 })).transpose()
+        })?;
+        let (best, layout) =
+            if last.median() < first.median() { (last, Some("channels_last")) } else { (first, None) };
+        self.table.add(name, Row::speedup(&own, &best).or_skipped(NO_TORCH).note(layout).at_least(target));
+        Ok(())
     }
 
     /// Burn's steps take seconds, and the gap is far wider than the spread, so a few rounds do.

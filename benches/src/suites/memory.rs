@@ -26,6 +26,7 @@ impl Bench {
         if self.wants("memory/load") || self.wants("memory/export") {
             self.files(ranks)?;
         }
+        self.rows("memory/lora", Self::frozen_base)?;
         self.rows("memory/recompute", Self::recomputing)?;
         self.rows("memory/estimate", |bench| bench.estimates(ranks))
     }

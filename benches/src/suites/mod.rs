@@ -63,7 +63,7 @@ impl Bench {
     fn step(&self, work: Work, trainer: Trainer) -> Request {
         let count = match work.model {
             _ if self.contenders.on_gpus => 20,
-            Model::Resnet18 | Model::Gpt | Model::Llama(_) => 1,
+            Model::Resnet18 | Model::Gpt | Model::Llama(_) | Model::Chats => 1,
             _ => 3,
         };
         Request::Step { work, trainer, count }

@@ -18,12 +18,14 @@ impl Bench {
         } else {
             self.against_pytorch()?;
             self.layers()?;
+            self.single_layers()?;
             self.rows("scaling/resnet20", |bench| bench.scaling(bench.resnet20(), 0.95))?;
             self.rows("scaling/mlp", |bench| bench.scaling(MLP, 0.88))?;
             self.rows("overhead/resnet20", |bench| bench.overhead(bench.resnet20(), 1.02))?;
             self.rows("overlap/mlp", Self::overlap)?;
         }
         self.rows("pytorch/llama/f32", Self::against_fsdp)?;
+        self.rows("pytorch/chats/lora", Self::against_peft)?;
         self.rows("run/resnet20", |bench| bench.recording("resnet20", Trainer::Recorded, Some(1.01)))?;
         self.rows("run/guarded", |bench| bench.recording("guarded", Trainer::Guarded, None))?;
         self.rows("host/", Self::host_cost)?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use burn::tensor::DType;
-use burn_ddp::{DdpConfig, FusedAdamWConfig, Group, Optimizer, SafetensorsConfig, Sharding};
+use burn_ddp::{DdpConfig, FusedAdamWConfig, Group, Optimizer, Precision, SafetensorsConfig, Sharding};
 
 use super::LR;
 use super::models::{Input, Net};
@@ -58,6 +58,19 @@ pub fn files(group: &Group, work: Work, exports: bool, folder: &Path) -> Result<
         replica.export(folder.join("exported.bpk"))?;
     }
     Ok(peak(group)? - idle)
+}
+
+/// The peak of three steps of LoRA on the published model.
+pub fn adapting(group: &Group, work: Work, trainer: Trainer, as_stored: bool, folder: &Path) -> Result<f64> {
+    let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
+    let config = DdpConfig::new().with_sharding(Sharding::Parameters).with_precision(precision);
+    let device = config.device(group);
+    let files = SafetensorsConfig::new().with_frozen_as_stored(as_stored);
+    let net = files.load(folder.join(PUBLISHED), Net::new(work, &device).for_trainer(trainer))?;
+    let mut replica = config.init(group, net, FusedAdamWConfig::new().init()?)?;
+    let input = Input::new(work, &device, DType::F32);
+    (0..3).try_for_each(|_| replica.step(LR, replica.model().loss(&input)).map(drop))?;
+    peak(group)
 }
 
 /// What one sample adds to the graph.

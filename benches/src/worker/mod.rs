@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod built_in;
 mod convolutions;
+mod layers;
 mod memory;
 mod models;
 mod scale;
@@ -25,7 +26,7 @@ pub use memory::estimate;
 pub use models::{parameter_count, tensor_bytes};
 
 use self::models::{Input, Net};
-use crate::request::{ANSWER, Request, Trainer, Work};
+use crate::request::{ANSWER, Model, Request, Trainer, Work};
 
 const LR: f64 = 1e-4;
 /// Steps before the first timing, which compile kernels and learn the bucket plan.
@@ -100,6 +101,9 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
         }
         Request::Publish { work } => memory::publish(group, work, folder).map(|()| 0.0),
         Request::Files { work, exports } => memory::files(group, work, exports, folder),
+        Request::Adapting { work, trainer, as_stored } => {
+            memory::adapting(group, work, trainer, as_stored, folder)
+        }
         Request::Activations { work, trainer } => memory::activations(group, work, trainer),
         Request::Growth { work } => {
             let idle = memory::peak(group)?;
@@ -107,6 +111,9 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
             Ok(memory::peak(group)? - idle)
         }
         Request::Convolutions { work } => Ok(convolutions::flops(work, &device)),
+        Request::Layer { layer, .. } => {
+            seconds_each(group, layers::PASSES, &mut layers::pass(layer, &device))
+        }
         Request::Peak => Ok(burn_ddp::layers::internal::peak_flops().unwrap_or(f64::NAN)),
         Request::ControlBytes { work, trainer } => {
             scale::growth_each(|| group.control_bytes(), kept_step(steps, group, work, trainer)?)
@@ -174,14 +181,15 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             Trainer::BurnAdamW | Trainer::ShardedBurnAdamW | Trainer::ShardedOnPlainDevice => {
                 AdamWConfig::new().init().into()
             }
-            _ if shards => FusedAdamWConfig::new().init()?.into(),
+            _ if shards || work.model == Model::Chats => FusedAdamWConfig::new().init()?.into(),
             _ => FusedSgdConfig::new().with_momentum(0.9).init()?.into(),
         };
         let mut replica = config.init(group, net, optimizer)?;
         let input = Input::new(work, &device, replica.dtype());
         // Only a GPU has a queue for a deferred step to keep full.
         let defers = group.equipment().gpu.is_some() && trainer != Trainer::Waiting;
-        let mut replay = Replay::new(|net: &Net, (values, labels)| net.loss(&Input { values, labels }));
+        let mut replay =
+            Replay::new(|net: &Net, (values, labels)| net.loss(&Input { values, labels, packed: None }));
         let mut recorded = None;
         if matches!(trainer, Trainer::Recorded | Trainer::Guarded) {
             let folder = tempfile::tempdir()?;

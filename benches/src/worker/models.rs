@@ -1,11 +1,12 @@
 //! The benchmark's models, and a batch for each that stays on the device.
 
+use burn::data::dataloader::batcher::Batcher;
 use burn::module::{ModuleVisitor, Param};
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Distribution};
-use burn_ddp::layers;
+use burn_ddp::{PackBatcher, PackedBatch, TokenRecord, layers};
 use char_gpt::{Gpt, Sizes};
 use finetune::{Llama, LlamaConfig};
 use resnet_cifar::{Architecture, ResNet};
@@ -15,6 +16,11 @@ use crate::request::{Model, Trainer, Work};
 const GPT: Sizes = Sizes { vocabulary: 96, context: 256, width: 768, heads: 12, layers: 12 };
 
 const DISTIL_GPT2: Sizes = Sizes { vocabulary: 50_257, context: 1024, layers: 6, ..GPT };
+
+/// The tokens of each prompt and answer in a pack. `torch_chats.py` has the same.
+const CHATS: [[usize; 2]; 3] = [[70, 40], [56, 30], [42, 18]];
+const CHAT_CONTEXT: usize = 256;
+const LORA_RANK: usize = 8;
 
 fn llama() -> LlamaConfig {
     let json = serde_json::json!({
@@ -57,6 +63,8 @@ pub fn tensor_bytes(work: Work) -> Vec<usize> {
 pub struct Input {
     pub values: Tensor<2>,
     pub labels: Tensor<2, Int>,
+    /// A Llama takes this instead.
+    pub packed: Option<PackedBatch>,
 }
 
 impl Input {
@@ -66,14 +74,33 @@ impl Input {
             Model::Gpt => (1, GPT.context, GPT.vocabulary),
             Model::ShortGpt => (1, 8, GPT.vocabulary),
             Model::DistilGpt2 => (1, 8, DISTIL_GPT2.vocabulary),
-            Model::Llama(tokens) => (1, tokens, llama().vocab_size),
+            Model::Llama(_) | Model::Chats => (1, 1, 1),
             Model::Mlp | Model::Tensors(_) | Model::Matrices(_) => (1024, 1, 1),
             Model::Chain(_) => (4, 1, 1),
         };
+        let pack = match model {
+            Model::Llama(tokens) => Some(vec![TokenRecord::text(scattered(tokens))]),
+            Model::Chats => Some(CHATS.map(chat).into()),
+            _ => None,
+        };
         Self {
+            packed: pack.map(|pack| PackBatcher.batch(vec![pack; batch], device)),
             values: Tensor::<2>::random([batch, values], Distribution::Normal(0.0, 1.0), device).cast(dtype),
             labels: Tensor::random([batch, labels], Distribution::Uniform(0.0, classes as f64), device),
         }
+    }
+}
+
+/// Tokens from all over a Llama's vocabulary.
+fn scattered(count: usize) -> Vec<u32> {
+    let vocabulary = llama().vocab_size;
+    (0..count).map(|at| (at * 7919 % vocabulary) as u32).collect()
+}
+
+fn chat([prompt, answer]: [usize; 2]) -> TokenRecord {
+    TokenRecord {
+        tokens: scattered(prompt + answer),
+        is_trained: (0..prompt + answer).map(|at| at >= prompt).collect(),
     }
 }
 
@@ -91,6 +118,10 @@ impl Net {
             Model::Gpt | Model::ShortGpt => Self::Gpt(Gpt::new(GPT, device)),
             Model::DistilGpt2 => Self::Gpt(Gpt::new(DISTIL_GPT2, device)),
             Model::Llama(tokens) => Self::Llama(Llama::new(&llama(), tokens, device)),
+            Model::Chats => {
+                let llama = Llama::new(&llama(), CHAT_CONTEXT, device);
+                Self::Llama(llama.with_lora(LORA_RANK, 2.0 * LORA_RANK as f64, &Llama::ADAPTED))
+            }
             Model::Chain(count) => {
                 Self::Chain((0..count).map(|_| LinearConfig::new(4, 4).init(device)).collect())
             }
@@ -124,7 +155,7 @@ impl Net {
                 .square()
                 .mean(),
             Self::Gpt(gpt) => gpt.loss(labels.clone(), labels),
-            Self::Llama(llama) => llama.loss(labels.clone(), labels),
+            Self::Llama(llama) => llama.loss(input.packed.as_ref().expect("a Llama's input is packed")),
             Self::Chain(chain) => {
                 chain.iter().fold(values, |x, layer| x.clone() + layer.forward(x) * 1e-3).square().mean()
             }

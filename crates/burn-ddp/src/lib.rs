@@ -30,6 +30,7 @@
 //! | keep fewer activations | [`recompute`] |
 //! | replay a small model's passes as one CUDA graph | [`Replay`] |
 //! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`Loader`], [`DistributedSampler`] |
+//! | pack tokenised texts and chats | [`TokenWriter`], [`TokenDataset`], [`PackBatcher`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
 //! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`], [`Extra`] |
 //! | lose only one step to a fault | [`Run::step`] |
@@ -74,6 +75,7 @@ mod update;
 mod comm;
 
 mod autodiff;
+mod tokens;
 
 mod data;
 mod params;
@@ -124,4 +126,7 @@ pub use shard_size::ShardSize;
 pub use step::{DeferredStep, MicroBatch, StepMode, StepReport, WaitReason};
 pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};
 pub use sync_batch_norm::SyncBatchNorm;
+pub use tokens::{
+    Cuts, Pack, PackBatcher, PackedBatch, PackedDataset, TokenDataset, TokenRecord, TokenWriter,
+};
 pub use update::Optimizer;

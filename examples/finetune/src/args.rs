@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -8,75 +8,124 @@ use burn_ddp::{DdpConfig, Flags, RunConfig};
 use clap::Parser;
 use finetune::LlamaConfig;
 
-/// Fine-tunes a Llama-architecture model across ranks.
+use crate::data::Format;
+use crate::publish::ExportType;
+use crate::recipe::Fall;
+
+/// Fine-tunes a Llama, a Mistral or a Qwen across ranks.
 #[derive(Parser)]
 #[command(mut_arg("sharding", |flag| flag.default_value("parameters")))]
 pub struct Args {
     /// A name on the Hugging Face Hub, or a folder with config.json, tokenizer.json and safetensors.
     #[arg(long)]
     pub model: String,
-    /// UTF-8 text files. In one that ends in .jsonl or .json, each line is an object with a `text`.
+    /// Files or folders of text, JSON Lines, JSON arrays or Parquet. A record has `messages`, a `prompt` and a
+    /// `completion`, or a `text`.
     #[arg(long, required = true, num_args = 1..)]
     pub text: Vec<PathBuf>,
+    /// Files or folders to score the model on, in the place of a held-out share of --text.
+    #[arg(long, num_args = 1.., value_name = "FILE")]
+    pub validation: Vec<PathBuf>,
+    /// How to read all files but Parquet. [default: by their names]
+    #[arg(long)]
+    pub format: Option<Format>,
+    /// A Jinja file to render chats with, in the place of the model's own template.
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
     /// The folder for the model, the adapter, the metrics, the report and checkpoints.
     #[arg(long, default_value = "runs/finetune")]
     pub out: PathBuf,
-    /// Starts from the weights in this checkpoint, or in the newest of this folder, on any text.
-    #[arg(long, value_name = "CHECKPOINTS")]
-    pub weights: Option<PathBuf>,
+
     /// Trains only LoRA adapters of this rank.
     #[arg(long, value_name = "RANK")]
     pub lora: Option<NonZeroUsize>,
+    /// Goes on training the LoRA adapter in this folder, as PEFT or an earlier run has saved it.
+    #[arg(long, value_name = "FOLDER")]
+    pub adapter: Option<PathBuf>,
+    /// Starts from the weights in this checkpoint, or in the newest of this folder, on any data.
+    #[arg(long, value_name = "CHECKPOINTS")]
+    pub weights: Option<PathBuf>,
     /// Keeps only each block's input, and runs the block again in backward.
     #[arg(long)]
     pub recompute: bool,
-    /// AdamW's rate, which is reached at step 5 and then stays. [default: 2e-5, or 2e-4 with --lora]
+
+    /// AdamW's highest rate. [default: 2e-5, or 2e-4 with LoRA]
     #[arg(long, allow_negative_numbers = true)]
     lr: Option<f64>,
-    /// Stops at this step. [default: after one pass over the text]
+    /// The steps in which the rate rises from zero. [default: 3% of the run]
+    #[arg(long, value_name = "STEPS")]
+    pub warmup: Option<u64>,
+    /// How the rate then falls to zero. [default: linear]
     #[arg(long)]
-    max_steps: Option<u64>,
-    /// The tokens in a passage.
-    #[arg(long, default_value = "256")]
-    pub context: NonZeroUsize,
-    /// Passages in one rank's micro-batch.
+    pub decay: Option<Fall>,
+    /// AdamW's weight decay. Norms and biases have none.
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
+    pub weight_decay: f64,
+    /// Passes over the data. [default: 1, unless --max-steps is given]
+    #[arg(long)]
+    epochs: Option<NonZeroU64>,
+    /// Stops at this step.
+    #[arg(long)]
+    pub max_steps: Option<u64>,
+    /// Scores the held-out data this often. [default: a quarter of the run, from 10 to 500 steps]
+    #[arg(long, value_name = "STEPS")]
+    pub eval_every: Option<NonZeroU64>,
+
+    /// The tokens in a pack. [default: 256, or as many up to 2048 as the longest chat needs]
+    #[arg(long)]
+    pub context: Option<usize>,
+    /// Packs in one rank's micro-batch.
     #[arg(long, default_value = "2")]
     pub batch_size: NonZeroUsize,
     /// Micro-batches in a step.
     #[arg(long, default_value = "1")]
     pub accumulate: NonZeroUsize,
+
+    /// The type of the exported model's weights.
+    #[arg(long, default_value = "f32")]
+    pub export_dtype: ExportType,
+    /// A larger model is exported as several files, with an index.
+    #[arg(long, default_value_t = 5.0, value_name = "GB", allow_negative_numbers = true)]
+    pub export_file_size: f64,
     #[command(flatten)]
     pub job: Flags,
 }
 
 impl Args {
     pub fn check(&self) -> Result<()> {
-        ensure!(self.lr().is_finite() && self.lr() > 0.0, "--lr is {}, but must be above 0", self.lr());
+        for (flag, value) in [("--lr", self.lr()), ("--export-file-size", self.export_file_size)] {
+            ensure!(value.is_finite() && value > 0.0, "{flag} is {value}, but must be above 0");
+        }
+        let decay = self.weight_decay;
+        ensure!(decay.is_finite() && decay >= 0.0, "--weight-decay is {decay}, but must be at least 0");
         Ok(())
     }
 
     pub fn check_against(&self, model: &LlamaConfig) -> Result<()> {
-        let context = self.context.get();
-        let most = model.max_position_embeddings;
-        ensure!(context <= most, "--context is {context}, but the model was made for at most {most} tokens");
+        if let Some(context) = self.context {
+            let most = model.longest_context();
+            ensure!(context >= 2, "--context is {context}, but must be at least 2");
+            ensure!(
+                context <= most,
+                "--context is {context}, but the model was made for at most {most} tokens"
+            );
+        }
         let rank = self.lora.map_or(0, usize::from);
         let width = model.hidden_size;
         ensure!(rank <= width, "--lora is {rank}, but the model is only {width} wide");
         Ok(())
     }
 
-    /// The manifest of one of the checkpoints, if the run resumes.
-    pub fn manifest(&self) -> Option<String> {
-        crate::origin::any_manifest(&self.out).filter(|_| self.job.resume)
+    pub fn has_lora(&self) -> bool {
+        self.lora.is_some() || self.adapter.is_some()
     }
 
     pub fn lr(&self) -> f64 {
-        self.lr.unwrap_or(if self.lora.is_some() { 2e-4 } else { 2e-5 })
+        self.lr.unwrap_or(if self.has_lora() { 2e-4 } else { 2e-5 })
     }
 
-    /// The adapters' rank and alpha.
-    pub fn lora(&self) -> Option<(usize, f64)> {
-        self.lora.map(|rank| (rank.get(), 2.0 * rank.get() as f64))
+    pub fn epochs(&self) -> Option<u64> {
+        self.epochs.map(u64::from).or(self.max_steps.is_none().then_some(1))
     }
 
     pub fn ddp(&self) -> DdpConfig {
@@ -85,9 +134,6 @@ impl Args {
 
     pub fn run(&self) -> RunConfig {
         let config = self.job.run(RunConfig::new(&self.out)).with_export(false).with_unit("tokens");
-        match self.max_steps {
-            Some(steps) => config.with_max_steps(steps),
-            None => config.with_epochs(1),
-        }
+        config.with_max_steps(self.max_steps).with_epochs(self.epochs())
     }
 }

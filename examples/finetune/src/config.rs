@@ -1,37 +1,17 @@
-//! Reads `config.json`, and refuses whatever in it the model would not honour.
+//! Reads `config.json`, and refuses the settings in it that `transformers` honours and this model would not.
 
-use std::f64::consts::TAU;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-/// Keys that do not change what a trained model computes.
-const HARMLESS: [&str; 17] = [
-    "architectures",
-    "bos_token_id",
-    "chunk_size_feed_forward",
-    "dtype",
-    "id2label",
-    "initializer_range",
-    "is_llama_config",
-    "label2id",
-    "output_attentions",
-    "output_hidden_states",
-    "pretraining_tp",
-    "return_dict",
-    "torch_dtype",
-    "transformers.js_config",
-    "transformers_version",
-    "unsloth_version",
-    "use_cache",
-];
+use crate::rope::Rope;
 
 /// A model's sizes and settings, under the names and with the defaults of `transformers`.
 #[derive(Debug, Clone, Deserialize)]
 #[allow(missing_docs)]
 pub struct LlamaConfig {
+    model_type: Family,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -39,24 +19,44 @@ pub struct LlamaConfig {
     pub num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    #[serde(default = "default_positions")]
-    pub max_position_embeddings: usize,
-    #[serde(default = "default_epsilon")]
+    max_position_embeddings: usize,
     pub rms_norm_eps: f64,
     #[serde(default)]
     pub tie_word_embeddings: bool,
     #[serde(default)]
-    pub attention_bias: bool,
+    attention_bias: bool,
     #[serde(default)]
-    pub mlp_bias: bool,
+    mlp_bias: bool,
+    #[serde(default)]
+    pub attention_dropout: f64,
+    sliding_window: Option<usize>,
+    #[serde(default)]
+    use_sliding_window: bool,
+    /// In a Qwen without `layer_types`, the number of layers before the first that has the window.
+    #[serde(default)]
+    max_window_layers: usize,
+    layer_types: Option<Vec<LayerType>>,
     /// Its row of the embedding gets no gradient from lookups. A negative one counts from the end.
     pad_token_id: Option<i64>,
     eos_token_id: Option<Tokens>,
-    rope_theta: Option<f64>,
-    #[serde(alias = "rope_parameters")]
-    rope_scaling: Option<Map<String, Value>>,
-    #[serde(flatten)]
-    others: Map<String, Value>,
+    #[serde(skip)]
+    pub(crate) rope: Rope,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -66,43 +66,56 @@ enum Tokens {
     Several(Vec<u32>),
 }
 
-fn default_positions() -> usize {
-    2048
+/// Which linear layers have a bias.
+pub(crate) struct Biases {
+    pub(crate) query_key_value: bool,
+    pub(crate) output: bool,
+    pub(crate) feed_forward: bool,
 }
 
-fn default_epsilon() -> f64 {
-    1e-6
-}
-
-/// How the rotary positions' frequencies are lowered for long contexts.
-#[derive(Deserialize)]
-#[serde(tag = "rope_type", rename_all = "snake_case", deny_unknown_fields)]
-enum Scaling {
-    Default {},
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_max_position_embeddings: f64 },
-}
-
-impl Scaling {
-    fn apply(&self, frequency: f64) -> f64 {
-        match *self {
-            Self::Default {} => frequency,
-            Self::Linear { factor } => frequency / factor,
-            Self::Llama3 {
-                factor,
-                low_freq_factor: low,
-                high_freq_factor: high,
-                original_max_position_embeddings,
-            } => {
-                let turns = original_max_position_embeddings * frequency / TAU;
-                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
+impl Family {
+    /// What `transformers` takes for a key that is absent. One that is null stays unset.
+    fn defaults(self) -> Value {
+        let mut defaults = match self {
+            Self::Llama => json!({"max_position_embeddings": 2048}),
+            Self::Mistral => {
+                json!({"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096})
             }
+            Self::Qwen2 | Self::Qwen3 => json!({
+                "max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096,
+                "max_window_layers": 28,
+            }),
+        };
+        defaults["rms_norm_eps"] = 1e-6.into();
+        if self == Self::Qwen3 {
+            defaults["head_dim"] = 128.into();
         }
+        defaults
+    }
+
+    /// As in `transformers`, keys that mean nothing to the model are passed over.
+    fn check_others(self, json: &Map<String, Value>) -> Result<()> {
+        for (key, value) in json.iter().filter(|(_, value)| !value.is_null()) {
+            let only = match (key.as_str(), self) {
+                ("hidden_act", _) => json!("silu"),
+                ("partial_rotary_factor", _) => json!(1.0),
+                ("is_causal", _) => json!(true),
+                ("rope_interleaved" | "is_encoder_decoder", _) => json!(false),
+                ("quantization_config" | "per_layer_config", _)
+                | ("sliding_window", Self::Llama)
+                | ("layer_types", Self::Llama | Self::Mistral) => {
+                    bail!("`{key}` is {value}, and that setting is not implemented")
+                }
+                _ => continue,
+            };
+            let is_it = *value == only || value.is_number() && value.as_f64() == only.as_f64();
+            ensure!(is_it, "`{key}` is {value}, and only {only} is implemented");
+        }
+        Ok(())
     }
 }
 
-fn from_map<T: DeserializeOwned>(mut map: Map<String, Value>) -> Result<T> {
+pub(crate) fn from_map<T: DeserializeOwned>(mut map: Map<String, Value>) -> Result<T> {
     map.retain(|_, value| !value.is_null());
     Ok(serde_path_to_error::deserialize(Value::Object(map))?)
 }
@@ -111,28 +124,16 @@ impl LlamaConfig {
     /// From the contents of a `config.json`.
     pub fn new(json: &Map<String, Value>) -> Result<Self> {
         let kind = json.get("model_type").unwrap_or(&Value::Null);
-        ensure!(kind == "llama", "`model_type` is {kind}, and only \"llama\" is implemented");
-        let config: Self = from_map(json.clone())?;
-        config.check_others()?;
+        let Ok(family) = Family::deserialize(kind) else {
+            bail!("`model_type` is {kind}, and only llama, mistral, qwen2 and qwen3 are implemented");
+        };
+        family.check_others(json)?;
+        let mut all = Map::deserialize(family.defaults())?;
+        all.extend(json.clone());
+        let mut config: Self = from_map(all)?;
         config.check_sizes()?;
-        config.frequencies()?;
+        config.rope = Rope::new(json, config.head_width(), config.max_position_embeddings)?;
         Ok(config)
-    }
-
-    fn check_others(&self) -> Result<()> {
-        for (key, value) in &self.others {
-            let only = match key.as_str() {
-                key if key == "model_type" || key.starts_with('_') || HARMLESS.contains(&key) => continue,
-                "hidden_act" => json!("silu"),
-                "attention_dropout" => json!(0.0),
-                "partial_rotary_factor" => json!(1.0),
-                "rope_interleaved" | "is_encoder_decoder" => json!(false),
-                _ => bail!("`{key}` is {value}, and that setting is not implemented"),
-            };
-            let is_it = *value == only || value.is_number() && value.as_f64() == only.as_f64();
-            ensure!(is_it, "`{key}` is {value}, and only {only} is implemented");
-        }
-        Ok(())
     }
 
     fn check_sizes(&self) -> Result<()> {
@@ -156,6 +157,18 @@ impl LlamaConfig {
         );
         ensure!(self.head_width().is_multiple_of(2), "`head_dim` is {}, but must be even", self.head_width());
         ensure!(self.rms_norm_eps > 0.0, "`rms_norm_eps` is {}, but must be above 0", self.rms_norm_eps);
+        let dropout = self.attention_dropout;
+        ensure!(
+            (0.0..1.0).contains(&dropout),
+            "`attention_dropout` is {dropout}, but must be at least 0 and below 1"
+        );
+        let layers = self.num_hidden_layers;
+        let types = self.layer_types.as_ref().map_or(layers, Vec::len);
+        ensure!(types == layers, "`layer_types` has {types} entries, but there are {layers} layers");
+        ensure!(
+            (0..layers).all(|layer| self.window(layer) != Some(0)),
+            "`sliding_window` is 0, but must be at least 1"
+        );
         let is_known = |token: &u32| (*token as usize) < self.vocab_size;
         ensure!(self.end_tokens().iter().all(is_known), "`eos_token_id` is not below `vocab_size`");
         Ok(())
@@ -182,22 +195,33 @@ impl LlamaConfig {
         }
     }
 
-    /// The angle that each pair of a head's columns turns by, from one position to the next.
-    pub(crate) fn frequencies(&self) -> Result<Vec<f32>> {
-        let refusal = || format!("`rope_scaling` or `rope_parameters` is {}", json!(self.rope_scaling));
-        let mut settings = self.rope_scaling.clone().unwrap_or_default();
-        let theta =
-            settings.remove("rope_theta").map(|theta| theta.as_f64().with_context(refusal)).transpose()?;
-        let theta = theta.or(self.rope_theta).unwrap_or(10_000.0);
-        let older_name = settings.remove("type");
-        settings.entry("rope_type").or_insert(older_name.unwrap_or("default".into()));
-        let scaling: Scaling =
-            from_map(settings).with_context(|| format!("{}, which is not implemented", refusal()))?;
-        let pairs = self.head_width() / 2;
-        let frequency = |pair: usize| scaling.apply(theta.powf(-(pair as f64) / pairs as f64)) as f32;
-        let frequencies: Vec<_> = (0..pairs).map(frequency).collect();
-        let is_usable = frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0);
-        ensure!(is_usable, "{} and `rope_theta` is {theta}, which give no usable frequencies", refusal());
-        Ok(frequencies)
+    /// The most tokens that the model was made for.
+    pub fn longest_context(&self) -> usize {
+        self.rope.positions
+    }
+
+    /// The sliding window of a layer's attention.
+    pub(crate) fn window(&self, layer: usize) -> Option<usize> {
+        let slides = match (self.model_type, &self.layer_types) {
+            (Family::Llama, _) => false,
+            (Family::Mistral, _) => true,
+            (_, Some(types)) => self.use_sliding_window && types[layer] == LayerType::SlidingAttention,
+            (_, None) => self.use_sliding_window && layer >= self.max_window_layers,
+        };
+        self.sliding_window.filter(|_| slides)
+    }
+
+    pub(crate) fn biases(&self) -> Biases {
+        let attention = self.attention_bias && matches!(self.model_type, Family::Llama | Family::Qwen3);
+        Biases {
+            query_key_value: attention || self.model_type == Family::Qwen2,
+            output: attention,
+            feed_forward: self.mlp_bias && self.model_type == Family::Llama,
+        }
+    }
+
+    /// Whether each head's queries and keys pass through an RMS norm.
+    pub(crate) fn norms_heads(&self) -> bool {
+        self.model_type == Family::Qwen3
     }
 }

@@ -2,18 +2,19 @@
 
 use std::path::Path;
 
-use burn::module::{Initializer, Lora, ParamGroup};
+use burn::module::{Initializer, Lora, Param, ParamGroup, ParamId};
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, RmsNorm, RmsNormConfig, RotaryEncoding,
     RotaryEncodingConfig,
 };
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_ddp::{SafetensorsConfig, layers};
+use burn_ddp::layers::{self, AttentionMask};
+use burn_ddp::{PackedBatch, SafetensorsConfig};
 
 use crate::LlamaConfig;
 
-/// A Llama with its output layer.
+/// A Llama, a Mistral or a Qwen, with its output layer.
 #[derive(Module, Debug)]
 pub struct Llama {
     model: Decoder,
@@ -46,7 +47,11 @@ struct Attention {
     k_proj: Linear,
     v_proj: Linear,
     o_proj: Linear,
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
     head_width: usize,
+    window: Option<usize>,
+    dropout: f64,
 }
 
 #[derive(Module, Debug)]
@@ -56,8 +61,16 @@ struct FeedForward {
     down_proj: Linear,
 }
 
+/// Where a batch's tokens stand in their records.
+#[derive(Clone)]
+struct Layout {
+    /// It has a row for each token of the batch.
+    rotary: RotaryEncoding,
+    mask: AttentionMask,
+}
+
 impl Llama {
-    /// The layers that get LoRA adapters.
+    /// The layers that can have LoRA adapters.
     pub const ADAPTED: [&str; 7] =
         ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
 
@@ -73,38 +86,44 @@ impl Llama {
                 .with_initializer(small.clone())
                 .init(device)
         };
-        let norm = || RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
+        let biases = config.biases();
+        let norm = |width| RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
         let queries = config.num_attention_heads * head_width;
         let keys = config.key_value_heads() * head_width;
-        let block = |_| Block {
-            input_layernorm: norm(),
+        let block = |layer| Block {
+            input_layernorm: norm(width),
             self_attn: Attention {
-                q_proj: linear(width, queries, config.attention_bias),
-                k_proj: linear(width, keys, config.attention_bias),
-                v_proj: linear(width, keys, config.attention_bias),
-                o_proj: linear(queries, width, config.attention_bias),
+                q_proj: linear(width, queries, biases.query_key_value),
+                k_proj: linear(width, keys, biases.query_key_value),
+                v_proj: linear(width, keys, biases.query_key_value),
+                o_proj: linear(queries, width, biases.output),
+                q_norm: config.norms_heads().then(|| norm(head_width)),
+                k_norm: config.norms_heads().then(|| norm(head_width)),
                 head_width,
+                window: config.window(layer),
+                dropout: config.attention_dropout,
             },
-            post_attention_layernorm: norm(),
+            post_attention_layernorm: norm(width),
             mlp: FeedForward {
-                gate_proj: linear(width, inner, config.mlp_bias),
-                up_proj: linear(width, inner, config.mlp_bias),
-                down_proj: linear(inner, width, config.mlp_bias),
+                gate_proj: linear(width, inner, biases.feed_forward),
+                up_proj: linear(width, inner, biases.feed_forward),
+                down_proj: linear(inner, width, biases.feed_forward),
             },
         };
         let embed_tokens =
             EmbeddingConfig::new(config.vocab_size, width).with_initializer(small.clone()).init(device);
-        let frequencies = config.frequencies().expect("a config is checked when it is read");
-        let frequencies = |usual: Tensor<1>| Tensor::from_data(&frequencies[..], &usual.device());
+        let frequencies = |usual: Tensor<1>| Tensor::from_data(&config.rope.frequencies[..], &usual.device());
+        let mut rotary =
+            RotaryEncodingConfig::new(context, head_width).init_with_frequency_scaling(frequencies, device);
+        rotary.freq_complex = rotary.freq_complex * config.rope.amplitude;
         Self {
             model: Decoder {
                 embed_tokens,
                 layers: (0..config.num_hidden_layers).map(block).collect(),
-                norm: norm(),
+                norm: norm(width),
             },
             lm_head: (!config.tie_word_embeddings).then(|| linear(width, config.vocab_size, false)),
-            rotary: RotaryEncodingConfig::new(context, head_width)
-                .init_with_frequency_scaling(frequencies, device),
+            rotary,
             padding_token: config.padding_token(),
             recomputes: false,
         }
@@ -129,10 +148,10 @@ impl Llama {
         })
     }
 
-    /// Freezes the model, and gives the blocks' matrices adapters, which start as large as PEFT's.
-    pub fn with_lora(self, rank: usize, alpha: f64) -> Self {
+    /// Freezes the model, and gives adapters to the layers called `adapted`. They start as large as PEFT's.
+    pub fn with_lora(self, rank: usize, alpha: f64, adapted: &[&str]) -> Self {
         let mut lora =
-            Lora::new(rank, alpha).set_param_group(ParamGroup::from_any_predicates(Self::ADAPTED.to_vec()));
+            Lora::new(rank, alpha).set_param_group(ParamGroup::from_any_predicates(adapted.to_vec()));
         lora.init_std = Some((3.0 * self.model.norm.gamma.lazy_shape()[0] as f64).sqrt().recip());
         burn_ddp::apply_lora(self, lora)
     }
@@ -142,62 +161,82 @@ impl Llama {
         Self { recomputes, ..self }
     }
 
-    /// The mean cross-entropy over the targets that are not negative.
-    pub fn loss(&self, tokens: Tensor<2, Int>, targets: Tensor<2, Int>) -> Tensor<1> {
-        let features = self.features(tokens).flatten(0, 1);
-        layers::linear_cross_entropy(features, self.output_weight(), None, targets.flatten(0, 1))
+    /// The mean cross-entropy over the batch's targets.
+    pub fn loss(&self, batch: &PackedBatch) -> Tensor<1> {
+        let features = self.features(batch.tokens.clone(), batch.positions.clone(), batch.mask.clone());
+        layers::linear_cross_entropy(
+            batch.predictors(features),
+            self.output_weight(),
+            None,
+            batch.targets.clone(),
+        )
     }
 
     /// The likeliest token to follow `tokens`.
     pub fn next_token(&self, tokens: Tensor<1, Int>) -> u32 {
-        let last = tokens.dims()[0] - 1;
-        let features = self.features(tokens.unsqueeze()).flatten::<2>(0, 1).narrow(0, last, 1);
-        features.matmul(self.output_weight()).cast(DType::F32).argmax(1).into_scalar()
+        let [len] = tokens.dims();
+        let positions = Tensor::<1, Int>::arange(0..len as i64, &tokens.device());
+        let features = self.features(tokens.unsqueeze(), positions.unsqueeze(), AttentionMask::causal());
+        let head = Linear { weight: Param::initialized(ParamId::new(), self.output_weight()), bias: None };
+        layers::linear(&head, features.narrow(1, len - 1, 1)).cast(DType::F32).argmax(2).into_scalar()
     }
 
-    fn features(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
-        let mut x = layers::embedding(&self.model.embed_tokens, tokens.clone());
+    fn features(&self, tokens: Tensor<2, Int>, positions: Tensor<2, Int>, mask: AttentionMask) -> Tensor<3> {
+        let mut layout = Layout { rotary: self.rotary.clone(), mask };
+        layout.rotary.freq_complex = layout.rotary.freq_complex.select(0, positions.flatten(0, 1));
+        // A frozen embedding may have another type than the model computes in.
+        let mut x =
+            layers::embedding(&self.model.embed_tokens, tokens.clone()).cast(self.model.norm.gamma.dtype());
         if let Some(token) = self.padding_token.filter(|_| x.is_tracked()) {
             let is_padding = tokens.equal_elem(token).unsqueeze_dim::<3>(2).expand(x.dims());
             x = x.clone().mask_where(is_padding, x.detach());
         }
         for block in &self.model.layers {
-            let rotary = self.rotary.clone();
+            let layout = layout.clone();
             x = match self.recomputes {
-                true => burn_ddp::recompute(block, [x], move |block, [x]| block.forward(x, &rotary)),
-                false => block.forward(x, &rotary),
+                true => burn_ddp::recompute(block, [x], move |block, [x]| block.forward(x, &layout)),
+                false => block.forward(x, &layout),
             };
         }
         layers::rms_norm(&self.model.norm, x)
     }
 
     fn output_weight(&self) -> Tensor<2> {
-        match &self.lm_head {
-            Some(head) if head.weight.is_require_grad() => head.weight.val(),
-            // A frozen weight that is sharded is in the graph, and the loss would compute its gradient.
-            Some(head) => head.weight.val().detach(),
-            None => self.model.embed_tokens.weight.val().transpose(),
-        }
+        let param = self.lm_head.as_ref().map_or(&self.model.embed_tokens.weight, |head| &head.weight);
+        // A frozen weight that is sharded is in the graph, and the loss would compute its gradient.
+        let weight = if param.is_require_grad() { param.val() } else { param.val().detach() };
+        if self.lm_head.is_some() { weight } else { weight.transpose() }
     }
 }
 
 impl Block {
-    fn forward(&self, x: Tensor<3>, rotary: &RotaryEncoding) -> Tensor<3> {
-        let x = x.clone() + self.self_attn.forward(layers::rms_norm(&self.input_layernorm, x), rotary);
+    fn forward(&self, x: Tensor<3>, layout: &Layout) -> Tensor<3> {
+        let x = x.clone() + self.self_attn.forward(layers::rms_norm(&self.input_layernorm, x), layout);
         x.clone() + self.mlp.forward(layers::rms_norm(&self.post_attention_layernorm, x))
     }
 }
 
 impl Attention {
-    fn forward(&self, x: Tensor<3>, rotary: &RotaryEncoding) -> Tensor<3> {
+    fn forward(&self, x: Tensor<3>, layout: &Layout) -> Tensor<3> {
         let [batch, positions, _] = x.dims();
-        let heads = |projection: &Linear| {
-            let shape = [batch, positions, projection.weight.dims()[1] / self.head_width, self.head_width];
-            layers::linear(projection, x.clone()).reshape(shape).swap_dims(1, 2)
+        let project = |projection: &Linear, [outer, inner]: [usize; 2]| {
+            let heads = projection.weight.dims()[1] / self.head_width;
+            layers::linear(projection, x.clone()).reshape([outer, inner, heads, self.head_width])
         };
-        let [query, key] =
-            [&self.q_proj, &self.k_proj].map(|own| layers::rotary_halves(rotary, heads(own), 0));
-        let context = layers::causal_attention(query, key, heads(&self.v_proj));
+        // The table of angles has all rows' tokens in one line.
+        let turned = |projection: &Linear, norm: &Option<RmsNorm>| {
+            let y = norm
+                .iter()
+                .fold(project(projection, [1, batch * positions]), |y, norm| layers::rms_norm(norm, y));
+            let heads = y.dims()[2];
+            let y = layers::rotary_halves(&layout.rotary, y.swap_dims(1, 2), 0).swap_dims(1, 2);
+            y.reshape([batch, positions, heads, self.head_width]).swap_dims(1, 2)
+        };
+        let query = turned(&self.q_proj, &self.q_norm);
+        let key = turned(&self.k_proj, &self.k_norm);
+        let value = project(&self.v_proj, [batch, positions]).swap_dims(1, 2);
+        let mask = layout.mask.clone().with_window(self.window);
+        let context = layers::attention(query, key, value, &mask, self.dropout);
         layers::linear(&self.o_proj, context.swap_dims(1, 2).flatten(2, 3))
     }
 }

@@ -1,11 +1,11 @@
-//! Records the base model that a run began with, so that it cannot resume with another.
+//! Records the base model and the context that a run began with, so that it cannot resume with others.
 
 use std::path::Path;
 
 use anyhow::Result;
 use burn_ddp::{PerRank, Resumable};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::pretrained::{Pretrained, read_json};
 use crate::publish::write_json;
@@ -20,13 +20,15 @@ pub struct Origin {
     model: String,
     /// The base's digest. A checkpoint of format 4 has none.
     digest: Option<String>,
-    /// The base's loss on the held-out passages.
+    /// A run that streams its text has none here.
+    context: Option<usize>,
+    /// The base's loss on the held-out data.
     pub loss: Option<f64>,
 }
 
 impl Origin {
-    pub fn new(base: &Pretrained, digest: String) -> Self {
-        Self { model: base.name.clone(), digest: Some(digest), loss: None }
+    pub fn new(base: &Pretrained, digest: String, context: usize) -> Self {
+        Self { model: base.name.clone(), digest: Some(digest), context: Some(context), loss: None }
     }
 }
 
@@ -42,6 +44,9 @@ impl Resumable for Origin {
                 "the run began from {}, and --model {} has other weights or another config than that had",
                 saved.model, self.model
             ));
+        }
+        if let Some(context) = saved.context.filter(|_| saved.context != self.context) {
+            return Err(format!("the run began with --context {context}, and needs that to go on"));
         }
         self.loss = saved.loss;
         Ok(())
@@ -64,9 +69,35 @@ pub fn recorded_revision(out: &Path, model: &str) -> Option<String> {
     revision.chars().all(|sign| sign.is_ascii_alphanumeric()).then(|| revision.into())
 }
 
-/// The manifest of one of the run's checkpoints, if it has any.
-pub fn any_manifest(out: &Path) -> Option<String> {
-    let checkpoints = out.join("checkpoints").read_dir().ok()?.flatten();
-    let mut saved = checkpoints.filter(|entry| entry.file_name().to_string_lossy().starts_with("step-"));
-    saved.find_map(|entry| std::fs::read_to_string(entry.path().join("manifest.json")).ok())
+/// What the manifest of a checkpoint says of how its run was set up.
+pub struct Saved(Value);
+
+impl Saved {
+    /// Of the checkpoint in `folder`, or of any among its folders.
+    pub fn find(folder: &Path) -> Option<Self> {
+        let read = |folder: &Path| Some(Self(read_json(&folder.join("manifest.json")).ok()?.remove("run")?));
+        let entries = folder.read_dir().ok()?.flatten();
+        let mut steps = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("step-"));
+        read(folder).or_else(|| steps.find_map(|entry| read(&entry.path())))
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &Value> {
+        self.0["tensors"].as_array().into_iter().flatten()
+    }
+
+    pub fn has_own_head(&self) -> bool {
+        self.tensors().any(|tensor| tensor["path"] == "lm_head.weight")
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        self.tensors().any(|tensor| tensor["path"].as_str().is_some_and(|path| path.ends_with(".lora.a")))
+    }
+
+    pub fn has_half_precision(&self) -> bool {
+        self.tensors().any(|tensor| tensor["dtype"] != "f32")
+    }
+
+    pub fn has_extra(&self, name: &str) -> bool {
+        self.0["extra_names"].as_array().is_some_and(|names| names.iter().any(|own| own == name))
+    }
 }

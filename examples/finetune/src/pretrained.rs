@@ -13,10 +13,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+use crate::adapter::ADAPTER_CONFIG;
 use crate::hub::{self, Remote};
 
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
+pub const TEMPLATE: &str = "chat_template.jinja";
 /// What `transformers` reads besides the config and the weights.
 const COMPANIONS: [&str; 10] = [
     "vocab.json",
@@ -27,11 +29,11 @@ const COMPANIONS: [&str; 10] = [
     "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE,
     "generation_config.json",
 ];
 /// A folder of further chat templates.
-const TEMPLATES: &str = "additional_chat_templates";
+pub const TEMPLATES: &str = "additional_chat_templates";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// How long other ranks wait for a download, or for files to be read. They still notice at once if its rank dies.
@@ -54,6 +56,11 @@ impl Pretrained {
         ensure!(
             is_folder || hub::is_name(model),
             "--model {model} is neither a folder nor a name on the Hub"
+        );
+        let has = |name: &str| Path::new(model).join(name).exists();
+        ensure!(
+            has(CONFIG) || !has(ADAPTER_CONFIG),
+            "{model} holds an adapter: give it as --adapter, and its base as --model"
         );
         let remote = (!is_folder).then(|| Remote::new(model, revision)).transpose()?;
         if let Some(remote) = remote.as_ref().filter(|_| group.local_rank() == 0) {
@@ -91,6 +98,12 @@ impl Pretrained {
         let templates = templates.map(|file| format!("{TEMPLATES}/{}", file.file_name().to_string_lossy()));
         let names = COMPANIONS.into_iter().map(String::from).chain(templates);
         names.filter(|name| self.folder.join(name).is_file()).collect()
+    }
+
+    /// The contents of one of its JSON files, or null if it lacks that.
+    pub fn optional_json(&self, name: &str) -> Result<Value> {
+        let file = self.folder.join(name);
+        Ok(if file.exists() { read_json(&file)?.into() } else { Value::Null })
     }
 
     /// Gives the model an output layer of its own, whatever its config says.

@@ -5,19 +5,39 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use burn::module::Module;
-use burn_ddp::{Contents, Replica};
+use burn::tensor::DType;
+use burn_ddp::Replica;
 use finetune::Llama;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::pretrained::{CONFIG, INDEX, Pretrained, WEIGHTS, on_rank_0, read_text};
+use crate::adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter};
+use crate::args::Args;
+use crate::pretrained::{CONFIG, INDEX, Pretrained, TEMPLATE, WEIGHTS, on_rank_0, read_text};
 
-const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// The type of the exported weights.
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum ExportType {
+    /// Exact.
+    F32,
+    /// Half the size. It rounds away much of what a short run has changed.
+    Bf16,
+}
+
+impl ExportType {
+    /// The type, and its name in a config.
+    fn describe(self) -> (DType, &'static str) {
+        match self {
+            Self::F32 => (DType::F32, "float32"),
+            Self::Bf16 => (DType::BF16, "bfloat16"),
+        }
+    }
+}
 
 /// Refuses a run that would overwrite a finished model, unless it resumes that model's run.
 pub fn protect(out: &Path, goes_on: bool) -> Result<()> {
     for (folder, weights) in [("model", WEIGHTS), ("model", INDEX), ("adapter", ADAPTER_WEIGHTS)] {
         let folder = out.join(folder);
-        let is_replaced = folder.join(weights).exists() && (!goes_on || weights == INDEX);
+        let is_replaced = folder.join(weights).exists() && !goes_on;
         ensure!(!is_replaced, "{} already holds a model: move it, or choose another --out", folder.display());
     }
     Ok(())
@@ -37,26 +57,31 @@ pub fn protect_base(out: &Path, base: &Pretrained) -> Result<()> {
     Ok(())
 }
 
-/// What the model and the adapter take on the disk, in f32, with the files beside them.
-pub fn bytes(model: &Llama, base: &Pretrained) -> u64 {
+/// What the model and the adapter take on the disk, with the files beside them.
+pub fn bytes(model: &Llama, base: &Pretrained, args: &Args) -> u64 {
     let companions = base.companions().into_iter().flat_map(|name| base.folder.join(name).metadata());
-    4 * model.num_params() as u64 + companions.map(|file| file.len()).sum::<u64>()
+    let (dtype, _) = args.export_dtype.describe();
+    (dtype.size() * model.num_params()) as u64 + companions.map(|file| file.len()).sum::<u64>()
 }
 
 /// `model/`, with any adapters merged in. Collective.
-pub fn model(replica: &mut Replica<Llama>, source: &Pretrained, out: &Path) -> Result<()> {
-    let folder = out.join("model");
-    let files = replica.model().files();
+pub fn model(replica: &mut Replica<Llama>, source: &Pretrained, args: &Args) -> Result<()> {
+    let folder = args.out.join("model");
+    let (dtype, dtype_name) = args.export_dtype.describe();
+    let most_bytes = (args.export_file_size * 1e9).ceil() as u64;
+    let files = replica.model().files().with_dtype(dtype).with_max_file_bytes(most_bytes);
     on_rank_0(replica.group(), || {
-        // The weights are written in f32, since most of a short run's changes are below bf16's precision.
         let mut config = source.json.clone();
         config.remove("torch_dtype");
-        config.insert("dtype".into(), "float32".into());
+        config.insert("dtype".into(), dtype_name.into());
         write_json(&folder.join(CONFIG), &config.into())?;
         for name in source.companions() {
             let from = source.folder.join(&name);
             let contents = if name.ends_with(".json") { read_text(&from)?.into() } else { fs::read(&from)? };
             write(&folder.join(name), &contents)?;
+        }
+        if let Some(template) = &args.chat_template {
+            write(&folder.join(TEMPLATE), read_text(template)?.as_bytes())?;
         }
         Ok(())
     })?;
@@ -64,26 +89,10 @@ pub fn model(replica: &mut Replica<Llama>, source: &Pretrained, out: &Path) -> R
 }
 
 /// `adapter/`, for the model that `from_pretrained` finds as `base`. Collective.
-pub fn adapter(
-    replica: &mut Replica<Llama>,
-    base: &str,
-    (rank, alpha): (usize, f64),
-    out: &Path,
-) -> Result<()> {
+pub fn adapter(replica: &mut Replica<Llama>, adapter: &Adapter, base: &str, out: &Path) -> Result<()> {
     let folder = out.join("adapter");
-    on_rank_0(replica.group(), || {
-        let config = json!({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
-            "r": rank,
-            "lora_alpha": alpha as u64,
-            "target_modules": Llama::ADAPTED,
-        });
-        write_json(&folder.join("adapter_config.json"), &config)
-    })?;
-    let files =
-        replica.model().files().with_contents(Contents::Adapters).with_rename("^", "base_model.model.");
+    on_rank_0(replica.group(), || write_json(&folder.join(ADAPTER_CONFIG), &adapter.config(base)))?;
+    let files = Adapter::files(replica.model());
     Ok(replica.export_safetensors(&files, folder.join(ADAPTER_WEIGHTS))?)
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod heap;
 pub mod low_rank;
+pub mod mapped;
 pub(crate) mod pack;
 pub(crate) mod update;
 pub(crate) mod verdict;

@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 pub struct SampleRng(ChaCha8Rng);
 
 impl SampleRng {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
         Self(ChaCha8Rng::from_seed(key))

@@ -1,8 +1,10 @@
 //! Reads and replaces a model's float tensors by their position in the catalog.
 
+use std::cell::Cell;
+
 use burn::backend::{DispatchAutodiffContext, DispatchTensor};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{DType, Gradients, Tensor};
 use burn_ddp_kernels::AnyTensor;
 
 use super::{Catalog, Role};
@@ -97,7 +99,23 @@ pub(crate) fn without_values<const D: usize>(param: &Param<Tensor<D>>) -> Param<
         return param.clone();
     }
     let zeros = Tensor::<D>::zeros([1; D], &param.lazy_device()).expand(param.lazy_shape());
-    param.clone().transform_for_load(zeros, param.id)
+    IS_ASKING_DTYPE.set(true);
+    let twin = param.clone().transform_for_load(zeros, param.id);
+    IS_ASKING_DTYPE.set(false);
+    twin
+}
+
+thread_local!(static IS_ASKING_DTYPE: Cell<bool> = const { Cell::new(false) });
+
+/// The last step of the load mapper of a lazy parameter that will have `dtype`.
+///
+/// Burn's lazy parameters cannot declare a dtype, but [`without_values`] passes its zeros through that mapper. Any
+/// other tensor stays as it is.
+pub(crate) fn declare_dtype<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if !IS_ASKING_DTYPE.get() || tensor.dtype() == dtype {
+        return tensor;
+    }
+    Tensor::<D>::zeros([1; D], (&tensor.device(), dtype)).expand(tensor.shape())
 }
 
 /// The model for a rank that is about to receive all its values: lazy parameters are never initialised.

@@ -368,3 +368,25 @@ fn a_header_with_millions_of_dimensions_is_refused_in_little_memory() {
         }
     });
 }
+
+#[test]
+fn a_frozen_matrix_can_stay_as_it_is_stored_and_is_not_read_before_it_is_used() {
+    let device = Device::flex().autodiff();
+    let file = scratch().join("half.safetensors");
+    let new = || [(); 2].map(|()| LinearConfig::new(5, 3).init(&device));
+    SafetensorsConfig::new().with_dtype(DType::BF16).save(&new(), &file).unwrap();
+    let load = |as_stored| {
+        let [frozen, trained] = new();
+        let model = [burn_ddp::apply_lora(frozen, Lora::new(2, 4.0)), trained];
+        SafetensorsConfig::new().with_frozen_as_stored(as_stored).load(&file, model).unwrap()
+    };
+    let [wide, kept] = [false, true].map(load);
+    let bytes = |model| DdpConfig::new().estimate_memory(model, 1, 2).unwrap().total();
+    assert_eq!(bytes(&wide) - bytes(&kept), 2 * 5 * 3);
+    assert!(!kept[0].weight.is_initialized());
+    assert_eq!(kept.each_ref().map(|layer| layer.weight.base().dtype()), [DType::BF16, DType::F32]);
+    let x = Tensor::<2>::ones([2, 5], &device);
+    let [expected, own] =
+        [wide, kept].map(|model| burn_ddp::layers::linear(&model[0], x.clone()).into_data());
+    assert_eq!(own, expected);
+}

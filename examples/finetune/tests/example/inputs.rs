@@ -5,15 +5,7 @@ use std::fs;
 use burn_ddp_testkit::{assert_mentions, scratch};
 use serde_json::{Value, json};
 
-use crate::{losses, make_model, run, sentences, set_up};
-
-fn write(name: &str, contents: impl AsRef<[u8]>) {
-    fs::write(scratch().join(name), contents).unwrap();
-}
-
-fn held_out(out: &str) -> Vec<Vec<u32>> {
-    serde_json::from_slice(&fs::read(scratch().join(out).join("held-out.json")).unwrap()).unwrap()
-}
+use crate::{change_json, held_out, losses, make_model, run, sentences, set_up, write};
 
 #[test]
 fn files_saved_on_windows_train_as_clean_ones_do() {
@@ -21,8 +13,10 @@ fn files_saved_on_windows_train_as_clean_ones_do() {
     let records = Vec::from_iter(sentences(60).iter().map(|text| json!({"id": 1, "text": text}).to_string()));
     write("clean.jsonl", records.join("\n"));
     let clean = losses("clean", "--max-steps 3 --text notes.txt clean.jsonl");
-    assert!(held_out("clean").iter().all(|passage| passage.len() == 13));
-    assert!(held_out("clean").last().unwrap().contains(&1), "a document ends in the end token");
+    let (records_held_out, pieces): (Vec<_>, Vec<_>) =
+        held_out("clean").into_iter().partition(|own| own.len() == 8);
+    assert!(pieces.iter().map(Vec::len).max() == Some(12));
+    assert!(!records_held_out.is_empty() && records_held_out.iter().all(|record| record.ends_with(&[1])));
 
     write("SAVED.JSONL", format!("\u{feff}{}\r\n\r\n", records.join("\r\n \r\n")));
     for name in ["notes.txt", "tiny/config.json", "tiny/tokenizer.json"] {
@@ -42,7 +36,7 @@ fn a_long_text_has_few_passages_held_out() {
     set_up();
     write("long.txt", sentences(30_000).join("\n"));
     losses("out", "--ranks 2 --max-steps 2 --text long.txt");
-    assert!((32..40).contains(&held_out("out").len()));
+    assert_eq!(held_out("out").len(), 32);
 }
 
 #[test]
@@ -53,7 +47,7 @@ fn a_text_that_cannot_be_used_is_named() {
         ("wide.txt", b"t\0h\0e\0", &["wide.txt", "UTF-8"]),
         ("empty.txt", b"", &["too short"]),
         ("short.txt", b"the cat sleeps .", &["too short", "--context"]),
-        ("chat.jsonl", br#"{"messages": []}"#, &["chat.jsonl", "messages", "`text`"]),
+        ("chat.jsonl", br#"{"messages": []}"#, &["line 1 of chat.jsonl", "messages", "no answer"]),
         ("list.json", br#"["the cat"]"#, &["list.json", "not a JSON object"]),
     ];
     for (name, bytes, words) in cases {
@@ -67,17 +61,18 @@ fn a_text_that_cannot_be_used_is_named() {
 #[test]
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
     set_up();
-    let cases: [(Value, &[&str]); 11] = [
-        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), &["rope_scaling", "yarn"]),
+    let cases: [(Value, &[&str]); 12] = [
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), &["rope_scaling", "dynamic"]),
         (
             json!({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}),
             &["partial_rotary_factor"],
         ),
         (json!({"rope_scaling": {"factor": 4}}), &["rope_scaling", "factor"]),
         (json!({"rope_theta": 0}), &["rope_theta"]),
-        (json!({"model_type": "mistral"}), &["mistral"]),
+        (json!({"model_type": "gemma"}), &["gemma"]),
+        (json!({"model_type": "qwen2", "layer_types": ["full_attention"]}), &["layer_types"]),
         (json!({"hidden_act": "gelu"}), &["hidden_act", "gelu"]),
-        (json!({"attention_dropout": 0.1}), &["attention_dropout"]),
+        (json!({"attention_dropout": 1.5}), &["attention_dropout"]),
         (json!({"quantization_config": {"bits": 4}}), &["quantization_config"]),
         (json!({"sliding_window": 16}), &["sliding_window"]),
         (json!({"num_key_value_heads": 3}), &["num_key_value_heads"]),
@@ -90,6 +85,20 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
     assert_mentions(run("--context 65").failed(), &["--context", "64"]);
     assert_mentions(run("--lr -1").failed(), &["--lr"]);
     assert_mentions(run("--model ./absent").failed(), &["neither a folder nor"]);
+}
+
+#[test]
+fn keys_that_transformers_passes_over_change_nothing() {
+    set_up();
+    let scaling = json!({"rope_type": "linear", "factor": 2.0});
+    change_json("tiny/config.json", |config| config["rope_scaling"] = scaling);
+    let expected = losses("plain", "--max-steps 1");
+    change_json("tiny/config.json", |config| {
+        config["unsloth_fixed"] = true.into();
+        config["max_length"] = 20.into();
+        config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 3.0});
+    });
+    assert_eq!(losses("more", "--max-steps 1"), expected);
 }
 
 #[test]

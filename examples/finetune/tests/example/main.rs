@@ -1,5 +1,7 @@
 //! The example, run as a user runs it. All but the ignored tests are offline, on a tiny model that they make.
 
+mod chats;
+mod formats;
 mod hub;
 mod inputs;
 mod mishaps;
@@ -49,6 +51,57 @@ fn make_model(folder: &str, changes: Value) {
             .save(&model, folder.join("model.safetensors"))
             .unwrap();
     }
+}
+
+/// Each turn is `<s>`, an animal for its role, its words and `</s>`.
+const TEMPLATE: &str = "{% for message in messages %}<s> {{ 'dog' if message.role == 'assistant' else 'cat' }} \
+    {{ message.content }} </s>{% endfor %}{% if add_generation_prompt %}<s> dog{% endif %}";
+
+/// Gives the model `tiny` special tokens, and that template.
+fn set_up_chats() {
+    set_up();
+    change_json("tiny/tokenizer.json", |tokenizer| {
+        let token = |id, content| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+        tokenizer["added_tokens"] = json!([token(0, "<s>"), token(1, "</s>")]);
+    });
+    change_json("tiny/tokenizer_config.json", |config| config["chat_template"] = TEMPLATE.into());
+}
+
+fn read(file: &str) -> Vec<u8> {
+    fs::read(scratch().join(file)).unwrap()
+}
+
+fn write(file: &str, contents: impl AsRef<[u8]>) {
+    let file = scratch().join(file);
+    fs::create_dir_all(file.parent().unwrap()).unwrap();
+    fs::write(file, contents).unwrap();
+}
+
+fn change_json(file: &str, change: impl FnOnce(&mut Value)) {
+    let mut json = serde_json::from_slice(&read(file)).unwrap();
+    change(&mut json);
+    write(file, json.to_string());
+}
+
+fn json_lines(records: impl IntoIterator<Item = Value>) -> String {
+    records.into_iter().map(|record| format!("{record}\n")).collect()
+}
+
+/// The user and the assistant take turns.
+fn messages(turns: &[&str]) -> Value {
+    let message = |(turn, role): (&&str, &&str)| json!({"role": role, "content": turn});
+    turns.iter().zip(["user", "assistant"].iter().cycle()).map(message).collect()
+}
+
+fn chats(count: usize) -> Vec<Value> {
+    sentences(count)
+        .iter()
+        .map(|question| json!({"messages": messages(&[question, "crab sleeps"])}))
+        .collect()
+}
+
+fn held_out(out: &str) -> Vec<Vec<u32>> {
+    serde_json::from_slice(&read(&format!("{out}/held-out.json"))).unwrap()
 }
 
 fn sentences(count: usize) -> Vec<String> {

@@ -4,19 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use burn_ddp_testkit::{Running, assert_mentions, scratch, wait_until};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{command, losses, make_model, run, sentences, set_up};
-
-fn read(file: &str) -> Vec<u8> {
-    fs::read(scratch().join(file)).unwrap()
-}
-
-fn change_json(file: &str, change: impl FnOnce(&mut Value)) {
-    let mut json = serde_json::from_slice(&read(file)).unwrap();
-    change(&mut json);
-    fs::write(scratch().join(file), json.to_string()).unwrap();
-}
+use crate::{change_json, command, held_out, losses, make_model, read, run, sentences, set_up, set_up_chats};
 
 #[test]
 fn a_head_that_differs_is_kept_although_the_config_says_tied() {
@@ -31,10 +21,8 @@ fn a_head_that_differs_is_kept_although_the_config_says_tied() {
 
 #[test]
 fn a_document_that_spells_out_its_start_and_end_has_one_of_each() {
-    set_up();
+    set_up_chats();
     change_json("tiny/tokenizer.json", |tokenizer| {
-        let token = |id, content| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
-        tokenizer["added_tokens"] = json!([token(0, "<s>"), token(1, "</s>")]);
         let text = json!({"Sequence": {"id": "A", "type_id": 0}});
         tokenizer["post_processor"] = json!({
             "type": "TemplateProcessing", "pair": [text],
@@ -51,9 +39,12 @@ fn a_document_that_spells_out_its_start_and_end_has_one_of_each() {
             .map(|text| format!("{}\n", json!({"text": format!("{start}{text}{end}")})));
         fs::write(scratch().join(format!("{name}.jsonl")), String::from_iter(records)).unwrap();
         losses(name, &format!("--max-steps 0 --text {name}.jsonl"));
-        serde_json::from_slice::<Vec<Vec<u32>>>(&read(&format!("{name}/held-out.json"))).unwrap()
+        held_out(name)
     });
-    assert!(held_out[0].concat().windows(3).any(|tokens| tokens == [1, 0, 3]));
+    assert!(
+        !held_out[0].is_empty()
+            && held_out[0].iter().all(|record| record.starts_with(&[0, 3]) && record.ends_with(&[16, 1]))
+    );
     assert_eq!(held_out[0], held_out[1]);
 }
 
@@ -135,7 +126,7 @@ fn the_slower_of_two_jobs_on_one_folder_is_refused() {
 fn the_first_step_is_as_long_as_pytorchs() {
     set_up();
     let weights = |steps: u64| {
-        losses(&steps.to_string(), &format!("--max-steps {steps} --lr 0.05"));
+        losses(&steps.to_string(), &format!("--max-steps {steps}"));
         let file = read(&format!("{steps}/model/model.safetensors"));
         let start = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
         Vec::from_iter(file[start..].as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)))
@@ -157,15 +148,21 @@ fn copy_folder(from: &Path, to: &Path) {
 }
 
 /// The fixture is this run up to step 3, with its model and its text. It must never be rewritten.
+///
+/// Its passages and its schedule are not those of a new run. The losses are those that it reached at step 12 before
+/// records were packed.
 #[test]
 fn a_run_folder_of_format_4_resumes() {
     copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-4"), &scratch());
-    let flags = "--ranks 2 --lora 2 --max-steps 12";
-    let [before, after] = losses("run", &format!("{flags} --resume"));
-    let undisturbed = losses("undisturbed", flags);
-    assert!(
-        (before - undisturbed[0]).abs() < 1e-5 && (after - undisturbed[1]).abs() < 0.05,
-        "{after}, {undisturbed:?}"
+    let held_out_then = held_out("run");
+    let flags = "--ranks 2 --lora 2 --resume";
+    assert_mentions(
+        run(&format!("--out run {flags} --decay cosine")).failed(),
+        &["began without", "--decay"],
     );
+    losses("run", &format!("{flags} --max-steps 7"));
+    let [before, after] = losses("run", &format!("{flags} --max-steps 12"));
+    assert!((before - 3.050180).abs() < 1e-5 && (after - 2.508934).abs() < 1e-4, "{before}, {after}");
+    assert_eq!(held_out("run"), held_out_then);
     assert_eq!(read("run/metrics.jsonl").iter().filter(|byte| **byte == b'\n').count(), 12);
 }

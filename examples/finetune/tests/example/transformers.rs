@@ -3,8 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use burn::prelude::*;
-use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, Sharding};
+use burn::data::dataloader::batcher::Batcher;
+use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, PackBatcher, Sharding, TokenRecord};
 use burn_ddp_testkit::{Running, assert_mentions, ranks, scratch};
 use finetune::{Llama, LlamaConfig};
 use hf_hub::HFClientSync;
@@ -16,8 +16,12 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// What `check.py` prints, which must succeed.
 fn check(outs: &[&str]) -> String {
+    python("check.py", outs)
+}
+
+fn python(script: &str, arguments: &[&str]) -> String {
     let mut python = Command::new(std::env::var_os("BURN_DDP_TEST_TRANSFORMERS").unwrap_or("python3".into()));
-    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/check.py")).args(outs).current_dir(scratch());
+    python.arg(format!("{}/{script}", env!("CARGO_MANIFEST_DIR"))).args(arguments).current_dir(scratch());
     Running::start(&mut python).finish().succeeded()
 }
 
@@ -54,13 +58,28 @@ fn each_setting_that_is_accepted_computes_what_transformers_does() {
 }
 
 #[test]
+#[ignore = "needs transformers and PEFT"]
+fn each_family_trains_on_packed_chats_as_transformers_does_on_each_alone() {
+    let output = python("tests/reference.py", &["families", env!("CARGO_BIN_EXE_finetune")]);
+    assert_mentions(output, &["llama-yarn", "mistral", "qwen2", "qwen3", "adapter"]);
+}
+
+#[test]
+#[ignore = "needs transformers, and TRL for its copies of real templates"]
+fn real_templates_give_the_tokens_that_transformers_gives() {
+    let output = python("tests/reference.py", &["templates", env!("CARGO_BIN_EXE_finetune")]);
+    assert_mentions(output, &["smollm2", "llama3_1", "qwen2_5", "qwen3", "mistral"]);
+}
+
+#[test]
 #[ignore = "needs the Hub, transformers and PEFT"]
 fn a_real_model_learns_and_transformers_and_peft_agree() {
     fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE-APACHE"), scratch().join("notes.txt"))
         .unwrap();
-    for (out, method) in [("full", "--lr 2e-5"), ("lora", "--lr 5e-4 --lora 8")] {
-        let [before, after] =
-            losses(out, &format!("--model {MODEL} --ranks 2 --context 48 --max-steps 3 {method}"));
+    let chats =
+        concat!("--lr 5e-4 --lora 8 --context 64 --text ", env!("CARGO_MANIFEST_DIR"), "/pirate.jsonl");
+    for (out, method) in [("full", "--lr 2e-5 --context 48"), ("lora", chats)] {
+        let [before, after] = losses(out, &format!("--model {MODEL} --ranks 2 --max-steps 3 {method}"));
         assert!(after < before, "{out}: from {before} to {after}");
     }
     assert_mentions(check(&["full", "lora"]), &["transformers: ", "PEFT: "]);
@@ -70,7 +89,7 @@ fn a_real_model_learns_and_transformers_and_peft_agree() {
 #[test]
 #[ignore = "needs the Hub"]
 fn three_sharded_steps_of_a_real_model_have_the_right_values() {
-    const TOKENS: [i32; 13] = [8600, 8014, 2933, 260, 1142, 1833, 28, 588, 260, 10379, 2951, 4037, 30];
+    const TOKENS: [u32; 13] = [8600, 8014, 2933, 260, 1142, 1833, 28, 588, 260, 10379, 2951, 4037, 30];
     const RIGHT: [[f64; 2]; 3] = [[4.52465, 23.463], [4.10057, 21.986], [3.72626, 21.258]];
     let (owner, name) = hf_hub::split_id(MODEL);
     let repository = HFClientSync::new().unwrap().model(owner, name);
@@ -83,15 +102,15 @@ fn three_sharded_steps_of_a_real_model_have_the_right_values() {
         let group = GroupConfig::new().init().unwrap();
         let config = DdpConfig::new().with_sharding(Sharding::Parameters).with_max_grad_norm(1e9);
         let device = config.device(&group);
-        let model = Llama::new(&sizes, 12, &device);
+        let model = Llama::new(&sizes, 13, &device);
         let model = model.files().load(&weights, model).unwrap();
         let optimizer = FusedAdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.0).init().unwrap();
         let mut replica = config.init(&group, model, optimizer).unwrap();
         // Each rank predicts its share of the tokens, so only their average is right.
-        let own = |at: usize| if at % world_size == group.rank() { TOKENS[at + 1] } else { -1 };
-        let row = |tokens: &[i32]| Tensor::<1, Int>::from_data(tokens, &device).unsqueeze();
+        let is_trained = (0..13).map(|at| at % world_size == group.rank()).collect();
+        let batch = PackBatcher.batch(vec![vec![TokenRecord { tokens: TOKENS.into(), is_trained }]], &device);
         for right in RIGHT {
-            let loss = replica.model().loss(row(&TOKENS[..12]), row(&Vec::from_iter((0..12).map(own))));
+            let loss = replica.model().loss(&batch);
             replica.step_deferred(1e-5, (loss, 12 / world_size)).unwrap();
             let report = replica.confirm().unwrap().unwrap();
             let ours = [report.loss.unwrap(), report.grad_norm.unwrap()];

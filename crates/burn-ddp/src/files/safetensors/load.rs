@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{DType, Device, Tensor};
-use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::{AnyTensor, lacks_dtype};
 
 use super::CHUNK;
 use super::names::{Item, Place};
 use super::read::Stored;
-use crate::params::walk::{lift, without_values};
-use crate::params::{Catalog, discrete};
+use crate::params::walk::{declare_dtype, lift, without_values};
+use crate::params::{Catalog, Entry, Role, discrete};
 use crate::room;
 
 /// The most names of one kind that an error lists.
@@ -21,6 +21,7 @@ pub(super) fn into<M: Module>(
     catalog: &Catalog,
     items: Vec<Item>,
     mut stored: BTreeMap<String, Stored>,
+    keeps_frozen_dtype: bool,
 ) -> Result<M, String> {
     check(&items, &stored)?;
     if catalog.device == Device::flex()
@@ -34,7 +35,11 @@ pub(super) fn into<M: Module>(
         let stored = stored.remove(&item.key).expect("none is missing");
         match item.place {
             Place::Float(index) => {
-                drop(floats.insert(index, Source { stored, is_transposed: item.is_transposed }))
+                let entry = &catalog[index];
+                let kept =
+                    stored.dtype().filter(|own| keeps_frozen_dtype && can_stay(entry, *own, &catalog.device));
+                let dtype = kept.unwrap_or(entry.dtype);
+                floats.insert(index, Source { stored, is_transposed: item.is_transposed, dtype });
             }
             Place::Discrete(index) => {
                 others[index] =
@@ -43,6 +48,17 @@ pub(super) fn into<M: Module>(
         }
     }
     Ok(discrete::write(model.map(&mut Defer { next: 0, catalog, floats }), others))
+}
+
+/// Whether the fused layers can use this weight in the type that its file has.
+fn can_stay(entry: &Entry, stored: DType, device: &Device) -> bool {
+    let is_served = entry.is_in("Linear") || entry.is_in("Embedding");
+    let is_half = matches!(stored, DType::BF16 | DType::F16);
+    entry.role == Role::Frozen
+        && entry.shape.len() == 2
+        && is_served
+        && is_half
+        && !lacks_dtype(device, stored)
 }
 
 fn check(items: &[Item], stored: &BTreeMap<String, Stored>) -> Result<(), String> {
@@ -82,11 +98,14 @@ fn check(items: &[Item], stored: &BTreeMap<String, Stored>) -> Result<(), String
 struct Source {
     stored: Stored,
     is_transposed: bool,
+    /// What the model gets.
+    dtype: DType,
 }
 
 impl Source {
     /// Converts a few rows at a time, so that there is only one copy of the whole.
-    fn read(&self, device: &Device, dtype: DType) -> Result<AnyTensor, String> {
+    fn read(&self, device: &Device) -> Result<AnyTensor, String> {
+        let dtype = self.dtype;
         let rows = self.stored.shape[0];
         let columns = self.stored.shape[1..].iter().product::<usize>();
         burn_ddp_kernels::make_room(rows * columns * dtype.size());
@@ -119,18 +138,14 @@ impl ModuleMapper for Defer<'_> {
         self.next += 1;
         let Some(source) = source else { return param };
         let device = param.lazy_device();
-        let dtype = entry.dtype;
+        let dtype = source.dtype;
         let twin = without_values(&param);
         let read = move |device: &Device, trains: bool| {
-            let read = source.read(&device.clone().without_autodiff(), dtype);
+            let read = source.read(&device.clone().without_autodiff());
             let whole = read.unwrap_or_else(|reason| panic!("{reason}")).reshape(&entry.shape).typed();
             lift(whole, Tensor::<1>::empty([1], device).into_dispatch().autodiff).set_require_grad(trains)
         };
         let zeros = Tensor::<D>::zeros([1; D], &device);
-        if zeros.dtype() != dtype {
-            // A lazy parameter cannot declare a dtype.
-            return twin.map(|old| read(&device, old.is_require_grad()));
-        }
         // The new parameter keeps the old one's conversions to and from Burn's records, and declares the shape that
         // it has in a record.
         let trains = twin.clone().train().is_require_grad();
@@ -138,7 +153,7 @@ impl ModuleMapper for Defer<'_> {
         let saving = loading.clone();
         let shape = loading.on_save(zeros.expand(old.shape())).shape();
         Param::uninitialized(id, read, device, trains, shape)
-            .load_mapper(move |tensor| loading.on_load(tensor))
+            .load_mapper(move |tensor| declare_dtype(loading.on_load(tensor), dtype))
             .save_mapper(move |tensor| saving.on_save(tensor))
     }
 }

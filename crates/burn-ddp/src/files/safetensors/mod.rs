@@ -6,6 +6,7 @@
 mod load;
 mod names;
 mod read;
+mod several;
 mod write;
 
 use std::path::Path;
@@ -65,6 +66,8 @@ pub struct SafetensorsConfig {
     ignored: Vec<String>,
     contents: Contents,
     dtype: Option<DType>,
+    max_file_bytes: Option<u64>,
+    frozen_as_stored: bool,
 }
 json_config!(SafetensorsConfig);
 
@@ -77,6 +80,8 @@ impl Default for SafetensorsConfig {
             ignored: Vec::new(),
             contents: Contents::Merged,
             dtype: None,
+            max_file_bytes: None,
+            frozen_as_stored: false,
         }
     }
 }
@@ -95,8 +100,14 @@ impl SafetensorsConfig {
         with_transposed_linear(transposed_linear: bool);
         /// What the file has of a model with adapters. Default: the merged weights.
         with_contents(contents: Contents);
-        /// The dtype that floats are written in. Loading always converts to the model's. Default: the model's.
+        /// The dtype that floats are written in. Default: the model's.
         with_dtype(dtype: DType);
+        /// Writes a larger model as several files with an index, as `transformers` names them. Default: one file.
+        with_max_file_bytes(max_file_bytes: impl Into<Option<u64>>);
+        /// Whether loading leaves the frozen matrices of `Linear`s and `Embedding`s in a file's half precision. Apply
+        /// LoRA before loading, and run the model through [`layers`](crate::layers), which convert such a matrix as they
+        /// use it. Default: no, and all floats get the model's dtype.
+        with_frozen_as_stored(frozen_as_stored: bool);
     }
 
     /// Adds a rule that turns the model's names into the file's: the first match of the regular expression
@@ -135,7 +146,9 @@ impl SafetensorsConfig {
         if self.contents == Contents::Adapters {
             items.retain(|item| item.is_factor || stored.contains_key(&item.key));
         }
-        let loaded = catalog.check_scales(&scales).and_then(|()| load::into(model, &catalog, items, stored));
+        let loaded = catalog
+            .check_scales(&scales)
+            .and_then(|()| load::into(model, &catalog, items, stored, self.frozen_as_stored));
         loaded.map_err(|reason| DdpError::checkpoint(path, reason))
     }
 
@@ -188,12 +201,16 @@ impl SafetensorsConfig {
             });
         }
         let tensors = write::Tensors::new(self, model, catalog, fetch)?;
-        super::replace(file, |draft| tensors.write(items, draft))
+        match self.max_file_bytes {
+            Some(most) => several::write(&tensors, items, most, file),
+            None => super::replace(file, |draft| tensors.write(items, draft)),
+        }
     }
 
     fn validate(&self) -> Result<(), String> {
         let is_float = |dtype| matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
         require(self.dtype.is_none_or(is_float), "dtype", self.dtype, "F64, F32, F16 or BF16")?;
+        require(self.max_file_bytes != Some(0), "max_file_bytes", 0, "at least 1")?;
         Naming::new(self).map(drop)
     }
 }

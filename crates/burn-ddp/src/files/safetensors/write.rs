@@ -59,6 +59,10 @@ impl<'a> Tensors<'a> {
         file.flush().map_err(failed)
     }
 
+    pub(super) fn bytes(&self, item: &Item) -> usize {
+        item.shape.iter().product::<usize>() * self.dtype_of(item).size()
+    }
+
     fn dtype_of(&self, item: &Item) -> DType {
         match item.place {
             Place::Float(index) => self.dtype.unwrap_or(self.catalog[index].dtype),
@@ -79,7 +83,7 @@ impl<'a> Tensors<'a> {
                     dtype.name()
                 ));
             };
-            end += item.shape.iter().product::<usize>() * dtype.size();
+            end += self.bytes(item);
             let info = TensorInfo { dtype: format, shape: item.shape.clone(), data_offsets: (start, end) };
             tensors.push((item.key.clone(), info));
         }

@@ -1,0 +1,113 @@
+//! Turns packs into the tensors that a causal language model trains on.
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn_ddp_layers::AttentionMask;
+
+use super::Pack;
+
+/// Sizes are rounded up to multiples of this, so that a GPU meets few shapes.
+const ROUND: usize = 16;
+
+/// A row for each pack, padded to one length.
+#[derive(Debug, Clone)]
+pub struct PackedBatch {
+    /// `[rows, positions]`.
+    pub tokens: Tensor<2, Int>,
+    /// Each token's position in its own record.
+    pub positions: Tensor<2, Int>,
+    /// Causal, and no record sees another.
+    pub mask: AttentionMask,
+    /// The next token for each row that [`predictors`](Self::predictors) gives, or -1 where there is none to train on.
+    pub targets: Tensor<1, Int>,
+    /// The number of targets that are not -1.
+    pub count: usize,
+    /// The places of the predictors, unless all places are kept.
+    places: Option<Tensor<1, Int>>,
+}
+
+impl PackedBatch {
+    /// The rows of `features`, `[rows, positions, width]`, that the output layer needs. In chats those are the few that
+    /// come before a token of an answer.
+    pub fn predictors(&self, features: Tensor<3>) -> Tensor<2> {
+        let all = features.flatten(0, 1);
+        match &self.places {
+            Some(places) => all.select(0, places.clone()),
+            None => all,
+        }
+    }
+}
+
+/// Makes a [`PackedBatch`].
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PackBatcher;
+
+impl Batcher<Pack, PackedBatch> for PackBatcher {
+    fn batch(&self, packs: Vec<Pack>, device: &Device) -> PackedBatch {
+        let lengths = |pack: &Pack| Vec::from_iter(pack.iter().map(|record| record.tokens.len()));
+        let lengths = Vec::from_iter(packs.iter().map(lengths));
+        let longest: usize = lengths.iter().map(|row| row.iter().sum()).max().unwrap_or(0);
+        let width = longest.next_multiple_of(ROUND);
+        let len = packs.len() * width;
+        let mut tokens = vec![0; len];
+        let mut positions = vec![0; len];
+        let mut targets = vec![-1; len];
+        for (row, pack) in packs.iter().enumerate() {
+            let all = pack.iter().flat_map(|record| record.tokens.iter().zip(&record.is_trained).enumerate());
+            for (place, (position, (token, is_trained))) in (row * width..).zip(all) {
+                tokens[place] = *token as i32;
+                positions[place] = position as i32;
+                if *is_trained && position > 0 {
+                    targets[place - 1] = *token as i32;
+                }
+            }
+        }
+
+        let mut places = Vec::from_iter((0..len as i32).filter(|place| targets[*place as usize] >= 0));
+        let count = places.len();
+        let rounded = count.max(1).next_multiple_of(ROUND);
+        // Picking out nearly all rows would cost more than it saves.
+        let picks = 8 * rounded < 7 * len;
+        if picks {
+            targets.retain(|target| *target >= 0);
+            targets.resize(rounded, -1);
+            places.resize(rounded, 0);
+        }
+        let rows =
+            |values: Vec<i32>| Tensor::from_data(TensorData::new(values, [packs.len(), width]), device);
+        PackedBatch {
+            tokens: rows(tokens),
+            positions: rows(positions),
+            mask: AttentionMask::causal().with_documents(lengths),
+            targets: Tensor::from_data(&targets[..], device),
+            count,
+            places: picks.then(|| Tensor::from_data(&places[..], device)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::TokenRecord;
+
+    #[test]
+    fn each_target_follows_its_predictor_within_one_record() {
+        let chat = TokenRecord { tokens: vec![20, 21, 22, 23], is_trained: vec![true, false, true, false] };
+        let text = |tokens: std::ops::Range<u32>| TokenRecord::text(tokens.collect());
+        let sparse = (vec![vec![text(10..13), chat], vec![text(30..32)]], vec![11, 12, 22, 31]);
+        let dense = (vec![vec![text(0..16)]], (1..16).collect());
+        for (packs, expected) in [sparse, dense] {
+            let batch = PackBatcher.batch(packs, &Device::flex());
+            let before = batch.predictors(batch.tokens.clone().float().unsqueeze_dim(2)).into_data();
+            let targets = batch.targets.into_data();
+            let pairs = Vec::from_iter(
+                before.iter::<i32>().zip(targets.iter::<i32>()).filter(|(_, next)| *next >= 0),
+            );
+            assert_eq!(pairs, Vec::from_iter(expected.iter().map(|next: &i32| (next - 1, *next))));
+            assert_eq!(batch.count, expected.len());
+            let fourth = batch.positions.into_data().iter::<i32>().nth(3);
+            assert_eq!(fourth, Some(if expected.len() == 4 { 0 } else { 3 }));
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Reads and tokenises all data before the first step, and packs it.
+
+mod chat;
+mod encoder;
+mod example;
+mod files;
+mod json;
+mod parquet;
+mod store;
+mod template;
+mod text;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use burn::data::dataset::{Dataset, InMemDataset};
+use burn_ddp::{Group, PackedDataset, Source, TokenDataset};
+
+pub use self::encoder::Encoder;
+pub use self::files::Format;
+use self::store::Store;
+use crate::args::Args;
+use crate::judge::HeldOut;
+use crate::pretrained::{Pretrained, on_rank_0};
+
+pub const DEFAULT_CONTEXT: usize = 256;
+/// The default grows up to this, if chats need it.
+const LONGEST_DEFAULT_CONTEXT: usize = 2048;
+/// The tokens of this many packs are held out, or of a tenth of the data if that is less.
+const HELD_OUT_PACKS: usize = 32;
+const NEW_RUN: &str = "`--weights RUN_FOLDER/checkpoints` does that";
+
+pub struct Data {
+    pub packs: PackedDataset,
+    pub held_out: HeldOut,
+    pub context: usize,
+    /// A resume is refused if one of these has changed.
+    pub sources: Vec<Source>,
+    /// What to tell the user.
+    pub description: Vec<String>,
+}
+
+impl Data {
+    /// Rank 0 writes the tokens into the run's folder, unless they are there already. Collective.
+    pub fn prepare(group: &Group, args: &Args, base: &Pretrained, encoder: &Encoder) -> Result<Self> {
+        let folder = args.out.join("tokens");
+        let (training, validation) = on_rank_0(group, || {
+            leaving_nothing_on_failure(&folder, || {
+                let validation = files::list(&args.validation, args, &[])?;
+                let training = files::list(&args.text, args, &validation)?;
+                let training = Store::write(&training, encoder, &folder)?;
+                let validation = (!validation.is_empty())
+                    .then(|| Store::write(&validation, encoder, &folder))
+                    .transpose()?;
+                Self::open(args, base, &training, validation.as_ref())?;
+                Ok((training, validation))
+            })
+        })?;
+        Self::open(args, base, &training, validation.as_ref())
+    }
+
+    fn open(args: &Args, base: &Pretrained, training: &Store, validation: Option<&Store>) -> Result<Self> {
+        let open = |store: &Store| TokenDataset::open(args.out.join("tokens").join(&store.name));
+        let records = open(training)?;
+        let longest_chat = records.longest_chat();
+        let needed = longest_chat.unwrap_or(0).next_multiple_of(DEFAULT_CONTEXT);
+        let default =
+            needed.clamp(DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT).min(base.config.longest_context());
+        let context = args.context.unwrap_or(default);
+        let all = records.packed(context)?;
+        let mut description = describe_cuts("", &records, &all, context);
+        ensure!(!all.is_empty(), "--text is too short to train on{}", remarks(&description));
+
+        let (packs, held_out): (_, Box<dyn Dataset<_>>) = match validation {
+            Some(validation) => {
+                let records = open(validation)?;
+                let packs = records.packed(context)?;
+                let cuts = describe_cuts("validation ", &records, &packs, context);
+                ensure!(!packs.is_empty(), "--validation is too short to score{}", remarks(&cuts));
+                description.extend(cuts);
+                (all, Box::new(packs))
+            }
+            None => {
+                let (packs, held_out) = all.hold_out(HELD_OUT_PACKS * context);
+                ensure!(
+                    all.len() > 1 || longest_chat.is_some() || !held_out.is_empty(),
+                    "the text is too short: it needs more than {context} tokens, so add text or lower --context"
+                );
+                (packs, Box::new(InMemDataset::new(held_out)))
+            }
+        };
+        let [records, tokens, count] =
+            [(records.len(), "record"), (records.tokens(), "token"), (packs.len(), "pack")].map(counted);
+        description
+            .insert(0, format!("{records} of {tokens}: {count} of up to {context} tokens to train on"));
+        if held_out.is_empty() {
+            description
+                .push("there is too little data to hold any out: give --validation for a score".into());
+        }
+
+        // Two lists of sources are compared as far as both go. With this one last, a list that has grown differs.
+        let digests = [("--validation", validation.map_or("none", |store| &store.name))].into_iter();
+        let digests =
+            training.digests.iter().map(|(name, digest)| (name.as_str(), digest.as_str())).chain(digests);
+        let sources = digests.map(|(name, digest)| Source::new(name, digest).with_advice(NEW_RUN)).collect();
+        let held_out = HeldOut { packs: held_out, batch_size: args.batch_size.get() };
+        Ok(Self { packs, held_out, context, sources, description })
+    }
+}
+
+/// `kind` goes before the word "chat" or "text".
+fn describe_cuts(kind: &str, records: &TokenDataset, packs: &PackedDataset, context: usize) -> Vec<String> {
+    let cuts = packs.cuts();
+    let mut lines = Vec::new();
+    if let Some(longest) = records.longest_chat().filter(|_| cuts.chats > 0) {
+        let chats = counted((cuts.chats, &format!("{kind}chat")));
+        let unanswered = cuts.chats_left_out;
+        lines.push(format!(
+            "--context {context} has cut {chats}, {unanswered} before any answer; the longest has {longest} tokens"
+        ));
+    }
+    if cuts.texts > 0 {
+        let texts = counted((cuts.texts, &format!("{kind}text")));
+        lines.push(format!("--context {context} has cut {texts} into pieces, which loses no token"));
+    }
+    lines
+}
+
+fn counted((count, noun): (usize, &str)) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn remarks(lines: &[String]) -> String {
+    lines.iter().map(|line| format!(": {line}")).collect()
+}
+
+/// If `work` fails, `folder` goes again, unless it was there before. So do the empty folders that were made for it.
+fn leaving_nothing_on_failure<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let missing: Vec<PathBuf> =
+        folder.ancestors().take_while(|folder| !folder.exists()).map(Into::into).collect();
+    work().inspect_err(|_| {
+        if let Some((own, above)) = missing.split_first() {
+            let _ = fs::remove_dir_all(own);
+            above.iter().for_each(|folder| _ = fs::remove_dir(folder));
+        }
+    })
+}
