@@ -37,7 +37,7 @@ class Block(nn.Module):
 
 @functools.cache
 def one_pass(name: str, channels_last: bool) -> Callable[[], object]:
-    """A forward and a backward pass. The output's gradient is ready made, in the output's own layout."""
+    """A forward and a backward pass. The output's gradient is ones, in the output's own layout."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     layer: nn.Module
     others = []
@@ -61,5 +61,9 @@ def one_pass(name: str, channels_last: bool) -> Callable[[], object]:
         layer.to(memory_format=layout)  # type: ignore[call-overload]
         x = torch.randn(16, 192, 28, 28).contiguous(memory_format=layout)
     leaves = [x.requires_grad_(), *layer.parameters()]
-    gradient = torch.ones_like(layer(x, *others))
-    return lambda: torch.autograd.grad(layer(x, *others), leaves, gradient)
+
+    def run() -> None:
+        y = layer(x, *others)
+        torch.autograd.grad(y, leaves, torch.ones_like(y))
+
+    return run

@@ -15,7 +15,7 @@ pub const PASSES: usize = 3;
 
 type Pass = Box<dyn FnMut() -> Result<()>>;
 
-/// A forward and a backward pass, in which the input takes a gradient too.
+/// A forward and a backward pass, in which the input takes a gradient too. The output's gradient is ones.
 pub fn pass(layer: Layer, device: &Device) -> Pass {
     match layer {
         Layer::Bidirectional => block(AttentionMask::bidirectional(), 0.0, device),
@@ -54,7 +54,7 @@ fn through<const D: usize, const E: usize>(
 ) -> Pass {
     let x = Tensor::<D>::random(shape, Distribution::Normal(0.0, 1.0), device).require_grad();
     Box::new(move || {
-        forward(x.clone()).sum().backward();
+        forward(x.clone()).backward();
         Ok(())
     })
 }

@@ -94,7 +94,9 @@ impl Input {
 /// Tokens from all over a Llama's vocabulary.
 fn scattered(count: usize) -> Vec<u32> {
     let vocabulary = llama().vocab_size;
-    (0..count).map(|at| (at * 7919 % vocabulary) as u32).collect()
+    // Ranks that had equal batches would be warned of that.
+    let first = std::process::id() as usize;
+    (0..count).map(|at| ((first + at * 7919) % vocabulary) as u32).collect()
 }
 
 fn chat([prompt, answer]: [usize; 2]) -> TokenRecord {

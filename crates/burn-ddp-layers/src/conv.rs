@@ -96,18 +96,26 @@ fn on_cpu(isa: Isa, sizes: Sizes, is_depthwise: bool, shape: [usize; 4], node: N
     let [x, weight] = [0, 1].map(|index| Host::new(node.input(index).value()));
     let bias = node.optional(2).map(|bias| Host::new(bias.value()));
     let forward = if is_depthwise { depthwise::forward } else { conv::forward };
-    let backward = if is_depthwise { depthwise::backward } else { conv::backward };
     let y = host::tensor(forward(isa, sizes, &x, &weight, bias.as_deref()), &shape);
 
     let [wants_x, wants_weight, wants_bias] = node.wanted();
     node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
         let dy = dy.cast(DType::F32);
         let [x, weight] = [0, 1].map(|index| pass.optional(index).map(Host::new));
-        let [of_x, of_weight] = backward(isa, sizes, &Host::new(dy.clone()), x.as_deref(), weight.as_deref());
+        let slopes = Host::new(dy.clone());
+        let [of_x, of_weight, of_bias] = if is_depthwise {
+            depthwise::backward(isa, sizes, &slopes, x.as_deref(), weight.as_deref())
+        } else {
+            let [of_x, of_weight] = conv::backward(isa, sizes, &slopes, x.as_deref(), weight.as_deref());
+            [of_x, of_weight, None]
+        };
         pass.give_all([
             of_x.map(|gradient| host::tensor(gradient, &input_shape)),
             of_weight.map(|gradient| host::tensor(gradient, &weight_shape)),
-            wants_bias.then(|| dy.typed::<4>().flatten::<3>(2, 3).sum_dim(2).sum_dim(0).into()),
+            wants_bias.then(|| match of_bias {
+                Some(gradient) => host::tensor(gradient, &[sizes.outputs]),
+                None => dy.typed::<4>().flatten::<3>(2, 3).sum_dim(2).sum_dim(0).into(),
+            }),
         ]);
     })
 }

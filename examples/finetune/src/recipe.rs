@@ -47,7 +47,10 @@ pub fn schedule(args: &Args, plan: BatchPlan) -> Result<LrScaling> {
         (Fall::Cosine, Some(epochs)) => Decay::Cosine { epochs },
         (Fall::Cosine, None) => Decay::CosineBySteps { steps },
     };
-    ensure!(warmup < steps, "--warmup is {warmup}, but the run has only {total} steps");
+    ensure!(
+        warmup < steps || decay == Decay::Constant,
+        "--warmup is {warmup}, but the run has only {total} steps"
+    );
     let config = LrScalingConfig::new(args.lr(), plan.global_batch).with_warmup_steps(warmup);
     Ok(config.with_decay(decay).init(plan)?)
 }

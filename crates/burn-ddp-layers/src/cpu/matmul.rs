@@ -3,7 +3,7 @@
 use super::buffer::{Scratch, spread_stride};
 use super::matrix::{self, Mat, MatMut, even_size, ranges};
 use super::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
-use super::simd::{Isa, vectorized};
+use super::simd::{Isa, Name, vectorized};
 use super::stored::Stored;
 use super::threads;
 
@@ -13,6 +13,8 @@ const BLOCK: usize = DEPTH * 192;
 const DEPTH: usize = 768;
 /// The rows of the left factor that meet the whole block before the next ones start.
 const HEIGHT: usize = 12;
+/// On many processors with only AVX2 a block overflows the second-level cache, so they read it less often.
+const AVX2_HEIGHT: usize = 48;
 /// The multiplications that are worth a thread.
 const TASK_WORK: usize = 1 << 21;
 
@@ -47,6 +49,7 @@ fn copy_by_rows(isa: Isa, from: Mat) -> Scratch {
 /// Runs products on one thread, and reuses its packing memory from one to the next.
 pub(super) struct Multiplier {
     panels: Panels,
+    height: usize,
     rows: Vec<usize>,
     steps: Vec<usize>,
     /// Whether its operands are outside the cache, so that it must fetch them ahead itself.
@@ -60,6 +63,7 @@ impl Multiplier {
     pub(super) fn new(isa: Isa) -> Self {
         Self {
             panels: Panels::new(isa, [0, 0]),
+            height: if isa.name() == Name::Avx2 { AVX2_HEIGHT } else { HEIGHT },
             rows: Vec::new(),
             steps: Vec::new(),
             is_cold: false,
@@ -85,9 +89,9 @@ impl Multiplier {
             T::pack(b.block(steps.clone(), cols.clone()), &mut self.panels);
             // SAFETY: these columns' depths come in order, and each writes all their rows.
             let onto = unsafe { onto.columns(cols.clone()).at_step(steps.start) };
-            for rows in ranges(a.rows, HEIGHT) {
+            for rows in ranges(a.rows, self.height) {
                 if self.is_cold {
-                    let next_rows = rows.end..a.rows.min(rows.end + HEIGHT);
+                    let next_rows = rows.end..a.rows.min(rows.end + self.height);
                     self.ahead.clear();
                     self.ahead.add(a.block(next_rows.clone(), steps.clone()));
                     self.ahead.add_mut(c.block(next_rows, cols.clone()));

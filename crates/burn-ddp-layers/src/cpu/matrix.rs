@@ -162,17 +162,20 @@ fn transpose<V: Vector>(from: Mat, mut to: MatMut) {
     let (start, stride) = to.raw();
     for top in V::starts(from.rows) {
         for left in V::starts(from.cols) {
+            // A last square overlaps the one before it if it can, since whole ones are much quicker.
+            let top = top.min(from.rows.saturating_sub(V::LANES));
+            let left = left.min(from.cols.saturating_sub(V::LANES));
             let height = V::LANES.min(from.rows - top);
             let width = V::LANES.min(from.cols - left);
             // SAFETY: the square's corners lie within both matrices, whose extents were checked above.
             unsafe {
                 let source = (from.values.as_ptr().add(top * from.row_stride + left), from.row_stride);
                 let target = (start.add(left * stride + top), stride);
-                if height == V::LANES && width == V::LANES {
+                if height < V::LANES || width < V::LANES {
+                    transpose_square::<V>(source, target, height, width);
+                } else if !V::transpose_square(source, target) {
                     // With constants for sizes, this call compiles without a branch.
                     transpose_square::<V>(source, target, V::LANES, V::LANES);
-                } else {
-                    transpose_square::<V>(source, target, height, width);
                 }
             }
         }

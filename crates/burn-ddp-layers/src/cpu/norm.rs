@@ -63,15 +63,15 @@ pub(super) fn add_parts(parts: &[f32], width: usize) -> [AnyTensor; 2] {
 }
 
 /// The mean is `origin + offset`, which is more exact than one f32 where it dwarfs the deviation.
-pub(super) struct Moments {
+struct Moments {
     origin: f32,
     offset: f32,
-    pub(super) scale: f32,
+    scale: f32,
 }
 
 impl Moments {
     #[inline(always)]
-    pub(super) fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
+    fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
         let count = row.len() as f64;
         let origin = if norm.centers { (math::sum::<V>(row) / count) as f32 } else { 0.0 };
         let mut total = 0.0;
@@ -93,7 +93,7 @@ impl Moments {
     }
 
     #[inline(always)]
-    pub(super) fn standardize<V: Vector>(&self, values: &[f32]) -> V {
+    fn standardize<V: Vector>(&self, values: &[f32]) -> V {
         (V::read_or(values, self.origin) - V::splat(self.origin) - V::splat(self.offset))
             * V::splat(self.scale)
     }

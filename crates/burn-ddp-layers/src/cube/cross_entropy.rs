@@ -93,7 +93,7 @@ fn cross_entropy<F: Float, N: Size>(
     if wants_gradient {
         let factor = Vector::<f32, N>::new(scale[0] / (own + others));
         let floor = Vector::<f32, N>::new(scale[0] * smoothing / classes);
-        let of_target = smoothing * (own + others) - others;
+        let of_target = smoothing * own - (1.0f32 - smoothing) * others;
         for at in range_stepped(team::unit(), vectors, units) {
             let mut slopes = Vector::<f32, N>::new(0.0f32);
             if counts {

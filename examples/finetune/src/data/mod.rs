@@ -29,6 +29,8 @@ pub const DEFAULT_CONTEXT: usize = 256;
 const LONGEST_DEFAULT_CONTEXT: usize = 2048;
 /// The tokens of this many packs are held out, or of a tenth of the data if that is less.
 const HELD_OUT_PACKS: usize = 32;
+/// In the run's folder.
+const FOLDER: &str = "tokens";
 const NEW_RUN: &str = "`--weights RUN_FOLDER/checkpoints` does that";
 
 pub struct Data {
@@ -44,7 +46,7 @@ pub struct Data {
 impl Data {
     /// Rank 0 writes the tokens into the run's folder, unless they are there already. Collective.
     pub fn prepare(group: &Group, args: &Args, base: &Pretrained, encoder: &Encoder) -> Result<Self> {
-        let folder = args.out.join("tokens");
+        let folder = args.out.join(FOLDER);
         let (training, validation) = on_rank_0(group, || {
             leaving_nothing_on_failure(&folder, || {
                 let validation = files::list(&args.validation, args, &[])?;
@@ -61,7 +63,7 @@ impl Data {
     }
 
     fn open(args: &Args, base: &Pretrained, training: &Store, validation: Option<&Store>) -> Result<Self> {
-        let open = |store: &Store| TokenDataset::open(args.out.join("tokens").join(&store.name));
+        let open = |store: &Store| TokenDataset::open(args.out.join(FOLDER).join(&store.name));
         let records = open(training)?;
         let longest_chat = records.longest_chat();
         let needed = longest_chat.unwrap_or(0).next_multiple_of(DEFAULT_CONTEXT);
@@ -107,6 +109,14 @@ impl Data {
         let held_out = HeldOut { packs: held_out, batch_size: args.batch_size.get() };
         Ok(Self { packs, held_out, context, sources, description })
     }
+}
+
+/// Removes what jobs that were killed while they tokenised have left. The run must hold its folder.
+pub fn remove_drafts(out: &Path) {
+    let files = out.join(FOLDER).read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    files
+        .filter(|file| file.extension() == Some("draft".as_ref()))
+        .for_each(|file| _ = fs::remove_file(file));
 }
 
 /// `kind` goes before the word "chat" or "text".

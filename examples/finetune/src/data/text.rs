@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use super::example::{CHUNK_BYTES, Emit, Example, Place, chunk_len};
 
-/// Lines may end as on Windows, and the last need not end at all.
+/// Lines may end as on any system, and the last need not end at all.
 pub fn read<'f>(mut reader: impl BufRead, file: &'f Path, emit: Emit<'_, 'f>) -> Result<()> {
     let mut waiting = Vec::new();
     let mut line = 1;
@@ -20,7 +20,7 @@ pub fn read<'f>(mut reader: impl BufRead, file: &'f Path, emit: Emit<'_, 'f>) ->
         let place =
             |at: usize| Place::line(file, line + chunk[..at].iter().filter(|byte| **byte == b'\n').count());
         let mut text = match str::from_utf8(&chunk) {
-            Ok(text) => text.replace("\r\n", "\n"),
+            Ok(text) => text.replace("\r\n", "\n").replace('\r', "\n"),
             Err(error) => bail!("{} is not UTF-8: save the file as UTF-8 text", place(error.valid_up_to())),
         };
         if let Some(at) = chunk.iter().position(|byte| *byte == 0) {

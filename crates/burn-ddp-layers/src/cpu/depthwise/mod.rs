@@ -129,14 +129,14 @@ struct Backward<'a> {
     phases: Vec<Sweep>,
 }
 
-/// The input's gradient if `weight` is given, and the weight's if `x` is.
+/// The input's gradient if `weight` is given, and those of the weight and the bias if `x` is.
 pub(crate) fn backward(
     isa: Isa,
     sizes: Sizes,
     dy: &[f32],
     x: Option<&[f32]>,
     weight: Option<&[f32]>,
-) -> [Option<Vec<f32>>; 2] {
+) -> [Option<Vec<f32>>; 3] {
     let (input, forward) = geometry::forward(sizes);
     let (slopes, phases) = geometry::backward(sizes);
     let task = Backward { dy, x, weight, forward, phases };
@@ -144,31 +144,34 @@ pub(crate) fn backward(
     let taps = sizes.taps();
     let planes = sizes.batch * sizes.inputs;
     let mut dx = Unwritten::new(weight.map_or(0, |_| planes * result.len));
-    let mut sums = Unwritten::new(x.map_or(0, |_| planes * taps));
+    // Each plane has a sum for each tap, and then one for the bias.
+    let mut sums = Unwritten::new(x.map_or(0, |_| planes * (taps + 1)));
     let mut results = pieces(sizes, &mut dx, result.len);
-    let mut sum_pieces = pieces(sizes, &mut sums, taps);
+    let mut sum_pieces = pieces(sizes, &mut sums, taps + 1);
     threads::for_each_with(
         Part::all(sizes).map(move |part| (part, [results.next(), sum_pieces.next()])),
-        || [slopes, input, Frame::bare([1, taps]), result].map(Pixels::new),
+        || [slopes, input, Frame::bare([1, taps]), Frame::bare([1, taps + 1]), result].map(Pixels::new),
         |scratch, (part, results)| vectorized!(isa, differentiate(part, &task, scratch, results)),
     );
     // SAFETY: each is empty, or the parts have written all of it.
     let [dx, sums] = unsafe { [dx.assume_written(), sums.assume_written()] };
-    let of_weight = x.map(|_| {
-        let mut totals = vec![0.0; sizes.inputs * taps];
-        for sample in sums.chunks(totals.len()) {
-            totals.iter_mut().zip(sample).for_each(|(total, sum)| *total += f64::from(*sum));
-        }
-        totals.into_iter().map(|total| total as f32).collect()
+    let mut totals = vec![0.0; sizes.inputs * (taps + 1)];
+    for sample in sums.chunks(totals.len()) {
+        totals.iter_mut().zip(sample).for_each(|(total, sum)| *total += f64::from(*sum));
+    }
+    let [of_weight, of_bias] = [0..taps, taps..taps + 1].map(|columns| {
+        x.map(|_| {
+            totals.chunks(taps + 1).flat_map(|row| &row[columns.clone()]).map(|total| *total as f32).collect()
+        })
     });
-    [weight.map(|_| dx), of_weight]
+    [weight.map(|_| dx), of_weight, of_bias]
 }
 
 #[inline(always)]
 fn differentiate<V: Vector>(
     part: Part,
     task: &Backward,
-    [slopes, input, filter, result]: &mut [Pixels; 4],
+    [slopes, input, filter, totals, result]: &mut [Pixels; 5],
     [mut dx, mut sums]: [Option<&mut [Slot]>; 2],
 ) {
     for own in part.split(V::LANES) {
@@ -183,8 +186,8 @@ fn differentiate<V: Vector>(
         }
         if let Some((x, sums)) = task.x.zip(sums.as_deref_mut()) {
             input.read::<V>(x, own.plane, own.count);
-            sum_products::<V>(&task.forward, &input.values, slopes, &mut filter.values);
-            filter.write::<V>(&mut sums[done * filter.frame.len..][..own.count * filter.frame.len]);
+            sum_products::<V>(&task.forward, &input.values, slopes, &mut totals.values);
+            totals.write::<V>(&mut sums[done * totals.frame.len..][..own.count * totals.frame.len]);
         }
     }
 }
@@ -218,7 +221,8 @@ fn correlate<V: Vector>(sweep: &Sweep, source: &[f32], filter: &[f32], start: V,
     }
 }
 
-/// Sets `totals` to each tap's sum, over the forward sweep, of its input times the output's gradient.
+/// Sets `totals` to each tap's sum, over the forward sweep, of its input times the output's gradient. The sum of
+/// that gradient alone comes last.
 #[inline(always)]
 fn sum_products<V: Vector>(sweep: &Sweep, input: &[f32], slopes: &Pixels, totals: &mut [f32]) {
     assert!(sweep.reach() * V::LANES <= input.len());
@@ -226,6 +230,12 @@ fn sum_products<V: Vector>(sweep: &Sweep, input: &[f32], slopes: &Pixels, totals
     totals.fill(0.0);
     for row in 0..rows {
         let slopes = &slopes.values[slopes.frame.row(row) * V::LANES..][..cols * V::LANES];
+        let of_bias = &mut totals[sweep.taps.len() * V::LANES..][..V::LANES];
+        let mut sum = V::zero();
+        for slope in slopes.chunks_exact(V::LANES) {
+            sum = sum + V::read(slope);
+        }
+        (V::read(of_bias) + sum).write(of_bias);
         for taps in sweep.taps.chunks(TAPS_AT_ONCE) {
             // The last lot repeats a tap where it has too few, and drops those sums.
             let mut starts = [input.as_ptr(); TAPS_AT_ONCE];

@@ -115,6 +115,16 @@ pub(crate) trait Vector:
     /// Alternates the lanes of the two: first their lower halves, then their upper halves.
     fn zip(self, other: Self) -> (Self, Self);
 
+    /// Transposes a square of `LANES` rows, if this instruction set has a quicker way than `zip`. Each side is given by
+    /// its start and its stride. Returns false if it has none.
+    ///
+    /// # Safety
+    /// The whole square must be readable at `from`, and writable at `to`.
+    #[inline(always)]
+    unsafe fn transpose_square(_from: (*const f32, usize), _to: (*mut f32, usize)) -> bool {
+        false
+    }
+
     fn sum(self) -> f32;
 
     fn largest(self) -> f32;

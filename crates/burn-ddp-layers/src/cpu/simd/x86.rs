@@ -203,6 +203,34 @@ impl Vector for Avx2 {
         }
     }
 
+    /// The loads pair row `r` with row `r + 4`, so no shuffle has to cross between the halves of a register.
+    #[inline(always)]
+    unsafe fn transpose_square(
+        (from, from_stride): (*const f32, usize),
+        (to, to_stride): (*mut f32, usize),
+    ) -> bool {
+        for left in [0, 4] {
+            // SAFETY: the processor has AVX2, and the caller vouches for both squares.
+            unsafe {
+                let mut rows = [_mm256_setzero_ps(); 4];
+                for (row, pair) in rows.iter_mut().enumerate() {
+                    let upper = from.add(row * from_stride + left);
+                    *pair = _mm256_loadu2_m128(upper.add(4 * from_stride), upper);
+                }
+                let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
+                let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
+                for (column, [first, second]) in [(left, low), (left + 2, high)] {
+                    _mm256_storeu_ps(to.add(column * to_stride), _mm256_shuffle_ps::<0x44>(first, second));
+                    _mm256_storeu_ps(
+                        to.add((column + 1) * to_stride),
+                        _mm256_shuffle_ps::<0xee>(first, second),
+                    );
+                }
+            }
+        }
+        true
+    }
+
     #[inline(always)]
     fn sum(self) -> f32 {
         let (low, high) = self.halves();

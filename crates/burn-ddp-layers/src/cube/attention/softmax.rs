@@ -152,7 +152,9 @@ fn masked_softmax<F: Float, N: Size>(
             weights = masked::<N>(all * factors, at, from, until, 0.0f32);
             if comptime![parts.differentiates] {
                 let centered = Vector::<f32, N>::cast_from(slopes[start + at]) * factors - mean;
-                slope = masked::<N>(centered * all * scale, at, from, until, 0.0f32);
+                // A lone key has the weight 1 at any score. Under dropout, rounding would give it a slope.
+                let end = select(until > from + 1, until, from);
+                slope = masked::<N>(centered * all * scale, at, from, end, 0.0f32);
             }
         }
         scores[start + at] = Vector::cast_from(weights);
