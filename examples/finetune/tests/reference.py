@@ -128,8 +128,8 @@ def families():
     ] * 2
     write("chats.jsonl", chats)
     write("valid.jsonl", validation)
-    flags = f"--text chats.jsonl --validation valid.jsonl --context 90 --batch-size 6 --epochs {STEPS} --lr {RATE}"
-    flags += " --warmup 1 --weight-decay 1"
+    flags = "--text chats.jsonl --validation valid.jsonl --context 90 --batch-size 6"
+    flags += f" --epochs {STEPS} --lr {RATE} --warmup 1 --weight-decay 1"
 
     def compare(name, more, expected):
         for ranks in (1, 3):

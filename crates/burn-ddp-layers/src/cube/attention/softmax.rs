@@ -164,6 +164,9 @@ fn masked_softmax<F: Float, N: Size>(
     }
 }
 
+/// The table of spans, and the seed of the dropout.
+type Extras<T> = [Option<T>; 2];
+
 /// A [`Weighting`], inside an operation.
 pub(super) struct Softmax {
     pub(super) spans: Spans,
@@ -178,7 +181,7 @@ impl Softmax {
     pub(super) fn prepare(
         Weighting { spans, dropping }: &Weighting,
         device: &Device,
-    ) -> ([Option<AnyTensor>; 2], impl FnOnce([Option<CubeTensor>; 2]) -> Self + Send + use<>) {
+    ) -> (Extras<AnyTensor>, impl FnOnce(Extras<CubeTensor>) -> Self + Send + use<>) {
         let table = (!spans.is_whole()).then(|| {
             let bounds: Vec<_> = spans.each().flat_map(|seen| [seen.start as i32, seen.end as i32]).collect();
             let len = bounds.len();
@@ -188,7 +191,7 @@ impl Softmax {
         let seed = dropping.as_ref().map(|dropping| dropping.seed.clone().into());
         let dropout = dropping.as_ref().map_or((0, 1.0), |dropping| (dropping.threshold, dropping.scale));
         let spans = spans.clone();
-        ([table, seed], move |[table, seed]: [Option<CubeTensor>; 2]| Self { spans, dropout, table, seed })
+        ([table, seed], move |[table, seed]: Extras<CubeTensor>| Self { spans, dropout, table, seed })
     }
 
     pub(super) fn drops(&self) -> bool {
