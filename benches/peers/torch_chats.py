@@ -33,7 +33,7 @@ class Adapted(nn.Module):
         self.llama = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora).get_base_model()
 
     def forward(self, tokens: Tensor, positions: Tensor, places: Tensor) -> Tensor:
-        """The loss. Positions that start anew keep the chats apart. Only the answers get logits, as on our side."""
+        """The loss. Positions keep the chats apart. Only the answers get logits, as on our side."""
         features = self.llama.model(tokens, position_ids=positions).last_hidden_state
         logits = self.llama.lm_head(features.flatten(0, 1)[places - 1])
         return functional.cross_entropy(logits, tokens.flatten()[places])
