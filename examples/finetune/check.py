@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-# An export in bf16 has rounded its weights.
+# By the type that a run computed in, or that its export has.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 IGNORED = -100
 
@@ -43,18 +43,18 @@ def agrees(out: Path) -> bool:
     print(f"{out}: the first record starts {text!r}", problems or "")
     is_right = summary["sample"].startswith(text.rstrip("\ufffd")) and not problems
 
-    exported = TOLERANCES[read(out / "model/config.json")["dtype"]]
+    computed = TOLERANCES["bfloat16" if summary.get("computed in") == "bf16" else "float32"]
+    exported = max(computed, TOLERANCES[read(out / "model/config.json")["dtype"]])
     losses = [("transformers", mean_loss(model, records), summary["held-out loss"], exported)]
     if (out / "adapter").exists():
         from peft import PeftConfig, PeftModel
 
-        exact = TOLERANCES["float32"]
         name = PeftConfig.from_pretrained(str(out / "adapter")).base_model_name_or_path
         base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         if "started from" not in summary:
-            losses.append(("the base", mean_loss(base, records), summary["held-out loss before"], exact))
+            losses.append(("the base", mean_loss(base, records), summary["held-out loss before"], computed))
         adapted = PeftModel.from_pretrained(base, out / "adapter")
-        losses.append(("PEFT", mean_loss(adapted, records), summary["held-out loss"], exact))
+        losses.append(("PEFT", mean_loss(adapted, records), summary["held-out loss"], computed))
     for name, theirs, ours, _ in losses:
         print(f"{name}: {theirs:.6f}, and the run had {ours:.6f}")
     return is_right and all(math.isclose(theirs, ours, rel_tol=most) for _, theirs, ours, most in losses)

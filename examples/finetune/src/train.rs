@@ -110,6 +110,7 @@ impl Training<'_> {
         run.say(format!("sample: {prompt:?} goes on with {sample:?}"));
         run.note("held-out loss before", before);
         run.note("sample", prompt + &sample);
+        run.note("computed in", replica.dtype().name());
         if let Some(folder) = self.args.weights.as_ref().or(self.args.adapter.as_ref()) {
             run.note("started from", folder.display().to_string());
         }
