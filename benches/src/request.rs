@@ -17,6 +17,8 @@ pub enum Request {
         trainer: Trainer,
         count: usize,
     },
+    /// Seconds of a step on a global batch.
+    GlobalStep(GlobalStep),
     /// Seconds of a plain backward pass.
     Backward { work: Work },
     /// How many different GPUs the ranks have.
@@ -62,6 +64,17 @@ pub enum Request {
     Culprit,
     /// Bytes that a step brings from the ranks that hold copies of this rank's shard.
     AcrossCopies { work: Work, shard_size: usize },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct GlobalStep {
+    /// That of one micro-batch.
+    pub work: Work,
+    pub micro_batches: usize,
+    pub exact: bool,
+    pub balance: bool,
+    /// How many times as long the last rank takes.
+    pub slowdown: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

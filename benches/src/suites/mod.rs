@@ -2,6 +2,7 @@
 
 mod collectives;
 mod fine_tuning;
+mod global_batch;
 mod gpu;
 mod launches;
 mod layers;

@@ -28,6 +28,7 @@ impl Bench {
         self.rows("pytorch/chats/lora", Self::against_peft)?;
         self.rows("run/resnet20", |bench| bench.recording("resnet20", Trainer::Recorded, Some(1.01)))?;
         self.rows("run/guarded", |bench| bench.recording("guarded", Trainer::Guarded, None))?;
+        self.global_batch()?;
         self.rows("host/", Self::host_cost)?;
         self.rows("throughput/", Self::scaling_curve)?;
         self.rows("model/", Self::projection)?;

@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod built_in;
 mod convolutions;
+mod global_batch;
 mod layers;
 mod memory;
 mod models;
@@ -26,14 +27,20 @@ pub use memory::estimate;
 pub use models::{parameter_count, tensor_bytes};
 
 use self::models::{Input, Net};
-use crate::request::{ANSWER, Model, Request, Trainer, Work};
+use crate::request::{ANSWER, GlobalStep, Model, Request, Trainer, Work};
 
 const LR: f64 = 1e-4;
 /// Steps before the first timing, which compile kernels and learn the bucket plan.
 const WARM_UP: usize = 2;
 
 type Step = Box<dyn FnMut() -> Result<()>>;
-type Steps = HashMap<(Work, Trainer), Step>;
+
+/// The steps that have been warmed up.
+#[derive(Default)]
+struct Steps {
+    per_rank: HashMap<(Work, Trainer), Step>,
+    global: HashMap<GlobalStep, Step>,
+}
 
 /// `folder` is for files that jobs leave to each other.
 pub fn serve(hardware: Hardware, folder: &Path) -> Result<()> {
@@ -41,7 +48,7 @@ pub fn serve(hardware: Hardware, folder: &Path) -> Result<()> {
     let transport = if hardware == Hardware::Cuda { Transport::Nccl } else { Transport::Auto };
     let group =
         GroupConfig::new().with_hardware(hardware).with_share_gpus(true).with_transport(transport).init()?;
-    let mut steps = HashMap::new();
+    let mut steps = Steps::default();
     for line in std::io::stdin().lines() {
         println!("{ANSWER}{}", answer(&group, folder, &mut steps, serde_json::from_str(&line?)?)?);
     }
@@ -65,6 +72,13 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
         }
         Request::Step { work, trainer, count } => {
             seconds_each(group, count, kept_step(steps, group, work, trainer)?)
+        }
+        Request::GlobalStep(request) => {
+            let step = match steps.global.entry(request) {
+                Entry::Occupied(step) => step.into_mut(),
+                Entry::Vacant(place) => place.insert(global_batch::warm_step(group, request)?),
+            };
+            seconds_each(group, 2, step)
         }
         Request::Backward { work } => {
             let net = Net::new(work, &device);
@@ -132,7 +146,7 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
 }
 
 fn kept_step<'a>(steps: &'a mut Steps, group: &Group, work: Work, trainer: Trainer) -> Result<&'a mut Step> {
-    Ok(match steps.entry((work, trainer)) {
+    Ok(match steps.per_rank.entry((work, trainer)) {
         Entry::Occupied(step) => step.into_mut(),
         Entry::Vacant(place) => place.insert(warm_step(group, work, trainer)?),
     })

@@ -13,7 +13,7 @@ use resnet_cifar::{Architecture, ResNet};
 
 use crate::request::{Model, Trainer, Work};
 
-const GPT: Sizes = Sizes { vocabulary: 96, context: 256, width: 768, heads: 12, layers: 12 };
+const GPT: Sizes = Sizes { vocabulary: 96, context: 256, width: 768, heads: 12, layers: 12, dropout: 0.0 };
 
 const DISTIL_GPT2: Sizes = Sizes { vocabulary: 50_257, context: 1024, layers: 6, ..GPT };
 

@@ -28,7 +28,8 @@ impl<T: Send + 'static> Pending<T> {
         Self::new(|| result)
     }
 
-    pub(crate) fn map<U: Send + 'static>(self, then: impl FnOnce(T) -> U + Send + 'static) -> Pending<U> {
+    #[doc(hidden)]
+    pub fn map<U: Send + 'static>(self, then: impl FnOnce(T) -> U + Send + 'static) -> Pending<U> {
         Pending::new(|| self.wait().map(then))
     }
 }

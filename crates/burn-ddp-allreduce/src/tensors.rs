@@ -96,7 +96,11 @@ impl Group {
 
     /// Sums `flat` so that its part between this rank's `cuts` holds the result.
     #[doc(hidden)]
-    pub fn reduce_parts(&self, flat: Tensor<1>, cuts: Vec<usize>) -> Pending<Tensor<1>> {
+    pub fn reduce_parts<K: Numeric + Autodiff + 'static>(
+        &self,
+        flat: Tensor<1, K>,
+        cuts: Vec<usize>,
+    ) -> Pending<Tensor<1, K>> {
         let shape = flat.shape();
         self.start(Op::ReduceScatter(Reduce::Sum, cuts), flat, &shape)
     }

@@ -14,6 +14,7 @@ mod cpu;
 pub mod cube;
 pub mod dead_end;
 mod devices;
+pub mod fixed;
 pub mod graph;
 pub mod pack;
 pub mod provided;
@@ -26,6 +27,6 @@ mod views;
 
 pub use any_tensor::AnyTensor;
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
-pub use cpu::{host_bytes, low_rank, mapped};
+pub use cpu::{host_bytes, low_rank, mapped, threads};
 pub use devices::{arithmetic, has_cube_kernels, is_like_cuda, is_wgpu, lacks_dtype};
 pub use unreadable::{failed, unreadable};

@@ -5,9 +5,11 @@ use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, Optimizer, SgdConfig};
 use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::fixed::{Fixed, Squares};
 use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
 use burn_ddp_kernels::update::{Rule, Scale, Span, SpanStep};
 use burn_ddp_kernels::verdict::{Contribution, Policy, Seal, Verdict};
+use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
 fn devices() -> Vec<Device> {
@@ -268,4 +270,63 @@ fn a_verdict_passes_a_seal_that_holds_and_is_void_under_any_other() {
             assert_eq!(sealed.start_reading().wait().unwrap(), outcome);
         }
     }
+}
+
+#[test]
+fn exact_sums_have_the_same_bits_in_any_order_and_grouping() {
+    let mut rng = ChaCha8Rng::seed_from_u64(27);
+    for (device, len) in devices().into_iter().flat_map(|device| [(device.clone(), 7), (device, 70_000)]) {
+        let mut term = |power: i32| {
+            let values: Vec<_> = draw(&mut rng, len).iter().map(|value| value * 10f32.powi(power)).collect();
+            (values, f64::from(rng.random_range(1..100)))
+        };
+        let mut terms: Vec<_> = [-6, -2, 0, 0, 2].map(&mut term).into();
+        let weight: f64 = terms.iter().map(|(_, weight)| weight).sum();
+        let mean_at =
+            |at: usize| terms.iter().map(|(values, own)| f64::from(values[at]) * own).sum::<f64>() / weight;
+        let expected: Vec<_> = (2..len).map(|at| mean_at(at) as f32).chain([0.0; 3]).collect();
+
+        let add = |sums: Fixed, (values, weight): &(Vec<f32>, f64)| {
+            let (sums, largest) = sums.add_values(tensor(values, &device).into(), *weight);
+            assert_eq!(
+                largest.into_scalar::<f32>(),
+                values.iter().map(|value| value.abs()).fold(0.0, f32::max)
+            );
+            sums
+        };
+        let pieces = [Piece { from: Some((0, 1)), len: len - 1 }, Piece { from: None, len: 3 }];
+        let mut means = Vec::new();
+        for on_a_rank in [5, 2, 1] {
+            terms.shuffle(&mut rng);
+            let mut total = Fixed::zeros(len + 1, &device);
+            for own in terms.chunks(on_a_rank) {
+                let sums = own.iter().fold(Fixed::zeros(len, &device), add);
+                total = total.add_sums(Fixed::join(&[sums], &pieces, &device).into_tensor(), 1..len + 2);
+            }
+            let mean = total.into_mean(weight, DType::F32, &device);
+            assert_close(mean.clone(), &expected, 3e-5);
+            means.push(mean.into_data());
+        }
+        assert!(means.iter().all(|mean| *mean == means[0]));
+    }
+}
+
+#[test]
+fn a_sum_of_squares_does_not_depend_on_its_cuts() {
+    let mut rng = ChaCha8Rng::seed_from_u64(28);
+    let device = Device::flex();
+    let squares_of = |parts: &[&[f32]]| {
+        let mut squares = Squares::default();
+        parts.iter().for_each(|part| squares.add(tensor(part, &device).into()));
+        squares
+    };
+    for scale in [1e-42, 1e-3, 1.0, 3e38] {
+        let values: Vec<_> = draw(&mut rng, 70_000).iter().map(|value| value * scale).collect();
+        let (first, second) = values.split_at(rng.random_range(1..values.len()));
+        let whole = squares_of(&[&values]);
+        assert_eq!(squares_of(&[second, first]), whole);
+        let expected: f64 = values.iter().map(|value| f64::from(*value).powi(2)).sum();
+        assert!((whole.total() / expected - 1.0).abs() < 1e-12, "{} is not {expected}", whole.total());
+    }
+    assert_eq!(squares_of(&[&[1.0, f32::NAN]]).total(), f64::INFINITY);
 }

@@ -6,7 +6,6 @@ use crate::{LaunchError, hostlist, secret};
 
 pub(crate) const LAUNCHER_PID: &str = "BURN_DDP_LAUNCHER_PID";
 pub(crate) const ATTEMPT: &str = "TORCHELASTIC_RESTART_COUNT";
-pub(crate) const ELASTIC: &str = "BURN_DDP_ELASTIC";
 pub(crate) const LOOPBACK: &str = "127.0.0.1";
 /// Slurm numbers its batch and interactive pseudo-steps from here up, which some versions print as negative.
 const FIRST_PSEUDO_STEP: i64 = 0xffff_fff0;
@@ -197,14 +196,6 @@ impl Job {
                  if they are left over from another job, unset them"
             ),
         }
-    }
-
-    /// Whether the launcher may start this job again with another number of ranks. Torchrun does not say, so
-    /// any of its jobs that can restart counts.
-    pub fn is_elastic() -> bool {
-        let vars = Vars(&|name| std::env::var(name).ok());
-        vars.text(ELASTIC).is_some()
-            || matches!(vars.number::<u64>(&["TORCHELASTIC_MAX_RESTARTS"]), Ok(Some(1..)))
     }
 
     /// The port that the user chose for a job that starts its own ranks.

@@ -94,6 +94,7 @@ pub struct DdpConfig {
     pub(crate) precision: Precision,
     pub(crate) bf16_wire: bool,
     pub(crate) power_sgd: Option<usize>,
+    pub(crate) exact_sums: bool,
     pub(crate) noise_scale: bool,
     pub(crate) noise_smoothing: f64,
     pub(crate) seed: Option<u64>,
@@ -116,6 +117,7 @@ impl Default for DdpConfig {
             precision: Precision::Full,
             bf16_wire: false,
             power_sgd: None,
+            exact_sums: false,
             noise_scale: false,
             noise_smoothing: 0.98,
             seed: None,
@@ -165,6 +167,11 @@ impl DdpConfig {
         /// hybrid copies. Default: none.
         #[doc(alias("powerSGD_hook"))]
         with_power_sgd(power_sgd: impl Into<Option<usize>>);
+        /// Sums gradients as 64-bit integers, so that no result depends on the order of the micro-batches or the ranks.
+        /// With a [global batch](crate::ShardedLoaderConfig::with_global_batch), any number of ranks then gives the same
+        /// bits. Gradients take twice the bytes, and steps are not deferred. Default: no.
+        #[doc(alias("deterministic", "reproducible"))]
+        with_exact_sums(exact_sums: bool);
         /// Estimates the critical batch size. Losses must come with their sample counts. Default: no.
         with_noise_scale(noise_scale: bool);
         /// The share of their past that the noise meter's averages keep at each step. Default: 0.98.
@@ -219,6 +226,13 @@ impl DdpConfig {
             "noise_scale",
             true,
             "off under `power_sgd`, whose gradient is not the batch's",
+        )?;
+        let rounds_sums = self.bf16_wire || self.power_sgd.is_some();
+        require(
+            !(self.exact_sums && rounds_sums),
+            "exact_sums",
+            true,
+            "off under `bf16_wire` or `power_sgd`, which approximate each rank's sum",
         )?;
         let smoothing = self.noise_smoothing;
         require((0.0..1.0).contains(&smoothing), "noise_smoothing", smoothing, "at least 0 and below 1")?;

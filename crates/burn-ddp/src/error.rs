@@ -33,6 +33,20 @@ pub enum DdpError {
         /// The step, from 1.
         step: u64,
     },
+    /// A gradient was too large for [exact sums](crate::DdpConfig::with_exact_sums). Weights, buffers and optimizer
+    /// state are untouched.
+    #[error(
+        "at step {step} the gradients times their sample counts add up to as much as {size:.1e}, and exact sums hold \
+         {:.0e}: lower the rate, or scale the loss down",
+        burn_ddp_kernels::fixed::RANGE
+    )]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The sum over the micro-batches of each one's count times its largest gradient.
+        size: f64,
+        /// The step, from 1.
+        step: u64,
+    },
     /// The replicas are no longer identical.
     #[error(
         "rank {rank}'s `{path}` differs from rank 0's after step {step}: ranks must use the same optimizer and rates"

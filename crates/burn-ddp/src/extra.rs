@@ -15,6 +15,13 @@ pub trait Checkpointed: Resumable {
     #[doc(hidden)]
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String>;
 
+    /// Restores a state that is shared out among ranks, from what any of the `writers` has saved. `None` if this is no
+    /// such state.
+    #[doc(hidden)]
+    fn restore_from_ranks(&self, _writers: usize, _read: ReadRank) -> Option<Result<(), String>> {
+        None
+    }
+
     /// How a run learns the epoch from its loader.
     #[doc(hidden)]
     fn data_position(&self) -> Option<DataPosition> {
@@ -26,12 +33,16 @@ pub trait Checkpointed: Resumable {
     fn rewind_if_untrained(&self) {}
 }
 
+/// Gives what a rank has saved.
+pub(crate) type ReadRank<'a> = &'a dyn Fn(usize) -> Result<Vec<u8>, String>;
+
 /// How far a loader has come.
 #[derive(Debug, Clone, Copy)]
 pub struct DataPosition {
     pub(crate) epoch: u64,
     /// The steps that are left of this epoch, and those of a whole one, if the data has a length.
     pub(crate) steps: Option<(usize, usize)>,
+    pub(crate) has_global_batch: bool,
 }
 
 impl DataPosition {

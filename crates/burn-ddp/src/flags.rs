@@ -4,9 +4,9 @@ use std::num::{NonZeroU64, NonZeroUsize};
 
 use burn_ddp_allreduce::{GroupConfig, Hardware};
 
-use crate::{DdpConfig, Precision, RunConfig, ShardSize, Sharding};
+use crate::{DdpConfig, Precision, RunConfig, ShardSize, ShardedLoaderConfig, Sharding};
 
-/// Flags for the ranks, the sharding and the checkpoints. Add them to a `clap` parser with `#[command(flatten)]`.
+/// Flags for the ranks, the sharding, the global batch and the checkpoints. Add them to a `clap` parser with `#[command(flatten)]`.
 #[derive(Debug, Clone, clap::Args)]
 #[non_exhaustive]
 pub struct Flags {
@@ -38,6 +38,16 @@ pub struct Flags {
     /// For slow links: compresses gradients to this rank, such as 4. It changes the optimisation.
     #[arg(long, value_name = "RANK")]
     pub power_sgd: Option<NonZeroUsize>,
+    /// The samples in a step, on any number of ranks. --batch-size is then the micro-batch. [default: each rank adds its
+    /// own]
+    #[arg(long, value_name = "N")]
+    pub global_batch: Option<NonZeroUsize>,
+    /// Sums gradients exactly. With --global-batch, any number of ranks then gives the same bits.
+    #[arg(long, conflicts_with = "power_sgd")]
+    pub exact: bool,
+    /// Gives faster ranks more of each global batch.
+    #[arg(long, requires = "global_batch")]
+    pub balance: bool,
     /// Seeds the new weights, the order of the data and all random draws.
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -71,7 +81,13 @@ impl Flags {
             .with_shard_size(self.shard_size)
             .with_precision(self.precision)
             .with_power_sgd(self.power_sgd.map(usize::from))
+            .with_exact_sums(self.exact)
             .with_seed(self.seed)
+    }
+
+    /// `config`, with the global batch that the flags ask for.
+    pub fn loader(&self, config: ShardedLoaderConfig) -> ShardedLoaderConfig {
+        config.with_global_batch(self.global_batch.map(usize::from)).with_balance(self.balance)
     }
 
     /// `config`, saving and resuming as the flags ask.

@@ -30,6 +30,7 @@
 //! | keep fewer activations | [`recompute`] |
 //! | replay a small model's passes as one CUDA graph | [`Replay`] |
 //! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`Loader`], [`DistributedSampler`] |
+//! | get the same weights on any number of ranks | [`ShardedLoaderConfig::with_global_batch`], [`DdpConfig::with_exact_sums`] |
 //! | pack tokenised texts and chats | [`TokenWriter`], [`TokenDataset`], [`PackBatcher`] |
 //! | scale and warm up the rate | [`LrScalingConfig`] |
 //! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`], [`Extra`] |

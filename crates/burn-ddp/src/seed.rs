@@ -15,6 +15,7 @@ pub(crate) enum Purpose {
     Draw = 8,
     Ties = 9,
     Buffer = 10,
+    MicroBatch = 11,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, coordinates: [u64; 2]) -> u64 {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Decay, Flags, RunConfig};
+use burn_ddp::{Decay, Flags, RunConfig, ShardedLoaderConfig};
 use char_gpt::Sizes;
 use clap::Parser;
 
@@ -22,12 +22,12 @@ pub struct Args {
     /// Stops at this step.
     #[arg(long, default_value_t = DEFAULT_STEPS)]
     pub max_steps: u64,
-    /// Passages in one rank's micro-batch.
+    /// Passages in a micro-batch.
     #[arg(long, default_value_t = 4)]
     pub batch_size: usize,
-    /// Micro-batches in a step.
-    #[arg(long, default_value_t = 2)]
-    pub accumulate: usize,
+    /// Each rank's micro-batches in a step.
+    #[arg(long, default_value_t = 2, conflicts_with = "global_batch")]
+    accumulate: usize,
     /// The most characters that the model sees at once.
     #[arg(long, default_value_t = 64)]
     pub context: usize,
@@ -37,6 +37,9 @@ pub struct Args {
     /// Transformer blocks.
     #[arg(long, default_value_t = 2)]
     pub layers: usize,
+    /// The share of the blocks' activations that training drops.
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
+    dropout: f64,
     /// The folder for the metrics, TensorBoard's events, the report, the model and checkpoints.
     /// [default: none, or runs/char-gpt with --checkpoint-every or --resume]
     #[arg(long)]
@@ -47,13 +50,20 @@ pub struct Args {
 
 impl Args {
     pub fn check(&self) -> Result<()> {
-        let Self { width, context, layers, .. } = *self;
+        let Self { width, context, layers, dropout, .. } = *self;
         ensure!(
             width > 0 && width.is_multiple_of(32),
             "--width is {width}, but must be a positive multiple of 32"
         );
         ensure!(context > 0 && layers > 0, "--context and --layers must be at least 1");
+        ensure!((0.0..1.0).contains(&dropout), "--dropout is {dropout}, but must be at least 0 and below 1");
         Ok(())
+    }
+
+    pub fn loader(&self) -> ShardedLoaderConfig {
+        let accumulation = if self.job.global_batch.is_some() { 1 } else { self.accumulate };
+        let config = ShardedLoaderConfig::new(self.batch_size).with_accumulation(accumulation);
+        self.job.loader(config).with_shuffle(self.job.seed)
     }
 
     pub fn sizes(&self, vocabulary: usize) -> Sizes {
@@ -63,6 +73,7 @@ impl Args {
             width: self.width,
             heads: self.width / 32,
             layers: self.layers,
+            dropout: self.dropout,
         }
     }
 

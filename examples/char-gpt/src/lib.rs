@@ -16,6 +16,7 @@ pub struct Sizes {
     pub width: usize,
     pub heads: usize,
     pub layers: usize,
+    pub dropout: f64,
 }
 
 /// A decoder-only transformer.
@@ -29,12 +30,12 @@ pub struct Gpt {
 
 impl Gpt {
     /// A model whose weights are initialised when first used.
-    pub fn new(Sizes { vocabulary, context, width, heads, layers }: Sizes, device: &Device) -> Self {
+    pub fn new(Sizes { vocabulary, context, width, heads, layers, dropout }: Sizes, device: &Device) -> Self {
         let small = Initializer::Normal { mean: 0.0, std: 0.02 };
         let embedding = |rows| EmbeddingConfig::new(rows, width).with_initializer(small.clone()).init(device);
         let blocks = TransformerEncoderConfig::new(width, 4 * width, heads, layers)
             .with_norm_first(true)
-            .with_dropout(0.0);
+            .with_dropout(dropout);
         Self {
             tokens: embedding(vocabulary),
             positions: embedding(context),

@@ -22,10 +22,7 @@ fn main() -> Result<ExitCode> {
     let group = args.job.group().init()?;
 
     let Text { alphabet, train, test, prompt, source } = Text::read(args.text.as_deref(), args.context)?;
-    let accumulation = args.run().accumulation(&group, args.accumulate)?;
-    let loader =
-        ShardedLoaderConfig::new(args.batch_size).with_accumulation(accumulation).with_shuffle(args.job.seed);
-    let loader = loader.init(&group, InMemDataset::new(train), Pad)?;
+    let loader = args.loader().init(&group, InMemDataset::new(train), Pad)?;
     let loader = loader.with_source(source).with_augmentation(Passage::slide);
     let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
     let schedule = LrScalingConfig::new(2e-3, 16)

@@ -7,7 +7,7 @@ use burn_ddp_testkit::{Ended, Running, assert_mentions, scratch};
 fn run(flags: &str) -> Ended {
     let mut command = Command::new(env!("CARGO_BIN_EXE_char-gpt"));
     command.args("--width 32 --layers 1 --context 16".split(' ')).args(flags.split(' '));
-    Running::start(command.current_dir(scratch())).finish()
+    Running::start(command.current_dir(scratch()).env("RAYON_NUM_THREADS", "1")).finish()
 }
 
 fn held_out_loss(flags: &str) -> f64 {
@@ -70,4 +70,20 @@ fn a_changed_text_is_refused_and_a_new_run_starts_from_the_weights() {
     let [fresh, kept] = ["", " --weights first"]
         .map(|flag| held_out_loss(&format!("--text book.txt --ranks 2 --max-steps 1{flag}")));
     assert!(kept < (trained + fresh) / 2.0, "{trained}, then {kept}, and {fresh} from scratch");
+}
+
+#[test]
+fn exact_sums_give_one_hash_on_any_number_of_ranks_with_dropout() {
+    let hash = |ranks: usize, more: &str| {
+        let flags = format!(
+            "--max-steps 4 --global-batch 16 --batch-size 2 --exact --out {ranks} --ranks {ranks} {more}"
+        );
+        run(&flags).succeeded();
+        let summary = std::fs::read_to_string(scratch().join(format!("{ranks}/summary.json"))).unwrap();
+        summary.split_once("weights_sha256").unwrap().1.split('"').nth(2).unwrap().to_owned()
+    };
+    let alone = hash(1, "--dropout 0.1");
+    assert_eq!(hash(3, "--dropout 0.1 --sharding none --balance"), alone);
+    assert_eq!(hash(5, "--dropout 0.1"), alone);
+    assert_ne!(hash(2, "--dropout 0"), alone);
 }

@@ -74,11 +74,11 @@ pub struct Args {
     /// The tokens in a pack. [default: 256, or as many up to 2048 as the longest chat needs]
     #[arg(long)]
     pub context: Option<usize>,
-    /// Packs in one rank's micro-batch.
+    /// Packs in a micro-batch.
     #[arg(long, default_value = "2")]
     pub batch_size: NonZeroUsize,
-    /// Micro-batches in a step.
-    #[arg(long, default_value = "1")]
+    /// Each rank's micro-batches in a step.
+    #[arg(long, default_value = "1", conflicts_with = "global_batch")]
     pub accumulate: NonZeroUsize,
 
     /// The type of the exported model's weights.

@@ -40,7 +40,10 @@ pub fn resume(group: &Group, args: &Args, start: &Start) -> Result<ExitCode> {
     let encoder = corpus.encoder.clone();
     let origin = start.origin(group, corpus.context)?;
     let context = corpus.context + 1;
-    let config = StreamLoaderConfig::new(batch_size).with_accumulation(args.accumulate.get());
+    let config = StreamLoaderConfig::new(batch_size)
+        .with_accumulation(args.accumulate.get())
+        .with_global_batch(args.job.global_batch.map(usize::from))
+        .with_balance(args.job.balance);
     let loader = config.with_shuffle(args.job.seed).init(group, corpus, PackBatcher)?;
 
     let description = vec!["this run keeps the passages and the schedule that it began with".into()];

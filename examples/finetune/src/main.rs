@@ -37,7 +37,7 @@ fn main() -> Result<ExitCode> {
     let Data { packs, held_out, context, sources, description } =
         Data::prepare(&group, &args, &start.base, &encoder)?;
     let config = ShardedLoaderConfig::new(args.batch_size.get()).with_accumulation(args.accumulate.get());
-    let loader = config.with_lazy_shuffle(args.job.seed).init(&group, packs, PackBatcher)?;
+    let loader = args.job.loader(config).with_lazy_shuffle(args.job.seed).init(&group, packs, PackBatcher)?;
     let loader = sources.into_iter().fold(loader, |loader, source| loader.with_source(source));
     let schedule = Extra::new(recipe::schedule(&args, loader.plan())?);
     let origin = start.origin(&group, context)?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Best, DdpConfig, Flags, Group, RunConfig};
+use burn_ddp::{Best, DdpConfig, Flags, RunConfig};
 use clap::builder::RangedU64ValueParser;
 use resnet_cifar::Architecture;
 
@@ -38,11 +38,11 @@ pub struct Args {
     /// Starts from a saved model, such as a run's model.bpk. With --resume, a checkpoint replaces it.
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
-    /// Samples in one rank's micro-batch. [default: 128 for CIFAR, 32 for the digits]
+    /// Samples in a micro-batch. [default: 128 for CIFAR, 32 for the digits]
     #[arg(long, value_parser = positive::<usize>())]
     pub batch_size: Option<usize>,
-    /// Micro-batches in a step.
-    #[arg(long, default_value_t = 1, value_parser = positive::<usize>())]
+    /// Each rank's micro-batches in a step.
+    #[arg(long, default_value_t = 1, conflicts_with = "global_batch", value_parser = positive::<usize>())]
     pub accumulate: usize,
     /// The rate drops tenfold after half and three quarters of them. [default: 164 for CIFAR, 12 for the digits]
     #[arg(long, value_parser = positive::<u64>())]
@@ -62,7 +62,7 @@ pub struct Args {
     /// On a GPU, launches each forward and backward pass as one CUDA graph.
     #[arg(long)]
     pub replay: bool,
-    /// Estimates the critical batch size. Needs two ranks, or --accumulate 2.
+    /// Estimates the critical batch size. Needs two micro-batches in a step, over all ranks.
     #[arg(long)]
     pub noise_scale: bool,
     /// The folder for the metrics, TensorBoard's events, the report, the models and checkpoints.
@@ -74,14 +74,6 @@ pub struct Args {
 }
 
 impl Args {
-    /// Starts the ranks, or joins a launcher's.
-    pub fn group(&self) -> Result<Group> {
-        let group = self.job.group().init()?;
-        let has_two_sizes = group.world_size() > 1 || self.accumulate > 1;
-        ensure!(!self.noise_scale || has_two_sizes, "--noise-scale needs two ranks, or --accumulate 2");
-        Ok(group)
-    }
-
     pub fn ddp(&self) -> DdpConfig {
         self.job.ddp().with_noise_scale(self.noise_scale)
     }

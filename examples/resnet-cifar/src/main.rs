@@ -12,7 +12,7 @@ use crate::objective::{Objective, evaluate};
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     let args = args::Args::parse();
-    let group = args.group()?;
+    let group = args.job.group().init()?;
     let (train, test) = data::load(&args, &group)?;
     let recipe = recipe::Recipe::new(&args);
 

@@ -1,6 +1,6 @@
 //! The recipe of He et al. (2015), scaled to the global batch as Goyal et al. (2017) do.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::{Device, Module};
 use burn::store::ModuleRecord;
 use burn_ddp::{
@@ -66,12 +66,17 @@ impl<'a> Recipe<'a> {
         let group = replica.group();
         let stack = Stack { shape: train.shape, dtype: replica.dtype() };
         let test = ShardedLoaderConfig::evaluation(self.batch_size).init(group, test, stack)?;
-        let train = ShardedLoaderConfig::new(self.batch_size)
-            .with_accumulation(self.args.run().accumulation(group, self.args.accumulate)?)
+        let config = ShardedLoaderConfig::new(self.batch_size).with_accumulation(self.args.accumulate);
+        let train = (self.args.job.loader(config))
             .with_shuffle(self.args.job.seed)
             .with_workers(2)
             .init(group, train, stack)?
             .with_augmentation(self.augmentation);
+        let has_two_sizes = train.plan().global_batch > self.batch_size;
+        ensure!(
+            !self.args.noise_scale || has_two_sizes,
+            "--noise-scale needs two ranks, --accumulate 2, or a --global-batch above the batch size"
+        );
         Ok((train, test))
     }
 

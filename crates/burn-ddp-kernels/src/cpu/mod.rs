@@ -1,5 +1,6 @@
 //! The CPU kernels. They work in place on Flex, and on a host copy for any other backend.
 
+pub(crate) mod fixed;
 pub(crate) mod heap;
 pub mod low_rank;
 pub mod mapped;
@@ -61,9 +62,14 @@ pub fn host_bytes(tensor: &DispatchTensor) -> Option<&[u8]> {
     is_one_piece.then(|| &flex.bytes()[layout.start_offset() * size..][..layout.num_elements() * size])
 }
 
+/// How many threads this rank's kernels run on.
+pub fn threads() -> usize {
+    rayon::current_num_threads()
+}
+
 /// Maps the tasks in order, on Flex's thread pool if it has threads to spare.
 fn spread<T: Send, R: Send>(tasks: Vec<T>, run: impl Fn(T) -> R + Send + Sync) -> Vec<R> {
-    if tasks.len() > 1 && rayon::current_num_threads() > 1 {
+    if tasks.len() > 1 && threads() > 1 {
         return tasks.into_par_iter().map(run).collect();
     }
     tasks.into_iter().map(run).collect()

@@ -217,7 +217,6 @@ impl Launch {
             let mut command = Command::new(&self.command[0]);
             command.args(&self.command[1..]);
             command.envs(rank_environment(meeting, rank, &local, nodes.len() * self.ranks_per_node));
-            command.envs(self.is_elastic().then_some((job::ELASTIC, "1")));
             RankProcess::spawn(rank, command.env(job::ATTEMPT, attempt.to_string())).map_err(|error| {
                 LaunchError::system(format!("start {:?}", self.command[0]), open_files::explain(&error))
             })

@@ -76,14 +76,31 @@ impl<'a> Extras<'a> {
         Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
     }
 
-    pub(super) fn restore(&self, index: &Index, manifest: &Manifest, group: &Group) -> Result<(), String> {
+    /// `open` gives the pieces in one rank's file.
+    pub(super) fn restore(
+        &self,
+        open: impl Fn(usize) -> Result<Index, String>,
+        manifest: &Manifest,
+        group: &Group,
+    ) -> Result<(), String> {
         // If an extra differed by rank, all ranks have written a file.
         let writers = manifest.files.len();
         let world_size = group.world_size();
+        let second = open(1)?;
         for ((name, extra), position) in self.0.iter().zip(manifest.positions_of_extras(&self.names())?) {
             let path = position.to_string();
+            let differs = second.has(&kind(1), &path);
+            let read = |rank| {
+                let rank = if differs { rank } else { 0 };
+                Ok(open(rank)?.read(&kind(rank), &path, 0..0, &[])?.as_bytes().to_vec())
+            };
+            let unfit = |reason| format!("`{name}` does not fit: {reason}");
+            if let Some(outcome) = extra.restore_from_ranks(writers, &read) {
+                outcome.map_err(unfit)?;
+                continue;
+            }
             let mut source = 0;
-            if index.has(&kind(1), &path) {
+            if differs {
                 let problem = format!(
                     "`{name}` differs among the {writers} ranks that saved it, and this job has {world_size}"
                 );
@@ -97,10 +114,7 @@ impl<'a> Extras<'a> {
                     _ => {}
                 }
             }
-            let saved = index.read(&kind(source), &path, 0..0, &[])?;
-            extra
-                .restore_in_place(saved.as_bytes())
-                .map_err(|reason| format!("`{name}` does not fit: {reason}"))?;
+            extra.restore_in_place(&read(source)?).map_err(unfit)?;
         }
         Ok(())
     }

@@ -45,9 +45,8 @@ impl<'a> Saved<'a> {
 
     /// They are stored with the first replica.
     pub(crate) fn restore_extras(&self, group: &Group, extras: &Extras) -> Result<(), String> {
-        // The second file shows which differ.
-        let index = Index::open(self.checkpoint, self.manifest, 0, |file| file <= 1 || file == group.rank())?;
-        extras.restore(&index, self.manifest, group)
+        let open = |rank| Index::open(self.checkpoint, self.manifest, 0, |file| file == rank);
+        extras.restore(open, self.manifest, group)
     }
 
     /// `copy` is this rank's copy of the model, and their number. `optimizer` has the names that each parameter's state must have.

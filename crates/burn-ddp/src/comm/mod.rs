@@ -6,6 +6,7 @@ mod gatherer;
 mod merge;
 mod mesh;
 mod mixing;
+mod norm;
 mod power_sgd;
 mod prefetch;
 mod route;
@@ -19,15 +20,15 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::{DType, Tensor};
 pub(crate) use burn_ddp_allreduce::internal::Merge;
 use burn_ddp_allreduce::{Group, GroupError, Pending, Reduce};
-use burn_ddp_kernels::pack::SquaredNorm;
+use burn_ddp_kernels::dead_end;
 use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
-use burn_ddp_kernels::{AnyTensor, dead_end};
 use burn_ddp_launch::internal::lock;
 
 pub(crate) use self::gatherer::Gatherer;
 pub(crate) use self::merge::Merging;
 pub(crate) use self::mesh::Mesh;
 pub(crate) use self::mixing::Mixer;
+pub(crate) use self::route::Payload;
 use self::route::{AllReduce, ReduceScatter, Route, Stay};
 pub(crate) use self::wholes::Wholes;
 use crate::autodiff::tap::Nodes;
@@ -52,6 +53,7 @@ pub(crate) struct Comm {
     layout: Arc<Layout>,
     route: &'static dyn Route,
     bf16_wire: bool,
+    has_exact_sums: bool,
     /// Whether PowerSGD sums the copies, after the step's last round.
     compresses: bool,
     /// Under parameter sharding.
@@ -102,6 +104,7 @@ impl Comm {
             layout,
             route,
             bf16_wire,
+            has_exact_sums: config.exact_sums,
             compresses,
             gatherer,
         }
@@ -164,13 +167,13 @@ impl Comm {
 
 /// Buckets.
 impl Comm {
-    /// Starts reducing what `pack` makes, in the dtype that it is given.
+    /// Starts reducing what `pack` makes. It is given the dtype for floats.
     pub(crate) fn reduce_bucket(
         &self,
         _: Served,
         bucket: &Bucket,
-        pack: impl FnOnce(DType) -> Tensor<1>,
-    ) -> Pending<Tensor<1>> {
+        pack: impl FnOnce(DType) -> Payload,
+    ) -> Pending<Payload> {
         self.traced("send bucket", || {
             self.route.start(&self.calls, &self.layout, bucket, pack(self.wire(bucket)))
         })
@@ -198,10 +201,10 @@ impl Comm {
     pub(crate) fn reduce_copies(
         &self,
         bucket: &Bucket,
-        take: impl FnOnce() -> Option<Tensor<1>>,
-    ) -> Option<Pending<Tensor<1>>> {
+        take: impl FnOnce(DType) -> Option<Payload>,
+    ) -> Option<Pending<Payload>> {
         let copies = self.calls.copies.as_ref().filter(|_| self.layout.is_divided() && !self.compresses)?;
-        Some(copies.all_reduce(AnyTensor::from(take()?).cast(self.wire(bucket)).flat(), Reduce::Sum))
+        Some(take(self.wire(bucket))?.all_reduce(copies))
     }
 
     /// The tensor bytes that this rank has received from its copies' ranks.
@@ -216,22 +219,6 @@ impl Comm {
     /// The part of a reduced bucket that this rank keeps.
     pub(crate) fn kept(&self, bucket: &Bucket) -> Range<usize> {
         self.layout.own_segment(&bucket.params)
-    }
-
-    /// The squared norm of the whole gradient. Each rank measures a share, so all get the same bits.
-    pub(crate) fn norm_sq(&self, kept: &[Tensor<1>]) -> Result<f64, GroupError> {
-        let own = SquaredNorm::total(self.norm_shares(kept)).map_err(|error| self.abort(error))?;
-        self.job.merge("gradient norm", &own)
-    }
-
-    /// This rank's share of the whole gradient's squared norm, in parts.
-    pub(crate) fn norm_shares(&self, kept: &[Tensor<1>]) -> Vec<SquaredNorm> {
-        let (copy, copies) = self.copy();
-        let share = |flat: &Tensor<1>| {
-            let [len] = flat.dims();
-            (flat.clone(), len * copy / copies..len * (copy + 1) / copies)
-        };
-        SquaredNorm::of_ranges(kept.iter().map(share).collect())
     }
 
     /// The verdict on all ranks' contributions. The host waits for it only where it computes.

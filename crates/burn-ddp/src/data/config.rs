@@ -9,7 +9,8 @@ use burn_ddp_config::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
 use super::order::Shuffle;
-use super::{DistributedSampler, Remainder, ShardedLoader};
+use super::rounds::Rounds;
+use super::{Dealer, DistributedSampler, Remainder, ShardedLoader, Sizes};
 use crate::DdpError;
 use crate::error::Result;
 use crate::job::agree;
@@ -22,6 +23,10 @@ pub struct ShardedLoaderConfig {
     pub(super) batch_size: usize,
     #[serde(default = "one")]
     pub(super) accumulation: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    global_batch: Option<usize>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    balance: bool,
     #[serde(default)]
     shuffle: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -38,11 +43,13 @@ fn one() -> usize {
 }
 
 impl ShardedLoaderConfig {
-    /// For training, with `batch_size` samples in one rank's micro-batch.
+    /// For training, with `batch_size` samples in a micro-batch.
     pub fn new(batch_size: usize) -> Self {
         Self {
             batch_size,
             accumulation: 1,
+            global_batch: None,
+            balance: false,
             shuffle: None,
             lazy_shuffle: None,
             remainder: Remainder::Pad,
@@ -56,8 +63,14 @@ impl ShardedLoaderConfig {
     }
 
     setters! {
-        /// The micro-batches in a step. Default: 1.
+        /// Each rank's micro-batches in a step, without a global batch. Default: 1.
         with_accumulation(accumulation: usize);
+        /// The samples in a step, on any number of ranks. They are cut evenly into as few micro-batches as the batch size
+        /// allows, and those are dealt to the ranks. Take a step whenever [`ends_step`](ShardedLoader::ends_step) says so.
+        /// Default: none, so that each rank adds its own batch.
+        with_global_batch(global_batch: impl Into<Option<usize>>);
+        /// Deals a global batch by each rank's measured speed. Default: no, as evenly as it divides.
+        with_balance(balance: bool);
         /// Shuffles each epoch anew from this seed, which also seeds augmentation. Default: no.
         with_shuffle(shuffle: u64);
         /// Shuffles each epoch without a list of the samples, for datasets of more than about 10^7. For the same
@@ -86,10 +99,11 @@ impl ShardedLoaderConfig {
         let mut sampler = DistributedSampler::new(dataset.len(), group.rank(), group.world_size())?
             .with_remainder(self.remainder);
         sampler.shuffle = self.shuffle.map(Shuffle::Listed).or(self.lazy_shuffle.map(Shuffle::Lazy));
-        let step = self.batch_size * self.accumulation;
-        if self.remainder != Remainder::Exact && sampler.dealt(0, step) == 0 {
+        let dealer = Dealer::new(group, self.sizes()).map_err(DdpError::Config)?;
+        let rounds = Rounds::new(self, &sampler, dealer.as_ref(), false);
+        if self.remainder != Remainder::Exact && rounds.steps_after(0) == 0 {
             let len = dataset.len();
-            let global = step * group.world_size();
+            let global = rounds.step_entries();
             return Err(DdpError::Data(format!(
                 "the dataset's {len} samples give no step at a global batch of {global}"
             )));
@@ -102,11 +116,22 @@ impl ShardedLoaderConfig {
             sampler.check_room(group.local_rank() + 1),
             DdpError::Data,
         )?;
-        Ok(ShardedLoader::new(self.clone(), group, sampler, Arc::new(dataset), Box::new(batcher)))
+        Ok(ShardedLoader::new(self.clone(), group, sampler, dealer, Arc::new(dataset), Box::new(batcher)))
+    }
+
+    fn sizes(&self) -> Sizes {
+        let Self { batch_size, accumulation, global_batch, balance, remainder, .. } = *self;
+        Sizes {
+            batch_size,
+            accumulation,
+            global_batch,
+            balance,
+            is_for_evaluation: remainder == Remainder::Exact,
+        }
     }
 
     fn validate(&self) -> Result<(), String> {
-        check_sizes(self.batch_size, self.accumulation)?;
+        self.sizes().validate()?;
         let has_one_order = self.shuffle.is_none() || self.lazy_shuffle.is_none();
         require(
             has_one_order,
@@ -116,11 +141,4 @@ impl ShardedLoaderConfig {
         )?;
         require(self.workers <= 1024, "workers", self.workers, "at most 1024")
     }
-}
-
-pub(crate) fn check_sizes(batch_size: usize, accumulation: usize) -> Result<(), String> {
-    let sizes = [("batch_size", batch_size, 1 << 30), ("accumulation", accumulation, 1 << 16)];
-    let check =
-        |(key, value, most)| require((1..=most).contains(&value), key, value, &format!("from 1 to {most}"));
-    sizes.into_iter().try_for_each(check)
 }

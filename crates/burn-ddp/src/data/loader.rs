@@ -18,9 +18,10 @@ use super::order::Shuffle;
 use super::packing::Packing;
 use super::place::Place;
 use super::position::{Position, Saved};
-use super::prefetch::Prefetch;
+use super::rounds::{Entries, Rounds};
 use super::{
-    Batches, DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig, Source, check_unchanged,
+    Batches, Dealer, DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig, Source, StepSize,
+    check_unchanged,
 };
 use crate::error::Result;
 use crate::extra::{Checkpointed, DataPosition};
@@ -30,8 +31,8 @@ use crate::seed::{self, Purpose};
 use crate::{DdpError, PerRank, Resumable};
 
 type Augment<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
-/// Maps a batch's number to its samples. Each has its index in the dataset, and the seed of its augmentation.
-type Members = Box<dyn Fn(usize) -> Vec<(usize, usize)> + Send + Sync>;
+/// Maps a round, and a micro-batch's number within it, to that micro-batch's augmented samples.
+pub(super) type Read<I> = Arc<dyn Fn(usize, usize) -> Result<Vec<I>> + Send + Sync>;
 
 const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token budget";
 
@@ -44,6 +45,8 @@ pub struct ShardedLoader<I, O> {
     /// It takes the place of the sampler's, because a checkpoint can change it.
     shuffle: Cell<Option<Shuffle>>,
     packing: Option<Arc<Packing>>,
+    /// Under a global batch.
+    pub(super) dealer: Option<Dealer>,
     dataset: Arc<dyn Dataset<I>>,
     pub(super) batcher: Box<dyn Batcher<I, O>>,
     augment: Option<Augment<I>>,
@@ -69,6 +72,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         config: ShardedLoaderConfig,
         group: &Group,
         sampler: DistributedSampler,
+        dealer: Option<Dealer>,
         dataset: Arc<dyn Dataset<I>>,
         batcher: Box<dyn Batcher<I, O>>,
     ) -> Self {
@@ -79,6 +83,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
             shuffle: Cell::new(sampler.shuffle),
             sampler,
             packing: None,
+            dealer,
             dataset,
             batcher,
             augment: None,
@@ -133,7 +138,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
 
     /// Batches samples of similar `lengths`, so that a micro-batch has at most `tokens` once it is padded to
     /// its longest, and at most the batch size in samples. The shuffle and the remainder then apply to whole
-    /// batches. Collective.
+    /// batches. Under a global batch, a step has as many of them as it would have micro-batches. Collective.
     pub fn with_token_budget(mut self, tokens: usize, lengths: &[usize]) -> Result<Self> {
         let samples = self.dataset.len();
         let packing = match (&self.sampler.weights, lengths.len()) {
@@ -150,7 +155,7 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         self.packing = Some(Arc::new(packing));
         if self.config.remainder != Remainder::Exact && self.steps_after(0) == 0 {
             let batches = self.sampler.len;
-            let step = self.step_turns() * self.sampler.world_size;
+            let step = self.rounds().step_entries();
             return Err(DdpError::Data(format!(
                 "the budget gives {batches} batches, and a step takes {step}"
             )));
@@ -161,8 +166,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     /// The global batch and the steps in an epoch, for a schedule. That batch is never larger than an epoch,
     /// and under a token budget it is the mean.
     pub fn plan(&self) -> BatchPlan {
-        let epoch = self.sampler.dealt(0, self.step_turns());
-        let mut global_batch = (self.step_turns() * self.sampler.world_size).min(epoch.max(1));
+        let rounds = self.rounds();
+        let mut global_batch = rounds.step_entries().min(rounds.entries_after(0).max(1));
         if self.packing.is_some() {
             global_batch = (global_batch * self.dataset.len() / self.sampler.len.max(1)).max(1);
         }
@@ -197,12 +202,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         Batches::new(self)
     }
 
-    /// Starts reading the `count` batches that follow a position.
-    pub(super) fn prefetch(
-        &self,
-        Position { epoch, offset, .. }: Position,
-        count: usize,
-    ) -> Prefetch<Result<Vec<I>>> {
+    /// Reads the rounds that follow a position.
+    pub(super) fn reader(&self, Position { epoch, offset, .. }: Position) -> Read<I> {
         let members = self.members(epoch, offset);
         let dataset = self.dataset.clone();
         let augment = self.augment.clone();
@@ -219,16 +220,15 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
                 None => item,
             })
         };
-        let items = move |batch: usize| match &members {
-            Ok(members) => members(batch).into_iter().map(&fetch).collect(),
+        Arc::new(move |round, number| match &members {
+            Ok(members) => members(round, number).into_iter().map(&fetch).collect(),
             Err(reason) => Err(DdpError::Data(reason.clone())),
-        };
-        Prefetch::start(count, self.config.workers, items)
+        })
     }
 
     /// The batches of epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
     pub fn cycle(&self) -> impl Iterator<Item = Result<O>> {
-        let has_batches = self.sampler.own(0, self.step_turns()) > 0;
+        let has_batches = self.rounds().own_after(0) > 0;
         std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten()
     }
 
@@ -238,44 +238,36 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
         sampler
     }
 
-    fn members(&self, epoch: u64, offset: usize) -> Result<Members, String> {
-        let share = self.shuffled().share(epoch, offset, self.step_turns())?;
-        let size = self.config.batch_size;
-        let Some(packing) = self.packing.clone() else {
-            return Ok(Box::new(move |batch| {
-                let turns = batch * size..share.len.min((batch + 1) * size);
-                turns.map(|turn| (share.index(turn), share.identity(turn))).collect()
-            }));
-        };
+    /// The samples of each micro-batch.
+    fn members(&self, epoch: u64, offset: usize) -> Result<Entries, String> {
+        let entries = self.rounds_of(&self.shuffled()).entries(epoch, offset)?;
+        let Some(packing) = self.packing.clone() else { return Ok(entries) };
         let sorted = packing.sorted(self.shuffle.get().map(Shuffle::seed), epoch);
-        Ok(Box::new(move |turn| {
-            packing.batch(&sorted, share.index(turn)).iter().map(|index| (*index, *index)).collect()
+        Ok(Box::new(move |round, number| {
+            let batches = entries(round, number).into_iter();
+            batches
+                .flat_map(|(batch, _)| packing.batch(&sorted, batch))
+                .map(|index| (*index, *index))
+                .collect()
         }))
     }
 }
 
 impl<I, O> ShardedLoader<I, O> {
-    /// How many of the sampler's entries make one micro-batch.
-    fn batch_turns(&self) -> usize {
-        if self.packing.is_some() { 1 } else { self.config.batch_size }
+    pub(super) fn rounds(&self) -> Rounds<'_> {
+        self.rounds_of(&self.sampler)
     }
 
-    fn step_turns(&self) -> usize {
-        self.batch_turns() * self.config.accumulation
+    fn rounds_of<'a>(&self, sampler: &'a DistributedSampler) -> Rounds<'a> {
+        Rounds::new(&self.config, sampler, self.dealer.as_ref(), self.packing.is_some())
     }
 
     fn steps_after(&self, offset: usize) -> usize {
-        self.sampler.dealt(offset, self.step_turns()).div_ceil(self.step_turns() * self.sampler.world_size)
+        self.rounds().steps_after(offset)
     }
 
-    /// How far one batch on every rank moves the position.
-    pub(super) fn stride(&self) -> usize {
-        self.batch_turns() * self.sampler.world_size
-    }
-
-    /// How many batches this rank gets from `offset` to the end of the epoch.
-    pub(super) fn batches_after(&self, offset: usize) -> usize {
-        self.sampler.own(offset, self.step_turns()).div_ceil(self.batch_turns())
+    fn step_size(&self) -> StepSize {
+        StepSize { ranks: self.group.world_size(), entries: self.rounds().step_entries() }
     }
 
     fn position(&self) -> Position {
@@ -289,7 +281,15 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
         let at = self.position();
         let samples = self.dataset.len();
         let shuffle = self.shuffle.get();
-        Ok(Saved { at, samples, shuffle, packing, sources: self.sources.clone() }.into_bytes())
+        Ok(Saved {
+            at,
+            samples,
+            shuffle,
+            packing,
+            sources: self.sources.clone(),
+            step: Some(self.step_size()),
+        }
+        .into_bytes())
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
@@ -304,7 +304,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
 
 impl<I, O> Checkpointed for ShardedLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
-        let Saved { at, samples, shuffle, packing, sources } = Saved::from_bytes(saved)?;
+        let Saved { at, samples, shuffle, packing, sources, step } = Saved::from_bytes(saved)?;
         check_unchanged(&sources, &self.sources)?;
         if samples != self.dataset.len() {
             return Err(format!(
@@ -316,6 +316,9 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
             return Err("it is partway through an epoch of other batches: \
                         keep the token budget, the lengths and the batch size until that epoch has ended"
                 .into());
+        }
+        if self.dealer.is_none() && self.config.remainder != Remainder::Exact {
+            self.step_size().warn_if_resized(step);
         }
         // The checkpoint's shuffle wins, because its position means nothing in another order.
         self.shuffle.set(shuffle);
@@ -332,6 +335,10 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
     fn data_position(&self) -> Option<DataPosition> {
         let Position { epoch, offset, .. } = self.position();
         let steps = Some((self.steps_after(offset), self.steps_after(0)));
-        (self.config.remainder != Remainder::Exact).then_some(DataPosition { epoch, steps })
+        (self.config.remainder != Remainder::Exact).then_some(DataPosition {
+            epoch,
+            steps,
+            has_global_batch: self.dealer.is_some(),
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 mod batches;
 mod config;
+mod dealer;
 mod loader;
 mod order;
 mod packing;
@@ -10,12 +11,14 @@ mod place;
 mod position;
 mod prefetch;
 mod rng;
+mod rounds;
 mod sampler;
 mod source;
+mod step_size;
 
 pub use batches::Batches;
 pub use config::ShardedLoaderConfig;
-pub(crate) use config::check_sizes;
+pub(crate) use dealer::{Dealer, Sizes};
 pub use loader::ShardedLoader;
 pub(crate) use permutation::Permutation;
 pub use rng::SampleRng;
@@ -23,3 +26,4 @@ pub(crate) use rng::below;
 pub use sampler::{DistributedSampler, Remainder};
 pub use source::Source;
 pub(crate) use source::check_unchanged;
+pub(crate) use step_size::StepSize;

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::Shuffle;
 use super::source::Source;
+use super::step_size::StepSize;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Position {
@@ -30,6 +31,8 @@ pub(super) struct Saved {
     pub(super) packing: Option<String>,
     #[serde(default)]
     pub(super) sources: Vec<Source>,
+    #[serde(default)]
+    pub(super) step: Option<StepSize>,
 }
 
 /// Checkpoints up to format 4 can have the first form.
@@ -53,6 +56,7 @@ impl Saved {
                 shuffle: shuffle.map(Shuffle::Listed),
                 packing: None,
                 sources: Vec::new(),
+                step: None,
             },
             Stored::Extended(saved) => saved,
         })

@@ -15,7 +15,8 @@ use crate::error::Result;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Remainder {
-    /// The epoch's first samples are repeated until all ranks have equally many. For training.
+    /// The epoch's first samples are repeated until all ranks have equally many. Under a global batch they are repeated
+    /// only until no micro-batch is empty. For training.
     #[default]
     Pad,
     /// They are left out. A loader leaves out a whole step that would not be full. For training.
@@ -40,7 +41,7 @@ pub struct DistributedSampler {
     pub(super) world_size: usize,
     pub(super) shuffle: Option<Shuffle>,
     pub(super) weights: Option<Weights>,
-    remainder: Remainder,
+    pub(super) remainder: Remainder,
     next_epoch: u64,
 }
 
@@ -150,14 +151,23 @@ impl DistributedSampler {
         order::check_room(indices).map_err(|shortage| order::too_long_to_shuffle(self.len, &shortage))
     }
 
-    pub(super) fn share(&self, epoch: u64, offset: usize, step: usize) -> Result<RankIndices, String> {
+    fn order(&self, epoch: u64) -> Result<Order, String> {
         self.check_room(1)?;
-        let order = match (&self.weights, self.shuffle) {
+        Ok(match (&self.weights, self.shuffle) {
             (Some(weights), _) => Order::Drawn { weights: weights.clone(), seed: self.seed(), epoch },
             (None, None) => Order::Plain,
             (None, Some(Shuffle::Listed(seed))) => Order::listed(self.len, seed, epoch)?,
             (None, Some(Shuffle::Lazy(seed))) => Order::Lazy(Permutation::new(self.len, seed, epoch)),
-        };
+        })
+    }
+
+    /// The `len` indices that all ranks together get from `offset` on.
+    pub(super) fn all_shares(&self, epoch: u64, offset: usize, len: usize) -> Result<RankIndices, String> {
+        Ok(RankIndices { order: self.order(epoch)?, first: offset, stride: 1, places: self.len, len })
+    }
+
+    pub(super) fn share(&self, epoch: u64, offset: usize, step: usize) -> Result<RankIndices, String> {
+        let order = self.order(epoch)?;
         let first = offset + self.rank;
         let len = self.own(offset, step);
         let share = RankIndices { order, first, stride: self.world_size, places: self.len, len };

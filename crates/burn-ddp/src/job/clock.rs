@@ -81,6 +81,7 @@ pub(crate) fn during<T>(group: &Group, activity: Activity, work: impl FnOnce() -
 }
 
 /// The totals at one moment.
+#[derive(Clone, Copy)]
 pub(crate) struct Mark {
     at: Instant,
     ledger: Ledger,

@@ -13,11 +13,20 @@ pub(crate) struct Generator {
     pub(crate) replicas: BTreeMap<usize, SeedPosition>,
     /// The seed of the stream that is running.
     pub(crate) stream: u64,
+    /// A seed that depends on the steps so far, and not on the rank. Those of a global batch's micro-batches derive
+    /// from it.
+    pub(crate) common: u64,
+    /// The seed of such a micro-batch, from when it is handed out until the next step.
+    pub(crate) micro_batch: Option<u64>,
+    /// The loaders that have handed out such micro-batches since the last step, in the order that they began.
+    dealers: Vec<u64>,
 }
 
 #[derive(Default)]
 pub(crate) struct SeedPosition {
     pub(crate) seed: u64,
+    /// Its part of the generator's `common`.
+    pub(crate) common: u64,
     /// The replicas that have stepped since this one last did, or was built or restored.
     pub(crate) overtaken_by: Vec<usize>,
     /// Whether its steps alternate with another replica's.
@@ -27,5 +36,19 @@ pub(crate) struct SeedPosition {
 impl Generator {
     pub(crate) fn of(group: &Group) -> Arc<Mutex<Self>> {
         Job::of(group).state.generator.clone()
+    }
+
+    /// The loader's place among those of this step. Unlike its number, that stays the same in a program that builds
+    /// new loaders as it goes, and is resumed.
+    pub(crate) fn place_of(&mut self, dealer: u64) -> usize {
+        self.dealers.iter().position(|known| *known == dealer).unwrap_or_else(|| {
+            self.dealers.push(dealer);
+            self.dealers.len() - 1
+        })
+    }
+
+    pub(crate) fn forget_micro_batches(&mut self) {
+        self.micro_batch = None;
+        self.dealers.clear();
     }
 }

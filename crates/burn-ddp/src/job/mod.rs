@@ -1,11 +1,13 @@
 //! A group as training sees it: what its replicas, loaders and layers share, and their only way to exchange values.
 
 pub(crate) mod agree;
+mod balance;
 mod board;
 pub(crate) mod clock;
 mod exchange;
 mod gathers;
 mod generator;
+mod tickets;
 mod usage;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -19,6 +21,7 @@ use burn_ddp_launch::internal::lock;
 pub(crate) use self::board::{Board, Mixed, RunningPass};
 pub(crate) use self::gathers::{Holder, Served};
 pub(crate) use self::generator::{Generator, SeedPosition};
+pub(crate) use self::tickets::{Dealing, Ticket};
 pub(crate) use self::usage::{StartedEpochs, Usage};
 
 /// A group, with its training state.
@@ -39,7 +42,9 @@ struct State {
     /// Only that of the whole job is used.
     board: Arc<Mutex<Board>>,
     holders: Mutex<gathers::Holders>,
+    tickets: Mutex<tickets::Record>,
     replicas: AtomicU64,
+    dealers: AtomicU64,
     layers: AtomicU64,
     collectives: AtomicU64,
 }
@@ -78,6 +83,11 @@ impl Job {
 impl Job {
     pub(crate) fn number_replica(&self) -> usize {
         self.state.replicas.fetch_add(1, Relaxed) as usize + 1
+    }
+
+    /// For a loader with a global batch.
+    pub(crate) fn number_dealer(&self) -> u64 {
+        self.state.dealers.fetch_add(1, Relaxed) + 1
     }
 
     /// For a synchronised layer.

@@ -89,6 +89,12 @@ impl Rollback {
         }
     }
 
+    /// Lets the next forward pass read the buffers as the step began with them. The kept passes' changes come back with
+    /// the next [`undo_pass`](Self::undo_pass).
+    pub(crate) fn hide_step(&self, model: &dyn AnyModel, catalog: &Catalog) {
+        self.at_step.only(catalog, |entry| !entry.is_statistic).restore(model, catalog);
+    }
+
     pub(crate) fn at_pass(&self) -> &Snapshot {
         &self.at_pass
     }

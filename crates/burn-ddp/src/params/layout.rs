@@ -149,21 +149,32 @@ impl Layout {
         params: &[usize],
         tensor: impl FnMut(usize) -> Option<AnyTensor>,
     ) -> Pack {
-        self.pack(params, 0..self.segments, true, tensor)
+        let (sources, pieces) = self.whole_pieces(params, tensor);
+        Pack { sources, pieces, keep: 0.0, scale: 1.0 }
+    }
+
+    /// The sources and pieces of [`pack_whole`](Self::pack_whole), for buffers of another kind than tensors.
+    pub(crate) fn whole_pieces<T>(
+        &self,
+        params: &[usize],
+        source: impl FnMut(usize) -> Option<T>,
+    ) -> (Vec<T>, Vec<Piece>) {
+        self.pieces(params, 0..self.segments, true, source)
     }
 
     /// Packs this rank's parts into its segment alone. Missing ones count as zeros.
     pub(crate) fn pack_own(&self, params: &[usize], part: impl FnMut(usize) -> Option<AnyTensor>) -> Pack {
-        self.pack(params, self.own..self.own + 1, false, part)
+        let (sources, pieces) = self.pieces(params, self.own..self.own + 1, false, part);
+        Pack { sources, pieces, keep: 0.0, scale: 1.0 }
     }
 
-    fn pack(
+    fn pieces<T>(
         &self,
         params: &[usize],
         segments: Range<usize>,
         whole: bool,
-        mut tensor: impl FnMut(usize) -> Option<AnyTensor>,
-    ) -> Pack {
+        mut tensor: impl FnMut(usize) -> Option<T>,
+    ) -> (Vec<T>, Vec<Piece>) {
         let mut sources = Vec::new();
         let mut pieces = Vec::new();
         let mut add = |tensor| {
@@ -180,7 +191,7 @@ impl Layout {
             }
         }
         pieces.retain(|piece| piece.len > 0);
-        Pack { sources, pieces, keep: 0.0, scale: 1.0 }
+        (sources, pieces)
     }
 
     /// Views of the parts in this rank's segment, with their parameters. Empty parts are left out.

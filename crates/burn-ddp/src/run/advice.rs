@@ -3,8 +3,9 @@
 use burn_ddp_optim::NoiseScale;
 
 use crate::comm::Merge;
+use crate::job::Dealing;
 use crate::job::clock::Times;
-use crate::step::{Cause, Pace};
+use crate::step::{Cause, Pace, Straggler};
 
 /// A smaller share of the step is not worth a user's time.
 const NOTABLE: f64 = 0.1;
@@ -12,9 +13,16 @@ const NOTABLE: f64 = 0.1;
 const COMPRESS: &str = "Over a slow network, `with_power_sgd(4)`, or `--power-sgd 4` in the examples, sends far less. \
     It changes the optimisation, so compare the results.";
 
+const BALANCE: &str =
+    "`with_balance(true)`, or `--balance` in the examples, gives faster ranks more of each step.";
+const GLOBAL_BATCH_FIRST: &str = "It needs a global batch of several micro-batches a rank.";
+
 pub(super) struct Diagnosis {
     /// Each rank's mean step.
     pub(super) ranks: Vec<Times>,
+    /// Each rank's mean number of micro-batches in a step.
+    pub(super) micro_batches: Vec<f64>,
+    pub(super) dealing: Dealing,
     /// The mean over steps of how far the slowest rank was behind the mean one.
     pub(super) spread: f64,
     pub(super) noise: Option<NoiseScale>,
@@ -28,11 +36,40 @@ impl Diagnosis {
         paces.reduce(Merge::merge).expect("a group has a rank")
     }
 
+    /// Each rank's part of all the micro-batches.
+    pub(super) fn shares(&self) -> Vec<f64> {
+        let total = self.micro_batches.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        self.micro_batches.iter().map(|own| own / total).collect()
+    }
+
     /// On the step's time, and then on the batch size.
     pub(super) fn advice(&self) -> Vec<String> {
         let mut advice = self.on_time();
         advice.extend(self.noise.and_then(|noise| on_noise(noise, self.ranks.len())));
         advice
+    }
+
+    fn on_straggler(&self, Straggler { rank, seconds, cause }: Straggler) -> String {
+        let lag = format!("Rank {rank} is {:.0} ms a step behind the others", 1e3 * seconds);
+        let own = self.micro_batches[rank];
+        let all: f64 = self.micro_batches.iter().sum();
+        let mean_each = self.ranks.iter().map(|times| times.busy()).sum::<f64>() / all;
+        let is_as_fast = self.ranks[rank].busy() / own < (1.0 + NOTABLE / 2.0) * mean_each;
+        if self.dealing != Dealing::PerRank && is_as_fast {
+            return format!(
+                "{lag}, because it takes {own:.1} of the {all:.0} micro-batches: smaller ones would divide more evenly."
+            );
+        }
+        let cure = match cause {
+            Cause::Data => "check its disk, or add workers",
+            Cause::Compute => "check what else uses its cores or its GPU, and whether its batches are larger",
+        };
+        let finding = format!("{lag}, in {}: {cure}.", cause.name());
+        match self.dealing {
+            Dealing::PerRank => format!("{finding} {BALANCE} {GLOBAL_BATCH_FIRST}"),
+            Dealing::Even => format!("{finding} {BALANCE}"),
+            Dealing::Balanced => finding,
+        }
     }
 
     fn on_time(&self) -> Vec<String> {
@@ -41,20 +78,7 @@ impl Diagnosis {
         let step = pace.mean().total();
         let percent =
             |seconds: f64| (seconds >= NOTABLE * step).then(|| format!("{:.0}%", 100.0 * seconds / step));
-        if let Some(straggler) = pace.straggler() {
-            let cure = match straggler.cause {
-                Cause::Data => "check its disk, or add workers",
-                Cause::Compute => {
-                    "check what else uses its cores or its GPU, and whether its batches are larger"
-                }
-            };
-            let rank = straggler.rank;
-            let milliseconds = 1e3 * straggler.seconds;
-            let cause = straggler.cause.name();
-            advice.push(format!(
-                "Rank {rank} is {milliseconds:.0} ms a step behind the others, in {cause}: {cure}."
-            ));
-        }
+        advice.extend(pace.straggler().map(|straggler| self.on_straggler(straggler)));
         let least_data = self.ranks.iter().map(|times| times.data).fold(f64::INFINITY, f64::min);
         let data = if advice.is_empty() { pace.mean().data } else { least_data };
         advice.extend(percent(data).map(|share| {
@@ -103,11 +127,32 @@ mod tests {
     use super::*;
 
     /// Each rank's data, compute and waiting, and the spread, in milliseconds.
-    fn advise(ranks: &[[f64; 3]], spread: f64) -> Vec<String> {
+    fn diagnose(ranks: &[[f64; 3]], spread: f64) -> Diagnosis {
         let times =
             |[data, compute, waiting]: &[f64; 3]| Times { data: *data, compute: *compute, waiting: *waiting };
-        let ranks = ranks.iter().map(|rank| times(rank).times(1e-3)).collect();
-        Diagnosis { ranks, spread: spread / 1e3, noise: None, could_compress: false }.advice()
+        let ranks: Vec<_> = ranks.iter().map(|rank| times(rank).times(1e-3)).collect();
+        let micro_batches = vec![1.0; ranks.len()];
+        Diagnosis {
+            ranks,
+            micro_batches,
+            dealing: Dealing::PerRank,
+            spread: spread / 1e3,
+            noise: None,
+            could_compress: false,
+        }
+    }
+
+    #[test]
+    fn balancing_is_advised_for_a_slow_rank_but_not_for_one_that_was_dealt_more() {
+        let advise = |micro_batches: [f64; 2], dealing| {
+            let diagnosis = diagnose(&[[0.0, 90.0, 0.0], [0.0, 60.0, 30.0]], 15.0);
+            Diagnosis { micro_batches: micro_batches.into(), dealing, ..diagnosis }.advice().concat()
+        };
+        assert!(advise([1.0, 1.0], Dealing::PerRank).contains(GLOBAL_BATCH_FIRST));
+        assert!(advise([4.0, 4.0], Dealing::Even).ends_with(BALANCE));
+        assert!(!advise([4.0, 4.0], Dealing::Balanced).contains(BALANCE));
+        let uneven = advise([3.0, 2.0], Dealing::Even);
+        assert!(uneven.contains("3.0 of the 5 micro-batches") && !uneven.contains(BALANCE), "{uneven}");
     }
 
     #[test]
@@ -125,7 +170,7 @@ mod tests {
             (&[[0.0, 70.0, 30.0]; 2], 2.0, "28% of each step waits for communication"),
             (&[[1.0, 95.0, 4.0]; 2], 2.0, "95% of each step is compute"),
         ] {
-            let advice = advise(ranks, spread);
+            let advice = diagnose(ranks, spread).advice();
             assert!(advice.len() == 1 && advice[0].starts_with(expected), "{advice:?}");
         }
     }

@@ -86,3 +86,19 @@ fn move_aside<'a>(folder: &Path, names: impl Iterator<Item = &'a str>) -> io::Re
     }
     Ok(aside)
 }
+
+/// Earlier releases changed an elastic run's accumulation to keep its global batch, and noted its first world size.
+pub(super) fn warn_if_batch_was_kept(group: &Group, folder: &Path) {
+    #[derive(Deserialize)]
+    struct Elastic {
+        first_world_size: usize,
+    }
+    let now = group.world_size();
+    let first = read::<Elastic>(&folder.join("elastic.json")).map_or(now, |elastic| elastic.first_world_size);
+    if first != now {
+        say::warn_for_job(format!(
+            "the run began on {first} ranks and now has {now}, which changes its global batch: to keep it, use \
+             `with_global_batch`, or `--global-batch` in the examples"
+        ));
+    }
+}

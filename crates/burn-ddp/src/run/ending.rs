@@ -72,6 +72,7 @@ impl Run<'_> {
         }
         if let Some(diagnosis) = &overview.diagnosis {
             summary["seconds_by_rank"] = json!(diagnosis.ranks);
+            summary["share_by_rank"] = json!(diagnosis.shares());
         }
         self.write(|output| output.summary(&summary))?;
         advice.for_each(|sentence| self.say(sentence));

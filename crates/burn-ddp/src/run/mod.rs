@@ -4,7 +4,6 @@ mod advice;
 mod config;
 mod console;
 mod earlier;
-mod elastic;
 mod ending;
 mod logged;
 mod metrics;

@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use burn::tensor::Device;
+
 use super::console::Console;
-use super::earlier::Start;
+use super::earlier::{self, Start};
 use super::models::Keeper;
 use super::output::Output;
 use super::pipeline::Pipeline;
@@ -60,6 +62,9 @@ impl RunConfig {
         let mut output = None;
         let mut reserve = None;
         if let Some(folder) = folder {
+            if is_resumed && position.is_some_and(|position| !position.has_global_batch) {
+                earlier::warn_if_batch_was_kept(&group, folder);
+            }
             if self.export {
                 let entries = replicas.drivers().flat_map(|driver| &driver.layout().catalog.entries);
                 reserve =
@@ -102,6 +107,13 @@ impl RunConfig {
             is_over: Arc::new((left == Some(0)).into()),
             signal: None,
         };
+        if replicas.drivers().any(|driver| driver.config().exact_sums) && run.group.device() == Device::flex()
+        {
+            let threads = burn_ddp_kernels::threads();
+            run.say(format!(
+                "exact sums: another run can give these bits only with RAYON_NUM_THREADS={threads}"
+            ));
+        }
         if is_resumed {
             run.say(format!("resumed at step {step}"));
         }

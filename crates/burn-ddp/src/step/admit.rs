@@ -17,6 +17,8 @@ use crate::params::walk::AnyModel;
 pub(crate) struct Admitted<'a> {
     pub(super) model: &'a dyn AnyModel,
     pub(super) count: Count,
+    /// Whether the forward pass has mixed ranks' samples.
+    pub(super) is_mixed: bool,
     /// The buffers that other ranks' samples have moved.
     pub(super) mixed_statistics: HashSet<ParamId>,
     pub(super) origin: Origin<'a>,
@@ -78,8 +80,14 @@ impl<'a> Admitted<'a> {
         let target = |(model, comm): &(&'a dyn AnyModel, &Comm)| find_nodes(*model, comm, !is_empty);
         let mut targets: Vec<_> = replicas.iter().map(target).collect::<Result<_>>()?;
         let loss = micro_batch.loss.clone().filter(|_| !is_empty).map(Tensor::without_autodiff);
-        let mut admitted =
-            Self { model, count, mixed_statistics: HashSet::new(), origin: Origin::Nowhere, loss };
+        let mut admitted = Self {
+            model,
+            count,
+            is_mixed: false,
+            mixed_statistics: HashSet::new(),
+            origin: Origin::Nowhere,
+            loss,
+        };
 
         let mut loss = micro_batch.loss;
         let mut collectives = 0;
@@ -94,6 +102,7 @@ impl<'a> Admitted<'a> {
                 let groups_with_rows = comm.post("groups with samples", &own)?.wait()?;
                 statistics.retain(|_, group| groups_with_rows.contains(group));
             }
+            admitted.is_mixed = true;
             admitted.mixed_statistics = statistics.into_keys().collect();
             if is_empty {
                 loss = loss.or(mixed.idle_loss).filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
@@ -118,6 +127,7 @@ impl<'a> Admitted<'a> {
         Admitted {
             model,
             count: self.count,
+            is_mixed: self.is_mixed,
             mixed_statistics,
             origin: Origin::Nowhere,
             loss: self.loss.clone(),

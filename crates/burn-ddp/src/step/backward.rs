@@ -58,7 +58,7 @@ impl<O: Outlet> Sink for Backward<O> {
         if self.outcome.is_err() || !self.readiness.arrive(index) {
             return;
         }
-        self.step.gradients.add(index, gradient);
+        self.step.gradients.add(index, gradient, self.weight);
         while self.overlaps
             && self.outcome.is_ok()
             && self.outlet.is_open()
@@ -79,6 +79,7 @@ impl<O: Outlet> Backward<O> {
     pub(super) fn end(self) -> Result<Ended<O>, GroupError> {
         let Self { mut step, mut outlet, mut readiness, weight, outcome, .. } = self;
         outcome?;
+        step.gradients.end_pass();
         while let Some(bucket) = readiness.next_as_it_is() {
             outlet.take(&mut step, bucket, weight)?;
         }

@@ -1,9 +1,11 @@
 //! Decides what becomes of a step. It is a pure function of what all ranks know, so they decide alike.
 
+use burn_ddp_kernels::fixed;
 use burn_ddp_kernels::verdict::Policy;
 use burn_ddp_optim::clip_factor;
 
 use super::facts::Facts;
+use super::terms;
 use crate::config::{DdpConfig, NonFinite};
 use crate::error::{DdpError, Result};
 use crate::params::{Catalog, Role};
@@ -62,6 +64,11 @@ pub(super) fn decide(setting: &Setting, facts: &Facts) -> Result<Decision> {
         (Some(rank), NonFinite::Stop) => return Err(DdpError::NonFinite { rank, step: setting.step }),
         (Some(_), NonFinite::Skip) => return decision(Action::Skip { is_non_finite: true }),
         _ => {}
+    }
+    if let Some(size) = facts.terms.as_ref().map(|terms| terms::sum(&terms.sizes))
+        && size >= fixed::RANGE
+    {
+        return Err(DdpError::OutOfRange { size, step: setting.step });
     }
     let clipped = setting.changed_norm_sq.or(norm_sq);
     let scale = clipped.zip(config.max_grad_norm).map_or(1.0, |(sq, most)| clip_factor(sq.sqrt(), most));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::admit::Count;
 use super::mode::WaitReason;
 use super::pace::Pace;
+use super::terms::{self, Terms};
 use crate::comm::Merge;
 use crate::job::StartedEpochs;
 use crate::params::{Catalog, Plan, Role};
@@ -94,6 +95,11 @@ impl Tally {
         }
     }
 
+    /// How many had samples.
+    pub(super) fn micro_batches(&self) -> usize {
+        self.counted + self.uncounted
+    }
+
     pub(super) fn note_objection(&mut self, objection: Option<String>) {
         self.objection = self.objection.take().or(objection);
     }
@@ -141,7 +147,13 @@ pub(super) struct Facts {
     pub(super) norms_sq: f64,
     /// Over the ranks that want the loss: its weighted sum, and the sum of the weights.
     pub(super) loss: (f64, f64),
+    /// Under exact sums, what those sums are made of.
+    pub(super) terms: Option<Terms>,
     pub(super) pace: Option<Pace>,
+    /// Whether a loader has dealt the step's micro-batches from a global batch.
+    pub(super) has_global_batch: bool,
+    /// If it deals them by speed, each rank's seconds for one.
+    pub(super) seconds_each: Vec<f64>,
     /// Trainable parameters that had no gradient.
     pub(super) absent: BTreeSet<usize>,
     /// Parameters with several gradients in one pass, and the most that they had.
@@ -186,7 +198,10 @@ impl Facts {
             inverse_samples: tally.inverse_samples,
             norms_sq: 0.0,
             loss: (0.0, 0.0),
+            terms: None,
             pace: None,
+            has_global_batch: false,
+            seconds_each: Vec::new(),
             absent: trainable().filter(|(_, uses)| *uses == 0).map(|(index, _)| index).collect(),
             reused: trainable().filter(|(_, uses)| *uses > 1).collect(),
             is_overused: trainable().any(|(index, uses)| uses > plan.uses[index]),
@@ -200,6 +215,15 @@ impl Facts {
         self.norms_sq += norms_sq;
     }
 
+    /// Under exact sums, replaces the sums that merging has made by ones that do not depend on the ranks.
+    pub(super) fn add_up_terms(&mut self) {
+        if let Some(terms) = &self.terms {
+            self.loss.0 = terms::sum(&terms.losses);
+            self.inverse_samples = terms::sum(&terms.inverse_samples);
+            self.norms_sq = terms::sum(&terms.norms_sq);
+        }
+    }
+
     /// Which parameters had a gradient.
     pub(super) fn present(&self, catalog: &Catalog) -> Vec<bool> {
         let is_present = |index| catalog[index].role == Role::Trainable && !self.absent.contains(&index);
@@ -211,6 +235,11 @@ impl Facts {
         let is_shared =
             |norms: &Alike<u64>| norms.other.is_none() && f64::from_bits(norms.first.1).is_normal();
         self.first_norms.as_ref().is_some_and(is_shared)
+    }
+
+    /// The rank whose buffers all get. Under a global batch that is rank 0, which has micro-batch 0.
+    pub(super) fn rank_with_buffers(&self) -> usize {
+        self.first_rank_with_samples().filter(|_| !self.has_global_batch).unwrap_or(0)
     }
 
     pub(super) fn first_rank_with_samples(&self) -> Option<usize> {
@@ -245,7 +274,10 @@ impl Merge for Facts {
             inverse_samples: self.inverse_samples + later.inverse_samples,
             norms_sq: self.norms_sq + later.norms_sq,
             loss: self.loss.merge(later.loss),
+            terms: self.terms.merge(later.terms),
             pace: self.pace.merge(later.pace),
+            has_global_batch: self.has_global_batch || later.has_global_batch,
+            seconds_each: [self.seconds_each, later.seconds_each].concat(),
             absent: &self.absent & &later.absent,
             reused: self.reused,
             is_overused: self.is_overused || later.is_overused,

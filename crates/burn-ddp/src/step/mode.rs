@@ -28,6 +28,10 @@ pub enum WaitReason {
     BurnOptimizer,
     /// [PowerSGD](crate::DdpConfig::with_power_sgd) compresses the gradients on the host.
     PowerSgd,
+    /// The host checks that [exact sums](crate::DdpConfig::with_exact_sums) are in range.
+    ExactSums,
+    /// A loader [deals by speed](crate::ShardedLoaderConfig::with_balance), and only a wait shows a device's speed.
+    Balance,
     /// The model has buffers that ranks share after each step. Only the ranks' sample counts tell whose to take.
     SharedBuffers,
     /// The first step, and the first after freezing, shows how often each parameter is used.
@@ -41,7 +45,10 @@ pub enum WaitReason {
 impl WaitReason {
     /// Whether it keeps a program that asks for deferred steps from ever getting one.
     pub(crate) fn is_lasting(self) -> bool {
-        matches!(self, Self::BurnOptimizer | Self::PowerSgd | Self::SharedBuffers)
+        matches!(
+            self,
+            Self::BurnOptimizer | Self::PowerSgd | Self::ExactSums | Self::Balance | Self::SharedBuffers
+        )
     }
 }
 
@@ -51,6 +58,8 @@ impl fmt::Display for WaitReason {
             Self::NotAsked => "the program did not call `step_deferred`",
             Self::BurnOptimizer => "the optimizer is one of Burn's, and not a fused one",
             Self::PowerSgd => "PowerSGD compresses the gradients on the host",
+            Self::ExactSums => "the host checks the range of exact sums",
+            Self::Balance => "the ranks' speeds are measured, to balance their work",
             Self::SharedBuffers => "the model has buffers that ranks share after each step",
             Self::FirstStep => "it is the first",
             Self::Stopping => "a signal has asked the job to stop",
@@ -65,6 +74,8 @@ pub(crate) struct Conditions {
     pub(crate) is_asked_to_defer: bool,
     pub(crate) has_burn_optimizer: bool,
     pub(crate) compresses: bool,
+    pub(crate) has_exact_sums: bool,
+    pub(crate) balances: bool,
     pub(crate) shares_buffers: bool,
     pub(crate) is_first_step: bool,
     pub(crate) is_stopping: bool,
@@ -76,6 +87,8 @@ pub(crate) fn choose(conditions: Conditions) -> StepMode {
         (!conditions.is_asked_to_defer, WaitReason::NotAsked),
         (conditions.has_burn_optimizer, WaitReason::BurnOptimizer),
         (conditions.compresses, WaitReason::PowerSgd),
+        (conditions.has_exact_sums, WaitReason::ExactSums),
+        (conditions.balances, WaitReason::Balance),
         (conditions.shares_buffers, WaitReason::SharedBuffers),
         (conditions.is_first_step, WaitReason::FirstStep),
         (conditions.is_stopping, WaitReason::Stopping),

@@ -8,6 +8,7 @@ use burn_ddp_launch::internal::lock;
 use super::facts::Facts;
 use super::pace::Pace;
 use super::report::StepReport;
+use crate::job::Dealing;
 use crate::job::clock::{Mark, Times};
 
 /// A confirmed step.
@@ -18,6 +19,14 @@ pub(crate) struct Entry {
     pub(crate) pace: Pace,
     /// This rank's own times.
     pub(crate) times: Times,
+    pub(crate) load: Load,
+}
+
+/// This rank's work in a step.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub(crate) micro_batches: usize,
+    pub(crate) dealing: Dealing,
 }
 
 /// The steps that its owner has not taken out yet, oldest first.
@@ -27,6 +36,7 @@ pub(super) struct Monitor {
     group: Group,
     lap_began: Mark,
     last_lap: Times,
+    last_load: Load,
     journal: Weak<Mutex<Vec<Entry>>>,
 }
 
@@ -36,6 +46,7 @@ impl Monitor {
             group: group.clone(),
             lap_began: Mark::now(group),
             last_lap: Times::default(),
+            last_load: Load::default(),
             journal: Weak::new(),
         }
     }
@@ -55,7 +66,8 @@ impl Monitor {
         self.journal.as_ptr() == Arc::as_ptr(journal)
     }
 
-    pub(super) fn end_lap(&mut self) -> Pace {
+    pub(super) fn end_lap(&mut self, load: Load) -> Pace {
+        self.last_load = load;
         let began = std::mem::replace(&mut self.lap_began, Mark::now(&self.group));
         self.last_lap = self.lap_began.since(&began);
         Pace::of_rank(self.group.rank(), self.last_lap)
@@ -69,7 +81,7 @@ impl Monitor {
         }
         if let Some(journal) = self.journal.upgrade() {
             let lr = facts.rates.as_ref().map(|(_, rates)| rates.base);
-            lock(&journal).push(Entry { report, lr, pace, times: self.last_lap });
+            lock(&journal).push(Entry { report, lr, pace, times: self.last_lap, load: self.last_load });
         }
     }
 }

@@ -13,7 +13,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use burn::tensor::{Tensor, TensorReadError};
+use burn::tensor::TensorReadError;
 use burn_ddp_allreduce::{GroupError, Pending};
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,7 @@ use super::accumulator::Weighting;
 use super::backward::{Ended, Outlet};
 use super::facts::{Facts, Timing};
 use super::open::OpenStep;
-use crate::comm::{Comm, Merge, Merging};
+use crate::comm::{Comm, Merge, Merging, Payload};
 use crate::config::DdpConfig;
 
 type Result<T> = std::result::Result<T, GroupError>;
@@ -80,9 +80,9 @@ pub(super) struct Round {
     /// The other ranks' headers, until they are needed.
     posted: Option<Merging<Header>>,
     header: Header,
-    in_flight: VecDeque<(usize, Pending<Tensor<1>>)>,
+    in_flight: VecDeque<(usize, Pending<Payload>)>,
     /// Segments that are being summed with their copies.
-    crossing: Vec<(usize, Pending<Tensor<1>>)>,
+    crossing: Vec<(usize, Pending<Payload>)>,
 }
 
 impl Outlet for Round {
@@ -180,8 +180,9 @@ impl Round {
 
     fn cross(&mut self, step: &mut OpenStep, bucket: usize) {
         if self.header.is_last {
-            let pending =
-                self.comm.reduce_copies(&step.plan.buckets[bucket], || step.gradients.take_reduced(bucket));
+            let pending = self
+                .comm
+                .reduce_copies(&step.plan.buckets[bucket], |wire| step.gradients.take_reduced(bucket, wire));
             self.crossing.extend(pending.map(|pending| (bucket, pending)));
         }
     }
@@ -207,7 +208,7 @@ impl Round {
         (0..step.plan.buckets.len()).for_each(|bucket| self.cross(step, bucket));
         for (bucket, pending) in std::mem::take(&mut self.crossing) {
             let sum = pending.wait()?;
-            let [len] = sum.dims();
+            let len = sum.len();
             step.gradients.receive(bucket, sum, 0..len, self.divisor(step));
         }
         Ok(())

@@ -43,7 +43,10 @@ impl Seeds {
 
     pub(super) fn resume(&mut self, progress: &Progress, draws: Draws) {
         let position = SeedPosition { takes_turns: draws.takes_turns, ..SeedPosition::default() };
-        lock(&self.generator).replicas.insert(self.replica, position);
+        let mut generator = lock(&self.generator);
+        generator.replicas.insert(self.replica, position);
+        generator.forget_micro_batches();
+        drop(generator);
         self.restarts = draws.restarts;
         self.evaluations = draws.evaluations;
         self.start_stream(progress);
@@ -59,6 +62,7 @@ impl Seeds {
                 position.overtaken_by.push(own);
             }
         }
+        generator.forget_micro_batches();
         drop(generator);
         self.restarts = 0;
         self.evaluations = 0;
@@ -117,18 +121,22 @@ impl Seeds {
         if self.restarts > 0 {
             seed = seed::derive(seed, Purpose::Restart, [self.restarts, 0]);
         }
+        let mut common = seed::derive(progress.seed, Purpose::MicroBatch, [progress.step, 0]);
         let mut generator = lock(&self.generator);
         let own = generator.replicas.entry(self.replica).or_default();
         own.seed = seed;
+        own.common = common;
         if own.takes_turns {
-            let all = generator.replicas.values().filter(|position| position.takes_turns);
+            let all = || generator.replicas.values().filter(|position| position.takes_turns);
             let join = |earlier, later| seed::derive(earlier, Purpose::Turns, [later, 0]);
-            seed = all.map(|position| position.seed).reduce(join).unwrap_or(seed);
+            seed = all().map(|position| position.seed).reduce(join).unwrap_or(seed);
+            common = all().map(|position| position.common).reduce(join).unwrap_or(common);
         }
-        generator.stream = seed;
+        generator.common = common;
+        generator.stream = generator.micro_batch.unwrap_or(seed);
         // Burn first runs what it has queued, which may still draw from the old stream.
         costs::count(Cost::Flush);
-        self.device.seed(seed);
+        self.device.seed(generator.stream);
     }
 }
 

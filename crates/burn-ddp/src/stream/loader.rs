@@ -1,131 +1,55 @@
-//! Gives all ranks equally many micro-batches of a stream, of which none knows how long its share is.
+//! Gives all ranks equally many steps of a stream, of which none knows how long its share is.
 //!
-//! A rank whose share has run out gets `None`. Unlike padding, dropping or having every rank read everything, that
+//! A micro-batch whose share has run out is `None`. Unlike padding, dropping or having every rank read everything, that
 //! repeats and loses no item, and reads each byte once.
 
 use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::{json_config, require, setters};
 use burn_ddp_optim::BatchPlan;
 use serde::{Deserialize, Serialize};
 
-use super::Stream;
+use super::config::{EMPTY, describe};
+use super::lanes::{Lanes, Wiring};
 use super::reader::Assignment;
+use super::saved::{Partway, Saved};
 use super::shuffler::{Cursor, Shuffler};
+use super::{Stream, StreamLoaderConfig};
 use crate::comm::Merge;
-use crate::data::{Source, check_sizes, check_unchanged};
+use crate::data::{Dealer, Source, StepSize, check_unchanged};
 use crate::error::Result;
-use crate::extra::{Checkpointed, DataPosition};
-use crate::job::agree;
+use crate::extra::{Checkpointed, DataPosition, ReadRank};
 use crate::job::clock::{self, Activity};
 use crate::job::{Job, Usage};
 use crate::{DdpError, PerRank, Resumable};
 
-/// How to cut a [`Stream`] into each rank's micro-batches.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct StreamLoaderConfig {
-    batch_size: usize,
-    #[serde(default = "one")]
-    accumulation: usize,
-    #[serde(default)]
-    shuffle: Option<u64>,
-    #[serde(default = "default_buffer")]
-    buffer: usize,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    evaluation: bool,
-}
-json_config!(StreamLoaderConfig);
-
-fn one() -> usize {
-    1
-}
-
-fn default_buffer() -> usize {
-    10_000
-}
-
-impl StreamLoaderConfig {
-    /// With `batch_size` items in one rank's micro-batch.
-    pub fn new(batch_size: usize) -> Self {
-        Self { batch_size, accumulation: 1, shuffle: None, buffer: default_buffer(), evaluation: false }
-    }
-
-    /// For evaluation: every [`iter`](StreamLoader::iter) starts at the first item, and batches are on the device
-    /// without autodiff.
-    pub fn evaluation(batch_size: usize) -> Self {
-        Self { evaluation: true, ..Self::new(batch_size) }
-    }
-
-    setters! {
-        /// The micro-batches in a step. Default: 1.
-        with_accumulation(accumulation: usize);
-        /// Shuffles the parts anew in each epoch, and the items in the buffer. Default: no.
-        with_shuffle(shuffle: u64);
-        /// The items that a rank holds, beside two steps' worth that are read ahead. Default: 10,000.
-        with_buffer(buffer: usize);
-    }
-
-    /// Checks that all ranks have the same settings and stream. Collective.
-    pub fn init<S: Stream, O>(
-        &self,
-        group: &Group,
-        stream: S,
-        batcher: impl Batcher<S::Item, O> + 'static,
-    ) -> Result<StreamLoader<S::Item, O>> {
-        self.validate().map_err(DdpError::Config)?;
-        let mut settings = serde_json::json!(self);
-        settings["stream"] = describe(&stream).into();
-        agree::on_settings(group, "StreamLoaderConfig", &settings)?;
-        if stream.parts() == 0 {
-            return Err(DdpError::Data(EMPTY.into()));
-        }
-        Ok(StreamLoader {
-            config: self.clone(),
-            sources: stream.sources(),
-            untrained_since: Cell::new(Some(Usage::of(group).micro_batches())),
-            shuffle: Cell::new(self.shuffle),
-            stream: Arc::new(stream),
-            batcher: Box::new(batcher),
-            group: group.clone(),
-            device: self.evaluation.then(|| group.device()),
-            epoch: Cell::new(0),
-            state: RefCell::new(State::Waiting(None)),
-            ends_step: Cell::new(true),
-            ends_epoch: Cell::new(false),
-        })
-    }
-
-    fn validate(&self) -> Result<(), String> {
-        check_sizes(self.batch_size, self.accumulation)?;
-        require(self.buffer > 0, "buffer", self.buffer, "at least 1")
-    }
-}
-
-const EMPTY: &str = "the stream has no items";
-/// The most batches that are read ahead. The channel allocates all its slots at once, so it needs a limit.
+/// The most items that a lane reads ahead. The channel allocates all its slots at once, so it needs a limit.
 const MOST_AHEAD: usize = 1 << 16;
-
-fn describe(stream: &(impl Stream + ?Sized)) -> String {
-    format!("{} parts {}", stream.parts(), stream.fingerprint()).trim_end().into()
-}
+/// Under a global batch one rank may have all the lanes, and each has a thread and an open file.
+const MOST_LANES: usize = 256;
 
 enum State<I> {
     /// At an epoch's start, or at the place that a checkpoint gave.
-    Waiting(Option<Cursor>),
-    Reading {
-        shuffler: Shuffler<I>,
-        /// The micro-batches handed out since reading began.
-        handed: usize,
-        /// How many more micro-batches at least one rank is known to have.
-        assured: usize,
-    },
+    Waiting(Option<Partway>),
+    Reading(Reading<I>),
     Failed(String),
+}
+
+struct Reading<I> {
+    lanes: Lanes<I>,
+    /// Under a global batch, the ranks' shares that the lanes were assigned by.
+    shares: Option<Vec<usize>>,
+    /// This rank's micro-batches that are left of the round.
+    round: VecDeque<Vec<I>>,
+    /// The rounds since reading began.
+    rounds: usize,
+    /// How many more rounds at least one rank is known to have items for.
+    assured: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -139,7 +63,7 @@ impl Merge for Most {
 
 /// This rank's micro-batches of a stream. In each epoch every item goes to exactly one rank.
 ///
-/// All ranks get equally many micro-batches. Those of a rank whose share has run out are `None`:
+/// All ranks get equally many steps. A micro-batch whose share has run out is `None`:
 ///
 /// ```
 /// # use burn::{data::dataloader::batcher::Batcher, nn::LinearConfig, optim::SgdConfig, prelude::*};
@@ -165,6 +89,8 @@ impl Merge for Most {
 /// ```
 pub struct StreamLoader<I, O> {
     config: StreamLoaderConfig,
+    /// Under a global batch.
+    dealer: Option<Dealer>,
     stream: Arc<dyn Stream<Item = I>>,
     sources: Vec<Source>,
     /// How many micro-batches this rank had trained on when the loader was built. `None` after a resume.
@@ -187,6 +113,30 @@ impl<I, O> std::fmt::Debug for StreamLoader<I, O> {
 }
 
 impl<I: Send + 'static, O> StreamLoader<I, O> {
+    pub(super) fn new(
+        config: StreamLoaderConfig,
+        group: &Group,
+        dealer: Option<Dealer>,
+        stream: Arc<dyn Stream<Item = I>>,
+        batcher: Box<dyn Batcher<I, O>>,
+    ) -> Self {
+        Self {
+            dealer,
+            sources: stream.sources(),
+            untrained_since: Cell::new(Some(Usage::of(group).micro_batches())),
+            shuffle: Cell::new(config.shuffle),
+            stream,
+            batcher,
+            group: group.clone(),
+            device: config.evaluation.then(|| group.device()),
+            config,
+            epoch: Cell::new(0),
+            state: RefCell::new(State::Waiting(None)),
+            ends_step: Cell::new(true),
+            ends_epoch: Cell::new(false),
+        }
+    }
+
     /// Sets the device that the batcher gets. Default: the one that the group's replica trains on.
     #[must_use]
     pub fn with_device(mut self, device: Device) -> Self {
@@ -196,7 +146,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
 
     /// The global batch, for a schedule that counts in steps.
     pub fn plan(&self) -> BatchPlan {
-        BatchPlan::without_epochs(self.config.batch_size * self.config.accumulation * self.group.world_size())
+        BatchPlan::without_epochs(self.step_size().entries)
     }
 
     /// The number of epochs whose last batch has been handed out.
@@ -252,70 +202,158 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     }
 
     fn next_items(&self) -> Result<Vec<I>> {
-        let (mut shuffler, handed, assured) = match self.state.replace(State::Waiting(None)) {
-            State::Reading { shuffler, handed, assured } => (shuffler, handed, assured),
+        let mut reading = match self.state.replace(State::Waiting(None)) {
+            State::Reading(reading) => reading,
             State::Failed(reason) => return Err(DdpError::Data(reason)),
-            State::Waiting(cursor) => {
-                let shuffler = self.start(cursor.unwrap_or_default())?;
-                match self.most_batches(&shuffler)? {
-                    0 => return Err(DdpError::Data(EMPTY.into())),
-                    assured => (shuffler, 0, assured),
-                }
-            }
+            State::Waiting(partway) => self.start(partway)?,
         };
-        let items = shuffler.take(self.config.batch_size).map_err(DdpError::Data)?;
-        let handed = handed + 1;
-        let assured = if assured > 1 { assured - 1 } else { self.most_batches(&shuffler)? };
-        self.ends_epoch.set(assured == 0);
-        self.ends_step.set(assured == 0 || handed.is_multiple_of(self.config.accumulation));
-        match assured {
-            0 => self.epoch.set(self.epoch() + 1),
-            _ => *self.state.borrow_mut() = State::Reading { shuffler, handed, assured },
+        if reading.round.is_empty() {
+            self.hand_over_lanes(&mut reading)?;
+        }
+        if let Some(dealer) = self.dealer.as_ref().filter(|_| !Usage::of(&self.group).is_evaluating()) {
+            let own = reading.lanes.own.clone();
+            dealer.hand_out(
+                if reading.round.is_empty() { own.start } else { own.end - reading.round.len() },
+                own,
+            );
+        }
+        if reading.round.is_empty() {
+            reading.round = reading.lanes.take_round().map_err(DdpError::Data)?;
+            reading.rounds += 1;
+            reading.assured = match reading.assured {
+                2.. => reading.assured - 1,
+                _ => self.most_rounds(&reading.lanes)?,
+            };
+        }
+        let items = reading.round.pop_front().expect("every rank has a micro-batch in a round");
+        let ends_round = reading.round.is_empty();
+        let ends_epoch = ends_round && reading.assured == 0;
+        self.ends_epoch.set(ends_epoch);
+        self.ends_step
+            .set(ends_epoch || (ends_round && reading.rounds.is_multiple_of(self.config.accumulation)));
+        match ends_epoch {
+            true => self.epoch.set(self.epoch() + 1),
+            false => *self.state.borrow_mut() = State::Reading(reading),
         }
         Ok(items)
     }
 
-    fn start(&self, cursor: Cursor) -> Result<Shuffler<I>> {
-        let StreamLoaderConfig { batch_size, accumulation, buffer, .. } = self.config;
+    /// Collective.
+    fn start(&self, partway: Option<Partway>) -> Result<Reading<I>> {
+        let new_lanes = match &self.dealer {
+            Some(dealer) => dealer.micro_batches.min(self.stream.parts()).min(MOST_LANES),
+            None => self.group.world_size(),
+        };
+        let mut lanes = Lanes::new(self.wiring(partway.as_ref().map_or(new_lanes, |partway| partway.lanes)));
+        let cursors = match partway {
+            // The shares may have changed since the places were restored.
+            Some(partway) if self.config.balance => self.all_cursors(&partway.cursors)?,
+            Some(partway) => partway.cursors,
+            None => BTreeMap::new(),
+        };
+        self.assign(&mut lanes, cursors)?;
+        let shares = self.dealer.as_ref().map(Dealer::shares);
+        match self.most_rounds(&lanes)? {
+            0 => Err(DdpError::Data(EMPTY.into())),
+            assured => Ok(Reading { lanes, shares, round: VecDeque::new(), rounds: 0, assured }),
+        }
+    }
+
+    /// If the ranks' shares have changed, moves lanes to the ranks that now need them. Collective.
+    fn hand_over_lanes(&self, reading: &mut Reading<I>) -> Result<()> {
+        let shares = self.dealer.as_ref().map(Dealer::shares);
+        if shares != reading.shares {
+            reading.shares = shares;
+            let cursors = self.all_cursors(&reading.lanes.cursors())?;
+            self.assign(&mut reading.lanes, cursors)?;
+        }
+        Ok(())
+    }
+
+    /// Collective.
+    fn all_cursors(&self, own: &BTreeMap<usize, Cursor>) -> Result<BTreeMap<usize, Cursor>> {
+        Ok(Job::of(&self.group).exchange("places in a stream", own)?.into_iter().flatten().collect())
+    }
+
+    /// Gives this rank the lanes of its micro-batches. One that has no cursor starts at its beginning.
+    fn assign(&self, lanes: &mut Lanes<I>, mut cursors: BTreeMap<usize, Cursor>) -> Result<()> {
+        let StreamLoaderConfig { batch_size, buffer, .. } = self.config;
+        let count = lanes.wiring.lanes;
+        let capacity = match self.dealer {
+            Some(_) => (buffer / count).max(batch_size),
+            None => (buffer.saturating_mul(self.group.world_size()) / count).clamp(1, buffer),
+        };
+        let ahead = (2 * self.step_size().entries).div_ceil(count).min(MOST_AHEAD);
+        let start = |lane| {
+            let share = Assignment { lane, lanes: count, seed: self.shuffle.get(), epoch: self.epoch() };
+            let cursor = cursors.remove(&lane).unwrap_or_default();
+            Shuffler::start(self.stream.clone(), share, cursor, capacity, ahead)
+        };
+        lanes.assign(self.own(), start).map_err(DdpError::Data)
+    }
+
+    fn wiring(&self, lanes: usize) -> Wiring {
+        let ranks = self.group.world_size();
+        match &self.dealer {
+            Some(dealer) => Wiring { lanes, micro_batches: dealer.micro_batches, items: dealer.global_batch },
+            None => Wiring { lanes, micro_batches: ranks, items: ranks * self.config.batch_size },
+        }
+    }
+
+    /// The numbers of this rank's micro-batches in the next round.
+    fn own(&self) -> Range<usize> {
         let rank = self.group.rank();
-        let world_size = self.group.world_size();
-        let share = Assignment { rank, world_size, seed: self.shuffle.get(), epoch: self.epoch() };
-        let ahead = (2 * batch_size * accumulation).min(MOST_AHEAD);
-        Shuffler::start(self.stream.clone(), share, cursor, buffer, ahead).map_err(DdpError::Data)
+        self.dealer.as_ref().map_or(rank..rank + 1, Dealer::own)
     }
 
-    /// The most micro-batches that any rank is sure to have left. Collective.
-    fn most_batches(&self, shuffler: &Shuffler<I>) -> Result<usize> {
-        let own = Most(shuffler.known().div_ceil(self.config.batch_size));
-        Ok(Job::of(&self.group).merge("next batches of a stream", &own)?.0)
+    fn step_size(&self) -> StepSize {
+        StepSize { ranks: self.group.world_size(), entries: self.wiring(1).items * self.config.accumulation }
     }
-}
 
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    stream: String,
-    shuffle: Option<u64>,
-    epoch: u64,
-    /// Set within an epoch: the world size, and this rank's place in the stream.
-    partway: Option<(usize, Cursor)>,
-    #[serde(default)]
-    sources: Vec<Source>,
+    /// The most rounds that any rank is sure to have items for. Collective.
+    fn most_rounds(&self, lanes: &Lanes<I>) -> Result<usize> {
+        Ok(Job::of(&self.group).merge("next batches of a stream", &Most(lanes.known_rounds()))?.0)
+    }
+
+    fn restore_from(&self, writers: usize, read: ReadRank) -> Result<(), String> {
+        let Saved { stream, shuffle, epoch, within, sources, step } =
+            Saved::of_rank(self.group.rank() % writers, read)?;
+        check_unchanged(&sources, &self.sources)?;
+        let own = describe(&*self.stream);
+        if stream != own {
+            return Err(format!("its stream had {stream}, and this one has {own}"));
+        }
+        let own_lanes = |partway: Partway| {
+            let wanted = self.wiring(partway.lanes).lanes_for(&self.own());
+            partway.of_lanes(wanted, writers, read)
+        };
+        self.state.replace(State::Waiting(within.map(own_lanes).transpose()?));
+        self.shuffle.set(shuffle);
+        self.untrained_since.set(None);
+        self.epoch.set(epoch);
+        if self.dealer.is_none() && !self.config.evaluation {
+            self.step_size().warn_if_resized(step);
+        }
+        Ok(())
+    }
 }
 
 impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
     fn save(&self) -> Result<Vec<u8>, String> {
-        let cursor = match &*self.state.borrow() {
-            State::Waiting(cursor) => cursor.clone(),
-            State::Reading { shuffler, .. } => Some(shuffler.cursor()),
+        let within = match &*self.state.borrow() {
+            State::Waiting(partway) => partway.clone(),
+            State::Reading(Reading { lanes, .. }) => {
+                Some(Partway { lanes: lanes.wiring.lanes, cursors: lanes.cursors() })
+            }
             State::Failed(reason) => return Err(reason.clone()),
         };
-        let partway = cursor.map(|cursor| (self.group.world_size(), cursor));
         let saved = Saved {
             stream: describe(&*self.stream),
             shuffle: self.shuffle.get(),
             epoch: self.epoch(),
-            partway,
+            within,
             sources: self.sources.clone(),
+            step: Some(self.step_size()),
         };
         serde_json::to_vec(&saved).map_err(|error| error.to_string())
     }
@@ -331,28 +369,23 @@ impl<I: Send + 'static, O> Resumable for StreamLoader<I, O> {
 
 impl<I: Send + 'static, O> Checkpointed for StreamLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
-        let Saved { stream, shuffle, epoch, partway, sources } =
-            serde_json::from_slice(saved).map_err(|_| "it is not a stream's position")?;
-        check_unchanged(&sources, &self.sources)?;
-        let own = describe(&*self.stream);
-        if stream != own {
-            return Err(format!("its stream had {stream}, and this one has {own}"));
-        }
-        if let Some((ranks, _)) = partway.as_ref().filter(|(ranks, _)| *ranks != self.group.world_size()) {
-            return Err(format!(
-                "it is partway through an epoch of a stream, in which each rank has its own place: \
-                 resume on {ranks} ranks"
-            ));
-        }
-        self.shuffle.set(shuffle);
-        self.untrained_since.set(None);
-        self.epoch.set(epoch);
-        self.state.replace(State::Waiting(partway.map(|(_, cursor)| cursor)));
-        Ok(())
+        let own = self.group.rank();
+        let lacking = "it is partway through an epoch, and this rank now needs places that other ranks have saved: \
+                       give the loader itself to a run or a checkpointer, which has them all";
+        let read = |rank| if rank == own { Ok(saved.to_vec()) } else { Err(lacking.into()) };
+        self.restore_from(self.group.world_size(), &read)
+    }
+
+    fn restore_from_ranks(&self, writers: usize, read: ReadRank) -> Option<Result<(), String>> {
+        Some(self.restore_from(writers, read))
     }
 
     fn data_position(&self) -> Option<DataPosition> {
-        (!self.config.evaluation).then(|| DataPosition { epoch: self.epoch(), steps: None })
+        (!self.config.evaluation).then(|| DataPosition {
+            epoch: self.epoch(),
+            steps: None,
+            has_global_batch: self.dealer.is_some(),
+        })
     }
 
     fn rewind_if_untrained(&self) {

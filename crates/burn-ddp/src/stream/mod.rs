@@ -1,7 +1,10 @@
 //! Data that can only be read in order, and whose length is not known.
 
+mod config;
+mod lanes;
 mod loader;
 mod reader;
+mod saved;
 mod shuffler;
 mod text;
 
@@ -9,7 +12,8 @@ use std::io;
 
 use crate::Source;
 
-pub use loader::{StreamLoader, StreamLoaderConfig};
+pub use config::StreamLoaderConfig;
+pub use loader::StreamLoader;
 pub use text::TextLines;
 
 /// One part of a [`Stream`], from its start.

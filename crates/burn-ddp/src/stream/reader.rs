@@ -1,4 +1,4 @@
-//! Reads one rank's share of an epoch ahead, on a thread.
+//! Reads one lane's share of an epoch ahead, on a thread.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,15 +7,15 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use super::Stream;
 use crate::data::Permutation;
 
-/// Where an item is: the turn in which this rank reads its part, and its number among the rank's items there.
+/// Where an item is: the turn in which this lane reads its part, and its number among the lane's items there.
 pub(super) type Place = (usize, usize);
 type Read<I> = Result<Option<(Place, I)>, String>;
 
-/// Which parts a rank reads in an epoch, and which of their items it keeps.
+/// Which parts a lane reads in an epoch, and which of their items it keeps.
 #[derive(Clone, Copy)]
 pub(super) struct Assignment {
-    pub(super) rank: usize,
-    pub(super) world_size: usize,
+    pub(super) lane: usize,
+    pub(super) lanes: usize,
     pub(super) seed: Option<u64>,
     pub(super) epoch: u64,
 }
@@ -48,17 +48,17 @@ impl<I: Send + 'static> Reader<I> {
 
 fn read<I: Send + 'static>(
     stream: &dyn Stream<Item = I>,
-    Assignment { rank, world_size, seed, epoch }: Assignment,
+    Assignment { lane, lanes, seed, epoch }: Assignment,
     again: &BTreeSet<Place>,
     next: Place,
     sender: &SyncSender<Read<I>>,
 ) -> Result<(), String> {
     let parts = stream.parts();
     let order = seed.map(|seed| Permutation::new(parts, seed, epoch));
-    // Several ranks read one part only if there are fewer parts than ranks.
-    let sharers = (rank % parts..world_size).step_by(parts).len();
-    let first = rank / parts;
-    for (turn, slot) in (rank % parts..parts).step_by(world_size).enumerate() {
+    // Several lanes read one part only if there are fewer parts than lanes.
+    let sharers = (lane % parts..lanes).step_by(parts).len();
+    let first = lane / parts;
+    for (turn, slot) in (lane % parts..parts).step_by(lanes).enumerate() {
         let last_again = again.range((turn, 0)..(turn + 1, 0)).next_back();
         let wanted = match last_again {
             _ if turn >= next.0 => usize::MAX,

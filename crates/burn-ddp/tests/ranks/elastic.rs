@@ -14,27 +14,30 @@ use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, signal, this_t
 use crate::common::*;
 use crate::data::Keep;
 
-const SAMPLES: usize = 121;
+const SAMPLES: usize = 126;
+/// Its five micro-batches divide evenly among neither three ranks nor two.
+const GLOBAL_BATCH: usize = 10;
 const EPOCHS: usize = 3;
+const STALLING_STEP: u64 = 16;
 const STALLED: &str = "stalled in the second epoch";
+const IS_RANK: &str = "IS_ELASTIC_RANK";
 
 /// Trains a model whose weights count how often each epoch's samples were used. The first attempt stalls.
-fn count_samples(accumulation: usize) -> Result<(), DdpError> {
+fn count_samples() -> Result<(), DdpError> {
     let (group, device) = join_with(GroupConfig::new().with_heartbeat_timeout(3.0));
     let counts = Param::from_tensor(Tensor::<1>::zeros([EPOCHS * SAMPLES], &device));
     let mut replica = DdpConfig::new().init(&group, counts, SgdConfig::new().init())?;
     let config =
         RunConfig::new(burn_ddp_testkit::scratch().join("run")).with_epochs(EPOCHS as u64).with_resume(true);
-    let loader = ShardedLoaderConfig::new(2).with_accumulation(config.accumulation(&group, accumulation)?);
+    let loader = ShardedLoaderConfig::new(2).with_global_batch(GLOBAL_BATCH);
     let loader = loader.with_shuffle(1).init(&group, InMemDataset::new((0..SAMPLES).collect()), Keep)?;
     let mut run = config.init(&mut replica, &[("loader", &loader)])?;
-    println!("global batch {}", loader.plan().global_batch);
     let is_first_attempt = replica.steps() == 0;
     while !run.is_over() {
         let epoch = loader.epoch() as usize;
         let mut in_step = 0;
-        for (position, samples) in run.batches(loader.iter()).enumerate() {
-            if is_first_attempt && epoch == 1 && position == 6 {
+        for samples in run.batches(loader.iter()) {
+            if is_first_attempt && replica.steps() == STALLING_STEP {
                 group.barrier()?;
                 println!("{STALLED}");
                 burn_ddp_testkit::wait_until(|| group.check().is_err());
@@ -55,18 +58,20 @@ fn count_samples(accumulation: usize) -> Result<(), DdpError> {
     }
     for epoch in agreed(&mut replica).chunks(SAMPLES) {
         let counts: Vec<_> = epoch.iter().map(|count| count.round() as usize).collect();
-        let padding = counts.iter().sum::<usize>() - SAMPLES;
-        assert!(!counts.contains(&0) && padding < 3, "{counts:?}");
+        assert_eq!(counts, [1; SAMPLES]);
     }
+    assert_eq!(replica.steps(), (EPOCHS * SAMPLES.div_ceil(GLOBAL_BATCH)) as u64);
     println!("{} ranks saw every sample once", group.world_size());
     run.finish(&mut replica).map(drop)
 }
 
 /// Whether this process was a rank, and has done its part.
 fn is_rank() -> bool {
-    let Ok(accumulation) = std::env::var("ACCUMULATION") else { return false };
-    count_samples(accumulation.parse().unwrap()).unwrap();
-    true
+    let is_rank = std::env::var(IS_RANK).is_ok();
+    if is_rank {
+        count_samples().unwrap();
+    }
+    is_rank
 }
 
 #[test]
@@ -77,29 +82,21 @@ fn three_machines_lose_the_second_and_finish_on_two() {
     }
     // Cargo builds it for the launcher's own tests.
     let launcher = std::env::current_exe().unwrap().parent().unwrap().with_file_name("burn-ddp-run");
-    for (accumulation, words) in
-        [("2", ["keeps the global batch", "global batch 12"]), ("1", ["is rescaled", "global batch 4"])]
-    {
-        let network = Network::new(3);
-        let start = |node: usize| {
-            let mut command = network.on(node);
-            command.arg(&launcher).args("--nnodes 3 --min-nodes 2 --node-wait 5 --max-restarts 1".split(' '));
-            command.args(["--node-rank", &node.to_string(), "--master-addr", Network::FIRST]);
-            Running::start(this_test_under(command.env("ACCUMULATION", accumulation)))
-        };
-        let [last, mut lost, first] = [2, 1, 0].map(start);
-        lost.wait_for(STALLED);
-        network.cut(1);
-        drop(lost);
-        let output = first.finish().succeeded();
-        let (_, second_attempt) = output.split_once("without machine 1").expect(&output);
-        assert_mentions(
-            second_attempt,
-            &[words[0], words[1], "resumed at step", "2 ranks saw every sample once"],
-        );
-        last.finish().succeeded();
-        std::fs::remove_dir_all(burn_ddp_testkit::scratch().join("run")).unwrap();
-    }
+    let network = Network::new(3);
+    let start = |node: usize| {
+        let mut command = network.on(node);
+        command.arg(&launcher).args("--nnodes 3 --min-nodes 2 --node-wait 5 --max-restarts 1".split(' '));
+        command.args(["--node-rank", &node.to_string(), "--master-addr", Network::FIRST]);
+        Running::start(this_test_under(command.env(IS_RANK, "1")))
+    };
+    let [last, mut lost, first] = [2, 1, 0].map(start);
+    lost.wait_for(STALLED);
+    network.cut(1);
+    drop(lost);
+    let output = first.finish().succeeded();
+    let (_, second_attempt) = output.split_once("without machine 1").expect(&output);
+    assert_mentions(second_attempt, &["resumed at step", "2 ranks saw every sample once"]);
+    last.finish().succeeded();
 }
 
 #[test]
@@ -117,13 +114,13 @@ fn torchruns_elastic_mode_finishes_on_one_of_two() {
         Running::start(this_test_under(
             Command::new("torchrun")
                 .args(flags.split(' '))
-                .env("ACCUMULATION", "2")
+                .env(IS_RANK, "1")
                 .env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"),
         ))
     };
     let [first, mut lost] = [1, 0].map(start);
     lost.wait_for(STALLED);
     [vec![lost.pid()], lost.children()].concat().into_iter().for_each(|pid| signal(pid, Signal::KILL));
-    let words = ["saved step", "keeps the global batch", "resumed at step", "1 ranks saw every sample once"];
+    let words = ["saved step", "resumed at step", "1 ranks saw every sample once"];
     assert_mentions(first.finish().succeeded(), &words);
 }

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use burn_ddp::{
-    Group, Items, MicroBatch, Resumable, RunConfig, Sharding, Stream, StreamLoader, StreamLoaderConfig,
-    TextLines,
+    Extra, Group, Items, MicroBatch, Resumable, RunConfig, Sharding, Stream, StreamLoader,
+    StreamLoaderConfig, TextLines,
 };
 use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
 use crate::common::*;
 use crate::data::Keep;
+use crate::dealt::Ranges;
 
 pub type Loader = StreamLoader<usize, Vec<usize>>;
 const LINES: usize = 500;
@@ -93,20 +94,24 @@ fn a_run_on_a_stream_resumes_exactly_and_ends_after_its_epochs() {
 }
 
 #[test]
-fn another_world_size_resumes_between_epochs_and_is_told_why_not_within_one() {
-    ranks(1, || {
-        let loader = loader(&join().0);
-        loader.iter().next().unwrap().unwrap();
-        std::fs::write(scratch().join("within"), loader.save().unwrap()).unwrap();
-        epoch(&loader);
-        std::fs::write(scratch().join("between"), loader.save().unwrap()).unwrap();
-    });
+fn a_place_within_an_epoch_needs_those_of_all_the_ranks_that_saved() {
     ranks(2, || {
         let (group, _) = join();
-        let read = |name| std::fs::read(scratch().join(name)).unwrap();
+        let loader = loader(&group);
+        let store = |name: &str| {
+            std::fs::write(scratch().join(format!("{name}-{}", group.rank())), loader.save().unwrap())
+        };
+        loader.iter().next().unwrap().unwrap();
+        store("within").unwrap();
+        epoch(&loader);
+        store("between").unwrap();
+    });
+    ranks(1, || {
+        let (group, _) = join();
+        let read = |name: &str| std::fs::read(scratch().join(format!("{name}-0"))).unwrap();
         let mut resumed = loader(&group);
         let fresh = loader(&group);
-        assert_mentions(resumed.restore(&read("within")).unwrap_err(), &["partway", "resume on 1 ranks"]);
+        assert_mentions(resumed.restore(&read("within")).unwrap_err(), &["partway", "other ranks"]);
         resumed.restore(&read("between")).unwrap();
         epoch(&fresh);
         assert_eq!(epoch(&resumed), epoch(&fresh));
@@ -114,6 +119,55 @@ fn another_world_size_resumes_between_epochs_and_is_told_why_not_within_one() {
         let mut other = StreamLoaderConfig::new(1).init(&group, Faulty(9), Keep).unwrap();
         assert_mentions(other.restore(&read("between")).unwrap_err(), &["3 files", "this one has 1 parts"]);
     });
+}
+
+#[test]
+fn a_run_resumes_within_an_epoch_on_any_ranks_and_batch_and_has_each_item_once() {
+    let jobs = [(3, None), (2, None), (5, None), (2, Some(14)), (1, None), (4, Some(9)), (3, None)];
+    for (number, (world_size, global_batch)) in jobs.into_iter().enumerate() {
+        ranks(world_size, || {
+            let (group, device) = join();
+            let mut replica = config(Sharding::None).init(&group, Net::new(&device), sgd()).unwrap();
+            let config =
+                StreamLoaderConfig::new(2).with_global_batch(global_batch).with_shuffle(3).with_buffer(5);
+            let loader = config.init(&group, Ranges(11), Keep).unwrap();
+            let seen = Extra::new(Seen::default());
+            let is_last = number + 1 == jobs.len();
+            let run =
+                RunConfig::new(scratch().join("run")).with_epochs(1).with_resume(true).with_rescue(false);
+            let run = run.with_max_steps((!is_last).then_some(2 * number as u64 + 2));
+            let mut run = run.init(&mut replica, &[("loader", &loader), ("seen", &seen)]).unwrap();
+            let mut own = Vec::new();
+            for items in run.batches(loader.cycle()) {
+                own.extend(items.unwrap().unwrap_or_default());
+                if loader.ends_step() {
+                    let all = group.exchange(&std::mem::take(&mut own)).unwrap().concat();
+                    seen.with(|seen| seen.0.extend(all));
+                    let loss = replica.model().micro_batch(batch(group.rank()));
+                    run.step(&mut replica, LR, loss).unwrap();
+                }
+            }
+            run.finish(&mut replica).unwrap();
+            assert_eq!(loader.epoch(), u64::from(is_last));
+            let mut seen = seen.into_inner().0;
+            seen.sort();
+            assert!(!is_last || seen == Vec::from_iter(0..Ranges(11).items()), "{seen:?}");
+        });
+    }
+}
+
+#[derive(Default)]
+struct Seen(Vec<usize>);
+
+impl Resumable for Seen {
+    fn save(&self) -> Result<Vec<u8>, String> {
+        Ok(serde_json::to_vec(&self.0).unwrap())
+    }
+
+    fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
+        self.0 = serde_json::from_slice(saved).unwrap();
+        Ok(())
+    }
 }
 
 /// One part, which fails after so many items, or is empty.

@@ -166,3 +166,17 @@ fn a_run_folder_of_format_4_resumes() {
     assert_eq!(held_out("run"), held_out_then);
     assert_eq!(read("run/metrics.jsonl").iter().filter(|byte| **byte == b'\n').count(), 12);
 }
+
+/// Its two ranks were partway through an epoch of a stream.
+#[test]
+fn it_also_resumes_on_other_ranks_and_with_a_global_batch() {
+    let resume = |folder: &str, flags: &str| {
+        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-4");
+        copy_folder(&fixture, &scratch());
+        fs::rename(scratch().join("run"), scratch().join(folder)).unwrap();
+        losses(folder, &format!("--lora 2 --resume --max-steps 5 {flags}"))[1]
+    };
+    let as_it_was = resume("two", "--ranks 2");
+    let alone = resume("one", "--ranks 1 --global-batch 4");
+    assert!((alone - as_it_was).abs() < 1e-5, "{alone}, not {as_it_was}");
+}

@@ -95,3 +95,14 @@ fn two_jobs_share_a_machine() {
     jobs.into_iter().for_each(|job| drop(job.finish().succeeded()));
     assert_eq!(summary("a")["weights_sha256"], summary("b")["weights_sha256"]);
 }
+
+#[test]
+fn exact_sums_give_one_hash_on_any_number_of_ranks() {
+    let flags = "--global-batch 32 --batch-size 4 --exact --max-steps 3 --noise-scale";
+    let hash = |out, more: &str| run(out, &format!("{flags} {more}"))["weights_sha256"][0].clone();
+    let alone = hash("alone", "--ranks 1");
+    assert!(alone.is_string());
+    assert_eq!(hash("three", "--ranks 3 --sharding parameters --balance"), alone);
+    let refusal = start("nine", &format!("{flags} --ranks 9")).finish().failed();
+    burn_ddp_testkit::assert_mentions(refusal, &["9 ranks", "8 micro-batches"]);
+}

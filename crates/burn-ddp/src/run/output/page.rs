@@ -115,14 +115,16 @@ fn ranks(diagnosis: &Diagnosis) -> Markup {
     shown.sort_by(|a, b| b.1.busy().total_cmp(&a.1.busy()));
     shown.truncate(MOST_RANKS);
     shown.sort_by_key(|(rank, _)| *rank);
+    let shares = diagnosis.shares();
     let longest = shown.iter().map(|(_, times)| times.total()).fold(f64::MIN_POSITIVE, f64::max);
     html! {
         table {
-            tr { th { "rank" } @for part in PARTS { th class=(part) { (part) } } th {} }
+            tr { th { "rank" } th { "share" } @for part in PARTS { th class=(part) { (part) } } th {} }
             @for (rank, times) in &shown {
                 @let parts = [times.compute, times.data, times.waiting];
                 tr {
                     td { (rank) }
+                    td { (format!("{:.0}%", 100.0 * shares[*rank])) }
                     @for seconds in parts { td { (format!("{:.1}", 1e3 * seconds)) } }
                     td { div {
                         @for (part, seconds) in PARTS.iter().zip(parts) {
@@ -133,7 +135,7 @@ fn ranks(diagnosis: &Diagnosis) -> Markup {
             }
         }
         small {
-            "Mean milliseconds since this job's first step, without evaluations and saves."
+            "Each rank's share of the micro-batches, and its mean milliseconds without evaluations and saves, since this job's first step."
             @if shown.len() < diagnosis.ranks.len() { " These are the " (shown.len()) " busiest ranks." }
         }
     }

@@ -41,6 +41,7 @@ impl Driver {
             monitor: Monitor::new(comm.group()),
             half_sums: HalfSums::new(catalog, config.precision),
             usage,
+            spent_ticket: comm.job().ticket().map_or(0, |ticket| ticket.serial),
             first_forward: (config.sharding != Sharding::None).then(ForwardPass::expect),
             first_step_timeout: Some(comm.group().extend_timeout()),
             comm,

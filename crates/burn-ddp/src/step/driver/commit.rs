@@ -25,7 +25,7 @@ impl Driver {
         let layout = self.layout().clone();
         let values = self.owned(buckets.clone());
         // Kernels write in place only to a buffer that nothing else refers to by then.
-        let is_reusable = !layout.is_divided() && !self.config.bf16_wire;
+        let is_reusable = !layout.is_divided() && !self.config.bf16_wire && !self.config.exact_sums;
         let spare = if is_reusable { buckets } else { Vec::new() };
         self.progress.step += 1;
         self.seeds.start_step(&self.progress);
@@ -47,7 +47,7 @@ impl Driver {
             return Ok((report, None));
         };
         self.memory.extend(learned);
-        self.keep_buffers(model, facts.first_rank_with_samples().unwrap_or(0))?;
+        self.keep_buffers(model, facts.rank_with_buffers())?;
         let plan = self.plan.clone();
         let present = facts.present(&layout.catalog);
         let rates = facts.rates.map(|(_, rates)| rates);

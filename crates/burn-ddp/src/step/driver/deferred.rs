@@ -34,6 +34,8 @@ impl Driver {
         let has_other_buffers = catalog.with_role(Role::Buffer).any(|index| !catalog[index].is_statistic);
         Conditions {
             compresses: self.comm.compresses(),
+            has_exact_sums: self.config.exact_sums,
+            balances: self.balances(),
             shares_buffers: has_other_buffers && self.comm.group().world_size() > 1,
             is_first_step: self.plan.order.is_none(),
             is_stopping: self.stop.reported_signal.is_some(),
@@ -47,7 +49,7 @@ impl Driver {
 
     /// Ends the round, and has the device decide.
     pub(super) fn defer(&mut self, ended: Ended<Round>, intent: &Intent) -> Result<Averaged> {
-        let pace = Some(self.monitor.end_lap());
+        let pace = Some(self.monitor.end_lap(ended.step.load()));
         let comm = &self.comm;
         let catalog = &self.layout().catalog;
         let own_facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
@@ -59,10 +61,10 @@ impl Driver {
         }
 
         let total = |norms: Vec<_>| SquaredNorm::total_on(&catalog.device, norms);
-        let own_norm_sq = self.measures().then(|| total(step.gradients.take_norms().collect()));
+        let own_norm_sq = self.measures().then(|| total(step.gradients.take_norms()));
         let loss = step.loss(divided_by);
         let overlapped = step.overlapped;
-        let buckets = step.gradients.into_buckets();
+        let buckets = step.gradients.into_buckets(divided_by);
         let norm_sq = self.needs_norm().then(|| total(comm.norm_shares(&buckets)));
         let own = Contribution { weight: divisor, loss, norm_sq, own_norm_sq };
         let verdict = comm.reach_verdict(own, policy(&self.config))?;

@@ -24,7 +24,7 @@ use crate::autodiff::tap::{self, Kept, Sink};
 use crate::comm::Comm;
 use crate::config::{DdpConfig, NonFinite};
 use crate::error::{DdpError, Result};
-use crate::job::Usage;
+use crate::job::{Ticket, Usage};
 use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
 use crate::params::{Entry, Memory, OwnedTensors, Plan, Progress, Role, gather_window};
@@ -32,6 +32,7 @@ use crate::update::{Change, change};
 
 mod between;
 mod commit;
+mod dealt;
 mod deferred;
 mod state;
 
@@ -50,6 +51,8 @@ pub(crate) struct Driver {
     monitor: Monitor,
     half_sums: HalfSums,
     usage: Usage,
+    /// The serial number of the newest ticket that is of no coming step.
+    spent_ticket: u64,
     /// Under sharding, measures the memory of the first forward pass.
     first_forward: Option<ForwardPass>,
     /// Extends the job's deadlines until the first step has compiled its kernels.
@@ -60,7 +63,7 @@ pub(crate) struct Driver {
 impl Driver {
     /// Takes a micro-batch that is not the step's last, and gives the gradients that are for other replicas.
     pub(crate) fn accumulate(&mut self, micro_batch: Admitted) -> Result<Vec<Kept>> {
-        let mut step = self.begin(&micro_batch)?;
+        let mut step = self.begin(&micro_batch, false)?;
         let Admitted { count, origin, .. } = micro_batch;
         let (step, kept) = if self.config.shards_gradients() {
             let round = Round::open(&self.comm, &self.config, &mut step, false, Timing::default())?;
@@ -84,7 +87,8 @@ impl Driver {
         let wants_loss = intent.wants_loss || self.monitor.is_watched();
         let epochs = self.usage.take_started_epochs();
         let intent = Intent { changes: change.is_some(), wants_loss, epochs, ..self.stop.add_to(intent) };
-        let mut step = self.begin(&micro_batch)?;
+        let mut step = self.begin(&micro_batch, true)?;
+        self.spend_ticket(&mut step, &intent);
         let mut kept = Vec::new();
         let Admitted { model, count, mut origin, .. } = micro_batch;
         // If another rank has more micro-batches, this one takes part in their rounds with no gradients.
@@ -97,8 +101,12 @@ impl Driver {
             }
             let facts;
             (step, facts) = ended.close(|step| {
-                let facts = step.measured_facts(self.comm.rank(), &intent, self.measures())?;
-                Ok(Facts { pace: Some(self.monitor.end_lap()), ..facts })
+                // Reading the norms waits for the device, so that its work counts in this rank's time.
+                let timed = step.ticket.clone().filter(Ticket::is_balanced);
+                let measures = self.measures() || timed.is_some();
+                let facts = step.measured_facts(self.comm.rank(), &intent, measures)?;
+                let seconds_each = Vec::from_iter(timed.map(|ticket| ticket.seconds_each(self.comm.group())));
+                Ok(Facts { pace: Some(self.monitor.end_lap(step.load())), seconds_each, ..facts })
             })?;
             if let Some(facts) = facts {
                 let mode = StepMode::Waiting(intent.timing.reason_to_wait());
@@ -113,16 +121,17 @@ impl Driver {
         Ok(averaged?.map(|averaged| Averaged { kept, ..averaged }))
     }
 
-    fn begin(&mut self, micro_batch: &Admitted) -> Result<OpenStep> {
+    fn begin(&mut self, micro_batch: &Admitted, is_last: bool) -> Result<OpenStep> {
+        let ticket = self.admit_ticket(micro_batch)?;
         let mut step = match std::mem::replace(&mut self.state, State::Busy) {
-            State::Ready(spare) => OpenStep::new(self.layout(), &self.plan, spare),
+            State::Ready(spare) => OpenStep::new(&self.config, self.layout(), &self.plan, spare),
             State::Accumulating(step) => *step,
             State::Busy => return Err(DdpError::Step("an earlier step broke off halfway".into())),
             State::Unconfirmed(..) | State::Failed(_) => {
                 unreachable!("every call confirms the last step first")
             }
         };
-        let Admitted { model, count, mixed_statistics, origin, loss } = micro_batch;
+        let Admitted { model, count, mixed_statistics, origin, loss, .. } = micro_batch;
         if let Some(forward) = self.first_forward.take_if(|_| loss.is_some()) {
             let catalog = &self.layout().catalog;
             let largest = catalog.entries.iter().map(Entry::bytes).max().unwrap_or(0);
@@ -136,11 +145,16 @@ impl Driver {
             step.held_over += count.scale();
         }
         let catalog = &self.comm.layout().catalog;
-        match count {
-            // A forward pass over no samples leaves NaN in the running statistics.
-            Count::Empty => self.buffers.undo_pass(*model, catalog, mixed_statistics),
-            _ => self.buffers.keep_pass(*model, catalog),
+        // A forward pass over no samples leaves NaN in the running statistics.
+        // Under a global batch, only a rank's first micro-batch moves its buffers. So rank 0's follow micro-batch 0.
+        match *count != Count::Empty && ticket.as_ref().is_none_or(Ticket::is_first) {
+            true => self.buffers.keep_pass(*model, catalog),
+            false => self.buffers.undo_pass(*model, catalog, mixed_statistics),
         }
+        if ticket.is_some() && !is_last {
+            self.buffers.hide_step(*model, catalog);
+        }
+        step.note_ticket(ticket);
         Ok(step)
     }
 
@@ -209,9 +223,11 @@ impl Driver {
         mode: StepMode,
     ) -> Result<Option<Averaged>> {
         self.stop.catch_up(&mut facts);
+        facts.add_up_terms();
+        self.note_speeds(&step, &facts);
         let weight = step.sent;
         let overlapped = step.overlapped;
-        let mut buckets = step.gradients.into_buckets();
+        let mut buckets = step.gradients.into_buckets(weight);
         let mut learned = Memory::new();
         if let Some(rank) = self.config.power_sgd.filter(|_| self.comm.compresses() && weight > 0.0) {
             let present = facts.present(&self.layout().catalog);

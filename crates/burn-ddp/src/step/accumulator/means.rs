@@ -1,4 +1,4 @@
-//! A step's gradients on this rank, from their arrival to their average.
+//! Gradients that are averaged in floating point.
 //!
 //! A bucket always holds a weighted *mean*, never a sum, so half precision cannot overflow and no
 //! pass over the result is needed to divide it.
@@ -12,6 +12,8 @@ use burn::tensor::{DType, Tensor};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::pack::{Pack, Piece, SquaredNorm};
 
+use super::{Accumulator, Weighting};
+use crate::comm::Payload;
 use crate::params::{Layout, Plan};
 
 /// A weighted sum of gradients, divided by `over`. If `over` is 0 it holds no gradients, and is only memory to
@@ -21,14 +23,7 @@ struct Mean {
     over: f64,
 }
 
-/// How gradients are added to a mean. They are multiplied by `weight`, and the new sum is divided by `over`.
-#[derive(Clone, Copy)]
-pub(super) struct Weighting {
-    pub(super) weight: f64,
-    pub(super) over: f64,
-}
-
-pub(super) struct Accumulator {
+pub(super) struct Means {
     layout: Arc<Layout>,
     plan: Arc<Plan>,
     /// Gradients that are not packed yet.
@@ -41,8 +36,7 @@ pub(super) struct Accumulator {
     norms: Vec<SquaredNorm>,
 }
 
-impl Accumulator {
-    /// `spare` has an earlier step's buckets, or nothing.
+impl Means {
     pub(super) fn new(layout: Arc<Layout>, plan: Arc<Plan>, spare: Vec<Tensor<1>>) -> Self {
         let mut spare = spare.into_iter().map(|flat| Mean { flat, over: 0.0 });
         Self {
@@ -55,36 +49,8 @@ impl Accumulator {
         }
     }
 
-    pub(super) fn add(&mut self, index: usize, gradient: AnyTensor) {
-        let slot = &mut self.waiting[index];
-        *slot = Some(match slot.take() {
-            Some(earlier) => earlier.plus(gradient),
-            None => gradient,
-        });
-    }
-
-    /// The buckets that have gradients waiting.
-    pub(super) fn unpacked(&self) -> Vec<usize> {
-        (0..self.plan.buckets.len()).filter(|bucket| self.has_waiting(*bucket)).collect()
-    }
-
     fn has_waiting(&self, bucket: usize) -> bool {
         self.plan.buckets[bucket].params.iter().any(|index| self.waiting[*index].is_some())
-    }
-
-    /// Adds the bucket's waiting gradients to its local mean.
-    pub(super) fn hold(&mut self, bucket: usize, weighting: Weighting) {
-        if self.has_waiting(bucket) {
-            let flat = self.pack(bucket, weighting, self.plan.buckets[bucket].dtype);
-            self.local[bucket] = Some(Mean { flat, over: weighting.over });
-        }
-    }
-
-    /// Packs the bucket's local mean and its waiting gradients into one tensor of the dtype `wire`, and forgets
-    /// them.
-    pub(super) fn take(&mut self, bucket: usize, weighting: Weighting, wire: DType) -> Tensor<1> {
-        let packed_as = self.local[bucket].as_ref().map_or(wire, |mean| mean.flat.dtype());
-        AnyTensor::from(self.pack(bucket, weighting, packed_as)).cast(wire).flat()
     }
 
     fn pack(&mut self, bucket: usize, weighting: Weighting, dtype: DType) -> Tensor<1> {
@@ -94,10 +60,35 @@ impl Accumulator {
         self.norms.push(norm);
         flat
     }
+}
 
-    /// Adds the range `kept` of a reduced bucket to the step's average. The bucket has already been divided by
-    /// `over`.
-    pub(super) fn receive(&mut self, bucket: usize, mut flat: Tensor<1>, kept: Range<usize>, over: f64) {
+impl Accumulator for Means {
+    fn add(&mut self, index: usize, gradient: AnyTensor, _: f64) {
+        let slot = &mut self.waiting[index];
+        *slot = Some(match slot.take() {
+            Some(earlier) => earlier.plus(gradient),
+            None => gradient,
+        });
+    }
+
+    fn unpacked(&self) -> Vec<usize> {
+        (0..self.plan.buckets.len()).filter(|bucket| self.has_waiting(*bucket)).collect()
+    }
+
+    fn hold(&mut self, bucket: usize, weighting: Weighting) {
+        if self.has_waiting(bucket) {
+            let flat = self.pack(bucket, weighting, self.plan.buckets[bucket].dtype);
+            self.local[bucket] = Some(Mean { flat, over: weighting.over });
+        }
+    }
+
+    fn take(&mut self, bucket: usize, weighting: Weighting, wire: DType) -> Payload {
+        let packed_as = self.local[bucket].as_ref().map_or(wire, |mean| mean.flat.dtype());
+        payload(self.pack(bucket, weighting, packed_as), wire)
+    }
+
+    fn receive(&mut self, bucket: usize, reduced: Payload, kept: Range<usize>, over: f64) {
+        let Payload::Floats(mut flat) = reduced else { unreachable!("means travel as floats") };
         let earlier = self.reduced[bucket].take();
         let dtype = self.plan.buckets[bucket].dtype;
         if earlier.is_some() || flat.dims() != [kept.len()] || flat.dtype() != dtype {
@@ -108,21 +99,26 @@ impl Accumulator {
         self.reduced[bucket] = Some(Mean { flat, over });
     }
 
-    /// Removes this rank's segment of the bucket's average so far.
-    pub(super) fn take_reduced(&mut self, bucket: usize) -> Option<Tensor<1>> {
-        self.reduced[bucket].take().map(|mean| mean.flat)
+    fn take_reduced(&mut self, bucket: usize, wire: DType) -> Option<Payload> {
+        self.reduced[bucket].take().map(|mean| payload(mean.flat, wire))
     }
 
-    /// The squared norms of all the gradients that have arrived.
-    pub(super) fn take_norms(&mut self) -> impl Iterator<Item = SquaredNorm> {
+    fn take_norms(&mut self) -> Vec<SquaredNorm> {
         let waiting = self.waiting.iter().flatten().cloned().map(SquaredNorm::of);
-        std::mem::take(&mut self.norms).into_iter().chain(waiting)
+        std::mem::take(&mut self.norms).into_iter().chain(waiting).collect()
     }
 
-    /// This rank's segment of each bucket's average, or nothing if no rank had a loss.
-    pub(super) fn into_buckets(self) -> Vec<Tensor<1>> {
+    fn measures_in_parts(&self) -> bool {
+        !self.unpacked().is_empty()
+    }
+
+    fn into_buckets(self: Box<Self>, _: f64) -> Vec<Tensor<1>> {
         self.reduced.into_iter().flatten().map(|mean| mean.flat).collect()
     }
+}
+
+fn payload(flat: Tensor<1>, wire: DType) -> Payload {
+    Payload::Floats(AnyTensor::from(flat).cast(wire).flat())
 }
 
 fn mix(

@@ -1,5 +1,7 @@
 //! Kills or freezes a random rank at a random moment, again and again, in a run that saves every step or
-//! only after a fault.
+//! only after a fault. It can restart the run on other ranks each time.
+
+mod args;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,46 +13,14 @@ use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
+pub use self::args::Args;
+use self::args::Layout;
 use crate::cargo;
 
 /// A job that takes longer than this to end has hung.
 const DEADLINE: Duration = Duration::from_secs(120);
 /// What each step adds to that, for the undisturbed run.
 const SLOWEST_STEP: Duration = Duration::from_millis(500);
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[arg(long, default_value_t = 100)]
-    faults: usize,
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// [default: 2, or 3 with --rescue]
-    #[arg(long, default_value_t = 2, default_value_if("rescue", "true", "3"), hide_default_value = true, value_parser = clap::value_parser!(u8).range(2..))]
-    ranks: u8,
-    /// none, optimizer, gradients or parameters. [default: optimizer, or none with --rescue]
-    #[arg(long)]
-    sharding: Option<String>,
-    /// Shards within groups of K ranks, and replicates across them.
-    #[arg(long, value_name = "K", default_value = "world")]
-    shard_size: String,
-    /// Has no periodic checkpoints, and checks that no fault repeats more than one step. With three copies of
-    /// each shard, half of the faults are followed by a second, which hits a survivor as it saves.
-    #[arg(long)]
-    rescue: bool,
-    /// A resnet-cifar that is already built.
-    #[arg(long)]
-    program: Option<PathBuf>,
-}
-
-impl Args {
-    /// How many ranks hold each shard.
-    fn copies(&self) -> u8 {
-        match self.sharding.as_deref() {
-            None | Some("none") => self.ranks,
-            Some(_) => self.shard_size.parse().map_or(1, |size: u8| self.ranks / size.max(1)),
-        }
-    }
-}
 
 /// The example, and the folder for its runs.
 struct Stage {
@@ -71,7 +41,8 @@ impl Stage {
         if self.path("trace").exists() {
             fs::remove_dir_all(self.path("trace"))?;
         }
-        command.env("BURN_DDP_TRACE", self.path("trace"));
+        // Results depend on the threads, of which a rank would otherwise have more in a smaller job.
+        command.env("RAYON_NUM_THREADS", "1").env("BURN_DDP_TRACE", self.path("trace"));
         Ok(Job(command.stdout(sink.try_clone()?).stderr(sink).spawn()?))
     }
 
@@ -121,13 +92,9 @@ struct Outcome {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let sharding = args.sharding.as_deref().unwrap_or(if args.rescue { "none" } else { "optimizer" });
     let stage = Stage {
         program: args.program.clone().map_or_else(|| cargo::program("resnet-cifar", &[]), Ok)?,
-        flags: format!(
-            "--ranks {} --sharding {sharding} --shard-size {} --epochs 100000 --batch-size 8 --heartbeat-timeout 2 --join-timeout 4",
-            args.ranks, args.shard_size
-        ),
+        flags: args.common_flags(),
         folder: tempfile::tempdir()?,
     };
     let mut rng = ChaCha8Rng::seed_from_u64(args.seed);
@@ -137,14 +104,16 @@ pub fn run(args: Args) -> Result<()> {
 
     let steps = stage.saved_step() + 5;
     let mut hashes = Vec::new();
-    for (out, flags) in [("disturbed", " --resume"), ("calm", "")] {
+    let last = args.layout(&mut rng);
+    let calm = if args.resize { Layout::ALONE } else { last };
+    for (out, flags) in [("disturbed", format!("{last} --resume")), ("calm", calm.to_string())] {
         let status = stage
-            .start(out, &format!("--max-steps {steps}{flags}"))?
+            .start(out, &format!("--max-steps {steps} {flags}"))?
             .finish_within(DEADLINE + steps as u32 * SLOWEST_STEP)?;
         ensure!(status.success(), "{}", stage.output());
-        hashes.push(cargo::read_json(&stage.path(out).join("summary.json"))?["weights_sha256"].take());
+        hashes.push(cargo::read_json(&stage.path(out).join("summary.json"))?["weights_sha256"][0].take());
     }
-    ensure!(hashes[0] == hashes[1], "the weights differ from an undisturbed run's");
+    ensure!(hashes[0].is_string() && hashes[0] == hashes[1], "the weights differ from an undisturbed run's");
     ensure!(stage.checkpoints().iter().all(|name| name.starts_with("step-")), "a draft was left behind");
     ensure!(
         names(Path::new("/dev/shm")).iter().all(|name| shared_before.contains(name)),
@@ -171,9 +140,12 @@ pub fn run(args: Args) -> Result<()> {
 fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Result<Outcome> {
     let first_step = stage.saved_step();
     let stale = stage.checkpoints();
-    let mut job =
-        stage.start("disturbed", if args.rescue { "--resume" } else { "--resume --checkpoint-every 1" })?;
-    let ranks = job.ranks(args.ranks.into())?;
+    let layout = args.layout(rng);
+    let saving = if args.rescue { "--resume" } else { "--resume --checkpoint-every 1" };
+    let mut job = stage.start("disturbed", &format!("{layout} {saving}"))?;
+    let ranks = job.ranks(layout.ranks.into())?;
+    // A single rank has no launcher, and nothing that would notice if it froze.
+    let is_alone = ranks.len() == 1;
     // Most faults wait for training to be under way. The rest may hit start-up.
     if rng.random_bool(0.8) {
         let is_training = || {
@@ -187,14 +159,14 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     }
     std::thread::sleep(Duration::from_micros(rng.random_range(0..150_000)));
     let victim = rng.random_range(0..ranks.len());
-    let freeze = rng.random_bool(0.5);
+    let freeze = rng.random_bool(0.5) && !is_alone;
     ensure!(job.0.try_wait()?.is_none(), "the job ended before its fault");
     kill_process(ranks[victim], if freeze { Signal::STOP } else { Signal::KILL })?;
     let struck = Instant::now();
     let hit_a_save = stage.checkpoints().iter().any(|name| name.starts_with(".draft"));
 
     let mut second_victim = None;
-    if args.rescue && args.copies() > 2 && rng.random_bool(0.5) {
+    if args.rescue && layout.copies() > 2 && rng.random_bool(0.5) {
         let is_due = || Ok(stage.writing_survivor(&stale).map(Some).or(job.0.try_wait()?.map(|_| None)));
         second_victim = poll(DEADLINE, is_due)?;
         let signal = if rng.random_bool(0.5) { Signal::STOP } else { Signal::KILL };
@@ -205,7 +177,8 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     let ended_after = struck.elapsed();
     let output = stage.output();
     let verdict = output.lines().rfind(|line| line.starts_with("burn-ddp:")).unwrap_or_default();
-    ensure!(!status.success() && verdict.contains(&format!("rank {victim}")), "rank {victim} was not named");
+    let is_named = is_alone || verdict.contains(&format!("rank {victim}"));
+    ensure!(!status.success() && is_named, "rank {victim} was not named");
     ensure!(!output.contains("damaged") && !output.contains("panicked"), "a checkpoint or a rank broke");
     ensure!(
         !ranks.iter().any(|rank| Path::new(&format!("/proc/{rank}")).exists()),
@@ -219,7 +192,10 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     }
     let what = if freeze { "froze " } else { "killed" };
     let then = second_victim.map_or(String::new(), |rank| format!(" and then rank {rank} as it saved"));
-    println!("{number:>3} {what} rank {victim} in step {begun}{then}, with {saved} saved: {verdict}");
+    println!(
+        "{number:>3} {what} rank {victim} of {} in step {begun}{then}, with {saved} saved: {verdict}",
+        layout.ranks
+    );
     Ok(Outcome {
         hit_a_save,
         ended_after,
@@ -232,8 +208,11 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
 struct Job(Child);
 
 impl Job {
-    /// Its children in rank order, once there are `count`.
+    /// Its children in rank order, once there are `count`. A single rank is the process itself.
     fn ranks(&mut self, count: usize) -> Result<Vec<Pid>> {
+        if count == 1 {
+            return Ok(vec![Pid::from_child(&self.0)]);
+        }
         poll(DEADLINE, || {
             ensure!(self.0.try_wait()?.is_none(), "the job ended before its fault");
             let children = burn_ddp_os::proc::children(self.0.id());

@@ -1,0 +1,161 @@
+//! A global batch that does not depend on the ranks.
+
+use burn::data::dataset::InMemDataset;
+use burn::nn::BatchNormConfig;
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn_ddp::*;
+use burn_ddp_testkit::{assert_mentions, ranks, scratch};
+
+use crate::common::*;
+use crate::data::Keep;
+use crate::dealt::{Outcome, Ranges, Training};
+
+fn loader(group: &Group, config: ShardedLoaderConfig) -> Result<ShardedLoader<usize, Vec<usize>>, DdpError> {
+    config.init(group, InMemDataset::new((0..50).collect()), Keep)
+}
+
+#[test]
+fn without_exact_sums_any_number_of_ranks_agrees_to_rounding() {
+    let plain = |sharding| {
+        let exact = Training::new(sharding);
+        Training { config: exact.config.clone().with_exact_sums(false), ..exact }
+    };
+    ranks(1, || Training::new(Sharding::None).outcome(&join().0).store("exact"));
+    for world_size in [1, 4] {
+        ranks(world_size, || {
+            let (group, _) = join();
+            let expected = Outcome::stored("exact");
+            for sharding in STAGES {
+                let outcome = plain(sharding).outcome(&group);
+                assert_close(&outcome.values, &expected.values, 2e-5);
+                let [ours, theirs] =
+                    [&outcome, &expected].map(|run| run.metrics.map(|value| value.unwrap() as f32));
+                assert_close(&ours[..2], &theirs[..2], 1e-4);
+                // Under sharding a gradient may come late, and that step then gives the meter no reading.
+                let is_metered_alike = (ours[2] / theirs[2] - 1.0).abs() < 1e-2;
+                assert!(is_metered_alike || sharding != Sharding::None, "{ours:?}, not {theirs:?}");
+            }
+        });
+    }
+}
+
+#[test]
+fn ranks_share_each_step_unevenly_and_every_micro_batch_draws_numbers_of_its_own() {
+    ranks(3, || {
+        let (group, device) = join();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+        let loader =
+            loader(&group, ShardedLoaderConfig::new(3).with_global_batch(20).with_shuffle(2)).unwrap();
+        assert_eq!((loader.plan().global_batch, loader.plan().steps_per_epoch), (20, 3));
+        assert_eq!(loader.iter().len(), [9, 6, 6][group.rank()]);
+        let mut samples = Vec::new();
+        let mut draws = Vec::new();
+        let mut sizes = Vec::new();
+        for own in loader.iter().map(Result::unwrap) {
+            let loss = replica.model().micro_batch(Batch { size: own.len(), ..batch(own[0]) });
+            samples.extend(own);
+            draws.push(
+                Tensor::<1>::random([1], Distribution::Default, &device).into_scalar::<f32>().to_bits(),
+            );
+            match loader.ends_step() {
+                true => sizes.extend(replica.step(LR, loss).unwrap().samples),
+                false => replica.accumulate(loss).unwrap(),
+            }
+        }
+        assert_eq!(sizes, [20, 20, 10]);
+        let mut samples = group.exchange(&samples).unwrap().concat();
+        samples.sort();
+        assert_eq!(samples, Vec::from_iter(0..50));
+        let draws = std::collections::BTreeSet::from_iter(group.exchange(&draws).unwrap().concat());
+        assert_eq!(draws.len(), 21);
+        assert_eq!(loader.iter().take(2).len(), [6, 4, 4][group.rank()]);
+    });
+}
+
+#[test]
+fn impossible_settings_are_refused_with_their_numbers() {
+    ranks(3, || {
+        let (group, _) = join();
+        let refusal = |config| loader(&group, config).unwrap_err();
+        let config = || ShardedLoaderConfig::new(8).with_global_batch(24);
+        assert_mentions(refusal(config().with_global_batch(16)), &["3 ranks", "only 2 micro-batches"]);
+        assert_mentions(refusal(config().with_global_batch(0)), &["global_batch", "from 1"]);
+        assert_mentions(refusal(config().with_accumulation(2)), &["accumulation", "global_batch"]);
+        assert_mentions(refusal(config().with_remainder(Remainder::Exact)), &["global_batch", "evaluation"]);
+        assert_mentions(
+            refusal(ShardedLoaderConfig::new(8).with_balance(true)),
+            &["balance", "global_batch"],
+        );
+        let too_large = config().with_global_batch(64).with_remainder(Remainder::Drop);
+        assert_mentions(refusal(too_large), &["50 samples", "global batch of 64"]);
+        let stream = StreamLoaderConfig::new(8).with_global_batch(16).init(&group, Ranges(4), Keep);
+        assert_mentions(stream.unwrap_err(), &["3 ranks", "only 2 micro-batches"]);
+    });
+}
+
+#[test]
+fn a_loop_that_ignores_the_end_of_a_step_is_told_so_on_every_rank() {
+    ranks(2, || {
+        let (group, device) = join();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+        let before = agreed(&mut replica);
+        let loader = loader(&group, ShardedLoaderConfig::new(4).with_global_batch(12)).unwrap();
+        let loss = |replica: &Replica<Net>| replica.model().micro_batch(batch(group.rank()));
+
+        loader.iter().next().unwrap().unwrap();
+        let error = replica.step(LR, loss(&replica)).unwrap_err();
+        assert_mentions(error, &["on rank 0", "accumulate until `loader.ends_step()`"]);
+
+        for _ in loader.iter().take(2) {
+            replica.accumulate(loss(&replica)).unwrap();
+        }
+        assert_mentions(replica.step(LR, MicroBatch::empty()).unwrap_err(), &["next global batch"]);
+        assert_eq!(agreed(&mut replica), before);
+        replica.step(LR, loss(&replica)).unwrap();
+    });
+}
+
+#[test]
+fn a_layer_that_joins_ranks_needs_one_micro_batch_on_each() {
+    ranks(2, || {
+        let (group, device) = join();
+        let norm = SyncBatchNorm::new(BatchNormConfig::new(5).init(&device), &group);
+        let mut replica = DdpConfig::new().init(&group, norm, sgd()).unwrap();
+        let mut step_on = |global_batch| {
+            let loader = loader(&group, ShardedLoaderConfig::new(4).with_global_batch(global_batch)).unwrap();
+            let first = loader.iter().next().unwrap().unwrap()[0];
+            let loss = replica.model().forward(wave([4, 5], first, &device)).powi_scalar(3).mean();
+            if loader.ends_step() { replica.step(LR, loss).map(drop) } else { replica.accumulate(loss) }
+        };
+        step_on(8).unwrap();
+        assert_mentions(step_on(12).unwrap_err(), &["SyncBatchNorm", "has 3 and the job 2 ranks"]);
+    });
+}
+
+#[test]
+fn a_resume_on_other_ranks_warns_only_if_that_changes_the_global_batch() {
+    let resume = |world_size, global_batch: Option<usize>, steps: u64| {
+        outputs(world_size, || {
+            let (group, device) = join();
+            let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+            let loader = loader(&group, ShardedLoaderConfig::new(4).with_global_batch(global_batch)).unwrap();
+            let run = RunConfig::new(scratch().join("run")).with_resume(true).with_max_steps(steps);
+            let mut run = run.init(&mut replica, &[("loader", &loader)]).unwrap();
+            for _ in run.batches(loader.cycle()).filter(|_| loader.ends_step()) {
+                let loss = replica.model().micro_batch(batch(group.rank()));
+                run.step(&mut replica, LR, loss).unwrap();
+            }
+            run.finish(&mut replica).unwrap();
+            // As an earlier release left it in the folder of an elastic run.
+            std::fs::write(scratch().join("run/elastic.json"), r#"{"first_world_size": 2}"#).unwrap();
+        })
+    };
+    let [first, kept, changed] = [resume(2, None, 1), resume(1, Some(8), 2), resume(3, None, 3)];
+    let (Some(first), Some(kept), Some(changed)) = (first, kept, changed) else { return };
+    assert!(!(first + &kept).contains("to keep it"));
+    assert_mentions(
+        changed,
+        &["had 1 ranks and now has 3", "1.50 times", "began on 2 ranks", "--global-batch"],
+    );
+}
