@@ -35,8 +35,9 @@ impl Bench {
         Ok(())
     }
 
+    /// A turn is one step, so that both contenders meet the same swings in the machine's speed.
     fn global_steps(&self, contenders: [GlobalStep; 2]) -> Result<[Samples; 2]> {
         let mut job = self.contenders.ours(RANKS, None)?;
-        interleave(self.rounds, |turn| job.max(Request::GlobalStep(contenders[turn])).map(Some))
+        interleave(3 * self.rounds, |turn| job.max(Request::GlobalStep(contenders[turn])).map(Some))
     }
 }

@@ -23,7 +23,7 @@ impl Batcher<(), usize> for Count {
     }
 }
 
-/// The slow rank is a simulation: it sleeps after each forward pass.
+/// The slow rank is a simulation. Before each micro-batch, it sleeps for a multiple of the last one that it has timed.
 pub fn warm_step(group: &Group, request: GlobalStep) -> Result<Step> {
     let GlobalStep { work, micro_batches, exact, balance, slowdown } = request;
     // Clipping has the step measure its norm, as a run's does.
@@ -36,27 +36,23 @@ pub fn warm_step(group: &Group, request: GlobalStep) -> Result<Step> {
     let loader = ShardedLoaderConfig::new(work.batch).with_global_batch(global_batch).with_balance(balance);
     let loader = loader.init(group, InMemDataset::new(vec![(); global_batch]), Count)?;
 
-    let mut passes = Vec::new();
-    for _ in 0..5 {
-        let start = Instant::now();
-        replica.accumulate((replica.model().loss(&input), work.batch))?;
-        device.sync()?;
-        passes.push(start.elapsed());
-    }
-    passes.sort();
-    let is_slow = group.rank() + 1 == group.world_size();
-    let delay = if is_slow { passes[passes.len() / 2] * (slowdown - 1) } else { Duration::ZERO };
-
+    let sleeps_for = if group.rank() + 1 == group.world_size() { slowdown - 1 } else { 0 };
+    let mut last_pass = Duration::ZERO;
     let mut step: Step = Box::new(move || {
         let mut batches = loader.iter();
         loop {
             let samples = batches.next().context("the epoch ended within a step")??;
+            std::thread::sleep(last_pass * sleeps_for);
+            let start = Instant::now();
             let loss = (replica.model().loss(&input), samples);
-            std::thread::sleep(delay);
             if loader.ends_step() {
                 return Ok(replica.step_deferred(LR, loss).map(drop)?);
             }
             replica.accumulate(loss)?;
+            if sleeps_for > 0 {
+                device.sync()?;
+                last_pass = start.elapsed();
+            }
         }
     });
     (0..WARM_UP).try_for_each(|_| step())?;

@@ -78,7 +78,7 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
                 Entry::Occupied(step) => step.into_mut(),
                 Entry::Vacant(place) => place.insert(global_batch::warm_step(group, request)?),
             };
-            seconds_each(group, 2, step)
+            seconds_each(group, 1, step)
         }
         Request::Backward { work } => {
             let net = Net::new(work, &device);

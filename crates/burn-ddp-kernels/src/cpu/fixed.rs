@@ -30,10 +30,22 @@ fn add_task<E: Copy + Into<f64>>(sums: &mut [i64], values: &[E], scale: f64) -> 
     let mut largest = 0;
     for (sum, value) in sums.iter_mut().zip(values) {
         let value: f64 = (*value).into();
-        *sum = sum.wrapping_add((value * scale).round_ties_even() as i64);
+        *sum = sum.wrapping_add(nearest_integer(value * scale));
         largest = largest.max((value as f32).abs().to_bits());
     }
     largest
+}
+
+/// `value.round_ties_even() as i64` for a value that fits. That cast saturates, and the compiler does not vectorise it.
+#[inline(always)]
+fn nearest_integer(value: f64) -> i64 {
+    // Adding this rounds a small value to an integer, and leaves that in the low bits of the mantissa.
+    const ROUNDER: f64 = (3u64 << 51) as f64;
+    const LOW_HALF: f64 = (1u64 << 32) as f64;
+    let integer = |rounded: f64| rounded.to_bits().wrapping_sub(ROUNDER.to_bits());
+    let high = value / LOW_HALF + ROUNDER;
+    let low = value - (high - ROUNDER) * LOW_HALF + ROUNDER;
+    (integer(high) << 32).wrapping_add(integer(low)) as i64
 }
 
 /// `factor * sums`, in f64 if `dtype` is that, and otherwise in f32.
@@ -95,4 +107,20 @@ fn squares_of_task(values: &[f32]) -> [u64; EXPONENTS] {
         bins[exponent] += mantissa * mantissa;
     }
     bins
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
+
+    use super::*;
+
+    #[test]
+    fn rounding_equals_the_cast_over_the_whole_range() {
+        let mut rng = ChaCha8Rng::seed_from_u64(29);
+        let drawn = (0..20_000).map(|at| rng.random_range(-1.0..1.0) * 2f64.powi(at % 70 - 6));
+        for value in drawn.chain([0.5, 1.5, -2.5, 2147483648.5, -6442450944.5]) {
+            assert_eq!(nearest_integer(value), value.round_ties_even() as i64, "{value}");
+        }
+    }
 }
