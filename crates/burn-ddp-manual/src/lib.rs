@@ -8,6 +8,7 @@ use std::io;
 use std::path::PathBuf;
 
 use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::LrScheduler;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::{Lora, ParamGroup};
@@ -24,7 +25,7 @@ struct Scope {
     device: Device,
     world_size: usize,
     config: DdpConfig,
-    run_config: RunConfig,
+    dataset: InMemDataset<Vec<i32>>,
     files: SafetensorsConfig,
     model: Net,
     optimizer: Optimizer,

@@ -71,13 +71,21 @@ impl Stage {
         desks.find_map(|desk| desk.strip_prefix("rank-")?.parse().ok())
     }
 
-    /// The most backward passes that a survivor has traced. No rank can have completed more steps.
+    /// The most steps in which a survivor has traced a backward pass. No rank can have completed more.
     fn steps_begun(&self) -> Result<u64> {
         let mut most = 0;
         for file in names(&self.path("trace")) {
             let trace = cargo::read_json(&self.path("trace").join(file))?;
             let events = trace["traceEvents"].as_array().context("a trace has no events")?;
-            most = most.max(events.iter().filter(|event| event["name"] == "backward").count() as u64);
+            let starts = |name: &'static str| {
+                events
+                    .iter()
+                    .filter(move |event| event["name"] == name)
+                    .filter_map(|event| event["ts"].as_f64())
+            };
+            let last_update = starts("optimizer").fold(f64::NEG_INFINITY, f64::max);
+            let has_begun_another = starts("backward").any(|start| start > last_update);
+            most = most.max(starts("optimizer").count() as u64 + u64::from(has_begun_another));
         }
         Ok(most)
     }
@@ -185,8 +193,9 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
         "a rank outlived its launcher"
     );
 
-    let begun = first_step + stage.steps_begun()?;
     let saved = stage.saved_step();
+    // A single rank leaves no survivor, and so no trace.
+    let begun = if is_alone { saved } else { first_step + stage.steps_begun()? };
     if args.rescue {
         ensure!((saved..=saved + 1).contains(&begun), "step {begun} had begun, and step {saved} is saved");
     }
