@@ -13,7 +13,7 @@ use crate::{DdpConfig, DdpError, Precision, Sharding};
 pub struct MemoryEstimate {
     /// Weights and buffers, with their bf16 copies under mixed precision.
     pub weights: usize,
-    /// Gradients.
+    /// Gradients, or their exact sums.
     pub gradients: usize,
     /// Optimizer state, any average of the weights, and PowerSGD's errors.
     pub optimizer: usize,
@@ -63,6 +63,7 @@ impl DdpConfig {
         let share = |bytes: usize, sharded: bool| if sharded { bytes.div_ceil(shards) } else { bytes };
         let mut weights = 0;
         let mut trained = 0;
+        let mut trained_elements = 0;
         let mut largest = 0;
         let mut largest_gathered = 0;
         let window = gather_window(&catalog, self.bucket_bytes);
@@ -79,18 +80,24 @@ impl DdpConfig {
             }
             if entry.role == Role::Trainable {
                 trained += entry.bytes();
+                trained_elements += entry.len();
                 largest = entry.bytes().max(largest);
             }
         }
         // A tied weight has a gradient from each use, and then its bucket.
-        let of_gradients = 3 * bucket_cap(&catalog, self.bucket_bytes).max(largest).min(trained);
+        let mut of_gradients = 3 * bucket_cap(&catalog, self.bucket_bytes).max(largest).min(trained);
+        let mut gradients = trained;
+        if self.exact_sums {
+            gradients = trained_elements * size_of::<i64>();
+            of_gradients = (of_gradients as f64 * gradients as f64 / trained.max(1) as f64) as usize;
+        }
         let of_weights = if largest_gathered > 0 { largest_gathered + window } else { 0 };
         let state_tensors = state_tensors + usize::from(self.ema_decay.is_some());
         // The old errors are kept until the step that made the new ones counts.
         let errors = if self.power_sgd.is_some() { 2 * trained } else { 0 };
         Ok(MemoryEstimate {
             weights,
-            gradients: share(trained, matches!(self.sharding, Sharding::Gradients | Sharding::Parameters)),
+            gradients: share(gradients, self.shards_gradients()),
             optimizer: share(trained * state_tensors + errors, self.sharding != Sharding::None),
             buckets: of_gradients.max(of_weights),
         })

@@ -128,6 +128,9 @@ fn exact_sums_equal_the_joined_batch_and_refuse_a_lossy_wire() {
             assert_close(&agreed(&mut replica), &expected, 1e-5);
         }
         let exact = DdpConfig::new().with_exact_sums(true);
+        let gradients =
+            |config: &DdpConfig| config.estimate_memory(&Net::new(&device), 2, 2).unwrap().gradients;
+        assert_eq!(gradients(&exact), 2 * gradients(&DdpConfig::new()));
         for lossy in [exact.clone().with_bf16_wire(true), exact.with_power_sgd(2)] {
             assert_mentions(lossy.init(&group, Net::new(&device), sgd()).unwrap_err(), &["exact_sums"]);
         }
