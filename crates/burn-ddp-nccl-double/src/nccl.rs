@@ -232,11 +232,21 @@ fn write(address: usize, bytes: usize, values: &[u8]) {
 }
 
 fn combine(comm: &Comm, input: usize, len: usize, dtype: DType, op: ncclRedOp_t) -> io::Result<Vec<u8>> {
-    let mut sums = vec![if op == ncclRedOp_t::ncclMax { f64::MIN } else { 0.0 }; len];
-    for mut bytes in comm.wires.share(&read(input, len * dtype.size()))? {
+    let parts = comm.wires.share(&read(input, len * dtype.size()))?.into_iter().map(|mut bytes| {
         bytes.resize(len * dtype.size(), 0);
-        for (sum, value) in sums.iter_mut().zip(TensorData::from_bytes_vec(bytes, [len], dtype).iter::<f64>())
-        {
+        TensorData::from_bytes_vec(bytes, [len], dtype)
+    });
+    // An f64 would round these, and could not wrap.
+    if (dtype, op) == (DType::I64, ncclRedOp_t::ncclSum) {
+        let mut sums = vec![0_i64; len];
+        for part in parts {
+            sums.iter_mut().zip(part.iter::<i64>()).for_each(|(sum, value)| *sum = sum.wrapping_add(value));
+        }
+        return Ok(TensorData::new(sums, [len]).as_bytes().to_vec());
+    }
+    let mut sums = vec![if op == ncclRedOp_t::ncclMax { f64::MIN } else { 0.0 }; len];
+    for part in parts {
+        for (sum, value) in sums.iter_mut().zip(part.iter::<f64>()) {
             *sum = if op == ncclRedOp_t::ncclMax { sum.max(value) } else { *sum + value };
         }
     }

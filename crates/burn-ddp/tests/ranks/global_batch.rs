@@ -1,5 +1,7 @@
 //! A global batch that does not depend on the ranks.
 
+use std::collections::BTreeSet;
+
 use burn::data::dataset::InMemDataset;
 use burn::nn::BatchNormConfig;
 use burn::prelude::*;
@@ -40,36 +42,48 @@ fn without_exact_sums_any_number_of_ranks_agrees_to_rounding() {
     }
 }
 
+/// Trains for an epoch, and gives each micro-batch's samples and a number that it has drawn, by step and rank.
+fn dealt_and_drawn(group: &Group, device: &Device) -> Vec<(Vec<usize>, u32)> {
+    let mut replica = DdpConfig::new().with_seed(1).init(group, Net::new(device), sgd()).unwrap();
+    let loader = loader(group, ShardedLoaderConfig::new(3).with_global_batch(20).with_shuffle(2)).unwrap();
+    assert_eq!((loader.plan().global_batch, loader.plan().steps_per_epoch), (20, 3));
+    let share = (7 - group.rank()).div_ceil(group.world_size());
+    assert_eq!([loader.iter().len(), loader.iter().take(2).len()], [3 * share, 2 * share]);
+    let mut all = Vec::new();
+    let mut own = Vec::new();
+    for samples in loader.iter().map(Result::unwrap) {
+        let loss = (replica.model().loss(batch(samples[0])), samples.len());
+        let drawn = Tensor::<1>::random([1], Distribution::Default, device).into_scalar::<f32>();
+        own.push((samples, drawn.to_bits()));
+        if !loader.ends_step() {
+            replica.accumulate(loss).unwrap();
+            continue;
+        }
+        let report = replica.step(LR, loss).unwrap();
+        assert_eq!((report.samples, own.len()), (Some(if loader.ends_epoch() { 10 } else { 20 }), share));
+        all.extend(group.exchange(&std::mem::take(&mut own)).unwrap().concat());
+    }
+    all
+}
+
 #[test]
-fn ranks_share_each_step_unevenly_and_every_micro_batch_draws_numbers_of_its_own() {
+fn ranks_share_each_step_unevenly_and_a_micro_batch_has_its_own_samples_and_draws_on_any() {
+    let file = scratch().join("alone");
+    ranks(1, || {
+        let (group, device) = join();
+        let all = dealt_and_drawn(&group, &device);
+        std::fs::write(&file, format!("{all:?}")).unwrap();
+        let (samples, draws): (Vec<_>, BTreeSet<_>) = all.into_iter().unzip();
+        let mut samples = samples.concat();
+        samples.sort();
+        assert_eq!((samples, draws.len()), (Vec::from_iter(0..50), 21));
+    });
     ranks(3, || {
         let (group, device) = join();
-        let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
-        let loader =
-            loader(&group, ShardedLoaderConfig::new(3).with_global_batch(20).with_shuffle(2)).unwrap();
-        assert_eq!((loader.plan().global_batch, loader.plan().steps_per_epoch), (20, 3));
-        assert_eq!(loader.iter().len(), [9, 6, 6][group.rank()]);
-        let mut samples = Vec::new();
-        let mut draws = Vec::new();
-        let mut sizes = Vec::new();
-        for own in loader.iter().map(Result::unwrap) {
-            let loss = replica.model().micro_batch(Batch { size: own.len(), ..batch(own[0]) });
-            samples.extend(own);
-            draws.push(
-                Tensor::<1>::random([1], Distribution::Default, &device).into_scalar::<f32>().to_bits(),
-            );
-            match loader.ends_step() {
-                true => sizes.extend(replica.step(LR, loss).unwrap().samples),
-                false => replica.accumulate(loss).unwrap(),
-            }
-        }
-        assert_eq!(sizes, [20, 20, 10]);
-        let mut samples = group.exchange(&samples).unwrap().concat();
-        samples.sort();
-        assert_eq!(samples, Vec::from_iter(0..50));
-        let draws = std::collections::BTreeSet::from_iter(group.exchange(&draws).unwrap().concat());
-        assert_eq!(draws.len(), 21);
-        assert_eq!(loader.iter().take(2).len(), [6, 4, 4][group.rank()]);
+        assert_eq!(
+            format!("{:?}", dealt_and_drawn(&group, &device)),
+            std::fs::read_to_string(&file).unwrap()
+        );
     });
 }
 
