@@ -66,12 +66,12 @@ impl<'a> Recipe<'a> {
         let group = replica.group();
         let stack = Stack { shape: train.shape, dtype: replica.dtype() };
         let test = ShardedLoaderConfig::evaluation(self.batch_size).init(group, test, stack)?;
-        let config = ShardedLoaderConfig::new(self.batch_size).with_accumulation(self.args.accumulate);
-        let train = (self.args.job.loader(config))
+        let config = ShardedLoaderConfig::new(self.batch_size)
+            .with_accumulation(self.args.accumulate)
             .with_shuffle(self.args.job.seed)
-            .with_workers(2)
-            .init(group, train, stack)?
-            .with_augmentation(self.augmentation);
+            .with_workers(2);
+        let train =
+            self.args.job.loader(config).init(group, train, stack)?.with_augmentation(self.augmentation);
         let has_two_sizes = train.plan().global_batch > self.batch_size;
         ensure!(
             !self.args.noise_scale || has_two_sizes,

@@ -55,7 +55,8 @@ impl Diagnosis {
         let all: f64 = self.micro_batches.iter().sum();
         let mean_each = self.ranks.iter().map(|times| times.busy()).sum::<f64>() / all;
         let is_as_fast = self.ranks[rank].busy() / own < (1.0 + NOTABLE / 2.0) * mean_each;
-        if self.dealing != Dealing::PerRank && is_as_fast {
+        let has_more = own > all / self.ranks.len() as f64;
+        if self.dealing != Dealing::PerRank && has_more && is_as_fast {
             return format!(
                 "{lag}, because it takes {own:.1} of the {all:.0} micro-batches: smaller ones would divide more evenly."
             );

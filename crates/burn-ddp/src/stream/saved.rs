@@ -66,3 +66,33 @@ impl Partway {
         Ok(self)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many items the lanes 1 and 2 had given, if each rank has saved its entry of `places`.
+    fn taken(places: &[&str]) -> Vec<u64> {
+        let read = |rank: usize| {
+            let place = places[rank % places.len()];
+            Ok(format!(r#"{{"stream":"3 parts","shuffle":null,"epoch":0,{place}}}"#).into_bytes())
+        };
+        let first = Saved::of_rank(0, &read).unwrap().within.unwrap();
+        let cursors = first.of_lanes(1..3, places.len(), &read).unwrap().cursors;
+        cursors.values().map(|cursor| serde_json::json!(cursor)["taken"].as_u64().unwrap()).collect()
+    }
+
+    /// These are stored forms, and must never be rewritten.
+    #[test]
+    fn lanes_are_found_in_both_forms_also_if_all_ranks_saved_the_same() {
+        let cursor = |taken: u64| format!(r#"{{"buffered":[[0,9]],"next":[0,10],"taken":{taken}}}"#);
+        let [a, b, c] = [7, 8, 9].map(|taken| format!(r#""partway":[3,{}]"#, cursor(taken)));
+        assert_eq!(taken(&[&a, &b, &c]), [8, 9]);
+        assert_eq!(taken(&[&a]), [7, 7]);
+
+        let within = |cursors: String| format!(r#""within":{{"lanes":3,"cursors":{{{cursors}}}}}"#);
+        let first = within(format!(r#""0":{},"1":{}"#, cursor(4), cursor(5)));
+        let second = within(format!(r#""2":{}"#, cursor(6)));
+        assert_eq!(taken(&[&first, &second]), [5, 6]);
+    }
+}
