@@ -19,7 +19,7 @@ static LINGERING: AtomicUsize = AtomicUsize::new(0);
 pub(super) type Chore<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 pub(super) fn count() -> usize {
-    rayon::current_num_threads()
+    burn_ddp_kernels::threads()
 }
 
 /// How many items of `elements` each make one task.

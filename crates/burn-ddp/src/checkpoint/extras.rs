@@ -86,13 +86,18 @@ impl<'a> Extras<'a> {
         // If an extra differed by rank, all ranks have written a file.
         let writers = manifest.files.len();
         let world_size = group.world_size();
+        let first = open(0)?;
+        // The second file shows which extras differ by rank.
         let second = open(1)?;
         for ((name, extra), position) in self.0.iter().zip(manifest.positions_of_extras(&self.names())?) {
             let path = position.to_string();
             let differs = second.has(&kind(1), &path);
             let read = |rank| {
-                let rank = if differs { rank } else { 0 };
-                Ok(open(rank)?.read(&kind(rank), &path, 0..0, &[])?.as_bytes().to_vec())
+                let saved = match rank {
+                    1.. if differs => open(rank)?.read(&kind(rank), &path, 0..0, &[])?,
+                    _ => first.read(&kind(0), &path, 0..0, &[])?,
+                };
+                Ok(saved.as_bytes().to_vec())
             };
             let unfit = |reason| format!("`{name}` does not fit: {reason}");
             if let Some(outcome) = extra.restore_from_ranks(writers, &read) {

@@ -26,4 +26,4 @@ pub(crate) use rng::below;
 pub use sampler::{DistributedSampler, Remainder};
 pub use source::Source;
 pub(crate) use source::check_unchanged;
-pub(crate) use step_size::StepSize;
+pub(crate) use step_size::{KEEP_BATCH, StepSize};

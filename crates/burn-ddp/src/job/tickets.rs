@@ -70,7 +70,7 @@ impl Job {
         lock(&self.state.tickets).newest.clone()
     }
 
-    /// It gets its serial number here.
+    /// Makes `ticket` the newest, and gives it the next serial number.
     pub(crate) fn issue(&self, ticket: Ticket) {
         let newest = &mut lock(&self.state.tickets).newest;
         let serial = newest.as_ref().map_or(0, |newest| newest.serial) + 1;
@@ -85,7 +85,7 @@ impl Job {
         }
     }
 
-    /// [`Balancer::observe`].
+    /// Gives one step's measurements to the balancer for steps of so many `micro_batches`.
     pub(crate) fn note_speeds(&self, micro_batches: usize, seconds_each: &[f64], is_lockstep: bool) {
         let new = || Balancer::new(micro_batches, seconds_each.len());
         let mut record = lock(&self.state.tickets);

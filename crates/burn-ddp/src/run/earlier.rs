@@ -12,6 +12,7 @@ use super::RunConfig;
 use super::models::read;
 use super::output::{RECORDS, SUMMARY};
 use crate::DdpError;
+use crate::data::KEEP_BATCH;
 use crate::error::Result;
 use crate::job::agree;
 
@@ -97,8 +98,7 @@ pub(super) fn warn_if_batch_was_kept(group: &Group, folder: &Path) {
     let first = read::<Elastic>(&folder.join("elastic.json")).map_or(now, |elastic| elastic.first_world_size);
     if first != now {
         say::warn_for_job(format!(
-            "the run began on {first} ranks and now has {now}, which changes its global batch: to keep it, use \
-             `with_global_batch`, or `--global-batch` in the examples"
+            "the run began on {first} ranks and now has {now}, which changes its global batch: {KEEP_BATCH}"
         ));
     }
 }

@@ -147,7 +147,7 @@ pub(super) struct Facts {
     pub(super) norms_sq: f64,
     /// Over the ranks that want the loss: its weighted sum, and the sum of the weights.
     pub(super) loss: (f64, f64),
-    /// Under exact sums, what those sums are made of.
+    /// Under exact sums, each micro-batch's loss, squared norm and largest gradient.
     pub(super) terms: Option<Terms>,
     pub(super) pace: Option<Pace>,
     /// Whether a loader has dealt the step's micro-batches from a global batch.

@@ -1,7 +1,7 @@
 //! Gives all ranks equally many steps of a stream, of which none knows how long its share is.
 //!
 //! A micro-batch whose share has run out is `None`. Unlike padding, dropping or having every rank read everything, that
-//! repeats and loses no item, and reads each byte once.
+//! repeats and loses no item, and only ranks that share a part or a lane read the same bytes.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -208,22 +208,9 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
             State::Waiting(partway) => self.start(partway)?,
         };
         if reading.round.is_empty() {
-            self.hand_over_lanes(&mut reading)?;
-        }
-        if let Some(dealer) = self.dealer.as_ref().filter(|_| !Usage::of(&self.group).is_evaluating()) {
-            let own = reading.lanes.own.clone();
-            dealer.hand_out(
-                if reading.round.is_empty() { own.start } else { own.end - reading.round.len() },
-                own,
-            );
-        }
-        if reading.round.is_empty() {
-            reading.round = reading.lanes.take_round().map_err(DdpError::Data)?;
-            reading.rounds += 1;
-            reading.assured = match reading.assured {
-                2.. => reading.assured - 1,
-                _ => self.most_rounds(&reading.lanes)?,
-            };
+            self.begin_round(&mut reading)?;
+        } else {
+            self.hand_out(reading.lanes.own.end - reading.round.len(), &reading);
         }
         let items = reading.round.pop_front().expect("every rank has a micro-batch in a round");
         let ends_round = reading.round.is_empty();
@@ -236,6 +223,27 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
             false => *self.state.borrow_mut() = State::Reading(reading),
         }
         Ok(items)
+    }
+
+    /// Collective.
+    fn begin_round(&self, reading: &mut Reading<I>) -> Result<()> {
+        self.hand_over_lanes(reading)?;
+        // This starts the rank's clock, which must cover the wait for the round's items.
+        self.hand_out(reading.lanes.own.start, reading);
+        reading.round = reading.lanes.take_round().map_err(DdpError::Data)?;
+        reading.rounds += 1;
+        reading.assured = match reading.assured {
+            2.. => reading.assured - 1,
+            _ => self.most_rounds(&reading.lanes)?,
+        };
+        Ok(())
+    }
+
+    /// Under a global batch, tells the step that micro-batch `number` comes next.
+    fn hand_out(&self, number: usize, reading: &Reading<I>) {
+        if let Some(dealer) = self.dealer.as_ref().filter(|_| !Usage::of(&self.group).is_evaluating()) {
+            dealer.hand_out(number, reading.lanes.own.clone());
+        }
     }
 
     /// Collective.

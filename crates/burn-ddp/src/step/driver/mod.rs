@@ -51,7 +51,7 @@ pub(crate) struct Driver {
     monitor: Monitor,
     half_sums: HalfSums,
     usage: Usage,
-    /// The serial number of the newest ticket that is of no coming step.
+    /// Tickets up to this serial number belong to earlier steps, or came before the replica was built.
     spent_ticket: u64,
     /// Under sharding, measures the memory of the first forward pass.
     first_forward: Option<ForwardPass>,
