@@ -1,100 +1,163 @@
 #!/bin/sh
-# Runs the bundle's checks, goes on after a failure, and writes report.txt. Ranks share GPUs.
-#     check.sh [cuda|wgpu|cpu]            every check
-#     check.sh [cuda|wgpu|cpu] --quick    the most valuable checks, and the rows against PyTorch, within ten minutes
+# Runs the bundle's checks, and goes on after a failure. Ranks share GPUs.
 set -u
-cd "$(dirname "$0")" || exit 1
+usage="usage: check.sh [cuda|wgpu|cpu|recorder] [--quick] [--out FOLDER] [--keep-caches]
+  recorder       rehearses the checks for cuda on a driver that runs no kernel, so the doctor must fail
+  --quick        whether the kernels are right, and then their speed against PyTorch, within 500 s
+  --out FOLDER   takes outcomes.txt and each check's log as they come, and report.txt at the end [default: results]
+  --keep-caches  keeps the compiled kernels and the trial's findings in FOLDER/caches, for the next run"
 device=cuda
 quick=
-for argument in "$@"; do
-    case $argument in
-    cuda | wgpu | cpu) device=$argument ;;
+results=results
+keeps_caches=
+while [ $# -gt 0 ]; do
+    case $1 in
+    cuda | wgpu | cpu | recorder) device=$1 ;;
     --quick) quick=yes ;;
-    *) echo "usage: check.sh [cuda|wgpu|cpu] [--quick]" >&2 && exit 2 ;;
+    --keep-caches) keeps_caches=yes ;;
+    --out=?*) results=${1#--out=} ;;
+    --out) [ $# -gt 1 ] && shift && results=$1 || { echo "--out needs a folder" >&2 && exit 2; } ;;
+    -h | --help) echo "$usage" && exit ;;
+    *) printf 'check.sh does not take %s\n%s\n' "$1" "$usage" >&2 && exit 2 ;;
     esac
+    shift
 done
+unset CDPATH
+bundle=$(cd -- "$(dirname -- "$0")" && pwd) || exit 1
+mkdir -p -- "$results" && results=$(cd -- "$results" && pwd) || exit 1
+: >"$results/outcomes.txt" || exit 1
+rm -f "$results/report.txt" "$results"/cublaslt-*.log "$results"/cudnn-*.log
+
+# Outside any Cargo project, CubeCL keeps its kernels in the user's cache.
+work=$(mktemp -d) && cd "$work" || exit 1
+running=
+trap 'rm -rf "$work"' EXIT
+trap '[ -z "$running" ] || { kill "$running" && wait "$running"; }; exit 130' INT TERM HUP
+caches=$work/caches
+[ -z "$keeps_caches" ] || caches=$results/caches
+export XDG_CACHE_HOME="$caches" CUDA_CACHE_PATH="$caches/driver"
+export TORCHINDUCTOR_CACHE_DIR="$caches/inductor" TRITON_CACHE_DIR="$caches/triton"
+# Each library writes its errors to a file for each process.
+export CUBLASLT_LOG_LEVEL=1 CUBLASLT_LOG_FILE="$results/cublaslt-%i.log"
+export CUDNN_LOGLEVEL_DBG=1 CUDNN_LOGDEST_DBG="$results/cudnn-%i.log"
+
+is_rehearsal=
+if [ "$device" = recorder ]; then
+    device=cuda
+    is_rehearsal=yes
+    echo "A rehearsal on the recorder: no kernel runs, and no figure is a speed." | tee "$results/outcomes.txt"
+    mkdir recorder
+    for name in libcuda.so libnccl.so.2 libcublasLt.so.13 libcudnn.so.9 libcudnn_graph.so.9; do
+        ln -s "$bundle/libburn_ddp_cuda_double.so" "recorder/$name"
+    done
+    printf '#!/bin/sh\necho "H100 on the recorder, none"\n' >recorder/nvidia-smi
+    chmod +x recorder/nvidia-smi
+    export PATH="$work/recorder:$PATH" LD_LIBRARY_PATH="$work/recorder" BURN_DDP_RECORDING="$work/recorder"
+    export CUBECL_AUTOTUNE_LEVEL=full
+fi
 [ "$device" = cpu ] || export BURN_DDP_TEST_DEVICE="$device"
 
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
 start=$(date +%s)
 # Each rank on a GPU needs about three cores, but tests mostly wait for the compiler.
 threads=$((($(nproc) + 3) / 4))
 
-# check NAME COMMAND...: it is stopped at the deadline, which counts in seconds from the start.
+# check NAME PROGRAM ARGUMENTS...: it is stopped at the deadline, which counts in seconds from the start.
 check() {
     name=$1
-    shift
+    program=$2
+    shift 2
     began=$(date +%s)
     left=$((start + deadline - began))
-    if [ $left -gt 0 ]; then
-        timeout --kill-after 5 $left "$@" >"$work/$name.log" 2>&1
+    log=$results/$name.log
+    if [ ! -x "$bundle/$program" ]; then
+        echo "$program is in the archive that ends in -$program.tar.xz: unpack that too" >"$log"
+        outcome="FAILED: $program is missing"
+    elif [ $left -le 0 ]; then
+        echo "it was not started" >"$log"
+        outcome="FAILED: out of time"
+    else
+        timeout --kill-after 5 $left "$bundle/$program" "$@" >"$log" 2>&1 &
+        running=$!
+        wait $running
         case $? in
         0) outcome=passed ;;
         124) outcome="FAILED: out of time" ;;
         *) outcome=FAILED ;;
         esac
-    else
-        echo "it was not started" >"$work/$name.log"
-        outcome="FAILED: out of time"
+        running=
     fi
-    printf '%-14s %5s s  %s\n' "$name" $(($(date +%s) - began)) "$outcome" | tee -a "$work/outcomes"
+    printf '%-14s %5s s  %s\n' "$name" $(($(date +%s) - began)) "$outcome" | tee -a "$results/outcomes.txt"
 }
 
-# resnet NAME FLAGS...
-resnet() {
-    run=$1
-    shift
-    check "$run" ./resnet-cifar --device "$device" --ranks 2 --share-gpus --out "$work/$run" "$@"
+# On a GPU the doctor runs the trial, which holds every family of kernels to Burn's operations on the CPU.
+doctor() {
+    check doctor burn-ddp-doctor --device "$device"
+    # Kernels that do not run have failed that trial, and the rest of a rehearsal is about them.
+    [ -z "$is_rehearsal" ] || export BURN_DDP_LAYERS=fused
+}
+
+# example NAME PROGRAM FLAGS...
+example() {
+    check "$@" --device "$device" --ranks 2 --share-gpus --out "$work/$1"
+}
+
+# rows NAME PREFIXES: nothing runs beside them, since they are timed.
+rows() {
+    check "rows-$1" burn-ddp-bench --device "$device" --only "$2" --rounds 5 --out "$work/bench" --json "$results/rows-$1.json"
 }
 
 quick_checks() {
-    # On a GPU the doctor runs the kernels' trial. Nothing runs beside it or the rows, since both are timed.
     deadline=180
-    check doctor ./burn-ddp-doctor --device "$device"
-    deadline=420
-    rows=pytorch/resnet20
-    [ "$device" = cuda ] && rows=$rows,pytorch/resnet18,pytorch/gpt
-    [ "$device" = wgpu ] && rows=overhead
-    check rows ./burn-ddp-bench --device "$device" --only $rows --rounds 5 --out "$work/bench"
-    deadline=585
-    check kernels ./test-kernels &
-    check group ./test-group default_transport &
-    check replay ./test-ranks replay::replays &
-    resnet resnet &
-    wait
+    doctor
+    deadline=240
+    example resnet resnet-cifar --max-steps 40
+    case $device in
+    cuda)
+        deadline=305 && rows resnet20 pytorch/resnet20/f32,pytorch/resnet20/bf16,pytorch/resnet20/replay
+        deadline=370 && rows gpt pytorch/gpt/f32,pytorch/gpt/bf16
+        deadline=440 && rows llama pytorch/llama/bf16
+        deadline=490 && rows resnet18 pytorch/resnet18/f32,pytorch/resnet18/bf16
+        ;;
+    wgpu) deadline=490 && rows overhead overhead ;;
+    cpu) deadline=490 && rows resnet20 pytorch/resnet20/f32 ;;
+    esac
 }
 
 all_checks() {
     deadline=${CHECK_SECONDS:-14400}
-    check doctor ./burn-ddp-doctor --device "$device"
-    check kernels ./test-kernels
-    check layers ./test-layers --test-threads 1
-    check group ./test-group --test-threads $threads
-    check parity ./burn-ddp-parity cases --device "$device" --sharding none,optimizer,gradients,parameters
-    resnet resnet
-    resnet resnet-replay --replay
-    check char-gpt ./char-gpt --device "$device" --ranks 2 --share-gpus --max-steps 40 --out "$work/char-gpt"
+    doctor
+    check kernels test-kernels
+    check layers test-layers --test-threads 1
+    check group test-group --test-threads $threads
+    check parity burn-ddp-parity "$bundle/cases" --device "$device" --sharding none,optimizer,gradients,parameters
+    example resnet resnet-cifar
+    example resnet-replay resnet-cifar --replay
+    example char-gpt char-gpt --max-steps 40
     if [ "$device" = wgpu ]; then
         # Many of the other rank tests need bf16, and the host's costs are those over NCCL.
-        check devices ./test-ranks --test-threads $threads --include-ignored devices:: batch_norm:: --skip a_steady_step
+        check devices test-ranks --test-threads $threads --include-ignored devices:: batch_norm:: --skip a_steady_step
         return
     fi
     # These tests read the checkout.
-    check ranks ./test-ranks --test-threads $threads --skip format_version --skip module_order
-    [ "$device" = cpu ] || check devices ./test-ranks --test-threads $threads --ignored devices:: replay::
+    check ranks test-ranks --test-threads $threads --skip format_version --skip module_order
+    [ "$device" = cuda ] || return
+    check devices test-ranks --test-threads $threads --ignored devices:: replay::
+    rows pytorch pytorch/
 }
 
 if [ -n "$quick" ]; then quick_checks; else all_checks; fi
 
-# The report has all that the doctor and the rows printed, and the end of each failure.
+# The report has all that the doctor and the rows printed, the end of each failure, and the libraries' first errors.
 {
-    cat "$work/outcomes"
+    cat "$results/outcomes.txt"
     while read -r name _ _ outcome; do
         case $name:$outcome in
-        doctor:* | rows:* | *:FAILED*) printf '\n== %s\n' "$name" && tail -n 200 "$work/$name.log" ;;
+        doctor:* | rows-*:* | *:FAILED*) printf '\n== %s\n' "$name" && tail -n 200 "$results/$name.log" ;;
         esac
-    done <"$work/outcomes"
-} >report.txt
-echo "wrote $PWD/report.txt"
-! grep -q FAILED "$work/outcomes"
+    done <"$results/outcomes.txt"
+    for log in "$results"/cublaslt-*.log "$results"/cudnn-*.log; do
+        if [ -s "$log" ]; then printf '\n== %s\n' "${log##*/}" && head -n 20 "$log"; else rm -f "$log"; fi
+    done
+} >"$results/report.txt"
+echo "wrote $results/report.txt after $(($(date +%s) - start)) s"
+! grep -q FAILED "$results/outcomes.txt"

@@ -1,4 +1,4 @@
-"""SmolLM2-135M's architecture, in PyTorch's fused operations and under FSDP2."""
+"""SmolLM2-135M's architecture, in PyTorch's fused operations, whole or under FSDP2."""
 
 import torch
 import torch.distributed as dist
@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
+from torch_models import Loss
 
 VOCABULARY, WIDTH, INNER, HEAD, KEY_WIDTH, LAYERS = 49152, 576, 1536, 64, 192, 30
 
@@ -21,9 +22,15 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         def turn(flat: Tensor) -> Tensor:
-            # One complex product, which is faster than the form that `transformers` has.
-            pairs = torch.view_as_complex(flat.reshape(*flat.shape[:2], -1, HEAD // 2, 2))
-            return torch.view_as_real(pairs * turns).flatten(3).transpose(1, 2)
+            pairs = flat.float().reshape(*flat.shape[:2], -1, HEAD // 2, 2)
+            if torch.compiler.is_compiling():
+                # The compiler fuses no complex numbers.
+                (first, second), (cosine, sine) = pairs.unbind(4), turns.unbind(3)
+                pairs = torch.stack([first * cosine - second * sine, second * cosine + first * sine], 4)
+            else:
+                # One complex product, which is faster than the form that `transformers` has.
+                pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+            return pairs.flatten(3).transpose(1, 2)
 
         y = self.first_norm(x)
         value = self.value(y).unflatten(2, (-1, HEAD)).transpose(1, 2)
@@ -46,7 +53,7 @@ class Llama(nn.Module):
             if weight.dim() == 2:
                 nn.init.normal_(weight, std=0.02)
         angles = torch.outer(torch.arange(context), 1e5 ** (-torch.arange(0, HEAD, 2) / HEAD))
-        self.turns = torch.polar(torch.ones_like(angles), angles).unsqueeze(1).to(device)
+        self.turns = torch.stack([angles.cos(), angles.sin()], 2).unsqueeze(1).to(device)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss."""
@@ -55,6 +62,12 @@ class Llama(nn.Module):
             x = block(x, self.turns)
         logits = functional.linear(self.norm(x), self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+
+
+def build(context: int, batch: int, device: torch.device) -> tuple[nn.Module, Loss]:
+    """A model, and its loss on a batch that stays on the device."""
+    tokens = torch.randint(VOCABULARY, (batch, context), device=device)
+    return Llama(context, device).to(device), lambda model: model(tokens)
 
 
 def sharded(context: int, device: torch.device) -> nn.Module:

@@ -38,21 +38,27 @@ def compressing(model: nn.Module) -> nn.Module:
 
 
 @functools.cache
-def step(name: str, batch: int, trainer: str, device: torch.device) -> Work:
-    plain, loss = build(name, batch, device, trainer in ("channels_last", "compiled", "bf16"))
+def step(name: str | int, batch: int, trainer: str, device: torch.device) -> Work:
+    """`name` is a model's, or a Llama's number of tokens."""
+    if isinstance(name, int):
+        plain, loss = torch_llama.build(name, batch, device)
+    else:
+        plain, loss = build(
+            name, batch, device, trainer in ("channels_last", "compiled", "bf16", "compiled_bf16")
+        )
     model: nn.Module = plain
     if trainer == "power_sgd":
         model = compressing(plain)
     elif trainer != "plain":
         model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
-    if trainer == "compiled":
+    if trainer.startswith("compiled"):
         model.compile()
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     def run() -> None:
         local = isinstance(model, DistributedDataParallel) and trainer == "no_sync"
         with DistributedDataParallel.no_sync(model) if local else contextlib.nullcontext():  # type: ignore[arg-type]
-            with torch.autocast(device.type, torch.bfloat16, enabled=trainer == "bf16"):
+            with torch.autocast(device.type, torch.bfloat16, enabled=trainer.endswith("bf16")):
                 value = loss(model)
             torch.autograd.backward(value)
         optimizer.step()
@@ -123,7 +129,10 @@ def answer(request: dict[str, Any], device: torch.device) -> float:
     elif request["trainer"] == "sharded":
         work = sharded_step(request["model"]["llama"], request["batch"], device)
     else:
-        work = step(request["model"], request["batch"], request["trainer"], device)
+        model = request["model"]
+        work = step(
+            model if isinstance(model, str) else model["llama"], request["batch"], request["trainer"], device
+        )
     return seconds_each(work, request["count"], device)
 
 

@@ -1,5 +1,7 @@
 //! Benchmarks burn-ddp against PyTorch DDP, Gloo, Open MPI and plain Burn, taking turns in one run.
 
+#[cfg(all(feature = "bundle", not(test)))]
+mod bundled;
 mod contenders;
 mod instructions;
 mod job;
@@ -13,6 +15,7 @@ mod worker;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use burn_ddp::Hardware;
@@ -71,8 +74,15 @@ struct Args {
     worker: Option<PathBuf>,
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
+fn main() -> Result<ExitCode> {
+    #[cfg(all(feature = "bundle", not(test)))]
+    if let Some(code) = bundled::run_by_name() {
+        return Ok(code);
+    }
+    run(Args::parse()).map(|()| ExitCode::SUCCESS)
+}
+
+fn run(args: Args) -> Result<()> {
     let has_gpus = || cfg!(feature = "cuda") && !contenders::gpus().is_empty();
     let hardware = args.device.unwrap_or_else(|| if has_gpus() { Hardware::Cuda } else { Hardware::Cpu });
     if let Some(folder) = args.worker {

@@ -120,7 +120,7 @@ impl Calls {
 
     /// The launches whose names `counts`.
     pub fn count(&self, counts: impl Fn(&str) -> bool) -> f64 {
-        self.launches.iter().filter(|(name, _)| counts(name)).map(|(_, count)| count).sum()
+        self.launches.iter().filter(|(name, _)| counts(name)).fold(0.0, |sum, (_, count)| sum + count)
     }
 
     /// The pack kernel scales and measures what it gives to a collective. Its other launches only copy.

@@ -123,7 +123,10 @@ pub enum Layer {
 
 impl Work {
     pub fn name(self) -> String {
-        format!("{:?}", self.model).to_lowercase()
+        match self.model {
+            Model::Llama(_) => "llama".into(),
+            other => format!("{other:?}").to_lowercase(),
+        }
     }
 }
 
@@ -163,6 +166,8 @@ pub enum Trainer {
     Compiled,
     /// As `Parallel`, in bf16.
     Bf16,
+    /// As `Bf16`, under `torch.compile`.
+    CompiledBf16,
     /// As `Parallel`, with PowerSGD at rank 4.
     PowerSgd,
     /// As `Parallel`, but nothing is sent.

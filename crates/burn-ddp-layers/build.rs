@@ -5,9 +5,12 @@ use std::path::Path;
 
 fn main() -> std::io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    for folder in ["src/cube", "src/nvidia", "src/trial"] {
-        println!("cargo::rerun-if-changed={folder}");
-        hash(Path::new(folder), &mut hasher)?;
+    // The second is there only in a checkout. A published crate depends on one exact version of it.
+    for folder in
+        ["src", "../burn-ddp-kernels/src"].map(Path::new).into_iter().filter(|folder| folder.exists())
+    {
+        println!("cargo::rerun-if-changed={}", folder.display());
+        hash(folder, &mut hasher)?;
     }
     println!("cargo::rustc-env=KERNELS_HASH={:016x}", hasher.finish());
     Ok(())

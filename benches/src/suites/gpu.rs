@@ -11,12 +11,13 @@ use crate::table::{Row, interleave};
 pub(super) const RESNET20: Work = Work { model: Model::Resnet20, batch: 128 };
 pub(super) const RESNET18: Work = Work { model: Model::Resnet18, batch: 128 };
 pub(super) const GPT: Work = Work { model: Model::Gpt, batch: 16 };
+const LLAMA: Work = Work { model: Model::Llama(2048), batch: 8 };
 
 impl Bench {
     pub(super) fn on_gpus(&mut self) -> Result<()> {
-        // Starting a job takes longer than measuring a model, so these two serve all three.
+        // Starting a job takes longer than measuring a model, so these two serve them all.
         let mut jobs = None;
-        for work in [RESNET20, RESNET18, GPT] {
+        for work in [RESNET20, RESNET18, GPT, LLAMA] {
             if ["overhead", "pytorch"].iter().any(|row| self.wants(&format!("{row}/{}", work.name()))) {
                 let jobs = match &mut jobs {
                     Some(jobs) => jobs,
@@ -26,6 +27,11 @@ impl Bench {
             }
         }
         drop(jobs);
+        for work in [RESNET20, RESNET18, GPT, LLAMA] {
+            self.rows(&format!("pytorch/{}/compiled", work.name()), |bench| {
+                bench.compiled(work, 1, [Trainer::Bf16, Trainer::CompiledBf16])
+            })?;
+        }
         for work in [RESNET20, RESNET18, GPT] {
             self.rows(&format!("layers/{}", work.name()), |bench| bench.against_burn_on_a_gpu(work))?;
         }
@@ -36,31 +42,40 @@ impl Bench {
 
     /// One rank with its defaults: buckets, NCCL, the checks, and the kernels that the GPU's trial chose.
     /// PyTorch takes turns with both layouts of images, and the faster one counts.
+    ///
+    /// Each turn compiles kernels, so only those of the wanted rows are taken.
     fn one_gpu(&mut self, work: Work, jobs: &mut [Option<Job>; 2]) -> Result<()> {
-        let has_images = work != GPT;
+        let name = work.name();
+        let wants = |kind: &str| self.wants(&format!("pytorch/{name}/{kind}"));
+        let has_overhead = work != LLAMA && self.wants(&format!("overhead/{name}"));
+        let has_full = work != LLAMA && wants("f32");
+        let has_half = wants("bf16");
+        let has_replay = work == RESNET20 && wants("replay");
+        let has_images = [RESNET20, RESNET18].contains(&work);
         let turns = [
-            Some((0, Trainer::Parallel)),
-            Some((0, Trainer::Plain)),
-            Some((0, Trainer::Bf16)),
-            (work == RESNET20).then_some((0, Trainer::Replayed)),
-            Some((1, Trainer::Parallel)),
-            has_images.then_some((1, Trainer::ChannelsLast)),
-            Some((1, Trainer::Bf16)),
+            (has_full || has_overhead, 0, Trainer::Parallel),
+            (has_overhead, 0, Trainer::Plain),
+            (has_half, 0, Trainer::Bf16),
+            (has_replay, 0, Trainer::Replayed),
+            (has_full || has_replay, 1, Trainer::Parallel),
+            ((has_full || has_replay) && has_images, 1, Trainer::ChannelsLast),
+            (has_half, 1, Trainer::Bf16),
         ];
         let [full, plain, half, replayed, torch_first, torch_last, torch_half] =
             interleave(self.rounds, |turn| {
-                let Some((job, trainer)) = turns[turn] else { return Ok(None) };
+                let (true, job, trainer) = turns[turn] else { return Ok(None) };
                 jobs[job].as_mut().map(|job| job.mean(self.step(work, trainer))).transpose()
             })?;
         let torch_full = if torch_last.median() < torch_first.median() { torch_last } else { torch_first };
-        let name = work.name();
-        self.table.add(format!("overhead/{name}"), Row::cost(&full, &plain).at_most(1.0));
+        if has_overhead {
+            self.table.add(format!("overhead/{name}"), Row::cost(&full, &plain).at_most(1.0));
+        }
         let rows = [
-            ("f32", full, &torch_full, 1.0),
-            ("bf16", half, &torch_half, 1.0),
-            ("replay", replayed, &torch_full, 2.0),
+            (has_full, "f32", full, &torch_full, 1.2),
+            (has_half, "bf16", half, &torch_half, 1.2),
+            (has_replay, "replay", replayed, &torch_full, 2.0),
         ];
-        for (kind, ours, theirs, target) in rows.into_iter().filter(|(_, ours, ..)| !ours.0.is_empty()) {
+        for (_, kind, ours, theirs, target) in rows.into_iter().filter(|(is_wanted, ..)| *is_wanted) {
             let row = Row::speedup(&ours, theirs).at_least(target).or_skipped(NO_TORCH);
             self.table.add(format!("pytorch/{name}/{kind}"), row);
         }

@@ -12,6 +12,9 @@ use crate::recorder::{self, Calls, Recorder};
 use crate::request::{Model, Request, Trainer, Work};
 
 const LLAMA: Work = Work { model: Model::Llama(256), batch: 2 };
+const LONG_LLAMA: Work = Work { model: Model::Llama(2048), batch: 8 };
+/// In the names of the kernels and the calls that attention is made of, apart from cuBLASLt's products.
+const ATTENTION: [&str; 4] = ["cudnn_attention", "masked_softmax", "move_heads", "clear_blind"];
 /// Requests of so many steps. The first lets the pool settle, and the difference of the others is a steady step's.
 const STEPS: [usize; 3] = [6, 2, 6];
 
@@ -26,13 +29,15 @@ struct Setting {
     has_libraries: bool,
     arch: u32,
     launches: f64,
+    /// Of those, attention's. Where it is fused there are two for each layer, at any length.
+    attention_launches: Option<f64>,
     bytes_copied: f64,
     waits: f64,
     /// Summed over the step's kernels.
     bytes_spilled: u64,
 }
 
-/// Each row in bf16 may have a tenth more launches than in f32.
+/// A row in bf16 without fused attention may have a tenth more launches than in f32.
 fn settings() -> Vec<Setting> {
     let deferred = |name, work, launches, bytes_copied| Setting {
         name,
@@ -42,6 +47,7 @@ fn settings() -> Vec<Setting> {
         has_libraries: true,
         arch: 90,
         launches,
+        attention_launches: None,
         bytes_copied,
         // One for the verdict. CubeCL also waits once in 64 uploads, for those that are long done.
         waits: 1.75,
@@ -59,10 +65,15 @@ fn settings() -> Vec<Setting> {
         ..own
     };
     let half_alone = |name, own: Setting| Setting { bytes_spilled: 16_000, ..half(name, own) };
+    let fused = |name, own: Setting, launches, layers: f64| Setting {
+        launches,
+        attention_launches: Some(2.0 * layers),
+        ..half(name, own)
+    };
     let resnet20 = deferred("resnet20/f32", RESNET20, 220.0, 2e3);
     let resnet18 = deferred("resnet18/f32", RESNET18, 210.0, 2e3);
     let gpt = deferred("gpt/f32", GPT, 600.0, 8e3);
-    let llama = deferred("llama/f32", LLAMA, 1720.0, 8e3);
+    let llama = deferred("llama/f32", LLAMA, 1500.0, 8e3);
     let resnet20_alone = alone("resnet20/cubecl/f32", resnet20, 350.0);
     let gpt_alone = alone("gpt/cubecl/f32", gpt, 750.0);
     vec![
@@ -83,11 +94,12 @@ fn settings() -> Vec<Setting> {
         resnet18,
         half("resnet18/bf16", resnet18),
         gpt,
-        half("gpt/bf16", gpt),
+        fused("gpt/bf16", gpt, 500.0, 12.0),
         gpt_alone,
         half_alone("gpt/cubecl/bf16", gpt_alone),
         llama,
-        Setting { arch: 80, ..half("llama/bf16", llama) },
+        Setting { arch: 80, ..fused("llama/bf16", llama, 1400.0, 30.0) },
+        Setting { work: LONG_LLAMA, ..fused("llama/long", llama, 1400.0, 30.0) },
     ]
 }
 
@@ -97,8 +109,17 @@ impl Bench {
         recorder::ptxas()?;
         println!("Counts for one steady step on the recorder. No kernel has run, and these are no speeds.");
         println!(
-            "{:<30} {:>8} {:>7} {:>7} {:>7} {:>7} {:>6} {:>7} {:>13}",
-            "row", "launches", "budget", "copies", "bytes", "allocs", "waits", "spills", "instructions"
+            "{:<30} {:>8} {:>7} {:>9} {:>7} {:>7} {:>7} {:>6} {:>7} {:>13}",
+            "row",
+            "launches",
+            "budget",
+            "attention",
+            "copies",
+            "bytes",
+            "allocs",
+            "waits",
+            "spills",
+            "instructions"
         );
         let mut spills = BTreeMap::new();
         let mut broken = Vec::new();
@@ -118,9 +139,10 @@ impl Bench {
             let millions = if counts_instructions { self.instructions(setting, &recorder)? } else { None };
             let millions = millions.map(|count| count / 1e6);
             let launches = calls.count(|_| true);
+            let attention = calls.count(|name| ATTENTION.iter().any(|word| name.contains(word)));
             let copies = calls.copies();
             println!(
-                "{name:<30} {launches:>8.0} {:>7.0} {copies:>7.0} {:>7.0} {:>7.0} {:>6.2} {spilled:>7} {:>13}",
+                "{name:<30} {launches:>8.0} {:>7.0} {attention:>9.0} {copies:>7.0} {:>7.0} {:>7.0} {:>6.2} {spilled:>7} {:>13}",
                 setting.launches,
                 calls.bytes_copied,
                 calls.allocations,
@@ -131,6 +153,7 @@ impl Bench {
                 setting.has_libraries && matches!(setting.trainer, Trainer::Parallel | Trainer::Waiting);
             let budgets = [
                 ("launches", launches <= setting.launches),
+                ("attention", setting.attention_launches.is_none_or(|budget| attention == budget)),
                 ("copies", !limits_copies || copies <= 0.1 * launches),
                 ("bytes", calls.bytes_copied <= setting.bytes_copied),
                 ("allocations", calls.allocations == 0.0),

@@ -63,6 +63,7 @@ impl Bench {
 
     fn step(&self, work: Work, trainer: Trainer) -> Request {
         let count = match work.model {
+            Model::Llama(_) if self.contenders.on_gpus => 5,
             _ if self.contenders.on_gpus => 20,
             Model::Resnet18 | Model::Gpt | Model::Llama(_) | Model::Chats => 1,
             _ => 3,

@@ -29,7 +29,9 @@ impl Bench {
             self.rows("pytorch/resnet20/avx2", Self::avx2)?;
         }
         for (work, _) in CPU_MODELS {
-            self.rows(&format!("pytorch/{}/compiled", work.name()), |bench| bench.compiled(work))?;
+            self.rows(&format!("pytorch/{}/compiled", work.name()), |bench| {
+                bench.compiled(work, bench.ranks, [Trainer::Parallel, Trainer::Compiled])
+            })?;
         }
         Ok(())
     }
@@ -69,15 +71,16 @@ impl Bench {
             .note(self.contenders.sharing(self.ranks)))
     }
 
-    fn compiled(&mut self, work: Work) -> Result<()> {
-        let mut ours = self.contenders.ours(self.ranks, None)?;
-        let torch = self.contenders.torch(self.ranks)?;
-        let request = self.step(work, Trainer::Compiled);
+    /// `trainers` are ours and PyTorch's.
+    pub(super) fn compiled(&mut self, work: Work, ranks: usize, trainers: [Trainer; 2]) -> Result<()> {
+        let mut ours = self.contenders.ours(ranks, None)?;
+        let torch = self.contenders.torch(ranks)?;
+        let request = self.step(work, trainers[1]);
         let reason = if torch.is_some() { "torch.compile failed" } else { NO_TORCH };
         // It needs a C++ compiler, which a box may lack.
         let mut torch = torch.and_then(|mut job| job.mean(request).ok().map(|_| job));
         let [own, theirs]: [Samples; 2] = interleave(self.rounds, |turn| match turn {
-            0 => ours.mean(self.step(work, Trainer::Parallel)).map(Some),
+            0 => ours.mean(self.step(work, trainers[0])).map(Some),
             _ => torch.as_mut().map(|job| job.mean(request)).transpose(),
         })?;
         self.table

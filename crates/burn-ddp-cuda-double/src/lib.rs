@@ -4,20 +4,23 @@
 //!   descriptors alone.
 //! - Loaded as `libcuda.so`, `libnccl.so.2` and the others, it is *the recorder*: the unchanged `cuda` build
 //!   takes whole steps on it, and it writes down each call and runs no kernel.
+//!
+//! Either way it can keep its [`calls`] for the real libraries to judge.
 #![allow(unsafe_code, reason = "it stands in for C libraries")]
 #![allow(non_snake_case, reason = "the functions have NVIDIA's names")]
 
-mod cublas_lt;
-mod cudnn;
+pub mod calls;
+pub mod cublas_lt;
+pub mod cudnn;
 mod driver;
 mod nccl;
+mod quirks;
 mod recording;
 mod values;
 
 use std::ffi::c_void;
 
-/// The variable that makes products and convolutions misbehave. It is `wrong`, `crash` or `hang`.
-pub const QUIRK: &str = "BURN_DDP_DOUBLE_QUIRK";
+pub use self::quirks::QUIRK;
 
 /// The address of one of cuBLASLt's or cuDNN's functions.
 pub fn symbol(name: &str) -> Option<*const c_void> {

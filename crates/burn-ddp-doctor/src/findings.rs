@@ -2,14 +2,20 @@
 
 use burn_ddp_allreduce::internal::Equipment;
 
-use crate::measure::Link;
+use super::measure::Link;
 
 /// A part is slow below this share of the typical one.
 const SLOW: f64 = 0.5;
 
 pub fn all(ranks: &[Equipment], links: &[Link], products: &[f64]) -> Vec<String> {
     let name = |rank: usize| format!("rank {rank} on {}", ranks[rank].host);
-    let mut findings = ranks[0].readiness.problems.clone();
+    let mut findings = Vec::new();
+    // Rank 0 may be on the CPU, or on another kind of GPU than the one with a problem.
+    for problem in ranks.iter().flat_map(|own| &own.readiness.problems) {
+        if !findings.contains(problem) {
+            findings.push(problem.clone());
+        }
+    }
     // A network is slower than a machine's own bus, so each kind is held against its like.
     let is_inside = |link: &Link| ranks[link.from].host == ranks[link.to].host;
     for link in links {
@@ -75,6 +81,13 @@ mod tests {
         };
         let links = [0, 1, 2, 3].map(|from| Link { from, to: (from + 1) % 4, speed: links[from] });
         all(&Vec::from_iter(gpus.chars().enumerate().map(rank)), &links, &products)
+    }
+
+    #[test]
+    fn a_problem_of_any_rank_is_a_finding_once() {
+        let mut ranks = vec![Equipment::default(); 3];
+        ranks[1..].iter_mut().for_each(|own| own.readiness.problems = vec!["attention crashed".into()]);
+        assert_eq!(all(&ranks, &[], &[50.0; 3]), ["attention crashed"]);
     }
 
     #[test]

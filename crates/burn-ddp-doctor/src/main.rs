@@ -21,7 +21,8 @@ const DEFAULT_DEVICE: &str = match (cfg!(feature = "cuda"), cfg!(feature = "wgpu
 /// Shows what each rank runs on, checks an all-reduce, and names a slow link or rank.
 /// On GPUs it also shows which kernels each family of layers gets, and why.
 ///
-/// It exits with 1 if the job cannot run or sums wrongly, and with 2 if a part of it is slow or missing.
+/// It exits with 1 if the job cannot run or sums wrongly, and with 2 if a part of it is slow or missing, or
+/// if a family of kernels has failed its trial.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -48,7 +49,7 @@ struct Args {
     simulate_slow_link: Option<usize>,
 }
 
-fn main() -> ExitCode {
+pub(crate) fn main() -> ExitCode {
     examine(&Args::parse()).unwrap_or_else(|error| {
         let _ = writeln!(std::io::stderr(), "error: {error}");
         ExitCode::FAILURE

@@ -108,3 +108,15 @@ impl AnyTensor {
         }
     }
 }
+
+/// Gives each of `targets`, and every clone of it, the values of its source. Only a GPU's tensors can change so.
+#[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+pub fn overwrite(sources: Vec<AnyTensor>, targets: Vec<AnyTensor>) {
+    assert!(targets.iter().all(|target| crate::has_cube_kernels(&target.device())));
+    #[cfg(feature = "cube")]
+    if !targets.is_empty() {
+        let [sources, targets] =
+            [sources, targets].map(|all| all.into_iter().map(AnyTensor::into_dispatch).collect());
+        crate::cube::overwrite(sources, targets);
+    }
+}

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "the kernels and the transports call C libraries")]
 
 use std::ffi::{OsStr, c_void};
+use std::path::PathBuf;
 
 /// Gives the address of a function by its name.
 pub type Find<'a> = &'a dyn Fn(&str) -> Option<*const c_void>;
@@ -24,7 +25,24 @@ impl Loaded {
                 Err(error) => errors.push(std::error::Error::source(&error).unwrap_or(&error).to_string()),
             }
         }
-        Err(errors.swap_remove(0))
+        Err(errors.into_iter().next().unwrap_or_default())
+    }
+
+    /// Loads the first of `names` that is where the system's loader looks, in the CUDA toolkit, or in one of the wheels
+    /// that PyTorch installs. The error is the loader's for the first name.
+    ///
+    /// # Safety
+    /// The library's initialisers must be harmless.
+    pub unsafe fn nvidia(names: &[&str]) -> Result<Self, String> {
+        let load = |folders: &[PathBuf]| {
+            let files = names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
+            // SAFETY: the caller vouches for the initialisers.
+            unsafe { Self::first_of(&Vec::from_iter(files)) }
+        };
+        let toolkit = std::env::var_os("CUDA_PATH").map_or("/usr/local/cuda".into(), PathBuf::from);
+        // Python is started only if it is needed.
+        load(&[PathBuf::new(), toolkit.join("lib64")])
+            .or_else(|error| load(burn_ddp_os::python::nvidia_folders()).map_err(|_| error))
     }
 
     /// The address of one of its functions.

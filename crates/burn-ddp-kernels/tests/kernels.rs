@@ -330,3 +330,16 @@ fn a_sum_of_squares_does_not_depend_on_its_cuts() {
     }
     assert_eq!(squares_of(&[&[1.0, f32::NAN]]).total(), f64::INFINITY);
 }
+
+/// Otherwise a run that is meant for plane operations could pass without them.
+#[test]
+#[cfg(feature = "wgpu")]
+#[ignore = "needs an adapter with subgroups"]
+fn wgpu_has_planes_and_gives_each_team_its_own_cube() {
+    use burn_ddp_kernels::cube::team::Team;
+    let device = Device::wgpu(Default::default());
+    let burn::backend::DispatchDevice::Cube(cube) = device.as_dispatch() else { unreachable!() };
+    let team = Team::new(&cube.client(), 1, 1);
+    assert!(team.units >= 4, "{team:?}");
+    assert_eq!(team.grid(&cube.client(), 5).1.y, 1);
+}

@@ -66,7 +66,7 @@ impl Door {
         let closed = Arc::new(AtomicBool::new(false));
         let stop = closed.clone();
         let secret = Arc::<str>::from(secret);
-        let thread = std::thread::spawn(move || accept(&self.listener, &stop, &secret, Arc::new(serve)));
+        let thread = crate::threads::spawn(move || accept(&self.listener, &stop, &secret, Arc::new(serve)));
         Gate { port: self.port, closed, thread: Some(thread) }
     }
 }

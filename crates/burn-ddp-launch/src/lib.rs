@@ -20,6 +20,7 @@ mod stopwatch;
 mod store;
 mod supervisor;
 mod sync;
+mod threads;
 
 pub use error::{Fault, LaunchError};
 use sync::lock;
@@ -39,6 +40,7 @@ pub mod internal {
     pub use crate::store::server::StoreServer;
     pub use crate::supervisor::{Launch, rank_environment};
     pub use crate::sync::lock;
+    pub use crate::threads::spawn;
 
     pub mod say {
         pub use crate::say::*;

@@ -20,7 +20,7 @@ pub(crate) fn watch_launcher(pid: i32) {
     let Some(launcher) = Pid::from_raw(pid.max(0)) else { return };
     STARTED.call_once(|| {
         let parent = process::getppid();
-        std::thread::spawn(move || {
+        crate::threads::spawn(move || {
             die_with_parent();
             while process::getppid() == parent
                 && process::test_kill_process(launcher) != Err(rustix::io::Errno::SRCH)

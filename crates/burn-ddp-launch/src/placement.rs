@@ -21,22 +21,31 @@ pub struct Placement {
     gpus: Vec<String>,
 }
 
+/// Only Linux has one.
+fn boot_id() -> Option<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 impl Placement {
     /// This process's placement, given the unique ids of the GPUs it sees. A rank on the CPU gives none.
     pub fn here(gpus: Vec<String>) -> Self {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = host_name();
         let processes = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-        let machine = format!("{host} {boot} {processes:?}");
+        let machine = format!("{host} {} {processes:?}", boot_id().unwrap_or_default());
         let cores = burn_ddp_os::proc::status("self", "Cpus_allowed_list").unwrap_or_default();
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
         Self { host, machine, cores, core_count, gpus }
     }
 
-    /// A short number for this machine, which makes an id that is only unique here unique in the job.
-    pub fn machine_tag(&self) -> u32 {
+    /// A short number for this computer, which makes a bus address unique in the job. Its containers all get the same,
+    /// though each has its own host name and processes.
+    pub fn boot_tag() -> u32 {
         let mut hasher = DefaultHasher::new();
-        self.machine.hash(&mut hasher);
+        boot_id().unwrap_or_else(host_name).hash(&mut hasher);
         hasher.finish() as u32
     }
 

@@ -14,7 +14,7 @@ pub(crate) struct Reminder(#[expect(dead_code, reason = "dropping it ends the th
 impl Reminder {
     pub(crate) fn start(line: impl Fn() -> Option<String> + Send + 'static) -> Self {
         let (sender, receiver) = mpsc::channel();
-        std::thread::spawn(move || {
+        crate::threads::spawn(move || {
             let mut pause = FIRST;
             while receiver.recv_timeout(pause) == Err(RecvTimeoutError::Timeout)
                 && let Some(line) = line()

@@ -47,7 +47,7 @@ fn install() -> Result<(), LaunchError> {
     let caught =
         STOPS.into_iter().filter(|signal| *signal != SIGHUP || !burn_ddp_os::process::ignores_hangups());
     let mut signals = Signals::new(caught).map_err(|error| LaunchError::system("catch signals", error))?;
-    std::thread::spawn(move || {
+    crate::threads::spawn(move || {
         let mut first: Option<Instant> = None;
         for signal in signals.forever() {
             match first {

@@ -47,9 +47,13 @@ pub fn silu_mul<const D: usize>(gate: Tensor<D>, factor: Tensor<D>) -> Tensor<D>
     }
 }
 
-/// `module.forward(input)`.
+/// `module.forward(input)`. On a GPU in half precision, its two projections are one product.
 #[track_caller]
 pub fn swiglu<const D: usize>(module: &SwiGlu, input: Tensor<D>) -> Tensor<D> {
+    #[cfg(feature = "cube")]
+    if let Some(output) = crate::projection::swiglu(module, &input) {
+        return output;
+    }
     silu_mul(linear(&module.linear_inner, input.clone()), linear(&module.linear_outer, input))
 }
 

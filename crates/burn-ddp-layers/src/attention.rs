@@ -1,18 +1,34 @@
 //! Attention under a mask.
 //!
-//! The kernels take a block of queries against the keys that it sees, and backward repeats the softmax. As with an
+//! Our kernels take a block of queries against the keys that it sees, and backward repeats the softmax. As with an
 //! online softmax, memory is linear in the sequence. But nothing except the inputs is kept, and on a GPU the products
-//! can be cuBLASLt's.
+//! can be cuBLASLt's. In half precision a GPU prefers cuDNN's fused kernels.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Device, Int, Tensor, TensorData};
 
+use crate::cpu;
 use crate::dropout::{self, Dropping};
-use crate::engine::{Choice, run};
+use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::mask::{AttentionMask, Spans};
 use crate::node::{Input, Node};
 use crate::shapes::require;
+
+static NEEDS_EQUAL_BITS: AtomicBool = AtomicBool::new(false);
+
+/// Whether each attention of this process must give equal bits for equal inputs. cuDNN's backward pass then needs
+/// memory for every score.
+pub fn require_equal_bits(is_required: bool) {
+    NEEDS_EQUAL_BITS.store(is_required, Relaxed);
+}
+
+#[cfg(feature = "cube")]
+pub(crate) fn needs_equal_bits() -> bool {
+    NEEDS_EQUAL_BITS.load(Relaxed)
+}
 
 /// [`attention`] where no query sees a later key, without dropout.
 #[track_caller]
@@ -24,7 +40,7 @@ pub fn causal_attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> T
 ///
 /// All are `[batch, heads, positions, width]`. Keys and values may have fewer heads, each shared by an
 /// equal run of query heads. They may also have more positions, as with a cache: the queries are then those of the
-/// last positions. Only the three inputs are kept for backward.
+/// last positions. No scores are kept for backward.
 ///
 /// On an autodiff device, each weight is dropped with the probability `dropout`.
 #[track_caller]
@@ -47,14 +63,12 @@ pub fn attention(
     let has_keys = q[2] <= k[2] || !mask.has_positions();
     require(has_keys, layer, shapes, "there must be a key for each query's position");
     require(k[..3] == v[..3], layer, [shapes[1], ("value", &v)], "only their widths may differ");
-    assert!(
-        (0.0..1.0).contains(&dropout),
-        "{layer}: the dropout is {dropout}, but must be at least 0 and below 1"
-    );
+    check_dropout(layer, dropout);
     let spans = mask.spans(q[0], q[2], k[2]);
 
-    let choice = Choice::new(Family::Attention, layer, &query).multiplying();
-    let Some(engine) = choice.with(&key).with(&value).engine() else {
+    let choice = Choice::new(Family::Attention, layer, &query).multiplying().with(&key).with(&value);
+    let Some(engine) = choice.peek() else {
+        choice.engine();
         return composed(query, key, value, &spans, dropout);
     };
     let shape = [q[0], q[1], q[2], v[3]];
@@ -62,12 +76,48 @@ pub fn attention(
     let weighting = Weighting::new(spans, dropout, &query);
     let node = Node::new([query, key, value].map(|tensor| Some(Input::new(tensor))));
     if shape.contains(&0) || k[2] == 0 {
+        choice.engine();
         return node.zeros(&shape, dtype);
     }
-    let inputs = [0, 1, 2].map(|index| node.input(index).typed());
-    node.finish(run!(engine, attention::forward(&weighting, inputs)), [true; 3], move |dy, pass| {
-        let inputs = [0, 1, 2].map(|index| pass.take(index).typed());
-        pass.give_all(run!(engine, attention::backward(&weighting, dy.typed(), inputs)).map(Some));
+    match engine {
+        Engine::Cpu(isa) => {
+            choice.engine();
+            let y =
+                cpu::attention::forward(isa, &weighting, [0, 1, 2].map(|index| node.input(index).typed()));
+            node.finish(y, [true; 3], move |dy, pass| {
+                let inputs = [0, 1, 2].map(|index| pass.take(index).typed());
+                pass.give_all(cpu::attention::backward(isa, &weighting, dy.typed(), inputs).map(Some));
+            })
+        }
+        #[cfg(feature = "cube")]
+        Engine::Cube(gpu) => on_gpu(choice, gpu, weighting, crate::cube::attention::Arrangement::Apart, node),
+    }
+}
+
+#[track_caller]
+pub(crate) fn check_dropout(layer: &str, dropout: f64) {
+    assert!(
+        (0.0..1.0).contains(&dropout),
+        "{layer}: the dropout is {dropout}, but must be at least 0 and below 1"
+    );
+}
+
+#[cfg(feature = "cube")]
+pub(crate) fn on_gpu<const D: usize>(
+    choice: Choice,
+    gpu: crate::cube::Gpu,
+    weighting: Weighting,
+    arrangement: crate::cube::attention::Arrangement,
+    node: Node<3>,
+) -> Tensor<D> {
+    let inputs = [0, 1, 2].map(|index| node.optional(index).map(Input::value));
+    let has_backward = node.wanted().contains(&true);
+    let mut attention =
+        crate::cube::attention::Attention::new(gpu, weighting, arrangement, &inputs, has_backward);
+    choice.through_cudnn(attention.is_fused()).engine();
+    node.finish(attention.forward(inputs), [true; 3], move |dy, pass| {
+        let inputs = [0, 1, 2].map(|index| pass.optional(index));
+        pass.give_all(attention.backward(dy, inputs));
     })
 }
 

@@ -27,7 +27,7 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
         Choice::new(Family::Convolution, "conv2d", &input).with(&*module.weight).with(module.bias.as_deref());
     let is_degenerate = input_shape[1..].contains(&0) || weight_shape.contains(&0);
     let is_depthwise = module.groups > 1 && [sizes.inputs, sizes.outputs] == [module.groups; 2];
-    let choice = choice.unless(is_degenerate, Reason::Module);
+    let choice = choice.unless(is_degenerate, Reason::Module).through_cudnn(true);
     let choice = choice.unless_on_cpu(module.groups != 1 && !is_depthwise, Reason::Module);
     #[cfg(feature = "cube")]
     if let Some(Engine::Cube(gpu)) = choice.peek().filter(|_| sizes.batch > 0) {
@@ -62,7 +62,7 @@ fn on_gpu(
     let padding = sides.map(|(before, after)| before.min(after));
     let more = [0, 1].map(|axis| (sides[axis].0 - padding[axis], sides[axis].1 - padding[axis]));
     let [batch, channels, height, width] = input.dims();
-    let problem = crate::nvidia::cudnn::Problem {
+    let problem = crate::nvidia::cudnn::convolution::Problem {
         dtype: input.dtype(),
         input: [batch, channels, height + more[0].0 + more[0].1, width + more[1].0 + more[1].1],
         weight: module.weight.dims(),
@@ -70,7 +70,6 @@ fn on_gpu(
         padding,
         stride: module.stride,
         dilation: module.dilation,
-        groups: module.groups,
     };
     let convolution = crate::cube::conv::Convolution::new(gpu, &input.device().without_autodiff(), problem);
     choice.unless(convolution.is_none(), Reason::Module).engine();

@@ -43,11 +43,6 @@ pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
         LOOKED_UP.write().unwrap_or_else(PoisonError::into_inner).insert(module.weight.id.val());
     }
     let choice = Choice::new(Family::Losses, "embedding", &*module.weight);
-    #[cfg(feature = "cube")]
-    let choice = {
-        let is_too_long = tokens.shape().num_elements() > crate::cube::embedding::MOST_TOKENS;
-        choice.unless_on_cube(is_too_long, crate::Reason::Module)
-    };
     let Some(engine) = choice.engine() else {
         let table = module.weight.val();
         return match is_half && table.is_tracked() {

@@ -29,11 +29,11 @@ pub(crate) use run;
 /// What decides the path of one call. It looks at parameters without their `val()`, which may communicate.
 #[cfg_attr(not(feature = "cube"), expect(dead_code))]
 pub(crate) struct Choice {
-    family: Family,
     layer: &'static str,
     device: Device,
     dtype: DType,
     multiplies: bool,
+    calls_cudnn: bool,
     /// What the device and the settings allow, and the trial's finding if that decided it.
     offer: Result<Engine, Reason>,
     finding: Option<Finding>,
@@ -44,14 +44,28 @@ impl Choice {
     pub(crate) fn new<const D: usize>(family: Family, layer: &'static str, input: &Tensor<D>) -> Self {
         let device = input.device().without_autodiff();
         let dtype = input.dtype();
-        let (offer, finding) = offer(family, &device);
-        let choice = Self { family, layer, device, dtype, multiplies: false, offer, finding, obstacle: None };
+        let (offer, finding) = offer(family, &device, dtype);
+        let choice = Self {
+            layer,
+            device,
+            dtype,
+            multiplies: false,
+            calls_cudnn: false,
+            offer,
+            finding,
+            obstacle: None,
+        };
         choice.unless(!matches!(dtype, DType::F32 | DType::BF16 | DType::F16), Reason::Dtype)
     }
 
     /// For a layer that has matrix products.
     pub(crate) fn multiplying(self) -> Self {
         Self { multiplies: true, ..self }
+    }
+
+    /// Whether a GPU's kernels for this call are cuDNN's.
+    pub(crate) fn through_cudnn(self, calls_cudnn: bool) -> Self {
+        Self { calls_cudnn, ..self }
     }
 
     /// A further operand, if there is one.
@@ -111,7 +125,7 @@ impl Choice {
                 Name::Neon => Path::Neon,
             },
             #[cfg(feature = "cube")]
-            Engine::Cube(_) if self.family == Family::Convolution => Path::Cudnn,
+            Engine::Cube(_) if self.calls_cudnn => Path::Cudnn,
             #[cfg(feature = "cube")]
             Engine::Cube(gpu) if self.multiplies && gpu.cublas_lt.is_some() => Path::CublasLt,
             #[cfg(feature = "cube")]
@@ -125,14 +139,14 @@ pub(crate) fn is_half(dtype: DType) -> bool {
 }
 
 #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
-fn offer(family: Family, device: &Device) -> (Result<Engine, Reason>, Option<Finding>) {
+fn offer(family: Family, device: &Device, dtype: DType) -> (Result<Engine, Reason>, Option<Finding>) {
     let kernels = Kernels::current();
     if kernels == Kernels::Burn {
         return (Err(Reason::Setting), None);
     }
     #[cfg(feature = "cube")]
     if crate::nvidia::runtime(device).is_some() {
-        return offer_on_cube(kernels, family, device);
+        return offer_on_cube(kernels, family, device, dtype);
     }
     let Some(isa) = instruction_set(kernels).filter(|_| *device == Device::flex()) else {
         return (Err(Reason::Device), None);
@@ -146,22 +160,29 @@ fn offer_on_cube(
     kernels: Kernels,
     family: Family,
     device: &Device,
+    dtype: DType,
 ) -> (Result<Engine, Reason>, Option<Finding>) {
     use crate::trial::{Libraries, adopted};
     let (libraries, finding) = match kernels {
         Kernels::Fused => (Libraries::BOTH, None),
         Kernels::CubeCl => (Libraries::NONE, None),
-        _ => match adopted(family, device) {
+        _ => match adopted(family, device, dtype) {
             None => return (Err(Reason::Setting), None),
             Some((_, Some(finding))) if !finding.has_passed() => return (Err(Reason::Trial), Some(finding)),
             Some(choice) => choice,
         },
     };
+    let has_passed = |family| {
+        adopted(family, device, dtype).and_then(|(_, finding)| finding).is_some_and(Finding::has_passed)
+    };
+    let wants_cudnn = match family {
+        Family::Convolution => true,
+        Family::Attention => kernels == Kernels::Fused || has_passed(Family::FusedAttention),
+        _ => false,
+    };
     let gpu = crate::cube::Gpu {
         cublas_lt: libraries.cublas_lt.then(|| crate::nvidia::cublas_lt_on(device)).flatten(),
-        cudnn: (libraries.cudnn && family == Family::Convolution)
-            .then(|| crate::nvidia::cudnn_on(device))
-            .flatten(),
+        cudnn: (libraries.cudnn && wants_cudnn).then(|| crate::nvidia::cudnn_on(device)).flatten(),
     };
     if family == Family::Convolution && gpu.cudnn.is_none() {
         return (Err(Reason::Library), None);

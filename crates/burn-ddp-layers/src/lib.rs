@@ -74,14 +74,25 @@ pub use path::{Call, Kernels, Path, Reason, paths};
 pub use pool::global_average_pool;
 pub use rotary::{rotary, rotary_halves};
 pub use shortcut::identity_shortcut;
-pub use transformer::{causal_self_attention, causal_transformer, self_attention, transformer};
+pub use transformer::{
+    causal_self_attention, causal_transformer, rotary_attention, self_attention, transformer,
+};
 
-/// What `SyncBatchNorm`, the tests and the benchmark need. It may change in any release.
+/// What `SyncBatchNorm`, exact sums, the tests and the benchmark need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::attention::require_equal_bits;
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
     pub use crate::dropout::with_fixed_dropout;
     pub use crate::embedding::has_looked_up;
+
+    /// Why the kernels that pack and update must not be used on this process's GPU, if their trial has shown that.
+    pub fn wrong_step() -> Option<String> {
+        #[cfg(feature = "cube")]
+        return crate::trial::wrong_step();
+        #[cfg(not(feature = "cube"))]
+        None
+    }
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.
     pub fn peak_flops() -> Option<f64> {

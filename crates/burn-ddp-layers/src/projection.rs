@@ -1,18 +1,18 @@
 //! Linear layers on a GPU, where several that share an input are one node, and a residual joins the product.
 
-use burn::nn::Linear;
-use burn::nn::attention::MultiHeadAttention;
-use burn::tensor::{Shape, Tensor};
-use burn_ddp_kernels::{is_like_cuda, provided};
+use burn::nn::{Linear, RotaryEncoding, SwiGlu};
+use burn::tensor::{DType, Shape, Tensor};
+use burn_ddp_kernels::{AnyTensor, is_like_cuda, provided};
 
 use crate::AttentionMask;
-use crate::attention::Weighting;
+use crate::attention::{self, Weighting};
+use crate::cube::attention::Arrangement;
 use crate::cube::linear::{Each, MOST, Wanted};
 use crate::cube::{self, Gpu};
-use crate::dropout::probability;
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::node::{Input, Node};
+use crate::rotary::Pairing;
 
 /// The node's inputs. Each layer's weight and bias follow.
 const X: usize = 0;
@@ -92,40 +92,85 @@ fn places<const N: usize>(offset: usize) -> Each<usize> {
     std::array::from_fn(|layer| Some(LAYERS + 2 * layer + offset).filter(|place| *place < N))
 }
 
-/// The attention's context before its output layer, as two nodes. `None` if a GPU cannot serve both.
+/// The GPU, if it can give the outputs of `modules` side by side. It then records their calls.
+#[track_caller]
+fn joining_gpu<const D: usize>(modules: &[&Linear], input: &Tensor<D>) -> Option<Gpu> {
+    // Other runtimes cannot bind a buffer at just any offset.
+    if !is_like_cuda(&input.device()) {
+        return None;
+    }
+    let choices = Vec::from_iter(modules.iter().map(|module| crate::linear::choose(module, input)));
+    let gpus = choices.iter().zip(modules).map(|(choice, module)| plain_gpu(choice, module, input));
+    let gpu = gpus.reduce(Option::and)??;
+    choices.into_iter().for_each(|choice| _ = choice.engine());
+    Some(gpu)
+}
+
+/// `module.forward(input)`, as one product and one kernel. `None` if a GPU cannot serve both.
+#[track_caller]
+pub(crate) fn swiglu<const D: usize>(module: &SwiGlu, input: &Tensor<D>) -> Option<Tensor<D>> {
+    let modules = [&module.linear_inner, &module.linear_outer];
+    let gate = Choice::new(Family::Activations, "silu_mul", input);
+    if gate.peek().is_none() || modules[0].weight.dims() != modules[1].weight.dims() {
+        return None;
+    }
+    let joined =
+        project::<D, { LAYERS + 2 * 2 }>(joining_gpu(&modules, input)?, &modules, input.clone(), None);
+    gate.engine();
+    let node = Node::new([Some(Input::new(joined))]);
+    let y = cube::activation::gate_joined(node.input(0).value());
+    Some(node.finish(y, [true], |dy, pass| {
+        let joined = pass.take(0);
+        pass.give(0, cube::activation::gate_joined_backward(dy, joined));
+    }))
+}
+
+/// An attention's context, `[batch, positions, heads * width]`, with its query, key and value in one tensor
+/// throughout. `None` if a GPU cannot serve every part.
+///
+/// `rotary` has a row for each token of the batch.
 #[track_caller]
 pub(crate) fn attend(
-    module: &MultiHeadAttention,
+    modules: [&Linear; MOST],
+    width: usize,
+    rotary: Option<&RotaryEncoding>,
     input: &Tensor<3>,
     mask: &AttentionMask,
+    dropout: f64,
 ) -> Option<Tensor<3>> {
-    let modules: [_; MOST] = [&module.query, &module.key, &module.value];
-    let attention = Choice::new(Family::Attention, mask.layer(), input).multiplying();
-    let Some(Engine::Cube(for_attention)) = attention.peek() else { return None };
-    let choices = modules.map(|module| crate::linear::choose(module, input));
-    let [gpu, for_key, for_value] =
-        std::array::from_fn(|layer| plain_gpu(&choices[layer], modules[layer], input));
-    let heads = module.n_heads;
-    let is_even = modules.iter().all(|layer| layer.weight.dims()[1] == heads * module.d_k);
-    // Other runtimes cannot bind a buffer at just any offset.
-    let takes_offsets = is_like_cuda(&input.device());
-    let gpu = gpu.and(for_key).and(for_value).filter(|_| is_even && takes_offsets)?;
-    for choice in choices.into_iter().chain([attention]) {
-        choice.engine();
+    let choice = Choice::new(Family::Attention, mask.layer(), input).multiplying();
+    let Some(Engine::Cube(for_attention)) = choice.peek() else { return None };
+    let rotary = rotary.map(|rotary| (crate::rotary::choose(rotary, input), rotary));
+    let [queries, keys, values] = modules.map(|module| module.weight.dims()[1]);
+    let fits = width > 0 && keys.is_multiple_of(width) && queries.is_multiple_of(keys) && values == keys;
+    if !fits || rotary.as_ref().is_some_and(|(choice, _)| choice.peek().is_none()) {
+        return None;
     }
-
+    attention::check_dropout(mask.layer(), dropout);
+    let mut joined =
+        project::<3, { LAYERS + 2 * MOST }>(joining_gpu(&modules, input)?, &modules, input.clone(), None);
+    if let Some((choice, rotary)) = rotary {
+        choice.engine();
+        joined = turn_first((queries + keys) / width, rotary, joined);
+    }
     let [batch, positions, _] = input.dims();
-    let weighting =
-        Weighting::new(mask.spans(batch, positions, positions), probability(&module.dropout), input);
-    let node = Node::new([Some(Input::new(project::<3, { LAYERS + 2 * MOST }>(
-        gpu,
-        &modules,
-        input.clone(),
-        None,
-    )))]);
-    let context = cube::attention::forward_joined(for_attention, &weighting, node.input(0).value(), heads);
-    Some(node.finish(context, [true], move |dy, pass| {
-        let joined = pass.take(0);
-        pass.give(0, cube::attention::backward_joined(for_attention, &weighting, dy, joined, heads));
-    }))
+    let weighting = Weighting::new(mask.spans(batch, positions, positions), dropout, input);
+    let arrangement = Arrangement::Joined { heads: queries / width, key_heads: keys / width, width };
+    let node = Node::new([Some(Input::new(joined)), None, None]);
+    Some(attention::on_gpu(choice, for_attention, weighting, arrangement, node))
+}
+
+/// Turns the first `heads` of each token, which are the query's and the key's.
+fn turn_first(heads: usize, rotary: &RotaryEncoding, joined: Tensor<3>) -> Tensor<3> {
+    let shape @ [.., columns] = joined.dims();
+    let table = rotary.freq_complex.clone().without_autodiff().cast(DType::F32);
+    let [tokens, width, _] = table.dims();
+    let turn = move |x: AnyTensor, direction: f32| {
+        let x = x.reshape(&[1, tokens, columns / width, width]).typed();
+        AnyTensor::from(cube::rotary::turn_first(heads, x, table.clone(), Pairing::Halves, direction))
+            .reshape(&shape)
+    };
+    let node = Node::new([Some(Input::new(joined))]);
+    let y = turn(node.input(0).value(), 1.0);
+    node.finish(y, [false], move |dy, pass| pass.give(0, turn(dy, -1.0)))
 }

@@ -54,9 +54,7 @@ fn apply<const D: usize>(
     let rule = format!("the input's positions start at {start} and must lie within the table");
     require(start.saturating_add(shape[D - 2]) <= length, "rotary", shapes, &rule);
 
-    let is_elsewhere = table.device().without_autodiff() != input.device().without_autodiff();
-    let choice = Choice::new(Family::Activations, "rotary", &input).unless(is_elsewhere, Reason::Device);
-    let Some(engine) = choice.unless(table.is_tracked(), Reason::Module).engine() else {
+    let Some(engine) = choose(module, &input).engine() else {
         return composed(module, input, start, pairing);
     };
     let node = Node::new([Some(Input::new(input))]);
@@ -66,6 +64,13 @@ fn apply<const D: usize>(
     let table = table.clone().without_autodiff().narrow(0, start, shape[D - 2]).cast(DType::F32);
     let y = turn(engine, node.input(0).value(), table.clone(), pairing, 1.0);
     node.finish(y, [false], move |dy, pass| pass.give(0, turn(engine, dy, table, pairing, -1.0)))
+}
+
+pub(crate) fn choose<const D: usize>(module: &RotaryEncoding, input: &Tensor<D>) -> Choice {
+    let table = &module.freq_complex;
+    let is_elsewhere = table.device().without_autodiff() != input.device().without_autodiff();
+    let choice = Choice::new(Family::Activations, "rotary", input).unless(is_elsewhere, Reason::Device);
+    choice.unless(table.is_tracked(), Reason::Module)
 }
 
 /// Burn's layer computes in the device's default type only.

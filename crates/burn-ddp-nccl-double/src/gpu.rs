@@ -52,6 +52,7 @@ impl Gpu for Machine {
     }
 
     fn bind(&self) -> Result<(), String> {
+        assert!(!Quirk::MissingSymbol.is_on(), "the driver has no cuThreadExchangeStreamCaptureMode");
         Ok(())
     }
 

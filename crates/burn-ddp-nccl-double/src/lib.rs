@@ -39,6 +39,8 @@ pub enum Quirk {
     DeathInSeal,
     /// A kernel has faulted, so every question to the GPU gives an error.
     KernelFault,
+    /// The driver lacks a function that only one of our threads calls, and its bindings panic.
+    MissingSymbol,
 }
 
 static QUIRKS: Mutex<Vec<Quirk>> = Mutex::new(Vec::new());

@@ -183,3 +183,19 @@ fn a_failed_set_up_among_hidden_gpus_names_the_slurm_flag() {
         assert_mentions(init(GroupConfig::new()).unwrap_err(), &["NCCL error 1", "--gpus-per-node"]);
     });
 }
+
+#[test]
+fn a_panic_on_one_of_our_threads_fails_the_job() {
+    let ended = ranks_ending(2, || {
+        if std::env::var("RANK").as_deref() == Ok("1") {
+            Quirk::MissingSymbol.turn_on();
+        }
+        println!("got: {}", init(GroupConfig::new()).and_then(|group| sum(&group)).unwrap_err());
+    });
+    let Some([survivor, panicked]) = ended.map(|ended| <[_; 2]>::try_from(ended).ok().unwrap()) else {
+        return;
+    };
+    assert_eq!(panicked.status.code(), Some(1));
+    assert_mentions(panicked.output, &["the driver has no cu", "threads has panicked"]);
+    assert_mentions(survivor.output, &["rank 1 died"]);
+}

@@ -4,6 +4,7 @@
 
 pub mod proc;
 pub mod process;
+pub mod python;
 pub mod text;
 
 use std::sync::LazyLock;

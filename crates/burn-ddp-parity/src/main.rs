@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use burn_ddp::{DdpConfig, GroupConfig, Hardware, ShardSize, Sharding, Transport};
 use clap::Parser;
 
-use crate::case::Case;
+use self::case::Case;
 
 /// Replays PyTorch DDP runs through burn-ddp, and fails on any mismatch.
 #[derive(Parser)]
@@ -36,7 +36,7 @@ struct Args {
     rank_of: Option<PathBuf>,
 }
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     let args = Args::parse();
     if let Some(file) = &args.rank_of {
         return rank(&args, file);

@@ -9,8 +9,8 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 
-use crate::case::{Architecture, Batch, Parameters};
-use crate::layers::{self, linear};
+use super::case::{Architecture, Batch, Parameters};
+use super::layers::{self, linear};
 
 /// Either model, so that both have PyTorch's paths.
 #[derive(Module, Debug)]

@@ -6,8 +6,8 @@ use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, SgdConfig};
 use burn_ddp::{DdpConfig, FusedAdamWConfig, FusedSgdConfig, Group, MicroBatch, Optimizer};
 
-use crate::case::{Case, OptimizerSpec, Weighting};
-use crate::net::Net;
+use super::case::{Case, OptimizerSpec, Weighting};
+use super::net::Net;
 
 const TOLERANCE: f64 = 1e-5;
 

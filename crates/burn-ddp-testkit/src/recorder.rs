@@ -5,15 +5,8 @@ use std::io;
 use std::path::Path;
 
 const FILE: &str = "libburn_ddp_cuda_double.so";
-const NAMES: [&str; 7] = [
-    "libcuda.so",
-    "libnccl.so.2",
-    "libcublasLt.so.13",
-    "libcudnn.so.9",
-    "libcudnn_graph.so.9",
-    "libcudnn_ops.so.9",
-    "libcudnn_cnn.so.9",
-];
+const NAMES: [&str; 5] =
+    ["libcuda.so", "libnccl.so.2", "libcublasLt.so.13", "libcudnn.so.9", "libcudnn_graph.so.9"];
 
 /// The variables that make a program run on the recorder, which then writes its calls to the empty `folder`.
 /// `arch` is 80 for an A100, and 90 for an H100.

@@ -7,8 +7,10 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn_ddp_allreduce::Group;
 use burn_ddp_config::require;
+use burn_ddp_kernels::{AnyTensor, has_cube_kernels};
+use burn_ddp_launch::internal::say;
 
-use crate::comm::{Comm, Mesh, start};
+use crate::comm::{Comm, Mesh, drift, start};
 use crate::error::Result;
 use crate::job::Job;
 use crate::params::walk::AnyModel;
@@ -37,6 +39,10 @@ use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport};
 pub struct Reducer {
     driver: Driver,
     report: StepReport,
+    /// Whether the ranks' optimizers have been seen to round differently. All ranks then take rank 0's weights.
+    follows_first_rank: bool,
+    /// Those weights and their step, while the next update is to be measured against them.
+    measured_from: Option<(u64, Vec<AnyTensor>)>,
 }
 
 impl std::fmt::Debug for Reducer {
@@ -73,8 +79,12 @@ impl Reducer {
         Job::of(group).train_on(model.devices());
         let seed = start::seed(config, group, &catalog)?;
         let comm = Comm::new(config, Mesh::new(config, group)?, Arc::new(Layout::unsharded(catalog)));
-        let reducer =
-            Self { driver: Driver::new(config, comm, &model, seed)?, report: StepReport::default() };
+        let reducer = Self {
+            driver: Driver::new(config, comm, &model, seed)?,
+            report: StepReport::default(),
+            follows_first_rank: false,
+            measured_from: None,
+        };
         Ok((reducer.prepare(model), reducer))
     }
 
@@ -114,9 +124,53 @@ impl Reducer {
         self.driver.request_stop();
     }
 
-    /// Gives `model` rank 0's batch-norm statistics. Call it before evaluating or saving. Collective.
+    /// Gives `model` rank 0's batch-norm statistics, and on GPUs its weights. Call it before evaluating or saving. Collective.
     pub fn broadcast_buffers<M: Module>(&mut self, model: &M) -> Result<()> {
-        self.driver.agree_on_buffers(model).map(drop)
+        self.driver.agree_on_buffers(model)?;
+        if self.may_round_by_rank() { self.keep_weights_equal(model, self.report.step, true) } else { Ok(()) }
+    }
+
+    /// Each GPU tunes Burn's kernels for itself. So an optimizer that sums over a tensor, as Muon and Adafactor do, can
+    /// round differently on each.
+    fn may_round_by_rank(&self) -> bool {
+        self.driver.comm().group().world_size() > 1 && has_cube_kernels(&self.driver.layout().catalog.device)
+    }
+
+    /// `applied` is the number of updates that `model` has had.
+    fn keep_weights_equal(&mut self, model: &dyn AnyModel, applied: u64, must_look: bool) -> Result<()> {
+        let comm = self.driver.comm();
+        let group = comm.group();
+        let catalog = &self.driver.layout().catalog;
+        let values = model.values();
+        if self.follows_first_rank {
+            // A wrong rate, or a rank that takes no step, must not pass for rounding.
+            if let Some((_, before)) = self.measured_from.take_if(|(step, _)| *step < applied)
+                && !drift::is_rounding(group, catalog, &before, &values)?
+            {
+                return comm.check_drift(model, applied);
+            }
+            drift::follow_first_rank(group, catalog, &values)?;
+            if self.driver.is_drift_check_due(applied + 1) {
+                self.measured_from = Some((applied, values));
+            }
+            return self.driver.check_drift(model, applied);
+        }
+        let checked = if must_look {
+            comm.check_drift(model, applied)
+        } else {
+            self.driver.check_drift(model, applied)
+        };
+        let Err(DdpError::Drift { rank, path, .. }) = checked else { return checked };
+        drift::follow_first_rank(group, catalog, &values)?;
+        // A frozen weight may differ too, which no rounding explains.
+        comm.check_drift(model, applied)?;
+        say::warn_for_job(format!(
+            "the optimizer has left `{path}` on rank {rank} different from rank 0's, as a sum on a GPU can. All ranks \
+             now take rank 0's weights in each step"
+        ));
+        self.follows_first_rank = true;
+        self.measured_from = Some((applied, values));
+        Ok(())
     }
 
     fn finish<M: Module>(
@@ -181,7 +235,13 @@ impl Stepper for Reducing<'_> {
         self.reducer.report = report;
         self.gradients = gradients;
         // The caller has yet to apply this step.
-        self.reducer.driver.check_drift(self.model, report.step - 1)?;
+        let applied = report.step - 1;
+        if self.reducer.may_round_by_rank() {
+            // The first update usually shows it. An element-wise optimizer never does, and so costs no broadcast.
+            self.reducer.keep_weights_equal(self.model, applied, applied == 1)?;
+        } else {
+            self.reducer.driver.check_drift(self.model, applied)?;
+        }
         Ok(report)
     }
 }

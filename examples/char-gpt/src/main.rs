@@ -14,9 +14,9 @@ use burn_ddp::{Extra, FusedAdamWConfig, LrScalingConfig, ScalingRule, ShardedLoa
 use char_gpt::Gpt;
 use clap::Parser;
 
-use crate::text::{Pad, Passage, Text};
+use self::text::{Pad, Passage, Text};
 
-fn main() -> Result<ExitCode> {
+pub(crate) fn main() -> Result<ExitCode> {
     let args = args::Args::parse();
     args.check()?;
     let group = args.job.group().init()?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use burn::module::{Initializer, Lora, Param, ParamGroup, ParamId};
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, RmsNorm, RmsNormConfig, RotaryEncoding,
-    RotaryEncodingConfig,
+    RotaryEncodingConfig, SwiGlu,
 };
 use burn::prelude::*;
 use burn::tensor::DType;
@@ -49,7 +49,6 @@ struct Attention {
     o_proj: Linear,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
-    head_width: usize,
     window: Option<usize>,
     dropout: f64,
 }
@@ -99,7 +98,6 @@ impl Llama {
                 o_proj: linear(queries, width, biases.output),
                 q_norm: config.norms_heads().then(|| norm(head_width)),
                 k_norm: config.norms_heads().then(|| norm(head_width)),
-                head_width,
                 window: config.window(layer),
                 dropout: config.attention_dropout,
             },
@@ -218,33 +216,17 @@ impl Block {
 
 impl Attention {
     fn forward(&self, x: Tensor<3>, layout: &Layout) -> Tensor<3> {
-        let [batch, positions, _] = x.dims();
-        let project = |projection: &Linear, [outer, inner]: [usize; 2]| {
-            let heads = projection.weight.dims()[1] / self.head_width;
-            layers::linear(projection, x.clone()).reshape([outer, inner, heads, self.head_width])
-        };
-        // The table of angles has all rows' tokens in one line.
-        let turned = |projection: &Linear, norm: &Option<RmsNorm>| {
-            let y = norm
-                .iter()
-                .fold(project(projection, [1, batch * positions]), |y, norm| layers::rms_norm(norm, y));
-            let heads = y.dims()[2];
-            let y = layers::rotary_halves(&layout.rotary, y.swap_dims(1, 2), 0).swap_dims(1, 2);
-            y.reshape([batch, positions, heads, self.head_width]).swap_dims(1, 2)
-        };
-        let query = turned(&self.q_proj, &self.q_norm);
-        let key = turned(&self.k_proj, &self.k_norm);
-        let value = project(&self.v_proj, [batch, positions]).swap_dims(1, 2);
+        let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
+        let norms = self.q_norm.as_ref().zip(self.k_norm.as_ref()).map(Into::into);
         let mask = layout.mask.clone().with_window(self.window);
-        let context = layers::attention(query, key, value, &mask, self.dropout);
-        layers::linear(&self.o_proj, context.swap_dims(1, 2).flatten(2, 3))
+        let context = layers::rotary_attention(projections, norms, &layout.rotary, x, &mask, self.dropout);
+        layers::linear(&self.o_proj, context)
     }
 }
 
 impl FeedForward {
     fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        let gated =
-            layers::silu_mul(layers::linear(&self.gate_proj, x.clone()), layers::linear(&self.up_proj, x));
-        layers::linear(&self.down_proj, gated)
+        let gate = SwiGlu { linear_inner: self.gate_proj.clone(), linear_outer: self.up_proj.clone() };
+        layers::linear(&self.down_proj, layers::swiglu(&gate, x))
     }
 }

@@ -7,7 +7,7 @@ use burn_ddp::{Best, DdpConfig, Flags, RunConfig};
 use clap::builder::RangedU64ValueParser;
 use resnet_cifar::Architecture;
 
-use crate::data::Edition;
+use super::data::Edition;
 
 fn positive<T: TryFrom<u64> + Clone + Send + Sync>() -> RangedU64ValueParser<T> {
     RangedU64ValueParser::new().range(1..)

@@ -8,9 +8,9 @@ mod recipe;
 use burn_ddp::Extra;
 use clap::Parser;
 
-use crate::objective::{Objective, evaluate};
+use self::objective::{Objective, evaluate};
 
-fn main() -> anyhow::Result<std::process::ExitCode> {
+pub(crate) fn main() -> anyhow::Result<std::process::ExitCode> {
     let args = args::Args::parse();
     let group = args.job.group().init()?;
     let (train, test) = data::load(&args, &group)?;

@@ -7,7 +7,7 @@ use burn::tensor::{Int, Tensor};
 use burn_ddp::{Replay, Replica, Run, ShardedLoader, layers};
 use resnet_cifar::ResNet;
 
-use crate::data::{Batch, Image};
+use super::data::{Batch, Image};
 
 pub struct Objective {
     replay: Option<Replay<ResNet, Inputs>>,

@@ -9,8 +9,8 @@ use burn_ddp::{
 };
 use resnet_cifar::{Architecture, ResNet};
 
-use crate::args::Args;
-use crate::data::{self, Batch, Image, Images, Stack};
+use super::args::Args;
+use super::data::{self, Batch, Image, Images, Stack};
 
 /// The batch at which `--lr` applies.
 const REFERENCE_BATCH: usize = 128;

@@ -63,7 +63,7 @@ pub(super) fn ids() -> Result<Vec<String>, String> {
                     and check `vulkaninfo --summary`; a container also needs `--device /dev/dri`"
             .into());
     }
-    let machine = Placement::here(Vec::new()).machine_tag();
+    let machine = Placement::boot_tag();
     // Processes of one machine may see different adapters, and only the bus address is the same for all.
     let id = |adapter: &Adapter| match adapter.info.device_pci_bus_id.as_str() {
         "" => format!("{:?} of machine {machine:08x}", adapter.kind),

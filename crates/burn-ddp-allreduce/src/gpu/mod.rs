@@ -23,10 +23,10 @@ use crate::posted::Audience;
 use crate::transport::nccl::{cuda::Cuda, platform::Platform};
 use crate::{GroupError, Hardware};
 
-/// How long one process of a trial may take to compile and check, and again to be timed.
+/// How long one process of a trial may take to open its GPU, and again for each dtype.
 const TRIAL_LIMIT: Duration = Duration::from_secs(300);
-/// There are at most this many families of kernels to try.
-const MOST_FAMILIES: u32 = 7;
+/// There are at most this many pairs of a family of kernels and a dtype to try.
+const MOST_SUBJECTS: u32 = 26;
 
 /// A kind of GPU that this build has.
 #[derive(Clone, Copy)]
@@ -117,7 +117,7 @@ impl Round {
             Self::Survey => ("the GPUs' survey", setup.limit),
             // The trial holds each of its processes to a deadline, so this one is only for a rank that is stuck
             // elsewhere.
-            Self::Trial => ("the kernels' trial", setup.limit + 2 * TRIAL_LIMIT * MOST_FAMILIES),
+            Self::Trial => ("the kernels' trial", setup.limit + 2 * TRIAL_LIMIT * MOST_SUBJECTS),
         };
         setup.context.post_list_as(name.into(), &own, Audience::All, limit)?.wait()
     }

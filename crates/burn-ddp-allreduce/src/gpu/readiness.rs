@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use burn_ddp_launch::internal::{Cores, say};
 use burn_ddp_layers::Kernels;
@@ -17,6 +18,8 @@ use crate::{GroupConfig, GroupError, Hardware};
 /// How many cores one process of a trial needs.
 const TRIAL_CORES: usize = 2;
 const TRIAL_BYTES: usize = 4 << 30;
+/// How long the program may take to reach `init` again.
+const TRIAL_START_LIMIT: Duration = Duration::from_secs(60);
 /// The variable that tells a trial's process its [`Hardware`].
 const TRIAL_HARDWARE: &str = "BURN_DDP_TRIAL_HARDWARE";
 
@@ -78,7 +81,9 @@ pub(crate) fn serve_trial_if_asked() {
         // Several processes tune at once here, so their timings are unreliable and are not cached.
         kernel_cache::set(false, gpus, &gpus.model(index).unwrap_or_else(|error| panic!("{error}")));
         // In software, typical shapes would take longer than the trial's deadline.
-        (gpus.device(index), Method { takes_typical_shapes: !gpus.is_software(index), ..Method::default() })
+        let device = gpus.device(index);
+        let method = Method::new(&device, !gpus.is_software(index));
+        (device, method)
     });
 }
 
@@ -118,7 +123,7 @@ pub(crate) fn prepare(
             all[0].setting, all[0].rank, other.setting, other.rank
         )));
     }
-    let problems = problems(&all);
+    let mut problems = problems(&all);
     if rank == all[0].rank {
         problems.iter().for_each(say::warn);
     }
@@ -148,7 +153,21 @@ pub(crate) fn prepare(
         layers.push(reason);
     } else {
         let reports = trial::worst(alike.iter().filter_map(|theirs| reports[theirs.rank].clone()));
-        layers.extend(reports.iter().map(|(family, report)| format!("{family}: {report}")));
+        let (passed, failed): (Vec<_>, Vec<_>) =
+            trial::summarize(&reports).into_iter().partition(|(finding, _)| finding.has_passed());
+        let failed = Vec::from_iter(failed.into_iter().map(|(_, line)| line));
+        layers.extend(passed.into_iter().map(|(_, line)| line).chain(failed.clone()));
+        if !failed.is_empty() {
+            let problem = format!(
+                "on {}, slower kernels take the place of these:\n  {}",
+                layers[0],
+                failed.join("\n  ")
+            );
+            if rank == alike[0].rank {
+                say::warn(&problem);
+            }
+            problems.push(problem);
+        }
         if alike.iter().any(|theirs| theirs.is_software) {
             layers.push("layers with matrix products: Burn's operations, with no trial in software".into());
         }
@@ -173,6 +192,7 @@ fn run_trial(own: &Survey, index: usize, libraries: Libraries, folder: PathBuf, 
         setup: own.setup(libraries),
         folder,
         at_once: (cores.count / TRIAL_CORES).min(own.model.memory / TRIAL_BYTES),
+        start_limit: TRIAL_START_LIMIT,
         limit: TRIAL_LIMIT,
         say: &say::info,
     };
@@ -203,7 +223,8 @@ fn problems(all: &[Survey]) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_deadline_allows_for_every_family() {
-        assert_eq!(super::Libraries::BOTH.families().len(), crate::gpu::MOST_FAMILIES as usize);
+    fn the_deadline_allows_for_every_subject() {
+        let subjects = super::Libraries::BOTH.families().into_iter().flat_map(super::trial::Subject::all_of);
+        assert_eq!(subjects.count(), crate::gpu::MOST_SUBJECTS as usize);
     }
 }

@@ -47,8 +47,10 @@ impl Toolkit {
 
     /// One line on what `rank` should install, if anything.
     pub(super) fn lack(&self, rank: usize) -> Option<String> {
-        let all =
-            [("cuBLASLt", "nvidia-cublas", &self.cublas_lt), ("cuDNN 9", "nvidia-cudnn-cu13", &self.cudnn)];
+        let all = [
+            ("cuBLASLt", "nvidia-cublas", &self.cublas_lt),
+            ("cuDNN 9", "nvidia-cudnn-cu13 nvidia-cuda-nvrtc", &self.cudnn),
+        ];
         let missing: Vec<_> = all
             .iter()
             .filter_map(|(name, package, version)| Some((*name, *package, version.as_ref().err()?)))
@@ -58,7 +60,7 @@ impl Toolkit {
         let packages = Vec::from_iter(missing.iter().map(|(_, package, _)| *package)).join(" ");
         Some(format!(
             "rank {rank} lacks {names} ({cause}), so CubeCL's slower kernels serve. Install the system's package, or \
-             `pip install {packages}` for CUDA 13 and add the libraries' folders to LD_LIBRARY_PATH"
+             `pip install {packages}` for CUDA 13"
         ))
     }
 }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Bytes, DType, Tensor, TensorData};
 use burn_ddp_launch::Fault;
-use burn_ddp_launch::internal::{Call, Session, lock};
+use burn_ddp_launch::internal::{Call, Session, lock, spawn};
 
 use super::staging::Staged;
 use crate::Pending;
@@ -131,7 +131,7 @@ impl Worker {
             may_get_stuck,
         });
         let own = shared.clone();
-        let thread = std::thread::spawn(move || own.serve());
+        let thread = spawn(move || own.serve());
         Self { shared, thread: Some(thread) }
     }
 

@@ -26,6 +26,12 @@ pub fn exclusive(tensor: CubeTensor) -> CubeTensor {
     if tensor.can_mut() { tensor } else { into_contiguous(tensor.copy()) }
 }
 
+/// Copies between two tensors of one shape, whatever their strides.
+pub fn copy(source: &CubeTensor, target: &CubeTensor) {
+    let [from, to] = [source, target].map(|tensor| tensor.clone().binding());
+    cubecl::std::tensor::copy_into(&source.client, from, to, super::element(source.dtype));
+}
+
 /// A tensor's memory as a flat kernel argument, from its first element to its last.
 pub fn flat_arg(tensor: &CubeTensor) -> BufferArg {
     let len = span(tensor.meta.shape(), tensor.meta.strides());

@@ -19,7 +19,7 @@ pub use burn_cubecl::tensor::CubeTensor;
 
 pub use self::buffer::{allocate, flat_arg};
 pub(crate) use self::queue::fail;
-pub use self::queue::{queue, queue_strided, run_now};
+pub use self::queue::{overwrite, queue, queue_strided, run_now};
 
 /// The most sources that one launch reads.
 fn sources_per_launch(client: &cubecl::prelude::Client) -> usize {

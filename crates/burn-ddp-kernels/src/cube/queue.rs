@@ -47,6 +47,16 @@ pub fn run_now(
     register(name, inputs, outputs, move |inputs| run(contiguous(inputs)), true)
 }
 
+/// Writes each of `sources` into the memory of its target, which all of that tensor's clones share.
+pub fn overwrite(sources: Vec<DispatchTensor>, targets: Vec<DispatchTensor>) {
+    let run = |buffers: Vec<CubeTensor>| {
+        let (sources, targets) = buffers.split_at(buffers.len() / 2);
+        sources.iter().zip(targets).for_each(|(source, target)| super::buffer::copy(source, target));
+        Vec::new()
+    };
+    register("burn_ddp_overwrite", [sources, targets].concat(), Vec::new(), run, true);
+}
+
 /// The output of an operation that fails for this `reason`. Reading it, or anything computed from it, gives that
 /// error.
 pub(crate) fn fail(device: &Device, shape: Shape, dtype: DType, reason: String) -> DispatchTensor {

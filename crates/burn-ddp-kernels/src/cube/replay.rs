@@ -9,8 +9,8 @@ use burn::backend::{Backend, BackendGraph, Dispatch, DispatchDevice, DispatchTen
 use burn::tensor::Device;
 use burn_ir::{FloatOperationIr, NumericOperationIr, OperationIr};
 
-use super::buffer::allocate_shaped;
-use super::{CubeTensor, element, queue_strided, run_now};
+use super::buffer::{allocate_shaped, copy};
+use super::{overwrite, queue_strided};
 
 /// Runs in which Burn's fusion layer settles on its kernels, and the pool gets the memory that they need.
 const WARM_UP: usize = 3;
@@ -57,13 +57,7 @@ impl Graph {
         inputs: Vec<DispatchTensor>,
         function: Function,
     ) -> Result<Vec<DispatchTensor>, String> {
-        let overwrite = |buffers: Vec<CubeTensor>| {
-            let (sources, targets) = buffers.split_at(buffers.len() / 2);
-            sources.iter().zip(targets).for_each(|(source, target)| copy(source, target));
-            Vec::new()
-        };
-        // The graph's own buffers are contiguous, so the operation gets them and not copies.
-        run_now("burn_ddp_graph_inputs", [inputs, self.inputs.clone()].concat(), Vec::new(), overwrite);
+        overwrite(inputs, self.inputs.clone());
         let Some(graph) = &self.hardware else { return Ok(copies(function(self.inputs.clone()))) };
         // SAFETY: `self` keeps the inputs and outputs alive, CubeCL guards the rest, and all is on one stream. Burn's
         // queue has run dry, so whatever read the last outputs has been launched.
@@ -71,11 +65,6 @@ impl Graph {
             .map_err(|error| error.to_string())?;
         Ok(copies(self.outputs.clone()))
     }
-}
-
-fn copy(source: &CubeTensor, target: &CubeTensor) {
-    let [from, to] = [source, target].map(|tensor| tensor.clone().binding());
-    cubecl::std::tensor::copy_into(&source.client, from, to, element(source.dtype));
 }
 
 /// Contiguous copies, in memory of their own.

@@ -19,6 +19,8 @@ pub struct Reached {
     pub addresses: Vec<u64>,
     /// CubeCL's pool may move a tensor, but not while this lives.
     pub pins: Box<dyn Any + Send>,
+    /// Whether the stream's work goes into a graph, which can run it again at any later time.
+    pub is_captured: bool,
 }
 
 /// Runs `work` after every kernel launched so far on this thread's stream, and before any later one. It may
@@ -86,6 +88,7 @@ mod cuda {
         thread(&tensors[0].client).submit(move |server| {
             let written = bindings[bindings.len() - written..].to_vec();
             // A graph must keep the memory that it was captured with, which CubeCL notes only for its own kernels.
+            let is_captured = server.capturing(stream).is_some();
             if let Some(capture) = server.capturing(stream) {
                 for binding in &bindings {
                     capture.touch(binding.stream, binding.memory.descriptor().location());
@@ -98,7 +101,7 @@ mod cuda {
                 let addresses = resources.iter().map(|resource| resource.resource().ptr).collect();
                 let compute = server.write_streams().try_stream_mut(&stream);
                 let stream = compute.ok_or("Burn has no stream for this thread")?.sys.cast();
-                Ok(Reached { stream, addresses, pins: Box::new(resources) })
+                Ok(Reached { stream, addresses, pins: Box::new(resources), is_captured })
             };
             let reached = reach();
             let failure = |reason| ServerError::Generic { reason, backtrace: Default::default() };
@@ -119,6 +122,6 @@ mod cpu {
         let pins = cubecl::future::block_on(client.sync()).and_then(|()| tensors.iter().map(pin).collect());
         let pins: Vec<_> = pins.map_err(|error| error.to_string())?;
         let addresses = pins.iter().map(|pin| pin.resource().get_write_ptr_and_length().0 as u64).collect();
-        Ok(Reached { stream: std::ptr::null_mut(), addresses, pins: Box::new(pins) })
+        Ok(Reached { stream: std::ptr::null_mut(), addresses, pins: Box::new(pins), is_captured: false })
     }
 }

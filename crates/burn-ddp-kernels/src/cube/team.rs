@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 const MOST_UNITS: usize = 512;
 /// CubeCL's CPU runtime gives each unit a thread.
 const MOST_THREADS: usize = 4;
-/// Teams of one plane share a cube.
+/// Teams of one plane share a cube, where a plane has a barrier of its own.
 const PLANES_PER_CUBE: usize = 4;
 
 /// Its units lie along a cube's x. All three numbers are powers of two.
@@ -42,8 +42,10 @@ impl Team {
 
     /// A grid of at least this many teams. Kernels check their [`position`].
     pub fn grid(self, client: &Client, teams: usize) -> (CubeCount, CubeDim) {
-        let is_one_plane = self.plane > 1 && self.units == self.plane;
-        let dim = CubeDim::new_2d(self.units as u32, if is_one_plane { PLANES_PER_CUBE as u32 } else { 1 });
+        // In WGSL a plane's barrier is that of the whole cube, which a team that has left would never reach.
+        let has_own_barrier = client.properties().features.plane.contains(Plane::Sync);
+        let shares = self.plane > 1 && self.units == self.plane && has_own_barrier;
+        let dim = CubeDim::new_2d(self.units as u32, if shares { PLANES_PER_CUBE as u32 } else { 1 });
         (cubecl::calculate_cube_count_elemwise(client, teams * self.units, dim), dim)
     }
 

@@ -61,7 +61,7 @@ impl Hub {
             notices: Notices::of_job(job),
             traffic: traffic.clone(),
         };
-        Ok(Self { gate, ledger, is_closing, waker, thread: Some(std::thread::spawn(|| server.run())) })
+        Ok(Self { gate, ledger, is_closing, waker, thread: Some(crate::threads::spawn(|| server.run())) })
     }
 
     pub(super) fn port(&self) -> u16 {

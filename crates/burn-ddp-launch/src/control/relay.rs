@@ -35,7 +35,9 @@ impl Plane {
         link.send(&Head::Hello(self.job.rank), &[]);
         self.state().links.insert(parent, link.clone());
         let plane = self.clone();
-        std::thread::Builder::new().spawn(move || plane.relay(parent, link.frames())).map(drop)
+        std::thread::Builder::new()
+            .spawn(move || crate::threads::or_exit(|| plane.relay(parent, link.frames())))
+            .map(drop)
     }
 
     pub(super) fn contribute(&self, call: CallId, own: Own) {

@@ -68,8 +68,8 @@ impl Session {
         let membership =
             Membership { plane, has_suspect: false.into(), _gate: gate, servers: Some(servers).into() };
         let session = Self::enter(Arc::new(membership), WHOLE_JOB, (0..job.world_size).collect());
-        std::thread::spawn(move || listener.listen(inbox, &hub_host, timeouts.heartbeat));
-        std::thread::spawn(move || beater.beat());
+        crate::threads::spawn(move || listener.listen(inbox, &hub_host, timeouts.heartbeat));
+        crate::threads::spawn(move || beater.beat());
         Ok(session)
     }
 

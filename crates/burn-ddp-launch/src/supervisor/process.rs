@@ -125,7 +125,7 @@ fn relay(
     from: impl Read + Send + 'static,
     mut to: impl Write + Send + 'static,
 ) -> JoinHandle<()> {
-    std::thread::spawn(move || {
+    crate::threads::spawn(move || {
         let mut from = BufReader::new(from);
         loop {
             let mut line = format!("[rank {rank}] ").into_bytes();

@@ -1,13 +1,13 @@
 //! GELU, and SiLU as a gate.
 
 use burn_ddp_kernels::AnyTensor;
-use burn_ddp_kernels::cube::buffer::vector_size;
+use burn_ddp_kernels::cube::buffer::{allocate_shaped, vector_size};
 use burn_ddp_kernels::cube::team::unit_each;
-use burn_ddp_kernels::cube::{element, flat_arg};
+use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
 use super::Gpu;
-use super::layout::{allocate_like, pitch, place, rows, sizes};
+use super::layout::{allocate_like, columns, pitch, place, rows, sizes};
 use super::operation::{like, operation, single};
 use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
 use crate::cpu::simd::math::{NORMAL_PEAK, TAIL, TAIL_SCALE};
@@ -100,21 +100,80 @@ fn activate_backward<F: Float, N: Size>(
     dy_pitch: usize,
     x_pitch: usize,
     factor_pitch: usize,
+    gradient_pitch: usize,
     #[comptime] curve: Curve,
     #[comptime] has_factor: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let at = ABSOLUTE_POS;
     if at < len {
+        let target = place(at, vectors, gradient_pitch);
         let input = Vector::<f32, N>::cast_from(x[place(at, vectors, x_pitch)]);
         let mut gradient = Vector::<f32, N>::cast_from(dy[place(at, vectors, dy_pitch)]);
         let (gate, slope) = gates::<N>(input, curve);
         if has_factor {
-            factor_gradient[at] = Vector::cast_from(gradient * input * gate);
+            factor_gradient[target] = Vector::cast_from(gradient * input * gate);
             gradient *= Vector::cast_from(factor[place(at, vectors, factor_pitch)]);
         }
-        dx[at] = Vector::cast_from(gradient * (input * slope + gate));
+        dx[target] = Vector::cast_from(gradient * (input * slope + gate));
     }
+}
+
+/// `x` and `factor` are matrices, and `y` is contiguous.
+fn launch_forward(curve: Curve, x: &CubeTensor, factor: Option<&CubeTensor>, y: &CubeTensor) {
+    let has_factor = factor.is_some();
+    let factor = factor.unwrap_or(x);
+    let [rows, width] = sizes(x);
+    let vector = vector_size([x, factor]);
+    let len = rows * width / vector;
+    let (count, dim) = unit_each(&x.client, len);
+    activate::launch(
+        &x.client,
+        count,
+        dim,
+        vector,
+        flat_arg(x),
+        flat_arg(factor),
+        flat_arg(y),
+        len,
+        width / vector,
+        pitch(x, vector),
+        pitch(factor, vector),
+        curve,
+        has_factor,
+        element(x.dtype),
+    );
+}
+
+/// All are matrices. `x` and the factor each come with the place for their gradient, and those have one pitch.
+fn launch_backward(curve: Curve, dy: &CubeTensor, x: [CubeTensor; 2], factor: Option<[CubeTensor; 2]>) {
+    let has_factor = factor.is_some();
+    let [factor, of_factor] = factor.as_ref().unwrap_or(&x);
+    let [x, dx] = &x;
+    let [rows, width] = sizes(x);
+    let vector = vector_size([dy, x, factor, dx, of_factor]);
+    let len = rows * width / vector;
+    let (count, dim) = unit_each(&x.client, len);
+    activate_backward::launch(
+        &x.client,
+        count,
+        dim,
+        vector,
+        flat_arg(dy),
+        flat_arg(x),
+        flat_arg(factor),
+        flat_arg(dx),
+        flat_arg(of_factor),
+        len,
+        width / vector,
+        pitch(dy, vector),
+        pitch(x, vector),
+        pitch(factor, vector),
+        pitch(dx, vector),
+        curve,
+        has_factor,
+        element(x.dtype),
+    );
 }
 
 /// `curve(x)`, times `factor` if there is one.
@@ -122,29 +181,7 @@ pub(crate) fn forward(_: Gpu, curve: Curve, x: AnyTensor, factor: Option<AnyTens
     let output = like(&x);
     single("activation", [x], [factor], output, move |[x], [factor]| {
         let y = allocate_like(&x);
-        let has_factor = factor.is_some();
-        let x = rows(x);
-        let factor = factor.map_or_else(|| x.clone(), rows);
-        let [rows, width] = sizes(&x);
-        let vector = vector_size([&x, &factor]);
-        let len = rows * width / vector;
-        let (count, dim) = unit_each(&x.client, len);
-        activate::launch(
-            &x.client,
-            count,
-            dim,
-            vector,
-            flat_arg(&x),
-            flat_arg(&factor),
-            flat_arg(&y),
-            len,
-            width / vector,
-            pitch(&x, vector),
-            pitch(&factor, vector),
-            curve,
-            has_factor,
-            element(x.dtype),
-        );
+        launch_forward(curve, &rows(x), factor.map(rows).as_ref(), &y);
         y
     })
 }
@@ -162,32 +199,39 @@ pub(crate) fn backward(
         operation("activation_backward", [dy, x], [factor], outputs, move |[dy, x], [factor]| {
             let dx = allocate_like(&x);
             let of_factor = factor.as_ref().map(allocate_like);
-            let [dy, x] = [dy, x].map(rows);
-            let factor = factor.map_or_else(|| x.clone(), rows);
-            let [rows, width] = sizes(&x);
-            let vector = vector_size([&dy, &x, &factor]);
-            let len = rows * width / vector;
-            let (count, dim) = unit_each(&x.client, len);
-            activate_backward::launch(
-                &x.client,
-                count,
-                dim,
-                vector,
-                flat_arg(&dy),
-                flat_arg(&x),
-                flat_arg(&factor),
-                flat_arg(&dx),
-                flat_arg(of_factor.as_ref().unwrap_or(&dx)),
-                len,
-                width / vector,
-                pitch(&dy, vector),
-                pitch(&x, vector),
-                pitch(&factor, vector),
-                curve,
-                of_factor.is_some(),
-                element(x.dtype),
-            );
+            let factor = factor.zip(of_factor.clone()).map(|pair| <[_; 2]>::from(pair).map(rows));
+            launch_backward(curve, &rows(dy), [x, dx.clone()].map(rows), factor);
             [Some(dx), of_factor]
         });
     (dx.expect("it was promised"), of_factor)
+}
+
+/// The two halves of each row, as matrices.
+fn halves(joined: CubeTensor) -> [CubeTensor; 2] {
+    let matrix = rows(joined);
+    let width = sizes(&matrix)[1] / 2;
+    [0, width].map(|start| columns(&matrix, start, width))
+}
+
+/// SwiGLU of a gate and a factor that lie side by side.
+pub(crate) fn gate_joined(joined: AnyTensor) -> AnyTensor {
+    let (mut shape, dtype) = like(&joined);
+    let last = shape.len() - 1;
+    shape[last] /= 2;
+    single("swiglu", [joined], [], (shape.clone(), dtype), move |[joined], []| {
+        let y = allocate_shaped(&joined, &shape, dtype);
+        let [gate, factor] = halves(joined);
+        launch_forward(Curve::Silu, &gate, Some(&factor), &y);
+        y
+    })
+}
+
+pub(crate) fn gate_joined_backward(dy: AnyTensor, joined: AnyTensor) -> AnyTensor {
+    let output = like(&joined);
+    single("swiglu_backward", [dy, joined], [], output, move |[dy, joined], []| {
+        let gradient = allocate_like(&joined);
+        let [[gate, factor], [of_gate, of_factor]] = [joined, gradient.clone()].map(halves);
+        launch_backward(Curve::Silu, &rows(dy), [gate, of_gate], Some([factor, of_factor]));
+        gradient
+    })
 }

@@ -8,25 +8,24 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::cube::CubeTensor;
 use burn_ddp_kernels::cube::buffer::{allocate, allocate_shaped, into_contiguous};
 
-use super::layout::{channels_last, channels_second, rows};
+use super::layout::{aligned, channels_last, channels_second, rows};
 use super::operation::{operation, single};
 use super::product::{Onto, add};
 use super::{Gpu, columns};
-use crate::nvidia::cudnn::{Cudnn, Pass, Plan, Problem};
+use crate::nvidia::cudnn::Plan;
+use crate::nvidia::cudnn::convolution::{Pass, Problem};
 
 /// A convolution that cuDNN has kernels for.
 #[derive(Clone)]
 pub(crate) struct Convolution {
-    library: &'static Cudnn,
     problem: Problem,
-    plans: Arc<[Plan; 3]>,
+    plans: Arc<[Arc<Plan>; 3]>,
 }
 
 impl Convolution {
     pub(crate) fn new(gpu: Gpu, device: &Device, problem: Problem) -> Option<Self> {
         let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
-        let library = gpu.cudnn?;
-        Some(Self { library, problem, plans: library.plan(&device.client(), problem)? })
+        Some(Self { problem, plans: gpu.cudnn?.plan_convolution(&device.client(), problem)? })
     }
 
     /// The inputs and the result have their channels last.
@@ -37,7 +36,7 @@ impl Convolution {
         [outer, channels, height, width]: [usize; 4],
     ) -> CubeTensor {
         let result = allocate_shaped(first, &[outer, height, width, channels], first.dtype);
-        self.library.run(self.plans.clone(), pass, [first, second, &result]);
+        self.plans[pass as usize].run(&[first, second, &result], 1);
         result
     }
 
@@ -80,5 +79,5 @@ impl Convolution {
 }
 
 fn packed(tensor: CubeTensor) -> CubeTensor {
-    into_contiguous(channels_last(tensor))
+    aligned(into_contiguous(channels_last(tensor)))
 }

@@ -7,7 +7,7 @@ use burn_ddp_kernels::cube::team::{self, Team};
 use burn_ddp_kernels::cube::{element, flat_arg};
 use cubecl::prelude::*;
 
-use super::layout::{allocate_like, pitch, rows};
+use super::layout::{allocate_padded, pitch, rows, with_padding};
 use super::operation::{operation, single};
 use super::{Gpu, columns};
 
@@ -18,6 +18,17 @@ fn ln_1p(x: f32) -> f32 {
     let square = z * z;
     let series = 2.0f32 * z * (1.0f32 + square * (1.0f32 / 3.0f32 + square * (0.2f32 + square / 7.0f32)));
     select(x < 0.25f32, series, (x + 1.0f32).ln())
+}
+
+/// Vector number `at` of a row, with `instead` in the places past the last class.
+#[cube]
+fn classes_of<N: Size>(values: Vector<f32, N>, at: usize, classes: usize, instead: f32) -> Vector<f32, N> {
+    let mut kept = Vector::<f32, N>::empty();
+    #[unroll]
+    for index in 0..N::value() {
+        kept.insert(index, select(at * N::value() + index < classes, values.extract(index), instead));
+    }
+    kept
 }
 
 /// The exponentials of a vector of logits, with `instead` in the place of the target's.
@@ -31,6 +42,7 @@ fn exponentials<N: Size>(logits: Vector<f32, N>, at: usize, target: usize, inste
     values
 }
 
+/// A row's last vector may end in padding, which holds any values.
 #[cube(launch)]
 fn cross_entropy<F: Float, N: Size>(
     logits: &[Vector<F, N>],
@@ -38,8 +50,9 @@ fn cross_entropy<F: Float, N: Size>(
     scale: &[f32],
     losses: &mut [f32],
     gradient: &mut [Vector<F, N>],
-    vectors: usize,
+    classes: usize,
     pitch: usize,
+    gradient_pitch: usize,
     nan: f32,
     smoothing: f32,
     #[comptime] smooths: bool,
@@ -53,46 +66,43 @@ fn cross_entropy<F: Float, N: Size>(
     }
     let units = comptime![team.units];
     let start = row * pitch;
+    let vectors = classes.div_ceil(N::value());
     let counts = targets[row] >= 0;
     let given = max(targets[row], 0) as usize;
-    let target = min(given, vectors * N::value() - 1);
+    let target = min(given, classes - 1);
 
-    let mut largest = Vector::<f32, N>::cast_from(logits[start]);
+    let first = Vector::<f32, N>::cast_from(logits[start]).extract(0usize);
+    let mut largest = Vector::<f32, N>::new(first);
     for at in range_stepped(team::unit(), vectors, units) {
-        largest = max(largest, Vector::cast_from(logits[start + at]));
+        largest = max(largest, classes_of::<N>(Vector::cast_from(logits[start + at]), at, classes, first));
     }
     let largest = team::largest::<N>(largest, team);
     // The other classes are summed apart from the target, so that they keep their precision when its probability is
     // near 1.
     let mut sum = Vector::<f32, N>::new(0.0f32);
     for at in range_stepped(team::unit(), vectors, units) {
-        sum += exponentials::<N>(
-            Vector::cast_from(logits[start + at]) - Vector::new(largest),
-            at,
-            target,
-            0.0f32,
-        );
+        let below = Vector::cast_from(logits[start + at]) - Vector::new(largest);
+        sum += classes_of::<N>(exponentials::<N>(below, at, target, 0.0f32), at, classes, 0.0f32);
     }
     let others = select(given == target, team::sum::<N>(sum, team), nan);
     let around = Vector::<f32, N>::cast_from(logits[start + target / N::value()]);
     let lead = largest - around.extract_dynamic(target % N::value());
     let own = (-lead).exp();
-    let classes = f32::cast_from(vectors * N::value());
     let mut loss = lead + ln_1p(own - 1.0f32 + others);
     if smooths {
         let logit = Vector::<f32, N>::new(around.extract_dynamic(target % N::value()));
         let mut leads = Vector::<f32, N>::new(0.0f32);
         for at in range_stepped(team::unit(), vectors, units) {
-            leads += Vector::cast_from(logits[start + at]) - logit;
+            leads += classes_of::<N>(Vector::cast_from(logits[start + at]) - logit, at, classes, 0.0f32);
         }
-        loss -= smoothing * team::sum::<N>(leads, team) / classes;
+        loss -= smoothing * team::sum::<N>(leads, team) / f32::cast_from(classes);
     }
     if team::unit() == 0 {
         losses[row] = select(counts, loss, 0.0f32);
     }
     if wants_gradient {
         let factor = Vector::<f32, N>::new(scale[0] / (own + others));
-        let floor = Vector::<f32, N>::new(scale[0] * smoothing / classes);
+        let floor = Vector::<f32, N>::new(scale[0] * smoothing / f32::cast_from(classes));
         let of_target = smoothing * own - (1.0f32 - smoothing) * others;
         for at in range_stepped(team::unit(), vectors, units) {
             let mut slopes = Vector::<f32, N>::new(0.0f32);
@@ -100,7 +110,7 @@ fn cross_entropy<F: Float, N: Size>(
                 let below = Vector::cast_from(logits[start + at]) - Vector::new(largest);
                 slopes = exponentials::<N>(below, at, target, of_target) * factor - floor;
             }
-            gradient[row * vectors + at] = Vector::cast_from(slopes);
+            gradient[row * gradient_pitch + at] = Vector::cast_from(slopes);
         }
     }
 }
@@ -178,10 +188,11 @@ fn run(
         [scale.map(Into::into)],
         outputs,
         move |[logits, targets], [scale]| {
-            let logits = rows(logits);
             let losses = allocate(&logits, count, DType::F32);
-            let gradient = scale.is_some().then(|| allocate_like(&logits));
-            let vector = vector_size([&logits]);
+            let gradient = scale.is_some().then(|| allocate_padded(&logits, [count, classes], dtype));
+            let logits = with_padding(&logits).unwrap_or_else(|| rows(logits));
+            let slopes = gradient.as_ref().and_then(with_padding).unwrap_or_else(|| logits.clone());
+            let vector = vector_size([&logits, &slopes]);
             let team = Team::for_row(&logits.client, classes);
             let (count, dim) = team.grid(&logits.client, count);
             cross_entropy::launch(
@@ -193,9 +204,10 @@ fn run(
                 flat_arg(&into_contiguous(targets)),
                 flat_arg(scale.as_ref().unwrap_or(&losses)),
                 flat_arg(&losses),
-                flat_arg(gradient.as_ref().unwrap_or(&logits)),
-                classes / vector,
+                flat_arg(&slopes),
+                classes,
                 pitch(&logits, vector),
+                pitch(&slopes, vector),
                 f32::NAN,
                 smoothing as f32,
                 smoothing > 0.0,

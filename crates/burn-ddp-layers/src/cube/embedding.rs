@@ -1,41 +1,71 @@
-//! The gradient of an embedding. The positions of each token are chained, and summed in order.
+//! The gradient of an embedding. The positions are sorted by their tokens, and each token's are summed in order.
 
 use burn::tensor::{DType, Int, IntDType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::cube::buffer::{allocate, allocate_shaped, into_contiguous, vector_size};
-use burn_ddp_kernels::cube::team::{self, Team, unit_each};
-use burn_ddp_kernels::cube::{element, flat_arg};
+use burn_ddp_kernels::cube::team::unit_each;
+use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
 use super::Gpu;
 use super::layout::{pitch, rows, sizes};
 use super::operation::single;
 
-/// Positions are compared as f32.
-pub(crate) const MOST_TOKENS: usize = 1 << 24;
+/// How many sorted runs one pass merges. Two passes sort 4,096 positions, and three 262,144.
+const WAYS: usize = 64;
 
-/// A team takes a position. `links` has its token's next position, or the number of all if there is none, and then
-/// whether an earlier position has that token.
+/// One pass of a stable merge sort. Each unit finds one position's place, by a binary search in each of the runs
+/// that are merged. Before the first pass `order` is not read, and position `i` is at `i`.
 #[cube(launch)]
-fn link_tokens(tokens: &[i32], links: &mut [u32], #[comptime] team: Team) {
-    let own = team::position();
+fn merge_runs(tokens: &[i32], order: &[u32], merged: &mut [u32], run: usize) {
+    let at = ABSOLUTE_POS;
     let len = tokens.len();
-    if own >= len {
+    if at >= len {
         terminate!();
     }
-    let mut next = len;
-    let mut repeats = 0.0f32;
-    for at in range_stepped(team::unit(), len, comptime![team.units]) {
-        let is_same = tokens[at] == tokens[own];
-        next = select(is_same && at > own, min(next, at), next);
-        repeats = select(is_same && at < own, 1.0f32, repeats);
+    let position = select(run == 1, at, order[at] as usize);
+    let token = tokens[position];
+    let first = at / run / WAYS * WAYS * run;
+    let mut place = first;
+    for way in 0..min(WAYS, (len - first).div_ceil(run)) {
+        let start = first + way * run;
+        let mut low = start;
+        let mut high = start + min(run, len - start);
+        while low < high {
+            let middle = low + (high - low) / 2;
+            let other = select(run == 1, middle, order[middle] as usize);
+            if tokens[other] < token || (tokens[other] == token && other < position) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+        place += low - start;
     }
-    let next = -team::largest::<Const<1>>(Vector::new(-f32::cast_from(next)), team);
-    let repeats = team::largest::<Const<1>>(Vector::new(repeats), team);
-    if team::unit() == 0 {
-        links[2 * own] = u32::cast_from(next);
-        links[2 * own + 1] = u32::cast_from(repeats);
+    merged[place] = position as u32;
+}
+
+/// The positions, by their tokens. Those of one token stay in order.
+fn sort(tokens: &CubeTensor) -> CubeTensor {
+    let len = tokens.meta.num_elements();
+    let mut order = tokens.clone();
+    let mut run = 1;
+    while run == 1 || run < len {
+        let merged = allocate(tokens, len, DType::U32);
+        let (count, dim) = unit_each(&tokens.client, len);
+        merge_runs::launch(
+            &tokens.client,
+            count,
+            dim,
+            flat_arg(tokens),
+            flat_arg(&order),
+            flat_arg(&merged),
+            run,
+        );
+        order = merged;
+        run *= WAYS;
     }
+    order
 }
 
 #[cube(launch)]
@@ -45,10 +75,11 @@ fn clear<F: Float, N: Size>(table: &mut [Vector<F, N>], len: usize, #[define(F)]
     }
 }
 
+/// The units of each token's first place in `order` sum all of its rows.
 #[cube(launch)]
-fn sum_chains<F: Float, N: Size>(
+fn sum_runs<F: Float, N: Size>(
     tokens: &[i32],
-    links: &[u32],
+    order: &[u32],
     dy: &[Vector<F, N>],
     table: &mut [Vector<F, N>],
     words: usize,
@@ -61,13 +92,19 @@ fn sum_chains<F: Float, N: Size>(
     if own >= tokens.len() {
         terminate!();
     }
-    let word = tokens[own] as usize;
-    if links[2 * own + 1] == 0 && word < words {
+    let token = tokens[order[own] as usize];
+    let word = token as usize;
+    let is_first = own == 0 || tokens[order[max(own, 1) - 1] as usize] != token;
+    if is_first && word < words {
         let mut sum = Vector::<f32, N>::new(0.0f32);
         let mut at = own;
         while at < tokens.len() {
-            sum += Vector::cast_from(dy[at * pitch + column]);
-            at = links[2 * at] as usize;
+            let position = order[at] as usize;
+            if tokens[position] != token {
+                break;
+            }
+            sum += Vector::cast_from(dy[position * pitch + column]);
+            at += 1;
         }
         table[word * vectors + column] = Vector::cast_from(sum);
     }
@@ -82,10 +119,7 @@ pub(crate) fn backward(_: Gpu, shape: [usize; 2], tokens: Tensor<2, Int>, dy: An
         let tokens = into_contiguous(tokens);
         let client = &dy.client;
         let [positions, width] = sizes(&dy);
-        let links = allocate(&dy, 2 * positions, DType::U32);
-        let team = Team::new(client, 1, 1);
-        let (count, dim) = team.grid(client, positions);
-        link_tokens::launch(client, count, dim, flat_arg(&tokens), flat_arg(&links), team);
+        let order = sort(&tokens);
 
         let table = allocate_shaped(&dy, &shape, dtype);
         let vector = vector_size([&dy, &table]);
@@ -94,15 +128,15 @@ pub(crate) fn backward(_: Gpu, shape: [usize; 2], tokens: Tensor<2, Int>, dy: An
         clear::launch(client, count, dim, vector, flat_arg(&table), shape[0] * vectors, element(dtype));
 
         let (count, dim) = unit_each(client, positions * vectors);
-        let [tokens, links, from, to] = [&tokens, &links, &dy, &table].map(flat_arg);
+        let [tokens, order, from, to] = [&tokens, &order, &dy, &table].map(flat_arg);
         let pitch = pitch(&dy, vector);
-        sum_chains::launch(
+        sum_runs::launch(
             client,
             count,
             dim,
             vector,
             tokens,
-            links,
+            order,
             from,
             to,
             shape[0],

@@ -1,8 +1,13 @@
 //! Views of a buffer as the kernels want it. They copy only what no strides can describe.
 
+use burn::tensor::{DType, Shape};
 use burn_ddp_kernels::cube::CubeTensor;
-use burn_ddp_kernels::cube::buffer::{allocate_shaped, into_contiguous, permuted, runs, view};
+use burn_ddp_kernels::cube::buffer::{allocate_shaped, into_contiguous, permuted, runs, start, view};
 use cubecl::prelude::*;
+use cubecl::zspace::metadata::Metadata;
+
+/// The widest load of a GPU's unit, in bytes. NVIDIA's libraries want addresses and pitches to be multiples of it.
+const LOAD: usize = 16;
 
 /// A matrix with a row for each position in the leading dimensions. A row's elements are next to each other.
 pub(super) fn rows(tensor: CubeTensor) -> CubeTensor {
@@ -49,6 +54,41 @@ pub(super) fn transposed(tensor: &CubeTensor) -> CubeTensor {
 /// An uninitialised buffer of the shape and dtype of `tensor`.
 pub(super) fn allocate_like(tensor: &CubeTensor) -> CubeTensor {
     allocate_shaped(tensor, tensor.meta.shape(), tensor.dtype)
+}
+
+/// A contiguous tensor, or a copy of it, at an address that the widest loads can start from.
+pub(super) fn aligned(tensor: CubeTensor) -> CubeTensor {
+    if (start(&tensor) * tensor.dtype.size()).is_multiple_of(LOAD) {
+        return tensor;
+    }
+    let len = tensor.meta.num_elements();
+    let copy = allocate_like(&tensor);
+    let [from, to] = [&tensor, &copy].map(|tensor| view(tensor, 0, &[1, len], &[len, 1]));
+    super::join::copy(&[(from, to.clone())], &to);
+    copy
+}
+
+/// The least pitch at which each row of `width` elements can start with the widest load, in any float type.
+pub(super) fn padded_pitch(width: usize) -> usize {
+    /// Narrower rows gain too little for what they would grow by.
+    const NARROWEST: usize = 256;
+    if width < NARROWEST { width } else { width.next_multiple_of(LOAD / 2) }
+}
+
+/// An uninitialised matrix with that pitch. Its buffer has the last row's padding too.
+pub(super) fn allocate_padded(beside: &CubeTensor, [rows, width]: [usize; 2], dtype: DType) -> CubeTensor {
+    let mut matrix = allocate_shaped(beside, &[rows, padded_pitch(width)], dtype);
+    *matrix.meta = Metadata::new(Shape::new([rows, width]), [padded_pitch(width), 1]);
+    matrix
+}
+
+/// A matrix with the padding of its rows as further columns, if it has such padding. Those hold any values.
+pub(super) fn with_padding(matrix: &CubeTensor) -> Option<CubeTensor> {
+    let [rows, width] = sizes(matrix);
+    let pitch = padded_pitch(width);
+    let is_padded = matrix.meta.strides()[..] == [pitch, 1]
+        && matrix.handle.size_in_used() >= (rows * pitch * matrix.dtype.size()) as u64;
+    is_padded.then(|| view(matrix, 0, &[rows, pitch], &[pitch, 1]))
 }
 
 /// The same memory with its second dimension last.

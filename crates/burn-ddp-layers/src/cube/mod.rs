@@ -2,6 +2,7 @@
 //!
 //! Each pass of a layer is one operation in Burn's queue, inside which tensors are buffers with strides. Kernels
 //! read and write the tensors' own float type, and compute in f32. None uses atomics, so equal inputs give equal bits.
+//! The one exception is cuDNN's backward pass of attention.
 #![allow(missing_docs, reason = "the `cube` macro makes undocumented public items")]
 
 pub(crate) mod activation;
@@ -13,6 +14,7 @@ pub(crate) mod cross_entropy;
 pub(crate) mod dropout;
 pub(crate) mod embedding;
 pub(crate) mod group_norm;
+mod join;
 mod layout;
 pub(crate) mod linear;
 pub(crate) mod norm;

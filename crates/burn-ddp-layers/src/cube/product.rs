@@ -6,8 +6,9 @@ use burn_ddp_kernels::cube::team::unit_each;
 use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
-use super::{Gpu, columns};
-use crate::nvidia::cublas_lt::{CublasLt, Epilogue, Layout, Operands, Problem};
+use super::Gpu;
+use super::layout::aligned;
+use crate::nvidia::cublas_lt::{CublasLt, Layout, Operands, Problem};
 
 /// What a product is added to.
 #[derive(Clone, Copy)]
@@ -19,7 +20,7 @@ pub(super) enum Onto<'a> {
     Matrix(&'a CubeTensor),
 }
 
-/// `a · b`, of two matrices or of two equal batches of them. A product has a bias or column sums, never both.
+/// `a · b`, of two matrices or of two equal batches of them.
 #[derive(Clone, Copy)]
 pub(super) struct Product<'a> {
     pub(super) a: &'a CubeTensor,
@@ -27,13 +28,11 @@ pub(super) struct Product<'a> {
     pub(super) onto: Onto<'a>,
     /// A contiguous vector that is added to each row.
     pub(super) bias: Option<&'a CubeTensor>,
-    /// Takes the sum of each column of `b`, which must then be stored by rows.
-    pub(super) column_sums: Option<&'a CubeTensor>,
 }
 
 impl<'a> Product<'a> {
     pub(super) fn of(a: &'a CubeTensor, b: &'a CubeTensor) -> Self {
-        Self { a, b, onto: Onto::Nothing, bias: None, column_sums: None }
+        Self { a, b, onto: Onto::Nothing, bias: None }
     }
 
     /// `out` must be stored by rows. It has the factors' dtype, or f32.
@@ -41,20 +40,16 @@ impl<'a> Product<'a> {
         if gpu.cublas_lt.is_some_and(|library| self.in_library(library, out)) {
             return;
         }
-        if let Some(sums) = self.column_sums {
-            columns::sum(self.b, sums);
-            return Self { column_sums: None, ..self }.write(gpu, out);
-        }
         let a = batched(self.a);
         let b = batched(self.b);
         let out = batched(out);
         let [batch, rows, _] = out.meta.shape().dims();
         let strides = out.meta.strides();
-        let is_plain = matches!(self.onto, Onto::Nothing) && self.bias.is_none() && a.dtype == out.dtype;
+        let is_plain = matches!(self.onto, Onto::Nothing) && self.bias.is_none();
         if is_plain && (batch == 1 || strides[0] == rows * strides[1]) {
             return in_cubecl(a, b, out);
         }
-        let product = allocate_shaped(&out, out.meta.shape(), a.dtype);
+        let product = allocate_shaped(&out, out.meta.shape(), out.dtype);
         in_cubecl(a, b, product.clone());
         add(Some(&product), self.bias, self.onto, &out);
     }
@@ -69,23 +64,18 @@ impl<'a> Product<'a> {
             Onto::Output => Some((out.clone(), of_out)),
             Onto::Matrix(matrix) => Some(readable(matrix, false)),
         };
-        let epilogue = match (self.bias, self.column_sums) {
-            (Some(_), _) => Epilogue::Bias,
-            (None, Some(_)) => Epilogue::ColumnSums,
-            (None, None) => Epilogue::None,
-        };
         let problem = Problem {
             batch: batched(out).meta.shape()[0],
             a: of_a,
             b: of_b,
             onto: onto.as_ref().map(|(_, layout)| *layout),
             out: of_out,
-            epilogue,
+            has_bias: self.bias.is_some(),
         };
         let Some(plan) = library.plan(&out.client, problem) else { return false };
         let onto = onto.as_ref().map(|(onto, _)| onto);
-        let vector = self.bias.or(self.column_sums);
-        library.run(plan, Operands { a: &a, b: &b, onto, out, vector });
+        let bias = self.bias.cloned().map(aligned);
+        library.run(plan, Operands { a: &a, b: &b, onto, out, bias: bias.as_ref() });
         true
     }
 }
@@ -134,9 +124,11 @@ fn readable(tensor: &CubeTensor, may_be_by_columns: bool) -> (CubeTensor, Layout
 /// CubeCL's CPU runtime and wgpu's software adapters serve tests, and take minutes to compile and tune Burn's kernels
 /// for each shape. They get a plain loop instead.
 fn in_cubecl(a: CubeTensor, b: CubeTensor, out: CubeTensor) {
-    let dtype = a.dtype;
+    let dtype = out.dtype;
+    let identity = &a.client.properties().identity;
     let is_software = match a.device.runtime() {
-        cubecl::RuntimeId::Wgpu => a.client.properties().identity.physical.is_none(),
+        // Mesa's llvmpipe is software whatever type of device it reports.
+        cubecl::RuntimeId::Wgpu => identity.physical.is_none() || identity.name.starts_with("llvmpipe"),
         runtime => runtime == cubecl::RuntimeId::Cpu,
     };
     if !is_software {
@@ -144,26 +136,27 @@ fn in_cubecl(a: CubeTensor, b: CubeTensor, out: CubeTensor) {
             .expect("Burn has a kernel for every product");
         return;
     }
+    let dtypes = [a.dtype, dtype].map(element);
     let [batch, rows, columns] = out.meta.shape().dims();
     let depth = a.meta.shape()[2];
     let (count, dim) = unit_each(&out.client, batch * rows * columns);
     let [a, b] = [a, b].map(into_contiguous);
     let [a, b, sums] = [&a, &b, &out].map(flat_arg);
     let pitch = out.meta.strides()[1];
-    multiply::launch(&out.client, count, dim, a, b, sums, batch, rows, depth, columns, pitch, element(dtype));
+    multiply::launch(&out.client, count, dim, a, b, sums, batch, rows, depth, columns, pitch, dtypes);
 }
 
 #[cube(launch)]
-fn multiply<F: Float>(
-    a: &[F],
-    b: &[F],
-    out: &mut [F],
+fn multiply<I: Float, O: Float>(
+    a: &[I],
+    b: &[I],
+    out: &mut [O],
     batch: usize,
     rows: usize,
     depth: usize,
     columns: usize,
     pitch: usize,
-    #[define(F)] _dtype: ElemType,
+    #[define(I, O)] _dtypes: [ElemType; 2],
 ) {
     let row = ABSOLUTE_POS / columns;
     if row < batch * rows {
@@ -172,7 +165,7 @@ fn multiply<F: Float>(
         for step in 0..depth {
             sum += f64::cast_from(a[row * depth + step]) * f64::cast_from(b[first + step * columns]);
         }
-        out[row * pitch + ABSOLUTE_POS % columns] = F::cast_from(sum);
+        out[row * pitch + ABSOLUTE_POS % columns] = O::cast_from(sum);
     }
 }
 
@@ -187,11 +180,11 @@ struct Terms {
 
 /// `product` is contiguous. A second matrix has no batch.
 #[cube(launch)]
-fn add_terms<I: Float, O: Float, N: Size>(
-    product: &[Vector<I, N>],
-    bias: &[Vector<I, N>],
-    matrix: &[Vector<O, N>],
-    out: &mut [Vector<O, N>],
+fn add_terms<F: Float, N: Size>(
+    product: &[Vector<F, N>],
+    bias: &[Vector<F, N>],
+    matrix: &[Vector<F, N>],
+    out: &mut [Vector<F, N>],
     len: usize,
     rows: usize,
     vectors: usize,
@@ -199,7 +192,7 @@ fn add_terms<I: Float, O: Float, N: Size>(
     batch_stride: usize,
     pitch: usize,
     #[comptime] terms: Terms,
-    #[define(I, O)] _dtypes: [ElemType; 2],
+    #[define(F)] _dtype: ElemType,
 ) {
     if ABSOLUTE_POS < len {
         let row = ABSOLUTE_POS / vectors;
@@ -222,7 +215,7 @@ fn add_terms<I: Float, O: Float, N: Size>(
     }
 }
 
-/// `out = product + bias + onto`. There must be a product or a bias.
+/// `out = product + bias + onto`, all of one dtype. There must be a product or a bias.
 pub(super) fn add(product: Option<&CubeTensor>, bias: Option<&CubeTensor>, onto: Onto, out: &CubeTensor) {
     let out = batched(out);
     let matrix = if let Onto::Matrix(matrix) = onto { Some(matrix) } else { None };
@@ -254,6 +247,6 @@ pub(super) fn add(product: Option<&CubeTensor>, bias: Option<&CubeTensor>, onto:
         strides[0] / vector,
         strides[1] / vector,
         terms,
-        [given.dtype, out.dtype].map(element),
+        element(out.dtype),
     );
 }

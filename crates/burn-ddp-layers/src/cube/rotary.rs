@@ -12,7 +12,7 @@ use super::layout::{allocate_like, pitch, rows, sizes};
 use super::operation::{like, single};
 use crate::rotary::Pairing;
 
-/// `half` is half a head's width, in vectors.
+/// `half` is half a head's width, in vectors. Heads from `turned` on are copied.
 #[cube(launch)]
 fn turn_pairs<F: Float, N: Size>(
     x: &[Vector<F, N>],
@@ -21,6 +21,7 @@ fn turn_pairs<F: Float, N: Size>(
     rows: usize,
     positions: usize,
     heads: usize,
+    turned: usize,
     half: usize,
     pitch: usize,
     table_pitch: usize,
@@ -32,6 +33,7 @@ fn turn_pairs<F: Float, N: Size>(
     if row < rows {
         let size = N::value();
         let own = ABSOLUTE_POS % half;
+        let turns = row % heads < turned;
         let near = if by_halves { own } else { 2 * own };
         let far = if by_halves { own + half } else { 2 * own + 1 };
         let mut low = Vector::<f32, N>::cast_from(x[row * pitch + near]);
@@ -52,8 +54,8 @@ fn turn_pairs<F: Float, N: Size>(
             let right = comptime![if by_halves { size + pair } else { 2 * pair + 1 }];
             let first = values[left];
             let second = values[right];
-            values[left] = first * cosine - second * sine;
-            values[right] = second * cosine + first * sine;
+            values[left] = select(turns, first * cosine - second * sine, first);
+            values[right] = select(turns, second * cosine + first * sine, second);
         }
         #[unroll]
         for index in 0..size {
@@ -67,6 +69,18 @@ fn turn_pairs<F: Float, N: Size>(
 
 /// See the CPU's function of this name.
 pub(crate) fn turn(_: Gpu, x: Tensor<4>, table: Tensor<3>, pairing: Pairing, direction: f32) -> Tensor<4> {
+    let heads = x.dims()[2];
+    turn_first(heads, x, table, pairing, direction)
+}
+
+/// The same, for only the first `turned` heads.
+pub(crate) fn turn_first(
+    turned: usize,
+    x: Tensor<4>,
+    table: Tensor<3>,
+    pairing: Pairing,
+    direction: f32,
+) -> Tensor<4> {
     let [_, positions, heads, _] = x.dims();
     let x = AnyTensor::from(x);
     let run = move |[x, table]: [CubeTensor; 2], []: [Option<CubeTensor>; 0]| {
@@ -87,6 +101,7 @@ pub(crate) fn turn(_: Gpu, x: Tensor<4>, table: Tensor<3>, pairing: Pairing, dir
             rows,
             positions,
             heads,
+            turned,
             half,
             pitch(&x, vector),
             pitch(&table, 1),

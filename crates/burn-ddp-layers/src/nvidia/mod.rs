@@ -8,7 +8,6 @@ pub mod cublas_lt;
 pub mod cudnn;
 mod plans;
 
-use std::path::PathBuf;
 use std::sync::{LazyLock, OnceLock};
 
 use burn::tensor::Device;
@@ -17,6 +16,7 @@ use cubecl::RuntimeId;
 
 use self::cublas_lt::CublasLt;
 use self::cudnn::Cudnn;
+pub(crate) use self::plans::refusals;
 
 /// Declares constants of a library's header, and lists them for the test that holds them to it.
 macro_rules! constants {
@@ -36,23 +36,28 @@ static CUBLAS_LT: LazyLock<Result<CublasLt, String>> = LazyLock::new(|| {
 
 static CUDNN: LazyLock<Result<Cudnn, String>> = LazyLock::new(|| {
     let library = load(&["libcudnn.so.9"])?;
-    // cuDNN loads its parts when they are first called, and aborts the process if one is missing.
-    for part in ["graph", "ops", "cnn"] {
-        load(&[&format!("libcudnn_{part}.so.9")])?;
-    }
+    // cuDNN loads its graph API when that is first called, and aborts the process if it is missing.
+    load(&["libcudnn_graph.so.9"])?;
+    load_nvrtc_builtins();
     // SAFETY: these are cuDNN's own functions, and it stays loaded.
     unsafe { Cudnn::from_symbols(&|name| library.find(name)) }
 });
 
 static DOUBLES: OnceLock<(CublasLt, Cudnn)> = OnceLock::new();
 
-/// From where the system's loader looks, or else from the CUDA toolkit.
 fn load(names: &[&str]) -> Result<Loaded, String> {
-    let toolkit = std::env::var_os("CUDA_PATH").map_or("/usr/local/cuda".into(), PathBuf::from).join("lib64");
-    let in_toolkit = names.iter().map(|name| toolkit.join(name));
-    let files: Vec<_> = names.iter().map(PathBuf::from).chain(in_toolkit).collect();
     // SAFETY: NVIDIA's libraries have harmless initialisers.
-    unsafe { Loaded::first_of(&files) }
+    unsafe { Loaded::nvidia(names) }
+}
+
+/// cuDNN compiles attention with NVRTC. NVRTC's wheel does not find its own second library, unless that is loaded.
+fn load_nvrtc_builtins() {
+    let files =
+        burn_ddp_os::python::nvidia_folders().iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
+    for file in files.filter(|file| file.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so")) {
+        // SAFETY: it holds only data. If it fails to load, the trial finds no kernel for attention.
+        let _ = unsafe { Loaded::first_of(&[file.path()]) };
+    }
 }
 
 /// The installed cuBLASLt, or why it did not load.

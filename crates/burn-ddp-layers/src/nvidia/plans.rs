@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::hash::Hash;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use burn_ddp_kernels::cube::stream::on_device_thread;
@@ -12,8 +13,15 @@ use cubecl::prelude::Client;
 /// Data whose shapes keep changing would add plans without end. When the cache has this many, it is cleared.
 const MOST_PLANS: usize = 4096;
 
+static REFUSALS: AtomicUsize = AtomicUsize::new(0);
+
+/// How often a library has had no plan, so that other kernels ran in its place.
+pub(crate) fn refusals() -> usize {
+    REFUSALS.load(Relaxed)
+}
+
 /// One of a library's objects, such as a descriptor. Dropping this destroys it.
-pub struct Object {
+pub(super) struct Object {
     pub(super) raw: *mut c_void,
     destroy: unsafe extern "C" fn(*mut c_void) -> c_int,
 }
@@ -24,11 +32,12 @@ unsafe impl Send for Object {}
 unsafe impl Sync for Object {}
 
 impl Object {
+    /// # Safety
     /// `create` must write an object that `destroy` takes, or fail.
-    pub(super) fn new(
-        create: impl FnOnce(*mut *mut c_void) -> Result<(), String>,
+    pub(super) unsafe fn new<E>(
+        create: impl FnOnce(*mut *mut c_void) -> Result<(), E>,
         destroy: unsafe extern "C" fn(*mut c_void) -> c_int,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, E> {
         let mut raw = std::ptr::null_mut();
         create(&raw mut raw)?;
         Ok(Self { raw, destroy })
@@ -64,15 +73,19 @@ impl<Problem: Copy + Eq + Hash + Send + Sync, Plan: Send + Sync> Plans<Problem, 
     ) -> Option<Arc<Plan>> {
         let key = (client.service_id().device, problem);
         let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(plan) = known().get(&key) {
-            return plan.clone();
+        let found = known().get(&key).cloned();
+        let plan = found.unwrap_or_else(|| {
+            let plan = on_device_thread(client, make).unwrap_or_else(|error| panic!("{error}")).map(Arc::new);
+            let mut known = known();
+            if known.len() == MOST_PLANS {
+                known.clear();
+            }
+            known.insert(key, plan.clone());
+            plan
+        });
+        if plan.is_none() {
+            REFUSALS.fetch_add(1, Relaxed);
         }
-        let plan = on_device_thread(client, make).unwrap_or_else(|error| panic!("{error}")).map(Arc::new);
-        let mut known = known();
-        if known.len() == MOST_PLANS {
-            known.clear();
-        }
-        known.insert(key, plan.clone());
         plan
     }
 }

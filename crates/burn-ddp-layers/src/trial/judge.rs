@@ -1,15 +1,15 @@
 //! One family's trial, in the process that was started for it.
 
-use std::sync::mpsc::channel;
-use std::time::{Duration, Instant};
+use std::io::Write;
+use std::sync::Mutex;
 
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::cases::{Case, Size};
-use super::{Family, Libraries, Report, adopt};
-use crate::Kernels;
+use super::case::Case;
+use super::{Family, Libraries, Report, Subject, adopt, cases, compare};
 use crate::family::Finding;
+use crate::{Kernels, Path, nvidia, paths};
 
 /// The variable that makes a process a trial's.
 pub(super) const REQUEST: &str = "BURN_DDP_TRIAL";
@@ -18,118 +18,106 @@ pub(super) const ANSWER: &str = "burn-ddp trial: ";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
-    pub(super) family: Family,
+    /// They are of one family.
+    pub(super) subjects: Vec<Subject>,
     pub(super) gpu: usize,
     pub(super) libraries: Libraries,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Answer {
-    /// The kernels agree and are compiled. A line of input starts the timing.
-    Ready,
-    Done(Report),
+    /// The program has come as far as the trial.
+    Started,
+    /// The GPU has run one of Burn's kernels.
+    Opened,
+    /// On the next subject. `None` if the GPU lacks its dtype.
+    Done(Option<Report>),
+    /// On any thread. CubeCL survives some.
+    Panicked(String),
 }
 
-/// How a process tries its family. Tests have no GPU, and change both fields.
-#[derive(Clone, Copy)]
+/// How a process tries its family.
 pub struct Method {
-    /// Whether it goes on from odd shapes to a typical one.
+    /// Whether it goes on from small, odd shapes to those of real models.
     pub takes_typical_shapes: bool,
-    /// The seconds that a forward and a backward pass take with these kernels.
-    pub seconds: fn(&Device, Kernels, &dyn Fn()) -> f64,
+    /// The dtypes that the device has.
+    pub dtypes: Vec<DType>,
 }
 
-impl Default for Method {
-    fn default() -> Self {
-        Self { takes_typical_shapes: true, seconds }
+impl Method {
+    /// For every dtype of `device`.
+    pub fn new(device: &Device, takes_typical_shapes: bool) -> Self {
+        let dtypes =
+            [DType::F32, DType::BF16, DType::F16].into_iter().filter(|dtype| device.supports_dtype(*dtype));
+        Self { takes_typical_shapes, dtypes: dtypes.collect() }
     }
 }
 
 /// In a process that was started for a trial, it runs that trial and **exits**. `open` takes a GPU's index.
 pub fn serve_if_asked(open: impl FnOnce(usize) -> (Device, Method)) {
     let Ok(request) = std::env::var(REQUEST) else { return };
-    let request: Request =
-        serde_json::from_str(&request).unwrap_or_else(|error| panic!("{REQUEST}: {error}"));
-    let (sender, go) = channel();
-    std::thread::spawn(move || {
-        std::io::stdin().lines().map_while(Result::ok).for_each(|_| _ = sender.send(()));
+    // Several tests of one program can come here, each on its thread.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    std::panic::set_hook(Box::new(|panic| {
+        answer(&Answer::Panicked(panic.payload_as_str().unwrap_or_default().into()))
+    }));
+    std::thread::spawn(|| {
+        std::io::stdin().lines().map_while(Result::ok).for_each(drop);
         // The job that asked has ended.
         std::process::exit(1);
     });
-    // Every family counts as passed here, with the libraries that the job will have.
-    let passed = Report { finding: Finding::Agreed { speed: u32::MAX }, detail: None };
-    adopt(
-        request.libraries,
-        request.libraries.families().into_iter().map(|family| (family, passed.clone())).collect(),
-    );
-
-    let family = request.family;
-    let (device, method) = open(request.gpu);
-    let sizes = if method.takes_typical_shapes { &[Size::Odd, Size::Typical][..] } else { &[Size::Odd] };
-    let report = match sizes.iter().try_for_each(|size| check(family, *size, &device)) {
-        Err(detail) => Report { finding: Finding::Wrong, detail: Some(detail) },
-        Ok(()) => {
-            let case = Case::new(family, sizes[sizes.len() - 1], &device, DType::F32);
-            let time =
-                |kernels: Kernels| (method.seconds)(&device, kernels, &|| drop(kernels.scope(|| case.run())));
-            // The first turn compiles and tunes Burn's kernels.
-            time(Kernels::Burn);
-            answer(&Answer::Ready);
-            let _ = go.recv();
-            let speed = 100.0 * time(Kernels::Burn) / time(Kernels::Auto);
-            Report { finding: Finding::Agreed { speed: speed as u32 }, detail: None }
-        }
-    };
-    answer(&Answer::Done(report));
-    std::process::exit(0);
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&request, open)));
+    std::process::exit(outcome.is_err().into());
 }
 
+fn serve(request: &str, open: impl FnOnce(usize) -> (Device, Method)) {
+    let Request { subjects, gpu, libraries } =
+        serde_json::from_str(request).unwrap_or_else(|error| panic!("{REQUEST}: {error}"));
+    answer(&Answer::Started);
+    let (device, method) = open(gpu);
+    drop((Tensor::<1>::from_data([1.0], &device) + 1.0).into_data());
+    answer(&Answer::Opened);
+
+    // Every family counts as passed here, except that cuDNN must not take the place of our own attention.
+    let mut families = libraries.families();
+    families.retain(|family| (*family, subjects[0].family) != (Family::FusedAttention, Family::Attention));
+    let passed = families.into_iter().flat_map(Subject::all_of).map(|subject| (subject, Report::AGREED));
+    adopt(libraries, passed.collect());
+    for subject in subjects {
+        let has_dtype = method.dtypes.contains(&subject.float.dtype());
+        answer(&Answer::Done(
+            has_dtype.then(|| check(subject, &device, &method).err().unwrap_or(Report::AGREED)),
+        ));
+    }
+}
+
+/// Rust's test harness would capture a `println!`.
 fn answer(answer: &Answer) {
-    println!("{ANSWER}{}", serde_json::to_string(answer).expect("it is plain data"));
+    let line = format!("{ANSWER}{}\n", serde_json::to_string(answer).expect("it is plain data"));
+    let _ = std::io::stdout().write_all(line.as_bytes());
 }
 
 /// Burn's operations run on the CPU for this, where they need no tuning and round no factor to TF32.
-fn check(family: Family, size: Size, device: &Device) -> Result<(), String> {
-    let expected = Kernels::Burn.scope(|| Case::new(family, size, &Device::flex(), DType::F32).results());
-    let half = match crate::nvidia::runtime(device) {
-        Some(cubecl::RuntimeId::Cpu) => Some(DType::F16),
-        _ => [DType::BF16, DType::F16].into_iter().find(|half| device.supports_dtype(*half)),
-    };
-    // TF32 leaves each factor within 2^-11, and bf16 each value within 2^-9. Several roundings lie in a row.
-    for (dtype, allowed) in [(DType::F32, 2f64.powi(-8))].into_iter().chain(half.zip(Some(2f64.powi(-5)))) {
-        let results = Kernels::Auto.scope(|| Case::new(family, size, device, dtype).results());
-        for ((name, values), (_, expected)) in results.iter().zip(&expected) {
-            let error = relative_error(values, expected);
-            if error.is_nan() || error > allowed {
-                let size = format!("{size:?}").to_lowercase();
-                return Err(format!(
-                    "{name} is off by {error:.1e} of its norm, in {} on {size} shapes",
-                    dtype.name()
-                ));
-            }
+fn check(Subject { family, float }: Subject, device: &Device, method: &Method) -> Result<(), Report> {
+    let dtype = float.dtype();
+    let odd = cases::odd(family);
+    let typical = if method.takes_typical_shapes { cases::typical(family) } else { Vec::new() };
+    // A product that cuBLASLt has no kernel for is Burn's. That is no loss, if it is only for an odd shape.
+    let is_cudnns = matches!(family, Family::Convolution | Family::FusedAttention);
+    let may_lack_kernels = if is_cudnns || typical.is_empty() { 0 } else { odd.len() };
+    for (number, (name, compute)) in odd.into_iter().chain(typical).enumerate() {
+        let refusals = nvidia::refusals();
+        let mut own = Case::new(device, dtype);
+        let ((), calls) = Kernels::Auto.scope(|| paths(|| compute(&mut own)));
+        let lacks_kernel = nvidia::refusals() > refusals && number >= may_lack_kernels;
+        if lacks_kernel || calls.iter().any(|call| matches!(call.path, Path::Burn(_))) {
+            return Err(Report::failed(Finding::NoKernel, format!("for {name}")));
         }
+        let mut reference = own.reference();
+        Kernels::Burn.scope(|| compute(&mut reference));
+        compare::all(&own.results, &reference.results, dtype)
+            .map_err(|difference| Report::failed(Finding::Wrong, format!("for {name}, {difference}")))?;
     }
     Ok(())
-}
-
-fn relative_error(values: &[f32], expected: &[f32]) -> f64 {
-    let square = |value: f32| f64::from(value).powi(2);
-    let error: f64 = values.iter().zip(expected).map(|(value, expected)| square(value - expected)).sum();
-    (error / expected.iter().copied().map(square).sum::<f64>()).sqrt()
-}
-
-/// The best of a few turns, which leaves out passing disturbances. It counts the host's time, as a step does.
-fn seconds(device: &Device, _: Kernels, passes: &dyn Fn()) -> f64 {
-    const TURNS: usize = 5;
-    const PASSES: usize = 10;
-    /// After this long no further turn starts, so that a slow GPU stays within the trial's deadline.
-    const ENOUGH: Duration = Duration::from_secs(20);
-    let began = Instant::now();
-    let turn = |_| {
-        let start = Instant::now();
-        (0..PASSES).for_each(|_| passes());
-        device.sync().expect("the GPU works");
-        start.elapsed().as_secs_f64() / PASSES as f64
-    };
-    (0..TURNS).take_while(|_| began.elapsed() < ENOUGH).map(turn).fold(f64::INFINITY, f64::min)
 }

@@ -1,14 +1,14 @@
 //! Causal attention, and the modules that are built from it.
 
 use burn::module::Module;
-use burn::nn::Linear;
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::{Linear, RmsNormConfig, RotaryEncodingConfig};
 use burn::tensor::activation::softmax;
 use burn::tensor::{Device, Distribution, Int, Tensor};
-use burn_ddp_layers::{self as layers, Kernels};
+use burn_ddp_layers::{self as layers, AttentionMask, Kernels};
 
-use crate::harness::{Case, check, distance, read};
+use crate::harness::{Case, check, check_fused, distance, read};
 
 fn composed(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
     let [batch, heads, queries, width] = query.dims();
@@ -58,7 +58,7 @@ fn a_transformers_block_matches_burn() {
     check(18, |case| {
         let heads = case.pick(&[1, 3]);
         let positions = case.pick(&[2, 9]);
-        let width = heads * case.pick(&[5, 8]);
+        let width = heads * case.pick(&[5, 16]);
         let config = TransformerEncoderConfig::new(width, 12, heads, 1).with_norm_first(case.flip());
         let mut model = config.with_dropout(0.0).init(&case.device);
         let x = case.weight([2, positions, width]);
@@ -81,6 +81,92 @@ fn a_transformers_block_matches_burn() {
             false => layers::causal_transformer(&model, x),
         });
     });
+}
+
+/// Its scores are about 200, which half precision would round by up to an eighth.
+#[test]
+fn large_scores_keep_their_digits_in_half_precision() {
+    for width in [6, 8] {
+        check(6, |case| {
+            let dtype = case.dtype;
+            let shape = [1, 2, 20, width];
+            let query = case.weight(shape) + 6.0;
+            let key = case.weight(shape) / 4.0 + 4.0 * f64::from(case.is_coarse);
+            let value = case.weight(shape);
+            // Burn's own operations in half precision would set the bound far too high.
+            let wide = |x: Tensor<4>| if dtype.size() == 2 { x.cast(burn::tensor::DType::F32) } else { x };
+            let y = match case.is_reference {
+                true => composed(wide(query), wide(key), wide(value)).cast(dtype),
+                false => layers::causal_attention(query, key, value),
+            };
+            case.compare_also("output", y);
+        });
+    }
+}
+
+fn attend_as_a_llama(case: &mut Case, widths: &[usize], may_have_norms: bool) {
+    let [batch, positions, inputs] = [case.pick(&[1, 2]), case.pick(&[3, 18]), case.pick(&[7, 16])];
+    let width = case.pick(widths);
+    let shared = case.pick(&[1, 2]);
+    let heads = shared * case.pick(&[1, 3]);
+    let x = case.weight([batch, positions, inputs]);
+    let has_biases = case.flip();
+    let projections = [heads, shared, shared].map(|heads| Linear {
+        weight: case.matrix(inputs, heads * width),
+        bias: has_biases.then(|| case.param([heads * width])),
+    });
+    let norms = (may_have_norms && case.flip()).then(|| {
+        [(); 2].map(|()| burn::nn::RmsNorm {
+            gamma: case.param([width]),
+            ..RmsNormConfig::new(width).init(&case.device)
+        })
+    });
+    let rotary = RotaryEncodingConfig::new(batch * positions, width).init(&case.device);
+    if !case.is_reference {
+        let norms = norms.as_ref().map(|norms| norms.each_ref());
+        return case.finish(layers::rotary_attention(
+            projections.each_ref(),
+            norms,
+            &rotary,
+            x,
+            &AttentionMask::causal(),
+            0.0,
+        ));
+    }
+    // The table has a cosine and a sine for each pair of columns, twice over.
+    let table = rotary.freq_complex.cast(case.dtype).reshape([batch, 1, positions, width / 2, 4]);
+    let [cosine, sine] = [0, 1].map(|index| table.clone().narrow(4, index, 1).squeeze_dim::<4>(4));
+    let [query, key, value] = [0, 1, 2].map(|index| {
+        let y = projections[index]
+            .forward(x.clone())
+            .reshape([batch as i32, positions as i32, -1, width as i32])
+            .swap_dims(1, 2);
+        if index == 2 {
+            return y;
+        }
+        let y = norms.iter().fold(y, |y, norms| {
+            let scale = (y.clone().square().mean_dim(3) + norms[index].epsilon).sqrt();
+            y / scale * norms[index].gamma.val().unsqueeze()
+        });
+        let [low, high] = [0, width / 2].map(|start| y.clone().narrow(3, start, width / 2));
+        let turned = [
+            low.clone() * cosine.clone() - high.clone() * sine.clone(),
+            high * cosine.clone() + low * sine.clone(),
+        ];
+        Tensor::cat(turned.into(), 3)
+    });
+    case.finish(composed(query, key, value).swap_dims(1, 2).flatten::<3>(2, 3));
+}
+
+/// On a GPU its three projections are one product, and their result stays in one piece.
+#[test]
+fn a_llamas_attention_matches_burn() {
+    check(18, |case| attend_as_a_llama(case, &[6, 16], true));
+}
+
+#[test]
+fn cudnns_attention_takes_joined_projections() {
+    check_fused(4, |case| attend_as_a_llama(case, &[8, 16], false));
 }
 
 #[test]

@@ -224,7 +224,8 @@ fn embeddings_match_burn() {
     check(20, |case| {
         let rows = case.pick(&[1, 5, 300]);
         let width = case.pick(&[1, 33, 40]);
-        let positions = case.pick(&[1, 40]);
+        // A GPU sorts the tokens in one, two or three passes.
+        let positions = case.pick(&[1, 40, 40, 2100]);
         let module = Embedding { weight: case.param([rows, width]) };
         let tokens = case.targets(2 * positions, rows).clamp_min(0).reshape([2, positions]);
         case.finish(if case.is_reference {

@@ -58,7 +58,7 @@ pub struct Case {
     pub device: Device,
     pub dtype: DType,
     /// Values have few enough bits to be exact in either half-precision type.
-    is_coarse: bool,
+    pub is_coarse: bool,
     /// What activations are centred on.
     offset: f32,
     /// Which operand, by position, takes no gradient.
@@ -213,8 +213,20 @@ pub fn distance(values: &[f64], expected: &[f64]) -> f64 {
 ///
 /// CubeCL compiles anew for most shapes, so it gets fewer cases.
 pub fn check(cases: u64, body: impl Fn(&mut Case)) {
+    check_seeds(0..if cube_device().is_some() { cases.min(30) } else { cases }, None, body);
+}
+
+/// For cuDNN's attention, which must serve every case. They run only in half precision.
+pub fn check_fused(cases: u64, body: impl Fn(&mut Case)) {
+    if !has_cudnn() {
+        return burn_ddp_testkit::say_skipped("only cuDNN has these kernels");
+    }
+    check_seeds((0..cases).map(|case| 6 * case + 5), Some(Path::Cudnn), body);
+}
+
+fn check_seeds(seeds: impl Iterator<Item = u64>, only: Option<Path>, body: impl Fn(&mut Case)) {
     let mut failures = Vec::new();
-    for seed in 0..if cube_device().is_some() { cases.min(30) } else { cases } {
+    for seed in seeds {
         let reference = |dtype| {
             let mut case = Case { is_reference: true, ..Case::new(seed, &Device::flex(), dtype) };
             body(&mut case);
@@ -225,7 +237,9 @@ pub fn check(cases: u64, body: impl Fn(&mut Case)) {
         let half =
             if cube_device().is_some() && !is_cuda() || seed % 12 == 11 { DType::F16 } else { DType::BF16 };
         let precisions = [(DType::F32, 1e-5), (half, 1.0 / 64.0)];
-        for (dtype, share) in precisions.into_iter().take(if exact.is_coarse { 2 } else { 1 }) {
+        for (dtype, share) in
+            precisions.into_iter().take(if exact.is_coarse { 2 } else { 1 }).skip(only.iter().len())
+        {
             let burns = reference(dtype);
             let mut subjects = subjects();
             while let Some((kernels, device, path)) = subjects.pop() {
@@ -235,7 +249,7 @@ pub fn check(cases: u64, body: impl Fn(&mut Case)) {
                     .iter()
                     .map(|call| call.path)
                     .find(|path| [Path::CublasLt, Path::Cudnn].contains(path));
-                let path = library.unwrap_or(path);
+                let path = only.or(library).unwrap_or(path);
                 assert!(calls.iter().any(|call| call.path == path), "{path:?} is not in {calls:?}");
                 // On a GPU, Burn takes a minute to tune its products for each shape.
                 if path == Path::CublasLt && !is_cuda() {

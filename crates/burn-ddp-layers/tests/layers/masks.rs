@@ -10,7 +10,7 @@ use burn::tensor::{Bool, Device, Distribution, Int, Tensor, TensorData};
 use burn_ddp_layers::internal::with_fixed_dropout;
 use burn_ddp_layers::{self as layers, AttentionMask, Kernels};
 
-use crate::harness::{Case, check, distance, read, subjects};
+use crate::harness::{Case, check, check_fused, distance, read, subjects};
 
 /// A mask, as a rule for each pair of a query and a key.
 struct Rule {
@@ -92,10 +92,23 @@ fn attend(case: &mut Case, positions: &[usize], kernels: Option<Kernels>) {
     let mut keys = queries + case.pick(&[0, 0, 0, 9]);
     let width = case.pick(&[5, 16]);
     let dropout = case.pick(&[0.0, 0.25]);
+    // cuDNN, which would take that width in half precision, draws another mask.
+    let width = if dropout > 0.0 && case.is_coarse && crate::harness::has_cudnn() { 17 } else { width };
     let rule = Rule::draw(case, batch, keys);
     if rule.mask() == AttentionMask::bidirectional() {
         keys = case.pick(&[keys, queries.div_ceil(2)]);
     }
+    attend_under(case, &rule, [batch, heads, queries, keys], [shared, width], dropout, kernels);
+}
+
+fn attend_under(
+    case: &mut Case,
+    rule: &Rule,
+    shape @ [batch, heads, queries, keys]: [usize; 4],
+    [shared, width]: [usize; 2],
+    dropout: f64,
+    kernels: Option<Kernels>,
+) {
     let query = case.weight([batch, heads, queries, width]);
     let key = case.weight([batch, shared, keys, width]);
     let value = case.activation([batch, shared, keys, width]);
@@ -106,7 +119,6 @@ fn attend(case: &mut Case, positions: &[usize], kernels: Option<Kernels>) {
             None => attend(),
         });
     }
-    let shape = [batch, heads, queries, keys];
     let owners = Tensor::<1, Int>::arange(0..heads as i64, &case.device) / (heads / shared) as i64;
     let hidden = rule.hidden(shape, &case.device);
     let scores = query.matmul(key.select(1, owners.clone()).swap_dims(2, 3)) / (width as f64).sqrt();
@@ -123,6 +135,25 @@ fn masked_attention_matches_burn() {
 #[test]
 fn masked_attention_over_several_blocks_matches_burn() {
     check(6, |case| attend(case, &[270, 401], None));
+}
+
+#[test]
+fn cudnns_attention_matches_burn_under_every_mask() {
+    check_fused(24, |case| {
+        let batch = case.pick(&[1, 2]);
+        let shared = case.pick(&[1, 2]);
+        let heads = shared * case.pick(&[1, 3]);
+        let queries = case.pick(&[7, 33, 65, 130]);
+        let mut keys = queries + case.pick(&[0, 0, 9]);
+        let mut rule = Rule::draw(case, batch, keys);
+        // A window of one key is left to our own kernels.
+        rule.window = rule.window.map(|window| window.max(2));
+        if rule.mask() == AttentionMask::bidirectional() {
+            keys = case.pick(&[keys, queries.div_ceil(2)]);
+        }
+        let width = case.pick(&[8, 24]);
+        attend_under(case, &rule, [batch, heads, queries, keys], [shared, width], 0.0, None);
+    });
 }
 
 #[test]

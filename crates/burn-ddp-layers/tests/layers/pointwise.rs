@@ -41,9 +41,10 @@ fn a_gate_matches_burn() {
 
 #[test]
 fn swiglu_matches_burn() {
-    check(6, |case| {
+    check(12, |case| {
         let x = case.weight([2, 9, 21]);
-        let module = SwiGlu { linear_inner: case.linear(21, 35), linear_outer: case.linear(21, 35) };
+        let width = case.pick(&[35, 32]);
+        let module = SwiGlu { linear_inner: case.linear(21, width), linear_outer: case.linear(21, width) };
         case.finish(if case.is_reference { module.forward(x) } else { layers::swiglu(&module, x) });
     });
 }

@@ -13,7 +13,7 @@ use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use burn_ddp_allreduce::internal::is_waiting_for_ranks;
-use burn_ddp_launch::internal::{exit_at_once, lock, say};
+use burn_ddp_launch::internal::{exit_at_once, lock, say, spawn};
 
 const POLL: Duration = Duration::from_millis(100);
 /// How many polls in a row must find the process asleep.
@@ -48,7 +48,7 @@ pub(super) fn watch<T>(
         }
     }
     let Some(thread) = THREAD.with(Clone::clone) else { return forward() };
-    WATCHER.call_once(|| drop(std::thread::spawn(keep_watch)));
+    WATCHER.call_once(|| drop(spawn(keep_watch)));
     let entry = Entry(NUMBERS.fetch_add(1, Relaxed));
     lock(&RUNNING).insert(entry.0, Block { thread, caller, is_on_the_cpu });
     forward()

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
+use burn_ddp_launch::internal::spawn;
+
 /// The longest queue. Each rank in it keeps a copy of its state in host memory.
 const TURNS: usize = 4;
 const BEAT: Duration = Duration::from_millis(200);
@@ -44,7 +46,7 @@ impl Queues {
                 created => drop(created?),
             }
             let (_beating, end) = channel();
-            std::thread::spawn(move || {
+            spawn(move || {
                 let beats = (0u64..).take_while(|_| end.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout));
                 // The next beat may get through.
                 beats.for_each(|beat| _ = fs::write(&file, beat.to_string()));

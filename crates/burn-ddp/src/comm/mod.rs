@@ -1,7 +1,7 @@
 //! All that a replica says to the other ranks. Nothing else calls the group during a step.
 
 mod buffers;
-mod drift;
+pub(crate) mod drift;
 mod gatherer;
 mod merge;
 mod mesh;

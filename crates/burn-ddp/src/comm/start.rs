@@ -27,11 +27,15 @@ pub(crate) fn catalog<M: Module>(
     if let (Some(seed), Some(device)) = (config.seed, model.devices().first()) {
         device.seed(seed);
     }
+    if config.exact_sums {
+        burn_ddp_layers::internal::require_equal_bits(true);
+    }
     let list = || {
         let catalog = Catalog::of(model)?;
         check(&catalog)?;
         check_room(config, &catalog, group.world_size())?;
         check_bf16(config, &catalog.device)?;
+        check_step_kernels(&catalog.device)?;
         if config.sharding == Sharding::Parameters {
             return Ok(catalog.with_scales(model));
         }
@@ -161,6 +165,16 @@ pub(crate) fn broadcast<M: Module>(
     };
     let values = discrete::read(&model).into_iter().map(broadcast).collect::<Result<_>>()?;
     Ok(discrete::write(model, values))
+}
+
+/// Unlike a layer's, these kernels have nothing to take their place.
+fn check_step_kernels(device: &burn::tensor::Device) -> Result<(), String> {
+    match burn_ddp_layers::internal::wrong_step() {
+        Some(finding) if burn_ddp_kernels::has_cube_kernels(device) => Err(format!(
+            "this GPU would train wrongly, so try another driver or GPU. The trial found, for {finding}"
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// The job's seed: rank 0's setting, or a draw from its device so that `Device::seed` decides it.

@@ -112,6 +112,40 @@ fn an_update_that_sums_over_a_tensor_has_one_owner() {
     });
 }
 
+/// A simulation: rank 1's rate is off by a little, as the sums in its optimizer could be. Then it is off by a quarter.
+#[test]
+#[ignore = "needs a test device"]
+fn a_reducer_keeps_weights_equal_when_its_ranks_optimizers_round_differently() {
+    ranks(2, || {
+        let (group, device) = join();
+        for (error, is_rounding) in [(1e-4, true), (0.25, false)] {
+            let model = settled(LinearConfig::new(4, 3).init(&device));
+            // Unlike devices are refused.
+            let Ok((mut model, mut reducer)) = config(Sharding::None).init_reducer(&group, model) else {
+                return;
+            };
+            let mut optimizer = SgdConfig::new().init();
+            let outcome = (0..4).try_for_each(|step| {
+                let loss = layers::linear(&model, wave([2, 4], step + group.rank(), &device)).sum();
+                let gradients = reducer.backward(&model, loss)?;
+                model = optimizer.step(0.1 * (1.0 + error * group.rank() as f64), model.clone(), gradients);
+                Ok(())
+            });
+            let outcome = outcome.and_then(|()| reducer.broadcast_buffers(&model));
+            if is_rounding {
+                outcome.unwrap();
+                let weights = group.exchange(&values(&model)).unwrap();
+                assert_eq!(weights[0], weights[1]);
+            } else {
+                assert!(
+                    matches!(outcome, Err(burn_ddp::DdpError::Drift { rank: 1, step: 2, .. })),
+                    "{outcome:?}"
+                );
+            }
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs a test device"]
 fn the_device_clips_and_skips_as_the_host_does() {

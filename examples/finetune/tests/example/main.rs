@@ -5,6 +5,8 @@ mod formats;
 mod hub;
 mod inputs;
 mod mishaps;
+#[cfg(feature = "cuda")]
+mod recorded;
 mod runs;
 mod transformers;
 

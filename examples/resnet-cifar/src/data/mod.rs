@@ -13,7 +13,7 @@ use burn::tensor::DType;
 use burn_ddp::{Group, SampleRng};
 pub use cifar::Edition;
 
-use crate::args::Args;
+use super::args::Args;
 
 /// Labelled images as bytes, channel by channel.
 pub struct Images {

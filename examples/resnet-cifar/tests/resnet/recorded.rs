@@ -41,7 +41,7 @@ fn two_ranks_step_through_the_libraries_with_and_without_replays() {
     assert!(!output.contains("waits for the device"), "{output}");
     assert_eq!(steps_without_a_wait("eager"), 3);
     assert_mentions(output, &["conv2d: fused, cuDNN", "linear: fused, cuBLASLt", "finished at step 4"]);
-    assert_eq!(calls("eager", "cudnnConvolutionBackwardFilter"), 4 * 19);
+    assert_eq!(calls("eager", "cudnn_convolution_weight_gradient"), 4 * 19);
     assert_eq!(calls("eager", "cuGraphLaunch"), 0);
 
     on_the_recorder("replayed", "fused", &format!("{flags} --replay")).succeeded();
@@ -55,10 +55,13 @@ fn two_ranks_step_through_the_libraries_with_and_without_replays() {
 /// Kernels that do not run give wrong results. The data is absent, so that the job ends before Burn tunes its own.
 #[test]
 #[ignore = "needs libdevice"]
-fn the_first_job_tries_the_kernels_on_one_rank_and_the_second_does_not() {
+fn the_first_job_tries_the_kernels_on_one_rank_and_every_job_names_those_that_failed() {
     let [first, second] =
         ["first", "second"].map(|name| on_the_recorder(name, "auto", "--data absent").failed());
-    assert_eq!(first.matches("gave a wrong result").count(), 7, "{first}");
-    assert_mentions(first, &["trying the fused kernels", "absent does not exist"]);
-    assert!(second.contains("absent does not exist") && !second.contains("fused kernels"), "{second}");
+    assert_mentions(&first, &["trying the fused kernels", "[26/26]", "absent does not exist"]);
+    assert!(second.contains("absent does not exist") && !second.contains("trying the fused"), "{second}");
+    // Each start names every family that has failed, once.
+    for output in [first, second] {
+        assert_eq!(output.matches("bf16, f16: the fused kernels gave a wrong result").count(), 9, "{output}");
+    }
 }

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::sync::{Arc, mpsc};
 
+use burn_ddp_launch::internal::spawn;
+
 use super::library::{Handle, Library};
 use super::world::{self, World};
 use crate::GroupError;
@@ -31,7 +33,7 @@ impl Communicator {
         let (report, reported) = mpsc::channel();
         let members: Vec<_> = members.iter().map(|rank| session.job_rank(*rank) as c_int).collect();
         let library = world.library;
-        std::thread::spawn(move || report.send(create(library, &members)));
+        spawn(move || report.send(create(library, &members)));
         let handle = world::wait_for(session, &call, &reported)?;
         let handle =
             handle.map_err(|error| setup.context.abort(format!("MPI failed to connect: {error}")))?;

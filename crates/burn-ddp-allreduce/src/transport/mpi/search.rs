@@ -1,11 +1,10 @@
 //! Finds the MPI library that goes with the job's launcher.
 
 use std::ffi::OsString;
-use std::path::Path;
-use std::process::{Command, Stdio};
 
 use burn_ddp_kernels::c_library::Loaded;
 use burn_ddp_launch::internal::LaunchersMpi;
+use burn_ddp_os::python;
 
 use super::library::{Family, Library};
 
@@ -65,16 +64,6 @@ fn open_mpi_files() -> Vec<OsString> {
 
 /// Python's comes first, so that `pip install mpich` is a cure for any trouble with the system's.
 fn mpich_files() -> Vec<OsString> {
-    let prefixes = ["python3", "python"].into_iter().find_map(python_prefixes).unwrap_or_default();
-    let installed = prefixes.lines().map(|prefix| Path::new(prefix).join("lib").join(MPICH_FILE).into());
+    let installed = python::prefixes().map(|prefix| prefix.join("lib").join(MPICH_FILE).into());
     installed.chain([MPICH_FILE.into()]).chain(OTHER_MPICH_FILES.map(Into::into)).collect()
-}
-
-/// Where `pip install` and `pip install --user` put libraries, a line each.
-fn python_prefixes(python: &str) -> Option<String> {
-    const SCRIPT: &str =
-        "import site, sysconfig; print(sysconfig.get_path('data')); print(site.getuserbase())";
-    // Without `-I`, a `sysconfig.py` in the current folder would be run.
-    let output = Command::new(python).args(["-I", "-c", SCRIPT]).stderr(Stdio::null()).output().ok()?;
-    String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
 }

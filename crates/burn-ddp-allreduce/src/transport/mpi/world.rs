@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::Duration;
 
 use burn_ddp_launch::Fault;
-use burn_ddp_launch::internal::{Call, Job, Merger, Session, lock};
+use burn_ddp_launch::internal::{Call, Job, Merger, Session, lock, spawn};
 
 use super::halves::HalfOps;
 use super::library::{Library, THREAD_SERIALIZED};
@@ -76,7 +76,7 @@ impl World {
         let session = setup.context.transport_session();
         // The call is logged first, so that it has the same number on all ranks as their barriers come.
         let call = session.begin("initialise MPI".into(), setup.limit);
-        std::thread::spawn(move || {
+        spawn(move || {
             let started =
                 environment::during(&changes, || signals::kept_around(|| initialise(library, place)));
             let is_running = started.is_ok();
@@ -149,7 +149,7 @@ fn stand_in_for_mpiexec(setup: &Setup, interface: &str) -> Result<Changes, Group
     let Context { rank, world_size, .. } = **setup.context;
     let context = Arc::downgrade(setup.context);
     let limit = setup.limit;
-    std::thread::spawn(move || {
+    spawn(move || {
         let share = |own: pmi::Entries| {
             let posted = context.upgrade()?.post_list("MPI addresses".into(), &own, Audience::All, limit);
             Some(posted.ok()?.wait().ok()?.into_iter().flatten().collect())

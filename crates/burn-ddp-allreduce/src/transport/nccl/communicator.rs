@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use burn_ddp_launch::internal::lock;
+use burn_ddp_launch::internal::{lock, spawn};
 
 use super::collectives::{self, Buffers, Target};
 use super::library::{Config, IN_PROGRESS, Library, ncclComm_t, ncclUniqueId};
@@ -91,7 +91,7 @@ impl Communicator {
             own.finish_call(code).map(|()| own)
         };
         let (sender, outcome) = mpsc::channel();
-        std::thread::spawn(move || {
+        spawn(move || {
             let _ = sender.send(connect());
             let _ = ended.recv();
         });
@@ -191,6 +191,6 @@ impl Communicator {
 /// Runs `work` on a thread that can be left behind.
 pub(super) fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> mpsc::Receiver<T> {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(work()));
+    spawn(move || sender.send(work()));
     receiver
 }

@@ -99,9 +99,10 @@ impl Library {
 
     fn load() -> Result<Self, String> {
         // SAFETY: NCCL's initialisers are harmless.
-        let file = unsafe { Loaded::first_of(&NAMES) }.map_err(|error| {
+        let file = unsafe { Loaded::nvidia(&NAMES) }.map_err(|error| {
             format!(
-                "could not load {}: {error}. Install NCCL, or add its folder to LD_LIBRARY_PATH",
+                "could not load {}: {error}. Install NCCL, as `pip install nvidia-nccl-cu13` or PyTorch does, or add \
+                 its folder to LD_LIBRARY_PATH",
                 NAMES[0]
             )
         })?;

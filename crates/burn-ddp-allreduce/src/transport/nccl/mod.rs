@@ -21,7 +21,7 @@ use burn::tensor::kind::Numeric;
 use burn::tensor::{DType, Device, Int, Shape, Tensor};
 use burn_ddp_kernels::cube::stream::{self, Reached};
 use burn_ddp_kernels::cube::{self, CubeTensor};
-use burn_ddp_launch::internal::{Call, GpuChoice, lock};
+use burn_ddp_launch::internal::{Call, GpuChoice, lock, spawn};
 
 use self::collectives::Buffers;
 use self::communicator::Communicator;
@@ -102,7 +102,7 @@ impl Nccl {
             closing: false.into(),
         });
         let own = shared.clone();
-        Self { shared, watchdog: Some(std::thread::spawn(move || watchdog::run(own))) }
+        Self { shared, watchdog: Some(spawn(move || watchdog::run(own))) }
     }
 
     /// The GPU, and NCCL's version.

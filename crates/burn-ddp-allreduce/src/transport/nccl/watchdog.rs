@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use burn_ddp_launch::Fault;
-use burn_ddp_launch::internal::{exit_at_once, lock, say};
+use burn_ddp_launch::internal::{exit_at_once, lock, say, spawn};
 
 use super::communicator::aside;
 use super::shared::Shared;
@@ -22,7 +22,7 @@ const ABORT_GRACE: Duration = Duration::from_secs(6);
 /// Runs until the job fails, or the group is closing and nothing is in flight.
 pub(super) fn run(shared: Arc<Shared>) {
     let own = shared.clone();
-    std::thread::spawn(move || reap(&own));
+    spawn(move || reap(&own));
     let Err(fault) = watch(&shared) else {
         // Peers must learn that this rank has left before they see NCCL's connections close.
         shared.session().leave();

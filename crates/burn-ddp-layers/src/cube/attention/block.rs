@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use burn::tensor::DType;
 use burn_ddp_kernels::cube::CubeTensor;
 use burn_ddp_kernels::cube::buffer::{allocate_shaped, view};
 
@@ -55,11 +56,12 @@ impl Block {
         some_rows(batch, self.keys.clone())
     }
 
-    /// Its rows of `left` against those of `right` that it sees, with each row padded.
+    /// Its rows of `left` against those of `right` that it sees, with each row padded. They are f32, since
+    /// half precision would round a score of 100 by up to a quarter, and so its weight by as much.
     pub(super) fn scores(&self, gpu: Gpu, left: &CubeTensor, right: &CubeTensor) -> CubeTensor {
         let rows = self.queries.len() * self.members;
         let shape = [left.meta.shape()[0], rows, self.keys.len().next_multiple_of(PADDING)];
-        let scores = allocate_shaped(left, &shape, left.dtype);
+        let scores = allocate_shaped(left, &shape, DType::F32);
         Product::of(&self.own(left), &transposed(&self.seen(right))).write(gpu, &self.unpadded(&scores));
         scores
     }

@@ -1,149 +1,222 @@
-//! Attention, a block of queries at a time: batched matrix products, with a kernel between them.
-//! Only that block's scores ever exist, and backward computes them again.
+//! Attention on a GPU: cuDNN's fused kernels where they serve, and otherwise ours, in blocks.
 
 mod block;
+mod fused;
 mod heads;
+mod in_blocks;
 mod softmax;
 
-use burn::tensor::{DType, Shape, Tensor};
+use burn::backend::DispatchDevice;
+use burn::tensor::{DType, Shape};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::cube::CubeTensor;
-use burn_ddp_kernels::cube::buffer::{allocate_shaped, permuted, view};
+use burn_ddp_kernels::cube::buffer::{allocate_shaped, permuted, row_major, view};
 
-use self::block::Block;
+use self::fused::{Fused, strided};
 use self::softmax::Softmax;
 use super::Gpu;
-use super::layout::{allocate_like, transposed};
-use super::operation::{like, operation, single};
-use super::product::{Onto, Product};
+use super::layout::allocate_like;
+use super::operation::{like, operation};
 use crate::attention::Weighting;
+use crate::nvidia::cudnn::attention::packed;
 
-/// Returns `[batch, positions, heads, width]`, which is the order that a projection wants.
-fn attend(gpu: Gpu, softmax: &Softmax, [query, key, value]: [&CubeTensor; 3]) -> CubeTensor {
-    let [batch, heads, queries, _] = query.meta.shape().dims();
-    let [_, key_heads, _, width] = value.meta.shape().dims();
-    let [q, k, v] = heads::split([query, key, value], [false, true, false], key_heads);
-    let context = allocate_shaped(&q, &[q.meta.shape()[0], q.meta.shape()[1], width], q.dtype);
-    for block in Block::all(&softmax.spans, heads, key_heads) {
-        let weights = block.scores(gpu, &q, &k);
-        softmax.apply(&block, q.meta.shape()[2], &weights, None);
-        Product::of(&block.unpadded(&weights), &block.seen(&v)).write(gpu, &block.own(&context));
-    }
-    let y = allocate_shaped(&q, &[batch, queries, heads, width], q.dtype);
-    heads::join([&context], [&heads_first(y.clone())], &y, key_heads);
-    y
+/// The mask's integers, and the dropout's seed.
+type Extras<T> = [Option<T>; 2];
+
+/// The query, the key and the value, or their gradients. If they are joined, only the first is there.
+pub(crate) type Inputs<T> = [Option<T>; 3];
+
+/// How an attention's inputs and output lie.
+#[derive(Clone, Copy)]
+pub(crate) enum Arrangement {
+    /// Each is `[batch, heads, positions, width]`.
+    Apart,
+    /// The inputs lie side by side in one tensor of `[batch, positions, columns]`, and the output has that form too.
+    Joined { heads: usize, key_heads: usize, width: usize },
 }
 
-/// Writes the gradients of the three `inputs` to their `places`, which are views of `whole`.
-fn differentiate(
+impl Arrangement {
+    /// The shapes of the query, the key and the value.
+    fn shapes(self, inputs: &Inputs<AnyTensor>) -> [[usize; 4]; 3] {
+        let shape = |index: usize| inputs[index].as_ref().expect("the arrangement has this input").shape();
+        match self {
+            Self::Apart => [0, 1, 2].map(|index| shape(index).dims()),
+            Self::Joined { heads, key_heads, width } => {
+                let [batch, positions, _] = shape(0).dims();
+                [heads, key_heads, key_heads].map(|heads| [batch, heads, positions, width])
+            }
+        }
+    }
+
+    /// The query, the key and the value, each with its heads first.
+    fn split(self, inputs: Inputs<CubeTensor>) -> [CubeTensor; 3] {
+        let Self::Joined { heads, key_heads, width } = self else {
+            return inputs.map(|input| input.expect("there are three inputs"));
+        };
+        let joined = inputs[0].as_ref().expect("there is a first input");
+        [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)]
+            .map(|(first, count)| some_heads(joined, first, count, width))
+    }
+
+    /// The output or its gradient, with its heads first.
+    fn by_heads(self, output: CubeTensor) -> CubeTensor {
+        match self {
+            Self::Apart => output,
+            Self::Joined { heads, width, .. } => some_heads(&output, 0, heads, width),
+        }
+    }
+}
+
+/// One call of an attention, from its forward pass to its backward pass.
+pub(crate) struct Attention {
     gpu: Gpu,
-    softmax: &Softmax,
-    dy: &CubeTensor,
-    inputs: [&CubeTensor; 3],
-    places: [&CubeTensor; 3],
-    whole: &CubeTensor,
-) {
-    let [query, key, value] = inputs;
-    let key_heads = key.meta.shape()[1];
-    let blocks = Block::all(&softmax.spans, query.meta.shape()[1], key_heads);
-    // After dropout the weights do not add up to 1, so the values' mean matters.
-    let [q, k, v, dy] =
-        heads::split([query, key, value, dy], [false, true, !softmax.drops(), false], key_heads);
-    // Sums over several blocks are kept in f32.
-    let dtype = if blocks.len() == 1 { q.dtype } else { DType::F32 };
-    let (sums, [dq, dk, dv]) =
-        heads::allocate_parts(&q, [&q, &k, &v].map(|batch| &batch.meta.shape()[..]), dtype);
-    if blocks[0].keys != (0..softmax.spans.keys) {
-        heads::clear(&sums);
-    }
-    for (number, block) in blocks.into_iter().enumerate() {
-        let weights = block.scores(gpu, &q, &k);
-        let slopes = block.scores(gpu, &dy, &v);
-        softmax.apply(&block, q.meta.shape()[2], &weights, Some(&slopes));
-        let weights = block.unpadded(&weights);
-        let slopes = block.unpadded(&slopes);
-        let onto = if number == 0 { Onto::Nothing } else { Onto::Output };
-        Product::of(&slopes, &block.seen(&k)).write(gpu, &block.own(&dq));
-        Product { onto, ..Product::of(&transposed(&slopes), &block.own(&q)) }.write(gpu, &block.seen(&dk));
-        Product { onto, ..Product::of(&transposed(&weights), &block.own(&dy)) }.write(gpu, &block.seen(&dv));
-    }
-    heads::join([&dq, &dk, &dv], places, whole, key_heads);
+    weighting: Weighting,
+    arrangement: Arrangement,
+    shapes: [[usize; 4]; 3],
+    fused: Option<Fused>,
+    extras: Extras<AnyTensor>,
+    /// The output and its log-sum-exps, which cuDNN's backward needs.
+    results: [Option<AnyTensor>; 2],
 }
 
-/// `[batch, positions, heads, width]` as `[batch, heads, positions, width]`.
+impl Attention {
+    /// None of the inputs may be empty.
+    pub(crate) fn new(
+        gpu: Gpu,
+        weighting: Weighting,
+        arrangement: Arrangement,
+        inputs: &Inputs<AnyTensor>,
+        has_backward: bool,
+    ) -> Self {
+        let first = inputs[0].as_ref().expect("there is a first input");
+        let device = first.device();
+        let DispatchDevice::Cube(cube) = device.as_dispatch() else {
+            unreachable!("an engine was chosen for it")
+        };
+        let shapes = arrangement.shapes(inputs);
+        // Burn's fusion layer hides the strides until the operation runs.
+        let expected = shapes.map(|shape @ [_, _, positions, width]| match arrangement {
+            Arrangement::Apart => packed(shape),
+            Arrangement::Joined { .. } => {
+                strided(shape, &[positions * first.shape()[2], width, first.shape()[2], 1])
+            }
+        });
+        let fused = gpu.cudnn.and_then(|library| {
+            Fused::new(library, &cube.client(), &weighting, first.dtype(), expected, has_backward)
+        });
+        let integers = match fused {
+            Some(fused) => fused.upload(&weighting.spans, &device),
+            None => Softmax::upload(&weighting.spans, &device),
+        };
+        let extras = [integers, weighting.dropping.as_ref().map(|dropping| dropping.seed.clone().into())];
+        Self { gpu, weighting, arrangement, shapes, fused, extras, results: [None, None] }
+    }
+
+    pub(crate) fn is_fused(&self) -> bool {
+        self.fused.is_some()
+    }
+
+    pub(crate) fn forward(&mut self, [first, key, value]: Inputs<AnyTensor>) -> AnyTensor {
+        let Self { gpu, arrangement, fused, shapes: [[batch, heads, queries, _], _, [.., width]], .. } =
+            *self;
+        let first = first.expect("there is a first input");
+        let shape = match arrangement {
+            Arrangement::Apart => Shape::new([batch, heads, queries, width]),
+            Arrangement::Joined { .. } => Shape::new([batch, queries, heads * width]),
+        };
+        let log_sums = fused.map(|fused| (Shape::new(fused.log_sums_shape()), DType::F32));
+        let outputs = [Some((shape.clone(), first.dtype())), log_sums];
+        let softmax = Softmax::prepare(&self.weighting);
+        let run = move |[first]: [CubeTensor; 1], [key, value, extras @ ..]: [Option<CubeTensor>; 4]| {
+            // A projection wants the positions before the heads.
+            let stored = allocate_shaped(&first, &[batch, queries, heads, width], first.dtype);
+            let y = heads_first(stored.clone());
+            let inputs = arrangement.split([Some(first), key, value]);
+            let log_sums = match fused {
+                Some(fused) => {
+                    let log_sums = allocate_shaped(&y, &fused.log_sums_shape(), DType::F32);
+                    fused.attend(inputs, extras, &y, &log_sums);
+                    Some(log_sums)
+                }
+                None => {
+                    in_blocks::attend(gpu, &softmax(extras), inputs.each_ref(), &y);
+                    None
+                }
+            };
+            let y = match arrangement {
+                Arrangement::Apart => y,
+                Arrangement::Joined { .. } => view(&stored, 0, &shape, &row_major(&shape)),
+            };
+            [Some(y), log_sums]
+        };
+        let [integers, seed] = self.extras.clone();
+        let [y, log_sums] = operation("attention", [first], [key, value, integers, seed], outputs, run);
+        if fused.is_some() {
+            self.results = [y.clone(), log_sums];
+        }
+        y.expect("it was promised")
+    }
+
+    pub(crate) fn backward(self, dy: AnyTensor, inputs: Inputs<AnyTensor>) -> Inputs<AnyTensor> {
+        let Self {
+            gpu,
+            weighting,
+            arrangement,
+            shapes,
+            fused,
+            extras: [integers, seed],
+            results: [y, log_sums],
+        } = self;
+        let outputs = inputs.each_ref().map(|input| input.as_ref().map(like));
+        let softmax = Softmax::prepare(&weighting);
+        let run =
+            move |[dy]: [CubeTensor; 1],
+                  [first, key, value, y, log_sums, extras @ ..]: [Option<CubeTensor>; 7]| {
+                let (whole, gradients) = match (arrangement, &first) {
+                    (Arrangement::Joined { .. }, Some(joined)) => {
+                        let whole = allocate_like(joined);
+                        (whole.clone(), [Some(whole), None, None])
+                    }
+                    _ => {
+                        let stored =
+                            shapes.map(|[batch, heads, positions, width]| [batch, positions, heads, width]);
+                        let (whole, parts) =
+                            heads::allocate_parts(&dy, stored.each_ref().map(|shape| &shape[..]), dy.dtype);
+                        (whole, parts.map(|part| Some(heads_first(part))))
+                    }
+                };
+                let places = arrangement.split(gradients.clone());
+                let inputs = arrangement.split([first, key, value]);
+                let dy = arrangement.by_heads(dy);
+                match fused.zip(y.zip(log_sums)) {
+                    Some((fused, (y, log_sums))) => {
+                        fused.differentiate(dy, inputs, extras, [arrangement.by_heads(y), log_sums], &places);
+                    }
+                    None => in_blocks::differentiate(
+                        gpu,
+                        &softmax(extras),
+                        &dy,
+                        inputs.each_ref(),
+                        places.each_ref(),
+                        &whole,
+                    ),
+                }
+                gradients
+            };
+        let [first, key, value] = inputs;
+        operation("attention_backward", [dy], [first, key, value, y, log_sums, integers, seed], outputs, run)
+    }
+}
+
+/// `[batch, positions, heads, width]` as `[batch, heads, positions, width]`, or the reverse.
 fn heads_first(tensor: CubeTensor) -> CubeTensor {
     permuted(tensor, &[0, 2, 1, 3])
 }
 
-pub(crate) fn forward(gpu: Gpu, weighting: &Weighting, [query, key, value]: [Tensor<4>; 3]) -> Tensor<4> {
-    let [batch, heads, queries, _] = query.dims();
-    let output = (Shape::new([batch, heads, queries, value.dims()[3]]), query.dtype());
-    let (extras, softmax) = Softmax::prepare(weighting, &query.device());
-    let run =
-        move |inputs: [CubeTensor; 3], extras| heads_first(attend(gpu, &softmax(extras), inputs.each_ref()));
-    single("attention", [query, key, value].map(AnyTensor::from), extras, output, run).typed()
-}
-
-/// The gradients of the query, the key and the value.
-pub(crate) fn backward(
-    gpu: Gpu,
-    weighting: &Weighting,
-    dy: Tensor<4>,
-    [query, key, value]: [Tensor<4>; 3],
-) -> [Tensor<4>; 3] {
-    let (extras, softmax) = Softmax::prepare(weighting, &query.device());
-    let [dy, query, key, value] = [dy, query, key, value].map(AnyTensor::from);
-    let outputs = [&query, &key, &value].map(|input| Some(like(input)));
-    let run = move |[dy, inputs @ ..]: [CubeTensor; 4], extras| {
-        let shapes = inputs.each_ref().map(|input| {
-            let [batch, heads, positions, width] = input.meta.shape().dims();
-            [batch, positions, heads, width]
-        });
-        let (whole, parts) = heads::allocate_parts(&dy, shapes.each_ref().map(|shape| &shape[..]), dy.dtype);
-        let gradients = parts.map(heads_first);
-        differentiate(gpu, &softmax(extras), &dy, inputs.each_ref(), gradients.each_ref(), &whole);
-        gradients.map(Some)
-    };
-    let gradients = operation("attention_backward", [dy, query, key, value], extras, outputs, run);
-    gradients.map(|gradient| gradient.expect("it was promised").typed())
-}
-
-/// The `N` tensors that lie side by side in one of `[batch, positions, N * heads * width]`, each with its heads first.
-fn side_by_side<const N: usize>(tensor: &CubeTensor, heads: usize) -> [CubeTensor; N] {
-    let [batch, positions, all] = tensor.meta.shape().dims();
+/// `count` heads of a tensor of `[batch, positions, columns]`, from head number `first` on.
+fn some_heads(tensor: &CubeTensor, first: usize, count: usize, width: usize) -> CubeTensor {
+    let [batch, positions, _] = tensor.meta.shape().dims();
     let strides = tensor.meta.strides();
-    let width = all / N / heads;
-    let shape = [batch, heads, positions, width];
     let strides = [strides[0], width * strides[2], strides[1], strides[2]];
-    std::array::from_fn(|index| view(tensor, index * heads * strides[1], &shape, &strides))
-}
-
-/// Attention of a query, a key and a value that lie side by side. It gives `[batch, positions, heads * width]`.
-pub(crate) fn forward_joined(gpu: Gpu, weighting: &Weighting, joined: AnyTensor, heads: usize) -> AnyTensor {
-    let [batch, positions, all] = joined.shape().dims();
-    let shape = [batch, positions, all / 3];
-    let dtype = joined.dtype();
-    let (extras, softmax) = Softmax::prepare(weighting, &joined.device());
-    single("self_attention", [joined], extras, (Shape::new(shape), dtype), move |[joined], extras| {
-        let y = attend(gpu, &softmax(extras), side_by_side(&joined, heads).each_ref());
-        view(&y, 0, &shape, &[positions * shape[2], shape[2], 1])
-    })
-}
-
-pub(crate) fn backward_joined(
-    gpu: Gpu,
-    weighting: &Weighting,
-    dy: AnyTensor,
-    joined: AnyTensor,
-    heads: usize,
-) -> AnyTensor {
-    let output = like(&joined);
-    let (extras, softmax) = Softmax::prepare(weighting, &joined.device());
-    single("self_attention_backward", [dy, joined], extras, output, move |[dy, joined], extras| {
-        let gradient = allocate_like(&joined);
-        let [dy] = side_by_side(&dy, heads);
-        let [inputs, places] = [&joined, &gradient].map(|tensor| side_by_side(tensor, heads));
-        differentiate(gpu, &softmax(extras), &dy, inputs.each_ref(), places.each_ref(), &gradient);
-        gradient
-    })
+    view(tensor, first * strides[1], &[batch, count, positions, width], &strides)
 }

@@ -1,12 +1,13 @@
-//! The masked softmax of a block's scores, in place, with a team for each row.
+//! The masked softmax of a block's scores, with a team for each row.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_ddp_kernels::AnyTensor;
-use burn_ddp_kernels::cube::buffer::vector_size;
+use burn_ddp_kernels::cube::buffer::{allocate_shaped, vector_size};
 use burn_ddp_kernels::cube::team::{self, Team};
 use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
+use super::Extras;
 use super::block::Block;
 use crate::attention::{Weighting, score_scale};
 use crate::cube::dropout;
@@ -46,6 +47,8 @@ struct Parts {
     /// Takes each query's first key and the end of its keys from `table`.
     has_table: bool,
     drops: bool,
+    /// Writes to the buffers of another type, and not in place.
+    converts: bool,
 }
 
 /// Vector `at` of a row, with `instead` for the elements that are not in `from..until`.
@@ -75,8 +78,10 @@ fn column_of(key: usize, layout: &Layout) -> usize {
 /// Turns scores into weights, after dropout.
 #[cube(launch)]
 fn masked_softmax<F: Float, N: Size>(
-    scores: &mut [Vector<F, N>],
-    slopes: &mut [Vector<F, N>],
+    scores: &mut [Vector<f32, N>],
+    slopes: &mut [Vector<f32, N>],
+    converted_weights: &mut [Vector<F, N>],
+    converted_slopes: &mut [Vector<F, N>],
     table: &[i32],
     seed: &[f32],
     layout: &Layout,
@@ -115,17 +120,17 @@ fn masked_softmax<F: Float, N: Size>(
 
     let mut largest = Vector::<f32, N>::new(LOWEST);
     for at in range_stepped(first_vector + team::unit(), end_vector, units) {
-        largest = max(largest, masked::<N>(Vector::cast_from(scores[start + at]), at, from, until, LOWEST));
+        largest = max(largest, masked::<N>(scores[start + at], at, from, until, LOWEST));
     }
     let largest = Vector::<f32, N>::new(team::largest::<N>(largest, team));
 
     let mut sum = zero;
     let mut dot = zero;
     for at in range_stepped(first_vector + team::unit(), end_vector, units) {
-        let weights = ((Vector::cast_from(scores[start + at]) - largest) * scale).exp();
+        let weights = ((scores[start + at] - largest) * scale).exp();
         sum += masked::<N>(weights, at, from, until, 0.0f32);
         if comptime![parts.differentiates] {
-            let mut terms = weights * Vector::cast_from(slopes[start + at]);
+            let mut terms = weights * slopes[start + at];
             if comptime![parts.drops] {
                 terms *=
                     dropout::factors::<N>(key, layout.first_key + at * N::value(), threshold, kept_scale);
@@ -143,7 +148,7 @@ fn masked_softmax<F: Float, N: Size>(
         let mut weights = zero;
         let mut slope = zero;
         if at >= first_vector && at < end_vector {
-            let all = ((Vector::cast_from(scores[start + at]) - largest) * scale).exp() * inverse;
+            let all = ((scores[start + at] - largest) * scale).exp() * inverse;
             let mut factors = Vector::<f32, N>::new(1.0f32);
             if comptime![parts.drops] {
                 factors =
@@ -151,21 +156,25 @@ fn masked_softmax<F: Float, N: Size>(
             }
             weights = masked::<N>(all * factors, at, from, until, 0.0f32);
             if comptime![parts.differentiates] {
-                let centered = Vector::<f32, N>::cast_from(slopes[start + at]) * factors - mean;
+                let centered = slopes[start + at] * factors - mean;
                 // A lone key has the weight 1 at any score. Under dropout, rounding would give it a slope.
                 let end = select(until > from + 1, until, from);
                 slope = masked::<N>(centered * all * scale, at, from, end, 0.0f32);
             }
         }
-        scores[start + at] = Vector::cast_from(weights);
-        if comptime![parts.differentiates] {
-            slopes[start + at] = Vector::cast_from(slope);
+        if comptime![parts.converts] {
+            converted_weights[start + at] = Vector::cast_from(weights);
+            if comptime![parts.differentiates] {
+                converted_slopes[start + at] = Vector::cast_from(slope);
+            }
+        } else {
+            scores[start + at] = weights;
+            if comptime![parts.differentiates] {
+                slopes[start + at] = slope;
+            }
         }
     }
 }
-
-/// The table of spans, and the seed of the dropout.
-type Extras<T> = [Option<T>; 2];
 
 /// A [`Weighting`], inside an operation.
 pub(super) struct Softmax {
@@ -177,35 +186,49 @@ pub(super) struct Softmax {
 }
 
 impl Softmax {
-    /// The optional inputs of an operation, and a function that makes the softmax from their buffers.
-    pub(super) fn prepare(
-        Weighting { spans, dropping }: &Weighting,
-        device: &Device,
-    ) -> (Extras<AnyTensor>, impl FnOnce(Extras<CubeTensor>) -> Self + Send + use<>) {
-        let table = (!spans.is_whole()).then(|| {
+    /// Each query's first key and the end of its keys, unless those follow from its position.
+    pub(super) fn upload(spans: &Spans, device: &Device) -> Option<AnyTensor> {
+        (!spans.is_whole()).then(|| {
             let bounds: Vec<_> = spans.each().flat_map(|seen| [seen.start as i32, seen.end as i32]).collect();
             let len = bounds.len();
             let table = Tensor::<1, Int>::from_data(TensorData::new(bounds, [len]), (device, DType::I32));
             AnyTensor::new(table.into_dispatch())
-        });
-        let seed = dropping.as_ref().map(|dropping| dropping.seed.clone().into());
+        })
+    }
+
+    /// A function that makes the softmax from the buffers of that table and of the seed.
+    pub(super) fn prepare(
+        Weighting { spans, dropping }: &Weighting,
+    ) -> impl FnOnce(Extras<CubeTensor>) -> Self + Send + use<> {
         let dropout = dropping.as_ref().map_or((0, 1.0), |dropping| (dropping.threshold, dropping.scale));
         let spans = spans.clone();
-        ([table, seed], move |[table, seed]: Extras<CubeTensor>| Self { spans, dropout, table, seed })
+        move |[table, seed]| Self { spans, dropout, table, seed }
     }
 
     pub(super) fn drops(&self) -> bool {
         self.seed.is_some()
     }
 
-    /// `scores` and `slopes` are whole buffers of `[matrices, rows, padded keys]`, from queries of `width`.
+    /// The weights, and the gradient of the scores if there is one of the weights, in the dtype of `queries`.
+    /// All are whole buffers of `[matrices, rows, padded keys]`.
     pub(super) fn apply(
         &self,
         block: &Block,
-        width: usize,
-        scores: &CubeTensor,
-        slopes: Option<&CubeTensor>,
-    ) {
+        queries: &CubeTensor,
+        scores: CubeTensor,
+        slopes: Option<CubeTensor>,
+    ) -> (CubeTensor, Option<CubeTensor>) {
+        let converts = queries.dtype != scores.dtype;
+        let result = |source: &CubeTensor| {
+            if converts {
+                allocate_shaped(source, source.meta.shape(), queries.dtype)
+            } else {
+                source.clone()
+            }
+        };
+        let weights = result(&scores);
+        let of_scores = slopes.as_ref().map(result);
+        let scores = &scores;
         let [matrices, rows, pitch] = scores.meta.shape().dims();
         let vector = vector_size([scores]);
         let team = Team::for_row(&scores.client, block.keys.len());
@@ -230,16 +253,24 @@ impl Softmax {
             dim,
             vector,
             flat_arg(scores),
-            flat_arg(slopes.unwrap_or(scores)),
+            flat_arg(slopes.as_ref().unwrap_or(scores)),
+            flat_arg(&weights),
+            flat_arg(of_scores.as_ref().unwrap_or(&weights)),
             flat_arg(self.table.as_ref().unwrap_or(scores)),
             flat_arg(self.seed.as_ref().unwrap_or(scores)),
             layout,
-            score_scale(width) as f32,
+            score_scale(queries.meta.shape()[2]) as f32,
             self.dropout.0,
             self.dropout.1,
-            Parts { differentiates: slopes.is_some(), has_table: self.table.is_some(), drops: self.drops() },
+            Parts {
+                differentiates: slopes.is_some(),
+                has_table: self.table.is_some(),
+                drops: self.drops(),
+                converts,
+            },
             team,
-            element(scores.dtype),
+            element(weights.dtype),
         );
+        (weights, of_scores)
     }
 }

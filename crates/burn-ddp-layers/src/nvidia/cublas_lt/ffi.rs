@@ -24,7 +24,6 @@ burn_ddp_kernels::c_functions! {
 }
 
 crate::nvidia::constants! {
-    CUBLAS_STATUS_INVALID_VALUE: c_int = 7;
     CUBLAS_STATUS_NOT_SUPPORTED: c_int = 15;
     CUDA_R_32F: c_int = 0;
     CUDA_R_16F: c_int = 2;
@@ -37,9 +36,7 @@ crate::nvidia::constants! {
     CUBLASLT_MATMUL_DESC_TRANSB: c_int = 4;
     CUBLASLT_MATMUL_DESC_EPILOGUE: c_int = 7;
     CUBLASLT_MATMUL_DESC_BIAS_POINTER: c_int = 8;
-    CUBLASLT_EPILOGUE_DEFAULT: u32 = 1;
     CUBLASLT_EPILOGUE_BIAS: u32 = 4;
-    CUBLASLT_EPILOGUE_BGRADA: u32 = 256;
     CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: c_int = 5;
     CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: c_int = 6;
     CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: c_int = 1;

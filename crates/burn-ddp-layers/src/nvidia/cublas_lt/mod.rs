@@ -19,6 +19,8 @@ use super::plans::{Object, Plans};
 
 /// NVIDIA recommends this workspace for Hopper, and less for other GPUs.
 const MOST_WORKSPACE: u64 = 32 << 20;
+/// In bytes, of every bias.
+const BIAS_ALIGNMENT: usize = 16;
 
 /// A loaded cuBLASLt.
 pub struct CublasLt {
@@ -28,45 +30,32 @@ pub struct CublasLt {
 
 /// How a batch of matrices lies in memory. Distances are in elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Layout {
-    pub dtype: DType,
-    pub rows: usize,
-    pub columns: usize,
-    pub is_by_columns: bool,
+pub(crate) struct Layout {
+    pub(crate) dtype: DType,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) is_by_columns: bool,
     /// From one row to the next, or from one column to the next.
-    pub pitch: usize,
+    pub(crate) pitch: usize,
     /// From one matrix to the next.
-    pub batch_stride: usize,
+    pub(crate) batch_stride: usize,
     /// In bytes, a power of two that divides each matrix's address.
-    pub alignment: u32,
+    pub(crate) alignment: u32,
 }
 
-/// What else a product does with a vector as long as its rows.
+/// `out = a · b + onto + bias`, summed in f32. `out` and `onto` are stored by rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Epilogue {
-    /// Nothing.
-    None,
-    /// Adds it to each row.
-    Bias,
-    /// Fills it with the sums of `b`'s columns.
-    ColumnSums,
-}
-
-/// `out = a · b + onto`, summed in f32. `out` and `onto` are stored by rows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Problem {
-    pub batch: usize,
-    pub a: Layout,
-    pub b: Layout,
-    pub onto: Option<Layout>,
-    pub out: Layout,
-    pub epilogue: Epilogue,
+pub(crate) struct Problem {
+    pub(crate) batch: usize,
+    pub(crate) a: Layout,
+    pub(crate) b: Layout,
+    pub(crate) onto: Option<Layout>,
+    pub(crate) out: Layout,
+    pub(crate) has_bias: bool,
 }
 
 /// A problem in the library's terms.
-pub struct Descriptors {
+struct Descriptors {
     product: Object,
     /// Its A, B, C and D.
     layouts: [Object; 4],
@@ -76,7 +65,6 @@ pub struct Descriptors {
 pub(crate) struct Plan {
     descriptors: Descriptors,
     suggestion: Suggestion,
-    writes_vector: bool,
 }
 
 /// The tensors of a [`Problem`].
@@ -85,8 +73,8 @@ pub(crate) struct Operands<'a> {
     pub(crate) b: &'a CubeTensor,
     pub(crate) onto: Option<&'a CubeTensor>,
     pub(crate) out: &'a CubeTensor,
-    /// The vector that the epilogue reads or writes.
-    pub(crate) vector: Option<&'a CubeTensor>,
+    /// It has the output's dtype, and is aligned to [`BIAS_ALIGNMENT`].
+    pub(crate) bias: Option<&'a CubeTensor>,
 }
 
 type Setter = unsafe extern "C" fn(*mut c_void, c_int, *const c_void, usize) -> c_int;
@@ -143,7 +131,8 @@ impl CublasLt {
             // SAFETY: it writes one descriptor.
             self.check(unsafe { (self.call.create_layout)(raw, dtype, inner as u64, outer as u64, pitch) })
         };
-        let object = Object::new(create, self.call.destroy_layout)?;
+        // SAFETY: that function destroys a layout.
+        let object = unsafe { Object::new(create, self.call.destroy_layout) }?;
         if batch > 1 {
             let set = self.call.set_layout;
             self.set(set, &object, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch as i32)?;
@@ -152,29 +141,28 @@ impl CublasLt {
         Ok(object)
     }
 
-    /// Builds the problem's descriptors. It needs no GPU.
-    pub fn describe(&self, problem: Problem) -> Result<Descriptors, String> {
-        let Problem { batch, a, b, onto, out, epilogue } = problem;
+    fn describe(&self, problem: Problem) -> Result<Descriptors, String> {
+        let Problem { batch, a, b, onto, out, has_bias } = problem;
         // Burn's own products round f32 factors to TF32 too.
         let compute = if a.dtype == DType::F32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
         // SAFETY: it writes one descriptor.
         let create = |raw| self.check(unsafe { (self.call.create_product)(raw, compute, CUDA_R_32F) });
-        let product = Object::new(create, self.call.destroy_product)?;
+        // SAFETY: that function destroys a product's descriptor.
+        let product = unsafe { Object::new(create, self.call.destroy_product) }?;
         for (attribute, layout) in [(CUBLASLT_MATMUL_DESC_TRANSA, b), (CUBLASLT_MATMUL_DESC_TRANSB, a)] {
             let operation = if layout.is_by_columns { CUBLAS_OP_T } else { CUBLAS_OP_N };
             self.set(self.call.set_product, &product, attribute, operation)?;
         }
-        let epilogue = match epilogue {
-            Epilogue::None => CUBLASLT_EPILOGUE_DEFAULT,
-            Epilogue::Bias => CUBLASLT_EPILOGUE_BIAS,
-            Epilogue::ColumnSums => CUBLASLT_EPILOGUE_BGRADA,
-        };
-        self.set(self.call.set_product, &product, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
-        self.set(self.call.set_product, &product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 0u64)?;
+        if has_bias {
+            self.set(self.call.set_product, &product, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS)?;
+            // The heuristic takes the bias's alignment from this address. Each run sets the real one.
+            self.set(self.call.set_product, &product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, BIAS_ALIGNMENT)?;
+        }
 
         // SAFETY: it writes one descriptor.
         let create = |raw| self.check(unsafe { (self.call.create_preference)(raw) });
-        let preference = Object::new(create, self.call.destroy_preference)?;
+        // SAFETY: that function destroys a preference.
+        let preference = unsafe { Object::new(create, self.call.destroy_preference) }?;
         let set = self.call.set_preference;
         self.set(set, &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE)?;
         // The other ways to split a long sum round its parts to the output's type.
@@ -217,35 +205,36 @@ impl CublasLt {
                     &mut count,
                 )
             };
-            if [CUBLAS_STATUS_NOT_SUPPORTED, CUBLAS_STATUS_INVALID_VALUE].contains(&status) {
+            if status == CUBLAS_STATUS_NOT_SUPPORTED {
                 return Ok(None);
             }
             self.check(status)?;
-            let writes_vector = problem.epilogue == Epilogue::ColumnSums;
-            Ok((count == 1 && suggestion.status == 0).then_some(Plan {
-                descriptors,
-                suggestion,
-                writes_vector,
-            }))
+            Ok((count == 1 && suggestion.status == 0).then_some(Plan { descriptors, suggestion }))
         })
     }
 
     /// The operands must be laid out as the plan's problem says.
-    pub(crate) fn run(&'static self, plan: Arc<Plan>, Operands { a, b, onto, out, vector }: Operands) {
+    pub(crate) fn run(&'static self, plan: Arc<Plan>, Operands { a, b, onto, out, bias }: Operands) {
         let bytes = plan.suggestion.workspace;
         let workspace = (bytes > 0).then(|| allocate(out, bytes, DType::U8));
         let beta = f32::from(onto.is_some());
-        // `out` stands in for any operand that the problem lacks, since the library does not touch those.
-        let [onto, workspace, vector] =
-            [onto, workspace.as_ref(), vector].map(|tensor| tensor.unwrap_or(out));
-        let written = if plan.writes_vector { 2 } else { 1 };
-        stream::reach(&[b, a, onto, workspace, vector, out], written, move |reached| {
-            let Reached { stream, addresses, pins: _pins } = reached?;
-            let [a, b, c, workspace, vector, d] =
-                std::array::from_fn(|index| addresses[index] as *mut c_void);
+        let has_bias = bias.is_some();
+        let tensors = Vec::from_iter(
+            [Some(b), Some(a), onto, bias, workspace.as_ref(), Some(out)].into_iter().flatten(),
+        );
+        let is_given = [true, true, onto.is_some(), has_bias, bytes > 0, true];
+        stream::reach(&tensors, 1, move |reached| {
+            let Reached { stream, addresses, pins: _pins, .. } = reached?;
+            let mut addresses = addresses.into_iter();
+            // The library checks every pointer that is not null, also those that it would not use.
+            let [a, b, c, bias, workspace, d] = is_given
+                .map(|is_given| is_given.then(|| addresses.next()).flatten().unwrap_or(0) as *mut c_void);
+            let c = if c.is_null() { d } else { c };
             let Descriptors { product, layouts, .. } = &plan.descriptors;
             let [of_a, of_b, of_c, of_d] = layouts.each_ref().map(|layout| layout.raw);
-            self.set(self.call.set_product, product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector)?;
+            if has_bias {
+                self.set(self.call.set_product, product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
+            }
             let handle = self.handle()?;
             let algorithm = &plan.suggestion.algorithm;
             // SAFETY: the layouts were read off these tensors, which are pinned. Whatever reuses their memory

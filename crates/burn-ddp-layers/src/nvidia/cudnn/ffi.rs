@@ -1,29 +1,8 @@
-//! The part of `cudnn.h` that we use.
+//! The part of `cudnn_graph.h` that we use.
 
 use std::ffi::{c_char, c_int, c_void};
 
 type Object = *mut c_void;
-
-/// All three passes take their two inputs, each after its descriptor, and then their output alike.
-pub(super) type Convolve = unsafe extern "C" fn(
-    Object,
-    *const f32,
-    Object,
-    *const c_void,
-    Object,
-    *const c_void,
-    Object,
-    c_int,
-    *mut c_void,
-    usize,
-    *const f32,
-    Object,
-    *mut c_void,
-) -> c_int;
-pub(super) type Suggest =
-    unsafe extern "C" fn(Object, Object, Object, Object, Object, c_int, *mut c_int, *mut Suggestion) -> c_int;
-pub(super) type Workspace =
-    unsafe extern "C" fn(Object, Object, Object, Object, Object, c_int, *mut usize) -> c_int;
 
 burn_ddp_kernels::c_functions! {
     required {
@@ -31,52 +10,160 @@ burn_ddp_kernels::c_functions! {
         error_string = "cudnnGetErrorString"(c_int) -> *const c_char;
         create = "cudnnCreate"(*mut Object) -> c_int;
         set_stream = "cudnnSetStream"(Object, Object) -> c_int;
-        create_tensor = "cudnnCreateTensorDescriptor"(*mut Object) -> c_int;
-        set_tensor = "cudnnSetTensor4dDescriptor"(Object, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
-        destroy_tensor = "cudnnDestroyTensorDescriptor"(Object) -> c_int;
-        create_filter = "cudnnCreateFilterDescriptor"(*mut Object) -> c_int;
-        set_filter = "cudnnSetFilter4dDescriptor"(Object, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
-        destroy_filter = "cudnnDestroyFilterDescriptor"(Object) -> c_int;
-        create_window = "cudnnCreateConvolutionDescriptor"(*mut Object) -> c_int;
-        set_window = "cudnnSetConvolution2dDescriptor"(Object, c_int, c_int, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
-        set_groups = "cudnnSetConvolutionGroupCount"(Object, c_int) -> c_int;
-        set_math = "cudnnSetConvolutionMathType"(Object, c_int) -> c_int;
-        destroy_window = "cudnnDestroyConvolutionDescriptor"(Object) -> c_int;
-        output_shape = "cudnnGetConvolution2dForwardOutputDim"(Object, Object, Object, *mut c_int, *mut c_int, *mut c_int, *mut c_int) -> c_int;
-        suggest_forward = "cudnnGetConvolutionForwardAlgorithm_v7"(Object, Object, Object, Object, Object, c_int, *mut c_int, *mut Suggestion) -> c_int;
-        suggest_input = "cudnnGetConvolutionBackwardDataAlgorithm_v7"(Object, Object, Object, Object, Object, c_int, *mut c_int, *mut Suggestion) -> c_int;
-        suggest_weight = "cudnnGetConvolutionBackwardFilterAlgorithm_v7"(Object, Object, Object, Object, Object, c_int, *mut c_int, *mut Suggestion) -> c_int;
-        workspace_forward = "cudnnGetConvolutionForwardWorkspaceSize"(Object, Object, Object, Object, Object, c_int, *mut usize) -> c_int;
-        workspace_input = "cudnnGetConvolutionBackwardDataWorkspaceSize"(Object, Object, Object, Object, Object, c_int, *mut usize) -> c_int;
-        workspace_weight = "cudnnGetConvolutionBackwardFilterWorkspaceSize"(Object, Object, Object, Object, Object, c_int, *mut usize) -> c_int;
-        forward = "cudnnConvolutionForward"(Object, *const f32, Object, *const c_void, Object, *const c_void, Object, c_int, *mut c_void, usize, *const f32, Object, *mut c_void) -> c_int;
-        backward_input = "cudnnConvolutionBackwardData"(Object, *const f32, Object, *const c_void, Object, *const c_void, Object, c_int, *mut c_void, usize, *const f32, Object, *mut c_void) -> c_int;
-        backward_weight = "cudnnConvolutionBackwardFilter"(Object, *const f32, Object, *const c_void, Object, *const c_void, Object, c_int, *mut c_void, usize, *const f32, Object, *mut c_void) -> c_int;
+        create_descriptor = "cudnnBackendCreateDescriptor"(c_int, *mut Object) -> c_int;
+        destroy_descriptor = "cudnnBackendDestroyDescriptor"(Object) -> c_int;
+        set = "cudnnBackendSetAttribute"(Object, c_int, c_int, i64, *const c_void) -> c_int;
+        get = "cudnnBackendGetAttribute"(Object, c_int, c_int, i64, *mut i64, *mut c_void) -> c_int;
+        finalize = "cudnnBackendFinalize"(Object) -> c_int;
+        execute = "cudnnBackendExecute"(Object, Object, Object) -> c_int;
     }
 }
 
 crate::nvidia::constants! {
     CUDNN_STATUS_NOT_SUPPORTED: c_int = 3000;
+    CUDNN_CROSS_CORRELATION: c_int = 1;
+    CUDNN_HEUR_MODE_A: c_int = 3;
+    CUDNN_HEUR_MODE_FALLBACK: c_int = 2;
+    CUDNN_REDUCE_TENSOR_ADD: c_int = 0;
+    CUDNN_REDUCE_TENSOR_MAX: c_int = 3;
+    CUDNN_RNG_DISTRIBUTION_BERNOULLI: c_int = 0;
+
     CUDNN_DATA_FLOAT: c_int = 0;
     CUDNN_DATA_HALF: c_int = 2;
+    CUDNN_DATA_INT32: c_int = 4;
     CUDNN_DATA_BFLOAT16: c_int = 9;
-    CUDNN_TENSOR_NHWC: c_int = 1;
-    CUDNN_CROSS_CORRELATION: c_int = 1;
-    CUDNN_TENSOR_OP_MATH: c_int = 1;
-    CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION: c_int = 2;
-    CUDNN_DETERMINISTIC: c_int = 1;
-}
+    CUDNN_DATA_INT64: c_int = 10;
+    CUDNN_DATA_BOOLEAN: c_int = 11;
 
-/// `cudnnConvolutionFwdAlgoPerf_t`, and its twins for the backward passes.
-#[repr(C)]
-#[derive(Default, Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Suggestion {
-    pub algorithm: c_int,
-    pub status: c_int,
-    time: f32,
-    pub workspace: usize,
-    pub determinism: c_int,
-    pub math: c_int,
-    reserved: [c_int; 3],
+    CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS: c_int = 1;
+    CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION: c_int = 2;
+    CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC: c_int = 4;
+
+    CUDNN_POINTWISE_ADD: c_int = 0;
+    CUDNN_POINTWISE_MUL: c_int = 1;
+    CUDNN_POINTWISE_DIV: c_int = 6;
+    CUDNN_POINTWISE_SUB: c_int = 9;
+    CUDNN_POINTWISE_EXP: c_int = 13;
+    CUDNN_POINTWISE_LOG: c_int = 15;
+    CUDNN_POINTWISE_IDENTITY: c_int = 21;
+    CUDNN_POINTWISE_CMP_GT: c_int = 302;
+    CUDNN_POINTWISE_CMP_GE: c_int = 303;
+    CUDNN_POINTWISE_CMP_LT: c_int = 304;
+    CUDNN_POINTWISE_GEN_INDEX: c_int = 501;
+    CUDNN_POINTWISE_BINARY_SELECT: c_int = 601;
+
+    CUDNN_TYPE_HANDLE: c_int = 0;
+    CUDNN_TYPE_DATA_TYPE: c_int = 1;
+    CUDNN_TYPE_BOOLEAN: c_int = 2;
+    CUDNN_TYPE_INT64: c_int = 3;
+    CUDNN_TYPE_FLOAT: c_int = 4;
+    CUDNN_TYPE_DOUBLE: c_int = 5;
+    CUDNN_TYPE_VOID_PTR: c_int = 6;
+    CUDNN_TYPE_CONVOLUTION_MODE: c_int = 7;
+    CUDNN_TYPE_HEUR_MODE: c_int = 8;
+    CUDNN_TYPE_NUMERICAL_NOTE: c_int = 11;
+    CUDNN_TYPE_POINTWISE_MODE: c_int = 14;
+    CUDNN_TYPE_BACKEND_DESCRIPTOR: c_int = 15;
+    CUDNN_TYPE_REDUCTION_OPERATOR_TYPE: c_int = 18;
+    CUDNN_TYPE_RNG_DISTRIBUTION: c_int = 29;
+
+    CUDNN_BACKEND_POINTWISE_DESCRIPTOR: c_int = 0;
+    CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR: c_int = 1;
+    CUDNN_BACKEND_ENGINE_DESCRIPTOR: c_int = 2;
+    CUDNN_BACKEND_ENGINECFG_DESCRIPTOR: c_int = 3;
+    CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR: c_int = 4;
+    CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR: c_int = 5;
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR: c_int = 10;
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR: c_int = 11;
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR: c_int = 12;
+    CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR: c_int = 13;
+    CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR: c_int = 15;
+    CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR: c_int = 16;
+    CUDNN_BACKEND_TENSOR_DESCRIPTOR: c_int = 17;
+    CUDNN_BACKEND_MATMUL_DESCRIPTOR: c_int = 18;
+    CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR: c_int = 19;
+    CUDNN_BACKEND_REDUCTION_DESCRIPTOR: c_int = 21;
+    CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR: c_int = 22;
+    CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR: c_int = 31;
+    CUDNN_BACKEND_RNG_DESCRIPTOR: c_int = 32;
+    CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR: c_int = 33;
+
+    CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT: c_int = 900;
+    CUDNN_ATTR_TENSOR_DATA_TYPE: c_int = 901;
+    CUDNN_ATTR_TENSOR_DIMENSIONS: c_int = 902;
+    CUDNN_ATTR_TENSOR_STRIDES: c_int = 903;
+    CUDNN_ATTR_TENSOR_UNIQUE_ID: c_int = 906;
+    CUDNN_ATTR_TENSOR_IS_VIRTUAL: c_int = 907;
+    CUDNN_ATTR_TENSOR_IS_BY_VALUE: c_int = 908;
+
+    CUDNN_ATTR_CONVOLUTION_COMP_TYPE: c_int = 100;
+    CUDNN_ATTR_CONVOLUTION_CONV_MODE: c_int = 101;
+    CUDNN_ATTR_CONVOLUTION_DILATIONS: c_int = 102;
+    CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES: c_int = 103;
+    CUDNN_ATTR_CONVOLUTION_POST_PADDINGS: c_int = 104;
+    CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS: c_int = 105;
+    CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS: c_int = 106;
+
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA: c_int = 700;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA: c_int = 701;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC: c_int = 702;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W: c_int = 703;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X: c_int = 704;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y: c_int = 705;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA: c_int = 706;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA: c_int = 707;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC: c_int = 708;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W: c_int = 709;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX: c_int = 710;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY: c_int = 711;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA: c_int = 712;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA: c_int = 713;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC: c_int = 714;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW: c_int = 715;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X: c_int = 716;
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY: c_int = 717;
+
+    CUDNN_ATTR_POINTWISE_MODE: c_int = 0;
+    CUDNN_ATTR_POINTWISE_MATH_PREC: c_int = 1;
+    CUDNN_ATTR_POINTWISE_AXIS: c_int = 9;
+    CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR: c_int = 750;
+    CUDNN_ATTR_OPERATION_POINTWISE_XDESC: c_int = 751;
+    CUDNN_ATTR_OPERATION_POINTWISE_BDESC: c_int = 752;
+    CUDNN_ATTR_OPERATION_POINTWISE_YDESC: c_int = 753;
+    CUDNN_ATTR_OPERATION_POINTWISE_TDESC: c_int = 758;
+
+    CUDNN_ATTR_MATMUL_COMP_TYPE: c_int = 1500;
+    CUDNN_ATTR_OPERATION_MATMUL_ADESC: c_int = 1520;
+    CUDNN_ATTR_OPERATION_MATMUL_BDESC: c_int = 1521;
+    CUDNN_ATTR_OPERATION_MATMUL_CDESC: c_int = 1522;
+    CUDNN_ATTR_OPERATION_MATMUL_DESC: c_int = 1523;
+
+    CUDNN_ATTR_REDUCTION_OPERATOR: c_int = 1600;
+    CUDNN_ATTR_REDUCTION_COMP_TYPE: c_int = 1601;
+    CUDNN_ATTR_OPERATION_REDUCTION_XDESC: c_int = 1610;
+    CUDNN_ATTR_OPERATION_REDUCTION_YDESC: c_int = 1611;
+    CUDNN_ATTR_OPERATION_REDUCTION_DESC: c_int = 1612;
+    CUDNN_ATTR_OPERATION_RESHAPE_XDESC: c_int = 2200;
+    CUDNN_ATTR_OPERATION_RESHAPE_YDESC: c_int = 2201;
+
+    CUDNN_ATTR_RNG_DISTRIBUTION: c_int = 2300;
+    CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY: c_int = 2305;
+    CUDNN_ATTR_OPERATION_RNG_YDESC: c_int = 2310;
+    CUDNN_ATTR_OPERATION_RNG_SEED: c_int = 2311;
+    CUDNN_ATTR_OPERATION_RNG_DESC: c_int = 2312;
+    CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC: c_int = 2313;
+
+    CUDNN_ATTR_OPERATIONGRAPH_HANDLE: c_int = 800;
+    CUDNN_ATTR_OPERATIONGRAPH_OPS: c_int = 801;
+    CUDNN_ATTR_ENGINEHEUR_MODE: c_int = 200;
+    CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH: c_int = 201;
+    CUDNN_ATTR_ENGINEHEUR_RESULTS: c_int = 202;
+    CUDNN_ATTR_ENGINECFG_ENGINE: c_int = 300;
+    CUDNN_ATTR_ENGINE_NUMERICAL_NOTE: c_int = 1303;
+    CUDNN_ATTR_EXECUTION_PLAN_HANDLE: c_int = 400;
+    CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG: c_int = 401;
+    CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE: c_int = 402;
+    CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS: c_int = 1000;
+    CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS: c_int = 1001;
+    CUDNN_ATTR_VARIANT_PACK_WORKSPACE: c_int = 1003;
 }

@@ -189,10 +189,13 @@ impl Driver {
         Ok(agreed)
     }
 
+    pub(crate) fn is_drift_check_due(&self, step: u64) -> bool {
+        let every = self.config.drift_check_every;
+        every > 0 && step > 0 && step.is_multiple_of(every)
+    }
+
     /// Runs the drift check if one is due after `step`.
     pub(crate) fn check_drift(&self, model: &dyn AnyModel, step: u64) -> Result<()> {
-        let every = self.config.drift_check_every;
-        let is_due = every > 0 && step > 0 && step.is_multiple_of(every);
-        if is_due { self.comm.check_drift(model, step) } else { Ok(()) }
+        if self.is_drift_check_due(step) { self.comm.check_drift(model, step) } else { Ok(()) }
     }
 }
