@@ -48,9 +48,13 @@ pub fn run(Args { device, out, quick }: Args) -> Result<()> {
     let staging = tempfile::tempdir()?;
     let folder = staging.path().join(FOLDER);
     fs::create_dir(&folder)?;
-    for (file, _) in cargo::executables(&["--release", "--bin", BENCH, "--bin", LAUNCHER], &features)? {
-        let name = file.file_name().context("a program has no name")?;
-        strip(&file, &folder.join(name))?;
+    // Tests turn on more of Burn's features. With a small one among these targets, the later build shares this Burn.
+    let first = ["--release", "--bin", BENCH, "--bin", LAUNCHER, "--test", "real"];
+    for (file, message) in cargo::executables(&first, &features)? {
+        let name = message["target"]["name"].as_str().unwrap_or_default();
+        if [BENCH, LAUNCHER].contains(&name) {
+            strip(&file, &folder.join(name))?;
+        }
         if name == BENCH && device == Device::Cuda {
             strip(&file.with_file_name("deps").join(RECORDER), &folder.join(RECORDER))?;
         }
