@@ -1,38 +1,59 @@
 #!/bin/sh
 # Runs the bundle's checks, and goes on after a failure. Ranks share GPUs.
 set -u
-usage="usage: check.sh [cuda|wgpu|cpu|recorder] [--quick] [--out FOLDER] [--keep-caches]
-  recorder       rehearses the checks for cuda on a driver that runs no kernel, so the doctor must fail
-  --quick        whether the kernels are right, and then their speed against PyTorch, within 500 s
-  --out FOLDER   takes outcomes.txt and each check's log as they come, and report.txt at the end [default: results]
-  --keep-caches  keeps the compiled kernels and the trial's findings in FOLDER/caches, for the next run"
-device=cuda
+usage="usage: check.sh [cuda|wgpu|cpu|recorder] [--quick] [--out FOLDER] [--keep-caches] [--python PROGRAM]
+  cuda              is the default
+  recorder          rehearses the checks for cuda on a driver that runs no kernel, so the doctor must fail
+  --quick           whether the kernels are right, and then their speed against PyTorch, within 500 s
+                    [default: every check, within CHECK_SECONDS or 4 hours]
+  --out FOLDER      takes outcomes.txt and each check's log as they come, and report.txt at the end [default: results]
+  --keep-caches     keeps the compiled kernels and the trial's findings in FOLDER/caches, for the next run
+  --python PROGRAM  a Python that has PyTorch [default: the first that is found]"
+refuse() {
+    printf '%s\n%s\n' "$1" "$usage" >&2
+    exit 2
+}
+device=
 quick=
 results=results
 keeps_caches=
+python=
 while [ $# -gt 0 ]; do
     case $1 in
-    cuda | wgpu | cpu | recorder) device=$1 ;;
+    cuda | wgpu | cpu | recorder)
+        [ -z "$device" ] || refuse "check.sh takes one device, not $device and $1"
+        device=$1
+        ;;
     --quick) quick=yes ;;
     --keep-caches) keeps_caches=yes ;;
-    --out=?*) results=${1#--out=} ;;
-    --out) [ $# -gt 1 ] && shift && results=$1 || { echo "--out needs a folder" >&2 && exit 2; } ;;
+    --out=?*) results=${1#*=} ;;
+    --python=?*) python=${1#*=} ;;
+    --out | --python)
+        case ${2:--} in -*) refuse "$1 needs a path" ;; esac
+        if [ "$1" = --out ]; then results=$2; else python=$2; fi
+        shift
+        ;;
     -h | --help) echo "$usage" && exit ;;
-    *) printf 'check.sh does not take %s\n%s\n' "$1" "$usage" >&2 && exit 2 ;;
+    *) refuse "check.sh does not take $1" ;;
     esac
     shift
 done
+device=${device:-cuda}
 unset CDPATH
 bundle=$(cd -- "$(dirname -- "$0")" && pwd) || exit 1
 mkdir -p -- "$results" && results=$(cd -- "$results" && pwd) || exit 1
 : >"$results/outcomes.txt" || exit 1
-rm -f "$results/report.txt" "$results"/cublaslt-*.log "$results"/cudnn-*.log
+rm -f "$results/report.txt" "$results"/cublaslt-*.log "$results"/cudnn-*.log "$results"/rows-*.log "$results"/rows-*.json
 
-# Outside any Cargo project, CubeCL keeps its kernels in the user's cache.
+# Outside any Cargo project, CubeCL keeps its kernels in the user's cache. Relative paths must survive the move.
+case $python in /*) ;; */*) python=$PWD/$python ;; esac
+case ${CUDA_PATH:-/} in /*) ;; *) export CUDA_PATH="$PWD/$CUDA_PATH" ;; esac
 work=$(mktemp -d) && cd "$work" || exit 1
+export TMPDIR="$work"
 running=
+is_stopped=
 trap 'rm -rf "$work"' EXIT
-trap '[ -z "$running" ] || { kill "$running" && wait "$running"; }; exit 130' INT TERM HUP
+trap 'is_stopped=yes; [ -z "$running" ] || kill "$running"' INT TERM HUP
 caches=$work/caches
 [ -z "$keeps_caches" ] || caches=$results/caches
 export XDG_CACHE_HOME="$caches" CUDA_CACHE_PATH="$caches/driver"
@@ -61,8 +82,28 @@ start=$(date +%s)
 # Each rank on a GPU needs about three cores, but tests mostly wait for the compiler.
 threads=$((($(nproc) + 3) / 4))
 
+# outcome_of STATUS: what the check that has just ended has shown.
+outcome_of() {
+    if [ -n "$is_stopped" ]; then
+        echo "FAILED: interrupted"
+    elif [ "$1" = 124 ]; then
+        echo "FAILED: out of time"
+    elif [ -n "$is_rehearsal" ] && [ "$name" = doctor ]; then
+        grep -q "gave a wrong result" "$log" && echo "refused the recorder, as it must" || echo "FAILED: no trial"
+    elif [ "$1" != 0 ]; then
+        echo "FAILED: exit code $1"
+    elif grep -q "PyTorch was not found" "$log"; then
+        [ -n "$is_rehearsal" ] && echo "ran without PyTorch" || echo "FAILED: no PyTorch that can use $device"
+    elif grep -q MISSED "$log"; then
+        echo "ran, and missed a target"
+    else
+        echo passed
+    fi
+}
+
 # check NAME PROGRAM ARGUMENTS...: it is stopped at the deadline, which counts in seconds from the start.
 check() {
+    [ -z "$is_stopped" ] || return 0
     name=$1
     program=$2
     shift 2
@@ -79,14 +120,13 @@ check() {
         timeout --kill-after 5 $left "$bundle/$program" "$@" >"$log" 2>&1 &
         running=$!
         wait $running
-        case $? in
-        0) outcome=passed ;;
-        124) outcome="FAILED: out of time" ;;
-        *) outcome=FAILED ;;
-        esac
+        outcome=$(outcome_of $?)
+        # A signal ends the first wait early.
+        wait
         running=
     fi
     printf '%-14s %5s s  %s\n' "$name" $(($(date +%s) - began)) "$outcome" | tee -a "$results/outcomes.txt"
+    case $outcome in FAILED*) grep -i -m 1 '^error' "$log" | sed 's/^/    /' ;; esac
 }
 
 # On a GPU the doctor runs the trial, which holds every family of kernels to Burn's operations on the CPU.
@@ -103,7 +143,8 @@ example() {
 
 # rows NAME PREFIXES: nothing runs beside them, since they are timed.
 rows() {
-    check "rows-$1" burn-ddp-bench --device "$device" --only "$2" --rounds 5 --out "$work/bench" --json "$results/rows-$1.json"
+    check "rows-$1" burn-ddp-bench --device "$device" --only "$2" --rounds 5 --out "$work/bench" \
+        --json "$results/rows-$1.json" ${python:+--python "$python"}
 }
 
 quick_checks() {
