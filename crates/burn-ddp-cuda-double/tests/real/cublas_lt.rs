@@ -110,14 +110,20 @@ fn change_one_argument(matmul: &mut Matmul, rng: &mut ChaCha8Rng) {
 #[test]
 #[ignore = "needs NVIDIA's libraries, and the other tests' calls"]
 fn the_double_refuses_the_products_that_cublas_lt_refuses() {
-    const CASES: usize = 3000;
+    const CASES: usize = 60_000;
     let mut rng = ChaCha8Rng::seed_from_u64(0);
-    let mut refused = 0;
+    let (mut refused, mut only_by_the_double) = (0, 0);
     for mut matmul in products().into_iter().cycle().take(CASES) {
         change_one_argument(&mut matmul, &mut rng);
         let is_accepted = is_accepted(&matmul);
-        assert_eq!(matmul.status() != INVALID_VALUE, is_accepted, "{matmul:?}");
+        let is_invalid = matmul.status() == INVALID_VALUE;
+        assert!(is_accepted || is_invalid, "only the library refuses {matmul:?}");
+        only_by_the_double += usize::from(is_accepted && is_invalid);
         refused += usize::from(!is_accepted);
     }
     assert!((CASES / 4..CASES * 3 / 4).contains(&refused), "{refused}");
+    // The library leaves some mixes of types, and some layouts of vectors, to its search for a kernel.
+    // Without a GPU that search always fails, so its verdict on them is not known. The double refuses them.
+    println!("both refuse {refused} of {CASES}, and the double {only_by_the_double} more");
+    assert!(only_by_the_double < CASES / 50, "{only_by_the_double}");
 }
