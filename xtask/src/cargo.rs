@@ -78,6 +78,11 @@ pub fn program(name: &str, features: &[&str]) -> Result<PathBuf> {
     Ok(executables(&["--release", "--bin", name], features)?.pop().context("cargo built nothing")?.0)
 }
 
+/// Builds one of the library's examples in release mode.
+pub fn example(name: &str) -> Result<PathBuf> {
+    Ok(executables(&["--release", "--example", name], &[])?.pop().context("cargo built nothing")?.0)
+}
+
 pub fn read_json(file: &Path) -> Result<Value> {
     let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(file)?)?);
     read().with_context(|| format!("could not read {}", file.display()))

@@ -55,6 +55,10 @@ pub struct Flags {
     /// Saves this often, and at the end. A run with a folder always saves when a signal stops it.
     #[arg(long, value_name = "STEPS")]
     pub checkpoint_every: Option<NonZeroU64>,
+    /// Saves when this much time has passed since the last save. 0 turns that off. [default: 10, unless
+    /// --checkpoint-every is given]
+    #[arg(long, value_name = "MINUTES", allow_negative_numbers = true)]
+    pub checkpoint_minutes: Option<f64>,
     /// Saves nothing after a fault, which spares each step two exchanges.
     #[arg(long)]
     pub no_rescue: bool,
@@ -92,6 +96,11 @@ impl Flags {
 
     /// `config`, saving and resuming as the flags ask.
     pub fn run(&self, config: RunConfig) -> RunConfig {
+        // A program may have set the clock itself.
+        let config = match self.checkpoint_minutes {
+            Some(minutes) => config.with_checkpoint_minutes(minutes),
+            None => config,
+        };
         config
             .with_checkpoint_every(self.checkpoint_every.map(u64::from))
             .with_resume(self.resume)

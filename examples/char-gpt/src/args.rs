@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
     dropout: f64,
     /// The folder for the metrics, TensorBoard's events, the report, the model and checkpoints.
-    /// [default: none, or runs/char-gpt with --checkpoint-every or --resume]
+    /// [default: none, or runs/char-gpt with --checkpoint-every, --checkpoint-minutes or --resume]
     #[arg(long)]
     pub out: Option<PathBuf>,
     #[command(flatten)]
@@ -84,7 +84,8 @@ impl Args {
     }
 
     pub fn folder(&self) -> Option<PathBuf> {
-        let saves = self.job.checkpoint_every.is_some() || self.job.resume;
+        let saves =
+            self.job.checkpoint_every.is_some() || self.job.checkpoint_minutes.is_some() || self.job.resume;
         self.out.clone().or(saves.then(|| "runs/char-gpt".into()))
     }
 

@@ -70,7 +70,8 @@ impl Training<'_> {
             }
             let rate = rate(replica.steps());
             run.step(&mut replica, rate, loss)?;
-            if replica.steps().is_multiple_of(interval) && !run.is_over() {
+            // A run's last step is scored after the loop.
+            if replica.steps().is_multiple_of(interval) && (!run.is_over() || run.was_stopped()) {
                 self.held_out.score(&mut run, &mut replica)?;
             }
         }

@@ -28,11 +28,16 @@ pub struct Args {
     /// weights must equal those of one undisturbed rank.
     #[arg(long)]
     pub(super) resize: bool,
-    /// Has no periodic checkpoints, and checks that no fault repeats more than one step. With three copies of
+    /// Has no periodic checkpoints, and checks that no fault repeats more than one step, unless it has
+    /// cut an evaluation short. With three copies of
     /// each shard, half of the faults are followed by a second, which hits a survivor as it saves.
     #[arg(long)]
     pub(super) rescue: bool,
-    /// A resnet-cifar that is already built.
+    /// Disturbs the example `plateau`, whose learning rate follows its count of right answers, and not resnet-cifar.
+    /// A third of the faults are aimed at its evaluations.
+    #[arg(long)]
+    pub(super) plateau: bool,
+    /// The example, already built.
     #[arg(long)]
     pub(super) program: Option<PathBuf>,
 }

@@ -2,6 +2,7 @@
 //! only after a fault. It can restart the run on other ranks each time.
 
 mod args;
+mod results;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use tempfile::TempDir;
 
 pub use self::args::Args;
 use self::args::Layout;
+use self::results::Results;
 use crate::cargo;
 
 /// A job that takes longer than this to end has hung.
@@ -41,8 +43,7 @@ impl Stage {
         if self.path("trace").exists() {
             fs::remove_dir_all(self.path("trace"))?;
         }
-        // Results depend on the threads, of which a rank would otherwise have more in a smaller job.
-        command.env("RAYON_NUM_THREADS", "1").env("BURN_DDP_TRACE", self.path("trace"));
+        command.env("BURN_DDP_TRACE", self.path("trace"));
         Ok(Job(command.stdout(sink.try_clone()?).stderr(sink).spawn()?))
     }
 
@@ -95,13 +96,17 @@ impl Stage {
 struct Outcome {
     hit_a_save: bool,
     ended_after: Duration,
+    /// The last step whose backward pass had begun.
+    begun: u64,
     repeated_steps: u64,
+    was_aimed_at_an_evaluation: bool,
     hit_a_writer: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let build = || if args.plateau { cargo::example("plateau") } else { cargo::program("resnet-cifar", &[]) };
     let stage = Stage {
-        program: args.program.clone().map_or_else(|| cargo::program("resnet-cifar", &[]), Ok)?,
+        program: args.program.clone().map_or_else(build, Ok)?,
         flags: args.common_flags(),
         folder: tempfile::tempdir()?,
     };
@@ -110,8 +115,7 @@ pub fn run(args: Args) -> Result<()> {
     let strike = |number| strike(&stage, &args, number, &mut rng).with_context(|| stage.output());
     let outcomes = (1..=args.faults).map(strike).collect::<Result<Vec<_>>>()?;
 
-    let steps = stage.saved_step() + 5;
-    let mut hashes = Vec::new();
+    let steps = outcomes.iter().map(|outcome| outcome.begun).fold(stage.saved_step(), u64::max) + 5;
     let last = args.layout(&mut rng);
     let calm = if args.resize { Layout::ALONE } else { last };
     for (out, flags) in [("disturbed", format!("{last} --resume")), ("calm", calm.to_string())] {
@@ -119,9 +123,15 @@ pub fn run(args: Args) -> Result<()> {
             .start(out, &format!("--max-steps {steps} {flags}"))?
             .finish_within(DEADLINE + steps as u32 * SLOWEST_STEP)?;
         ensure!(status.success(), "{}", stage.output());
-        hashes.push(cargo::read_json(&stage.path(out).join("summary.json"))?["weights_sha256"][0].take());
     }
-    ensure!(hashes[0].is_string() && hashes[0] == hashes[1], "the weights differ from an undisturbed run's");
+    let calm = Results::read(&stage.path("calm"))?;
+    Results::read(&stage.path("disturbed"))?.check_against(&calm)?;
+    for Outcome { begun, repeated_steps, .. } in outcomes.iter().filter(|_| args.rescue) {
+        ensure!(
+            *repeated_steps <= 1 || calm.has_score(*begun),
+            "a fault in step {begun} repeated {repeated_steps} steps, and no evaluation follows that step"
+        );
+    }
     ensure!(stage.checkpoints().iter().all(|name| name.starts_with("step-")), "a draft was left behind");
     ensure!(
         names(Path::new("/dev/shm")).iter().all(|name| shared_before.contains(name)),
@@ -130,15 +140,18 @@ pub fn run(args: Args) -> Result<()> {
     let count = |is_so: fn(&Outcome) -> bool| outcomes.iter().filter(|outcome| is_so(outcome)).count();
     let which = match args.rescue {
         true => format!(
-            "{} of them with a second fault during the save; {} repeated one step and none more",
+            "{} of them with a second fault during the save; {} repeated one step, and {} at an evaluation more",
             count(|outcome| outcome.hit_a_writer),
-            count(|outcome| outcome.repeated_steps == 1)
+            count(|outcome| outcome.repeated_steps == 1),
+            count(|outcome| outcome.repeated_steps > 1)
         ),
         false => format!("{} of them during a save", count(|outcome| outcome.hit_a_save)),
     };
     println!(
-        "{} faults, {which}; every job ended within {:.1} s; after {steps} steps the weights equal an undisturbed run's",
+        "{} faults, {which}; {} were aimed at an evaluation; every job ended within {:.1} s; after {steps} steps the \
+         weights, the metrics and the best model equal an undisturbed run's",
         args.faults,
+        count(|outcome| outcome.was_aimed_at_an_evaluation),
         outcomes.iter().map(|outcome| outcome.ended_after).max().unwrap_or_default().as_secs_f64()
     );
     Ok(())
@@ -155,9 +168,12 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     // A single rank has no launcher, and nothing that would notice if it froze.
     let is_alone = ranks.len() == 1;
     // Most faults wait for training to be under way. The rest may hit start-up.
-    if rng.random_bool(0.8) {
+    let aims_at_an_evaluation = args.plateau && rng.random_bool(1.0 / 3.0);
+    if aims_at_an_evaluation || rng.random_bool(0.8) {
         let is_training = || {
-            if args.rescue {
+            if aims_at_an_evaluation {
+                stage.output().contains("evaluating")
+            } else if args.rescue {
                 stage.output().contains(&format!("step {}/", first_step + 1))
             } else {
                 stage.saved_step() > first_step
@@ -165,7 +181,8 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
         };
         poll(DEADLINE, || Ok((is_training() || job.0.try_wait()?.is_some()).then_some(())))?;
     }
-    std::thread::sleep(Duration::from_micros(rng.random_range(0..150_000)));
+    let latest = if aims_at_an_evaluation { 5_000 } else { 150_000 };
+    std::thread::sleep(Duration::from_micros(rng.random_range(0..latest)));
     let victim = rng.random_range(0..ranks.len());
     let freeze = rng.random_bool(0.5) && !is_alone;
     ensure!(job.0.try_wait()?.is_none(), "the job ended before its fault");
@@ -197,7 +214,7 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     // A single rank leaves no survivor, and so no trace.
     let begun = if is_alone { saved } else { first_step + stage.steps_begun()? };
     if args.rescue {
-        ensure!((saved..=saved + 1).contains(&begun), "step {begun} had begun, and step {saved} is saved");
+        ensure!(saved <= begun, "step {begun} had begun, and step {saved} is saved");
     }
     let what = if freeze { "froze " } else { "killed" };
     let then = second_victim.map_or(String::new(), |rank| format!(" and then rank {rank} as it saved"));
@@ -208,6 +225,8 @@ fn strike(stage: &Stage, args: &Args, number: usize, rng: &mut ChaCha8Rng) -> Re
     Ok(Outcome {
         hit_a_save,
         ended_after,
+        begun,
+        was_aimed_at_an_evaluation: aims_at_an_evaluation,
         repeated_steps: begun.saturating_sub(saved),
         hit_a_writer: second_victim.is_some(),
     })

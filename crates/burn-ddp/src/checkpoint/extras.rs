@@ -54,6 +54,16 @@ impl<'a> Extras<'a> {
         self.0.iter().for_each(|(_, extra)| extra.rewind_if_untrained());
     }
 
+    pub(super) fn kinds(&self) -> Vec<ExtraKind> {
+        let kind = |(_, extra): &(String, &dyn Checkpointed)| match (extra.data_position(), extra.per_rank())
+        {
+            (Some(_), _) => ExtraKind::Loader,
+            (None, PerRank::Always) => ExtraKind::PerRank,
+            (None, _) => ExtraKind::Other,
+        };
+        self.0.iter().map(kind).collect()
+    }
+
     pub(crate) fn own(&self, rank: usize) -> Result<OwnExtras, String> {
         let save = |(name, extra): &(String, &dyn Checkpointed)| {
             let saved = match extra.per_rank() {
@@ -65,15 +75,6 @@ impl<'a> Extras<'a> {
             saved.map_err(|reason| format!("`{name}` cannot be saved: {reason}"))
         };
         self.0.iter().map(save).collect::<Result<_, _>>().map(OwnExtras)
-    }
-
-    /// What this rank's file gets. Collective.
-    pub(crate) fn store(&self, group: &Group, error: impl Fn(String) -> DdpError) -> Result<StoredExtras> {
-        let rank = group.rank();
-        let own = self.own(rank);
-        let digests = own.as_ref().map(|own| own.digests(rank)).map_err(String::clone);
-        let all = agree::on_outcome(group, "checkpoint extras", digests, &error)?;
-        Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
     }
 
     /// `open` gives the pieces in one rank's file.
@@ -125,6 +126,15 @@ impl<'a> Extras<'a> {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum ExtraKind {
+    /// A training loader.
+    Loader,
+    /// Each rank has a state of its own.
+    PerRank,
+    Other,
+}
+
 /// One rank's state of each extra, where it has one to give.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct OwnExtras(Vec<Option<Vec<u8>>>);
@@ -147,6 +157,51 @@ impl Digests {
 }
 
 impl OwnExtras {
+    /// What this rank's file gets. Collective.
+    pub(crate) fn store(
+        own: Result<Self, String>,
+        group: &Group,
+        error: impl Fn(String) -> DdpError,
+    ) -> Result<StoredExtras> {
+        let rank = group.rank();
+        let digests = own.as_ref().map(|own| own.digests(rank)).map_err(String::clone);
+        let all = agree::on_outcome(group, "checkpoint extras", digests, &error)?;
+        Ok(own.map_err(error)?.into_stored(rank, &all.differences()))
+    }
+
+    /// Puts the run's loader back as it was `earlier`. The loop may have taken a batch from it, and not trained on that.
+    pub(super) fn keep_loader_of(&mut self, earlier: &Self, kinds: &[ExtraKind]) {
+        if let Some(first) = kinds.iter().position(|kind| *kind == ExtraKind::Loader) {
+            self.0[first].clone_from(&earlier.0[first]);
+        }
+    }
+
+    pub(super) fn changes_since(&self, earlier: &Self) -> impl Iterator<Item = bool> {
+        self.0.iter().zip(&earlier.0).map(|(now, earlier)| now != earlier)
+    }
+
+    /// What these, another rank's, became while this rank's went from `before` to `after`. An extra that was equal on
+    /// both stays so. `None` if one that was not may have changed.
+    pub(super) fn follow(
+        &self,
+        before: &Self,
+        after: &Self,
+        kinds: &[ExtraKind],
+        may_have_changed: impl Fn(usize) -> bool,
+    ) -> Option<Self> {
+        let follow = |(position, theirs): (usize, &Option<Vec<u8>>)| {
+            let [before, after] = [&before.0[position], &after.0[position]];
+            if theirs.is_none() {
+                Some(None)
+            } else if theirs == before && kinds[position] != ExtraKind::PerRank {
+                Some(after.clone())
+            } else {
+                (before == after && !may_have_changed(position)).then(|| theirs.clone())
+            }
+        };
+        self.0.iter().enumerate().map(follow).collect::<Option<_>>().map(Self)
+    }
+
     pub(crate) fn digests(&self, rank: usize) -> Digests {
         let digest = |bytes: &Option<Vec<u8>>| {
             (Alike::new(rank, Sha256::digest(bytes.as_deref().unwrap_or_default()).to_vec()), bytes.is_none())

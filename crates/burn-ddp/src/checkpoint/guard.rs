@@ -4,11 +4,13 @@
 //! all collectives so far are known to have been sound. If the host waits for the step, a merge shows that. If the
 //! step is deferred, a seal on its verdict does.
 //!
-//! The update needs no other rank. So a survivor has either that step whole, or the one before.
+//! The update needs no other rank. So a survivor has either that step whole, or the one before. It saves that only
+//! if the loop has got to the [boundary](super::Boundary) after it, since a resumed run cannot enter a loop halfway.
 
 use burn_ddp_allreduce::{Group, GroupError};
-use burn_ddp_launch::internal::{StopSignal, say};
+use burn_ddp_launch::internal::{StopSignal, lock, say};
 
+use super::boundary::SharedBoundary;
 use super::extras::OwnExtras;
 use super::peer_copy::{FlatBuffers, PeerCopy, peer_distance};
 use super::rescue::{RankState, Rescue};
@@ -21,12 +23,17 @@ use crate::params::buffers::Snapshot;
 const ONE_COPY: &str = "each shard has only one copy: set a shard size below the world size";
 const CHANGING_EXTRAS: &str = "an extra changes between `guard_step` and `end_step`: step the schedule first";
 const UNGUARDED: &str = "its weights have changed outside a guarded step of all the run's replicas";
+const UNFINISHED: &str = "the loop was not done with its last step, and a resumed run would skip the rest, such as an \
+    evaluation";
+const UNKNOWN_EXTRAS: &str = "the lost rank may have changed extras that differ by rank since its last step";
 
 /// A step that all ranks agreed to take.
 struct Agreed {
     step: u64,
     /// Which extras differ by rank.
     differences: Vec<bool>,
+    /// Which extras some rank has changed after a step, without evaluating.
+    changes_quietly: Vec<bool>,
     /// Rank 0's, of each replica.
     buffers: Vec<FlatBuffers>,
 }
@@ -43,6 +50,7 @@ enum Role {
 pub(crate) struct Guard {
     group: Group,
     rescue: Rescue,
+    boundary: SharedBoundary,
     /// Each replica's number of segments.
     segments: Vec<usize>,
     /// Why no step is guarded. All ranks learn it together.
@@ -74,6 +82,7 @@ impl Guard {
         Ok(Self {
             group: group.clone(),
             rescue,
+            boundary: SharedBoundary::default(),
             off,
             extras: None,
             peer_copies: Vec::new(),
@@ -86,6 +95,15 @@ impl Guard {
             segments,
             _signal: StopSignal::listen().map_err(GroupError::from)?,
         })
+    }
+
+    pub(crate) fn following(mut self, boundary: SharedBoundary) -> Self {
+        self.boundary = boundary;
+        self
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.off.is_none()
     }
 
     /// Guards the coming step, after which the program's state will be `extras`.
@@ -118,19 +136,20 @@ impl Guard {
         let bytes = comm.job().pass_on("copy for a peer", bytes, peer_distance(self.group.world_size()))?;
         let theirs =
             postcard::from_bytes(&bytes).map_err(|_| comm.abort("its peer's copy does not parse"))?;
-        let facts = (own.extras.digests(rank), self.are_extras_steady == Some(false));
+        let changes = (self.are_extras_steady == Some(false), lock(&self.boundary).changes_quietly());
+        let facts = (own.extras.digests(rank), changes);
         let agreed_step = self.agreed.as_ref().map(|agreed| agreed.step);
         self.peer_copies.retain(|[own, _]| Some(own.step) == agreed_step);
         self.peer_copies.push([own, theirs]);
 
-        let (digests, have_extras_changed) = comm.job().merge("guarded step", &facts)?;
+        let (digests, (have_extras_changed, changes_quietly)) = comm.job().merge("guarded step", &facts)?;
         if have_extras_changed {
             say::warn_for_job(format!(
                 "a fault will not be followed by a checkpoint, because {CHANGING_EXTRAS}"
             ));
             self.off = Some(CHANGING_EXTRAS);
         }
-        self.pending = Some(Agreed { step, differences: digests.differences(), buffers });
+        self.pending = Some(Agreed { step, differences: digests.differences(), changes_quietly, buffers });
         if !is_deferred {
             self.adopt_pending();
         }
@@ -174,19 +193,35 @@ impl Guard {
         }
     }
 
+    fn lost_rank(&self) -> Option<usize> {
+        let Err(GroupError::Failed(fault)) = self.group.check() else { return None };
+        fault.rank()
+    }
+
     fn choose_role(&self) -> Result<Role, String> {
         if let Some(reason) = self.off.or((self.are_extras_steady == Some(false)).then_some(CHANGING_EXTRAS))
         {
             return Err(reason.into());
         }
-        let peer_copies: Vec<_> = self.peer_copies.iter().flatten().collect();
-        self.rescue.publish(&peer_copies).map_err(|error| error.to_string())?;
-        let Some(&Agreed { step, .. }) = self.agreed.as_ref().filter(|_| self.are_extras_steady.is_some())
+        let peer_copies = self.copies_at_the_boundary();
+        self.rescue.publish(&Vec::from_iter(&peer_copies)).map_err(|error| error.to_string())?;
+        let Some(agreed @ &Agreed { step, .. }) =
+            self.agreed.as_ref().filter(|_| self.are_extras_steady.is_some())
         else {
             return Err("no guarded step has ended yet".into());
         };
         if self.marks.iter().any(Option::is_none) {
             return Err(UNGUARDED.into());
+        }
+        if lock(&self.boundary).is_unfinished(step) {
+            return Err(UNFINISHED.into());
+        }
+        let world_size = self.group.world_size();
+        let peer = (self.group.rank() + world_size - peer_distance(world_size)) % world_size;
+        let is_needed = peer == 0 || agreed.differences.contains(&true);
+        let is_known = peer_copies.iter().any(|copy| (copy.rank, copy.step) == (peer, step));
+        if is_needed && !is_known && self.lost_rank() == Some(self.group.job_rank(peer)) {
+            return Err(UNKNOWN_EXTRAS.into());
         }
         // Replicas may be sharded differently, and a file has the same segment of each.
         let rank = self.group.rank();
@@ -199,9 +234,25 @@ impl Guard {
         Ok(turn.map_or(Role::Witness(step), |turn| Role::Writer(step, turn)))
     }
 
+    /// This rank's extras and its peer's as the loop left them after each step, as far as this rank can tell.
+    fn copies_at_the_boundary(&self) -> Vec<PeerCopy> {
+        let boundary = lock(&self.boundary);
+        let Some(newest) = self.pending.as_ref().or(self.agreed.as_ref()) else {
+            // Another survivor may have the step on which this rank has yet to agree.
+            return self.peer_copies.iter().flatten().cloned().collect();
+        };
+        let follow = |copy: &PeerCopy| {
+            let extras = boundary.extras_after(copy.step, copy.rank, &copy.extras, &newest.changes_quietly);
+            Some(PeerCopy { extras: extras?, ..copy.clone() })
+        };
+        self.peer_copies.iter().flatten().filter_map(follow).collect()
+    }
+
     /// It says whether this rank has written.
     fn write(&mut self, step: u64, turn: Turn) -> Result<bool, String> {
         let shares = self.shares.drain(..).flatten().collect::<Result<_, _>>()?;
+        let before_rescue = lock(&self.boundary).before_rescue.take();
+        before_rescue.into_iter().filter(|_| turn.segment == 0).for_each(|prepare| prepare(step));
         let agreed = self.agreed.as_ref().expect("a writer has a step");
         self.rescue.take_turn(turn, step, shares, &agreed.differences, &agreed.buffers)
     }

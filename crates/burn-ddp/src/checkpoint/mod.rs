@@ -1,5 +1,6 @@
 //! Stores a [`State`](crate::params::State) on disk, and finds it again. `docs/checkpoints.md` describes the format.
 
+mod boundary;
 mod capture;
 mod claim;
 mod compression;
@@ -19,6 +20,7 @@ mod restore;
 mod search;
 mod turns;
 
+pub(crate) use boundary::{Boundary, ExtrasCopy, RankCopy, SharedBoundary};
 pub(crate) use capture::{capture, join, writers};
 pub(crate) use claim::Claim;
 pub(crate) use directory::Directory;

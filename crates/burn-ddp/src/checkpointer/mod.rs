@@ -100,8 +100,12 @@ impl CheckpointConfig {
         extras: &[(&str, &'a dyn Checkpointed)],
     ) -> Result<Checkpointer<'a>> {
         let extras = Extras::new(group, extras)?;
+        Ok(Checkpointer { saver: self.open_to_save(group)?, extras })
+    }
+
+    pub(crate) fn open_to_save(&self, group: &Group) -> Result<Saver> {
         let (folder, claim) = self.claim(group)?;
-        Ok(Checkpointer { saver: Saver::start(group, folder, claim, &[], None)?, extras })
+        Saver::start(group, folder, claim, &[], None)
     }
 
     /// Rank 0 gets the claim.

@@ -8,12 +8,13 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::First;
 use burn_ddp_launch::internal::say;
 
-use crate::checkpoint::{self, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Guard, Rescue};
+use crate::checkpoint::{
+    self, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Guard, OwnExtras, RankState, Rescue,
+};
 use crate::error::Result;
 use crate::job::clock::{self, Activity};
 use crate::job::{Job, agree};
 use crate::params::State;
-use crate::replica::AnyCore;
 use crate::{DdpError, Together};
 
 fn segments(replicas: &Together) -> impl Iterator<Item = usize> {
@@ -66,41 +67,43 @@ impl Saver {
 
     /// [`Checkpointer::save`](super::Checkpointer::save).
     pub(crate) fn save(&mut self, replicas: &mut Together, extras: &Extras) -> Result<()> {
-        clock::during(&self.group.clone(), Activity::Aside, || self.start_saving(replicas, extras))
+        clock::during(&self.group.clone(), Activity::Aside, || {
+            replicas.confirmed()?;
+            self.wait()?;
+            self.write(replicas.rank_states()?, &extras.names(), extras.own(self.group.rank()))
+        })
     }
 
-    fn start_saving(&mut self, replicas: &mut Together, extras: &Extras) -> Result<()> {
-        // Under PowerSGD every rank has a state of its own.
-        let compresses = replicas.drivers().any(|driver| driver.comm().compresses());
-        let holders = if compresses { self.group.world_size() } else { most_segments(replicas) };
-        let mut cores = replicas.confirmed()?;
-        Job::of(&self.group).meet("checkpoint save")?;
-        self.wait()?;
+    /// Starts to write this rank's part of each replica, and its extras. The last save must be over. Collective.
+    pub(crate) fn write(
+        &mut self,
+        replicas: Vec<Result<RankState, String>>,
+        extra_names: &[String],
+        extras: Result<OwnExtras, String>,
+    ) -> Result<()> {
         let fail = |reason| DdpError::checkpoint(self.folder.path(""), reason);
-        let buffers = cores.iter_mut().map(|replica| replica.settle()).collect::<Result<Vec<_>>>()?;
-        let stored = extras.store(&self.group, fail)?;
+        let replicas: Vec<_> =
+            agree::on_success(&self.group, "checkpoint state", replicas.into_iter().collect(), fail)?;
+        // Under PowerSGD every rank has a state of its own.
+        let holds = |replica: &RankState| match replica.state.compression {
+            Some(_) => self.group.world_size(),
+            None => replica.layout.segments(),
+        };
+        let holders = replicas.iter().map(holds).max().expect("there is a replica");
+        let stored = OwnExtras::store(extras, &self.group, fail)?;
         let rank = self.group.rank();
         let writers = checkpoint::writers(holders, &stored, self.group.world_size());
         self.saves += 1;
         let name = format!("{}-{}", self.run, self.saves);
-        let frozen = self.link_frozen(&cores, &name)?;
-        let capture = |(position, buffers): (usize, _)| {
-            let replica = &cores[position];
-            let driver = replica.driver();
-            let state = replica.state(buffers, rank < driver.layout().segments())?;
+        let frozen = self.link_frozen(&replicas, &name)?;
+        let capture = |(position, RankState { state, layout, precision }): (usize, _)| {
             let state = State { frozen_stamp: frozen.stamps[position], ..state };
-            checkpoint::capture(
-                state,
-                driver.layout(),
-                driver.config().precision,
-                rank,
-                frozen.must_be_written(),
-            )
+            checkpoint::capture(state, &layout, precision, rank, frozen.must_be_written())
         };
         let parts = (self.claim.as_deref().map_or(Ok(()), Claim::note_save))
-            .and_then(|()| buffers.into_iter().enumerate().map(capture).collect());
+            .and_then(|()| replicas.into_iter().enumerate().map(capture).collect());
         let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail)?;
-        let (run, pieces) = checkpoint::join(parts, &extras.names(), stored, rank);
+        let (run, pieces) = checkpoint::join(parts, extra_names, stored, rank);
 
         let draft = Draft::new(&self.folder, &name, run, writers, frozen);
         let own = draft.clone();
@@ -122,13 +125,18 @@ impl Saver {
     }
 
     /// Rank 0's stamps and links count. Collective.
-    fn link_frozen(&self, cores: &[&mut dyn AnyCore], draft: &str) -> Result<FrozenWeights> {
-        let stamps: Vec<_> = cores.iter().map(|replica| replica.frozen_stamp()).collect();
+    fn link_frozen(&self, replicas: &[RankState], draft: &str) -> Result<FrozenWeights> {
+        let stamps: Vec<_> = replicas.iter().map(|replica| replica.state.frozen_stamp).collect();
         if stamps.iter().all(Option::is_none) {
             return Ok(FrozenWeights::unlinked(stamps));
         }
         let own = (self.group.rank() == 0).then(|| FrozenWeights::link(&self.folder, draft, stamps));
         Ok(agree::on_first(&self.group, "frozen weights", own)?.expect("rank 0 has looked"))
+    }
+
+    /// Whether this rank is still at work on the last save.
+    pub(crate) fn is_writing(&self) -> bool {
+        self.writing.as_ref().is_some_and(|(_, writer)| !writer.is_finished())
     }
 
     /// [`Checkpointer::wait`](super::Checkpointer::wait).

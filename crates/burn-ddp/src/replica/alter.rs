@@ -37,8 +37,10 @@ impl<M: Module> Replica<M> {
     pub fn change_weights(&mut self, mapper: &mut impl ModuleMapper) -> Result<()> {
         let core = self.confirmed()?;
         core.driver.comm().job().meet("change of the weights")?;
-        core.mark(None);
+        core.begin_change();
         core.weights.change(mapper)?;
+        // The mapper may have drawn random numbers, which a resumed run would not.
+        core.driver.settle_generator()?;
         core.install_weights()
     }
 
@@ -84,7 +86,7 @@ impl<M: Module> Core<M> {
         let sliceable = catalog.check_trainable().and_then(|()| self.updater.sliceable(config, &catalog));
         let layout = Arc::new(layout.switched(catalog, &start::sliceable(self.group(), sliceable)?));
         let comm = self.driver.comm().with_layout(config, layout.clone());
-        self.mark(None);
+        self.begin_change();
         self.weights.switch_to(&comm)?;
         self.updater.switch_to(&layout);
         if let Some(average) = &mut self.average {

@@ -8,9 +8,9 @@ use burn::module::Module;
 use sha2::Sha256;
 
 use super::step::{Committed, Guarded, Stepper};
-use super::{Core, Replica, Version};
+use super::{Core, HeldModel, InRun, Replica, Version};
+use crate::checkpoint::RankState;
 use crate::error::Result;
-use crate::params::buffers::Snapshot;
 use crate::params::{State, Switches};
 use crate::step::Driver;
 use crate::step::together::Member;
@@ -43,12 +43,11 @@ impl<M: Module> AnyReplica for Replica<M> {
 pub(crate) trait AnyCore: Stepper {
     fn set_guard(&mut self, guarded: Option<Guarded>);
 
-    fn settle(&mut self) -> Result<Snapshot>;
+    fn set_run(&mut self, run: Option<InRun>);
 
-    fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String>;
+    fn copy_ahead(&self);
 
-    /// `None` if no weight is frozen.
-    fn frozen_stamp(&self) -> Option<u64>;
+    fn settled_state(&mut self) -> Result<Result<RankState, String>>;
 
     fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String>;
 
@@ -59,7 +58,9 @@ pub(crate) trait AnyCore: Stepper {
     /// The weights that a score is of, as this rank saw them used. `None` if it could be of either.
     fn scored_version(&mut self) -> Option<Version>;
 
-    fn export(&mut self, file: &Path, version: Version) -> Result<()>;
+    fn hold_model(&mut self, version: Version) -> Result<HeldModel>;
+
+    fn export_held(&self, model: &HeldModel, file: &Path) -> Result<()>;
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()>;
 }
@@ -86,6 +87,14 @@ impl<M: Module> Stepper for Core<M> {
         Core::update(self, lr, committed, is_secured)
     }
 
+    fn begin_training(&self) {
+        self.pass_boundary(true);
+    }
+
+    fn note_failure(&self, error: &DdpError) {
+        self.note_error(error, 0);
+    }
+
     fn guarded(&self) -> Option<&Guarded> {
         self.guarded.as_ref()
     }
@@ -100,16 +109,16 @@ impl<M: Module> AnyCore for Core<M> {
         self.guarded = guarded;
     }
 
-    fn settle(&mut self) -> Result<Snapshot> {
-        Core::settle(self)
+    fn set_run(&mut self, run: Option<InRun>) {
+        self.in_run = run;
     }
 
-    fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
-        Core::state(self, buffers, has_tensors)
+    fn copy_ahead(&self) {
+        Core::copy_ahead(self);
     }
 
-    fn frozen_stamp(&self) -> Option<u64> {
-        self.weights.frozen_stamp()
+    fn settled_state(&mut self) -> Result<Result<RankState, String>> {
+        Core::settled_state(self)
     }
 
     fn optimizer_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
@@ -128,11 +137,15 @@ impl<M: Module> AnyCore for Core<M> {
         self.sightings.score(self.driver.steps())
     }
 
-    fn export(&mut self, file: &Path, version: Version) -> Result<()> {
+    fn hold_model(&mut self, version: Version) -> Result<HeldModel> {
         match version {
-            Version::Live => Core::export(self, file),
-            Version::Average => self.with_average(|core| core.export(file)),
+            Version::Live => Core::hold_model(self),
+            Version::Average => self.with_average(Core::hold_model),
         }
+    }
+
+    fn export_held(&self, model: &HeldModel, file: &Path) -> Result<()> {
+        Core::export_held(self, model, file)
     }
 
     fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {

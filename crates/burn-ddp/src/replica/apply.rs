@@ -8,7 +8,6 @@ use burn_ddp_launch::internal::lock;
 use super::Core;
 use super::deferred::Secured;
 use super::step::{Committed, Guarded};
-use crate::checkpoint::RankState;
 use crate::error::Result;
 use crate::params::State;
 use crate::params::buffers::Snapshot;
@@ -34,7 +33,7 @@ impl<M: Module> Core<M> {
         if let Some(gradients) = &mut gradients {
             self.driver.finish_verdict(gradients, is_secured)?;
         }
-        let earlier_mark = self.mark(None);
+        let earlier_mark = self.begin_change();
         let update =
             gradients.map_or(Update::Complete, |gradients| self.run_optimizer(lr, gradients, is_secured));
         if is_secured && !matches!(update, Update::Unsound(_)) {
@@ -45,12 +44,15 @@ impl<M: Module> Core<M> {
         }
         match update {
             Update::Complete => {}
+            Update::GatherFailed(error) if is_secured && self.holds_back(&error, true) => return Ok(report),
             Update::GatherFailed(error) => return Err(error),
             Update::Unsound(outcome) => outcome?,
         }
         self.stopping = report.stop.then_some(report);
-        self.driver.check_drift(self.model.get(), report.step)?;
-        Ok(report)
+        match self.driver.check_drift(self.model.get(), report.step) {
+            Err(error) if !(is_secured && self.holds_back(&error, false)) => Err(error),
+            _ => Ok(report),
+        }
     }
 
     fn run_optimizer(
@@ -102,6 +104,12 @@ impl<M: Module> Core<M> {
         self.mark(Some(self.bare_state(Snapshot::default())));
     }
 
+    /// The tensors are about to change. It gives the guard's mark of them.
+    pub(super) fn begin_change(&self) -> Option<State> {
+        self.note_change();
+        self.mark(None)
+    }
+
     /// [`Guard::mark`](crate::checkpoint::Guard::mark).
     pub(super) fn mark(&self, state: Option<State>) -> Option<State> {
         self.guarded.as_ref().and_then(|Guarded { guard, position }| lock(guard).mark(*position, state))
@@ -115,9 +123,6 @@ impl<M: Module> Drop for Core<M> {
             let _ = self.wait_for_deferred();
         }
         let Some(Guarded { guard, position }) = self.guarded.take() else { return };
-        lock(&guard).save_on_drop(position, |mark, has_tensors| {
-            let state = if has_tensors { self.with_tensors(mark)? } else { mark };
-            Ok(RankState { state, layout: self.layout().clone(), precision: self.driver.config().precision })
-        });
+        lock(&guard).save_on_drop(position, |mark, has_tensors| self.complete(mark, has_tensors));
     }
 }

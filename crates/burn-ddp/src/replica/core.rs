@@ -6,6 +6,7 @@ use burn::module::Module;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
+use super::boundary::InRun;
 use super::deferred::Secured;
 use super::sightings::Sightings;
 use super::step::{self, Guarded, Request};
@@ -35,6 +36,7 @@ pub(super) struct Core<M: Module> {
     pub(super) stopping: Option<StepReport>,
     /// A deferred step's report, from when it is known until it is asked for.
     pub(super) unread_report: Option<StepReport>,
+    pub(super) in_run: Option<InRun>,
     pub(super) guarded: Option<Guarded>,
     /// Set from a guarded, deferred step's update until that is confirmed.
     pub(super) secured: Option<Secured>,
@@ -80,6 +82,7 @@ impl<M: Module> Core<M> {
             sightings: Sightings::default(),
             stopping: None,
             unread_report: None,
+            in_run: None,
             guarded: None,
             secured: None,
         };
@@ -114,10 +117,12 @@ impl<M: Module> Core<M> {
     }
 
     pub(super) fn run_in_inference<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
-        clock::during(&self.group().clone(), Activity::Aside, || {
+        let result = clock::during(&self.group().clone(), Activity::Aside, || {
             self.agree_on_buffers()?;
             self.driver.evaluate(|| run(&self.model.get().valid()))
-        })
+        });
+        self.note_evaluation(result.is_err());
+        result
     }
 
     pub(super) fn agree_on_buffers(&mut self) -> Result<Snapshot> {

@@ -82,7 +82,7 @@ impl<M: Module> Core<M> {
                 Effect::Unknown => {}
             }
         }
-        let report = report?;
+        let report = report.inspect_err(|error| self.note_error(error, 1))?;
         self.stopping = report.stop.then_some(report);
         Ok(Some(report))
     }

@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use burn::module::Module;
+use burn::tensor::Device;
 use sha2::{Digest, Sha256};
 
+use super::boundary::move_parts;
 use super::sightings::Version;
 use super::{Core, Replica};
-use crate::comm::Wholes;
+use crate::comm::{Comm, Wholes};
 use crate::error::Result;
 use crate::files::burnpack;
 use crate::job::agree;
@@ -39,13 +41,38 @@ impl<M: Module> Replica<M> {
     }
 }
 
+/// This rank's part of a model as it once was. It can be exported later.
+pub(crate) struct HeldModel {
+    comm: Comm,
+    parts: Vec<(usize, AnyTensor)>,
+}
+
+impl HeldModel {
+    /// Leaves the device's memory to training.
+    pub(crate) fn move_to_host(&mut self) -> Result<()> {
+        move_parts(&mut self.parts, &self.comm.layout().catalog, &Device::flex()).map_err(DdpError::Device)
+    }
+
+    fn wholes(&self) -> Result<Wholes> {
+        let catalog = &self.comm.layout().catalog;
+        let mut parts = self.parts.clone();
+        move_parts(&mut parts, catalog, &catalog.device).map_err(DdpError::Device)?;
+        Ok(Wholes::new(&self.comm, parts))
+    }
+}
+
 impl<M: Module> Core<M> {
     pub(super) fn export(&mut self, file: &Path) -> Result<()> {
-        self.write(file, burnpack::write)
+        self.hold_model().and_then(|model| self.export_held(&model, file))
+    }
+
+    pub(super) fn export_held(&self, model: &HeldModel, file: &Path) -> Result<()> {
+        self.write(model, file, burnpack::write)
     }
 
     pub(super) fn export_safetensors(&mut self, config: &SafetensorsConfig, file: &Path) -> Result<()> {
-        self.write(file, |model, catalog, fetch, file| config.write(model, catalog, fetch, file))
+        let held = self.hold_model()?;
+        self.write(&held, file, |model, catalog, fetch, file| config.write(model, catalog, fetch, file))
     }
 
     pub(super) fn copy_whole(&mut self) -> Result<M> {
@@ -65,7 +92,7 @@ impl<M: Module> Core<M> {
 
     /// Feeds `hash` the whole model's floats. Collective.
     pub(super) fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
-        let wholes = self.wholes()?;
+        let wholes = self.hold_model()?.wholes()?;
         for index in 0..self.layout().catalog.len() {
             hash.update(wholes.gather(index)?.into_data().map_err(DdpError::device)?.as_bytes());
         }
@@ -73,11 +100,12 @@ impl<M: Module> Core<M> {
     }
 
     fn write(
-        &mut self,
+        &self,
+        model: &HeldModel,
         file: &Path,
         write: impl FnOnce(&M, &Catalog, Fetch, &Path) -> Result<(), String>,
     ) -> Result<()> {
-        let wholes = self.wholes()?;
+        let wholes = model.wholes()?;
         let written =
             wholes.on_rank_0(|fetch| write(&self.skeleton.valid(), &self.layout().catalog, fetch, file))?;
         let fail = |reason| DdpError::checkpoint(file, reason);
@@ -96,9 +124,11 @@ impl<M: Module> Core<M> {
             .collect()
     }
 
-    fn wholes(&mut self) -> Result<Wholes> {
+    /// Collective.
+    pub(super) fn hold_model(&mut self) -> Result<HeldModel> {
         let buffers = self.agree_on_buffers()?;
         let buffers = self.as_built(buffers);
-        Ok(Wholes::new(self.driver.comm(), self.weights.own_parts().into_iter().chain(buffers)))
+        let parts = self.weights.own_parts().into_iter().chain(buffers).collect();
+        Ok(HeldModel { comm: self.driver.comm().clone(), parts })
     }
 }

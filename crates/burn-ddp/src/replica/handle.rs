@@ -24,6 +24,7 @@ impl<M: Module> Replica<M> {
     pub(super) fn confirmed(&mut self) -> Result<&mut Core<M>> {
         let core = &mut self.core;
         core.unread_report = core.wait_for_deferred()?.or(core.unread_report);
+        core.pass_boundary(false);
         Ok(core)
     }
 }

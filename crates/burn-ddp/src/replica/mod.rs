@@ -3,6 +3,7 @@
 mod alter;
 mod any;
 mod apply;
+mod boundary;
 mod core;
 mod deferred;
 mod ema;
@@ -21,8 +22,10 @@ use burn::tensor::DType;
 use burn_ddp_allreduce::Group;
 
 pub(crate) use self::any::AnyCore;
+pub(crate) use self::boundary::InRun;
 use self::core::Core;
 pub use self::ema::Ema;
+pub(crate) use self::export::HeldModel;
 pub use self::handle::Replica;
 pub(crate) use self::sightings::Version;
 pub(crate) use self::step::Guarded;

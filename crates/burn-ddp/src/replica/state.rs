@@ -8,6 +8,7 @@ use burn_ddp_launch::internal::say;
 
 use super::Core;
 use crate::DdpError;
+use crate::checkpoint::RankState;
 use crate::error::Result;
 use crate::job::agree;
 use crate::params::buffers::Snapshot;
@@ -15,22 +16,28 @@ use crate::params::{State, discrete};
 use crate::update::Average;
 
 impl<M: Module> Core<M> {
-    /// Brings ranks to a point that a state can describe, and gives the buffers that they agree on. Collective.
-    pub(super) fn settle(&mut self) -> Result<Snapshot> {
+    /// Brings ranks to a point that a state can describe, and gives this rank's part of it. Collective.
+    pub(super) fn settled_state(&mut self) -> Result<Result<RankState, String>> {
         self.driver.settle_generator()?;
-        self.agree_on_buffers()
-    }
-
-    /// With `buffers`, which the ranks have agreed on. Only a rank that `has_tensors` copies any.
-    pub(super) fn state(&self, buffers: Snapshot, has_tensors: bool) -> Result<State, String> {
+        let buffers = self.agree_on_buffers()?;
         if self.driver.is_accumulating() {
-            return Err(
+            return Ok(Err(
                 "micro-batches have been accumulated since the last step, and would be lost: save after a step"
                     .into(),
-            );
+            ));
         }
-        let bare = State { compression: self.driver.compression(), ..self.bare_state(buffers) };
-        if has_tensors { self.with_tensors(bare) } else { Ok(bare) }
+        Ok(self.rank_state(self.bare_state(buffers)))
+    }
+
+    /// Adds what this rank writes. Only the first copy of each shard gives its tensors.
+    pub(super) fn rank_state(&self, bare: State) -> Result<RankState, String> {
+        let bare = State { compression: self.driver.compression(), ..bare };
+        self.complete(bare, self.group().rank() < self.layout().segments())
+    }
+
+    pub(super) fn complete(&self, bare: State, has_tensors: bool) -> Result<RankState, String> {
+        let state = if has_tensors { self.with_tensors(bare)? } else { bare };
+        Ok(RankState { state, layout: self.layout().clone(), precision: self.driver.config().precision })
     }
 
     pub(super) fn bare_state(&self, buffers: Snapshot) -> State {
@@ -53,7 +60,7 @@ impl<M: Module> Core<M> {
         }
     }
 
-    pub(super) fn with_tensors(&self, bare: State) -> Result<State, String> {
+    fn with_tensors(&self, bare: State) -> Result<State, String> {
         Ok(State {
             weights: self.weights.own_parts(),
             average: self.average.as_ref().map(Average::parts),
@@ -70,7 +77,7 @@ impl<M: Module> Core<M> {
 
     /// Goes on from `state`. `error` wraps the optimizer's refusal of it. Collective.
     pub(super) fn set_state(&mut self, state: State, error: impl FnOnce(String) -> DdpError) -> Result<()> {
-        self.mark(None);
+        self.begin_change();
         let imported = self.updater.import(state.optimizer, state.updates);
         agree::on_outcome(self.group(), "optimizer load", imported, error)?;
         if let (Some(saved), Some(own)) = (state.adam, self.updater.adam())

@@ -12,7 +12,7 @@ use crate::step::mode::{self, Conditions};
 use crate::step::together::{self, Member};
 use crate::step::{Driver, Intent, Timing};
 use crate::update::{Change, Gradients, Rates};
-use crate::{MicroBatch, StepMode, StepReport};
+use crate::{DdpError, MicroBatch, StepMode, StepReport};
 
 /// What takes part in a step: a replica whose last step is confirmed, or a reducer with the caller's model.
 pub(crate) trait Stepper {
@@ -27,6 +27,12 @@ pub(crate) trait Stepper {
     fn has_fused_optimizer(&self) -> bool;
 
     fn guarded(&self) -> Option<&Guarded>;
+
+    /// Comes before each micro-batch.
+    fn begin_training(&self) {}
+
+    /// The step has failed before its update.
+    fn note_failure(&self, _error: &DdpError) {}
 
     /// Applies a step that counts. If `is_secured`, the result may be saved after a fault.
     fn update(
@@ -67,6 +73,8 @@ pub(crate) fn step<S: Stepper + ?Sized>(
         return Ok(Vec::new());
     }
 
+    steppers.iter().for_each(|stepper| stepper.begin_training());
+
     // 1. Choose the mode.
     let mut intents: Vec<_> =
         (0..steppers.len()).map(|position| intent(steppers, position, &request)).collect();
@@ -79,7 +87,9 @@ pub(crate) fn step<S: Stepper + ?Sized>(
     // 2. Run backward, average the gradients over all ranks, and decide to update, skip or fail.
     let leader = leader(steppers);
     intents.swap(0, leader);
-    let mut averaged = together::average(&mut members(steppers, leader), micro_batch, intents, change)?;
+    let averaged = together::average(&mut members(steppers, leader), micro_batch, intents, change);
+    let mut averaged =
+        averaged.inspect_err(|error| steppers.iter().for_each(|stepper| stepper.note_failure(error)))?;
     if averaged.is_empty() {
         return Ok(Vec::new());
     }
@@ -109,6 +119,7 @@ pub(crate) fn accumulate<S: Stepper + ?Sized>(
     steppers: &mut [&mut S],
     micro_batch: MicroBatch,
 ) -> Result<()> {
+    steppers.iter().for_each(|stepper| stepper.begin_training());
     let leader = leader(steppers);
     together::accumulate(&mut members(steppers, leader), micro_batch)
 }

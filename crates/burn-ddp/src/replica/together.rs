@@ -7,7 +7,9 @@ use burn_ddp_allreduce::Group;
 use super::any::AnyReplica;
 use super::step::{self, Request};
 use super::{AnyCore, Replica};
+use crate::checkpoint::RankState;
 use crate::error::Result;
+use crate::job::Job;
 use crate::step::Driver;
 use crate::{DdpError, MicroBatch, StepReport};
 
@@ -88,7 +90,15 @@ impl<'a> Together<'a> {
         self.0.iter_mut().map(|replica| replica.confirmed()).collect()
     }
 
-    /// The same for only one of them.
+    /// What this rank gives to a checkpoint of each, as they are now. Collective.
+    pub(crate) fn rank_states(&mut self) -> Result<Vec<Result<RankState, String>>> {
+        let job = Job::of(self.group());
+        let replicas = self.confirmed()?;
+        job.meet("checkpoint save")?;
+        replicas.into_iter().map(|replica| replica.settled_state()).collect()
+    }
+
+    /// Waits for only one of them.
     pub(crate) fn confirm(&mut self, position: usize) -> Result<()> {
         self.0[position].confirmed().map(drop)
     }

@@ -2,10 +2,13 @@
 
 use std::path::PathBuf;
 
-use burn_ddp_config::{json_config, require, require_positive, setters};
+use burn_ddp_config::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
 use super::metrics::check_name;
+
+/// How often a run saves unless it is told otherwise.
+const DEFAULT_MINUTES: f64 = 10.0;
 
 /// Where a [`Run`](super::Run) writes, when it saves, and when it ends.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -17,6 +20,8 @@ pub struct RunConfig {
     pub(super) epochs: Option<u64>,
     pub(super) checkpoint_every: Option<u64>,
     pub(super) checkpoint_minutes: Option<f64>,
+    #[serde(skip)]
+    default_minutes: f64,
     pub(super) keep: usize,
     pub(super) resume: bool,
     pub(super) rescue: bool,
@@ -62,6 +67,7 @@ impl Default for RunConfig {
             epochs: None,
             checkpoint_every: None,
             checkpoint_minutes: None,
+            default_minutes: DEFAULT_MINUTES,
             keep: 3,
             resume: false,
             rescue: true,
@@ -74,7 +80,7 @@ impl Default for RunConfig {
 }
 
 impl RunConfig {
-    /// A run in `folder`, which all ranks must see, and which one job has at a time.
+    /// A run in `folder`, which one job has at a time.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self { folder: Some(folder.into()), ..Self::default() }
     }
@@ -84,16 +90,18 @@ impl RunConfig {
         with_max_steps(max_steps: impl Into<Option<u64>>);
         /// Ends the run after so many epochs of the first training loader among its extras. Default: no limit.
         with_epochs(epochs: impl Into<Option<u64>>);
-        /// Saves every so many steps, and at the end. Default: only when the run is stopped.
+        /// Saves every so many steps, and at the end. Default: by the clock.
         with_checkpoint_every(checkpoint_every: impl Into<Option<u64>>);
-        /// Saves when so many minutes have passed since the last save, and at the end. Default: no.
+        /// Saves when so many minutes have passed since the last save, and at the end. 0 turns the clock off.
+        /// Default: 10, unless the run saves every so many steps.
         with_checkpoint_minutes(checkpoint_minutes: impl Into<Option<f64>>);
         /// How many of the newest checkpoints are kept. Default: 3.
         with_keep(keep: usize);
         /// Goes on from the newest checkpoint if there is one, and saves at the end. Without this, a folder
-        /// that has checkpoints is an error. Default: no.
+        /// that has checkpoints is an error, unless a finished run saved them only by default. Default: no.
         with_resume(resume: bool);
-        /// Whether steps are guarded, so that the survivors of a fault save the last one. Default: yes.
+        /// Whether steps are guarded, so that the last good one is saved after a fault, or after a gradient that is
+        /// not finite. Default: yes.
         with_rescue(rescue: bool);
         /// Keeps the model with the best score so far as `best.bpk`. Default: no.
         with_best(best: Best);
@@ -107,21 +115,56 @@ impl RunConfig {
         with_unit(unit: &str);
     }
 
-    pub(super) fn saves_at_the_end(&self) -> bool {
-        self.checkpoint_every.is_some() || self.checkpoint_minutes.is_some() || self.resume
+    /// For tests, which cannot wait for the default.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_default_minutes(self, default_minutes: f64) -> Self {
+        Self { default_minutes, ..self }
+    }
+
+    pub(super) fn asks_for_checkpoints(&self) -> bool {
+        self.checkpoint_every.is_some()
+            || self.checkpoint_minutes.is_some_and(|minutes| minutes > 0.0)
+            || self.resume
+    }
+
+    pub(super) fn minutes_between_saves(&self) -> Option<f64> {
+        let default = self.checkpoint_every.is_none().then_some(self.default_minutes);
+        self.checkpoint_minutes.or(default).filter(|minutes| *minutes > 0.0)
     }
 
     pub(super) fn validate(&self) -> Result<(), String> {
         require(self.checkpoint_every != Some(0), "checkpoint_every", 0, "at least 1")?;
-        self.checkpoint_minutes.map_or(Ok(()), |minutes| require_positive("checkpoint_minutes", minutes))?;
+        let minutes = self.checkpoint_minutes.unwrap_or_default();
+        require(
+            minutes.is_finite() && minutes >= 0.0,
+            "checkpoint_minutes",
+            minutes,
+            "finite, and 0 or more",
+        )?;
         require(self.keep > 0, "keep", self.keep, "at least 1")?;
         self.best.as_ref().map_or(Ok(()), |best| check_name(best.name(), 1))?;
         match &self.folder {
             Some(folder) => require(!folder.as_os_str().is_empty(), "folder", folder, "a path"),
-            None if self.saves_at_the_end() || self.best.is_some() => {
+            None if self.asks_for_checkpoints() || self.best.is_some() => {
                 Err("checkpoints, resuming and the best model need a `folder`".into())
             }
             None => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_saves_every_ten_minutes_unless_it_is_told_otherwise() {
+        let minutes = |config: RunConfig| config.minutes_between_saves();
+        assert_eq!(minutes(RunConfig::new("run")), Some(10.0));
+        assert_eq!(minutes(RunConfig::new("run").with_resume(true)), Some(10.0));
+        assert_eq!(minutes(RunConfig::new("run").with_checkpoint_minutes(30.0)), Some(30.0));
+        assert_eq!(minutes(RunConfig::new("run").with_checkpoint_minutes(0.0)), None);
+        assert_eq!(minutes(RunConfig::new("run").with_checkpoint_every(500)), None);
     }
 }

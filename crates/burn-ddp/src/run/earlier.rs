@@ -10,15 +10,19 @@ use serde::Deserialize;
 
 use super::RunConfig;
 use super::models::read;
-use super::output::{RECORDS, SUMMARY};
+use super::output::{AUTOMATIC, RECORDS, SUMMARY};
 use crate::DdpError;
+use crate::checkpoint::Folder;
 use crate::data::KEEP_BATCH;
 use crate::error::Result;
 use crate::job::agree;
 
+pub(super) const CHECKPOINTS: &str = "checkpoints";
+
 /// What a run that starts in a folder is going to do.
 pub(super) struct Start {
     pub(super) is_resumed: bool,
+    pub(super) sets_checkpoints_aside: bool,
     /// The step that it will end at.
     pub(super) last_step: u64,
 }
@@ -30,11 +34,30 @@ impl RunConfig {
         agree::on_outcome(group, "earlier run", outcome, DdpError::Config)
     }
 
-    fn make_way(&self, folder: &Path, Start { is_resumed, last_step }: Start) -> Result<(), String> {
-        let models = models_in(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
+    fn make_way(&self, folder: &Path, start: Start) -> Result<(), String> {
+        let in_folder = |error: io::Error| format!("{}: {error}", folder.display());
+        let models = models_in(folder).map_err(in_folder)?;
+        if !self.would_replace(folder, &models, &start)? && !start.sets_checkpoints_aside {
+            return Ok(());
+        }
+        // The folder of checkpoints stays, because its lock is this run's.
+        let mut names = if start.sets_checkpoints_aside {
+            checkpoints_in(folder).map_err(in_folder)?
+        } else {
+            Vec::new()
+        };
+        names.extend(models.iter().map(String::as_str).chain(RECORDS).map(PathBuf::from));
+        let aside = move_aside(folder, &names).map_err(in_folder)?;
+        say::info(format!("the earlier run's files are now in {}", aside.display()));
+        Ok(())
+    }
+
+    /// Whether a new run would replace a trained model. It is an error if that looks like a slip.
+    fn would_replace(&self, folder: &Path, models: &[String], start: &Start) -> Result<bool, String> {
+        let Start { is_resumed, last_step, .. } = *start;
         let is_replaced =
             |name: &&String| if name.starts_with("model") { self.export } else { self.best.is_some() };
-        let Some(model) = models.iter().rfind(is_replaced) else { return Ok(()) };
+        let Some(model) = models.iter().rfind(is_replaced) else { return Ok(false) };
         let trained = trained_steps(folder, model);
         let is_a_slip = last_step < trained && (self.resume || last_step == 0);
         let is_finished = model.starts_with("model");
@@ -44,14 +67,19 @@ impl RunConfig {
                 folder.join(model).display()
             ));
         }
-        if is_resumed || trained == 0 {
-            return Ok(());
-        }
-        let names = models.iter().map(String::as_str).chain(RECORDS);
-        let aside = move_aside(folder, names).map_err(|error| format!("{}: {error}", folder.display()))?;
-        say::info(format!("the earlier run's models and metrics are now in {}", aside.display()));
-        Ok(())
+        Ok(!is_resumed && trained > 0)
     }
+}
+
+/// Whether `folder` has a finished run whose checkpoints nobody asked for.
+pub(super) fn has_finished_unasked(folder: &Path) -> bool {
+    read::<serde_json::Value>(&folder.join(SUMMARY)).is_some_and(|summary| summary[AUTOMATIC] == true)
+}
+
+/// Relative to `folder`.
+fn checkpoints_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let names = Folder::new(folder.join(CHECKPOINTS), 1).list().map_err(io::Error::other)?;
+    Ok(names.iter().map(|name| Path::new(CHECKPOINTS).join(name)).collect())
 }
 
 /// `best.bpk`, `model.bpk` and those of further replicas, in that order.
@@ -78,11 +106,11 @@ fn trained_steps(folder: &Path, model: &str) -> u64 {
     summary.map_or(1, |summary| summary.steps)
 }
 
-fn move_aside<'a>(folder: &Path, names: impl Iterator<Item = &'a str>) -> io::Result<PathBuf> {
+fn move_aside(folder: &Path, names: &[PathBuf]) -> io::Result<PathBuf> {
     let mut places = (1..).map(|number| folder.join(format!("earlier-{number}")));
     let aside = places.find(|place| !place.exists()).expect("numbers do not end");
-    fs::create_dir(&aside)?;
-    for name in names.filter(|name| folder.join(name).exists()) {
+    for name in names.iter().filter(|name| folder.join(name).exists()) {
+        fs::create_dir_all(aside.join(name).parent().expect("it was joined to a folder"))?;
         fs::rename(folder.join(name), aside.join(name))?;
     }
     Ok(aside)

@@ -60,8 +60,8 @@ impl Sums {
         *sum = sum.merge(part);
     }
 
-    pub(super) fn means(self) -> impl Iterator<Item = (String, f64)> {
-        self.0.into_iter().map(|(name, (sum, weight))| (name, sum / weight))
+    pub(super) fn means(&self) -> impl Iterator<Item = (String, f64)> {
+        self.0.iter().map(|(name, (sum, weight))| (name.clone(), sum / weight))
     }
 }
 
@@ -100,6 +100,12 @@ impl Logged {
                 self.tensors.push(tensor.cast(DType::F32).mean().to_device(device));
             }
         }
+    }
+
+    pub(super) fn append(&mut self, later: Self) {
+        self.sums = std::mem::take(&mut self.sums).merge(later.sums);
+        self.unread.extend(later.unread);
+        self.tensors.extend(later.tensors);
     }
 
     /// All the tensors take one copy, which is queued now.

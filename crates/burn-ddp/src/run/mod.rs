@@ -1,6 +1,8 @@
 //! Progress, metrics, checkpoints and an end, for a loop that the program writes.
 
 mod advice;
+mod batches;
+mod checkpoints;
 mod config;
 mod console;
 mod earlier;
@@ -10,30 +12,30 @@ mod metrics;
 mod models;
 mod output;
 mod pipeline;
+mod records;
 mod reserve;
+mod saving;
 mod start;
 mod step;
 mod totals;
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::lock;
 use serde_json::Value;
 
 pub use self::config::{Best, RunConfig};
-use self::console::Console;
 pub use self::logged::Metric;
 pub use self::metrics::StepMetrics;
 use self::models::Keeper;
-use self::output::Output;
-use self::pipeline::Pipeline;
+use self::records::{Note, Records};
 pub use self::reserve::Reserve;
-use crate::checkpoint::{Extras, Guard};
-use crate::checkpointer::Saver;
+use self::saving::Saving;
+use crate::checkpoint::{Extras, Guard, SharedBoundary};
 use crate::error::Result;
 use crate::extra::DataPosition;
 use crate::job::Job;
@@ -67,33 +69,31 @@ use crate::{DdpError, Together};
 pub struct Run<'e> {
     config: RunConfig,
     group: Group,
-    pipeline: Pipeline,
     extras: Extras<'e>,
-    checkpoints: Option<Saver>,
+    boundary: SharedBoundary,
+    /// These two finish their work as they are dropped, in this order.
+    records: Records,
+    saving: Option<Saving>,
     /// Set at the first guarded step.
     guard: Option<Arc<Mutex<Guard>>>,
     best: Option<Keeper>,
     /// The disk space that is held for `model.bpk`.
     reserve: Option<Reserve>,
-    /// Rank 0 has these two.
-    console: Option<Console>,
-    output: Option<Output>,
-    /// The step at the start, at the last `end_step`, and at the last save.
+    /// Whether the program has held space for a model that it writes itself.
+    has_own_model: Cell<bool>,
+    /// The step at the start, and at the last `end_step`.
     started: u64,
     ended: u64,
-    saved: u64,
-    saved_at: Instant,
-    /// The loader's place at the last `end_step`.
+    /// The loader's place at the last `end_step`, and whether that step ended an epoch.
     position: Option<DataPosition>,
-    /// The newest score of each name, and the program's notes.
-    notes: BTreeMap<String, Value>,
+    ends_epoch: bool,
+    /// Whether the program or a signal has asked for a checkpoint.
+    is_save_asked_for: bool,
     /// Whether there has been a score since the last `end_step`.
     is_scored: bool,
     has_scores: bool,
     /// Whether a replica sums whole gradients over its copies.
     has_plain_copies: bool,
-    /// Complete steps that `end_step` has yet to give.
-    unread_metrics: Vec<StepMetrics>,
     /// Shared with the iterators that `batches` returns.
     is_over: Arc<AtomicBool>,
     /// The signal that has ended the run early.
@@ -107,22 +107,14 @@ impl std::fmt::Debug for Run<'_> {
 }
 
 impl Run<'_> {
-    /// The items of `batches` until the run is over. The time that they take counts as data.
-    pub fn batches<I: IntoIterator>(&self, batches: I) -> impl Iterator<Item = I::Item> + use<I> {
-        let mut batches = batches.into_iter();
-        let group = self.group.clone();
-        let is_over = self.is_over.clone();
-        std::iter::from_fn(move || match is_over.load(Relaxed) {
-            true => None,
-            false => clock::during(&group, Activity::Data, || batches.next()),
-        })
-    }
-
     /// Adds a value to this step's mean of `name`, over all calls and ranks. It waits neither for the device
     /// nor for other ranks, and these may log other names, or none.
+    ///
+    /// A value that follows a step is that step's, until the loop asks for its next [batch](Self::batches).
     pub fn log(&mut self, name: &str, value: impl Into<Metric>) -> Result<()> {
         self.check_name(name)?;
-        self.pipeline.open.logged.add(name, value.into(), &self.group.device());
+        self.records.sort_logged();
+        self.records.pipeline.open.logged.add(name, value.into(), &self.group.device());
         Ok(())
     }
 
@@ -138,62 +130,69 @@ impl Run<'_> {
     ) -> Result<f64> {
         let replicas = &mut self.accept(replicas)?;
         self.check_name(name)?;
-        clock::during(&self.group.clone(), Activity::Aside, || {
+        let scored = clock::during(&self.group.clone(), Activity::Aside, || {
             replicas.confirmed()?;
             let (total, count) = Job::of(&self.group).merge(&format!("mean of `{name}`"), &(total, count))?;
             let value = total / count as f64;
             let step = replicas.steps();
             if step > self.ended {
-                self.pipeline.open.scores.insert(name.into(), value);
+                self.records.pipeline.open.scores.insert(name.into(), value);
             } else {
-                self.flush(replicas)?;
-                self.write(|output| output.set(step, name, value))?;
+                self.records.flush(replicas)?;
+                self.records.pipeline.note_score(name);
+                self.records.write(|output| output.set(step, [(name.into(), value)].into()));
             }
             self.say(format!("step {step}: {name} {value:.4}"));
-            self.note(name, value);
+            self.records.notes.insert(name.into(), Note { step, value: value.into() });
+            self.records.write_notes();
             self.is_scored = true;
             self.has_scores = true;
             self.best.as_mut().map_or(Ok(()), |best| best.consider(replicas, name, value))?;
+            // A rank that gets past this may save the step after a fault, so rank 0 must have written the score.
+            Job::of(&self.group).meet("end of a score")?;
             Ok(value)
-        })
+        });
+        lock(&self.boundary).note_evaluation(scored.is_err());
+        scored
     }
 
     /// Puts rank 0's `value` in `summary.json` and in the report, such as a setting of the run.
     pub fn note(&mut self, name: &str, value: impl Into<Value>) {
-        self.notes.insert(name.into(), value.into());
+        self.records.notes.insert(name.into(), Note { step: self.ended, value: value.into() });
     }
 
     /// Prints rank 0's `text` above the bar. A closed pipe is no error.
     pub fn say(&self, text: impl Display) {
-        self.console.iter().for_each(|console| console.say(&text));
+        self.records.say(text);
     }
 
     /// Whether the run has reached its limit, or was told to stop. All ranks get the same answer.
+    ///
+    /// A loop without [`batches`](Self::batches) asks this before each batch. A checkpoint then has all that the loop
+    /// did up to there.
     pub fn is_over(&self) -> bool {
-        self.is_over.load(Relaxed)
+        let is_over = self.is_over.load(Relaxed);
+        let mut boundary = lock(&self.boundary);
+        // After an epoch's last step, such a loop may have that epoch to evaluate.
+        boundary.ask_if_over(&self.extras, is_over && !self.ends_epoch);
+        boundary.is_loop_done |= is_over && !boundary.has_had_iterator();
+        is_over
     }
 
-    /// Whether a signal has ended the run early. It has saved, and the program should leave soon.
+    /// Whether a signal has ended the run early. The program should then call [`finish`](Self::finish), which saves.
     pub fn was_stopped(&self) -> bool {
-        self.signal.is_some()
-    }
-
-    /// Saves a checkpoint now, and waits for it. Call it between steps. Collective.
-    pub fn save<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<()> {
-        self.save_and_wait(&mut self.accept(replicas)?)
-    }
-
-    fn save_and_wait(&mut self, replicas: &mut Together) -> Result<()> {
-        self.flush(replicas)?;
-        if self.saved != replicas.steps() {
-            self.start_saving(replicas)?;
+        if self.signal.is_some() {
+            // The program may now drop the run, which then saves.
+            let mut boundary = lock(&self.boundary);
+            boundary.assume(&self.extras);
+            boundary.is_loop_done = true;
         }
-        self.checkpoints.as_mut().map_or(Ok(()), Saver::wait)
+        self.signal.is_some()
     }
 
     fn accept<'a>(&self, replicas: impl Into<Together<'a>>) -> Result<Together<'a>> {
         let replicas = replicas.into();
-        match self.pipeline.is_for(&replicas) {
+        match self.records.pipeline.is_for(&replicas) {
             true => Ok(replicas),
             false => {
                 Err(DdpError::Config("a run needs the replicas that it started with, in their order".into()))
@@ -202,38 +201,6 @@ impl Run<'_> {
     }
 
     fn check_name(&self, name: &str) -> Result<()> {
-        metrics::check_name(name, self.pipeline.replicas()).map_err(DdpError::Config)
-    }
-
-    fn flush(&mut self, replicas: &mut Together) -> Result<()> {
-        let complete = self.pipeline.flush(replicas)?;
-        self.record(complete)
-    }
-
-    fn record(&mut self, complete: impl IntoIterator<Item = StepMetrics>) -> Result<()> {
-        for metrics in complete {
-            self.write(|output| output.add(&metrics))?;
-            self.console.iter_mut().for_each(|console| console.show(&metrics));
-            self.unread_metrics.push(metrics);
-        }
-        Ok(())
-    }
-
-    /// The metrics are written first, so a checkpoint is never ahead of them.
-    fn start_saving(&mut self, replicas: &mut Together) -> Result<()> {
-        let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
-        checkpoints.save(replicas, &self.extras)?;
-        if self.is_over.load(Relaxed) {
-            checkpoints.wait()?;
-        }
-        self.saved = replicas.steps();
-        self.saved_at = Instant::now();
-        self.pipeline.is_time_to_save = false;
-        Ok(())
-    }
-
-    /// Only rank 0 writes, so its failure must reach the others as the job's.
-    fn write(&mut self, write: impl FnOnce(&mut Output) -> Result<()>) -> Result<()> {
-        self.output.as_mut().map_or(Ok(()), write).inspect_err(|error| _ = self.group.abort(error))
+        metrics::check_name(name, self.records.pipeline.replicas()).map_err(DdpError::Config)
     }
 }

@@ -12,16 +12,26 @@ use super::config::Best;
 use crate::error::Result;
 use crate::job::Job;
 use crate::job::agree;
-use crate::replica::Version;
+use crate::replica::{HeldModel, Version};
 use crate::{DdpError, Together};
 
 pub(super) const RECORD: &str = "best.json";
 
+/// Collective.
+pub(super) fn hold(replicas: &mut Together, versions: &[Version]) -> Result<Vec<HeldModel>> {
+    replicas
+        .confirmed()?
+        .into_iter()
+        .zip(versions)
+        .map(|(replica, version)| replica.hold_model(*version))
+        .collect()
+}
+
 /// `model.bpk`, then `model-2.bpk` for a second replica, and so on. Collective.
-pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, versions: &[Version]) -> Result<()> {
-    for (position, (replica, version)) in replicas.confirmed()?.into_iter().zip(versions).enumerate() {
+pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, models: &[HeldModel]) -> Result<()> {
+    for (position, (replica, model)) in replicas.confirmed()?.into_iter().zip(models).enumerate() {
         let number = if position == 0 { String::new() } else { format!("-{}", position + 1) };
-        replica.export(&folder.join(format!("{stem}{number}.bpk")), *version)?;
+        replica.export_held(model, &folder.join(format!("{stem}{number}.bpk")))?;
     }
     Ok(())
 }
@@ -49,6 +59,11 @@ pub(super) struct Keeper {
     goal: Best,
     folder: PathBuf,
     pub(super) record: Option<Record>,
+    /// The best models, until their files are written.
+    unwritten: Option<Vec<HeldModel>>,
+    /// Why the last attempt at that has failed.
+    pub(super) failure: Option<DdpError>,
+    retry_at: u64,
     has_been_scored: bool,
     has_warned: bool,
 }
@@ -73,7 +88,16 @@ impl Keeper {
         let First(record) = agree::on_outcome(group, "best score", found.map(First), |reason| {
             DdpError::checkpoint(file, reason)
         })?;
-        Ok(Self { goal, folder: folder.into(), record, has_been_scored: false, has_warned: false })
+        Ok(Self {
+            goal,
+            folder: folder.into(),
+            record,
+            unwritten: None,
+            failure: None,
+            retry_at: 0,
+            has_been_scored: false,
+            has_warned: false,
+        })
     }
 
     /// Keeps the models if this is their best score. Collective.
@@ -94,18 +118,49 @@ impl Keeper {
         if !is_better || !value.is_finite() || replicas.steps() == 0 {
             return Ok(());
         }
-        export(replicas, &self.folder, "best", &versions)?;
-        let record = Record { name: name.into(), value, step: replicas.steps() };
-        let file = self.folder.join(RECORD);
-        let text = format!("{:#}\n", serde_json::json!(record));
-        let written =
-            if replicas.group().rank() == 0 { crate::whole_file::write(&file, text) } else { Ok(()) };
-        let written = written.map_err(|error| error.to_string());
-        agree::on_outcome(replicas.group(), "best model", written, |reason| {
-            DdpError::checkpoint(file, reason)
-        })?;
-        self.record = Some(record);
-        Ok(())
+        self.unwritten = Some(hold(replicas, &versions)?);
+        self.record = Some(Record { name: name.into(), value, step: replicas.steps() });
+        self.write(replicas)
+    }
+
+    /// Tries again 1, 2, 4 and so on steps after the score. Collective.
+    pub(super) fn retry_if_due(&mut self, replicas: &mut Together) -> Result<()> {
+        if replicas.steps() >= self.retry_at { self.write(replicas) } else { Ok(()) }
+    }
+
+    /// Writes the best models, unless that is done. If it fails, they stay in memory. Collective.
+    pub(super) fn write(&mut self, replicas: &mut Together) -> Result<()> {
+        let (Some(models), Some(record)) = (&mut self.unwritten, &self.record) else { return Ok(()) };
+        let written = export(replicas, &self.folder, "best", models).and_then(|()| {
+            let file = self.folder.join(RECORD);
+            let write = || crate::whole_file::write(&file, format!("{:#}\n", serde_json::json!(record)));
+            let written = if replicas.group().rank() == 0 { write() } else { Ok(()) };
+            let fail = |reason| DdpError::checkpoint(&file, reason);
+            agree::on_outcome(
+                replicas.group(),
+                "best model",
+                written.map_err(|error| error.to_string()),
+                fail,
+            )
+        });
+        match written {
+            Err(error @ DdpError::Checkpoint { .. }) => {
+                if self.failure.is_none() {
+                    say::warn_for_job(format!(
+                        "the best model stays in memory until it can be written: {error}"
+                    ));
+                }
+                self.failure = Some(error);
+                self.retry_at = 2 * replicas.steps() - record.step;
+                models.iter_mut().try_for_each(HeldModel::move_to_host)
+            }
+            written => written.map(|()| {
+                self.unwritten = None;
+                if self.failure.take().is_some() && replicas.group().rank() == 0 {
+                    say::info("the best model is now written");
+                }
+            }),
+        }
     }
 
     /// Why there is no best model, if the goal has never been scored.

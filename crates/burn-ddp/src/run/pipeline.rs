@@ -3,20 +3,24 @@
 //! As a step ends, the copy of its tensors is queued. At the next step's end that has arrived, and the ranks
 //! post their sums. One step later those are in, too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::{lock, say};
+use serde::{Deserialize, Serialize};
 
 use super::logged::{Arriving, Logged, Sums};
 use super::metrics::{self, StepMetrics};
 use super::totals::Totals;
-use crate::comm::Merging;
+use crate::comm::{Merge, Merging};
 use crate::error::Result;
 use crate::job::Job;
 use crate::step::{Driver, Entry, Journal};
 use crate::{DdpError, StepMode, Together};
+
+/// A rank can be this many complete steps ahead of rank 0's file.
+const RECENT: usize = 4;
 
 /// What the program has logged and scored during the current step.
 #[derive(Default)]
@@ -34,18 +38,63 @@ struct Row {
     scores: BTreeMap<String, f64>,
 }
 
-/// The ranks' sums, and whether any has found it time to save.
-type Shared = (Sums, bool);
+impl Row {
+    /// Takes each replica's steps out of its journal.
+    fn entries(&self, journals: &[Journal]) -> Vec<Vec<Entry>> {
+        let take = |(journal, steps): (&Journal, &u64)| {
+            lock(journal).extract_if(.., |entry| entry.report.step <= *steps).collect()
+        };
+        journals.iter().zip(&self.steps).map(take).collect()
+    }
+
+    /// Without the logged values. `None` if the first replica's step has failed.
+    fn metrics(&self, entries: &[Vec<Entry>]) -> Option<StepMetrics> {
+        let mut metrics = StepMetrics::of(&entries[0])?;
+        for (position, entries) in entries.iter().enumerate().skip(1) {
+            StepMetrics::of(entries).iter().for_each(|other| metrics.add_replica(position, other));
+        }
+        metrics.scalars.extend(self.scores.clone());
+        Some(StepMetrics { epoch: self.epoch, time: self.time, ..metrics })
+    }
+}
+
+/// What rides with the sums. Merged, each is true if it is so on any rank.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct SaveStatus {
+    pub(super) is_time: bool,
+    pub(super) is_writing: bool,
+}
+
+impl Merge for SaveStatus {
+    fn merge(self, later: Self) -> Self {
+        Self { is_time: self.is_time || later.is_time, is_writing: self.is_writing || later.is_writing }
+    }
+}
+
+/// The last complete step, which the loop may still log for.
+#[derive(Default)]
+struct Last {
+    step: u64,
+    sums: Sums,
+    scored: BTreeSet<String>,
+}
 
 pub(super) struct Pipeline {
     group: Group,
     journals: Vec<Journal>,
     pub(super) open: Open,
-    reading: Option<(Row, Arriving)>,
-    posted: Option<(StepMetrics, Merging<Shared>)>,
+    /// What was logged after the last step, and before the loop asked for a batch.
+    tail: Logged,
+    asks: u64,
+    reading: VecDeque<(Row, Vec<Arriving>)>,
+    posted: Option<Merging<(Sums, SaveStatus)>>,
+    /// The newest steps, of which the last lacks its logged values while those are `posted`.
+    recent: VecDeque<StepMetrics>,
+    complete: Vec<StepMetrics>,
+    last: Last,
     pub(super) totals: Totals,
     /// All ranks learn this at the same step.
-    pub(super) is_time_to_save: bool,
+    pub(super) status: Option<SaveStatus>,
     has_said_that_it_waits: bool,
 }
 
@@ -55,10 +104,15 @@ impl Pipeline {
             group: replicas.group().clone(),
             journals: replicas.confirmed()?.into_iter().map(|replica| replica.member().1.watch()).collect(),
             open: Open::default(),
-            reading: None,
+            tail: Logged::default(),
+            asks: 0,
+            reading: VecDeque::new(),
             posted: None,
+            recent: VecDeque::new(),
+            complete: Vec::new(),
+            last: Last { step: replicas.steps(), ..Last::default() },
             totals: Totals::default(),
-            is_time_to_save: false,
+            status: None,
             has_said_that_it_waits: false,
         })
     }
@@ -80,50 +134,101 @@ impl Pipeline {
             || self.journals.iter().any(|journal| lock(journal).iter().any(|entry| entry.report.stop))
     }
 
-    /// Ends the open step, and gives an earlier one if that is now complete. Collective.
-    pub(super) fn end_step(
-        &mut self,
-        replicas: &mut Together,
-        epoch: Option<u64>,
-        wants_to_save: bool,
-    ) -> Result<Option<StepMetrics>> {
-        let complete = self.advance(replicas, wants_to_save)?;
+    /// `asks` counts how often the loop has gone on from a step.
+    pub(super) fn note_asks(&mut self, asks: u64) {
+        if std::mem::replace(&mut self.asks, asks) != asks {
+            self.count_as_tail();
+        }
+    }
+
+    /// What has been logged since the last step is that step's.
+    pub(super) fn count_as_tail(&mut self) {
+        self.tail.append(std::mem::take(&mut self.open.logged));
+    }
+
+    /// The last complete step has a score of this name, which takes the place of a logged value.
+    pub(super) fn note_score(&mut self, name: &str) {
+        self.last.scored.insert(name.into());
+    }
+
+    /// Gives the last step what was logged in its tail. If that step is already complete, this waits for all ranks,
+    /// and returns it with its new means. Collective.
+    pub(super) fn close_tail(&mut self) -> Result<Option<(u64, BTreeMap<String, f64>)>> {
+        let tail = std::mem::take(&mut self.tail).start_reading();
+        if let Some((_, arriving)) = self.reading.back_mut() {
+            arriving.push(tail);
+            return Ok(None);
+        }
+        let late = Job::of(&self.group).merge("a step's late metrics", &tail.wait()?)?;
+        let Last { step, sums, scored } = &mut self.last;
+        *sums = std::mem::take(sums).merge(late);
+        Ok(Some((*step, sums.means().filter(|(name, _)| !scored.contains(name)).collect())))
+    }
+
+    /// Ends the open step.
+    pub(super) fn end_step(&mut self, replicas: &Together, epoch: Option<u64>) {
         let Open { logged, scores } = std::mem::take(&mut self.open);
         let steps = replicas.drivers().map(Driver::steps).collect();
-        self.reading = Some((Row { steps, epoch, time: metrics::now(), scores }, logged.start_reading()));
-        Ok(complete)
+        let row = Row { steps, epoch, time: metrics::now(), scores };
+        self.reading.push_back((row, vec![logged.start_reading()]));
     }
 
-    /// Waits for all the steps that have ended. Collective.
-    pub(super) fn flush(&mut self, replicas: &mut Together) -> Result<Vec<StepMetrics>> {
-        let complete = [self.advance(replicas, false)?, self.advance(replicas, false)?];
-        Ok(complete.into_iter().flatten().collect())
+    /// Moves each step but the newest one stage on. Collective.
+    pub(super) fn advance(&mut self, replicas: &mut Together, status: SaveStatus) -> Result<()> {
+        self.receive()?;
+        if self.reading.len() > 1 { self.post(Some(replicas), status) } else { Ok(()) }
     }
 
-    /// The means of what has been logged since the last step. Collective.
-    pub(super) fn leftovers(&mut self) -> Result<BTreeMap<String, f64>> {
-        let sums = std::mem::take(&mut self.open).logged.start_reading().wait()?;
-        Ok(self.post(sums, false)?.wait()?.0.means().collect())
-    }
-
-    fn advance(&mut self, replicas: &mut Together, wants_to_save: bool) -> Result<Option<StepMetrics>> {
-        let mut complete = None;
-        if let Some((mut metrics, shared)) = self.posted.take() {
-            let (sums, is_time_to_save) = shared.wait()?;
-            // A score takes the place of a logged value of its name, as it does in the summary.
-            metrics.scalars = sums.means().chain(std::mem::take(&mut metrics.scalars)).collect();
-            self.is_time_to_save |= is_time_to_save;
-            complete = Some(metrics);
+    /// Waits for all the steps that have ended. Without `replicas`, those must be confirmed. Collective.
+    pub(super) fn flush(&mut self, mut replicas: Option<&mut Together>) -> Result<()> {
+        let status = self.status;
+        self.receive()?;
+        while !self.reading.is_empty() {
+            self.post(replicas.as_deref_mut(), SaveStatus::default())?;
+            self.receive()?;
         }
-        if let Some((row, arriving)) = self.reading.take() {
-            let metrics = self.measure(replicas, row)?;
-            self.posted = Some((metrics, self.post(arriving.wait()?, wants_to_save)?));
-        }
-        Ok(complete)
+        // These steps' sums were posted without a look at the clock or the writer.
+        self.status = status;
+        Ok(())
     }
 
-    fn post(&self, sums: Sums, wants_to_save: bool) -> Result<Merging<Shared>> {
-        Ok(Merging::Posted(Job::of(&self.group).post("a run's metrics", &(sums, wants_to_save))?))
+    pub(super) fn take_complete(&mut self) -> Vec<StepMetrics> {
+        std::mem::take(&mut self.complete)
+    }
+
+    fn receive(&mut self) -> Result<()> {
+        let Some(posted) = self.posted.take() else { return Ok(()) };
+        let (sums, status) = posted.wait()?;
+        let metrics = self.recent.back_mut().expect("it came with the sums");
+        let scored = metrics.scalars.keys().cloned().collect();
+        // A score takes the place of a logged value of its name, as it does in the summary.
+        metrics.scalars = sums.means().chain(std::mem::take(&mut metrics.scalars)).collect();
+        self.last = Last { step: metrics.step, sums, scored };
+        self.status = Some(status);
+        self.complete.push(metrics.clone());
+        Ok(())
+    }
+
+    fn post(&mut self, replicas: Option<&mut Together>, status: SaveStatus) -> Result<()> {
+        if let Some(replicas) = replicas {
+            let now: Vec<_> = replicas.drivers().map(Driver::steps).collect();
+            // A replica that has stepped again has already confirmed this row's steps. Waiting now would wait for
+            // its newer step.
+            let mut unconfirmed =
+                (0..now.len()).filter(|position| now[*position] == self.reading[0].0.steps[*position]);
+            unconfirmed.try_for_each(|position| replicas.confirm(position))?;
+        }
+        let (row, arriving) = self.reading.pop_front().expect("the caller has looked");
+        let entries = row.entries(&self.journals);
+        self.totals.add(&entries[0]);
+        entries.iter().flatten().for_each(|entry| self.say_if_it_waits(entry.report.mode));
+        let failed = || DdpError::Step("the step before `end_step` failed, so the run cannot go on".into());
+        self.recent.push_back(row.metrics(&entries).ok_or_else(failed)?);
+        self.recent.drain(..self.recent.len().saturating_sub(RECENT));
+        let add = |sums: Sums, part: Arriving| part.wait().map(|part| sums.merge(part));
+        let sums = arriving.into_iter().try_fold(Sums::default(), add)?;
+        self.posted = Some(Merging::Posted(Job::of(&self.group).post("a run's metrics", &(sums, status))?));
+        Ok(())
     }
 
     /// Says once why steps that the program wants deferred never are. On the CPU that costs nothing.
@@ -140,34 +245,43 @@ impl Pipeline {
         }
     }
 
-    fn measure(&mut self, replicas: &mut Together, row: Row) -> Result<StepMetrics> {
-        let mut entries = Vec::<Vec<Entry>>::new();
-        let now: Vec<_> = replicas.drivers().map(Driver::steps).collect();
-        for (position, (journal, steps)) in self.journals.iter().zip(row.steps).enumerate() {
-            // A replica that has stepped again has already confirmed this row's steps. Waiting now would wait for
-            // its newer step.
-            if now[position] == steps {
-                replicas.confirm(position)?;
-            }
-            entries.push(lock(journal).extract_if(.., |entry| entry.report.step <= steps).collect());
+    /// What this rank knows of the newest steps, after a fault.
+    pub(super) fn remains(&mut self) -> Remains {
+        // The sums may have come before the fault.
+        let _ = self.receive();
+        Remains {
+            known: self.recent.drain(..).collect(),
+            rows: self.reading.drain(..).map(|(row, _)| row).collect(),
+            journals: self.journals.clone(),
         }
-        self.totals.add(&entries[0]);
-        entries.iter().flatten().for_each(|entry| self.say_if_it_waits(entry.report.mode));
-        let failed = || DdpError::Step("the step before `end_step` failed, so the run cannot go on".into());
-        let mut metrics = StepMetrics::of(&entries[0]).ok_or_else(failed)?;
-        for (position, entries) in entries.iter().enumerate().skip(1) {
-            StepMetrics::of(entries).iter().for_each(|other| metrics.add_replica(position, other));
-        }
-        metrics.scalars.extend(row.scores);
-        Ok(StepMetrics { epoch: row.epoch, time: row.time, ..metrics })
     }
 }
 
 impl Drop for Pipeline {
     /// Rank 0 must stay until the other ranks' last sums have been merged.
     fn drop(&mut self) {
-        if let Some((_, shared)) = self.posted.take().filter(|_| !std::thread::panicking()) {
-            let _ = shared.wait();
+        if let Some(posted) = self.posted.take().filter(|_| !std::thread::panicking()) {
+            let _ = posted.wait();
         }
+    }
+}
+
+/// The steps that a fault may have kept from rank 0's file.
+pub(super) struct Remains {
+    known: Vec<StepMetrics>,
+    rows: Vec<Row>,
+    journals: Vec<Journal>,
+}
+
+impl Remains {
+    /// Comes once the replicas have confirmed what they can. The last steps lack their logged values, of which a lost
+    /// rank had a part.
+    pub(super) fn complete(mut self) -> Vec<StepMetrics> {
+        let epoch = self.rows.last().map_or(self.known.last().and_then(|last| last.epoch), |row| row.epoch);
+        // A step may have completed, and never have come to `end_step`.
+        let steps = vec![u64::MAX; self.journals.len()];
+        self.rows.push(Row { steps, epoch, time: metrics::now(), scores: BTreeMap::new() });
+        self.known.extend(self.rows.iter().filter_map(|row| row.metrics(&row.entries(&self.journals))));
+        self.known
     }
 }

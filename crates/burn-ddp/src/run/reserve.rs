@@ -38,6 +38,7 @@ impl Run<'_> {
     /// Holds so many bytes on the disk of the run's folder, for a model that the program writes at the end. Drop the
     /// result just before that. The run holds the space for `model.bpk` by itself. Collective.
     pub fn reserve(&self, bytes: u64) -> Result<Reserve> {
+        self.has_own_model.set(true);
         let folder = self.config.folder.as_deref();
         folder.map_or(Ok(Reserve { _file: None }), |folder| Reserve::take(&self.group, folder, bytes))
     }

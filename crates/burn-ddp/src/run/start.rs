@@ -1,23 +1,22 @@
 //! Opens a run. Whatever can be refused is, before the first step and before an earlier run's files change.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
-
-use burn::tensor::Device;
 
 use super::console::Console;
-use super::earlier::{self, Start};
+use super::earlier::{self, CHECKPOINTS, Start};
 use super::models::Keeper;
-use super::output::Output;
+use super::output::{self, Output};
 use super::pipeline::Pipeline;
+use super::records::Records;
+use super::saving::Saving;
 use super::{Reserve, Run, RunConfig};
-use crate::checkpoint::Extras;
+use crate::checkpoint::{Boundary, Extras};
 use crate::error::Result;
 use crate::extra::DataPosition;
 use crate::job::agree;
 use crate::params::Entry;
+use crate::replica::InRun;
 use crate::{CheckpointConfig, Checkpointed, DdpError, Together};
 
 impl RunConfig {
@@ -36,26 +35,33 @@ impl RunConfig {
         self.validate().map_err(DdpError::Config)?;
         replicas.confirmed()?;
         // Machines may mount one folder under different names.
-        agree::on_settings(
-            &group,
-            "RunConfig",
-            &Self { folder: folder.map(|_| "set".into()), ..self.clone() },
-        )?;
+        let mut settings = self.clone();
+        settings.folder = folder.map(|_| "set".into());
+        agree::on_settings(&group, "RunConfig", &settings)?;
         let extras = Extras::new(&group, extras)?;
         if self.epochs.is_some() && extras.data_position().is_none() {
             return Err(DdpError::Config("`epochs` needs a training loader among the run's extras".into()));
         }
 
         extras.rewind_if_untrained();
+        let has_finished = || folder.is_some_and(earlier::has_finished_unasked);
+        let sets_checkpoints_aside =
+            agree::on_first(&group, "earlier checkpoints", !self.resume && has_finished())?;
         let open = |folder: &Path| {
-            let config = CheckpointConfig::new(folder.join("checkpoints"));
-            config.with_keep(self.keep).with_resume(self.resume).open_and_restore(replicas, &extras)
+            let config = CheckpointConfig::new(folder.join(CHECKPOINTS)).with_keep(self.keep);
+            if sets_checkpoints_aside {
+                config.open_to_save(&group)
+            } else {
+                config.with_resume(self.resume).open_and_restore(replicas, &extras)
+            }
         };
         let checkpoints = folder.map(open).transpose()?;
         let is_resumed = checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumed_from().is_some());
         let step = replicas.steps();
         let position = extras.data_position();
-        let left = self.steps_left(step, position);
+        let has_ended = is_resumed && folder.is_some_and(|folder| output::early_end(folder) == Some(step));
+        let has_ended = agree::on_first(&group, "early end", has_ended)?;
+        let left = if has_ended { Some(0) } else { self.steps_left(step, position) };
         let planned = left.map(|left| step.saturating_add(left));
 
         let mut best = None;
@@ -73,48 +79,63 @@ impl RunConfig {
             self.protect_earlier_run(
                 &group,
                 folder,
-                Start { is_resumed, last_step: planned.unwrap_or(u64::MAX) },
+                Start { is_resumed, sets_checkpoints_aside, last_step: planned.unwrap_or(u64::MAX) },
             )?;
             best =
                 self.best.clone().map(|goal| Keeper::open(&group, folder, goal, is_resumed)).transpose()?;
-            let opened = (group.rank() == 0).then(|| Output::open(folder, step)).transpose();
+            let opened = (group.rank() == 0).then(|| Output::open(folder, step, has_ended)).transpose();
             let opened = opened.map_err(|error| error.to_string());
             output = agree::on_success(&group, "a run's files", opened, DdpError::Config)?;
         }
+        let boundary =
+            Boundary::new(group.rank(), replicas.drivers().len(), &extras, self.rescue && folder.is_some());
+        for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
+            replica.set_run(Some(InRun { boundary: boundary.clone(), position }));
+        }
+        let records = Records {
+            group: group.clone(),
+            folder: self.folder.clone(),
+            boundary: boundary.clone(),
+            pipeline: Pipeline::new(replicas)?,
+            console: (group.rank() == 0).then(|| Console::new(step, planned, &self.unit)),
+            notes: output
+                .as_ref()
+                .filter(|_| is_resumed)
+                .map(|output| output.notes_until(step))
+                .unwrap_or_default(),
+            output,
+            unread: Vec::new(),
+        };
         let run = Run {
             config: self.clone(),
-            pipeline: Pipeline::new(replicas)?,
+            records,
+            saving: checkpoints.map(|saver| Saving::new(&group, saver, boundary.clone(), &extras)),
             extras,
-            checkpoints,
+            boundary,
             guard: None,
             reserve,
+            has_own_model: false.into(),
             best,
-            console: (group.rank() == 0).then(|| Console::new(step, planned, &self.unit)),
-            output,
             group,
             started: step,
             ended: step,
-            saved: step,
-            saved_at: Instant::now(),
             position,
-            notes: BTreeMap::new(),
+            ends_epoch: false,
+            is_save_asked_for: false,
             is_scored: false,
             has_scores: false,
             has_plain_copies: replicas
                 .drivers()
                 .any(|driver| driver.comm().has_copies() && !driver.comm().compresses()),
-            unread_metrics: Vec::new(),
             is_over: Arc::new((left == Some(0)).into()),
             signal: None,
         };
-        if replicas.drivers().any(|driver| driver.config().exact_sums) && run.group.device() == Device::flex()
-        {
-            let threads = burn_ddp_kernels::threads();
+        if has_ended {
             run.say(format!(
-                "exact sums: another run can give these bits only with RAYON_NUM_THREADS={threads}"
+                "the run ended early at step {step}: to train on, delete its {}",
+                output::EARLY_END
             ));
-        }
-        if is_resumed {
+        } else if is_resumed {
             run.say(format!("resumed at step {step}"));
         }
         Ok(run)

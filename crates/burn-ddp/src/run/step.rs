@@ -8,6 +8,8 @@ use burn::module::Module;
 use burn_ddp_launch::internal::lock;
 
 use super::models::Keeper;
+use super::pipeline::SaveStatus;
+use super::saving::Saving;
 use super::{Run, StepMetrics};
 use crate::checkpoint::OwnExtras;
 use crate::error::Result;
@@ -19,8 +21,8 @@ use crate::{DdpError, MicroBatch, Replica, Together};
 impl Run<'_> {
     /// Takes a step on `micro_batch` and any that were [accumulated](Replica::accumulate). Collective.
     ///
-    /// It records the step, saves if that is due, and ends the run at its limit or on a stop. If a rank is lost, the
-    /// others save the last step that completed.
+    /// It records the step, saves if that is due, and ends the run at its limit or on a stop. If a rank is lost or a
+    /// gradient is not finite, the last step that completed is saved.
     ///
     /// It is [`guard_step`](Self::guard_step), [`Replica::step_deferred`] and [`end_step`](Self::end_step) in one, and
     /// returns what the last does.
@@ -63,8 +65,8 @@ impl Run<'_> {
     /// ```
     pub fn guard_step<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<()> {
         let replicas = &mut self.accept(replicas)?;
-        if let (None, Some(checkpoints), true) = (&self.guard, &self.checkpoints, self.config.rescue) {
-            let guard = Arc::new(Mutex::new(checkpoints.guard(replicas, &self.extras)?));
+        if let (None, Some(saving), true) = (&self.guard, &self.saving, self.config.rescue) {
+            let guard = Arc::new(Mutex::new(saving.guard(replicas, &self.extras)?));
             for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
                 replica.set_guard(Some(Guarded { guard: guard.clone(), position }));
             }
@@ -80,8 +82,12 @@ impl Run<'_> {
     /// If the first replica has not stepped since the last call, it does nothing.
     pub fn end_step<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<Vec<StepMetrics>> {
         let replicas = &mut self.accept(replicas)?;
-        self.close_step(replicas)?;
-        Ok(std::mem::take(&mut self.unread_metrics))
+        match self.close_step(replicas) {
+            // The survivors may save this step only if the loop gets to its next batch. A later call gives the fault.
+            Err(DdpError::Group(_)) if self.is_guarded() && lock(&self.boundary).is_iterating() => {}
+            outcome => outcome?,
+        }
+        Ok(std::mem::take(&mut self.records.unread))
     }
 
     pub(super) fn close_step(&mut self, replicas: &mut Together) -> Result<()> {
@@ -96,33 +102,67 @@ impl Run<'_> {
         self.check_guarded_extras(step)?;
         let position = self.extras.data_position();
         let epoch = std::mem::replace(&mut self.position, position).map(|position| position.epoch + 1);
-        let stops = self.pipeline.has_stop(replicas);
-        let minutes = self.saved_at.elapsed().as_secs_f64() / 60.0;
-        let wants_to_save = self.config.checkpoint_minutes.is_some_and(|most| minutes >= most);
-        let complete = self.pipeline.end_step(replicas, epoch, wants_to_save)?;
+        self.ends_epoch = epoch.is_some() && epoch == position.map(|position| position.epoch);
         self.ended = step;
-        self.record(complete)?;
-
+        let stops = self.records.pipeline.has_stop(replicas);
         let is_complete = self.config.steps_left(step, position) == Some(0);
-        let is_due = self.pipeline.is_time_to_save
-            || self.config.checkpoint_every.is_some_and(|every| step / every > before / every);
-        let saves = is_due || stops || (is_complete && self.config.saves_at_the_end());
-        let is_scored = std::mem::take(&mut self.is_scored);
         self.is_over.fetch_or(stops || is_complete, Relaxed);
-        if !(saves || is_complete || is_scored || before == self.started) {
+        self.is_save_asked_for |= stops;
+
+        let has_cadence = self.config.checkpoint_every.is_some_and(|every| step / every > before / every);
+        let recorded = self.record_step(replicas, epoch);
+        let is_time = self.records.pipeline.status.is_some_and(|status| status.is_time);
+        let mut boundary = lock(&self.boundary);
+        boundary.is_save_due |= self.saving.is_some()
+            && (has_cadence || is_time || (self.is_over.load(Relaxed) && self.saves_at_the_end()));
+        boundary.end_step(step, &self.extras);
+        let is_save_due = boundary.is_save_due;
+        drop(boundary);
+        recorded?;
+
+        let is_scored = std::mem::take(&mut self.is_scored);
+        if !(is_save_due || stops || is_complete || is_scored || before == self.started) {
             return Ok(());
         }
         clock::during(&self.group.clone(), Activity::Aside, || {
-            self.flush(replicas)?;
+            self.records.flush(replicas)?;
             self.signal = replicas.drivers().find_map(Driver::reported_signal);
-            if saves {
-                self.start_saving(replicas)?;
+            if is_save_due {
+                self.prepare_save(replicas)?;
             }
             if is_scored {
                 self.best.iter_mut().for_each(Keeper::warn_if_unscored);
             }
             self.refresh_report()
         })
+    }
+
+    /// Puts the step in the pipeline, and writes the checkpoint that was due at the boundary before it.
+    fn record_step(&mut self, replicas: &mut Together, epoch: Option<u64>) -> Result<()> {
+        let closed = self.records.close_tail();
+        self.records.pipeline.end_step(replicas, epoch);
+        closed?;
+        let status = self.saving.as_ref().map_or(SaveStatus::default(), |saving| SaveStatus {
+            is_time: saving.is_time(self.config.minutes_between_saves()),
+            is_writing: saving.is_writing(),
+        });
+        self.records.advance(|pipeline| pipeline.advance(replicas, status))?;
+
+        let is_written = self.records.pipeline.status.is_some_and(|status| !status.is_writing);
+        self.saving.iter_mut().filter(|_| is_written).try_for_each(Saving::check)?;
+        self.best.iter_mut().try_for_each(|best| best.retry_if_due(replicas))?;
+        let mut boundary = lock(&self.boundary);
+        boundary.forget_explosion();
+        let is_save_due = boundary.is_save_due;
+        drop(boundary);
+        if is_save_due {
+            clock::during(&self.group.clone(), Activity::Aside, || self.save_boundary(replicas))?;
+        }
+        Ok(())
+    }
+
+    fn is_guarded(&self) -> bool {
+        self.guard.as_ref().is_some_and(|guard| lock(guard).is_on())
     }
 
     fn check_guarded_extras(&self, step: u64) -> Result<()> {

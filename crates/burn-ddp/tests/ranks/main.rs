@@ -32,6 +32,7 @@ mod learner;
 mod looking;
 mod lora;
 #[cfg(feature = "wgpu")]
+mod mishaps;
 mod mixed;
 mod module_order;
 mod noise;
@@ -55,5 +56,6 @@ mod sharding;
 mod stale;
 mod stragglers;
 mod streams;
+mod tails;
 mod tiny;
 mod together;

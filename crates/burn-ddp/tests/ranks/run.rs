@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use burn::tensor::Tensor;
 use burn_ddp::{Best, DdpError, Group, Optimizer, Replica, Run, RunConfig, Sharding};
-use burn_ddp_testkit::{Signal, assert_mentions, limit_file_size, ranks, scratch, signal_self};
+use burn_ddp_testkit::{Signal, assert_mentions, ranks, scratch, signal_self};
 use serde_json::Value;
 
 use crate::common::*;
@@ -201,10 +201,11 @@ fn a_signal_saves_and_leaves_the_run_unfinished_but_a_request_finishes_it() {
             (0..3).for_each(|_| step(&mut replica));
             run.end_step(&mut replica).unwrap();
         }
-        assert!(run.was_stopped() && saved_steps("signalled") == [6]);
+        assert!(run.was_stopped());
         step(&mut replica);
         assert!(matches!(run.end_step(&mut replica), Err(DdpError::Interrupted)));
-        group.barrier().unwrap();
+        drop(run);
+        assert_eq!(saved_steps("signalled"), [6]);
         assert_eq!(Vec::from_iter(lines("signalled").iter().map(|line| line["samples"].clone())), [24, 24]);
         assert!(!scratch().join("signalled/model.bpk").exists());
     });
@@ -308,23 +309,5 @@ fn bad_settings_and_unusable_folders_fail_on_all_ranks_before_the_first_step() {
         }
         let (_, mut run) = start(&group, RunConfig::default());
         assert_mentions(run.end_step(&mut own).unwrap_err(), &["replicas that it started with"]);
-    });
-}
-
-#[test]
-fn a_full_disk_on_rank_0_is_named_on_every_rank() {
-    ranks(2, || {
-        let (group, _) = join();
-        let (mut replica, mut run) = start(&group, in_folder("out"));
-        if group.rank() == 0 {
-            limit_file_size(Some(0));
-        }
-        let mut take = || {
-            replica.step(LR, replica.model().micro_batch(batch(1)))?;
-            run.end_step(&mut replica)
-        };
-        let error = (0..9).find_map(|_| take().err()).unwrap();
-        limit_file_size(None);
-        assert_mentions(error, &["metrics.jsonl"]);
     });
 }

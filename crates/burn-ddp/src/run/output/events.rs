@@ -6,12 +6,13 @@
 //! TensorBoard that is running.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use prost::Message;
 
 use super::lines::Line;
+use super::log_file::LogFile;
 use crate::run::metrics::now;
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -56,7 +57,7 @@ const START: i32 = 1;
 
 pub(super) struct Events {
     path: PathBuf,
-    file: BufWriter<File>,
+    file: LogFile,
 }
 
 impl Events {
@@ -64,19 +65,19 @@ impl Events {
         fs::create_dir_all(folder)?;
         // Readers take files in the order of their names.
         let path = folder.join(format!("{PREFIX}{:.3}{SUFFIX}", now()));
-        let mut events = Self { file: BufWriter::new(File::create(&path)?), path };
+        let mut events = Self { file: LogFile::new(File::create(&path)?)?, path };
         let event = || Event { wall_time: now(), ..Event::default() };
-        events.write(&Event { file_version: Some("brain.Event:2".into()), ..event() })?;
-        events.write(&Event { session_log: Some(SessionLog { status: START }), ..event() })?;
+        events.write(&Event { file_version: Some("brain.Event:2".into()), ..event() });
+        events.write(&Event { session_log: Some(SessionLog { status: START }), ..event() });
         Ok(events)
     }
 
-    pub(super) fn add(&mut self, line: &Line) -> io::Result<()> {
+    pub(super) fn add(&mut self, line: &Line) {
         let scalar =
             |(name, value): (&str, f64)| Scalar { tag: name.into(), simple_value: Some(value as f32) };
         let summary = Some(Summary { values: line.numbers().map(scalar).collect() });
         let wall_time = if line.time > 0.0 { line.time } else { now() };
-        self.write(&Event { wall_time, step: line.step as i64, summary, ..Event::default() })
+        self.write(&Event { wall_time, step: line.step as i64, summary, ..Event::default() });
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {
@@ -99,13 +100,12 @@ impl Events {
         Ok(())
     }
 
-    fn write(&mut self, event: &Event) -> io::Result<()> {
+    fn write(&mut self, event: &Event) {
         let message = event.encode_to_vec();
         for part in [&(message.len() as u64).to_le_bytes()[..], &message] {
             let masked_crc = crc32c::crc32c(part).rotate_right(15).wrapping_add(0xa282_ead8);
-            self.file.write_all(part)?;
-            self.file.write_all(&masked_crc.to_le_bytes())?;
+            self.file.add(part);
+            self.file.add(&masked_crc.to_le_bytes());
         }
-        Ok(())
     }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::StepMetrics;
+use super::log_file::LogFile;
 
 /// Any line that has a step.
 #[derive(Clone, Serialize, Deserialize)]
@@ -27,20 +27,16 @@ impl Line {
 }
 
 pub(super) struct Lines {
-    file: File,
+    file: LogFile,
     /// The file's last line, if that is a step's.
     last: Option<Line>,
     /// Its length, with its line feed.
-    last_bytes: u64,
+    last_bytes: usize,
 }
 
 impl Lines {
     /// Drops the steps after `done`, and a last line that a kill cut short. `replay` sees those that stay.
-    pub(super) fn reopen(
-        path: &Path,
-        done: u64,
-        mut replay: impl FnMut(&Line) -> io::Result<()>,
-    ) -> io::Result<Self> {
+    pub(super) fn reopen(path: &Path, done: u64, mut replay: impl FnMut(&Line)) -> io::Result<Self> {
         crate::whole_file::write_with(path, |draft| {
             let mut kept = BufWriter::new(File::create(draft)?);
             let mut last = None;
@@ -60,42 +56,45 @@ impl Lines {
                         let bare = burn_ddp_os::text::decode(bare).map_or(bare, str::as_bytes);
                         kept.write_all(bare)?;
                         kept.write_all(b"\n")?;
-                        line.iter().try_for_each(&mut replay)?;
+                        line.iter().for_each(&mut replay);
                         last = line;
-                        last_bytes = bare.len() as u64 + 1;
+                        last_bytes = bare.len() + 1;
                     }
                     bytes.clear();
                 }
             }
-            Ok(Self { file: kept.into_inner()?, last, last_bytes })
+            Ok(Self { file: LogFile::new(kept.into_inner()?)?, last, last_bytes })
         })
     }
 
-    pub(super) fn add(&mut self, metrics: &StepMetrics) -> io::Result<Line> {
-        let text = serde_json::to_string(metrics)? + "\n";
-        self.file.write_all(text.as_bytes())?;
-        self.last_bytes = text.len() as u64;
-        Ok(self.last.insert(serde_json::from_str(&text)?).clone())
+    pub(super) fn last_step(&self) -> u64 {
+        self.last.as_ref().map_or(0, |last| last.step)
     }
 
-    pub(super) fn last_has(&self, name: &str) -> bool {
-        self.last.as_ref().is_some_and(|last| last.values.contains_key(name))
+    /// `line` is a step's metrics, or a `Line`.
+    pub(super) fn add(&mut self, line: &impl Serialize) -> Line {
+        let text = serde_json::to_string(line).expect("plain data") + "\n";
+        self.file.add(text.as_bytes());
+        self.last_bytes = text.len();
+        self.last.insert(serde_json::from_str(&text).expect("it has a step")).clone()
     }
 
     /// Gives the last line these `values`, if it is of `step`, and returns those that are new to it.
-    pub(super) fn amend(&mut self, step: u64, values: BTreeMap<String, f64>) -> io::Result<Option<Line>> {
-        let Some(last) = self.last.as_mut().filter(|last| last.step == step) else { return Ok(None) };
+    pub(super) fn amend(&mut self, step: u64, values: BTreeMap<String, f64>) -> Option<Line> {
+        let mut last = self.last.clone().filter(|last| last.step == step)?;
         let new = values.into_iter().filter(|(name, value)| last.values.get(name) != Some(&(*value).into()));
         let values: Map<_, _> = new.map(|(name, value)| (name, value.into())).collect();
         if values.is_empty() {
-            return Ok(None);
+            return None;
         }
+        let time = last.time;
         last.values.extend(values.clone());
-        let text = serde_json::to_string(last)? + "\n";
-        let start = self.file.seek(SeekFrom::End(-(self.last_bytes as i64)))?;
-        self.file.write_all(text.as_bytes())?;
-        self.last_bytes = text.len() as u64;
-        self.file.set_len(start + self.last_bytes)?;
-        Ok(Some(Line { values, step, time: last.time }))
+        self.file.take_back(self.last_bytes);
+        self.add(&last);
+        Some(Line { values, step, time })
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 }

@@ -1,0 +1,322 @@
+//! The moment that a run's checkpoint describes: when the loop, after a step, asks for its next batch.
+//!
+//! By then it has evaluated, scored, and changed its extras or weights. That part of the loop is the step's *tail*.
+//!
+//! The iterator that sees this moment has no replica, and ranks with uneven data do not all ask. So nothing collective
+//! happens here. The iterator copies the extras, each replica copies its state at its next call, and the run writes
+//! both when the next step ends. Only forward passes come between the moment and that call.
+
+use std::sync::{Arc, Mutex};
+
+use super::extras::{ExtraKind, Extras, OwnExtras};
+use super::rescue::RankState;
+use crate::params::State;
+
+pub(crate) type SharedBoundary = Arc<Mutex<Boundary>>;
+
+/// One rank's extras, or why they cannot be saved.
+pub(crate) type ExtrasCopy = Arc<Result<OwnExtras, String>>;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Phase {
+    /// The run's iterator has yet to be asked.
+    Open,
+    /// No iterator is at work. The tail counts as over, unless the loop shows that it went on.
+    Assumed,
+    Reached,
+}
+
+/// A step that has ended, and what is known of the loop since.
+struct Tail {
+    step: u64,
+    phase: Phase,
+    /// Whether the step was taken on a batch of the run's iterator.
+    has_iterator: bool,
+    has_evaluated: bool,
+    has_evaluation_failed: bool,
+    /// The extras as the step ended, and at the boundary. `None` if nothing can need them.
+    extras: Option<[ExtrasCopy; 2]>,
+}
+
+/// A replica at a boundary: with a [`State`] that has no tensors, or with a [`RankState`] that has them on the host.
+pub(crate) struct AtBoundary<S> {
+    serial: u64,
+    extras: ExtrasCopy,
+    /// How often the replica's tensors had changed by then.
+    pub(crate) changes: u64,
+    pub(crate) state: S,
+}
+
+impl<S> AtBoundary<S> {
+    pub(crate) fn map<T>(self, change: impl FnOnce(S) -> T) -> AtBoundary<T> {
+        AtBoundary {
+            serial: self.serial,
+            extras: self.extras,
+            changes: self.changes,
+            state: change(self.state),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    /// How often the replica's tensors have changed.
+    pub(crate) changes: u64,
+    /// The serial number of the boundary that the replica last saw.
+    seen: u64,
+    pub(crate) mark: Option<AtBoundary<State>>,
+    pub(crate) copy: Option<AtBoundary<Result<RankState, String>>>,
+}
+
+/// All that one rank gives to a checkpoint.
+pub(crate) struct RankCopy {
+    pub(crate) replicas: Vec<Result<RankState, String>>,
+    pub(crate) changes: Vec<u64>,
+    pub(crate) extras: ExtrasCopy,
+}
+
+/// A run shares one with its iterators, its replicas and its guard.
+#[derive(Default)]
+pub(crate) struct Boundary {
+    rank: usize,
+    kinds: Vec<ExtraKind>,
+    /// Whether every boundary is noted, for a save after an error. Otherwise only those are at which a save is due.
+    notes_all: bool,
+    /// The last two, oldest first. A deferred step may turn out to have been left out.
+    tails: Vec<Tail>,
+    /// It rises whenever the boundary moves.
+    serial: u64,
+    /// How often the loop has moved it by asking.
+    asks: u64,
+    /// The run's iterators that may still give a batch.
+    iterators: usize,
+    has_had_iterator: bool,
+    has_asked: bool,
+    /// For each extra, whether a tail without an evaluation has ever changed it.
+    changes_quietly: Vec<bool>,
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) is_save_due: bool,
+    /// Whether a gradient was not finite or too large, since the last step that ended.
+    pub(crate) has_exploded: bool,
+    /// Whether the run is over, and the loop is done with its last step.
+    pub(crate) is_loop_done: bool,
+    /// Whether a fault has left a replica without weights to compute with.
+    pub(crate) is_model_lost: bool,
+    /// What the survivor of a fault does before it saves the step that it is given.
+    pub(crate) before_rescue: Option<Box<dyn FnOnce(u64) + Send>>,
+}
+
+/// The loop's side.
+impl Boundary {
+    pub(crate) fn new(rank: usize, replicas: usize, extras: &Extras, notes_all: bool) -> SharedBoundary {
+        let kinds = extras.kinds();
+        let slots = (0..replicas).map(|_| Slot::default()).collect();
+        let changes_quietly = vec![false; kinds.len()];
+        Arc::new(Mutex::new(Self { rank, kinds, notes_all, slots, changes_quietly, ..Self::default() }))
+    }
+
+    pub(crate) fn end_step(&mut self, step: u64, extras: &Extras) {
+        let has_iterator = self.iterators > 0;
+        let copy = (self.notes_all || self.is_save_due).then(|| Arc::new(extras.own(self.rank)));
+        self.serial += 1;
+        self.tails.drain(..self.tails.len().saturating_sub(1));
+        self.tails.push(Tail {
+            step,
+            phase: if has_iterator { Phase::Open } else { Phase::Assumed },
+            has_iterator,
+            has_evaluated: false,
+            has_evaluation_failed: false,
+            extras: copy.map(|copy| [copy.clone(), copy]),
+        });
+    }
+
+    pub(crate) fn open_iterator(&mut self) {
+        self.iterators += 1;
+        self.has_had_iterator = true;
+        self.has_asked = true;
+    }
+
+    pub(crate) fn close_iterator(&mut self) {
+        self.iterators -= 1;
+    }
+
+    pub(crate) fn is_iterating(&self) -> bool {
+        self.iterators > 0
+    }
+
+    pub(crate) fn has_had_iterator(&self) -> bool {
+        self.has_had_iterator
+    }
+
+    /// Whether the loop lets the run see when it goes on, by its iterator or by asking whether the run is over.
+    pub(crate) fn is_visible(&self) -> bool {
+        self.has_asked
+    }
+
+    /// Whether a step has ended, and the loop has not gone on from it.
+    pub(crate) fn is_in_tail(&self) -> bool {
+        self.tails.last().is_some_and(|tail| tail.phase == Phase::Open)
+    }
+
+    pub(crate) fn asks(&self) -> u64 {
+        self.asks
+    }
+
+    /// Moves the boundary to now, unless it has been reached. The loop may still move it further.
+    pub(crate) fn assume(&mut self, extras: &Extras) {
+        let Some(tail) = self.tails.last_mut().filter(|tail| tail.phase != Phase::Reached) else { return };
+        tail.phase = Phase::Assumed;
+        self.serial += 1;
+        self.asks += 1;
+        let Some([at_step, now]) = &mut tail.extras else { return };
+        let mut own = extras.own(self.rank);
+        if let (Ok(own), Ok(at_step)) = (&mut own, &**at_step) {
+            own.keep_loader_of(at_step, &self.kinds);
+            let changes = self.changes_quietly.iter_mut().zip(own.changes_since(at_step));
+            changes.for_each(|(ever, now)| *ever |= now && !tail.has_evaluated);
+        }
+        *now = Arc::new(own);
+    }
+
+    /// Fixes the boundary where it was last [assumed](Self::assume).
+    pub(crate) fn reach(&mut self) {
+        self.tails.last_mut().into_iter().for_each(|tail| tail.phase = Phase::Reached);
+    }
+
+    /// The loop asks whether the run is over. That is how one without the run's iterator goes on.
+    pub(crate) fn ask_if_over(&mut self, extras: &Extras, is_final: bool) {
+        self.has_asked = true;
+        if !self.has_had_iterator {
+            self.assume(extras);
+            if is_final {
+                self.reach();
+            }
+        }
+    }
+
+    pub(crate) fn note_evaluation(&mut self, has_failed: bool) {
+        if let Some(tail) = self.tails.last_mut().filter(|tail| tail.phase != Phase::Reached) {
+            tail.has_evaluated = true;
+            tail.has_evaluation_failed |= has_failed;
+        }
+    }
+
+    /// The extras as they are now, but the loader as the last step left it.
+    pub(crate) fn extras_now(&self, extras: &Extras) -> Result<OwnExtras, String> {
+        let mut own = extras.own(self.rank)?;
+        if let Some(Ok(at_step)) = self.tails.last().and_then(|tail| Some(&*tail.extras.as_ref()?[0])) {
+            own.keep_loader_of(at_step, &self.kinds);
+        }
+        Ok(own)
+    }
+}
+
+/// The replicas' side.
+impl Boundary {
+    /// A replica that has taken `steps` is called. If that is its first call since a boundary, `state` marks it.
+    pub(crate) fn pass(
+        &mut self,
+        replica: usize,
+        steps: u64,
+        is_training: bool,
+        state: impl FnOnce() -> State,
+    ) {
+        let Some(tail) = self.tails.last_mut() else { return };
+        let is_past = tail.phase == Phase::Reached || (tail.phase == Phase::Assumed && is_training);
+        if is_past && replica == 0 {
+            tail.phase = Phase::Reached;
+        }
+        let has_moved_on = replica == 0 && steps != tail.step;
+        if is_past && !has_moved_on && self.slots[replica].seen != self.serial {
+            self.slots[replica].seen = self.serial;
+            self.slots[replica].mark = self.mark(replica, state);
+        }
+    }
+
+    /// The replica as it is now, for the last boundary.
+    pub(crate) fn mark(&self, replica: usize, state: impl FnOnce() -> State) -> Option<AtBoundary<State>> {
+        let [_, extras] = self.tails.last()?.extras.clone()?;
+        Some(AtBoundary { serial: self.serial, extras, changes: self.slots[replica].changes, state: state() })
+    }
+}
+
+/// The side of what saves.
+impl Boundary {
+    /// Takes the replicas' copies. `None` unless all are of the last boundary, or after an explosion of any one.
+    pub(crate) fn take_copies(&mut self) -> Option<RankCopy> {
+        let copies: Vec<_> = self.slots.iter_mut().map(|slot| slot.copy.take()).collect();
+        let copies: Vec<_> = copies.into_iter().collect::<Option<_>>()?;
+        let is_reached = self.tails.last().is_some_and(|tail| tail.phase == Phase::Reached);
+        if !is_reached && !self.has_exploded {
+            return None;
+        }
+        let serial = if self.has_exploded { copies[0].serial } else { self.serial };
+        copies.iter().all(|copy| copy.serial == serial).then(|| RankCopy {
+            extras: copies[0].extras.clone(),
+            changes: copies.iter().map(|copy| copy.changes).collect(),
+            replicas: copies.into_iter().map(|copy| copy.state).collect(),
+        })
+    }
+
+    /// Lets copies from earlier in the tail stand for the boundary, if the tensors have not changed since.
+    pub(crate) fn renew_copies(&mut self) {
+        self.reach();
+        let Some([_, extras]) = self.tails.last().and_then(|tail| tail.extras.as_ref()) else { return };
+        for slot in &mut self.slots {
+            if let Some(copy) = slot.copy.as_mut().filter(|copy| copy.changes == slot.changes) {
+                copy.serial = self.serial;
+                copy.extras = extras.clone();
+            }
+        }
+    }
+
+    /// The program has gone on after a gradient that was not finite.
+    pub(crate) fn forget_explosion(&mut self) {
+        if std::mem::take(&mut self.has_exploded) && !self.is_save_due {
+            self.take_copies();
+        }
+    }
+
+    /// Whether the run saves as it is dropped. All ranks that leave the loop in one way get the same answer.
+    pub(crate) fn saves_on_drop(&self) -> bool {
+        self.notes_all && self.has_exploded
+            || self.is_save_due && self.is_loop_done && !std::thread::panicking()
+    }
+
+    pub(super) fn changes_quietly(&self) -> Vec<bool> {
+        self.changes_quietly.clone()
+    }
+
+    /// Whether a fault may have cut the tail of `step` short.
+    pub(super) fn is_unfinished(&self, step: u64) -> bool {
+        match self.tails.iter().find(|tail| tail.step == step) {
+            // What the loop has computed from such a model is NaN.
+            Some(Tail { extras: Some([before, after]), .. }) if self.is_model_lost && before != after => true,
+            Some(tail) if tail.has_iterator => tail.phase != Phase::Reached,
+            Some(tail) => tail.has_evaluation_failed,
+            None => self.has_had_iterator,
+        }
+    }
+
+    /// What `rank`'s extras were at the boundary after `step`, from what they were in it. `None` if this rank cannot
+    /// tell. `changes_quietly` is that of all ranks.
+    pub(super) fn extras_after(
+        &self,
+        step: u64,
+        rank: usize,
+        in_step: &OwnExtras,
+        changes_quietly: &[bool],
+    ) -> Option<OwnExtras> {
+        let Some(tail) = self.tails.iter().find(|tail| tail.step == step) else {
+            return Some(in_step.clone());
+        };
+        let [before, after] = tail.extras.as_ref()?.each_ref().map(|copy| copy.as_ref().as_ref().ok());
+        if rank == self.rank {
+            return after.cloned();
+        }
+        let may_have_changed = |position: usize| {
+            changes_quietly[position] || (tail.has_evaluated && self.kinds[position] != ExtraKind::Loader)
+        };
+        in_step.follow(before?, after?, &self.kinds, may_have_changed)
+    }
+}

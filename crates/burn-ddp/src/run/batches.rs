@@ -1,0 +1,56 @@
+//! The run's iterator, which ends the loop and shows the run where each of its turns ends.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use burn_ddp_launch::internal::lock;
+
+use super::Run;
+use crate::checkpoint::SharedBoundary;
+use crate::job::Usage;
+use crate::job::clock::{self, Activity};
+
+/// Counts an iterator as being at work.
+struct Iterating(SharedBoundary);
+
+impl Drop for Iterating {
+    fn drop(&mut self) {
+        lock(&self.0).close_iterator();
+    }
+}
+
+impl<'e> Run<'e> {
+    /// The items of `batches` until the run is over. The time that they take counts as data.
+    ///
+    /// A checkpoint has all that the loop did before it asked for the next item, and the values that it has
+    /// [logged](Self::log) by then are on the line of the step before.
+    pub fn batches<I: IntoIterator>(&self, batches: I) -> impl Iterator<Item = I::Item> + use<'e, I> {
+        let mut batches = batches.into_iter();
+        let group = self.group.clone();
+        let usage = Usage::of(&group);
+        let is_over = self.is_over.clone();
+        let extras = self.extras.clone();
+        let boundary = self.boundary.clone();
+        lock(&boundary).open_iterator();
+        let mut iterating = Some(Iterating(boundary.clone()));
+        std::iter::from_fn(move || {
+            let is_training = !usage.is_evaluating();
+            if is_training {
+                lock(&boundary).assume(&extras);
+            }
+            // A loop over one epoch's batches may go on to evaluate that epoch.
+            let has_more = batches.size_hint().1 != Some(0);
+            let is_over = is_over.load(Relaxed);
+            let next = (!is_over).then(|| clock::during(&group, Activity::Data, || batches.next())).flatten();
+            let mut shared = lock(&boundary);
+            if is_training && (next.is_some() || (is_over && has_more)) {
+                shared.reach();
+            }
+            shared.is_loop_done |= is_training && is_over;
+            drop(shared);
+            if next.is_none() {
+                iterating.take();
+            }
+            next
+        })
+    }
+}
