@@ -25,6 +25,7 @@
 //! Like Burn's own operations, a layer panics on shapes that do not fit. The message has both.
 
 mod activation;
+mod adapt;
 mod attention;
 mod batch_norm;
 mod conv;
@@ -81,6 +82,7 @@ pub use transformer::{
 /// What `SyncBatchNorm`, exact sums, the tests and the benchmark need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::adapt::Adapt;
     pub use crate::attention::require_equal_bits;
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
     pub use crate::dropout::with_fixed_dropout;

@@ -1,6 +1,6 @@
 //! What each family computes in its trial: small, odd shapes that no vector or tile divides, and then real models'.
 
-use burn::module::{LoraAdapter, Module, ModuleMapper, Param, ParamId, Reparameterizer};
+use burn::module::{LoraAdapter, Module, ModuleMapper, Param, ParamId};
 use burn::nn::attention::MultiHeadAttentionConfig;
 use burn::nn::conv::Conv2dConfig;
 use burn::nn::{
@@ -16,6 +16,7 @@ use super::Family;
 use super::case::Case;
 use crate as layers;
 use crate::AttentionMask;
+use crate::adapt::Adapt;
 use crate::attention::{hidden_keys, require_equal_bits, score_scale};
 use crate::dropout::with_fixed_dropout;
 
@@ -172,18 +173,6 @@ fn residual(case: &mut Case, shape: [usize; 3], outputs: usize) {
 }
 
 fn lora(case: &mut Case, shape: [usize; 3], outputs: usize, rank: usize) {
-    struct Adapt(LoraAdapter);
-    impl Reparameterizer for Adapt {
-        type Reparam = LoraAdapter;
-
-        fn reparameterize<const D: usize>(
-            &mut self,
-            _: &str,
-            param: Param<Tensor<D>>,
-        ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
-            (param, Some(self.0.clone()))
-        }
-    }
     let [a, b] = [[shape[2], rank], [rank, outputs]]
         .map(|shape| Param::initialized(ParamId::new(), case.leaf(shape, 0.125)));
     let adapted = layer(case, shape[2], outputs, false).apply_reparameterization(Adapt(LoraAdapter {

@@ -1,9 +1,10 @@
 //! Convolution, the identity shortcut, the embedding and the linear layer.
 
-use burn::module::{LoraAdapter, Module, Param, ParamId, Reparameterizer};
+use burn::module::{LoraAdapter, Module, Param, ParamId};
 use burn::nn::conv::Conv2d;
 use burn::nn::{Embedding, Linear, PaddingConfig2d};
-use burn::tensor::{DType, Tensor};
+use burn::tensor::DType;
+use burn_ddp_layers::internal::Adapt;
 use burn_ddp_layers::{self as layers, Kernels};
 
 use crate::harness::{Case, check, check_on_the_cpu, cube_device, has_cudnn};
@@ -202,21 +203,6 @@ fn a_frozen_weight_in_half_precision_gives_what_its_widened_copy_gives() {
         let y = if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) };
         case.finish(y + (adapter.a.val().sum() + adapter.b.val().sum()).unsqueeze() * 0.0);
     });
-}
-
-/// Gives a layer's weight this adapter, and leaves the weight training.
-struct Adapt(LoraAdapter);
-
-impl Reparameterizer for Adapt {
-    type Reparam = LoraAdapter;
-
-    fn reparameterize<const D: usize>(
-        &mut self,
-        _: &str,
-        param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
-        (param, (D == 2).then(|| self.0.clone()))
-    }
 }
 
 #[test]
