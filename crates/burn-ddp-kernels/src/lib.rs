@@ -27,6 +27,6 @@ mod views;
 
 pub use any_tensor::{AnyTensor, overwrite};
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
-pub use cpu::{host_bytes, low_rank, mapped, threads};
+pub use cpu::{host_bytes, low_rank, threads};
 pub use devices::{arithmetic, has_cube_kernels, is_like_cuda, is_wgpu, lacks_dtype};
 pub use unreadable::{failed, unreadable};

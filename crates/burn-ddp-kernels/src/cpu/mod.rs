@@ -3,7 +3,6 @@
 pub(crate) mod fixed;
 pub(crate) mod heap;
 pub mod low_rank;
-pub mod mapped;
 pub(crate) mod pack;
 pub(crate) mod update;
 pub(crate) mod verdict;

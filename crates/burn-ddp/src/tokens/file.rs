@@ -1,4 +1,4 @@
-//! Reads a file of tokens through a memory map.
+//! Reads a file of tokens. It is not mapped, because another process could then end this one by cutting it short.
 //!
 //! | Part | Holds, in little-endian numbers |
 //! |---|---|
@@ -7,12 +7,13 @@
 //! | Footer | The numbers of tokens and of records, as u64, and [`MAGIC`] |
 
 use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use burn::data::dataset::{Dataset, DatasetError};
-use burn_ddp_kernels::mapped::{self, Mmap};
 
 use crate::DdpError;
 use crate::error::Result;
@@ -20,6 +21,9 @@ use crate::error::Result;
 /// It ends in the format's version.
 pub(super) const MAGIC: [u8; 8] = *b"BDDPTOK1";
 pub(super) const UNTRAINED: u32 = 1 << 31;
+const FOOTER_BYTES: usize = 24;
+/// The entries or tokens that a scan reads at once.
+const BLOCK: usize = 512;
 
 /// A text or a chat, or a piece of one.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,38 +41,49 @@ impl TokenRecord {
     }
 }
 
+/// Where a record is.
+pub(super) struct Entry {
+    pub(super) record: usize,
+    /// The numbers of its tokens in the file.
+    pub(super) span: Range<usize>,
+    pub(super) is_chat: bool,
+}
+
 /// The records that a [`TokenWriter`](super::TokenWriter) has written.
 ///
-/// The file is mapped, so it may be larger than memory, and a machine's ranks share one copy. It must not be changed
-/// in place while it is open.
+/// They are read on demand, so the file may be larger than memory, and a machine's ranks share its cached pages. It
+/// must not be changed in place while it is open. Once its length has changed, every read is an error.
 #[derive(Debug, Clone)]
 pub struct TokenDataset {
-    bytes: Arc<Mmap>,
+    file: Arc<File>,
+    path: Arc<Path>,
+    bytes: u64,
     tokens: usize,
     records: usize,
+    longest_chat: Option<usize>,
 }
 
 impl TokenDataset {
     /// Opens the file, and checks that it is whole.
     pub fn open(file: impl AsRef<Path>) -> Result<Self> {
-        let file = file.as_ref();
-        let bytes = File::open(file).and_then(|file| mapped::map(&file));
-        let bytes =
-            bytes.map_err(|error| DdpError::Data(format!("could not open {}: {error}", file.display())))?;
-        Self::of(bytes).ok_or_else(|| {
-            DdpError::Data(format!("{} is not a whole file of tokens: write it again", file.display()))
-        })
-    }
+        let path = file.as_ref();
+        let unopened = |error| DdpError::Data(format!("could not open {}: {error}", path.display()));
+        let file = File::open(path).map_err(unopened)?;
+        let bytes = file.metadata().map_err(unopened)?.len();
+        let mut dataset =
+            Self { file: file.into(), path: path.into(), bytes, tokens: 0, records: 0, longest_chat: None };
 
-    fn of(bytes: Mmap) -> Option<Self> {
-        let (rest, magic) = bytes.split_last_chunk::<8>()?;
-        let (rest, records) = rest.split_last_chunk()?;
-        let (rest, tokens) = rest.split_last_chunk()?;
-        let [tokens, records] = [tokens, records].map(|number| u64::from_le_bytes(*number) as usize);
-        let len = tokens.checked_mul(4)?.checked_add(records.checked_mul(8)?)?;
-        let dataset =
-            (*magic == MAGIC && len == rest.len()).then(|| Self { bytes: bytes.into(), tokens, records })?;
-        (0..=records).map(|record| dataset.start(record)).is_sorted().then_some(dataset)
+        let body = (bytes as usize).checked_sub(FOOTER_BYTES).ok_or_else(|| dataset.not_whole())?;
+        let footer = dataset.numbers(body, FOOTER_BYTES / 8)?;
+        let [tokens, records] = [0, 1].map(|at| u64::from_le_bytes(footer[at]) as usize);
+        if footer[2] != MAGIC || tokens.saturating_mul(4).saturating_add(records.saturating_mul(8)) != body {
+            return Err(dataset.not_whole());
+        }
+        [dataset.tokens, dataset.records] = [tokens, records];
+        let longest_chat = dataset.entries_from(0).try_fold(None, |longest, entry| {
+            entry.map(|entry| longest.max(entry.is_chat.then_some(entry.span.len())))
+        })?;
+        Ok(Self { longest_chat, ..dataset })
     }
 
     /// The number of tokens in all records.
@@ -78,45 +93,96 @@ impl TokenDataset {
 
     /// The length of the longest chat, if there is one.
     pub fn longest_chat(&self) -> Option<usize> {
-        (0..self.records).filter(|record| self.is_chat(*record)).map(|record| self.span(record).len()).max()
+        self.longest_chat
     }
 
-    fn entry(&self, record: usize) -> u64 {
-        u64::from_le_bytes(self.bytes[4 * self.tokens..].as_chunks().0[record])
+    /// `count` numbers of `N` bytes each, from byte `offset` on.
+    fn numbers<const N: usize>(&self, offset: usize, count: usize) -> Result<Vec<[u8; N]>> {
+        let mut numbers = vec![[0; N]; count];
+        self.file
+            .read_exact_at(numbers.as_flattened_mut(), offset as u64)
+            .map_err(|error| self.unread(error))?;
+        Ok(numbers)
     }
 
-    fn start(&self, record: usize) -> usize {
-        if record == self.records { self.tokens } else { (self.entry(record) / 2) as usize }
+    fn entries(&self, records: Range<usize>) -> Result<Vec<Entry>> {
+        // A record ends where the next starts. The footer follows the last entry, so one more can always be read.
+        let numbers = self.numbers(4 * self.tokens + 8 * records.start, records.len() + 1)?;
+        if self.file.metadata().map_err(|error| self.unread(error))?.len() != self.bytes {
+            return Err(self.changed());
+        }
+        let entry = |(record, pair): (usize, &[[u8; 8]])| {
+            let [own, next] = [0, 1].map(|at| u64::from_le_bytes(pair[at]) as usize);
+            let span = own / 2..if record + 1 == self.records { self.tokens } else { next / 2 };
+            if span.start > span.end || span.end > self.tokens {
+                return Err(self.not_whole());
+            }
+            Ok(Entry { record, span, is_chat: own % 2 == 1 })
+        };
+        records.zip(numbers.windows(2)).map(entry).collect()
     }
 
-    pub(super) fn is_chat(&self, record: usize) -> bool {
-        self.entry(record) % 2 == 1
+    pub(super) fn entries_from(&self, first: usize) -> impl Iterator<Item = Result<Entry>> {
+        let starts = (first..self.records).step_by(BLOCK);
+        flatten_ok(starts.map(|start| self.entries(start..self.records.min(start + BLOCK))))
     }
 
-    /// The numbers of a record's tokens in the file.
-    pub(super) fn span(&self, record: usize) -> Range<usize> {
-        self.start(record)..self.start(record + 1)
+    fn words(&self, span: Range<usize>) -> Result<impl DoubleEndedIterator<Item = u32>> {
+        Ok(self.numbers(4 * span.start, span.len())?.into_iter().map(u32::from_le_bytes))
     }
 
-    fn words(&self, span: Range<usize>) -> impl Iterator<Item = u32> {
-        self.bytes.as_chunks().0[span].iter().map(|word| u32::from_le_bytes(*word))
+    /// It looks from the end, where a chat's last answer is.
+    pub(super) fn has_target(&self, span: Range<usize>) -> Result<bool> {
+        let first = span.start + 1;
+        for end in (first + 1..=span.end).rev().step_by(BLOCK) {
+            if self.words(end.saturating_sub(BLOCK).max(first)..end)?.rev().any(|word| word & UNTRAINED == 0)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
-    pub(super) fn has_target(&self, span: Range<usize>) -> bool {
-        self.words(span).skip(1).any(|word| word & UNTRAINED == 0)
-    }
-
-    pub(super) fn read(&self, span: Range<usize>) -> TokenRecord {
+    pub(super) fn read(&self, span: Range<usize>) -> Result<TokenRecord> {
         let split = |(at, word): (usize, u32)| (word & !UNTRAINED, at > 0 && word & UNTRAINED == 0);
-        let (tokens, is_trained) = self.words(span).enumerate().map(split).unzip();
-        TokenRecord { tokens, is_trained }
+        let (tokens, is_trained) = self.words(span)?.enumerate().map(split).unzip();
+        Ok(TokenRecord { tokens, is_trained })
     }
+
+    fn not_whole(&self) -> DdpError {
+        DdpError::Data(format!("{} is not a whole file of tokens: write it again", self.path.display()))
+    }
+
+    pub(super) fn changed(&self) -> DdpError {
+        DdpError::Data(format!(
+            "{} was cut short or rewritten while it was open: write it again, and then reopen it",
+            self.path.display()
+        ))
+    }
+
+    fn unread(&self, error: io::Error) -> DdpError {
+        match error.kind() {
+            ErrorKind::UnexpectedEof => self.changed(),
+            _ => DdpError::Data(format!("could not read {}: {error}", self.path.display())),
+        }
+    }
+}
+
+/// The items of each part, or the error in its place.
+pub(super) fn flatten_ok<P: IntoIterator>(
+    parts: impl Iterator<Item = Result<P>>,
+) -> impl Iterator<Item = Result<P::Item>> {
+    parts.flat_map(|part| {
+        let (items, error) = part.map_or_else(|error| (None, Some(Err(error))), |items| (Some(items), None));
+        items.into_iter().flatten().map(Ok).chain(error)
+    })
 }
 
 impl Dataset<TokenRecord> for TokenDataset {
     fn get(&self, index: usize) -> Result<TokenRecord, DatasetError> {
         assert!(index < self.records, "there is no record {index}, but only {}", self.records);
-        Ok(self.read(self.span(index)))
+        let entries = self.entries(index..index + 1);
+        entries.and_then(|entries| self.read(entries[0].span.clone())).map_err(DatasetError::new)
     }
 
     fn len(&self) -> usize {

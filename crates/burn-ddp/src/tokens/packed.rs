@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use burn::data::dataset::{Dataset, DatasetError};
 
+use super::file::{Entry, flatten_ok};
 use super::{TokenDataset, TokenRecord};
 use crate::DdpError;
 use crate::error::Result;
@@ -31,6 +32,7 @@ pub struct PackedDataset {
     /// Each window's first piece, and the number of its first pack.
     windows: Arc<[(Piece, usize)]>,
     packs: usize,
+    cuts: Cuts,
 }
 
 /// The records that are longer than the context.
@@ -59,78 +61,98 @@ impl TokenDataset {
             return Err(DdpError::Config(format!("the context is {context}, but must be at least 2")));
         }
         let records = self.clone();
-        Ok(PackedDataset { records, context, held_out: Arc::default(), windows: Arc::default(), packs: 0 }
-            .planned())
+        let cuts = self.cuts(context)?;
+        PackedDataset { records, context, held_out: Arc::default(), windows: Arc::default(), packs: 0, cuts }
+            .planned()
+    }
+
+    fn cuts(&self, context: usize) -> Result<Cuts> {
+        let mut cuts = Cuts::default();
+        for entry in self.entries_from(0) {
+            let Entry { span, is_chat, .. } = entry?;
+            if span.len() <= context {
+                continue;
+            }
+            if is_chat {
+                cuts.chats += 1;
+                cuts.chats_left_out += usize::from(!self.has_target(span.start..span.start + context)?);
+            } else {
+                cuts.texts += 1;
+            }
+        }
+        Ok(cuts)
     }
 }
 
 impl PackedDataset {
     /// How many records do not fit.
     pub fn cuts(&self) -> Cuts {
-        let mut cuts = Cuts::default();
-        for record in (0..self.records.len()).filter(|record| self.records.span(*record).len() > self.context)
-        {
-            if self.records.is_chat(record) {
-                let start = self.records.span(record).start;
-                cuts.chats += 1;
-                cuts.chats_left_out += usize::from(!self.records.has_target(start..start + self.context));
-            } else {
-                cuts.texts += 1;
-            }
-        }
-        cuts
+        self.cuts
     }
 
     /// Takes up to `tokens` from all over the data, but at most a tenth of it. It gives the rest, and the packs that it
     /// has taken. Fewer than ten records or pieces of text may give none.
+    ///
+    /// # Panics
+    ///
+    /// If the file can no longer be read. [`try_hold_out`](Self::try_hold_out) returns that as an error.
     pub fn hold_out(&self, tokens: usize) -> (Self, Vec<Pack>) {
-        let all = || self.pieces_from(Piece::default());
-        let total: usize = all().map(|piece| piece.span.len()).sum();
+        self.try_hold_out(tokens).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// [`hold_out`](Self::hold_out), with an error if the file can no longer be read.
+    pub fn try_hold_out(&self, tokens: usize) -> Result<(Self, Vec<Pack>)> {
+        let mut total = 0;
+        let mut shortest = None;
+        for piece in self.pieces_from(Piece::default()) {
+            let piece = piece?;
+            total += piece.span.len();
+            shortest = shortest.into_iter().chain([piece]).min_by_key(|piece| piece.span.len());
+        }
         let mut room = tokens.min(total / 10);
         let stride = (total / room.max(1)).max(1);
         let mut chosen = Vec::new();
-        for piece in all().skip(stride / 2).step_by(stride) {
-            if let Some(left) = room.checked_sub(piece.span.len()) {
-                room = left;
+        for (number, piece) in self.pieces_from(Piece::default()).enumerate() {
+            let piece = piece?;
+            if number % stride == stride / 2 && piece.span.len() <= room {
+                room -= piece.span.len();
                 chosen.push(piece);
             }
         }
         if chosen.is_empty() {
-            chosen
-                .extend(all().min_by_key(|piece| piece.span.len()).filter(|piece| piece.span.len() <= room));
+            chosen.extend(shortest.filter(|piece| piece.span.len() <= room));
         }
         let starts = self.held_out.iter().copied().chain(chosen.iter().map(|piece| piece.span.start));
-        let rest = Self { held_out: Arc::new(starts.collect()), ..self.clone() }.planned();
-        (rest, self.pack(chosen).iter().map(|pieces| self.read(pieces)).collect())
+        let rest = Self { held_out: Arc::new(starts.collect()), ..self.clone() }.planned()?;
+        Ok((rest, self.pack(chosen).iter().map(|pieces| self.read(pieces)).collect::<Result<_>>()?))
     }
 
-    fn planned(self) -> Self {
+    fn planned(self) -> Result<Self> {
         let mut windows = Vec::new();
         let mut packs = 0;
-        let mut pieces = self.pieces_from(Piece::default()).peekable();
-        while let Some(first) = pieces.peek() {
+        let mut pieces = self.pieces_from(Piece::default());
+        loop {
+            let window: Vec<_> = pieces.by_ref().take(WINDOW).collect::<Result<_>>()?;
+            let Some(first) = window.first() else { break };
             windows.push((first.clone(), packs));
-            packs += self.pack(pieces.by_ref().take(WINDOW).collect()).len();
+            packs += self.pack(window).len();
         }
         drop(pieces);
-        Self { windows: windows.into(), packs, ..self }
+        Ok(Self { windows: windows.into(), packs, ..self })
     }
 
-    fn pieces_from(&self, first: Piece) -> impl Iterator<Item = Piece> {
-        let of_record = move |record: usize| {
-            let whole = self.records.span(record);
-            let is_chat = self.records.is_chat(record);
+    fn pieces_from(&self, first: Piece) -> impl Iterator<Item = Result<Piece>> {
+        let of_record = move |Entry { record, span: whole, is_chat }| {
             // A text's piece starts with the last token of the one before, so each token is predicted once.
             let starts =
                 (whole.start.max(first.span.start)..whole.end.saturating_sub(1)).step_by(self.context - 1);
-            let spans = starts.map(move |start| start..whole.end.min(start.saturating_add(self.context)));
-            let spans = spans.take(if is_chat { 1 } else { usize::MAX });
-            spans
-                .filter(move |span| !is_chat || self.records.has_target(span.clone()))
-                .map(move |span| Piece { record, span })
+            let span = move |start: usize| start..whole.end.min(start.saturating_add(self.context));
+            let is_left_out = is_chat && !self.records.has_target(span(whole.start))?;
+            let most = if is_chat { usize::from(!is_left_out) } else { usize::MAX };
+            let starts = starts.take(most).filter(|start| !self.held_out.contains(start));
+            Ok(starts.map(move |start| Piece { record, span: span(start) }))
         };
-        let pieces = (first.record..self.records.len()).flat_map(of_record);
-        pieces.filter(|piece| !self.held_out.contains(&piece.span.start))
+        flatten_ok(self.records.entries_from(first.record).map(move |entry| entry.and_then(of_record)))
     }
 
     fn pack(&self, mut pieces: Vec<Piece>) -> Vec<Vec<Piece>> {
@@ -151,7 +173,7 @@ impl PackedDataset {
         packs
     }
 
-    fn read(&self, pieces: &[Piece]) -> Pack {
+    fn read(&self, pieces: &[Piece]) -> Result<Pack> {
         pieces.iter().map(|piece| self.records.read(piece.span.clone())).collect()
     }
 }
@@ -160,8 +182,11 @@ impl Dataset<Pack> for PackedDataset {
     fn get(&self, index: usize) -> Result<Pack, DatasetError> {
         assert!(index < self.packs, "there is no pack {index}, but only {}", self.packs);
         let (first, first_pack) = &self.windows[self.windows.partition_point(|(_, pack)| *pack <= index) - 1];
-        let packs = self.pack(self.pieces_from(first.clone()).take(WINDOW).collect());
-        Ok(self.read(&packs[index - first_pack]))
+        let read = || {
+            let packs = self.pack(self.pieces_from(first.clone()).take(WINDOW).collect::<Result<_>>()?);
+            self.read(packs.get(index - first_pack).ok_or_else(|| self.records.changed())?)
+        };
+        read().map_err(DatasetError::new)
     }
 
     fn len(&self) -> usize {
@@ -255,9 +280,44 @@ mod tests {
             [TokenRecord::text(vec![4, 5])]
         );
         let bytes = std::fs::read(&file).unwrap();
-        for damaged in [&bytes[..0], &bytes[1..], &bytes[..bytes.len() - 1]] {
+        let starts_past_the_end = [&bytes[..8], &6u64.to_le_bytes(), &bytes[16..]].concat();
+        for damaged in [&bytes[..0], &bytes[1..], &bytes[..bytes.len() - 1], &starts_past_the_end] {
             std::fs::write(&file, damaged).unwrap();
             assert!(TokenDataset::open(&file).unwrap_err().to_string().contains("not a whole file"));
+        }
+    }
+
+    #[test]
+    fn a_chat_is_kept_wherever_its_only_target_is() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut writer = TokenWriter::create(folder.path().join("tokens")).unwrap();
+        let chat = Vec::from_iter(0..1100);
+        // The file is read in blocks, and these are the ends of each.
+        for at in [0, 1, 75, 76, 587, 588, 1099] {
+            writer.push_chat(&chat, std::slice::from_ref(&(at..at + 1))).unwrap();
+        }
+        let packs = all(&writer.finish().unwrap().packed(1100).unwrap());
+        assert_eq!((packs.len(), targets(&packs)), (6, vec![1, 75, 76, 587, 588, 1099]));
+    }
+
+    #[test]
+    fn a_file_that_changes_its_length_while_it_is_open_gives_errors() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("tokens");
+        for len in [0, 5000, 1 << 20] {
+            let mut writer = TokenWriter::create(&file).unwrap();
+            (0..100).for_each(|token| writer.push_text(&[token; 100]).unwrap());
+            let records = writer.finish().unwrap();
+            let packs = records.packed(256).unwrap();
+            std::fs::File::options().write(true).open(&file).unwrap().set_len(len).unwrap();
+            for error in [
+                records.get(99).unwrap_err().to_string(),
+                records.packed(256).unwrap_err().to_string(),
+                packs.get(0).unwrap_err().to_string(),
+                packs.try_hold_out(500).unwrap_err().to_string(),
+            ] {
+                assert!(error.contains("tokens was cut short or rewritten while it was open"), "{error}");
+            }
         }
     }
 }
