@@ -343,3 +343,23 @@ fn wgpu_has_planes_and_gives_each_team_its_own_cube() {
     assert!(team.units >= 4, "{team:?}");
     assert_eq!(team.grid(&cube.client(), 5).1.y, 1);
 }
+
+#[cfg(feature = "cubecl-cpu")]
+#[test]
+fn a_graph_refuses_other_inputs_and_another_stream() {
+    use burn::backend::fusion::custom::StreamId;
+    use burn_ddp_kernels::cube::replay::Graph;
+
+    let device = Device::cpu();
+    let input = || tensor(&[1.0, 2.0], &device);
+    let graph = Graph::capture(vec![input().into_dispatch()], &|tensors| tensors).unwrap();
+    let run = |inputs: Vec<Tensor<1>>| {
+        let outputs = graph.run(inputs.into_iter().map(Tensor::into_dispatch).collect(), &|tensors| tensors);
+        outputs.map(|mut outputs| Tensor::<1>::from_dispatch(outputs.remove(0)))
+    };
+    assert_close(run(vec![tensor(&[3.0, 4.0], &device)]).unwrap(), &[3.0, 4.0], 0.0);
+    for inputs in [vec![], vec![tensor(&[1.0; 3], &device)], vec![input().cast(DType::F16)]] {
+        assert!(run(inputs).unwrap_err().contains("differ from the captured ones"));
+    }
+    assert!(StreamId::allocate().executes(|| run(vec![input()])).unwrap_err().contains("another stream"));
+}

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use burn::backend::fusion::custom::StreamId;
 use burn::backend::fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
 use burn::backend::{Backend, BackendGraph, Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
 use burn::tensor::Device;
@@ -21,6 +22,7 @@ pub type Function<'a> = &'a dyn Fn(Vec<DispatchTensor>) -> Vec<DispatchTensor>;
 /// A captured graph, with the buffers that it reads and writes. Those are never handed out.
 pub struct Graph {
     device: Device,
+    stream: StreamId,
     inputs: Vec<DispatchTensor>,
     outputs: Vec<DispatchTensor>,
     /// `None` on CubeCL's CPU runtime, which serves tests and has no graphs. There the function runs again on the
@@ -33,9 +35,10 @@ impl Graph {
     pub fn capture(inputs: Vec<DispatchTensor>, function: Function) -> Result<Self, String> {
         let device = Device::new(inputs[0].device());
         let dispatch = device.as_dispatch();
+        let stream = StreamId::current();
         let inputs = copies(inputs);
         if matches!(dispatch, DispatchDevice::Cube(cube) if cube.runtime() == cubecl::RuntimeId::Cpu) {
-            return Ok(Self { device, inputs, outputs: Vec::new(), hardware: None });
+            return Ok(Self { device, stream, inputs, outputs: Vec::new(), hardware: None });
         }
         let text = |error: burn::backend::ExecutionError| error.to_string();
         Dispatch::graph_prepare(dispatch).map_err(text)?;
@@ -48,15 +51,28 @@ impl Graph {
             warm.and_then(|()| Dispatch::graph_start_capture(dispatch)).map(|()| function(inputs.clone()));
         // Only this call ends the stream's capture, so it is made after a failure too.
         let graph = Dispatch::graph_stop_capture(dispatch);
-        Ok(Self { outputs: outputs.map_err(text)?, hardware: Some(graph.map_err(text)?), inputs, device })
+        Ok(Self {
+            outputs: outputs.map_err(text)?,
+            hardware: Some(graph.map_err(text)?),
+            inputs,
+            device,
+            stream,
+        })
     }
 
-    /// `inputs` must have the captured shapes and dtypes, and this must be the thread that captured it.
+    /// It refuses inputs that are unlike the captured ones, and any stream but the one that captured it.
     pub fn run(
         &self,
         inputs: Vec<DispatchTensor>,
         function: Function,
     ) -> Result<Vec<DispatchTensor>, String> {
+        if StreamId::current() != self.stream {
+            return Err("a graph was replayed on another stream than it was captured on".into());
+        }
+        let kind = |tensor: &DispatchTensor| (tensor.shape(), tensor.dtype(), tensor.device());
+        if !inputs.iter().map(kind).eq(self.inputs.iter().map(kind)) {
+            return Err("a replay's inputs differ from the captured ones in shape, dtype or device".into());
+        }
         overwrite(inputs, self.inputs.clone());
         let Some(graph) = &self.hardware else { return Ok(copies(function(self.inputs.clone()))) };
         // SAFETY: `self` keeps the inputs and outputs alive, CubeCL guards the rest, and all is on one stream. Burn's

@@ -12,6 +12,8 @@ use std::sync::{LazyLock, OnceLock};
 
 use burn::tensor::Device;
 use burn_ddp_kernels::c_library::{Find, Loaded};
+use burn_ddp_kernels::cube::CubeTensor;
+use burn_ddp_kernels::cube::buffer::start;
 use cubecl::RuntimeId;
 
 use self::cublas_lt::CublasLt;
@@ -96,6 +98,12 @@ pub(crate) fn cudnn_on(device: &Device) -> Option<&'static Cudnn> {
         RuntimeId::Cpu => DOUBLES.get().map(|doubles| &doubles.1),
         _ => None,
     }
+}
+
+/// Whether a library may reach `bytes` from the tensor's address, and count on that `alignment`.
+fn holds(tensor: &CubeTensor, bytes: usize, alignment: usize) -> bool {
+    tensor.handle.size_in_used() >= bytes as u64
+        && (start(tensor) * tensor.dtype.size()).is_multiple_of(alignment)
 }
 
 pub(crate) fn runtime(device: &Device) -> Option<RuntimeId> {

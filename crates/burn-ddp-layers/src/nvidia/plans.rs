@@ -26,10 +26,8 @@ pub(super) struct Object {
     destroy: unsafe extern "C" fn(*mut c_void) -> c_int,
 }
 
-// SAFETY: descriptors are plain data. Once planned, one is used only on its device's thread.
+// SAFETY: descriptors are plain data, which belong to no thread. Calls change them, so they are not `Sync`.
 unsafe impl Send for Object {}
-// SAFETY: as above.
-unsafe impl Sync for Object {}
 
 impl Object {
     /// # Safety

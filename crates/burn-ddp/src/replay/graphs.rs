@@ -4,8 +4,8 @@
 //! be silently wrong.
 
 use std::sync::{Arc, Weak};
-use std::thread::ThreadId;
 
+use burn::backend::fusion::custom::StreamId;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
 use burn::tensor::{DType, Shape, Tensor};
@@ -35,7 +35,7 @@ type Shapes = Vec<(Shape, DType)>;
 #[derive(Default)]
 pub(super) struct Graphs {
     /// Freezing gives a replica a new layout, and each thread has its own stream.
-    owner: Option<(Weak<Layout>, ThreadId)>,
+    owner: Option<(Weak<Layout>, StreamId)>,
     known: Vec<(Shapes, State)>,
     has_given_up: bool,
 }
@@ -108,9 +108,9 @@ impl Graphs {
 
     fn forget_unless_owner(&mut self, layout: &Arc<Layout>) {
         let layout = Arc::downgrade(layout);
-        let thread = std::thread::current().id();
-        if !self.owner.as_ref().is_some_and(|owner| owner.0.ptr_eq(&layout) && owner.1 == thread) {
-            *self = Self { owner: Some((layout, thread)), ..Self::default() };
+        let stream = StreamId::current();
+        if !self.owner.as_ref().is_some_and(|owner| owner.0.ptr_eq(&layout) && owner.1 == stream) {
+            *self = Self { owner: Some((layout, stream)), ..Self::default() };
         }
     }
 

@@ -16,6 +16,17 @@ use super::simd::{Isa, vectorized};
 use super::threads;
 use crate::attention::{Weighting, score_scale};
 use crate::dropout::Dropping;
+use crate::mask::{QueryGroup, Spans};
+
+/// Checks what makes the tasks write all of their results, and reads the query, the key and the value.
+fn checked(spans: &Spans, inputs: [Tensor<4>; 3]) -> [Heads; 3] {
+    let [query, key, value] = inputs.each_ref().map(Tensor::dims);
+    assert!(query[0] == key[0] && query[1].is_multiple_of(key[1]) && key[..3] == value[..3]);
+    let covers =
+        |groups: &Vec<QueryGroup>| groups.iter().flat_map(|group| group.queries.clone()).eq(0..query[2]);
+    assert!(spans.rows.iter().all(covers));
+    inputs.map(Heads::new)
+}
 
 /// `inputs` are the query, the key and the value.
 pub(crate) fn forward(
@@ -23,7 +34,7 @@ pub(crate) fn forward(
     Weighting { spans, dropping }: &Weighting,
     inputs: [Tensor<4>; 3],
 ) -> Tensor<4> {
-    let [query, key, value] = inputs.map(Heads::new);
+    let [query, key, value] = checked(spans, inputs);
     let [batch, heads, queries, width] = query.shape;
     let [_, key_heads, keys, value_width] = value.shape;
     let scale = score_scale(width) as f32;
@@ -62,7 +73,7 @@ pub(crate) fn backward(
     inputs: [Tensor<4>; 3],
 ) -> [Tensor<4>; 3] {
     let dy = Heads::new(dy);
-    let [query, key, value] = inputs.map(Heads::new);
+    let [query, key, value] = checked(spans, inputs);
     let [_, heads, queries, width] = query.shape;
     let [_, key_heads, keys, value_width] = value.shape;
     let members = heads / key_heads;

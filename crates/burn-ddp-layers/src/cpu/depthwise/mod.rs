@@ -87,6 +87,7 @@ impl Pixels {
 }
 
 pub(crate) fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+    assert_eq!(sizes.inputs, sizes.outputs);
     let (input, sweep) = geometry::forward(sizes);
     let output = Frame::bare(sizes.extents.map(|extent| extent.output));
     let mut y = Unwritten::new(sizes.batch * sizes.outputs * output.len);

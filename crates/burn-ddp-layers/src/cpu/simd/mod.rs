@@ -52,21 +52,25 @@ impl Isa {
 macro_rules! vectorized {
     ($isa:expr, $kernel:ident$(::<$size:ident>)?($($argument:expr),* $(,)?)) => {{
         use $crate::cpu::simd::{self, Name, Vector as _};
+        #[derive(Clone, Copy)]
+        struct Proof;
+        // SAFETY: it is used only below, each time for the instruction set that an `Isa` names.
+        unsafe impl simd::Detected for Proof {}
         match $isa.name() {
             #[cfg(target_arch = "x86_64")]
-            Name::Avx512 => simd::x86::Avx512::enable(
+            Name::Avx512 => simd::x86::Avx512::<Proof>::enable(
                 #[inline(always)]
-                || $kernel::<simd::x86::Avx512 $(, $size)?>($($argument),*),
+                || $kernel::<simd::x86::Avx512<Proof> $(, $size)?>($($argument),*),
             ),
             #[cfg(target_arch = "x86_64")]
-            Name::Avx2 => simd::x86::Avx2::enable(
+            Name::Avx2 => simd::x86::Avx2::<Proof>::enable(
                 #[inline(always)]
-                || $kernel::<simd::x86::Avx2 $(, $size)?>($($argument),*),
+                || $kernel::<simd::x86::Avx2<Proof> $(, $size)?>($($argument),*),
             ),
             #[cfg(target_arch = "aarch64")]
-            Name::Neon => simd::neon::Neon::enable(
+            Name::Neon => simd::neon::Neon::<Proof>::enable(
                 #[inline(always)]
-                || $kernel::<simd::neon::Neon $(, $size)?>($($argument),*),
+                || $kernel::<simd::neon::Neon<Proof> $(, $size)?>($($argument),*),
             ),
             _ => unreachable!("this architecture has no such instruction set"),
         }
@@ -74,10 +78,13 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
-/// A register of f32 values.
+/// The parameter of every vector type, so that safe code cannot name one whose instructions the processor lacks.
 ///
-/// Its safe methods rely on one rule: only `vectorized!` names an implementation, and it does so with
-/// an [`Isa`] in hand.
+/// # Safety
+/// A type may be the parameter only of vectors whose instruction set this processor has.
+pub(crate) unsafe trait Detected: Copy {}
+
+/// A register of f32 values.
 pub(crate) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
@@ -172,24 +179,34 @@ pub(crate) trait Vector:
     }
 }
 
-/// Implements the four operators with the given intrinsics.
-macro_rules! operators {
-    ($vector:ident: $add:ident, $sub:ident, $mul:ident, $div:ident) => {
-        operators!($vector, Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
+/// Declares a vector type, and implements the four operators with the given intrinsics.
+macro_rules! vector {
+    ($vector:ident($register:ty): $add:ident, $sub:ident, $mul:ident, $div:ident) => {
+        #[derive(Clone, Copy)]
+        pub(crate) struct $vector<P: Detected>($register, std::marker::PhantomData<P>);
+
+        impl<P: Detected> $vector<P> {
+            #[inline(always)]
+            fn new(register: $register) -> Self {
+                Self(register, std::marker::PhantomData)
+            }
+        }
+
+        vector!($vector, Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
     };
     ($vector:ident, $($operator:ident $method:ident $intrinsic:ident),*) => {$(
-        impl std::ops::$operator for $vector {
+        impl<P: Detected> std::ops::$operator for $vector<P> {
             type Output = Self;
 
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                // SAFETY: the processor has this instruction set, by the rule of `Vector`.
-                Self(unsafe { $intrinsic(self.0, other.0) })
+                // SAFETY: `P` vouches for the instruction set.
+                Self::new(unsafe { $intrinsic(self.0, other.0) })
             }
         }
     )*};
 }
-use operators;
+use vector;
 
 /// A copy that is quick for a few values, where a call to `memcpy` is not.
 #[inline(always)]

@@ -1,19 +1,17 @@
 //! NEON.
 #![allow(
     clippy::undocumented_unsafe_blocks,
-    reason = "each needs NEON, which the rule of `Vector` gives; those that touch memory say more"
+    reason = "each needs NEON, which `P` vouches for; those that touch memory say more"
 )]
 
 use std::arch::aarch64::*;
 
-use super::{Vector, operators};
+use super::{Detected, Vector, vector};
 use crate::cpu::buffer::Target;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Neon(float32x4_t);
-operators!(Neon: vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
+vector!(Neon(float32x4_t): vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
 
-impl Vector for Neon {
+impl<P: Detected> Vector for Neon<P> {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
 
@@ -29,12 +27,12 @@ impl Vector for Neon {
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self(unsafe { vdupq_n_f32(value) })
+        Self::new(unsafe { vdupq_n_f32(value) })
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        Self(unsafe { vld1q_f32(from) })
+        Self::new(unsafe { vld1q_f32(from) })
     }
 
     #[inline(always)]
@@ -61,22 +59,22 @@ impl Vector for Neon {
 
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
-        Self(unsafe { vfmaq_f32(term.0, self.0, factor.0) })
+        Self::new(unsafe { vfmaq_f32(term.0, self.0, factor.0) })
     }
 
     #[inline(always)]
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
-        Self(unsafe { vbslq_f32(vcltq_f32(self.0, bound.0), then.0, otherwise.0) })
+        Self::new(unsafe { vbslq_f32(vcltq_f32(self.0, bound.0), then.0, otherwise.0) })
     }
 
     #[inline(always)]
     fn shift_into_exponent(self) -> Self {
-        Self(unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))) })
+        Self::new(unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))) })
     }
 
     #[inline(always)]
     fn zip(self, other: Self) -> (Self, Self) {
-        unsafe { (Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0))) }
+        unsafe { (Self::new(vzip1q_f32(self.0, other.0)), Self::new(vzip2q_f32(self.0, other.0))) }
     }
 
     #[inline(always)]

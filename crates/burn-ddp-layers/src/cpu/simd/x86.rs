@@ -1,12 +1,12 @@
 //! AVX-512 and AVX2.
 #![allow(
     clippy::undocumented_unsafe_blocks,
-    reason = "each needs its instruction set, which the rule of `Vector` gives; those that touch memory say more"
+    reason = "each needs its instruction set, which `P` vouches for; those that touch memory say more"
 )]
 
 use std::arch::x86_64::*;
 
-use super::{Vector, operators};
+use super::{Detected, Vector, vector};
 use crate::cpu::buffer::Target;
 
 pub(super) fn has_avx512() -> bool {
@@ -17,18 +17,16 @@ pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Avx512(__m512);
-operators!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
+vector!(Avx512(__m512): _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
-impl Avx512 {
+impl<P: Detected> Avx512<P> {
     #[inline(always)]
     fn mask(lanes: usize) -> __mmask16 {
         ((1u32 << lanes.min(16)) - 1) as __mmask16
     }
 }
 
-impl Vector for Avx512 {
+impl<P: Detected> Vector for Avx512<P> {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
 
@@ -44,12 +42,12 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self(unsafe { _mm512_set1_ps(value) })
+        Self::new(unsafe { _mm512_set1_ps(value) })
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        Self(unsafe { _mm512_loadu_ps(from) })
+        Self::new(unsafe { _mm512_loadu_ps(from) })
     }
 
     #[inline(always)]
@@ -60,7 +58,9 @@ impl Vector for Avx512 {
     #[inline(always)]
     fn read_few(values: &[f32], fill: f32) -> Self {
         // SAFETY: the mask keeps it within the slice.
-        Self(unsafe { _mm512_mask_loadu_ps(_mm512_set1_ps(fill), Self::mask(values.len()), values.as_ptr()) })
+        Self::new(unsafe {
+            _mm512_mask_loadu_ps(_mm512_set1_ps(fill), Self::mask(values.len()), values.as_ptr())
+        })
     }
 
     #[inline(always)]
@@ -71,18 +71,18 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
-        Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, term.0) })
+        Self::new(unsafe { _mm512_fmadd_ps(self.0, factor.0, term.0) })
     }
 
     #[inline(always)]
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
         let below = unsafe { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, bound.0) };
-        Self(unsafe { _mm512_mask_blend_ps(below, otherwise.0, then.0) })
+        Self::new(unsafe { _mm512_mask_blend_ps(below, otherwise.0, then.0) })
     }
 
     #[inline(always)]
     fn shift_into_exponent(self) -> Self {
-        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
+        Self::new(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
     }
 
     #[inline(always)]
@@ -91,8 +91,8 @@ impl Vector for Avx512 {
             let lower = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let upper = _mm512_add_epi32(lower, _mm512_set1_epi32(8));
             (
-                Self(_mm512_permutex2var_ps(self.0, lower, other.0)),
-                Self(_mm512_permutex2var_ps(self.0, upper, other.0)),
+                Self::new(_mm512_permutex2var_ps(self.0, lower, other.0)),
+                Self::new(_mm512_permutex2var_ps(self.0, upper, other.0)),
             )
         }
     }
@@ -109,20 +109,18 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     fn prefetch(address: *const f32) {
-        Avx2::prefetch(address);
+        Avx2::<P>::prefetch(address);
     }
 
     #[inline(always)]
     fn prefetch_far(address: *const f32) {
-        Avx2::prefetch_far(address);
+        Avx2::<P>::prefetch_far(address);
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Avx2(__m256);
-operators!(Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
+vector!(Avx2(__m256): _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 
-impl Avx2 {
+impl<P: Detected> Avx2<P> {
     #[inline(always)]
     fn mask(lanes: usize) -> __m256i {
         let lanes = lanes.min(8) as i32;
@@ -135,7 +133,7 @@ impl Avx2 {
     }
 }
 
-impl Vector for Avx2 {
+impl<P: Detected> Vector for Avx2<P> {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
 
@@ -151,12 +149,12 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self(unsafe { _mm256_set1_ps(value) })
+        Self::new(unsafe { _mm256_set1_ps(value) })
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        Self(unsafe { _mm256_loadu_ps(from) })
+        Self::new(unsafe { _mm256_loadu_ps(from) })
     }
 
     #[inline(always)]
@@ -169,7 +167,7 @@ impl Vector for Avx2 {
         let mask = Self::mask(values.len());
         // SAFETY: the mask keeps it within the slice.
         let read = unsafe { _mm256_maskload_ps(values.as_ptr(), mask) };
-        Self(unsafe { _mm256_blendv_ps(_mm256_set1_ps(fill), read, _mm256_castsi256_ps(mask)) })
+        Self::new(unsafe { _mm256_blendv_ps(_mm256_set1_ps(fill), read, _mm256_castsi256_ps(mask)) })
     }
 
     #[inline(always)]
@@ -180,17 +178,19 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
-        Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, term.0) })
+        Self::new(unsafe { _mm256_fmadd_ps(self.0, factor.0, term.0) })
     }
 
     #[inline(always)]
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
-        Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, bound.0)) })
+        Self::new(unsafe {
+            _mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, bound.0))
+        })
     }
 
     #[inline(always)]
     fn shift_into_exponent(self) -> Self {
-        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
+        Self::new(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
     }
 
     #[inline(always)]
@@ -199,7 +199,10 @@ impl Vector for Avx2 {
             // These two work within each half of a register.
             let low = _mm256_unpacklo_ps(self.0, other.0);
             let high = _mm256_unpackhi_ps(self.0, other.0);
-            (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))
+            (
+                Self::new(_mm256_permute2f128_ps::<0x20>(low, high)),
+                Self::new(_mm256_permute2f128_ps::<0x31>(low, high)),
+            )
         }
     }
 

@@ -21,11 +21,12 @@ pub(super) enum Value {
     Integers(Vec<i64>),
     Float(f32),
     Double(f64),
-    Handle(*mut c_void),
+    /// The handle of the thread that makes the descriptor.
+    Handle,
     /// cuDNN keeps them, and does not read through them yet.
     Addresses(Vec<u64>),
     Described(Vec<Rc<Description>>),
-    /// A descriptor of the same [`Descriptors`], or of ones that outlive them.
+    /// A descriptor of the same [`Descriptors`].
     Made(Descriptor),
 }
 
@@ -54,7 +55,7 @@ pub(super) fn describe(kind: c_int, attributes: impl IntoIterator<Item = (c_int,
 #[repr(transparent)]
 pub(super) struct Descriptor(pub(super) *mut c_void);
 
-// SAFETY: as for the `Object` that owns it.
+// SAFETY: it is only an address. Its `Descriptors`, which are not `Sync`, use it, and so does a plan under its lock.
 unsafe impl Send for Descriptor {}
 // SAFETY: as above.
 unsafe impl Sync for Descriptor {}
@@ -103,9 +104,9 @@ impl Descriptors {
                 Value::Integers(values) => self.set(own, *name, CUDNN_TYPE_INT64, values),
                 Value::Float(value) => self.set(own, *name, CUDNN_TYPE_FLOAT, &[*value]),
                 Value::Double(value) => self.set(own, *name, CUDNN_TYPE_DOUBLE, &[*value]),
-                Value::Handle(handle) => self.set(own, *name, CUDNN_TYPE_HANDLE, &[*handle]),
+                Value::Handle => self.set(own, *name, CUDNN_TYPE_HANDLE, &[self.library.handle()?]),
                 Value::Addresses(addresses) => self.set(own, *name, CUDNN_TYPE_VOID_PTR, addresses),
-                Value::Made(part) => self.set(own, *name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &[*part]),
+                Value::Made(part) => self.set(own, *name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &[self.live(*part)]),
                 Value::Described(parts) => {
                     let parts: Vec<_> =
                         parts.iter().map(|part| self.make_once(part, made)).collect::<Result<_, _>>()?;
@@ -119,15 +120,25 @@ impl Descriptors {
         Ok(own)
     }
 
-    /// `T` must be the type that `of` stands for.
-    fn set<T>(&self, descriptor: Descriptor, name: c_int, of: c_int, values: &[T]) -> Result<(), Failure> {
-        let count = values.len() as i64;
-        // SAFETY: the descriptor is live, and cuDNN reads `count` values after it has checked their type.
-        self.library
-            .check(unsafe { (self.library.call.set)(descriptor.0, name, of, count, values.as_ptr().cast()) })
+    /// The address of a descriptor, which is live because it is one of these.
+    fn live(&self, descriptor: Descriptor) -> *mut c_void {
+        assert!(
+            self.objects.iter().rev().any(|object| object.raw == descriptor.0),
+            "a descriptor has another owner"
+        );
+        descriptor.0
     }
 
-    /// Overwrites the first of `values`, and drops the rest. `T` must be the type that `of` stands for.
+    fn set<T>(&self, descriptor: Descriptor, name: c_int, of: c_int, values: &[T]) -> Result<(), Failure> {
+        assert_eq!(size_of::<T>(), element_size(of));
+        let count = values.len() as i64;
+        // SAFETY: the descriptor is live, and cuDNN reads `count` values after it has checked their type.
+        self.library.check(unsafe {
+            (self.library.call.set)(self.live(descriptor), name, of, count, values.as_ptr().cast())
+        })
+    }
+
+    /// Overwrites the first of `values`, and drops the rest.
     fn get<T>(
         &self,
         descriptor: Descriptor,
@@ -135,11 +146,19 @@ impl Descriptors {
         of: c_int,
         mut values: Vec<T>,
     ) -> Result<Vec<T>, Failure> {
+        assert_eq!(size_of::<T>(), element_size(of));
         let room = values.len() as i64;
         let mut count = 0;
         // SAFETY: the descriptor is live, and cuDNN writes at most `room` values after it has checked their type.
         self.library.check(unsafe {
-            (self.library.call.get)(descriptor.0, name, of, room, &mut count, values.as_mut_ptr().cast())
+            (self.library.call.get)(
+                self.live(descriptor),
+                name,
+                of,
+                room,
+                &mut count,
+                values.as_mut_ptr().cast(),
+            )
         })?;
         values.truncate(count as usize);
         Ok(values)
@@ -165,6 +184,17 @@ impl Descriptors {
     ) -> Result<Vec<Descriptor>, Failure> {
         let empty = (0..most).map(|_| self.create(kind)).collect::<Result<_, _>>()?;
         self.get(descriptor, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, empty)
+    }
+}
+
+/// The bytes that cuDNN reads or writes for each value of this type.
+fn element_size(of: c_int) -> usize {
+    match of {
+        CUDNN_TYPE_BOOLEAN => size_of::<bool>(),
+        CUDNN_TYPE_INT64 | CUDNN_TYPE_DOUBLE => size_of::<i64>(),
+        CUDNN_TYPE_HANDLE | CUDNN_TYPE_VOID_PTR | CUDNN_TYPE_BACKEND_DESCRIPTOR => size_of::<*mut c_void>(),
+        // A float, or one of the enums.
+        _ => size_of::<c_int>(),
     }
 }
 

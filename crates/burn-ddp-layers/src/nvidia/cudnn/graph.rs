@@ -5,10 +5,11 @@ use std::rc::Rc;
 
 use burn::tensor::DType;
 use burn_ddp_kernels::cube::CubeTensor;
-use burn_ddp_kernels::cube::buffer::{row_major, start};
+use burn_ddp_kernels::cube::buffer::row_major;
 
 use super::descriptor::{Description, Value, describe};
 use super::ffi::*;
+use crate::nvidia::holds;
 
 /// In bytes, of every tensor that a graph is given.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -70,10 +71,7 @@ pub(super) struct Places {
 impl Places {
     /// Whether the graph would stay within these operands.
     pub(super) fn fit(&self, tensors: &[&CubeTensor]) -> bool {
-        let fits = |((_, bytes), tensor): (&(i64, usize), &&CubeTensor)| {
-            tensor.handle.size_in_used() >= *bytes as u64
-                && (start(tensor) * tensor.dtype.size()).is_multiple_of(ALIGNMENT)
-        };
+        let fits = |((_, bytes), tensor): (&(i64, usize), &&CubeTensor)| holds(tensor, *bytes, ALIGNMENT);
         self.operands.len() == tensors.len() && self.operands.iter().zip(tensors).all(fits)
     }
 }

@@ -33,6 +33,8 @@ pub(crate) struct Plan {
     /// The engine that has run without an error.
     proven: OnceLock<Engine>,
     search: Mutex<Search>,
+    /// Held during a call that runs an engine, since two threads may not share one.
+    running: Mutex<()>,
 }
 
 /// An execution plan, in cuDNN's words.
@@ -44,7 +46,6 @@ struct Engine {
 
 /// The engines that have yet to be tried.
 struct Search {
-    library: &'static Cudnn,
     descriptors: Descriptors,
     graph: Descriptor,
     most_workspace: usize,
@@ -92,7 +93,7 @@ impl Search {
             }
         }
         let attributes = [
-            (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(self.library.handle()?)),
+            (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle),
             (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::Made(suggestion)),
         ];
         let descriptor = descriptors.make(&describe(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, attributes))?;
@@ -122,13 +123,12 @@ impl Plan {
     ) -> Result<Option<Self>, Failure> {
         let mut descriptors = Descriptors::new(library);
         let attributes = [
-            (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(library.handle()?)),
+            (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle),
             (CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Described(operations)),
         ];
         let graph = descriptors.make(&describe(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, attributes))?;
         let operand_bytes: usize = places.operands.iter().map(|(_, bytes)| bytes).sum();
         let mut search = Search {
-            library,
             descriptors,
             graph,
             most_workspace: MOST_WORKSPACE.max(2 * operand_bytes),
@@ -138,7 +138,13 @@ impl Plan {
         };
         search.advance()?;
         let has_engine = search.candidate.is_some();
-        Ok(has_engine.then(|| Self { library, places, proven: OnceLock::new(), search: Mutex::new(search) }))
+        Ok(has_engine.then(|| Self {
+            library,
+            places,
+            proven: OnceLock::new(),
+            search: search.into(),
+            running: Mutex::default(),
+        }))
     }
 
     /// `operands` are in the order that the graph declared them. It writes the last `written` of them.
@@ -228,6 +234,7 @@ impl Plan {
         let mut descriptors = Descriptors::new(library);
         let pack = descriptors.make(&describe(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, attributes))?;
         let handle = library.handle()?;
+        let _running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the descriptors are live, and the caller vouches for the memory.
         unsafe {
             library.check((library.call.set_stream)(handle, stream))?;
