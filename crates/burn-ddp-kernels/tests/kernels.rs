@@ -344,6 +344,38 @@ fn wgpu_has_planes_and_gives_each_team_its_own_cube() {
     assert_eq!(team.grid(&cube.client(), 5).1.y, 1);
 }
 
+#[test]
+fn packs_norms_updates_and_exact_sums_have_the_same_bits_on_any_number_of_threads() {
+    const LEN: usize = 700_001;
+    let device = Device::flex();
+    let mut rng = ChaCha8Rng::seed_from_u64(9);
+    let [gradient, old] = [(); 2].map(|()| tensor(&draw(&mut rng, LEN), &device));
+    let results = || {
+        let (bucket, norm) =
+            Pack::whole(gradient.clone().into(), 0.5, 0.3).run(Some(old.clone()), DType::F32, &device);
+        let mut squares = Squares::default();
+        squares.add(bucket.clone().into());
+        let norms =
+            [norm, SquaredNorm::of(bucket.clone().into())].map(|norm| SquaredNorm::total([norm]).unwrap());
+        let (sums, largest) = Fixed::zeros(LEN, &device).add_values(bucket.clone().into(), 3.0);
+        let rule = Rule::AdamW { beta_1: 0.9, beta_2: 0.999, epsilon: 1e-8 };
+        let span = Span { len: LEN, step: Some(SpanStep { lr: 0.1, weight_decay: 0.01, time: 2 }) };
+        let state = vec![old.clone(), gradient.clone(), old.clone().abs()];
+        let mut tensors = rule.apply(state, bucket.clone(), &Scale::Known(0.7), &[span]);
+        tensors.extend([bucket, largest, sums.into_mean(3.0, DType::F32, &device)]);
+        (
+            norms,
+            squares,
+            Vec::from_iter(tensors.into_iter().map(|tensor| tensor.into_data().as_bytes().to_vec())),
+        )
+    };
+    let on = |threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(results);
+    let alone = on(1);
+    for threads in [2, 3, 7] {
+        assert!(on(threads) == alone, "{threads} threads");
+    }
+}
+
 #[cfg(feature = "cubecl-cpu")]
 #[test]
 fn a_graph_refuses_other_inputs_and_another_stream() {

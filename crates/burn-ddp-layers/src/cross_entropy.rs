@@ -190,7 +190,7 @@ fn count(engine: Option<Engine>, targets: &Tensor<1, Int>, dtype: DType) -> Tens
     match engine {
         #[cfg(feature = "cube")]
         Some(Engine::Cube(_)) => crate::cube::cross_entropy::count(targets.clone()),
-        _ => targets.clone().greater_equal_elem(0).float().cast(dtype).sum().clamp_min(1.0),
+        _ => sum(engine, targets.clone().greater_equal_elem(0).float().cast(dtype)).clamp_min(1.0),
     }
 }
 
@@ -198,7 +198,9 @@ fn sum(engine: Option<Engine>, values: Tensor<1>) -> Tensor<1> {
     match engine {
         #[cfg(feature = "cube")]
         Some(Engine::Cube(_)) => crate::cube::cross_entropy::sum(values),
-        _ => values.sum(),
+        // Flex's `sum` adds millions of values in an order that depends on its threads.
+        Some(Engine::Cpu(_)) => values.sum_dim(0),
+        None => values.sum(),
     }
 }
 

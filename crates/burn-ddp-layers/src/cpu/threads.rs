@@ -1,6 +1,7 @@
 //! Shares a kernel's tasks between the caller and Flex's thread pool.
 //!
 //! Each task writes its own part of the result, so the result does not depend on who ran which.
+//! The number of threads may decide where tasks are cut, but never the order of a sum.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};

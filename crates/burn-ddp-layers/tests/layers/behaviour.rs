@@ -1,4 +1,4 @@
-//! What the layers promise besides their values: paths, messages, empty tensors, NaN, and equal bits.
+//! What the layers promise besides their values: paths, messages, empty tensors and NaN.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,7 +8,7 @@ use burn::nn::{BatchNormConfig, LayerNormConfig, LinearConfig, RmsNormConfig, Ro
 use burn::tensor::{DType, Device, Distribution, Int, Shape, Tensor};
 use burn_ddp_layers::{self as layers, Kernels, Path, Reason, paths};
 
-use crate::harness::{Case, distance, has_cudnn, read, subjects};
+use crate::harness::{distance, has_cudnn, read, subjects};
 
 fn ones<const D: usize>(shape: [usize; D], device: &Device) -> Tensor<D> {
     Tensor::ones(Shape::new(shape), device)
@@ -187,37 +187,5 @@ fn evaluation_uses_the_running_statistics_and_leaves_them() {
         assert!(!y.device().is_autodiff() && before != [0.0; 3]);
         assert!(distance(&read(y), &read(norm.forward(x))) < 1e-5);
         assert_eq!(read(norm.running_mean.value_sync()), before);
-    }
-}
-
-/// Large enough for every kernel to have several tasks.
-fn network(case: &mut Case) {
-    let mut conv = Conv2dConfig::new([8, 24], [3, 3]).with_bias(false).init(&case.device);
-    let x = case.weight([9, 8, 22, 22]);
-    conv.weight = case.param([24, 8, 3, 3]);
-    let x = layers::batch_norm_relu(&BatchNormConfig::new(24).init(&case.device), layers::conv2d(&conv, x));
-    let x = layers::layer_norm(&LayerNormConfig::new(400).init(&case.device), x.reshape([3, 3, 24, 400]));
-    let x = layers::gelu(layers::linear(&case.linear(400, 300), x));
-    let x = layers::causal_attention(x.clone(), x.clone(), x).reshape([216, 300]);
-    let weight = case.weight([300, 200]);
-    let targets = case.targets(216, 200);
-    case.finish(layers::linear_cross_entropy(x, weight, None, targets));
-}
-
-#[test]
-fn equal_thread_counts_give_equal_bits_and_others_differ_by_rounding() {
-    let run = |threads| {
-        let mut case = Case::new(0, &Device::flex(), DType::F32);
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| network(&mut case));
-        case.results().to_vec()
-    };
-    let alone = run(1);
-    for threads in [2, 3, 7] {
-        let results = run(threads);
-        assert!(results == run(threads));
-        for ((name, values), (_, expected)) in results.iter().zip(&alone) {
-            let largest = distance(expected, &vec![0.0; expected.len()]);
-            assert!(distance(values, expected) <= 1e-5 * largest, "{name} on {threads} threads");
-        }
     }
 }

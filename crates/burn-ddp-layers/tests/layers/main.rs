@@ -15,5 +15,6 @@ mod norms;
 #[cfg(feature = "cube")]
 mod nvidia;
 mod pointwise;
+mod threads;
 #[cfg(feature = "cubecl-cpu")]
 mod trial;

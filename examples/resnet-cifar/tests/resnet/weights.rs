@@ -1,15 +1,35 @@
-//! Starting from a saved model.
+//! The weights that a run ends on, and starting from a saved model.
 
 use std::fs;
 
 use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn::tensor::Tolerance;
-use burn_ddp_testkit::{assert_mentions, scratch};
+use burn_ddp_testkit::{Running, assert_mentions, scratch};
 use resnet_cifar::{Architecture, ResNet};
 
 use crate::runs::lines;
-use crate::{run, start};
+use crate::{command, run, start, summary};
+
+/// By default ranks share out the cores, so each world size has another number of threads.
+#[test]
+fn exact_sums_give_one_hash_on_one_rank_on_two_and_after_a_resume_with_no_thread_count_set() {
+    let hash = |out, threads: Option<&str>, flags: &str| {
+        let mut command = command("", out, &format!("--exact --global-batch 64 --batch-size 32 {flags}"));
+        command.env_remove("RAYON_NUM_THREADS").env_remove("OMP_NUM_THREADS");
+        command.envs(threads.map(|count| ("OMP_NUM_THREADS", count)));
+        let output = Running::start(&mut command).finish().succeeded();
+        (summary(out)["weights_sha256"][0].as_str().unwrap().to_owned(), output)
+    };
+    let (alone, _) = hash("one", None, "--max-steps 4 --ranks 1");
+    assert_eq!(hash("two", None, "--max-steps 4 --ranks 2").0, alone);
+    assert_ne!(hash("resumed", None, "--max-steps 2 --ranks 2 --resume").0, alone);
+    let (resumed, output) = hash("resumed", None, "--max-steps 4 --ranks 1 --resume");
+    assert_mentions(output, &["resumed at step 2"]);
+    assert_eq!(resumed, alone);
+    // On a machine with one core, all of those had one thread.
+    assert_eq!(hash("threads", Some("3"), "--max-steps 4 --ranks 1").0, alone);
+}
 
 #[test]
 fn a_saved_model_scores_what_it_did_and_trains_on() {

@@ -1,7 +1,11 @@
 //! The forward product with its tables exchanged: a row is a channel's tap, and the sum runs over pixels.
+//!
+//! The patches are cut into *lots*, whose sums are added pairwise. The sizes alone fix the lots, and a thread takes a
+//! whole subtree of them, so any number of threads gives the same bits.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, STRIP, Transposed, from_points, panels_to_points};
@@ -9,8 +13,18 @@ use super::{Sizes, multiply};
 use crate::cpu::buffer::{Scratch, Unwritten};
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
-use crate::cpu::simd::{Isa, vectorized};
+use crate::cpu::simd::{Isa, Vector, vectorized};
 use crate::cpu::threads::{self, Chore};
+
+/// Lots times blocks of output channels. Further threads have the input's gradient to work on.
+const MOST_CHORES: usize = 32;
+/// This many sums stay in the second-level cache, where adding two lots costs little beside one patch's product.
+const CACHED_SUMS: usize = 1 << 17;
+/// The patches in a lot that repay adding more sums than that.
+const PATCHES_PER_LARGE_LOT: usize = 4;
+
+/// For each block of output channels, each point's sums, with a row for each of the phase's steps.
+type Sums = Vec<Scratch>;
 
 /// `run` must run all the chores that it is given, or this panics.
 pub(super) fn weight_gradient(
@@ -20,45 +34,62 @@ pub(super) fn weight_gradient(
     dy: &[f32],
     run: impl FnOnce(Vec<Chore>),
 ) -> Vec<f32> {
-    let windows = sizes.forward_windows();
-    let phase = windows.phases(sizes.extents[1].kernel).remove(0);
-    let patches = windows.patches(sizes.batch);
+    let sum = &Sum::new(isa, sizes, x, dy);
     let depth = sizes.inputs * sizes.taps();
-    let area = windows.down.target * windows.across.target;
-    let dy = Mat::new(dy, [sizes.batch * sizes.outputs, area], area);
-    let sum = &Sum { isa, sizes, windows, phase, x, dy };
+    let mut gradient = Unwritten::new(sizes.outputs * depth);
 
-    // Threads take different output channels. Any that are left over split the patches, and their sums
-    // are added in order, so that an equal thread count gives an equal result.
+    // Threads take different output channels. Any that are left over split the lots.
     let share = sizes.outputs.div_ceil(threads::count()).next_multiple_of(WIDEST_PANEL);
-    let lots = (threads::count() / sizes.outputs.div_ceil(share)).min(patches.len());
-    let lots = patches.chunks(patches.len().div_ceil(lots));
-    let mut gradients: Vec<_> = lots.clone().map(|_| Unwritten::new(sizes.outputs * depth)).collect();
-    let tasks = lots.zip(&mut gradients).flat_map(|(patches, gradient)| {
-        let shares = ranges(sizes.outputs, share).zip(gradient.chunks_mut(share * depth));
-        shares.map(move |(outputs, gradient)| (patches, outputs, gradient))
-    });
-    let undone = &AtomicUsize::new(0);
-    let chores = tasks.map(|(patches, outputs, gradient)| -> Chore {
-        undone.fetch_add(1, Ordering::Relaxed);
-        Box::new(move || {
-            let sums = sum.over(patches, outputs);
-            for (sums, gradient) in sums.into_iter().zip(gradient.chunks_mut(WIDEST_PANEL * depth)) {
-                let shape = [gradient.len() / depth, depth];
-                sum.write(sums, MatMut::new(gradient, shape, depth));
-            }
-            undone.fetch_sub(1, Ordering::Release);
+    let subtrees = (threads::count() / sizes.outputs.div_ceil(share)).next_power_of_two().min(sum.lots);
+    let shares = ranges(sizes.outputs, share).zip(gradient.chunks_mut(share * depth));
+    let shares = Vec::from_iter(shares.map(|(outputs, gradient)| {
+        (outputs, Mutex::new((Vec::from_iter((0..subtrees).map(|_| None)), gradient)))
+    }));
+    let unwritten = &AtomicUsize::new(shares.len());
+    let chores = shares.iter().flat_map(|(outputs, results)| {
+        ranges(sum.lots, sum.lots / subtrees).enumerate().map(move |(subtree, lots)| -> Chore {
+            Box::new(move || {
+                let own = sum.over(lots, outputs.clone());
+                let (parts, gradient) = &mut *results.lock().unwrap_or_else(PoisonError::into_inner);
+                parts[subtree] = Some(own);
+                // The last chore of a share finishes it, while other threads are on the input's gradient.
+                if parts.iter().all(Option::is_some) {
+                    let sums = pairwise(isa, 0..subtrees, &mut |at| parts[at].take().expect("all are there"));
+                    for (sums, gradient) in sums.into_iter().zip(gradient.chunks_mut(WIDEST_PANEL * depth)) {
+                        let shape = [gradient.len() / depth, depth];
+                        sum.write(sums, MatMut::new(gradient, shape, depth));
+                    }
+                    unwritten.fetch_sub(1, Ordering::Release);
+                }
+            })
         })
     });
     run(chores.collect());
-    assert_eq!(undone.load(Ordering::Acquire), 0);
-    // SAFETY: every chore is done, and a lot's chores cover its output channels.
-    let gradients = gradients.into_iter().map(|gradient| unsafe { gradient.assume_written() });
-    let add = |mut total: Vec<f32>, lot: Vec<f32>| {
-        total.iter_mut().zip(lot).for_each(|(total, value)| *total += value);
-        total
-    };
-    gradients.reduce(add).expect("there is at least one patch")
+    assert_eq!(unwritten.load(Ordering::Acquire), 0);
+    // SAFETY: every share is written, and the shares cover the output channels.
+    unsafe { gradient.assume_written() }
+}
+
+/// Adds the sums of the first half of `leaves` to those of the second. It asks for the leaves in order.
+fn pairwise(isa: Isa, leaves: Range<usize>, leaf: &mut impl FnMut(usize) -> Sums) -> Sums {
+    if leaves.len() == 1 {
+        return leaf(leaves.start);
+    }
+    let middle = leaves.start.midpoint(leaves.end);
+    let mut totals = pairwise(isa, leaves.start..middle, leaf);
+    for (totals, terms) in totals.iter_mut().zip(pairwise(isa, middle..leaves.end, leaf)) {
+        vectorized!(isa, add(totals, &terms));
+    }
+    totals
+}
+
+/// The compiler vectorises this loop by itself, once it may use the instruction set.
+#[inline(always)]
+#[allow(clippy::extra_unused_type_parameters)]
+fn add<V: Vector>(totals: &mut [f32], terms: &[f32]) {
+    for (total, term) in totals.iter_mut().zip(terms) {
+        *total += term;
+    }
 }
 
 struct Sum<'a> {
@@ -66,47 +97,68 @@ struct Sum<'a> {
     sizes: Sizes,
     windows: Windows,
     phase: Phase,
+    patches: Vec<Patch>,
+    /// A power of two, and no more than the patches.
+    lots: usize,
     x: &'a [f32],
     /// A row for each plane.
     dy: Mat<'a>,
 }
 
-impl Sum<'_> {
-    /// For each block of `outputs`, each point's sums, with a row for each of the phase's steps.
-    fn over(&self, patches: &[Patch], outputs: Range<usize>) -> Vec<Scratch> {
-        let Self { isa, windows, phase, .. } = self;
+impl<'a> Sum<'a> {
+    fn new(isa: Isa, sizes: Sizes, x: &'a [f32], dy: &'a [f32]) -> Self {
+        let windows = sizes.forward_windows();
+        let phase = windows.phases(sizes.extents[1].kernel).remove(0);
+        let patches = windows.patches(sizes.batch);
+        let is_cached = windows.points() * phase.steps.len() * sizes.outputs <= CACHED_SUMS;
+        let affordable = if is_cached { patches.len() } else { patches.len() / PATCHES_PER_LARGE_LOT };
+        let useful = MOST_CHORES / sizes.outputs.div_ceil(WIDEST_PANEL);
+        let lots = 1 << affordable.min(useful).max(1).ilog2();
+        let area = windows.down.target * windows.across.target;
+        let dy = Mat::new(dy, [sizes.batch * sizes.outputs, area], area);
+        Self { isa, sizes, windows, phase, patches, lots, x, dy }
+    }
+
+    /// The sums of a subtree's `lots`.
+    fn over(&self, lots: Range<usize>, outputs: Range<usize>) -> Sums {
+        let Self { isa, windows, phase, patches, .. } = self;
         let depth = phase.steps.len();
         let mut planes = windows.planes();
         let mut ahead = Ahead::default();
         let mut panels = [(); 2].map(|()| Panels::new(*isa, [0, 0]));
         let blocks = ranges(outputs.len(), WIDEST_PANEL)
             .map(|block| outputs.start + block.start..outputs.start + block.end);
-        let mut sums: Vec<_> =
-            blocks.clone().map(|block| Scratch::stale(windows.points() * depth * block.len())).collect();
-        for (index, patch) in patches.iter().enumerate() {
-            windows.stage(*isa, self.x, patch, &mut planes);
-            let pixels = patch.images.len() * windows.summed_pixels(patch.rows.len());
-            let count = if windows.in_strips { pixels / STRIP } else { pixels };
-            ahead.clear();
-            if let Some(next) = patches.get(index + 1) {
-                ahead.add(windows.source_of(next, self.x));
-                next.images.clone().for_each(|image| ahead.add(self.dy_of(next, image, outputs.clone())));
-            }
-            ahead.pace(windows.points() * count * depth * outputs.len());
-            for (block, sums) in blocks.clone().zip(&mut sums) {
-                let cols = block.len();
-                let right = self.pack(patch, block, &mut panels);
-                let points = planes.chunks(windows.point_size()).zip(sums.chunks_mut(depth * cols));
-                for (point, (values, sums)) in points.enumerate() {
-                    let left = Gathered { values, rows: &phase.steps, steps: &phase.pixels[..count] };
-                    let sums = MatMut::new(sums, [depth, cols], cols);
-                    // SAFETY: scratch memory can always be read.
-                    let onto = unsafe { Onto::Zero.at_step(index) };
-                    multiply(left, right, point * count, onto, sums, &mut ahead);
+        let first_of = |lot: usize| lot * patches.len() / self.lots;
+        let own_patches = &patches[..first_of(lots.end)];
+        pairwise(*isa, lots, &mut |lot| {
+            let mut sums: Sums =
+                blocks.clone().map(|block| Scratch::stale(windows.points() * depth * block.len())).collect();
+            for (done, index) in (first_of(lot)..first_of(lot + 1)).enumerate() {
+                let patch = &patches[index];
+                windows.stage(*isa, self.x, patch, &mut planes);
+                let pixels = patch.images.len() * windows.summed_pixels(patch.rows.len());
+                let count = if windows.in_strips { pixels / STRIP } else { pixels };
+                ahead.clear();
+                if let Some(next) = own_patches.get(index + 1) {
+                    ahead.add(windows.source_of(next, self.x));
+                    next.images.clone().for_each(|image| ahead.add(self.dy_of(next, image, outputs.clone())));
+                }
+                ahead.pace(windows.points() * count * depth * outputs.len());
+                for (block, sums) in blocks.clone().zip(&mut sums) {
+                    let cols = block.len();
+                    let right = self.pack(patch, block, &mut panels);
+                    let points = planes.chunks(windows.point_size()).zip(sums.chunks_mut(depth * cols));
+                    for (point, (values, sums)) in points.enumerate() {
+                        let left = Gathered { values, rows: &phase.steps, steps: &phase.pixels[..count] };
+                        let sums = MatMut::new(sums, [depth, cols], cols);
+                        // SAFETY: scratch memory can always be read.
+                        let onto = unsafe { Onto::Zero.at_step(done) };
+                        multiply(left, right, point * count, onto, sums, &mut ahead);
+                    }
                 }
             }
-        }
-        sums
+            sums
+        })
     }
 
     fn dy_of(&self, patch: &Patch, image: usize, outputs: Range<usize>) -> Mat<'_> {
@@ -119,12 +171,12 @@ impl Sum<'_> {
     }
 
     /// The patch's `dy` as a right factor, with a row for each pixel, or for each point of each.
-    fn pack<'a>(
+    fn pack<'p>(
         &self,
         patch: &Patch,
         block: Range<usize>,
-        [rows, points]: &'a mut [Panels; 2],
-    ) -> &'a Panels {
+        [rows, points]: &'p mut [Panels; 2],
+    ) -> &'p Panels {
         let summed = self.windows.summed_pixels(patch.rows.len());
         rows.reshape([patch.images.len() * summed, block.len()]);
         for (place, image) in patch.images.clone().enumerate() {
