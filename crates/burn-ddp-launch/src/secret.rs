@@ -77,7 +77,7 @@ fn make(file: &Path) -> io::Result<()> {
     let mut draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o600)).tempfile_in(folder)?;
     writeln!(draft, "{}", fresh().map_err(io::Error::other)?)?;
-    draft.as_file().sync_all()?;
+    burn_ddp_os::disk::sync(draft.path())?;
     match draft.persist_noclobber(file) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),

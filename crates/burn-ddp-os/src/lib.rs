@@ -2,6 +2,7 @@
 //! release.
 #![doc(hidden)]
 
+pub mod disk;
 pub mod proc;
 pub mod process;
 pub mod python;

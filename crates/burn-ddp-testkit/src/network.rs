@@ -1,5 +1,6 @@
 //! Network namespaces that stand in for machines.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -80,6 +81,14 @@ impl Network {
         let apart = format!("hostname node{node} && mount -t tmpfs tmpfs /dev/shm && exec \"$0\" \"$@\"");
         command.args(["netns", "exec", &self.0[node], "unshare", "--uts", "--ipc", "sh", "-c", &apart]);
         command
+    }
+
+    /// Gives `node`, on which `command` runs its further arguments, a disk of its own at `folder`. The test sees that
+    /// disk beside it, as `<folder>-<node>`.
+    pub fn with_own_disk<'a>(command: &'a mut Command, node: usize, folder: &Path) -> &'a mut Command {
+        let disk = format!("{}-{node}", folder.display());
+        std::fs::create_dir_all(folder).and_then(|()| std::fs::create_dir_all(&disk)).expect("two folders");
+        command.args(["sh", "-c", "mount --bind \"$0\" \"$1\" && shift && exec \"$@\"", &disk]).arg(folder)
     }
 
     /// Pulls the cable out of `node`.

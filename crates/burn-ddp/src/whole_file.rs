@@ -1,6 +1,6 @@
 //! Replaces a file so that a reader, a kill or a power cut finds the old one or the new one, and never a part.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::Path;
 
@@ -21,7 +21,7 @@ pub(crate) fn write_through<T>(
     write: impl FnOnce(&Path) -> io::Result<T>,
 ) -> io::Result<T> {
     let placed = write(draft).and_then(|result| {
-        File::open(draft)?.sync_all()?;
+        burn_ddp_os::disk::sync(draft)?;
         fs::rename(draft, file)?;
         Ok(result)
     });

@@ -16,7 +16,7 @@ pub fn record_alphabet(folder: &Path, alphabet: &[char]) -> Result<()> {
         .with_context(|| format!("could not write {}", file.display()))
 }
 
-/// The newest checkpoint of the run in `folder`, or else its `model.bpk`, as a model for `alphabet`.
+/// The newest checkpoint of the run in `folder`, or its `model.bpk` if that is newer, as a model for `alphabet`.
 pub fn model(folder: &Path, sizes: Sizes, alphabet: &[char], device: &Device) -> Result<Gpt> {
     let file = folder.join(ALPHABET);
     let old: Vec<char> = match file.exists() {
@@ -26,7 +26,7 @@ pub fn model(folder: &Path, sizes: Sizes, alphabet: &[char], device: &Device) ->
     };
     let model = Gpt::new(Sizes { vocabulary: old.len(), ..sizes }, device);
     let checkpoints = folder.join("checkpoints");
-    let model = if checkpoints.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+    let model = if newest_step(&checkpoints).is_some_and(|step| Some(step) >= finished_step(folder)) {
         burn_ddp::load_weights(checkpoints, model)?
     } else {
         let file = folder.join("model.bpk");
@@ -35,4 +35,16 @@ pub fn model(folder: &Path, sizes: Sizes, alphabet: &[char], device: &Device) ->
     };
     let old_tokens: Vec<_> = alphabet.iter().map(|char| old.binary_search(char).ok()).collect();
     Ok(model.with_tokens(&old_tokens))
+}
+
+fn newest_step(checkpoints: &Path) -> Option<u64> {
+    let step = |name: &str| name.strip_prefix("step-")?.split('.').next()?.parse().ok();
+    checkpoints.read_dir().ok()?.flatten().filter_map(|entry| step(entry.file_name().to_str()?)).max()
+}
+
+/// The step of `model.bpk`. A run may have finished without room for a last checkpoint.
+fn finished_step(folder: &Path) -> Option<u64> {
+    let summary: serde_json::Value =
+        serde_json::from_slice(&fs::read(folder.join("summary.json")).ok()?).ok()?;
+    summary["steps"].as_u64().filter(|_| folder.join("model.bpk").exists())
 }

@@ -37,8 +37,9 @@ pub(crate) fn main() -> Result<ExitCode> {
     let sizes = args.sizes(alphabet.len());
     let device = config.device(&group);
     let model = match &args.weights {
-        Some(folder) => earlier::model(folder, sizes, &alphabet, &device)?,
-        None => Gpt::new(sizes, &device),
+        // The others get rank 0's weights, and may not see the folder.
+        Some(folder) if group.rank() == 0 => earlier::model(folder, sizes, &alphabet, &device)?,
+        _ => Gpt::new(sizes, &device),
     };
     let parameters = model.num_params();
     let estimate = config.estimate_memory(&model, config.shard_count(&group)?, 2)?;

@@ -2,12 +2,21 @@
 
 use std::process::Command;
 
-use burn_ddp_testkit::{Ended, Running, assert_mentions, scratch};
+use burn_ddp_testkit::{Ended, Network, Running, Signal, assert_mentions, scratch, signal};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_char-gpt");
+
+fn start(command: &mut Command, flags: &str) -> Running {
+    Running::start(command.args("--width 32 --layers 1 --context 16".split(' ')).args(flags.split(' ')))
+}
 
 fn run(flags: &str) -> Ended {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_char-gpt"));
-    command.args("--width 32 --layers 1 --context 16".split(' ')).args(flags.split(' '));
-    Running::start(command.current_dir(scratch()).env("RAYON_NUM_THREADS", "1")).finish()
+    start(Command::new(PROGRAM).current_dir(scratch()), flags).finish()
+}
+
+fn weights_hash(folder: &str) -> String {
+    let summary = std::fs::read_to_string(scratch().join(folder).join("summary.json")).unwrap();
+    summary.split_once("weights_sha256").unwrap().1.split('"').nth(2).unwrap().to_owned()
 }
 
 fn held_out_loss(flags: &str) -> f64 {
@@ -79,11 +88,57 @@ fn exact_sums_give_one_hash_on_any_number_of_ranks_with_dropout() {
             "--max-steps 4 --global-batch 16 --batch-size 2 --exact --out {ranks} --ranks {ranks} {more}"
         );
         run(&flags).succeeded();
-        let summary = std::fs::read_to_string(scratch().join(format!("{ranks}/summary.json"))).unwrap();
-        summary.split_once("weights_sha256").unwrap().1.split('"').nth(2).unwrap().to_owned()
+        weights_hash(&ranks.to_string())
     };
     let alone = hash(1, "--dropout 0.1");
     assert_eq!(hash(3, "--dropout 0.1 --sharding none --balance"), alone);
     assert_eq!(hash(5, "--dropout 0.1"), alone);
     assert_ne!(hash(2, "--dropout 0"), alone);
+}
+
+#[test]
+fn a_new_run_starts_from_the_model_if_the_checkpoints_are_older() {
+    let trained = held_out_loss("--max-steps 4 --out first --checkpoint-every 2");
+    std::fs::remove_dir_all(scratch().join("first/checkpoints/step-00000004")).unwrap();
+    assert_eq!(held_out_loss("--max-steps 0 --weights first"), trained);
+}
+
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn three_machines_without_a_shared_folder_stop_and_two_resume_to_the_bits_of_one_rank() {
+    let flags = "--sharding parameters --exact --global-batch 6 --batch-size 2 --dropout 0.1";
+    let network = Network::new(3);
+    let disk = scratch().join("disk");
+    let job = |nodes: &[usize], more: &str| {
+        let flags = format!("{flags} {more}");
+        let rank = |rank| {
+            let mut command = network.rank(nodes, rank);
+            command.current_dir(scratch()).env_remove("OMP_NUM_THREADS");
+            start(Network::with_own_disk(&mut command, rank, &disk).arg(PROGRAM), &flags)
+        };
+        Vec::from_iter((0..nodes.len()).map(rank))
+    };
+    let mut three = job(&[0, 1, 2], "--out disk/run");
+    three[0].wait_for("step 1/");
+    signal(three[2].pid(), Signal::TERM);
+    let output = String::from_iter(three.into_iter().map(|rank| rank.finish().failed()));
+    let (_, rest) = output.split_once("stopped and saved at step ").expect(&output);
+    let stopped: u64 = rest.split(':').next().unwrap().parse().unwrap();
+    assert!(scratch().join(format!("disk-0/run/checkpoints/step-{stopped:08}/rank-2.bpk")).exists());
+
+    let end = format!("--max-steps {}", stopped + 4);
+    let two = job(&[0, 1], &format!("{end} --out disk/run --resume"));
+    let output = String::from_iter(two.into_iter().map(|rank| rank.finish().succeeded()));
+    assert_mentions(output, &[&format!("resumed at step {stopped}"), "rank 1 does not see"]);
+    run(&format!("{flags} {end} --out alone")).succeeded();
+    assert_eq!(weights_hash("disk-0/run"), weights_hash("alone"));
+    assert!(scratch().join("disk-0/run/model.bpk").exists());
+
+    for rank in job(&[0, 1], "--max-steps 0 --weights disk/run --out disk/next") {
+        rank.finish().succeeded();
+    }
+    assert_eq!(weights_hash("disk-0/next"), weights_hash("alone"));
+    for other in ["disk", "disk-1", "disk-2"] {
+        assert_eq!(scratch().join(other).read_dir().unwrap().count(), 0, "{other}");
+    }
 }

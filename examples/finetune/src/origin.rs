@@ -70,6 +70,7 @@ pub fn recorded_revision(out: &Path, model: &str) -> Option<String> {
 }
 
 /// What the manifest of a checkpoint says of how its run was set up.
+#[derive(Serialize, Deserialize)]
 pub struct Saved(Value);
 
 impl Saved {

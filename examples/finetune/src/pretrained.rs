@@ -37,7 +37,7 @@ pub const TEMPLATES: &str = "additional_chat_templates";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// How long other ranks wait for a download, or for files to be read. They still notice at once if its rank dies.
-const LONGEST_WAIT: Duration = Duration::from_secs(12 * 3600);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(12 * 3600);
 
 pub struct Pretrained {
     /// Its name or folder, as `from_pretrained` takes it.

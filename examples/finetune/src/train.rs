@@ -47,10 +47,10 @@ impl Training<'_> {
         on_rank_0(group, || publish::protect(&args.out, Start::resumed(args).is_some()))?;
         let mut run = args.run().init(&mut replica, extras)?;
         let reserve = run.reserve(published_bytes)?;
-        on_rank_0(group, || {
+        if group.local_rank() == 0 {
             data::remove_drafts(&args.out);
-            origin::record_revision(&args.out, &start.base)
-        })?;
+        }
+        on_rank_0(group, || origin::record_revision(&args.out, &start.base))?;
         run.say(format!("{}: about {estimate} MiB a rank, and the activations", start.base.name));
         self.description.iter().for_each(|line| run.say(line));
         if origin.with(|origin| origin.loss.is_none()) {

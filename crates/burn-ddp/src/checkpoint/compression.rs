@@ -1,10 +1,10 @@
 //! PowerSGD's state in a checkpoint. Every rank's file has its own errors, and the first copy's have the right factors.
 
 use std::ops::Range;
-use std::path::Path;
 
 use burn::tensor::TensorData;
 
+use super::access::Open;
 use super::manifest::Manifest;
 use super::pieces::{Index, POWER_SGD, Pieces};
 use crate::params::{Compression, Feedback, Layout, Memory};
@@ -37,7 +37,7 @@ pub(super) fn add_to(pieces: &mut Pieces, Compression { copy, memory, .. }: Comp
 ///
 /// The saved errors are dealt out to the new copies in turn, which keeps their sum.
 pub(super) fn read(
-    checkpoint: &Path,
+    open: Open,
     manifest: &Manifest,
     position: usize,
     saved_copies: usize,
@@ -47,7 +47,7 @@ pub(super) fn read(
     let sources: Vec<_> = (copy..saved_copies).step_by(copies).collect();
     let files_of_a_copy = (manifest.files.len() / saved_copies.max(1)).max(1);
     let is_wanted = |file: usize| file < files_of_a_copy || sources.contains(&(file / files_of_a_copy));
-    let stored = Index::open(checkpoint, manifest, position, is_wanted)?;
+    let stored = Index::open(open, manifest, position, is_wanted)?;
     let floats = |data: TensorData| data.iter::<f32>().collect::<Vec<_>>();
 
     let mut memory = Memory::new();

@@ -1,23 +1,30 @@
 //! A checkpoint appears whole, by a rename, or not at all.
 //!
 //! Ranks write into a draft folder without talking to each other. Each leaves a receipt, and the
-//! one that finds all receipts there commits the draft.
+//! one that finds all receipts there commits the draft. Rank 0 does the part of each rank that does not see the folder.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
+use burn_ddp_allreduce::{Group, GroupError};
+use burn_ddp_os::disk::sync;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{Folder, sync};
+use super::access::Access;
+use super::folder::Folder;
 use super::frozen::FrozenWeights;
 use super::manifest::{self, Checksum, Manifest, Run};
+use super::pack::Pack;
 use super::pieces::Pieces;
+use super::transfer;
 
 /// A checkpoint that is being written.
 #[derive(Debug, Clone)]
 pub(crate) struct Draft {
     folder: Folder,
+    name: String,
     path: PathBuf,
     run: Run,
     writers: usize,
@@ -54,7 +61,14 @@ impl Draft {
     pub(crate) fn new(folder: &Folder, name: &str, run: Run, writers: usize, frozen: FrozenWeights) -> Self {
         let writes_frozen = frozen.must_be_written();
         let run = Run { frozen_files: frozen.linked, ..run };
-        Self { path: folder.draft_path(name), folder: folder.clone(), run, writers, writes_frozen }
+        Self {
+            name: name.into(),
+            path: folder.draft_path(name),
+            folder: folder.clone(),
+            run,
+            writers,
+            writes_frozen,
+        }
     }
 
     pub(crate) fn step(&self) -> u64 {
@@ -65,29 +79,83 @@ impl Draft {
         self.path.join(format!("rank-{rank}.receipt"))
     }
 
-    /// Writes this rank's file, and commits the draft if that was the last.
-    pub(crate) fn contribute(&self, rank: usize, pieces: Pieces) -> Contribution {
-        let write = || {
-            fs::create_dir_all(&self.path)?;
-            let receipt = self.write_files(&self.path, rank, pieces)?;
-            receipt.leave(&self.receipt(rank).with_extension("part"), &self.receipt(rank))?;
-            // Each rank checks the others starting with its next neighbour, so all but the last to finish soon find
-            // a receipt missing.
-            let mut others = (1..self.writers).map(|further| (rank + further) % self.writers);
-            if others.all(|other| self.receipt(other).exists()) { self.claim() } else { Ok(None) }
-        };
-        let claimed = if rank < self.writers { write() } else { Ok(None) };
-        let is_committer = matches!(claimed, Ok(Some(_)));
-        let outcome = claimed.and_then(|receipts| receipts.map_or(Ok(()), |receipts| self.commit(receipts)));
-        Contribution { is_committer, outcome: outcome.map_err(|error| error.to_string()) }
+    /// Brings the remote ranks' files into the draft, and returns the rest of this rank's work, which needs no other
+    /// rank. Collective.
+    pub(crate) fn start(
+        &self,
+        access: &Access,
+        pieces: Pieces,
+    ) -> Result<impl FnOnce() -> Contribution + use<>, GroupError> {
+        let rank = access.group.rank();
+        let mut files = self.files(rank, pieces);
+        let remote = Vec::from_iter((0..self.writers).filter(|writer| access.is_remote(*writer)));
+        let mut received = Ok(Vec::new());
+        if !remote.is_empty() {
+            if rank == 0 {
+                received = self.receive(&access.group, &remote).map(|()| remote);
+            }
+            transfer::serve(&access.group, |file| Ok(files.remove(file).expect("ranks agree on the files")))?;
+        }
+        let writes = rank < self.writers && !access.is_remote(rank);
+        let draft = self.clone();
+        Ok(move || {
+            let claimed = if writes {
+                received.and_then(|received| draft.write(rank, files, received))
+            } else {
+                Ok(None)
+            };
+            let is_committer = matches!(claimed, Ok(Some(_)));
+            let outcome =
+                claimed.and_then(|receipts| receipts.map_or(Ok(()), |receipts| draft.commit(receipts)));
+            Contribution { is_committer, outcome: outcome.map_err(|error| error.to_string()) }
+        })
     }
 
-    fn write_files(&self, folder: &Path, rank: usize, mut pieces: Pieces) -> io::Result<Receipt> {
-        let frozen = self
-            .writes_frozen
-            .then(|| add(folder.join(manifest::frozen_name(rank)), |file| pieces.write_frozen(file)));
-        let frozen = frozen.transpose()?;
-        Ok(Receipt { file: add(folder.join(manifest::file_name(rank)), |file| pieces.write(file))?, frozen })
+    /// A rank's own file, and then any of frozen weights.
+    fn file_names(&self, rank: usize) -> impl Iterator<Item = String> + use<> {
+        [manifest::file_name(rank)].into_iter().chain(self.writes_frozen.then(|| manifest::frozen_name(rank)))
+    }
+
+    fn files(&self, rank: usize, pieces: Pieces) -> BTreeMap<String, Pack> {
+        self.file_names(rank).zip(pieces.into_packs()).collect()
+    }
+
+    fn receive(&self, group: &Group, remote: &[usize]) -> io::Result<()> {
+        fs::create_dir_all(&self.path)?;
+        for rank in remote.iter().copied() {
+            for name in self.file_names(rank) {
+                transfer::open(group, rank, &name).map_err(io::Error::other)?.write(&self.path.join(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes this rank's files, and leaves its receipt and those of the ranks whose files it has `received`. If these
+    /// were the last, it [claims](Self::claim) the draft.
+    fn write(
+        &self,
+        rank: usize,
+        files: BTreeMap<String, Pack>,
+        received: Vec<usize>,
+    ) -> io::Result<Option<Vec<Receipt>>> {
+        write_files(&self.path, files)?;
+        for writer in received.into_iter().chain([rank]) {
+            let file = self.receipt(writer);
+            self.sync_files(&self.path, writer)?.leave(&file.with_extension("part"), &file)?;
+        }
+        // Each rank checks the others starting with its next neighbour, so all but the last to finish soon find
+        // a receipt missing.
+        let mut others = (1..self.writers).map(|further| (rank + further) % self.writers);
+        if others.all(|other| self.receipt(other).exists()) { self.claim() } else { Ok(None) }
+    }
+
+    fn sync_files(&self, folder: &Path, rank: usize) -> io::Result<Receipt> {
+        let checksum = |name: String| {
+            let file = folder.join(name);
+            sync(&file).and_then(|()| Checksum::of(&file))
+        };
+        let frozen = self.writes_frozen.then(|| checksum(manifest::frozen_name(rank))).transpose()?;
+        Ok(Receipt { file: checksum(manifest::file_name(rank))?, frozen })
     }
 
     /// Rank 0 calls this if all ranks have finished writing and none has committed. A network file system may have
@@ -95,12 +163,15 @@ impl Draft {
     ///
     /// After a commit it must not be called: such a system may still show the checkpoint under the draft's name.
     pub(crate) fn conclude(&self, all_wrote: bool) -> Result<(), String> {
-        let claimed = if all_wrote { self.claim().map_err(|error| error.to_string())? } else { None };
-        let Some(receipts) = claimed else {
-            let _ = fs::remove_dir_all(&self.path);
-            return Err("rank 0 does not see every rank's file: use a folder that all machines share".into());
-        };
-        self.commit(receipts).map_err(|error| error.to_string())
+        let unseen = "rank 0 does not see every rank's file, although all saw its folder at the start";
+        let claimed = if all_wrote { self.claim() } else { Ok(None) };
+        let receipts = claimed.and_then(|claimed| claimed.ok_or_else(|| io::Error::other(unseen)));
+        let committed = receipts.inspect_err(|_| self.discard()).and_then(|receipts| self.commit(receipts));
+        committed.map_err(|error| error.to_string())
+    }
+
+    fn discard(&self) {
+        self.folder.discard(&self.name);
     }
 
     /// Returns all the receipts to exactly one rank, which must then commit.
@@ -115,9 +186,12 @@ impl Draft {
     }
 
     fn commit(&self, receipts: Vec<Receipt>) -> io::Result<()> {
-        (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
-        self.write_manifest(&self.path, receipts)?;
-        self.admit()
+        let admit = || {
+            (1..self.writers).try_for_each(|rank| fs::remove_file(self.receipt(rank)))?;
+            self.write_manifest(&self.path, receipts)?;
+            self.folder.admit(&self.path, self.run.step)
+        };
+        self.folder.prune(admit().inspect_err(|_| self.discard())?)
     }
 
     fn write_manifest(&self, folder: &Path, receipts: Vec<Receipt>) -> io::Result<()> {
@@ -125,11 +199,6 @@ impl Draft {
         run.frozen_files.extend(receipts.iter().filter_map(|receipt| receipt.frozen.clone()));
         let files = receipts.into_iter().map(|receipt| receipt.file).collect();
         write_durably(&folder.join(manifest::NAME), &serde_json::to_vec_pretty(&Manifest::new(run, files))?)
-    }
-
-    fn admit(&self) -> io::Result<()> {
-        sync(&self.path)?;
-        self.folder.admit(&self.path, self.run.step)
     }
 }
 
@@ -158,10 +227,10 @@ impl Draft {
         if desk.is_written(rank) {
             return Ok(());
         }
-        [&desk.own, &desk.receipts, &self.path].into_iter().try_for_each(fs::create_dir_all)?;
-        let receipt = self.write_files(&desk.own, rank, pieces)?;
-        let frozen = receipt.frozen.is_some().then(|| manifest::frozen_name(rank));
-        for name in frozen.into_iter().chain([manifest::file_name(rank)]) {
+        [&desk.receipts, &self.path].into_iter().try_for_each(fs::create_dir_all)?;
+        write_files(&desk.own, self.files(rank, pieces))?;
+        let receipt = self.sync_files(&desk.own, rank)?;
+        for name in self.file_names(rank) {
             fs::rename(desk.own.join(&name), self.path.join(&name))?;
         }
         receipt.leave(&desk.own.join("receipt"), &desk.receipt(rank))
@@ -173,18 +242,16 @@ impl Draft {
         fs::create_dir_all(&desk.own)?;
         self.write_manifest(&desk.own, receipts)?;
         fs::rename(desk.own.join(manifest::NAME), self.path.join(manifest::NAME))?;
-        self.admit()
+        self.folder.prune(self.folder.admit(&self.path, self.run.step)?)
     }
 }
 
-fn add(file: PathBuf, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Checksum> {
-    write(&file)?;
-    sync(&file)?;
-    Checksum::of(&file)
+fn write_files(folder: &Path, files: BTreeMap<String, Pack>) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    files.into_iter().try_for_each(|(name, pack)| pack.write(&folder.join(name)))
 }
 
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    file.write_all(bytes)?;
-    file.sync_all()
+    fs::write(path, bytes)?;
+    sync(path)
 }

@@ -1,9 +1,11 @@
 //! The folder of checkpoints: their names, and which are kept. What the user keeps there is left alone.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
+
+use burn_ddp_os::disk::sync;
 
 use super::manifest::{self, Flaw, Manifest};
 
@@ -16,7 +18,7 @@ pub(crate) struct Folder {
 }
 
 /// `step-<step>`, or `step-<step>.<n>` for a later save of the same step.
-fn parse_name(name: &str) -> Option<(u64, u64)> {
+pub(super) fn parse_name(name: &str) -> Option<(u64, u64)> {
     let numbers = name.strip_prefix("step-")?;
     let (step, repeat) = numbers.split_once('.').unwrap_or((numbers, "0"));
     Some((step.parse().ok()?, repeat.parse().ok()?))
@@ -29,10 +31,6 @@ fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     }
 }
 
-pub(super) fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
 fn name_of((step, repeat): (u64, u64)) -> String {
     if repeat == 0 { format!("step-{step:08}") } else { format!("step-{step:08}.{repeat}") }
 }
@@ -40,6 +38,11 @@ fn name_of((step, repeat): (u64, u64)) -> String {
 /// Whether a save gives such a name.
 fn is_our_name(name: &str) -> bool {
     parse_name(name).is_some_and(|numbers| name_of(numbers) == name)
+}
+
+/// A name for a draft that no earlier run has used.
+pub(super) fn unique_name() -> String {
+    format!("{:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos())
 }
 
 fn is_draft_name(name: &str) -> bool {
@@ -87,17 +90,13 @@ impl Folder {
 
     /// Sets damaged checkpoints aside, removes dead drafts, and returns a name for this run.
     pub(crate) fn prepare(&self, damaged: &[&String]) -> Result<String, String> {
-        let run =
-            format!("{:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos());
+        let run = unique_name();
         let tidy = || {
             for name in damaged {
                 fs::rename(self.path(name), self.path(&format!("damaged-{name}-{run}")))?;
             }
             let drafts = names_in(&self.root)?.into_iter().filter(|name| is_draft_name(name));
-            drafts.map(|name| self.path(&name)).try_for_each(fs::remove_dir_all)?;
-            // A folder that cannot be written should fail now, not hours in.
-            let trial = self.path(&format!("{DRAFT}{run}"));
-            fs::create_dir(&trial).and_then(|()| fs::remove_dir(&trial))
+            drafts.map(|name| self.path(&name)).try_for_each(fs::remove_dir_all)
         };
         tidy().map_err(|error: io::Error| error.to_string())?;
         Ok(run)
@@ -107,14 +106,25 @@ impl Folder {
         self.path(&format!("{DRAFT}{name}"))
     }
 
-    /// Gives a whole draft its name, and removes the checkpoints that are too old.
-    pub(super) fn admit(&self, draft: &Path, step: u64) -> io::Result<()> {
-        let mut older = self.list().map_err(io::Error::other)?;
+    /// Frees the space of a draft that will not be admitted.
+    pub(crate) fn discard(&self, draft: &str) {
+        let _ = fs::remove_dir_all(self.draft_path(draft));
+    }
+
+    /// Gives a whole draft its name, and returns the checkpoints before it.
+    pub(super) fn admit(&self, draft: &Path, step: u64) -> io::Result<Vec<String>> {
+        sync(draft)?;
+        let older = self.list().map_err(io::Error::other)?;
         let last = older.iter().flat_map(|name| parse_name(name)).rfind(|(saved, _)| *saved == step);
         let mut names = (last.map_or(0, |(_, repeat)| repeat + 1)..).map(|repeat| name_of((step, repeat)));
         let free =
             names.find(|name| self.path(name).symlink_metadata().is_err()).expect("numbers do not end");
         fs::rename(draft, self.path(&free))?;
+        Ok(older)
+    }
+
+    /// Makes the checkpoint that was just admitted durable, and then removes those of the `older` that are too old.
+    pub(super) fn prune(&self, mut older: Vec<String>) -> io::Result<()> {
         sync(&self.root)?;
         older.retain(|name| is_our_name(name) && !self.path(name).is_symlink());
         older.iter().rev().skip(self.keep - 1).try_for_each(|name| self.remove(name))

@@ -57,8 +57,8 @@ pub(crate) struct Guard {
     off: Option<&'static str>,
     /// The extras as they will be after the coming step.
     extras: Option<OwnExtras>,
-    /// This rank's state and its peer's, for the agreed step and for the newest.
-    peer_copies: Vec<[PeerCopy; 2]>,
+    /// For the agreed step and for the newest: this rank's state, and then that of the ranks that it stands in for.
+    peer_copies: Vec<Vec<PeerCopy>>,
     /// Whether the extras have stayed the same from `guard_step` to `end_step`. `None` before the first `end_step`.
     are_extras_steady: Option<bool>,
     agreed: Option<Agreed>,
@@ -75,7 +75,7 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub(crate) fn new(group: &Group, rescue: Rescue, segments: Vec<usize>) -> Result<Self> {
-        let off = segments.contains(&group.world_size()).then_some(ONE_COPY);
+        let off = segments.contains(&group.world_size()).then_some(ONE_COPY).or(rescue.obstacle());
         if off.is_none() && group.rank() == 0 {
             rescue.ask_for_time();
         }
@@ -139,8 +139,8 @@ impl Guard {
         let changes = (self.are_extras_steady == Some(false), lock(&self.boundary).changes_quietly());
         let facts = (own.extras.digests(rank), changes);
         let agreed_step = self.agreed.as_ref().map(|agreed| agreed.step);
-        self.peer_copies.retain(|[own, _]| Some(own.step) == agreed_step);
-        self.peer_copies.push([own, theirs]);
+        self.peer_copies.retain(|copies| Some(copies[0].step) == agreed_step);
+        self.peer_copies.push(vec![own, theirs]);
 
         let (digests, (have_extras_changed, changes_quietly)) = comm.job().merge("guarded step", &facts)?;
         if have_extras_changed {
@@ -149,7 +149,11 @@ impl Guard {
             ));
             self.off = Some(CHANGING_EXTRAS);
         }
-        self.pending = Some(Agreed { step, differences: digests.differences(), changes_quietly, buffers });
+        let differences = digests.differences();
+        let copies = self.peer_copies.last_mut().expect("they were just added");
+        let others = self.rescue.gather_copies(&copies[0], &differences)?;
+        copies.extend(others);
+        self.pending = Some(Agreed { step, differences, changes_quietly, buffers });
         if !is_deferred {
             self.adopt_pending();
         }
@@ -169,7 +173,7 @@ impl Guard {
 
     /// Compares the extras at the end of `step` with those that were kept for it.
     pub(crate) fn check_extras(&mut self, step: u64, now: impl FnOnce() -> Result<OwnExtras>) -> Result<()> {
-        if let Some([own, _]) = self.peer_copies.last().filter(|[own, _]| own.step == step) {
+        if let Some(own) = self.peer_copies.last().map(|copies| &copies[0]).filter(|own| own.step == step) {
             self.are_extras_steady = Some(self.are_extras_steady != Some(false) && own.extras == now()?);
         }
         Ok(())
@@ -216,11 +220,12 @@ impl Guard {
         if lock(&self.boundary).is_unfinished(step) {
             return Err(UNFINISHED.into());
         }
-        let world_size = self.group.world_size();
-        let peer = (self.group.rank() + world_size - peer_distance(world_size)) % world_size;
-        let is_needed = peer == 0 || agreed.differences.contains(&true);
-        let is_known = peer_copies.iter().any(|copy| (copy.rank, copy.step) == (peer, step));
-        if is_needed && !is_known && self.lost_rank() == Some(self.group.job_rank(peer)) {
+        let is_lost =
+            |copy: &PeerCopy| copy.step == step && self.lost_rank() == Some(self.group.job_rank(copy.rank));
+        let is_needed = |copy: &PeerCopy| copy.rank == 0 || agreed.differences.contains(&true);
+        if self.peer_copies.iter().flatten().any(|copy| is_lost(copy) && is_needed(copy))
+            && !peer_copies.iter().any(is_lost)
+        {
             return Err(UNKNOWN_EXTRAS.into());
         }
         // Replicas may be sharded differently, and a file has the same segment of each.
@@ -234,7 +239,7 @@ impl Guard {
         Ok(turn.map_or(Role::Witness(step), |turn| Role::Writer(step, turn)))
     }
 
-    /// This rank's extras and its peer's as the loop left them after each step, as far as this rank can tell.
+    /// The ranks' extras as the loop left them after each step, as far as this rank can tell.
     fn copies_at_the_boundary(&self) -> Vec<PeerCopy> {
         let boundary = lock(&self.boundary);
         let Some(newest) = self.pending.as_ref().or(self.agreed.as_ref()) else {

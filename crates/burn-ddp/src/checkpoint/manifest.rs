@@ -160,10 +160,14 @@ impl Manifest {
     }
 
     pub(super) fn read(checkpoint: &Path) -> Result<Self, Flaw> {
-        Self::parse(&std::fs::read(checkpoint.join(NAME)).map_err(|error| Flaw::reading(NAME, error))?)
+        Self::parse(&Self::read_json(checkpoint)?)
     }
 
-    fn parse(json: &[u8]) -> Result<Self, Flaw> {
+    pub(super) fn read_json(checkpoint: &Path) -> Result<Vec<u8>, Flaw> {
+        std::fs::read(checkpoint.join(NAME)).map_err(|error| Flaw::reading(NAME, error))
+    }
+
+    pub(super) fn parse(json: &[u8]) -> Result<Self, Flaw> {
         #[derive(Deserialize)]
         struct Version {
             format_version: u64,

@@ -1,5 +1,6 @@
 //! Stores a [`State`](crate::params::State) on disk, and finds it again. `docs/checkpoints.md` describes the format.
 
+mod access;
 mod boundary;
 mod capture;
 mod claim;
@@ -12,14 +13,17 @@ mod frozen;
 mod guard;
 mod manifest;
 mod notes;
+mod pack;
 mod peer_copy;
 mod pieces;
 mod plain;
 mod rescue;
 mod restore;
 mod search;
+mod transfer;
 mod turns;
 
+pub(crate) use access::Access;
 pub(crate) use boundary::{Boundary, ExtrasCopy, RankCopy, SharedBoundary};
 pub(crate) use capture::{capture, join, writers};
 pub(crate) use claim::Claim;

@@ -6,15 +6,15 @@
 //! with `2/`, and so on.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io;
 use std::ops::Range;
-use std::path::Path;
 
 use burn::tensor::{Bytes, Device, TensorData};
 use burn_ddp_kernels::AnyTensor;
-use burn_pack::{Reader, Scalar, Writer};
+use burn_pack::Scalar;
 
+use super::access::Open;
 use super::manifest::Manifest;
+use super::pack::Pack;
 
 pub(super) const VALUES: &str = "values";
 /// The moving average of a weight.
@@ -77,20 +77,16 @@ impl Pieces {
         }
     }
 
-    pub(super) fn write_frozen(&mut self, file: &Path) -> io::Result<()> {
-        let writer = Writer::new(std::mem::take(&mut self.frozen));
-        writer.write_to_file(file).map_err(|error| io::Error::other(error.to_string()))
-    }
-
-    pub(super) fn write(self, file: &Path) -> io::Result<()> {
-        let pack = |(name, data): (String, TensorData)| {
+    /// The rank's own file, and that of its frozen weights.
+    pub(super) fn into_packs(self) -> [Pack; 2] {
+        let tensor = |(name, data): (String, TensorData)| {
             let (bytes, shape, dtype) = data.into_parts();
             burn_pack::Tensor::new(name, dtype, shape, None, bytes)
         };
-        let writer = Writer::new(self.tensors.into_iter().map(pack).collect());
-        let writer =
-            self.scalars.iter().fold(writer, |writer, (name, value)| writer.with_scalar(name, *value));
-        writer.write_to_file(file).map_err(|error| io::Error::other(error.to_string()))
+        [
+            Pack { tensors: self.tensors.into_iter().map(tensor).collect(), scalars: self.scalars },
+            Pack { tensors: self.frozen, scalars: Vec::new() },
+        ]
     }
 }
 
@@ -129,22 +125,21 @@ pub(super) struct Index(HashMap<String, BTreeMap<String, Stored>>);
 impl Index {
     /// It reads the files whose numbers are `wanted`.
     pub(super) fn open(
-        checkpoint: &Path,
+        open: Open,
         manifest: &Manifest,
         position: usize,
         wanted: impl Fn(usize) -> bool,
     ) -> Result<Self, String> {
         let mut index = HashMap::<String, BTreeMap<String, Stored>>::new();
         for (_, (file, _)) in manifest.all_files().enumerate().filter(|(number, _)| wanted(*number)) {
-            let unreadable = |error| format!("could not read {file}: {error}");
-            let reader = Reader::from_file_exact(checkpoint.join(&file)).map_err(unreadable)?;
-            for (piece, value) in reader.scalars() {
+            let Pack { tensors, scalars } = open(&file)?;
+            for (piece, value) in &scalars {
                 let Name { replica, kind, path, .. } = Name::parse(piece, &file)?;
                 if replica == position {
                     index.entry(path.into()).or_default().insert(kind.into(), Stored::Scalar(*value));
                 }
             }
-            for tensor in reader.into_tensors().map_err(unreadable)? {
+            for tensor in tensors {
                 let Name { replica, kind, start, path } = Name::parse(&tensor.name, &file)?;
                 if replica != position {
                     continue;

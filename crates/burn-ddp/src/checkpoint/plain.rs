@@ -10,6 +10,7 @@ use burn_ddp_kernels::AnyTensor;
 use super::folder::Folder;
 use super::manifest::{self, Manifest};
 use super::notes::Notes;
+use super::pack::Pack;
 use super::pieces::{Index, VALUES};
 use super::restore::load_discrete;
 use crate::DdpError;
@@ -72,7 +73,7 @@ fn open(checkpoint: &Path, catalog: Catalog) -> Result<SavedModel, String> {
     let manifest = Manifest::read(checkpoint).map_err(|flaw| flaw.to_string())?;
     manifest.verify(checkpoint, 0, 1).map_err(|flaw| flaw.to_string())?;
     let position = fitting_replica(&manifest, &catalog)?;
-    let index = Index::open(checkpoint, &manifest, position, |_| true)?;
+    let index = Index::open(&|file| Pack::read(checkpoint, file), &manifest, position, |_| true)?;
     catalog.check_scales(&Notes::read(&index)?.lora_scales)?;
     let discrete = load_discrete(&catalog, &index)?;
     let described = manifest.replicas()[position].in_order_of(&catalog);

@@ -4,25 +4,33 @@
 //! The first of each queue that lives writes into an ordinary draft. So a checkpoint appears only if one step has all its segments.
 //!
 //! They do not form a new group, because that would need a hub. This way rank 0 can be lost like any other.
+//!
+//! Only ranks that see the folder take part. If some do not, each step leaves the others with all the peer copies that
+//! a save needs, since a rank's peer may be remote.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::{Group, GroupError};
 
 use super::draft::Desk;
 use super::peer_copy::{FlatBuffers, PeerCopy, peer_distance};
 use super::turns::{Queues, Turn};
-use super::{Claim, Draft, Folder, FrozenWeights, capture, join};
+use super::{Access, Claim, Draft, Folder, FrozenWeights, capture, join};
 use crate::config::Precision;
+use crate::job::Job;
 use crate::params::{Layout, State};
 
 /// How long a survivor waits for those that it needs, which may be busy with a forward pass.
 const MUSTER: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(20);
+const NO_WHOLE_COPY: &str = "the machine that keeps the folder has no whole copy of the model: \
+    shard within each machine, or share the folder";
+const REMOTE: &str = "it does not see the folder, which leaves the save to the first machine's ranks";
 
 /// One replica's state on this rank, apart from its buffers.
 pub(crate) struct RankState {
@@ -33,6 +41,7 @@ pub(crate) struct RankState {
 
 pub(crate) struct Rescue {
     group: Group,
+    access: Access,
     folder: Folder,
     /// A run's own saves count from 1.
     name: String,
@@ -44,7 +53,7 @@ pub(crate) struct Rescue {
 
 impl Rescue {
     pub(crate) fn new(
-        group: &Group,
+        access: &Access,
         folder: &Folder,
         run: &str,
         claim: Option<Arc<Claim>>,
@@ -53,7 +62,39 @@ impl Rescue {
     ) -> Self {
         // Survivors may save two steps, and the earlier must not push out the later.
         let folder = folder.keeping_at_least(2);
-        Self { group: group.clone(), folder, name: format!("{run}-0"), segments, extra_names, _claim: claim }
+        Self {
+            group: access.group.clone(),
+            access: access.clone(),
+            folder,
+            name: format!("{run}-0"),
+            segments,
+            extra_names,
+            _claim: claim,
+        }
+    }
+
+    /// Why no fault can be followed by a save.
+    pub(crate) fn obstacle(&self) -> Option<&'static str> {
+        let held = BTreeSet::from_iter(self.access.local_ranks().map(|rank| rank % self.segments));
+        (held.len() < self.segments).then_some(NO_WHOLE_COPY)
+    }
+
+    /// If any rank is remote, gives rank 0's copy, and every rank's if there are `differences` in the extras. Collective.
+    pub(crate) fn gather_copies(
+        &self,
+        own: &PeerCopy,
+        differences: &[bool],
+    ) -> Result<Vec<PeerCopy>, GroupError> {
+        if self.access.first_remote().is_none() {
+            return Ok(Vec::new());
+        }
+        let own = (own.rank == 0 || differences.contains(&true)).then(|| own.clone());
+        let all = Job::of(&self.group).exchange("copies for the first machine", &own)?;
+        Ok(all.into_iter().flatten().collect())
+    }
+
+    fn is_remote(&self) -> bool {
+        self.access.is_remote(self.group.rank())
     }
 
     pub(crate) fn segment(&self) -> usize {
@@ -66,10 +107,13 @@ impl Rescue {
     }
 
     pub(crate) fn is_saved(&self, step: u64) -> bool {
-        self.folder.newest_step() >= Some(step)
+        !self.is_remote() && self.folder.newest_step() >= Some(step)
     }
 
     pub(crate) fn publish(&self, peer_copies: &[&PeerCopy]) -> io::Result<()> {
+        if self.is_remote() {
+            return Err(io::Error::other(REMOTE));
+        }
         let file = self.meeting(format!("peer-copies-{}", self.group.rank()));
         fs::create_dir_all(self.folder.draft_path(&self.name))?;
         crate::whole_file::write(&file, postcard::to_stdvec(peer_copies).map_err(io::Error::other)?)
@@ -183,9 +227,7 @@ impl Rescue {
                 return Err("no survivor is left to finish it".into());
             }
             if started.elapsed() > MUSTER + self.group.timeout() {
-                return Err(
-                    "its files were not finished in time, or the machines do not share the folder".into()
-                );
+                return Err("its files were not finished in time".into());
             }
             std::thread::sleep(POLL);
         }
@@ -195,13 +237,14 @@ impl Rescue {
     fn peer_copy(&self, rank: usize, step: u64, deadline: Instant) -> Result<PeerCopy, String> {
         let size = self.group.world_size();
         let peer = (rank + peer_distance(size)) % size;
+        let is_wanted = |peer_copy: &PeerCopy| (peer_copy.rank, peer_copy.step) == (rank, step);
         let read = |holder: usize| {
             let bytes = fs::read(self.meeting(format!("peer-copies-{holder}"))).ok()?;
             let all: Vec<PeerCopy> = postcard::from_bytes(&bytes).ok()?;
-            all.into_iter().find(|peer_copy| (peer_copy.rank, peer_copy.step) == (rank, step))
+            all.into_iter().find(is_wanted)
         };
         loop {
-            if let Some(peer_copy) = read(rank).or_else(|| read(peer)) {
+            if let Some(peer_copy) = [rank, peer, self.group.rank()].into_iter().find_map(read) {
                 return Ok(peer_copy);
             }
             if Instant::now() > deadline {

@@ -1,12 +1,12 @@
 //! Reads a checkpoint of any world size and sharding. Each rank reads what it owns.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use burn::tensor::TensorData;
 use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::AnyTensor;
 
+use super::access::Open;
 use super::compression;
 use super::directory::Directory;
 use super::extras::Extras;
@@ -19,7 +19,6 @@ use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Swit
 
 /// One replica of a checkpoint, which is known to be of this model.
 pub(crate) struct Saved<'a> {
-    checkpoint: &'a Path,
     manifest: &'a Manifest,
     position: usize,
     notes: Notes,
@@ -27,15 +26,15 @@ pub(crate) struct Saved<'a> {
 
 impl<'a> Saved<'a> {
     pub(crate) fn open(
-        checkpoint: &'a Path,
+        open: Open,
         manifest: &'a Manifest,
         position: usize,
         catalog: &Catalog,
     ) -> Result<Self, String> {
         manifest.replicas()[position].check_model(catalog)?;
-        let notes = Notes::read(&Index::open(checkpoint, manifest, position, |file| file == 0)?)?;
+        let notes = Notes::read(&Index::open(open, manifest, position, |file| file == 0)?)?;
         catalog.check_scales(&notes.lora_scales)?;
-        Ok(Self { checkpoint, manifest, position, notes })
+        Ok(Self { manifest, position, notes })
     }
 
     /// What the run had frozen and unfrozen. A layout must have it before [`Self::state`].
@@ -44,14 +43,15 @@ impl<'a> Saved<'a> {
     }
 
     /// They are stored with the first replica.
-    pub(crate) fn restore_extras(&self, group: &Group, extras: &Extras) -> Result<(), String> {
-        let open = |rank| Index::open(self.checkpoint, self.manifest, 0, |file| file == rank);
-        extras.restore(open, self.manifest, group)
+    pub(crate) fn restore_extras(&self, open: Open, group: &Group, extras: &Extras) -> Result<(), String> {
+        let index = |rank| Index::open(open, self.manifest, 0, |file| file == rank);
+        extras.restore(index, self.manifest, group)
     }
 
     /// `copy` is this rank's copy of the model, and their number. `optimizer` has the names that each parameter's state must have.
     pub(crate) fn state(
         &self,
+        open: Open,
         directory: &Directory,
         layout: &Layout,
         precision: Precision,
@@ -60,7 +60,7 @@ impl<'a> Saved<'a> {
     ) -> Result<State, String> {
         let run = self.manifest.replicas()[self.position];
         let catalog = &layout.catalog;
-        let index = &self.open_own(directory, layout)?;
+        let index = &self.open_own(open, directory, layout)?;
         let optimizer = load_states(layout, optimizer, run, index)?;
         let mut weights = Vec::new();
         let mut average = Vec::new();
@@ -90,8 +90,7 @@ impl<'a> Saved<'a> {
             }
         }
         let discrete = load_discrete(catalog, index)?;
-        let read =
-            |saved| compression::read(self.checkpoint, self.manifest, self.position, saved, copy, layout);
+        let read = |saved| compression::read(open, self.manifest, self.position, saved, copy, layout);
         let compression = self.notes.power_sgd_copies.map(read).transpose()?;
         let described = run.in_order_of(catalog);
         let mut updates = vec![0; catalog.len()];
@@ -119,7 +118,7 @@ impl<'a> Saved<'a> {
     }
 
     /// The files with this rank's elements, and the first, which has what is not divided.
-    fn open_own(&self, directory: &Directory, layout: &Layout) -> Result<Index, String> {
+    fn open_own(&self, open: Open, directory: &Directory, layout: &Layout) -> Result<Index, String> {
         let catalog = &layout.catalog;
         let mut files = BTreeSet::from([0]);
         for index in catalog.weights().filter(|index| !layout.own_range(*index).is_empty()) {
@@ -130,7 +129,7 @@ impl<'a> Saved<'a> {
                 layout.own_range(index),
             ));
         }
-        Index::open(self.checkpoint, self.manifest, self.position, |file| files.contains(&file))
+        Index::open(open, self.manifest, self.position, |file| files.contains(&file))
     }
 }
 

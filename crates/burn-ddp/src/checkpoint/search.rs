@@ -1,69 +1,80 @@
-//! Finds the checkpoint that all ranks go on from.
+//! Finds the checkpoint that all ranks resume from.
 
-use burn_ddp_allreduce::Group;
+use std::path::Path;
+
 use burn_ddp_allreduce::internal::First;
 use burn_ddp_launch::internal::say;
 
-use super::folder::Folder;
+use super::access::Access;
+use super::folder::{Folder, parse_name};
 use super::manifest::{Flaw, Manifest};
 use crate::error::{DdpError, Result};
 use crate::job::Job;
 use crate::job::agree;
 
-const SHARE: &str = "use a folder that all machines share";
-
-/// The checkpoints that rank 0 sees, oldest first. To `resume`, no rank may see a newer one.
-pub(crate) fn list(group: &Group, folder: &Folder, resume: bool) -> Result<Vec<String>> {
+/// The checkpoints that rank 0 sees, oldest first. Collective.
+///
+/// A newer one on another machine's disk is stale, or from a job whose machines were in another order. It is left alone,
+/// and a `resume` names it.
+pub(crate) fn list(access: &Access, folder: &Folder, resume: bool) -> Result<Vec<String>> {
+    let group = &access.group;
+    let rank = group.rank();
     let fail = |reason| DdpError::checkpoint(folder.path(""), reason);
-    let own = agree::on_success(group, "checkpoint search", folder.list(), fail)?;
-    let names = agree::on_first(group, "checkpoint list", own.clone())?;
-    let unknown = own.last().filter(|newest| resume && !names.contains(newest));
-    match Job::of(group)
-        .merge("checkpoint search", &unknown.map(|newest| First((group.rank(), newest.clone()))))?
+    let listed = if rank == 0 { folder.list() } else { Ok(Vec::new()) };
+    let First(names) = agree::on_outcome(group, "checkpoint list", listed.map(First), fail)?;
+    if resume
+        && access.is_remote(rank)
+        && let Some(own) = folder.list().unwrap_or_default().pop()
+        && parse_name(&own) > names.last().and_then(|name| parse_name(name))
     {
-        Some(First((rank, newest))) => {
-            Err(fail(format!("rank {rank} sees {newest} there, and rank 0 does not: {SHARE}")))
-        }
-        None => Ok(names),
+        say::warn(format!(
+            "{} on rank {rank}'s machine is not used, since rank 0's keeps the checkpoints: \
+             to resume from it, copy it there or make this machine the first",
+            folder.path(&own).display()
+        ));
     }
+    Ok(names)
 }
 
-/// Ranks share out the checksums. A newer format is refused, and not passed over as damaged.
+/// A newer format is refused, and not passed over as damaged. Collective.
 pub(crate) fn newest_whole<'a>(
-    group: &Group,
+    access: &Access,
     folder: &Folder,
     found: &'a [String],
 ) -> Result<(&'a String, Manifest)> {
     let mut flaws = Vec::new();
     for name in found.iter().rev() {
         let path = folder.path(name);
-        let manifest = Manifest::read(&path);
-        // Machines' own disks can hold different checkpoints of one name.
-        let sum = manifest.as_ref().ok().map(|manifest| manifest.sha256.clone());
-        let first = agree::on_first(group, "checkpoint check", sum.clone())?;
-        let differs = !path.exists() || sum.zip(first).is_some_and(|(own, first)| own != first);
-        if let Some(First(rank)) =
-            Job::of(group).merge("checkpoint check", &differs.then(|| First(group.rank())))?
-        {
-            return Err(DdpError::checkpoint(
-                path,
-                format!("rank {rank} does not see what rank 0 does: {SHARE}"),
-            ));
-        }
-        let own = manifest
-            .and_then(|manifest| manifest.verify(&path, group.rank(), group.world_size()).map(|()| manifest));
-        let flaw = Job::of(group).merge("checkpoint check", &own.as_ref().err().cloned().map(First))?;
-        match (flaw.map(|First(flaw)| flaw), own) {
-            (None, Ok(manifest)) => return Ok((name, manifest)),
-            (Some(Flaw::Damaged(reason)), _) => {
+        match check(access, &path)? {
+            Ok(manifest) => return Ok((name, manifest)),
+            Err(Flaw::Damaged(reason)) => {
                 let flaw = format!("{} is damaged: {reason}", path.display());
-                if group.rank() == 0 {
+                if access.group.rank() == 0 {
                     say::warn(&flaw);
                 }
                 flaws.push(flaw);
             }
-            (Some(flaw), _) | (None, Err(flaw)) => return Err(DdpError::checkpoint(path, flaw)),
+            Err(flaw) => return Err(DdpError::checkpoint(path, flaw)),
         }
     }
     Err(DdpError::checkpoint(folder.path(""), format!("no checkpoint is whole: {}", flaws.join("; "))))
+}
+
+/// Rank 0 reads the manifest for all, and the ranks that see the folder share out the checksums.
+fn check(access: &Access, checkpoint: &Path) -> Result<Result<Manifest, Flaw>> {
+    let group = &access.group;
+    let json = if group.rank() == 0 { Manifest::read_json(checkpoint) } else { Ok(Vec::new()) };
+    let json = agree::on_first(group, "checkpoint manifest", json)?;
+    let own = json.and_then(|json| Manifest::parse(&json)).and_then(|manifest| {
+        let Some((first, stride)) = access.share() else { return Ok(manifest) };
+        if !checkpoint.exists() {
+            let rank = group.rank();
+            return Err(Flaw::Unreadable(format!(
+                "rank {rank} sees its folder, but not yet this: start again"
+            )));
+        }
+        manifest.verify(checkpoint, first, stride).map(|()| manifest)
+    });
+    let flaw = Job::of(group).merge("checkpoint check", &own.as_ref().err().cloned().map(First))?;
+    Ok(flaw.map_or(own, |First(flaw)| Err(flaw)))
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use self::restore::restore;
 pub(crate) use self::saver::Saver;
-use crate::checkpoint::{self, Claim, Extras, Folder};
+use crate::checkpoint::{self, Access, Claim, Extras, Folder};
 use crate::error::Result;
 use crate::job::agree;
 use crate::{Checkpointed, DdpError, Replica, Together};
@@ -36,7 +36,8 @@ fn default_keep() -> usize {
 }
 
 impl CheckpointConfig {
-    /// Checkpoints in `folder`, which all ranks must see, and which one job has at a time.
+    /// Checkpoints in `folder`, which one job has at a time. If not all ranks see it, rank 0's machine keeps it, and
+    /// the other ranks' shards travel there and back.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self { folder: folder.into(), keep: default_keep(), resume: false }
     }
@@ -67,7 +68,14 @@ impl CheckpointConfig {
     pub(crate) fn open_and_restore(&self, replicas: &mut Together, extras: &Extras) -> Result<Saver> {
         let group = replicas.group().clone();
         let (folder, claim) = self.claim(&group)?;
-        let found = checkpoint::list(&group, &folder, self.resume)?;
+        let access = Access::probe(&group, &folder)?;
+        if let (Some(rank), 0) = (access.first_remote(), group.rank()) {
+            let folder = self.folder.display();
+            say::info(format!(
+                "rank {rank} does not see {folder}, so rank 0's machine keeps the checkpoints"
+            ));
+        }
+        let found = checkpoint::list(&access, &folder, self.resume)?;
         let Some(newest) = found.last() else {
             if self.resume && group.rank() == 0 {
                 let hint = folder.nested().map(|nested| format!("; there are some in {}", nested.display()));
@@ -78,18 +86,18 @@ impl CheckpointConfig {
                     hint.unwrap_or_default()
                 ));
             }
-            return Saver::start(&group, folder, claim, &[], None);
+            return Saver::start(&group, access, folder, claim, &[], None);
         };
         if !self.resume {
             let reason = format!("it already holds {newest}: resume, or choose another folder");
             return Err(DdpError::checkpoint(&self.folder, reason));
         }
-        let (name, manifest) = checkpoint::newest_whole(&group, &folder, &found)?;
+        let (name, manifest) = checkpoint::newest_whole(&access, &folder, &found)?;
         let path = folder.path(name);
-        restore(replicas, extras, &manifest, &path)?;
+        restore(replicas, extras, &access, &manifest, &path)?;
         // Nothing is changed until a checkpoint has loaded.
         let damaged: Vec<_> = found.iter().rev().take_while(|found| *found != name).collect();
-        Saver::start(&group, folder, claim, &damaged, Some(path))
+        Saver::start(&group, access, folder, claim, &damaged, Some(path))
     }
 
     /// Opens the folder only to save in it, whatever it holds. This is for a second folder, such as that of
@@ -105,7 +113,8 @@ impl CheckpointConfig {
 
     pub(crate) fn open_to_save(&self, group: &Group) -> Result<Saver> {
         let (folder, claim) = self.claim(group)?;
-        Saver::start(group, folder, claim, &[], None)
+        let access = Access::probe(group, &folder)?;
+        Saver::start(group, access, folder, claim, &[], None)
     }
 
     /// Rank 0 gets the claim.
@@ -138,12 +147,14 @@ impl std::fmt::Debug for Checkpointer<'_> {
 }
 
 impl Checkpointer<'_> {
-    /// The checkpoint that the run went on from, if any.
+    /// The checkpoint that the run went on from, if any. It is on rank 0's machine.
     pub fn resumed_from(&self) -> Option<&Path> {
         self.saver.resumed_from()
     }
 
     /// Copies the state to host memory, and writes it on another thread. Collective.
+    ///
+    /// Ranks that do not see the folder send their shards to rank 0 before it returns.
     ///
     /// It first waits for the save before, and returns that one's error. Each rank's extras are saved, as their
     /// [`per_rank`](crate::Resumable::per_rank) says.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use burn_ddp_launch::internal::say;
 
-use crate::checkpoint::{Directory, Extras, Manifest, Saved};
+use crate::checkpoint::{Access, Directory, Extras, Manifest, Saved};
 use crate::error::Result;
 use crate::job::agree;
 use crate::{DdpError, Together};
@@ -13,6 +13,7 @@ use crate::{DdpError, Together};
 pub(super) fn restore(
     replicas: &mut Together,
     extras: &Extras,
+    access: &Access,
     manifest: &Manifest,
     path: &Path,
 ) -> Result<()> {
@@ -24,33 +25,39 @@ pub(super) fn restore(
     let whose = |position: usize| {
         move |reason| if count > 1 { format!("for replica {}, {reason}", position + 1) } else { reason }
     };
-    let open = |position: usize| {
-        let catalog = &cores[position].driver().layout().catalog;
-        Saved::open(path, manifest, position, catalog).map_err(whose(position))
-    };
-    let saved = manifest.check_contents(count, &extras.names()).and_then(|()| (0..count).map(open).collect());
+    let saved = access.read(path, |open| {
+        let open = |position: usize| {
+            let catalog = &cores[position].driver().layout().catalog;
+            Saved::open(open, manifest, position, catalog).map_err(whose(position))
+        };
+        manifest.check_contents(count, &extras.names()).and_then(|()| (0..count).map(open).collect())
+    })?;
     let saved: Vec<_> = agree::on_success(&group, "checkpoint open", saved, fail)?;
-    let directory = Directory::survey(path, manifest, group.rank(), group.world_size());
+    let survey = |(first, stride)| Directory::survey(path, manifest, first, stride);
+    let directory = access.share().map_or(Ok(Directory::default()), survey);
     let directory = agree::on_outcome(&group, "checkpoint survey", directory, fail)?;
     for (replica, saved) in cores.iter_mut().zip(&saved).filter(|(_, saved)| !saved.switches().is_empty()) {
         replica.switch(saved.switches())?;
     }
-    let read = |position: usize| {
-        let replica = &cores[position];
-        let driver = replica.driver();
-        let state = |names: Vec<_>| {
-            saved[position].state(
-                &directory,
-                driver.layout(),
-                driver.config().precision,
-                driver.comm().copy(),
-                &names,
-            )
+    let states = access.read(path, |open| {
+        let read = |position: usize| {
+            let replica = &cores[position];
+            let driver = replica.driver();
+            let state = |names: Vec<_>| {
+                saved[position].state(
+                    open,
+                    &directory,
+                    driver.layout(),
+                    driver.config().precision,
+                    driver.comm().copy(),
+                    &names,
+                )
+            };
+            replica.optimizer_names().and_then(state).map_err(whose(position))
         };
-        replica.optimizer_names().and_then(state).map_err(whose(position))
-    };
-    let states: Result<Vec<_>, _> = (0..count).map(read).collect();
-    let states = states.and_then(|states| saved[0].restore_extras(&group, extras).map(|()| states));
+        let states: Result<Vec<_>, _> = (0..count).map(read).collect();
+        states.and_then(|states| saved[0].restore_extras(open, &group, extras).map(|()| states))
+    })?;
     for (replica, state) in cores.iter_mut().zip(agree::on_success(&group, "checkpoint read", states, fail)?)
     {
         replica.set_state(state, &fail)?;

@@ -9,7 +9,8 @@ use burn_ddp_allreduce::internal::First;
 use burn_ddp_launch::internal::say;
 
 use crate::checkpoint::{
-    self, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Guard, OwnExtras, RankState, Rescue,
+    self, Access, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Guard, OwnExtras, RankState,
+    Rescue,
 };
 use crate::error::Result;
 use crate::job::clock::{self, Activity};
@@ -29,6 +30,7 @@ fn most_segments(replicas: &Together) -> usize {
 #[derive(Debug)]
 pub(crate) struct Saver {
     group: Group,
+    access: Access,
     folder: Folder,
     /// On rank 0.
     claim: Option<Arc<Claim>>,
@@ -42,6 +44,7 @@ pub(crate) struct Saver {
 impl Saver {
     pub(super) fn start(
         group: &Group,
+        access: Access,
         folder: Folder,
         claim: Option<Claim>,
         damaged: &[&String],
@@ -52,6 +55,7 @@ impl Saver {
         let First(run) = agree::on_outcome(group, "checkpoint folder", tidied.map(First), fail)?;
         Ok(Self {
             group: group.clone(),
+            access,
             folder,
             claim: claim.map(Arc::new),
             run,
@@ -102,19 +106,23 @@ impl Saver {
         };
         let parts = (self.claim.as_deref().map_or(Ok(()), Claim::note_save))
             .and_then(|()| replicas.into_iter().enumerate().map(capture).collect());
-        let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail)?;
-        let (run, pieces) = checkpoint::join(parts, extra_names, stored, rank);
+        let parts = agree::on_success(&self.group, "checkpoint copy", parts, fail);
+        if parts.is_err() && rank == 0 {
+            // It may have links to frozen weights.
+            self.folder.discard(&name);
+        }
+        let (run, pieces) = checkpoint::join(parts?, extra_names, stored, rank);
 
         let draft = Draft::new(&self.folder, &name, run, writers, frozen);
-        let own = draft.clone();
-        self.writing = Some((draft, std::thread::spawn(move || own.contribute(rank, pieces))));
+        let write = draft.start(&self.access, pieces)?;
+        self.writing = Some((draft, std::thread::spawn(write)));
         Ok(())
     }
 
     /// What lets the survivors of a fault save `replicas` here.
     pub(crate) fn guard(&self, replicas: &Together, extras: &Extras) -> Result<Guard> {
         let rescue = Rescue::new(
-            &self.group,
+            &self.access,
             &self.folder,
             &self.run,
             self.claim.clone(),

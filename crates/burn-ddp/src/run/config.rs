@@ -80,7 +80,7 @@ impl Default for RunConfig {
 }
 
 impl RunConfig {
-    /// A run in `folder`, which one job has at a time.
+    /// A run in `folder`, which one job has at a time. If not all ranks see it, rank 0's machine keeps it.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self { folder: Some(folder.into()), ..Self::default() }
     }

@@ -21,12 +21,14 @@ pub fn save(replica: &mut Replica<Net>, checkpoints: &mut Checkpointer) -> Resul
     checkpoints.save(replica).and_then(|()| checkpoints.wait())
 }
 
+/// What `folder` has, apart from the file that names the job which holds it.
 pub fn names(folder: &str) -> Vec<String> {
     let mut names: Vec<_> = scratch()
         .join(folder)
         .read_dir()
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .filter(|name| name != ".holder")
         .collect();
     names.sort();
     names

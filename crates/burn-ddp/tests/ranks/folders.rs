@@ -8,6 +8,7 @@ use burn_ddp_testkit::{Running, assert_mentions, ranks, scratch, this_test};
 
 use crate::checkpoints::{names, open, save, save_steps};
 use crate::common::*;
+use crate::extras::Number;
 
 fn fresh(group: &Group) -> Replica<Net> {
     config(Sharding::Optimizer).init(group, Net::new(&group.device().autodiff()), adamw()).unwrap()
@@ -26,7 +27,9 @@ fn a_second_job_is_refused_until_the_first_is_killed() {
     }
     let mut first = Running::start(this_test().env("HOLDS", "1"));
     first.wait_for("holding");
-    assert_mentions(open(&mut replica, "run/../run").unwrap_err(), &["another job is using it"]);
+    let host = Running::start(&mut std::process::Command::new("hostname")).finish().succeeded();
+    let refusal = format!("another job is using it (process {} on {})", first.pid(), host.trim());
+    assert_mentions(open(&mut replica, "run/../run").unwrap_err(), &[&refusal]);
     drop(first);
     assert!(open(&mut replica, "run").unwrap().resumed_from().is_some());
 }
@@ -73,30 +76,6 @@ fn a_rewind_is_announced_and_a_folder_can_be_opened_without_one() {
         assert_mentions(output, &["rewinds training from step 5 to step 3", "CheckpointConfig::open"]);
         assert_eq!(output.matches("resuming from").count(), 1);
     }
-}
-
-#[test]
-fn machines_with_their_own_disks_never_start_from_different_points() {
-    ranks(2, || {
-        let (group, _) = join();
-        save_steps(&group, "two-steps", 2);
-        save_steps(&group, "three-steps", 3);
-        let mut other = fresh(&group);
-        let mut checkpoints = open(&mut other, "other-run").unwrap();
-        train(&mut other, &plain_schedule(7..9, 2));
-        save(&mut other, &mut checkpoints).unwrap();
-        for disks in [
-            ["empty", "two-steps"],
-            ["two-steps", "empty"],
-            ["two-steps", "three-steps"],
-            ["three-steps", "two-steps"],
-            ["two-steps", "other-run"],
-        ] {
-            let error = open(&mut fresh(&group), disks[group.rank()]).unwrap_err();
-            assert_mentions(error, &["folder that all machines share"]);
-        }
-        assert_eq!(names("three-steps"), ["step-00000002", "step-00000003"]);
-    });
 }
 
 #[test]
@@ -178,5 +157,27 @@ fn a_checkpoint_that_still_shows_as_its_draft_is_left_alone() {
         checkpoints.wait().unwrap();
         replica.group().barrier().unwrap();
         assert!(stale.join("contents").exists());
+    });
+}
+
+/// The ranks' files fit under the limit, and the manifest does not.
+#[test]
+fn a_save_that_fails_at_its_manifest_frees_its_draft() {
+    ranks(2, || {
+        let (group, _) = join();
+        let mut replica =
+            config(Sharding::Optimizer).init(&group, Net::new(&group.device().autodiff()), sgd()).unwrap();
+        let extras = Vec::from_iter(
+            (0..2).map(|number| (format!("{number}").repeat(20_000), Extra::new(Number(0, PerRank::Never)))),
+        );
+        let extras = Vec::from_iter(extras.iter().map(|(name, extra)| (name.as_str(), extra as _)));
+        let mut checkpoints =
+            CheckpointConfig::new(scratch().join("run")).init(&mut replica, &extras).unwrap();
+        burn_ddp_testkit::limit_file_size(Some(30_000));
+        assert_mentions(save(&mut replica, &mut checkpoints).unwrap_err(), &["could not save step 0"]);
+        burn_ddp_testkit::limit_file_size(None);
+        assert_eq!(names("run"), [""; 0]);
+        save(&mut replica, &mut checkpoints).unwrap();
+        assert_eq!(names("run"), ["step-00000000"]);
     });
 }

@@ -59,3 +59,4 @@ mod streams;
 mod tails;
 mod tiny;
 mod together;
+mod unshared;

@@ -18,9 +18,8 @@ pub fn lines(folder: &str) -> Vec<Value> {
 }
 
 fn saved_steps(folder: &str) -> Vec<u64> {
-    let names = scratch().join(folder).join("checkpoints").read_dir().unwrap().flatten();
-    let mut steps: Vec<_> =
-        names.map(|entry| entry.file_name().to_str().unwrap()[5..].parse().unwrap()).collect();
+    let names = crate::checkpoints::names(&format!("{folder}/checkpoints"));
+    let mut steps: Vec<_> = names.iter().map(|name| name[5..].parse().unwrap()).collect();
     steps.sort();
     steps
 }

@@ -13,7 +13,7 @@ mod text;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use burn::data::dataset::{Dataset, InMemDataset};
 use burn_ddp::{Group, PackedDataset, Source, TokenDataset};
 
@@ -22,7 +22,7 @@ pub use self::files::Format;
 use self::store::Store;
 use crate::args::Args;
 use crate::judge::HeldOut;
-use crate::pretrained::{Pretrained, on_rank_0};
+use crate::pretrained::{LONGEST_WAIT, Pretrained, on_rank_0};
 
 pub const DEFAULT_CONTEXT: usize = 256;
 /// The default grows up to this, if chats need it.
@@ -44,10 +44,11 @@ pub struct Data {
 }
 
 impl Data {
-    /// Rank 0 writes the tokens into the run's folder, unless they are there already. Collective.
+    /// Rank 0 writes the tokens into the run's folder, unless they are there already. A machine that does not see them
+    /// then makes its own. Collective.
     pub fn prepare(group: &Group, args: &Args, base: &Pretrained, encoder: &Encoder) -> Result<Self> {
         let folder = args.out.join(FOLDER);
-        let (training, validation) = on_rank_0(group, || {
+        let tokenise = || {
             leaving_nothing_on_failure(&folder, || {
                 let validation = files::list(&args.validation, args, &[])?;
                 let training = files::list(&args.text, args, &validation)?;
@@ -58,7 +59,24 @@ impl Data {
                 Self::open(args, base, &training, validation.as_ref())?;
                 Ok((training, validation))
             })
-        })?;
+        };
+        let (training, validation) = on_rank_0(group, tokenise)?;
+        let stores = || [&training].into_iter().chain(&validation);
+        let catch_up = || {
+            if stores().all(|store| store.is_in(&folder)) {
+                return Ok(());
+            }
+            let (training, validation) = tokenise()?;
+            [training]
+                .into_iter()
+                .chain(validation)
+                .zip(stores())
+                .try_for_each(|(own, first)| own.check_against(first))
+        };
+        // Ranks of one machine may have folders of their own too, as in containers.
+        for has_turn in [group.local_rank() == 0, group.local_rank() > 0] {
+            all_succeed(group, if has_turn { catch_up() } else { Ok(()) })?;
+        }
         Self::open(args, base, &training, validation.as_ref())
     }
 
@@ -84,7 +102,7 @@ impl Data {
                 (all, Box::new(packs))
             }
             None => {
-                let (packs, held_out) = all.hold_out(HELD_OUT_PACKS * context);
+                let (packs, held_out) = all.try_hold_out(HELD_OUT_PACKS * context)?;
                 ensure!(
                     all.len() > 1 || longest_chat.is_some() || !held_out.is_empty(),
                     "the text is too short: it needs more than {context} tokens, so add text or lower --context"
@@ -109,6 +127,16 @@ impl Data {
         let held_out = HeldOut { packs: held_out, batch_size: args.batch_size.get() };
         Ok(Self { packs, held_out, context, sources, description })
     }
+}
+
+/// Waits for every rank's `outcome`, however long that takes, and gives all the first failure. Collective.
+fn all_succeed(group: &Group, outcome: Result<()>) -> Result<()> {
+    group.barrier_within(LONGEST_WAIT)?;
+    let failures = group.exchange(&outcome.err().map(|error| format!("{error:#}")))?;
+    if let Some((rank, failure)) = (0..).zip(failures).find_map(|(rank, failure)| Some((rank, failure?))) {
+        bail!("rank {rank} does not see rank 0's tokens, and needs the same data to make its own: {failure}");
+    }
+    Ok(())
 }
 
 /// Removes what jobs that were killed while they tokenised have left. The run must hold its folder.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn_ddp::{TokenDataset, TokenWriter};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
@@ -44,12 +44,13 @@ impl Store {
         drop(checking);
         let all = String::from_iter(digests.iter().map(|(_, digest)| digest.as_str()));
         let name = format!("{:.16x}.bin", Sha256::digest(all));
-        if TokenDataset::open(folder.join(&name)).is_ok() {
-            return Ok(Self { name, digests });
+        let store = Self { name, digests };
+        if store.is_in(folder) {
+            return Ok(store);
         }
 
         let tokenising = bar("tokenising", bytes);
-        let mut writer = TokenWriter::create(folder.join(&name))?;
+        let mut writer = TokenWriter::create(folder.join(&store.name))?;
         let mut lot = Vec::new();
         let mut lot_bytes = 0;
         for file in files() {
@@ -65,7 +66,20 @@ impl Store {
         }
         write_lot(lot, encoder, &mut writer)?;
         writer.finish()?;
-        Ok(Self { name, digests })
+        Ok(store)
+    }
+
+    pub fn is_in(&self, folder: &Path) -> bool {
+        TokenDataset::open(folder.join(&self.name)).is_ok()
+    }
+
+    /// Refuses a store that was made from other contents than rank 0's.
+    pub fn check_against(&self, first: &Self) -> Result<()> {
+        for ((name, own), (_, first)) in self.digests.iter().zip(&first.digests) {
+            ensure!(own == first, "{name} differs from rank 0's");
+        }
+        ensure!(self.name == first.name, "it was given another number of files than rank 0");
+        Ok(())
     }
 }
 

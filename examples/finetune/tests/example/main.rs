@@ -9,6 +9,7 @@ mod mishaps;
 mod recorded;
 mod runs;
 mod transformers;
+mod unshared;
 
 use std::fs;
 use std::process::Command;

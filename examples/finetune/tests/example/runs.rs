@@ -129,7 +129,7 @@ fn exact_sums_give_the_same_adapter_on_any_number_of_ranks() {
     set_up();
     let adapter = |out: &str, more: &str| {
         let flags = format!("--out {out} --lora 2 --recompute --global-batch 9 --exact --max-steps 4 {more}");
-        Running::start(command(&flags).env("RAYON_NUM_THREADS", "1")).finish().succeeded();
+        Running::start(&mut command(&flags)).finish().succeeded();
         read(&format!("{out}/adapter/adapter_model.safetensors"))
     };
     assert!(adapter("one", "--ranks 1 --sharding none") == adapter("three", "--ranks 3"));

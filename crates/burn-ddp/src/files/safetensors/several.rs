@@ -1,7 +1,7 @@
 //! Writes a model as files of a limited size, such as `model-00001-of-00002.safetensors`, with an index.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::Path;
 
@@ -66,7 +66,7 @@ fn write_parts(
     for (name, items) in names.iter().zip(parts) {
         places.extend(items.iter().map(|item| (item.key.clone(), name)));
         tensors.write(items, &drafts.join(name)).map_err(io::Error::other)?;
-        File::open(drafts.join(name))?.sync_all()?;
+        burn_ddp_os::disk::sync(&drafts.join(name))?;
     }
     // Without an index, no reader takes a mixture of old and new files.
     let index = file.with_added_extension("index.json");
