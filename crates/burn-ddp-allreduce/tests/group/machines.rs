@@ -3,11 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
-use burn_ddp_testkit::{Network, Running, assert_mentions, ranks, ranks_on, scratch, this_test_under};
+use burn_ddp_testkit::{
+    Network, Running, Signal, assert_mentions, ranks, ranks_on, scratch, signal_self, this_test_under,
+};
 
 #[test]
 fn a_job_on_one_machine_listens_on_loopback_and_keeps_its_memory_private() {
@@ -106,7 +109,8 @@ fn a_call_into_mpi_that_never_returns_is_left_behind() {
         return sum_until_a_fault();
     }
     let network = Network::new(2);
-    let library = stuck_library();
+    let source = "int MPI_Iallreduce() { write(1, \"stuck in MPI\", 12); for (;;) pause(); }";
+    let library = changed_mpich("libmpich.so.12", source);
     let mut first = start(&network, &[0, 1], 0, &[("BURN_DDP_MPI_LIBRARY", &library)]);
     let second = start(&network, &[0, 1], 1, &[("BURN_DDP_MPI_LIBRARY", "libmpich.so.12")]);
     first.wait_for("stuck in MPI");
@@ -114,13 +118,54 @@ fn a_call_into_mpi_that_never_returns_is_left_behind() {
     assert_mentions(first.finish().succeeded(), &["rank 1 died"]);
 }
 
-/// Debian's MPICH, with an all-reduce that never returns.
-fn stuck_library() -> String {
-    let source = "int MPI_Iallreduce() { write(1, \"stuck in MPI\", 12); for (;;) pause(); }";
-    std::fs::write(scratch().join("stuck.c"), format!("#include <unistd.h>\n{source}")).unwrap();
-    let flags = "-w -shared -fPIC stuck.c -o stuck.so -Wl,--no-as-needed -l:libmpich.so.12";
-    Running::start(Command::new("cc").args(flags.split(' ')).current_dir(scratch())).finish().succeeded();
-    scratch().join("stuck.so").display().to_string()
+/// MPICH's own way out of a connection that breaks under a transfer, which also tells its peers to exit.
+#[test]
+#[ignore = "needs both MPICHs, and network namespaces"]
+fn an_error_that_is_fatal_to_mpich_ends_no_process() {
+    if is_rank() {
+        return sum_until_a_fault();
+    }
+    let network = Network::new(2);
+    let source =
+        "int MPI_Iallreduce(long a, long b, int c, int d, int e, int comm) { MPI_Abort(comm, 143); }";
+    for mpich in [&pips_library("libmpi.so.12"), "libmpich.so.12"] {
+        let failing = changed_mpich(mpich, source);
+        let start = |rank, library| start(&network, &[0, 1], rank, &[("BURN_DDP_MPI_LIBRARY", library)]);
+        for rank in [start(0, mpich), start(1, &failing)] {
+            assert_mentions(rank.finish().succeeded(), &["rank 1", "MPI gave up"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MPICH and network namespaces"]
+fn an_abort_outside_mpi_still_ends_the_process() {
+    if is_rank() {
+        let _group = GroupConfig::new().with_transport(Transport::Mpi).init().unwrap();
+        signal_self(Signal::ABORT);
+        return std::thread::sleep(std::time::Duration::from_secs(10));
+    }
+    let network = Network::new(1);
+    let no_core = ["sh", "-c", "ulimit -c 0 && exec \"$0\" \"$@\""];
+    let ended = Running::start(this_test_under(network.rank(&[0], 0).args(no_core))).finish();
+    assert_eq!(ended.status.signal(), Some(Signal::ABORT.as_raw()), "{}", ended.output);
+}
+
+fn pips_library(name: &str) -> String {
+    let mut files = burn_ddp_os::python::prefixes().map(|prefix| prefix.join("lib").join(name));
+    files.find(|file| file.exists()).expect("`pip install mpich` has been run").display().to_string()
+}
+
+/// A library that is `mpich`, except for the functions in `source`.
+fn changed_mpich(mpich: &str, source: &str) -> String {
+    std::fs::write(scratch().join("changed.c"), format!("#include <unistd.h>\nint MPI_Abort();\n{source}"))
+        .unwrap();
+    let (folder, file) = mpich.rsplit_once('/').unwrap_or((".", mpich));
+    let mut cc = Command::new("cc");
+    cc.args("-w -shared -fPIC changed.c -o changed.so -Wl,--no-as-needed".split(' '));
+    cc.args([format!("-L{folder}"), format!("-Wl,-rpath,{folder}"), format!("-l:{file}")]);
+    Running::start(cc.current_dir(scratch())).finish().succeeded();
+    scratch().join("changed.so").display().to_string()
 }
 
 #[test]
@@ -142,15 +187,16 @@ fn a_sum_crosses_the_cable_once_for_each_machine_and_in_its_own_precision() {
 
 #[test]
 #[ignore = "needs MPICH and network namespaces"]
-fn mpi_leaves_the_signals_and_the_variables_as_they_were() {
-    let caught = || burn_ddp_os::proc::status("self", "SigCgt").map(|mask| mask[8..].to_owned());
+fn mpi_leaves_the_variables_and_all_signals_but_abort_as_they_were() {
+    let caught =
+        || u32::from_str_radix(&burn_ddp_os::proc::status("self", "SigCgt").unwrap()[8..], 16).unwrap();
     ranks_on(&[0, 1], || {
         let before = (caught(), BTreeMap::from_iter(std::env::vars()));
         let _group = GroupConfig::new().init().unwrap();
-        assert_eq!(caught(), before.0);
+        assert_eq!(caught(), before.0 | 1 << (Signal::ABORT.as_raw() - 1));
         let mut changed = std::env::vars().filter(|(name, value)| before.1.get(name) != Some(value));
         assert_eq!(
-            changed.find(|(name, _)| ["PMI", "FI_", "UCX"].iter().any(|ours| name.starts_with(ours))),
+            changed.find(|(name, _)| ["PMI", "MPIR", "FI_", "UCX"].iter().any(|ours| name.starts_with(ours))),
             None
         );
     });

@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use burn_ddp_launch::internal::spawn;
 
+use super::fatal;
 use super::library::{Handle, Library};
 use super::world::{self, World};
 use crate::GroupError;
@@ -33,7 +34,7 @@ impl Communicator {
         let (report, reported) = mpsc::channel();
         let members: Vec<_> = members.iter().map(|rank| session.job_rank(*rank) as c_int).collect();
         let library = world.library;
-        spawn(move || report.send(create(library, &members)));
+        spawn(move || report.send(fatal::contain(|| create(library, &members))));
         let handle = world::wait_for(session, &call, &reported)?;
         let handle =
             handle.map_err(|error| setup.context.abort(format!("MPI failed to connect: {error}")))?;
@@ -43,8 +44,8 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.context.transport_session().check().is_ok() {
-            let _turn = world::turn_whenever();
+        let health = || self.context.transport_session().check();
+        if let Ok(_turn) = health().and_then(|()| world::turn(health)) {
             // SAFETY: the communicator is this one's own, and without a fault all its calls have ended.
             unsafe { (self.world.library.call.comm_free)(&mut self.handle) };
         }

@@ -1,6 +1,7 @@
 //! Collectives between machines on MPI's non-blocking calls, polled so that a fault can end them.
 
 mod communicator;
+mod fatal;
 mod halves;
 mod interface;
 mod library;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::{Bytes, DType};
 use burn_ddp_launch::Fault;
+use burn_ddp_launch::internal::Session;
 
 use self::communicator::Communicator;
 use self::library::{Handle, Library};
@@ -199,8 +201,8 @@ impl Mpi {
     /// Makes a call that starts a request.
     fn begin(&self, task: &Task, call: impl FnOnce(&mut Handle) -> c_int) -> Result<Handle, Fault> {
         let mut request = 0;
-        let own_turn = turn(task.session, task.call)?;
-        let code = call(&mut request);
+        let own_turn = turn(|| task.session.watch(task.call))?;
+        let code = fatal::contain(|| call(&mut request));
         // SAFETY: it is this thread's turn.
         let started = unsafe { self.library().check(code) };
         drop(own_turn);
@@ -212,11 +214,11 @@ impl Mpi {
         let began = Instant::now();
         loop {
             let mut is_done = 0;
-            let own_turn = turn(task.session, task.call)?;
+            let own_turn = turn(|| task.session.watch(task.call))?;
             // SAFETY: it is this thread's turn. The request is live, and so is its memory.
-            let tested = unsafe {
+            let tested = fatal::contain(|| unsafe {
                 library.check((library.call.test)(&mut request, &mut is_done, library.no_status()))
-            };
+            });
             drop(own_turn);
             tested.map_err(|error| failed(task, error))?;
             if is_done != 0 {
@@ -230,15 +232,20 @@ impl Mpi {
     }
 }
 
-/// A peer's death is the usual cause, so the control plane first gets time to name that peer.
 fn failed(task: &Task, error: String) -> Fault {
+    let reason = format!("MPI failed in {}: {error}", task.call.description);
+    fail(task.session, || task.session.watch(task.call), reason)
+}
+
+/// Fails the job. A peer's death is the usual cause, so `watch` first gets time to name that peer.
+fn fail(session: &Session, watch: impl Fn() -> Result<(), Fault>, reason: String) -> Fault {
     const NAMING_GRACE: Duration = Duration::from_secs(2);
     let began = Instant::now();
     while began.elapsed() < NAMING_GRACE {
-        if let Err(fault) = task.session.watch(task.call) {
+        if let Err(fault) = watch() {
             return fault;
         }
         std::thread::sleep(NAMING_GRACE / 100);
     }
-    task.session.abort(format!("MPI failed in {}: {error}", task.call.description))
+    session.abort(reason)
 }

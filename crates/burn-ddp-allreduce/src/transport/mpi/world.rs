@@ -14,7 +14,7 @@ use burn_ddp_launch::internal::{Call, Job, Merger, Session, lock, spawn};
 
 use super::halves::HalfOps;
 use super::library::{Library, THREAD_SERIALIZED};
-use super::{interface, pmi, search, signals};
+use super::{fatal, interface, pmi, search, signals};
 use crate::GroupError;
 use crate::context::{Context, Setup};
 use crate::merge::Alike;
@@ -32,19 +32,19 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(10);
 /// Each group has a thread, and only one may be inside MPI at a time.
 static TURN: Mutex<()> = Mutex::new(());
 
-/// Waits for this thread's turn, for as long as `call` can still finish.
-pub(super) fn turn(session: &Session, call: &Call) -> Result<MutexGuard<'static, ()>, Fault> {
+/// Waits for this thread's turn, for as long as `watch` finds no fault.
+pub(super) fn turn(watch: impl Fn() -> Result<(), Fault>) -> Result<MutexGuard<'static, ()>, Fault> {
     loop {
         match TURN.try_lock() {
             Ok(turn) => return Ok(turn),
             Err(TryLockError::Poisoned(turn)) => return Ok(turn.into_inner()),
-            Err(TryLockError::WouldBlock) => session.watch(call)?,
+            Err(TryLockError::WouldBlock) => watch()?,
         }
         std::thread::yield_now();
     }
 }
 
-/// The same with no deadline.
+/// Waits for its turn with no deadline, on a thread that can be left behind.
 pub(super) fn turn_whenever() -> MutexGuard<'static, ()> {
     lock(&TURN)
 }
@@ -69,6 +69,8 @@ impl World {
             let interface = interface::choose(setup, job.first_host(), is_on_first_machine)?;
             changes = stand_in_for_mpiexec(setup, &interface)?;
         }
+        changes.insert(fatal::VARIABLE.into(), Some("1".into()));
+        fatal::catch(setup.context).map_err(|error| setup.context.abort(error))?;
         let (report, reported) = mpsc::channel();
         let (end, asked_to_end) = mpsc::channel();
         let context = Arc::downgrade(setup.context);
@@ -77,8 +79,8 @@ impl World {
         // The call is logged first, so that it has the same number on all ranks as their barriers come.
         let call = session.begin("initialise MPI".into(), setup.limit);
         spawn(move || {
-            let started =
-                environment::during(&changes, || signals::kept_around(|| initialise(library, place)));
+            let start = || fatal::contain(|| initialise(library, place));
+            let started = environment::during(&changes, || signals::kept_around(start));
             let is_running = started.is_ok();
             if report.send(started).is_ok() && is_running {
                 tend(library, is_launched, &context, &asked_to_end);
@@ -169,7 +171,7 @@ fn stand_in_for_mpiexec(setup: &Setup, interface: &str) -> Result<Changes, Group
         changes.insert(name.into(), Some(value.to_string()));
     }
     let defaults = [
-        // Under UCX, MPICH 5 ends the process when a peer dies. A build that has only UCX ignores this.
+        // Under UCX, any peer's death is fatal to MPICH 5. A build that has only UCX ignores this.
         ("MPIR_CVAR_CH4_NETMOD", "ofi"),
         ("FI_PROVIDER", "tcp"),
         ("FI_TCP_IFACE", interface),
@@ -225,13 +227,15 @@ fn tend(
             Ok(_done) if is_launched => {
                 let _turn = turn_whenever();
                 // SAFETY: it is this thread's turn, and all groups have ended.
-                unsafe { (library.call.finalize)() };
+                fatal::contain(|| unsafe { (library.call.finalize)() });
                 return;
             }
             Err(RecvTimeoutError::Timeout) if is_well() => {
                 if let Ok(_turn) = TURN.try_lock() {
                     // SAFETY: it is this thread's turn. The call looks for a message that nobody sends.
-                    unsafe { (library.call.probe)(0, 1, library.world, &mut 0, library.no_status()) };
+                    fatal::contain(|| unsafe {
+                        (library.call.probe)(0, 1, library.world, &mut 0, library.no_status())
+                    });
                 }
             }
             _ => return,
