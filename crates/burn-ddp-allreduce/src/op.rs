@@ -10,9 +10,9 @@ use burn::tensor::DType;
 pub enum Reduce {
     /// The sum. Integers wrap.
     Sum,
-    /// The mean. It does not overflow in half precision, and integers round towards zero.
+    /// The mean. It does not overflow in half precision or in integers, which round towards zero.
     Mean,
-    /// The largest value.
+    /// The largest value, or NaN if any rank has one.
     Max,
 }
 

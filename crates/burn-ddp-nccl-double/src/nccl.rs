@@ -214,6 +214,8 @@ fn dtype(datatype: ncclDataType_t) -> DType {
         ncclBfloat16 => DType::BF16,
         ncclInt64 => DType::I64,
         ncclInt32 => DType::I32,
+        ncclInt8 => DType::I8,
+        ncclUint64 => DType::U64,
         ncclUint32 => DType::U32,
         ncclUint8 => DType::U8,
         other => panic!("the double has no {other:?}"),
@@ -236,23 +238,36 @@ fn combine(comm: &Comm, input: usize, len: usize, dtype: DType, op: ncclRedOp_t)
         bytes.resize(len * dtype.size(), 0);
         TensorData::from_bytes_vec(bytes, [len], dtype)
     });
-    // An f64 would round these, and could not wrap.
-    if (dtype, op) == (DType::I64, ncclRedOp_t::ncclSum) {
-        let mut sums = vec![0_i64; len];
-        for part in parts {
-            sums.iter_mut().zip(part.iter::<i64>()).for_each(|(sum, value)| *sum = sum.wrapping_add(value));
-        }
-        return Ok(TensorData::new(sums, [len]).as_bytes().to_vec());
+    if !dtype.is_float() {
+        return Ok(combine_integers(&Vec::from_iter(parts), dtype, op));
     }
-    let mut sums = vec![if op == ncclRedOp_t::ncclMax { f64::MIN } else { 0.0 }; len];
-    for part in parts {
-        for (sum, value) in sums.iter_mut().zip(part.iter::<f64>()) {
-            *sum = if op == ncclRedOp_t::ncclMax { sum.max(value) } else { *sum + value };
-        }
-    }
+    // Like `fmaxf` in NCCL's kernels, `max` drops a NaN.
+    let merge = |(a, b): (f64, f64)| if op == ncclRedOp_t::ncclMax { a.max(b) } else { a + b };
+    let values = parts.map(|part| Vec::from_iter(part.iter::<f64>()));
+    let totals = values.reduce(|totals, part| totals.into_iter().zip(part).map(merge).collect());
     let divisor = if op == ncclRedOp_t::ncclAvg { comm.size as f64 } else { 1.0 };
-    let result = TensorData::new(sums.iter().map(|sum| sum / divisor).collect(), [len]);
+    let result = TensorData::new(totals.iter().flatten().map(|total| total / divisor).collect(), [len]);
     Ok(result.convert_dtype(dtype).as_bytes().to_vec())
+}
+
+/// A sum wraps, also before the division of a mean.
+fn combine_integers(parts: &[TensorData], dtype: DType, op: ncclRedOp_t) -> Vec<u8> {
+    let size = dtype.size();
+    let spare = 128 - 8 * size;
+    let wrap = |value: i128| {
+        if dtype.is_int() { value << spare >> spare } else { ((value as u128) << spare >> spare) as i128 }
+    };
+    let from_bytes = |bytes: &[u8]| wrap(bytes.iter().rfold(0, |value, byte| value << 8 | i128::from(*byte)));
+    let element = |start: usize| {
+        let values = parts.iter().map(|part| from_bytes(&part.as_bytes()[start..start + size]));
+        let result = match op {
+            ncclRedOp_t::ncclMax => values.max().unwrap(),
+            ncclRedOp_t::ncclAvg => wrap(values.sum()) / parts.len() as i128,
+            _ => values.sum(),
+        };
+        result.to_le_bytes().into_iter().take(size)
+    };
+    (0..parts[0].as_bytes().len()).step_by(size).flat_map(element).collect()
 }
 
 type Type = ncclDataType_t;

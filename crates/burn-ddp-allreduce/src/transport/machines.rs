@@ -12,11 +12,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use burn::tensor::{Bytes, DType, TensorData};
+use burn::tensor::{Bytes, TensorData};
 use burn_ddp_launch::Fault;
 
 use super::mpi::{Mpi, World};
 use super::shm::Shm;
+use super::widening::Widening;
 use super::worker::{HostTransport, Task};
 use crate::context::Setup;
 use crate::op::{Op, part};
@@ -151,30 +152,17 @@ impl Machines {
     }
 
     /// A mean is a sum in a type that it cannot overflow, and then a division.
-    fn run_mean(&mut self, task: &Task, sum: &Op, buffer: Bytes) -> Result<Bytes, Fault> {
+    fn run_mean(&mut self, task: &Task, buffer: Bytes) -> Result<Bytes, Fault> {
         let len = buffer.len() / task.dtype.size();
-        let wide = match task.dtype {
-            DType::F64 | DType::U64 => task.dtype,
-            dtype if dtype.is_float() => DType::F32,
-            _ => DType::I64,
-        };
-        let widened = TensorData::from_bytes(buffer, [len], task.dtype).convert_dtype(wide).into_bytes();
-        let mut total = self.run_in_order(&task.with(sum, wide), widened)?;
-        let ranks = self.world_size();
-        match wide {
-            _ if len == 0 => {}
-            DType::F64 => divide(&mut total, ranks as f64),
-            DType::I64 => divide(&mut total, ranks as i64),
-            DType::U64 => divide(&mut total, ranks as u64),
-            _ => divide(&mut total, ranks as f32),
+        let widening = Widening { reduce: Reduce::Mean, dtype: task.dtype, world_size: self.world_size() };
+        let sum = widening.op(task.op);
+        if len == 0 {
+            return self.run_in_order(&task.with(&sum, task.dtype), buffer);
         }
-        // The other parts of a scattered buffer are undefined, and might not fit the narrow type.
-        if let Op::ReduceScatter(_, cuts) = sum {
-            let own = part(cuts, self.rank);
-            total[..own.start * wide.size()].fill(0);
-            total[own.end * wide.size()..].fill(0);
-        }
-        Ok(TensorData::from_bytes(total, [len], wide).convert_dtype(task.dtype).into_bytes())
+        let (wide, shape, dtype) =
+            widening.widen(TensorData::from_bytes(buffer, [len], task.dtype)).into_parts();
+        let total = self.run_in_order(&task.with(&sum, dtype), wide)?;
+        Ok(widening.narrow(TensorData::from_bytes(total, shape, dtype)).into_bytes())
     }
 
     fn world_size(&self) -> usize {
@@ -187,10 +175,7 @@ impl HostTransport for Machines {
         let len = buffer.len() / task.dtype.size();
         let input = std::mem::replace(buffer, Bytes::from_bytes_vec(Vec::new()));
         *buffer = match task.op {
-            Op::AllReduce(Reduce::Mean) => self.run_mean(task, &Op::AllReduce(Reduce::Sum), input),
-            Op::ReduceScatter(Reduce::Mean, cuts) => {
-                self.run_mean(task, &Op::ReduceScatter(Reduce::Sum, cuts.clone()), input)
-            }
+            Op::AllReduce(Reduce::Mean) | Op::ReduceScatter(Reduce::Mean, _) => self.run_mean(task, input),
             _ => self.run_in_order(task, input),
         }?;
         Ok(task.op.nominal_traffic(len, self.rank, self.world_size()) * task.dtype.size())
@@ -206,8 +191,4 @@ fn cuts_from(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
     let mut cuts = vec![0];
     lengths.for_each(|len| cuts.push(cuts[cuts.len() - 1] + len));
     cuts
-}
-
-fn divide<T: bytemuck::Pod + std::ops::DivAssign>(bytes: &mut [u8], ranks: T) {
-    bytemuck::cast_slice_mut::<_, T>(bytes).iter_mut().for_each(|value| *value /= ranks);
 }

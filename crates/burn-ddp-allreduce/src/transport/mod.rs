@@ -2,12 +2,14 @@
 #![allow(unsafe_code, reason = "the transports map memory and call C libraries")]
 
 pub(crate) mod environment;
+mod fold;
 mod machines;
 mod mpi;
 #[cfg(feature = "cuda")]
 pub(crate) mod nccl;
 mod shm;
 mod staging;
+mod widening;
 mod worker;
 
 use std::sync::Arc;

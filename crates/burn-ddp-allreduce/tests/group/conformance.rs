@@ -10,6 +10,7 @@ use crate::join;
 
 fn suite(group: &Group) {
     every_call(group);
+    crate::extremes::every_dtype(group);
     let rank = group.rank();
     let size = group.world_size();
     let part = group.split(rank % 2).unwrap();

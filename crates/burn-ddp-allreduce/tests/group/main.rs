@@ -2,6 +2,7 @@
 //! `nccl-double` over a stand-in for it, and `wgpu` on a shared adapter.
 
 mod conformance;
+mod extremes;
 mod faults;
 mod launched;
 mod machines;

@@ -2,9 +2,9 @@
 
 mod communicator;
 mod fatal;
-mod halves;
 mod interface;
 mod library;
+mod operators;
 mod pmi;
 mod search;
 mod signals;
@@ -24,9 +24,9 @@ use self::library::{Handle, Library};
 pub(crate) use self::world::World;
 use self::world::turn;
 use super::worker::Task;
+use crate::GroupError;
 use crate::context::Setup;
 use crate::op::{Op, part};
-use crate::{GroupError, Reduce};
 
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
@@ -96,7 +96,7 @@ impl Mpi {
         let in_place = library.in_place();
         let datatype = library.datatype(task.dtype);
         let comm = self.communicator.handle;
-        let operator = |reduce| self.operator(task.dtype, reduce);
+        let operator = |reduce| self.communicator.world.operators.find(task.dtype, reduce);
         let piece_len = if matches!(op, Op::AllReduce(_)) { PIECE_BYTES / size } else { len };
         let buffer = memory.buffer.as_mut_ptr();
         // SAFETY: the buffer has `len` elements, which the pieces tile. So do the cuts, with a part for each rank.
@@ -138,15 +138,6 @@ impl Mpi {
 
     fn library(&self) -> &'static Library {
         self.communicator.world.library
-    }
-
-    fn operator(&self, dtype: DType, reduce: Reduce) -> Handle {
-        let standard = match reduce {
-            Reduce::Sum => self.library().sum,
-            Reduce::Max => self.library().max,
-            Reduce::Mean => unreachable!("a mean travels as a sum"),
-        };
-        self.communicator.world.half_ops.find(dtype, reduce).unwrap_or(standard)
     }
 
     /// MPI does not check that ranks make the same call, and may crash if they do not.

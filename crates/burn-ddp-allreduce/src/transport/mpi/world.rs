@@ -12,8 +12,8 @@ use std::time::Duration;
 use burn_ddp_launch::Fault;
 use burn_ddp_launch::internal::{Call, Job, Merger, Session, lock, spawn};
 
-use super::halves::HalfOps;
 use super::library::{Library, THREAD_SERIALIZED};
+use super::operators::Operators;
 use super::{fatal, interface, pmi, search, signals};
 use crate::GroupError;
 use crate::context::{Context, Setup};
@@ -52,7 +52,7 @@ pub(super) fn turn_whenever() -> MutexGuard<'static, ()> {
 /// MPI, started on all ranks of the job.
 pub(crate) struct World {
     pub(super) library: &'static Library,
-    pub(super) half_ops: HalfOps,
+    pub(super) operators: Operators,
     context: Arc<Context>,
     /// A group of all ranks that is used only for the last barrier.
     farewell: Session,
@@ -86,11 +86,11 @@ impl World {
                 tend(library, is_launched, &context, &asked_to_end);
             }
         });
-        let half_ops = wait_for(session, &call, &reported)?;
-        setup.agree("start MPI", half_ops.as_ref().map(drop).map_err(String::clone))?;
+        let operators = wait_for(session, &call, &reported)?;
+        setup.agree("start MPI", operators.as_ref().map(drop).map_err(String::clone))?;
         Ok(Self {
             library,
-            half_ops: half_ops.map_err(GroupError::Transport)?,
+            operators: operators.map_err(GroupError::Transport)?,
             context: setup.context.clone(),
             farewell: session.split(&Vec::from_iter(0..setup.context.world_size)),
             end,
@@ -187,7 +187,7 @@ fn stand_in_for_mpiexec(setup: &Setup, interface: &str) -> Result<Changes, Group
 }
 
 /// Starts MPI, and checks that it gives this process its `place`: its rank, and the world size.
-fn initialise(library: &Library, place: [c_int; 2]) -> Result<HalfOps, String> {
+fn initialise(library: &Library, place: [c_int; 2]) -> Result<Operators, String> {
     let _turn = turn_whenever();
     let call = &library.call;
     let mut threading = 0;
@@ -210,7 +210,7 @@ fn initialise(library: &Library, place: [c_int; 2]) -> Result<HalfOps, String> {
         return Err("this MPI library cannot be called from a second thread".into());
     }
     // SAFETY: MPI has started, and it is this thread's turn.
-    unsafe { HalfOps::create(library) }
+    unsafe { Operators::create(library) }
 }
 
 /// Keeps MPI sending while the job is well. The standard wants the thread that started MPI to finalise it too.

@@ -30,10 +30,10 @@ pub(super) struct Target {
 /// # Safety
 /// The communicator must be live and idle. The buffers must have the sizes that `op` implies, and stay in
 /// place until it has run.
-pub(super) unsafe fn call(target: Target, op: &Op, buffers: &Buffers) -> Result<c_int, String> {
+pub(super) unsafe fn call(target: Target, op: &Op, buffers: &Buffers) -> c_int {
     let Target { nccl, comm, stream, rank } = target;
     let len = buffers.len;
-    let datatype = datatype(buffers.dtype)?;
+    let datatype = datatype(buffers.dtype);
     let at = |base: u64, offset: usize| (base + (offset * buffers.dtype.size()) as u64) as *mut c_void;
     let input = at(buffers.input, 0);
     let output = at(buffers.output, 0);
@@ -49,7 +49,7 @@ pub(super) unsafe fn call(target: Target, op: &Op, buffers: &Buffers) -> Result<
     };
     let is_even = |cuts: &[usize]| cuts.windows(2).all(|part| part[1] - part[0] == cuts[1]);
     // SAFETY: the caller vouches for the communicator and the buffers.
-    Ok(unsafe {
+    unsafe {
         match op {
             Op::AllReduce(reduce) => {
                 (nccl.all_reduce)(input, output, len, datatype, operator(*reduce), comm, stream)
@@ -82,7 +82,18 @@ pub(super) unsafe fn call(target: Target, op: &Op, buffers: &Buffers) -> Result<
             }
             Op::Send { .. } => 0,
         }
-    })
+    }
+}
+
+/// Whether NCCL's own reduction gives shared memory's result. Its maximum drops a NaN, its mean of integers overflows,
+/// and it has no integers of 16 bits.
+pub(super) fn reduces(dtype: DType, reduce: Reduce) -> bool {
+    match (dtype, reduce) {
+        (DType::I16 | DType::U16, _) => false,
+        (_, Reduce::Sum) => true,
+        (_, Reduce::Mean) => dtype.is_float(),
+        (_, Reduce::Max) => !dtype.is_float(),
+    }
 }
 
 fn operator(reduce: Reduce) -> ncclRedOp_t {
@@ -94,11 +105,12 @@ fn operator(reduce: Reduce) -> ncclRedOp_t {
     }
 }
 
-fn datatype(dtype: DType) -> Result<ncclDataType_t, String> {
-    Ok(match dtype {
+fn datatype(dtype: DType) -> ncclDataType_t {
+    match dtype {
         DType::F64 => ncclDataType_t::ncclFloat64,
         DType::F32 | DType::Flex32 => ncclDataType_t::ncclFloat32,
-        DType::F16 => ncclDataType_t::ncclFloat16,
+        // Those integers are only moved.
+        DType::F16 | DType::I16 | DType::U16 => ncclDataType_t::ncclFloat16,
         DType::BF16 => ncclDataType_t::ncclBfloat16,
         DType::I64 => ncclDataType_t::ncclInt64,
         DType::I32 => ncclDataType_t::ncclInt32,
@@ -106,6 +118,6 @@ fn datatype(dtype: DType) -> Result<ncclDataType_t, String> {
         DType::U64 => ncclDataType_t::ncclUint64,
         DType::U32 => ncclDataType_t::ncclUint32,
         DType::U8 => ncclDataType_t::ncclUint8,
-        other => return Err(format!("NCCL has no {} type: cast the tensor to 32 bits", other.name())),
-    })
+        _ => unreachable!("the group takes only floats and integers"),
+    }
 }

@@ -116,7 +116,7 @@ impl Communicator {
         let target =
             Target { nccl: self.library, comm: self.handle.0, stream: self.gpu.stream(), rank: self.rank };
         // SAFETY: the communicator is live, it is this thread's turn, and the caller vouches for the buffers.
-        self.finish_call(unsafe { collectives::call(target, op, buffers) }?)
+        self.finish_call(unsafe { collectives::call(target, op, buffers) })
     }
 
     fn finish_call(&self, mut code: c_int) -> Result<(), String> {

@@ -28,6 +28,7 @@ use self::communicator::Communicator;
 use self::platform::{Event, Gpu, Platform};
 use self::shared::Shared;
 use super::environment;
+use super::widening::Widening;
 use crate::context::{Count, Setup};
 use crate::op::Op;
 use crate::trace::{Lane, Stamp};
@@ -116,7 +117,37 @@ impl Nccl {
         op: Op,
         flat: Tensor<1, K>,
     ) -> Pending<Tensor<1, K>> {
-        self.submit(call, op, flat, false)
+        let dtype = flat.dtype();
+        match op {
+            Op::AllReduce(reduce) | Op::ReduceScatter(reduce, _)
+                if !collectives::reduces(dtype, reduce) && flat.dims() != [0] =>
+            {
+                let widening = Widening { reduce, dtype, world_size: self.shared.context.world_size };
+                self.start_widened(call, widening.op(&op), flat, widening)
+            }
+            _ => self.submit(call, op, flat, false),
+        }
+    }
+
+    /// The host converts the input and the result, so it waits for both. No training step comes here.
+    fn start_widened<K: Numeric + 'static>(
+        &self,
+        call: Call,
+        op: Op,
+        flat: Tensor<1, K>,
+        widening: Widening,
+    ) -> Pending<Tensor<1, K>> {
+        let home = flat.device();
+        let shared = self.shared.clone();
+        let wide = match shared.read(flat) {
+            Ok(data) => Tensor::<1, Int>::from_data(widening.widen(data), (&shared.device, DType::I64)),
+            Err(error) => return Pending::ready(Err(error)),
+        };
+        let pending = self.submit(call, op, wide, false);
+        Pending::new(move || {
+            let result = widening.narrow(shared.read(pending.wait()?)?);
+            Ok(Tensor::from_data(result, (&home, widening.dtype)))
+        })
     }
 
     /// Starts summing the ranks' `stamp`, with each one's abort flag in its lowest byte.

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use burn::tensor::Device;
+use burn::tensor::kind::Numeric;
+use burn::tensor::{Device, Tensor, TensorData};
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::{Call, Session, lock};
 
 use super::communicator::Communicator;
 use super::platform::{Event, Gpu};
+use crate::GroupError;
 use crate::context::Context;
 
 pub(super) struct Shared {
@@ -43,6 +45,13 @@ impl Shared {
         let event = self.gpu.event(is_timed)?;
         events.extend((!is_timed).then(|| event.clone()));
         Ok(event)
+    }
+
+    /// Waits for a tensor's values. After a fault they could be any, so that is an error.
+    pub(super) fn read<K: Numeric>(&self, tensor: Tensor<1, K>) -> Result<TensorData, GroupError> {
+        let data = tensor.try_into_data();
+        self.session().check()?;
+        data.map_err(|error| self.context.abort(format!("its device failed: {error}")))
     }
 
     /// Fails the job if `outcome` is an error.

@@ -3,7 +3,6 @@
 //! Each rank writes only its own two slots, in alternate rounds. A round is: write, meet, read.
 //! A slot is reused two rounds later, after a meeting that every reader has reached since.
 
-mod fold;
 mod segment;
 
 use std::ops::Range;
@@ -14,6 +13,7 @@ use burn::tensor::Bytes;
 use burn_ddp_launch::Fault;
 
 use self::segment::Segment;
+use super::fold::fold;
 use super::worker::{HostTransport, Task};
 use crate::context::Setup;
 use crate::op::{Op, even_cuts};
@@ -106,7 +106,7 @@ impl Shm {
             // SAFETY: peers wrote these chunks before the meeting, and leave them for two rounds.
             let read = |peer| unsafe { self.segment.read(peer, self.round, rank * size, own.len()) };
             let parts: Vec<_> = (0..self.world_size).map(|peer| (peer != rank).then(|| read(peer))).collect();
-            fold::fold(task.dtype, reduce, &parts, own);
+            fold(task.dtype, reduce, &parts, own);
             self.received += own.len() * (self.world_size - 1);
             if !share {
                 continue;

@@ -1,5 +1,7 @@
 //! Combines the ranks' chunks in rank order, so that no result depends on who computed it.
 
+use std::cmp::Ordering;
+
 use burn::tensor::DType;
 use half::{bf16, f16};
 
@@ -59,9 +61,17 @@ fn fold_as<T: Lane>(reduce: Reduce, parts: &[Option<&[u8]>], own: &mut [T]) {
     match reduce {
         Reduce::Sum => fold_with(parts, own, |a, b| a + b, T::narrow),
         Reduce::Mean => fold_with(parts, own, |a, b| a + b, |total| T::narrow(T::divide(total, ranks))),
-        // A NaN is unequal to itself, and must win.
-        #[allow(clippy::eq_op)]
-        Reduce::Max => fold_with(parts, own, |a, b| if b > a || b != b { b } else { a }, T::narrow),
+        Reduce::Max => fold_with(parts, own, larger, T::narrow),
+    }
+}
+
+/// A NaN wins, and 0 wins over -0, whichever comes first.
+fn larger<T: Copy + Default + PartialOrd + std::ops::Add<Output = T>>(a: T, b: T) -> T {
+    match a.partial_cmp(&b) {
+        Some(Ordering::Less) => b,
+        Some(Ordering::Equal) if a == T::default() => a + b,
+        Some(_) => a,
+        None => a + b,
     }
 }
 
