@@ -1,10 +1,12 @@
 //! One suite for every transport.
 
+use std::ops::Range;
+
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{DType, Float, Int, Tensor, TensorData};
 use burn_ddp_allreduce::internal::Exchanges;
 use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
-use burn_ddp_testkit::{assert_mentions, ranks};
+use burn_ddp_testkit::{MPI_OVER_TCP, Running, assert_mentions, ranks, this_test_under};
 
 use crate::join;
 
@@ -183,18 +185,29 @@ fn shared_memory_conforms_on_any_device() {
 #[test]
 #[ignore = "needs mpirun and mpiexec"]
 fn mpi_conforms_under_the_launchers_of_open_mpi_and_mpich() {
-    use burn_ddp_testkit::{MPI_OVER_TCP, Running, this_test_under};
-
-    if ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| std::env::var_os(name).is_some()) {
-        let group = join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap();
-        suite(&group);
-        return println!("{} conforms", group.equipment().transport);
+    if !is_under_mpi() {
+        return under_each_mpi(&[]);
     }
-    for (launcher, name, world_size) in
-        [("mpirun.openmpi", "Open MPI", 2), ("mpirun.openmpi", "Open MPI", 3), ("mpiexec.mpich", "MPICH", 3)]
-    {
+    let group = join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap();
+    suite(&group);
+    println!("{} conforms", group.equipment().transport);
+}
+
+fn is_under_mpi() -> bool {
+    ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| std::env::var_os(name).is_some())
+}
+
+/// Runs this test's ranks, each of which must print that its library conforms.
+fn under_each_mpi(variables: &[(&str, &str)]) {
+    for (launcher, library, name, world_size) in [
+        ("mpirun.openmpi", "", "Open MPI", 2),
+        ("mpirun.openmpi", "", "Open MPI", 3),
+        ("mpiexec.mpich", "", "MPICH", 3),
+        ("mpiexec.mpich", "libmpich.so.12", "MPICH 4", 3),
+    ] {
         let mut command = std::process::Command::new(launcher);
         command.args(["-n", &world_size.to_string()]).envs(MPI_OVER_TCP);
+        command.env("BURN_DDP_MPI_LIBRARY", library).envs(variables.iter().copied());
         let output = Running::start(this_test_under(&mut command)).finish().succeeded();
         assert_eq!(output.matches(" conforms\n").count(), world_size, "{output}");
         assert_mentions(output, &[name]);
@@ -212,6 +225,35 @@ fn machines_conform_whichever_ranks_they_have() {
             a_sum_of_more_pieces_than_travel_at_once(&group);
         });
     }
+}
+
+/// Between machines, a collective above 1 GiB goes in pieces. Here a piece has 4 KiB.
+#[test]
+#[ignore = "needs mpirun and mpiexec"]
+fn collectives_in_pieces_arrive_whole_under_each_mpi() {
+    if !is_under_mpi() {
+        return under_each_mpi(&[("BURN_DDP_TEST_SMALL_PIECES", "1")]);
+    }
+    let group = join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap();
+    for len in [700, 1024, 5003] {
+        collectives::<Float>(&group, len, DType::F32);
+        collectives::<Int>(&group, len, DType::U8);
+    }
+    let numbers = |range: Range<usize>| {
+        Tensor::<1>::from_data(&Vec::from_iter(range.map(|at| at as f32))[..], &group.device())
+    };
+    let cuts = [&[0, 2500, 2501][..group.world_size()], &[9000]].concat();
+    let own = cuts[group.rank()]..cuts[group.rank() + 1];
+    let gathered = group.gather_parts(numbers(own.clone()), cuts.clone()).wait().unwrap();
+    assert_eq!(gathered.into_data(), numbers(0..9000).into_data());
+    let scattered = group.reduce_parts(numbers(0..9000), cuts).wait().unwrap();
+    assert_eq!(
+        scattered.slice(own.clone()).into_data(),
+        (numbers(own) * group.world_size() as f32).into_data()
+    );
+    let sent = group.send(numbers(0..9000) * group.rank() as f32, 1, 0).wait().unwrap();
+    assert!(group.rank() > 0 || sent.into_data() == numbers(0..9000).into_data());
+    println!("{} conforms", group.equipment().transport);
 }
 
 fn a_sum_of_more_pieces_than_travel_at_once(group: &Group) {

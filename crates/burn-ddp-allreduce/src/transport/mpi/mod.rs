@@ -12,7 +12,7 @@ mod world;
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use burn::tensor::{Bytes, DType};
@@ -34,6 +34,12 @@ const NAP: Duration = Duration::from_micros(50);
 /// An all-reduce goes in pieces, a few at a time. The link then carries one piece while MPI sums another.
 const PIECE_BYTES: usize = 1 << 20;
 const PIECES_AT_ONCE: usize = 4;
+/// The pieces of the other collectives. MPI counts elements in an `int`, and MPICH 4.0 also bytes. They are no smaller
+/// because a piece of a gather or a scatter keeps only the links of its parts' owners busy.
+static LARGE_PIECE_BYTES: LazyLock<usize> = LazyLock::new(|| {
+    let for_tests = std::env::var_os("BURN_DDP_TEST_SMALL_PIECES").is_some();
+    if for_tests { 1 << 12 } else { 1 << 30 }
+});
 
 /// Some ranks of a group, which it numbers from 0 again.
 pub(super) struct Mpi {
@@ -44,8 +50,9 @@ pub(super) struct Mpi {
 /// What MPI reads and writes until a call has ended.
 struct Memory {
     buffer: Bytes,
-    counts: Vec<c_int>,
-    starts: Vec<c_int>,
+    /// For each piece, the length and the start of each rank's part in it.
+    counts: Vec<Vec<c_int>>,
+    starts: Vec<Vec<c_int>>,
     /// This rank's part of a reduce-scatter. In place, MPICH 5.0 ends the process if the parts are uneven.
     own_part: Bytes,
 }
@@ -72,18 +79,20 @@ impl Mpi {
         self.compare(task)?;
         let size = task.dtype.size();
         let len = buffer.len() / size;
-        if c_int::try_from(len).is_err() {
-            return Err(task.session.abort(format!("MPI takes under 2^31 elements a call, not {len}")));
-        }
         let is_bystander =
             matches!(op, Op::Send { from, to } if from == to || ![from, to].contains(&&self.rank));
         if len == 0 || is_bystander {
             return Ok(buffer);
         }
+        let piece_len = if matches!(op, Op::AllReduce(_)) { PIECE_BYTES } else { *LARGE_PIECE_BYTES } / size;
         let mut memory = Memory::new(buffer);
         if let Op::ReduceScatter(_, cuts) | Op::AllGather(cuts) = op {
-            memory.counts = cuts.windows(2).map(|part| (part[1] - part[0]) as c_int).collect();
-            memory.starts = cuts.iter().map(|cut| *cut as c_int).collect();
+            for first in (0..len).step_by(piece_len) {
+                let starts =
+                    Vec::from_iter(cuts.iter().map(|cut| cut.saturating_sub(first).min(piece_len) as c_int));
+                memory.counts.push(starts.windows(2).map(|part| part[1] - part[0]).collect());
+                memory.starts.push(starts);
+            }
         }
         if let Op::ReduceScatter(_, cuts) = op {
             // Whole words, so that it is aligned for any type.
@@ -97,25 +106,27 @@ impl Mpi {
         let datatype = library.datatype(task.dtype);
         let comm = self.communicator.handle;
         let operator = |reduce| self.communicator.world.operators.find(task.dtype, reduce);
-        let piece_len = if matches!(op, Op::AllReduce(_)) { PIECE_BYTES / size } else { len };
         let buffer = memory.buffer.as_mut_ptr();
-        // SAFETY: the buffer has `len` elements, which the pieces tile. So do the cuts, with a part for each rank.
-        // `own_part` has room for this rank's.
+        let own_part = memory.own_part.as_mut_ptr();
+        // SAFETY: the buffer has `len` elements, which the pieces tile. A piece's counts tile it, with a part for
+        // each rank. `own_part` has room for all of this rank's, of which the earlier pieces have `done` elements.
         let start = |memory: &mut Memory, piece: usize, request: &mut Handle| unsafe {
             let first = piece * piece_len;
             let data = buffer.add(first * size).cast();
             let count = piece_len.min(len - first) as c_int;
-            let counts = memory.counts.as_ptr();
             match *op {
                 Op::AllReduce(reduce) => {
                     (call.all_reduce)(in_place, data, count, datatype, operator(reduce), comm, request)
                 }
-                Op::ReduceScatter(reduce, _) => {
-                    let own = memory.own_part.as_mut_ptr().cast();
+                Op::ReduceScatter(reduce, ref cuts) => {
+                    let own = part(cuts, self.rank);
+                    let done = first.clamp(own.start, own.end) - own.start;
+                    let own = own_part.add(done * size).cast();
+                    let counts = memory.counts[piece].as_ptr();
                     (call.reduce_scatter)(data, own, counts, datatype, operator(reduce), comm, request)
                 }
                 Op::AllGather(_) => {
-                    let starts = memory.starts.as_ptr();
+                    let [counts, starts] = [&memory.counts, &memory.starts].map(|all| all[piece].as_ptr());
                     (call.all_gather)(in_place, 0, datatype, data, counts, starts, datatype, comm, request)
                 }
                 Op::Broadcast(root) => (call.broadcast)(data, count, datatype, root as c_int, comm, request),
