@@ -158,8 +158,9 @@ fn pips_library(name: &str) -> String {
 
 /// A library that is `mpich`, except for the functions in `source`.
 fn changed_mpich(mpich: &str, source: &str) -> String {
-    std::fs::write(scratch().join("changed.c"), format!("#include <unistd.h>\nint MPI_Abort();\n{source}"))
-        .unwrap();
+    const HEADERS: &str = "#include <stdlib.h>\n#include <unistd.h>
+        int MPI_Abort(int, int), PMPI_Init_thread(long, long, int, long);\n";
+    std::fs::write(scratch().join("changed.c"), format!("{HEADERS}{source}")).unwrap();
     let (folder, file) = mpich.rsplit_once('/').unwrap_or((".", mpich));
     let mut cc = Command::new("cc");
     cc.args("-w -shared -fPIC changed.c -o changed.so -Wl,--no-as-needed".split(' '));
@@ -220,6 +221,15 @@ fn a_machine_without_mpi_or_with_another_is_named_on_all_with_the_cure() {
     errors(&[], &library("libm.so.6"), &["rank 1", "it has no MPI_"]);
     errors(&[], &library("libmpi.so.40"), &["rank 1", "Open MPI", "`mpirun`"]);
     errors(&[], &library("libmpich.so.12"), &["rank 0 has MPICH 5", "rank 1 has MPICH 4", "the same MPI"]);
+    let standard = pips_library("libmpi_abi.so.1");
+    errors(&[], &library(&standard), &["rank 1", &standard, "binary interface", "`libmpi` instead"]);
+    // A build that speaks only PMIx finds no launcher, and starts alone.
+    let source = "int MPI_Init_thread(long a, long b, int c, long d) {
+        unsetenv(\"PMI_FD\");
+        return PMPI_Init_thread(a, b, c, d);
+    }";
+    let alone = changed_mpich("libmpich.so.12", source);
+    errors(&library(&alone), &library(&alone), &["as rank 0 of 1", "PMIx", "`pip install mpich`"]);
     let shm = [("TRANSPORT", "shm")];
     errors(&shm, &shm, &["rank 1 on node1", "leave `transport` unset"]);
 

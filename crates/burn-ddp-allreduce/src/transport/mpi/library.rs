@@ -22,6 +22,9 @@ pub(super) const THREAD_SERIALIZED: c_int = 2;
 /// The longest text that either library writes.
 const MOST_TEXT: usize = 8192;
 
+const OTHER_INTERFACE: &str = "its binary interface is neither MPICH's nor Open MPI's, as is the case for \
+    `libmpi_abi`: name the same package's `libmpi` instead, or run `pip install mpich` and name none";
+
 c_functions! {
     required {
         version = "MPI_Get_library_version"(*mut c_char, *mut c_int) -> c_int;
@@ -48,7 +51,7 @@ c_functions! {
     }
 }
 
-/// The two binary interfaces that MPI libraries have.
+/// The two binary interfaces that we can call.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Family {
     Mpich,
@@ -88,8 +91,10 @@ impl Library {
         }
         // SAFETY: the caller vouches for the library, and the signatures are the standard's.
         let call = unsafe { Functions::find(&|name| loaded.find(name)) }?;
-        let family =
-            if loaded.find("ompi_mpi_comm_world").is_some() { Family::OpenMpi } else { Family::Mpich };
+        // Each of these is named in its family's `mpi.h`. With another interface's handles, a call would crash.
+        let families = [(Family::OpenMpi, "ompi_mpi_comm_world"), (Family::Mpich, "MPIR_Dup_fn")];
+        let (family, _) =
+            families.into_iter().find(|(_, symbol)| loaded.find(symbol).is_some()).ok_or(OTHER_INTERFACE)?;
         let handle = |in_mpich: Handle, symbol: &str| match family {
             Family::Mpich => Ok(in_mpich),
             Family::OpenMpi => {

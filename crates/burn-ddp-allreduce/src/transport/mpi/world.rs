@@ -12,7 +12,7 @@ use std::time::Duration;
 use burn_ddp_launch::Fault;
 use burn_ddp_launch::internal::{Call, Job, Merger, Session, lock, spawn};
 
-use super::library::{Library, THREAD_SERIALIZED};
+use super::library::{Family, Library, THREAD_SERIALIZED};
 use super::operators::Operators;
 use super::{fatal, interface, pmi, search, signals};
 use crate::GroupError;
@@ -201,10 +201,13 @@ fn initialise(library: &Library, place: [c_int; 2]) -> Result<Operators, String>
         library.check((call.comm_size)(library.world, &mut size))?;
     }
     if [rank, size] != place {
-        return Err(format!(
-            "{} sees it as rank {rank} of {size}, so it is not the launcher's MPI",
-            library.version()
-        ));
+        let cure = match library.family {
+            Family::Mpich => {
+                "It may speak only PMIx, as Ubuntu 24.04's does: run `pip install mpich` on every machine"
+            }
+            Family::OpenMpi => "It is not the launcher's MPI: start the job with its own `mpirun`",
+        };
+        return Err(format!("{} sees it as rank {rank} of {size}. {cure}", library.version()));
     }
     if threading < THREAD_SERIALIZED {
         return Err("this MPI library cannot be called from a second thread".into());
