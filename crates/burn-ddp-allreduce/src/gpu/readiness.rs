@@ -158,11 +158,7 @@ pub(crate) fn prepare(
         let failed = Vec::from_iter(failed.into_iter().map(|(_, line)| line));
         layers.extend(passed.into_iter().map(|(_, line)| line).chain(failed.clone()));
         if !failed.is_empty() {
-            let problem = format!(
-                "on {}, slower kernels take the place of these:\n  {}",
-                layers[0],
-                failed.join("\n  ")
-            );
+            let problem = failures(&layers[0], &failed);
             if rank == alike[0].rank {
                 say::warn(&problem);
             }
@@ -200,6 +196,15 @@ fn run_trial(own: &Survey, index: usize, libraries: Libraries, folder: PathBuf, 
     let mut families = libraries.families();
     families.retain(|family| !(own.is_software && family.multiplies()));
     trial.run(&families)
+}
+
+/// The warning for the families that have `failed` their trial.
+fn failures(setup: &str, failed: &[String]) -> String {
+    format!(
+        "on {setup}, these did not pass their trial:\n  {}\nA layer gets slower kernels instead. Packing and updates have \
+         no others, so a wrong result there is an error when a replica starts",
+        failed.join("\n  ")
+    )
 }
 
 /// Each kind of problem, on the first rank that has it.
