@@ -27,6 +27,8 @@ pub enum Quirk {
     HiddenPeers,
     /// A collective is never enqueued.
     StuckEnqueue,
+    /// The call that enqueues a collective returns only after four seconds.
+    SlowEnqueue,
     /// A collective fails after it was enqueued.
     AsyncError,
     /// An abort never returns, and frees nothing.

@@ -27,6 +27,8 @@ struct Comm {
     wires: Wires,
     error: AtomicI32,
     aborted: OnceLock<()>,
+    /// Held while a call is inside the library. Ending a communicator frees what that call uses.
+    in_use: Mutex<()>,
     /// Calls that have not reached the stream. Without blocking, they do at the next poll.
     held: Mutex<Vec<Job>>,
     /// NCCL 2.19 to 2.25 follow such a pointer at the first call after a non-blocking set-up.
@@ -109,6 +111,7 @@ fn connect(
         wires,
         error: 0.into(),
         aborted: OnceLock::new(),
+        in_use: Mutex::default(),
         held: Mutex::default(),
         founders_storage: STORAGE.with(Arc::downgrade),
     };
@@ -149,14 +152,19 @@ extern "C" fn abort(comm: &'static Comm) -> c_int {
     while Quirk::StuckAbort.is_on() {
         std::thread::park();
     }
-    comm.wires.cut();
+    free(comm);
     comm.aborted.set(()).map_or(INVALID_USAGE, |()| 0)
 }
 
 extern "C" fn destroy(comm: &'static Comm) -> c_int {
-    comm.wires.cut();
+    free(comm);
     std::thread::sleep(Duration::from_secs(if Quirk::SlowClose.is_on() { 60 } else { 0 }));
     0
+}
+
+fn free(comm: &Comm) {
+    assert!(comm.in_use.try_lock().is_ok(), "a use after free: the communicator was ended during a call");
+    comm.wires.cut();
 }
 
 extern "C" fn group_start() -> c_int {
@@ -170,6 +178,10 @@ extern "C" fn group_end() -> c_int {
 }
 
 fn issue(comm: &Comm) -> c_int {
+    let _in_use = comm.in_use.lock().unwrap();
+    if Quirk::SlowEnqueue.is_on() {
+        std::thread::sleep(Duration::from_secs(4));
+    }
     if !comm.is_blocking {
         return IN_PROGRESS;
     }

@@ -62,20 +62,34 @@ fn a_peer_that_leaves_early_is_named_however_slowly_it_closes() {
     }
 }
 
+/// The double aborts the process if a communicator is ended while a call is inside it.
 #[test]
-fn an_enqueue_that_never_returns_ends_at_the_deadline() {
-    for is_old in [false, true] {
+fn an_enqueue_that_is_late_or_never_ends_fails_at_the_deadline() {
+    for quirk in [Quirk::StuckEnqueue, Quirk::SlowEnqueue] {
         ranks(2, || {
-            if is_old {
-                Quirk::Old.turn_on();
-            }
             let group = working(2.0);
             if group.rank() == 1 {
-                Quirk::StuckEnqueue.turn_on();
+                quirk.turn_on();
             }
             assert_mentions(sum(&group).unwrap_err(), &["all_reduce", "within 2 s"]);
         });
     }
+}
+
+/// Before 2.14 every call blocks, and nothing may free a thread that is inside one.
+#[test]
+fn a_rank_that_is_stuck_inside_an_old_nccl_names_the_fault_and_exits() {
+    let ended = ranks_ending(2, || {
+        Quirk::Old.turn_on();
+        let group = working(2.0);
+        if group.rank() == 1 {
+            Quirk::StuckEnqueue.turn_on();
+        }
+        println!("got: {}", sum(&group).unwrap_err());
+    });
+    let Some([peer, stuck]) = ended.map(|ended| <[_; 2]>::try_from(ended).ok().unwrap()) else { return };
+    assert_mentions(peer.succeeded(), &["got: ", "all_reduce", "within 2 s"]);
+    assert_mentions(stuck.failed(), &["all_reduce", "within 2 s", "did not let go"]);
 }
 
 #[test]

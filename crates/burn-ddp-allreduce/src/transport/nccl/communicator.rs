@@ -1,7 +1,7 @@
-//! An NCCL communicator from its set-up to its end, none of which can hold a thread of ours for good.
+//! An NCCL communicator from its set-up to its end, with a deadline on each wait for either.
 //!
-//! Where NCCL allows it, the communicator is non-blocking: a call returns at once, and is then polled. Only
-//! such a one may be aborted while a call is under way.
+//! Where NCCL allows it, the communicator is non-blocking: a call returns at once, and is then polled. It can be
+//! aborted between two polls, but never while a thread is inside NCCL.
 
 use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -17,8 +17,6 @@ use crate::GroupError;
 use crate::context::Setup;
 use crate::op::Op;
 
-/// A call that has not returned by now is stuck inside NCCL, and only the abort can free it.
-const CALL_GRACE: Duration = Duration::from_secs(1);
 /// Closing may wait for peers that are still running, so it is left behind after this long.
 const CLOSE_GRACE: Duration = Duration::from_secs(5);
 /// From 2.23 on, NCCL enqueues each call on a thread of its own, and Burn's kernels wait behind it.
@@ -176,12 +174,10 @@ impl Communicator {
         }
         let own = self.clone();
         let ended = aside(move || {
-            let start = Instant::now();
             let _ = own.gpu.bind();
-            while own.turn.try_lock().is_err() && start.elapsed() < CALL_GRACE {
-                std::thread::sleep(SPIN);
-            }
-            // SAFETY: this runs once, and `ended` keeps any new call from using the handle.
+            // Ending frees the communicator, so a call that is inside NCCL must return first, however long it takes.
+            drop(lock(&own.turn));
+            // SAFETY: this runs once, no call is under way, and each later one finds `ended` when it has its turn.
             unsafe { end(own.handle.0) };
         });
         ended.recv_timeout(limit).is_ok()
