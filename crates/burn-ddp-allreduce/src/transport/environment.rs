@@ -1,59 +1,53 @@
 //! The variables through which NCCL, MPI and Burn take some of their settings.
 //!
-//! `set_var` can free the list of variables under a C library's thread that is reading it. So a change here makes
-//! a new list, points `environ` at it in one store, and never frees the old one.
+//! Every change takes the standard library's lock, so it is safe beside any Rust thread. A C library reads without that
+//! lock, and adding a variable can free the list under it. So variables are added or removed only while a group starts.
+//! During training a value is only replaced, which leaves the list where it is.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, c_char};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, Ordering};
-
-use burn_ddp_launch::internal::lock;
+use std::ffi::{OsStr, OsString};
 
 #[cfg(feature = "gpu")]
 const DEFAULT_DEVICE: &str = "BURN_DEVICE";
 
-unsafe extern "C" {
-    static mut environ: *mut *const c_char;
-}
-
 /// `None` removes the variable.
-fn change(name: &str, value: Option<&str>) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = lock(&TURN);
-    let start = format!("{name}=");
-    let entry =
-        value.map(|value| CString::new(format!("{start}{value}")).expect("a variable has no zero byte"));
-    // SAFETY: `environ` is an aligned pointer, which others only read. Changing the environment beside other
-    // threads is already unsafe for whoever does it.
-    let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
-    let mut list = Vec::new();
-    let mut next = current.load(Ordering::Acquire);
-    // SAFETY: the list is null, or has C strings up to a null.
+fn change(name: &str, value: Option<impl AsRef<OsStr>>) {
+    // SAFETY: see above. `GroupConfig::init` tells a program to call it before a C library starts threads.
     unsafe {
-        while !next.is_null() && !(*next).is_null() {
-            if !CStr::from_ptr(*next).to_bytes().starts_with(start.as_bytes()) {
-                list.push(*next);
-            }
-            next = next.add(1);
+        match value {
+            Some(value) => std::env::set_var(name, value),
+            None => std::env::remove_var(name),
         }
     }
-    list.extend(entry.map(|entry| entry.into_raw().cast_const()));
-    list.push(std::ptr::null());
-    current.store(list.leak().as_mut_ptr(), Ordering::Release);
 }
 
 /// New values of variables. `None` removes one.
 pub(super) type Changes = BTreeMap<String, Option<String>>;
 
-/// Runs `work` with these changes, and then undoes them.
+/// The earlier values, which come back when it is dropped.
+struct Undo<'a>(Vec<(&'a str, Option<OsString>)>);
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(name, value)| change(name, value.as_ref()));
+    }
+}
+
+/// Runs `work` with these changes, and then undoes them, also after a panic.
 pub(super) fn during<T>(changes: &Changes, work: impl FnOnce() -> T) -> T {
-    let before: Changes = changes.keys().map(|name| (name.clone(), std::env::var(name).ok())).collect();
-    let apply = |changes: &Changes| changes.iter().for_each(|(name, value)| change(name, value.as_deref()));
-    apply(changes);
-    let result = work();
-    apply(&before);
-    result
+    let _undo = Undo(changes.keys().map(|name| (name.as_str(), std::env::var_os(name))).collect());
+    changes.iter().for_each(|(name, value)| change(name, value.as_ref()));
+    work()
+}
+
+/// Runs `work` while the variable has this value, if it has any. So it may be called beside a C library's threads.
+#[cfg(any(feature = "gpu", test))]
+fn replacing<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
+    // A second thread would take the first one's value for the program's, and put it back for good.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = burn_ddp_launch::internal::lock(&TURN);
+    let changes = std::env::var_os(name).map(|_| (name.into(), Some(value.into())));
+    during(&Changes::from_iter(changes), work)
 }
 
 #[cfg(feature = "gpu")]
@@ -76,7 +70,7 @@ pub(crate) fn prepare() {
 /// NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over TCP.
 #[cfg(feature = "cuda")]
 pub(super) fn pose_as_own_machine(rank: usize, is_one_machine: bool) {
-    change("NCCL_HOSTID", Some(&format!("burn-ddp-rank-{rank}")));
+    change("NCCL_HOSTID", Some(format!("burn-ddp-rank-{rank}")));
     if is_one_machine {
         add("NCCL_SOCKET_IFNAME", "lo");
         add("NCCL_IB_DISABLE", "1");
@@ -86,9 +80,8 @@ pub(super) fn pose_as_own_machine(rank: usize, is_one_machine: bool) {
 /// Runs `load` while Burn's default device is the host, and not GPU 0.
 pub fn on_the_host<T>(load: impl FnOnce() -> T) -> T {
     #[cfg(feature = "gpu")]
-    if std::env::var_os(DEFAULT_DEVICE).is_some() {
-        return during(&Changes::from([(DEFAULT_DEVICE.into(), Some("flex".into()))]), load);
-    }
+    return replacing(DEFAULT_DEVICE, "flex", load);
+    #[cfg(not(feature = "gpu"))]
     load()
 }
 
@@ -96,18 +89,32 @@ pub fn on_the_host<T>(load: impl FnOnce() -> T) -> T {
 mod tests {
     use super::*;
 
+    unsafe extern "C" {
+        static environ: *const *const std::ffi::c_char;
+    }
+
     #[test]
-    fn a_list_that_a_thread_is_reading_outlives_every_change() {
-        // SAFETY: it only reads the pointer.
-        let old = unsafe { environ };
-        // SAFETY: the list has at least `PATH`.
-        let first = || unsafe { CStr::from_ptr(*old) }.to_owned();
-        let before = first();
-        for number in 0..200 {
-            change(&format!("BURN_DDP_TEST_{}", number / 2), Some(&number.to_string()));
-        }
-        assert_eq!(first(), before);
-        assert_eq!(std::env::var("BURN_DDP_TEST_7").unwrap(), "15");
-        assert_eq!(std::env::vars().filter(|(name, _)| name == "BURN_DDP_TEST_7").count(), 1);
+    fn replacing_a_value_leaves_the_list_in_place_and_is_undone_on_any_thread_or_panic() {
+        const NAME: &str = "BURN_DDP_TEST_REPLACED";
+        // SAFETY: it only reads the pointer, which no other test changes.
+        let list = || unsafe { (&raw const environ).read_volatile() }.addr();
+        assert_eq!(replacing(NAME, "ours", || std::env::var_os(NAME)), None);
+        change(NAME, Some("the program's"));
+        let before = list();
+        let replace = |value: &str| {
+            for _ in 0..2000 {
+                let seen = replacing(NAME, value, || {
+                    std::thread::yield_now();
+                    (std::env::var(NAME).unwrap(), list())
+                });
+                assert_eq!(seen, (value.into(), before));
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| replace("one"));
+            replace("another");
+        });
+        assert!(std::panic::catch_unwind(|| replacing(NAME, "ours", || panic!("a damaged record"))).is_err());
+        assert_eq!(std::env::var(NAME).unwrap(), "the program's");
     }
 }
