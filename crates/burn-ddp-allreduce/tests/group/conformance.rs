@@ -8,11 +8,10 @@ use burn_ddp_allreduce::internal::Exchanges;
 use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
 use burn_ddp_testkit::{MPI_OVER_TCP, Running, assert_mentions, ranks, this_test_under};
 
-use crate::join;
+use crate::{extremes, join};
 
 fn suite(group: &Group) {
     every_call(group);
-    crate::extremes::every_dtype(group);
     let rank = group.rank();
     let size = group.world_size();
     let part = group.split(rank % 2).unwrap();
@@ -155,6 +154,11 @@ fn the_default_transport_conforms() {
 }
 
 #[test]
+fn the_default_transport_conforms_at_the_ends_of_every_dtype() {
+    ranks(3, || extremes::every_dtype(&join(GroupConfig::new()).unwrap()));
+}
+
+#[test]
 fn a_large_exchange_delays_no_heartbeat() {
     ranks(4, || {
         let group = GroupConfig::new().with_heartbeat_timeout(2.0).init().unwrap();
@@ -179,7 +183,11 @@ fn a_merge_costs_no_rank_more_than_its_three_neighbours() {
 
 #[test]
 fn shared_memory_conforms_on_any_device() {
-    ranks(2, || suite(&join(GroupConfig::new().with_transport(Transport::Shm)).unwrap()));
+    ranks(2, || {
+        let group = join(GroupConfig::new().with_transport(Transport::Shm)).unwrap();
+        suite(&group);
+        extremes::every_dtype(&group);
+    });
 }
 
 #[test]
@@ -190,6 +198,7 @@ fn mpi_conforms_under_the_launchers_of_open_mpi_and_mpich() {
     }
     let group = join(GroupConfig::new().with_transport(Transport::Mpi)).unwrap();
     suite(&group);
+    extremes::every_dtype(&group);
     println!("{} conforms", group.equipment().transport);
 }
 
@@ -222,6 +231,7 @@ fn machines_conform_whichever_ranks_they_have() {
             let group = join(GroupConfig::new()).unwrap();
             assert_mentions(group.equipment().transport, &["MPICH"]);
             suite(&group);
+            extremes::every_dtype(&group);
             a_sum_of_more_pieces_than_travel_at_once(&group);
         });
     }
