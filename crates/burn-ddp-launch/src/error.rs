@@ -25,6 +25,32 @@ pub enum LaunchError {
         /// What went wrong.
         reason: String,
     },
+    /// The meeting point is another job's, which is left alone.
+    #[error(
+        "{address} belongs to the job of {job}, and {reason}: stop that job, or give this one another \
+         --master-port or MASTER_PORT"
+    )]
+    #[non_exhaustive]
+    AnotherJob {
+        /// Host and port.
+        address: String,
+        /// That job's command, process and host.
+        job: String,
+        /// Why this process is no part of it.
+        reason: String,
+    },
+    /// The launcher of machine 0, which holds the meeting point, has gone or does not answer.
+    #[error(
+        "machine 0 at {address} is lost: {reason}. Start the job again, with a machine that works as \
+         --node-rank 0 and --master-addr"
+    )]
+    #[non_exhaustive]
+    FirstMachineLost {
+        /// Host and port.
+        address: String,
+        /// How that showed.
+        reason: String,
+    },
     /// A machine has more ranks than GPUs.
     #[error(
         "{ranks} ranks on this machine but {gpus} GPUs: lower --ranks, or pass --share-gpus for a test run"

@@ -164,8 +164,12 @@ fn challenge(stream: &mut TcpStream, secret: &str) -> io::Result<()> {
 
 /// Connects to a [`Gate`]. `PermissionDenied` and `InvalidData` mean that retrying is pointless.
 pub(crate) fn enter(host: &str, port: u16, secret: &str) -> io::Result<TcpStream> {
-    let mut stream = connect(host, port)?;
-    let deadline = Instant::now() + HANDSHAKE_LIMIT;
+    prove(connect(host, port)?, secret, HANDSHAKE_LIMIT)
+}
+
+/// The handshake of [`enter`].
+pub(crate) fn prove(mut stream: TcpStream, secret: &str, limit: Duration) -> io::Result<TcpStream> {
+    let deadline = Instant::now() + limit;
     let greeting: [u8; 40] = read_by(&mut stream, deadline)?;
     let Some(theirs) = greeting.strip_prefix(GREETING) else {
         return Err(io::Error::new(ErrorKind::InvalidData, "another program holds that port"));
@@ -192,6 +196,15 @@ pub(crate) fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
         }
     }
     Err(last)
+}
+
+pub(crate) fn is_timeout(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
+}
+
+/// What a connection's error says of its other end.
+pub(crate) fn explain(error: &io::Error) -> String {
+    if is_timeout(error) { "it does not answer".into() } else { error.to_string() }
 }
 
 fn sign(secret: &str, role: &[u8], nonce: &[u8]) -> Hmac<Sha256> {

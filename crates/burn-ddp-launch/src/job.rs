@@ -5,6 +5,9 @@ use sha2::{Digest, Sha256};
 use crate::{LaunchError, hostlist, secret};
 
 pub(crate) const LAUNCHER_PID: &str = "BURN_DDP_LAUNCHER_PID";
+/// Where a rank's own launcher listens, on loopback.
+pub(crate) const LAUNCHER_PORT: &str = "BURN_DDP_LAUNCHER_PORT";
+pub(crate) const JOB_ID: &str = "BURN_DDP_JOB_ID";
 pub(crate) const ATTEMPT: &str = "TORCHELASTIC_RESTART_COUNT";
 pub(crate) const LOOPBACK: &str = "127.0.0.1";
 /// Slurm numbers its batch and interactive pseudo-steps from here up, which some versions print as negative.
@@ -15,7 +18,7 @@ const FIRST_PSEUDO_STEP: i64 = 0xffff_fff0;
 pub(crate) enum StoreHost {
     RankZero,
     Torchrun,
-    OurLauncher { pid: i32, attempt: usize },
+    OurLauncher { pid: i32, attempt: usize, port: Option<u16> },
 }
 
 /// Where the ranks of a job meet.
@@ -33,6 +36,11 @@ impl Meeting {
     pub(crate) fn address(&self) -> String {
         let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+
+    /// The meeting at `port` of this machine.
+    pub(crate) fn on_loopback(&self, port: u16) -> Self {
+        Self { host: LOOPBACK.into(), port, secret: self.secret.clone() }
     }
 }
 
@@ -52,6 +60,8 @@ pub struct Job {
     pub rank: usize,
     /// The number of ranks.
     pub world_size: usize,
+    /// What tells it from another job at the same port. It is empty if the launcher gives none.
+    pub(crate) id: String,
     pub(crate) one_machine: bool,
     pub(crate) meeting: Meeting,
     pub(crate) store: StoreHost,
@@ -71,7 +81,7 @@ const TORCHRUN: Dialect = Dialect {
     rank: "RANK",
     world_size: &["WORLD_SIZE"],
     local_world_size: &["LOCAL_WORLD_SIZE"],
-    job_id: &[],
+    job_id: &[JOB_ID],
 };
 const OPEN_MPI: Dialect = Dialect {
     rank: "OMPI_COMM_WORLD_RANK",
@@ -91,6 +101,36 @@ const SLURM: Dialect = Dialect {
     local_world_size: &[],
     job_id: &["SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID"],
 };
+
+/// A launcher whose variables do not say enough for its processes to meet.
+struct Unread {
+    name: &'static str,
+    rank: &'static str,
+    world_size: &'static [&'static str],
+    /// Whether `srun` can set its variables too. The others can only have been started by `srun`.
+    may_be_slurm: bool,
+}
+
+const UNREAD: [Unread; 8] = [
+    Unread {
+        name: "MVAPICH",
+        rank: "MV2_COMM_WORLD_RANK",
+        world_size: &["MV2_COMM_WORLD_SIZE"],
+        may_be_slurm: false,
+    },
+    Unread { name: "`mpiexec -pmi-port`", rank: "PMI_ID", world_size: &[], may_be_slurm: false },
+    Unread { name: "Flux", rank: "FLUX_TASK_RANK", world_size: &["FLUX_JOB_SIZE"], may_be_slurm: false },
+    Unread {
+        name: "jsrun",
+        rank: "JSM_NAMESPACE_RANK",
+        world_size: &["JSM_NAMESPACE_SIZE"],
+        may_be_slurm: false,
+    },
+    Unread { name: "Horovod", rank: "HOROVOD_RANK", world_size: &["HOROVOD_SIZE"], may_be_slurm: false },
+    Unread { name: "Cray's PALS", rank: "PALS_RANKID", world_size: &[], may_be_slurm: true },
+    Unread { name: "Cray's aprun", rank: "ALPS_APP_PE", world_size: &[], may_be_slurm: true },
+    Unread { name: "a PMIx launcher", rank: "PMIX_RANK", world_size: &[], may_be_slurm: true },
+];
 
 struct Vars<'a>(&'a dyn Fn(&str) -> Option<String>);
 
@@ -147,11 +187,10 @@ impl Job {
         let Some(mut job) = Self::detect(&vars, ranks).map_err(LaunchError::Environment)? else {
             return Ok(None);
         };
-        let secret = match secret::given() {
+        job.meeting.secret = match secret::given() {
             None if job.world_size == 1 => secret::fresh()?,
             _ => secret::shared()?,
         };
-        job.meeting.secret.insert_str(0, &secret);
         Ok(Some(job))
     }
 
@@ -161,6 +200,7 @@ impl Job {
         Ok(Self {
             rank: 0,
             world_size: 1,
+            id: String::new(),
             one_machine: true,
             meeting,
             store: StoreHost::RankZero,
@@ -204,10 +244,11 @@ impl Job {
         vars.number(&["MASTER_PORT"]).map_err(LaunchError::Environment)
     }
 
-    /// Reads the job from the launcher's variables. The meeting's secret has only this job's part so far, and the
-    /// user's key is added later.
+    /// Reads the job from the launcher's variables. The meeting has no secret yet.
     fn detect(vars: &Vars, ranks: Option<usize>) -> Result<Option<Self>, String> {
-        let Some((dialect, sign)) = vars.dialect()? else {
+        let dialect = vars.dialect()?;
+        check_no_unread_launcher(vars, dialect.map(|(dialect, _)| dialect), ranks)?;
+        let Some((dialect, sign)) = dialect else {
             return Self::check_no_leftovers(vars, ranks).map(|()| None);
         };
         let missing = |name: &str| format!("{sign} is set but {name} is not");
@@ -221,7 +262,8 @@ impl Job {
         }
         let store = match vars.number(&[LAUNCHER_PID])? {
             Some(pid) if sign == "RANK" => {
-                StoreHost::OurLauncher { pid, attempt: vars.number(&[ATTEMPT])?.unwrap_or(0) }
+                let attempt = vars.number(&[ATTEMPT])?.unwrap_or(0);
+                StoreHost::OurLauncher { pid, attempt, port: vars.number(&[LAUNCHER_PORT])? }
             }
             _ if vars.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") => StoreHost::Torchrun,
             _ => StoreHost::RankZero,
@@ -252,14 +294,13 @@ impl Job {
             (vars.number::<usize>(dialect.local_world_size)?).map(|local| local == world_size)
         };
 
-        let mut secret = String::new();
+        let id = job_id(vars, dialect);
         let host = vars.text("MASTER_ADDR").map(|host| bare(&host).to_owned());
         let port = vars.number::<u16>(&["MASTER_PORT"])?;
         let (host, port) = if sign == "RANK" {
             let host = host.ok_or_else(|| missing("MASTER_ADDR"))?;
             (host, port.ok_or_else(|| missing("MASTER_PORT"))?)
         } else {
-            let id = job_id(vars, dialect);
             let host = match (host, one_machine) {
                 (_, Some(true)) | (None, None) => LOOPBACK.to_owned(),
                 (Some(host), _) => host,
@@ -267,11 +308,7 @@ impl Job {
                     "this job spans machines, so set MASTER_ADDR to rank 0's (mpirun -x MASTER_ADDR=...)",
                 )?,
             };
-            if port.is_none() {
-                // Two jobs whose ids give the same port must not admit each other's ranks.
-                secret.push_str(id.as_deref().unwrap_or_default());
-            }
-            (host, port.unwrap_or_else(|| derived_port(id, one_machine != Some(false))))
+            (host, port.unwrap_or_else(|| derived_port(id.clone(), one_machine != Some(false))))
         };
         if port == 0 {
             return Err("MASTER_PORT is 0, which the other ranks cannot find".into());
@@ -281,9 +318,17 @@ impl Job {
         let one_machine = one_machine.unwrap_or(is_loopback(&host) && !is_in_a_pod);
         let local_store = (one_machine || is_loopback(&host)) && store == StoreHost::RankZero;
         let host = if local_store { LOOPBACK.to_owned() } else { host };
-        let meeting = Meeting { host, port, secret };
+        let meeting = Meeting { host, port, secret: String::new() };
         let variables = [dialect.rank, vars.first_set(dialect.world_size).unwrap_or_default()];
-        Ok(Some(Self { rank, world_size, one_machine, meeting, store, variables }))
+        Ok(Some(Self {
+            rank,
+            world_size,
+            id: id.unwrap_or_default(),
+            one_machine,
+            meeting,
+            store,
+            variables,
+        }))
     }
 
     /// A process that meant to be one rank of many must not quietly train alone.
@@ -304,6 +349,30 @@ impl Job {
             _ => Ok(()),
         }
     }
+}
+
+/// Each process of such a launcher would train alone, or with the rank of the `srun` task that started it.
+fn check_no_unread_launcher(
+    vars: &Vars,
+    dialect: Option<&Dialect>,
+    ranks: Option<usize>,
+) -> Result<(), String> {
+    let is_innermost = |launcher: &&Unread| {
+        dialect.is_none_or(|dialect| dialect.rank == SLURM.rank && !launcher.may_be_slurm)
+    };
+    for Unread { name, rank: variable, world_size, .. } in UNREAD.iter().filter(is_innermost) {
+        let Some(rank) = vars.number::<usize>(&[variable])? else { continue };
+        // Where the launcher gives no count, a first process that was told its number of ranks may be the only one.
+        if vars.number::<usize>(world_size)?.map_or(rank == 0 && ranks.is_some(), |size| size == 1) {
+            return Ok(());
+        }
+        return Err(format!(
+            "{variable} is {rank}, so {name} has started this process, and its variables are not enough to find the \
+             other ranks: use burn-ddp-run, srun, mpirun or plain mpiexec, or set RANK, WORLD_SIZE, MASTER_ADDR and \
+             MASTER_PORT. To train alone, unset {variable}"
+        ));
+    }
+    Ok(())
 }
 
 /// Without the brackets that an IPv6 address is often written in.

@@ -11,8 +11,10 @@ mod job;
 mod notices;
 mod open_files;
 mod orphan;
+mod owner;
 mod placement;
 mod reminder;
+mod resize;
 mod say;
 mod secret;
 mod signals;
@@ -36,6 +38,7 @@ pub mod internal {
     pub use crate::open_files::allow as allow_open_files;
     pub use crate::orphan::die_with_parent;
     pub use crate::placement::{GpuChoice, Placement, check_gpu_count};
+    pub use crate::resize::is_resized_from;
     pub use crate::signals::{StopSignal, exit_at_once};
     pub use crate::store::server::StoreServer;
     pub use crate::supervisor::{Launch, rank_environment};

@@ -1,6 +1,6 @@
-//! What ranks and launchers tell each other about an attempt, through the launcher's store.
+//! What ranks tell their own machine's launcher about an attempt, through a store on loopback.
 //!
-//! All of it is best effort: without the store, a launcher goes by the exits that it sees.
+//! None of it crosses the network, so a launcher hears its ranks even when machine 0 is frozen or cut off.
 
 use std::io;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Fault;
 use crate::job::{Job, Meeting, StoreHost};
-use crate::store::client::StoreClient;
+use crate::store::{Keys, client::StoreClient};
 
 /// The rank at fault if one is known, and one line on what happened.
 pub(crate) type Cause = (Option<usize>, String);
@@ -22,114 +22,109 @@ pub(crate) struct Presence {
     pub(crate) patience: Duration,
 }
 
+/// What is known of an attempt.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct News {
+    /// The first cause of a failure. When one rank fails the others follow within milliseconds, so the order of
+    /// exits says little.
+    pub(crate) cause: Option<Cause>,
+    /// The rank whose error all ranks have just been given. The job need not end with it.
+    pub(crate) suspect: Option<(usize, String)>,
+    /// How long the survivors of a fault have asked for, to save their state.
+    pub(crate) grace: Duration,
+    /// Whether a rank has run to its end.
+    pub(crate) has_finisher: bool,
+    /// The signal by which a launcher has been told to stop.
+    pub(crate) stop_signal: Option<i32>,
+    /// A machine that the job has lost, and that is now waiting to be taken back.
+    pub(crate) returned: Option<usize>,
+}
+
+impl News {
+    /// What the ranks have written into this machine's store.
+    pub(crate) fn from_ranks(keys: &Keys, attempt: usize) -> Self {
+        Self {
+            cause: read(keys, "cause", attempt),
+            suspect: read(keys, "suspect", attempt).flatten(),
+            grace: read(keys, "grace", attempt).unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
+    /// Adds what only `other` knows.
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            cause: self.cause.or(other.cause),
+            suspect: self.suspect.or(other.suspect),
+            grace: self.grace.max(other.grace),
+            has_finisher: self.has_finisher || other.has_finisher,
+            stop_signal: self.stop_signal.or(other.stop_signal),
+            returned: self.returned.or(other.returned),
+        }
+    }
+}
+
+impl Presence {
+    pub(crate) fn of(keys: &Keys, attempt: usize, rank: usize) -> Option<Self> {
+        read(keys, "presence", rank).filter(|presence: &Self| presence.attempt == attempt)
+    }
+}
+
+/// A rank's way to its launcher. If a write fails, the launcher goes by the exits that it sees.
 pub(crate) struct Notices {
-    meeting: Meeting,
+    launcher: Meeting,
     attempt: usize,
-    store: Option<StoreClient>,
 }
 
 impl Notices {
-    pub(crate) fn new(meeting: &Meeting, attempt: usize) -> Self {
-        Self { meeting: meeting.clone(), attempt, store: None }
-    }
-
     /// If our launcher started this rank.
     pub(crate) fn of_job(job: &Job) -> Option<Self> {
-        let StoreHost::OurLauncher { attempt, .. } = job.store else { return None };
-        Some(Self::new(&job.meeting, attempt))
+        let StoreHost::OurLauncher { attempt, port, .. } = job.store else { return None };
+        let launcher = port.map_or_else(|| job.meeting.clone(), |port| job.meeting.on_loopback(port));
+        Some(Self { launcher, attempt })
     }
 
-    /// The first cause of a failure. When one rank fails the others follow within milliseconds, so the
-    /// order of exits says little.
-    pub(crate) fn cause(&mut self) -> io::Result<Option<Cause>> {
-        self.read(&format!("cause/{}", self.attempt))
+    /// Only the first cause is kept.
+    pub(crate) fn record_cause(&self, cause: &Cause) {
+        let key = key("cause", self.attempt);
+        let _ = StoreClient::ours(&self.launcher)
+            .and_then(|mut store| if store.has(&key)? { Ok(()) } else { write(&mut store, &key, cause) });
     }
 
-    pub(crate) fn record_cause(&mut self, cause: &Cause) {
-        if let Ok(None) = self.cause() {
-            self.write(&format!("cause/{}", self.attempt), cause);
-        }
-    }
-
-    pub(crate) fn record_fault(&mut self, fault: &Fault) {
+    pub(crate) fn record_fault(&self, fault: &Fault) {
         self.record_cause(&(fault.rank(), first_line(&fault.to_string())));
     }
 
-    /// The rank whose error all ranks have just been given. The job need not end with it.
-    pub(crate) fn suspect(&mut self) -> Option<(usize, String)> {
-        self.read(&format!("suspect/{}", self.attempt)).ok()??
+    pub(crate) fn set_suspect(&self, suspect: Option<(usize, &str)>) {
+        self.set(&key("suspect", self.attempt), &suspect.map(|(rank, reason)| (rank, first_line(reason))));
     }
 
-    pub(crate) fn set_suspect(&mut self, suspect: Option<(usize, &str)>) {
-        let suspect = suspect.map(|(rank, reason)| (rank, first_line(reason)));
-        self.write(&format!("suspect/{}", self.attempt), &suspect);
+    pub(crate) fn set_grace(&self, grace: Duration) {
+        self.set(&key("grace", self.attempt), &grace);
     }
 
-    /// Whether a rank on any machine has run to its end. The store stays up until all ranks on the first machine
-    /// have.
-    pub(crate) fn has_any_finished(&mut self) -> bool {
-        !matches!(self.read::<bool>(&format!("finished/{}", self.attempt)), Ok(None))
+    pub(crate) fn record_presence(&self, rank: usize, patience: Duration) {
+        self.set(
+            &key("presence", rank),
+            &Presence { attempt: self.attempt, pid: std::process::id(), patience },
+        );
     }
 
-    pub(crate) fn record_finish(&mut self) {
-        self.write(&format!("finished/{}", self.attempt), &true);
+    fn set(&self, key: &str, value: &impl Serialize) {
+        let _ = StoreClient::ours(&self.launcher).and_then(|mut store| write(&mut store, key, value));
     }
+}
 
-    /// The signal by which some machine's launcher has been told to stop.
-    pub(crate) fn stop_signal(&mut self) -> Option<i32> {
-        self.read(&format!("stop/{}", self.attempt)).ok()?
-    }
+fn key(kind: &str, number: usize) -> String {
+    format!("burn-ddp/{kind}/{number}")
+}
 
-    pub(crate) fn record_stop_signal(&mut self, signal: i32) {
-        self.write(&format!("stop/{}", self.attempt), &signal);
-    }
+fn read<T: DeserializeOwned>(keys: &Keys, kind: &str, number: usize) -> Option<T> {
+    postcard::from_bytes(&keys.get(key(kind, number))?).ok()
+}
 
-    /// A machine that the job has lost, and that is now waiting to be taken back.
-    pub(crate) fn returned(&mut self) -> Option<usize> {
-        self.read(&format!("returned/{}", self.attempt)).ok()?
-    }
-
-    pub(crate) fn record_return(&mut self, attempt: usize, node: usize) {
-        self.write(&format!("returned/{attempt}"), &node);
-    }
-
-    /// How long the survivors of a fault have asked for, to save their state.
-    pub(crate) fn grace(&mut self) -> Option<Duration> {
-        self.read(&format!("grace/{}", self.attempt)).ok()?
-    }
-
-    pub(crate) fn set_grace(&mut self, grace: Duration) {
-        self.write(&format!("grace/{}", self.attempt), &grace);
-    }
-
-    pub(crate) fn presence(&mut self, rank: usize) -> Option<Presence> {
-        let presence: Presence = self.read(&format!("presence/{rank}")).ok()??;
-        (presence.attempt == self.attempt).then_some(presence)
-    }
-
-    pub(crate) fn record_presence(&mut self, rank: usize, patience: Duration) {
-        let presence = Presence { attempt: self.attempt, pid: std::process::id(), patience };
-        self.write(&format!("presence/{rank}"), &presence);
-    }
-
-    pub(crate) fn read<T: DeserializeOwned>(&mut self, key: &str) -> io::Result<Option<T>> {
-        let bytes = self.with_store(|store| store.get(&format!("burn-ddp/{key}")))?;
-        Ok(bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()))
-    }
-
-    pub(crate) fn write(&mut self, key: &str, value: &impl Serialize) {
-        let bytes = postcard::to_stdvec(value).expect("plain data");
-        let _ = self.with_store(|store| store.set(&format!("burn-ddp/{key}"), &bytes));
-    }
-
-    /// The store drops a connection that was idle, as one is while the job is suspended.
-    fn with_store<T>(&mut self, request: impl Fn(&mut StoreClient) -> io::Result<T>) -> io::Result<T> {
-        if let Some(Ok(answer)) = self.store.as_mut().map(&request) {
-            return Ok(answer);
-        }
-        self.store = None;
-        request(self.store.insert(StoreClient::ours(&self.meeting)?))
-    }
+fn write(store: &mut StoreClient, key: &str, value: &impl Serialize) -> io::Result<()> {
+    store.set(key, &postcard::to_stdvec(value).expect("plain data"))
 }
 
 fn first_line(text: &str) -> String {

@@ -12,7 +12,7 @@ use crate::LaunchError;
 /// The signals that ask a job to stop. Open MPI kills its ranks soon after it has passed on any of these but
 /// SIGUSR1.
 pub(crate) const STOPS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1];
-/// Ctrl-C reaches a rank from the terminal and again from its launcher. That is one request.
+/// Ctrl-C reaches a rank from the terminal and again from a launcher. That is one request.
 const ECHO: Duration = Duration::from_millis(250);
 
 // Signal handlers belong to the process, so their state does too.
@@ -47,6 +47,9 @@ fn install() -> Result<(), LaunchError> {
     let caught =
         STOPS.into_iter().filter(|signal| *signal != SIGHUP || !burn_ddp_os::process::ignores_hangups());
     let mut signals = Signals::new(caught).map_err(|error| LaunchError::system("catch signals", error))?;
+    // Our launcher passes on a signal that its rank may have had too, at any delay. A second one kills the launcher,
+    // and the rank with it.
+    let is_supervised = std::env::var_os(crate::job::LAUNCHER_PORT).is_some();
     crate::threads::spawn(move || {
         let mut first: Option<Instant> = None;
         for signal in signals.forever() {
@@ -55,6 +58,7 @@ fn install() -> Result<(), LaunchError> {
                     first = Some(Instant::now());
                     RECEIVED.store(signal, SeqCst);
                 }
+                Some(_) if is_supervised => {}
                 // A terminal that closes hangs up more than once.
                 Some(first) if first.elapsed() < ECHO || [SIGHUP, SIGUSR1].contains(&signal) => {}
                 _ => drop(signal_hook::low_level::emulate_default_handler(signal)),

@@ -40,6 +40,10 @@ struct Args {
     /// How many times to start all ranks again after a failure.
     #[arg(long, alias = "max_restarts", default_value_t = 0)]
     max_restarts: usize,
+    /// The job's name. Machines that have it belong to the job, whatever their commands [default: a machine must
+    /// have the job's program, and once the job has started, the arguments of one of its machines].
+    #[arg(long, alias = "rdzv_id", value_name = "NAME")]
+    rdzv_id: Option<String>,
     /// Accepted and ignored, so that a torchrun command line works unchanged.
     #[arg(long, aliases = ["no_python", "standalone"], overrides_with = "no_python")]
     no_python: bool,
@@ -84,8 +88,9 @@ fn launch(args: Args) -> Result<i32, Box<dyn std::error::Error>> {
         return Err(format!("--node-rank is {node_rank} but --nnodes is {nodes}").into());
     }
     let own = [std::env::current_exe()?.into(), BECOME_RANK.into(), std::process::id().to_string().into()];
-    let command = own.into_iter().chain(args.command).collect();
     let launch = Launch {
+        wrapper: own.into(),
+        job_name: args.rdzv_id,
         nodes,
         min_nodes,
         node_wait: Duration::from_secs(args.node_wait.into()),
@@ -93,7 +98,7 @@ fn launch(args: Args) -> Result<i32, Box<dyn std::error::Error>> {
         master_addr: args.master_addr,
         master_port: args.master_port,
         max_restarts: args.max_restarts,
-        ..Launch::local(command, args.nproc_per_node.get())
+        ..Launch::local(args.command, args.nproc_per_node.get())
     };
     Ok(launch.run()?)
 }

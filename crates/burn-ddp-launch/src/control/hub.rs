@@ -227,7 +227,8 @@ impl Server {
     fn tick(&mut self) {
         let mut ledger = lock(&self.ledger);
         ledger.tick();
-        if ledger.absentees().is_empty() {
+        // Our launchers have proved the secret for their ranks, so under them a wrong one is a stranger's.
+        if ledger.absentees().is_empty() || self.notices.is_some() {
             gate::forget_refusals();
         } else if let Some(reason) = gate::overdue_refusal() {
             ledger.record(0, ToHub::Failed(Fault::Aborted { rank: 0, reason }));
@@ -245,7 +246,7 @@ impl Server {
         let news = std::mem::take(&mut lock(&self.ledger).news);
         for (to, news) in news {
             // The launcher must know the cause before any rank can exit.
-            if let (FromHub::Failed(fault), Some(notices)) = (&news, &mut self.notices) {
+            if let (FromHub::Failed(fault), Some(notices)) = (&news, &self.notices) {
                 notices.record_fault(fault);
             }
             let frame = message::frame(&news);

@@ -1,7 +1,7 @@
 //! The rendezvous: rank 0 publishes its hub in the store, and every rank connects to it.
 //!
 //! Store keys survive a torchrun restart. Each hub therefore has a fresh secret, and a rank that
-//! read a stale entry is turned away and reads again.
+//! read a stale entry is turned away and reads again. Our launcher's attempts each have a key of their own.
 
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
@@ -12,6 +12,7 @@ use super::message::{self, FromHub, Inbox, ToHub, Traffic};
 use crate::gate::Door;
 use crate::job::{Job, LOOPBACK, StoreHost};
 use crate::notices::Notices;
+use crate::owner::{self, Owner};
 use crate::reminder::Reminder;
 use crate::store::{client::StoreClient, server::StoreServer};
 use crate::{LaunchError, gate, open_files, secret};
@@ -22,6 +23,8 @@ const OTHER_FILES: usize = 32;
 /// A hub of an earlier attempt is soon replaced in the store. So one that refuses this rank for longer has another
 /// secret.
 const STALE_ENTRY: Duration = Duration::from_secs(3);
+/// A rank that has sent this many heartbeats since another asked for its place is alive.
+const BEATS_OF_THE_LIVING: u64 = 2;
 const RETRY: Duration = Duration::from_millis(20);
 
 /// The limits that apply before any call is made.
@@ -62,6 +65,7 @@ pub(super) struct Admission {
 enum Setback {
     Retry(String),
     Final(String),
+    AnotherJob(LaunchError),
 }
 
 pub(super) fn join(
@@ -76,7 +80,10 @@ pub(super) fn join(
         open_files::allow(job.world_size + OTHER_FILES, job.world_size)?;
         if job.store == StoreHost::RankZero {
             let meeting = &job.meeting;
-            let store = StoreServer::open(job.one_machine, meeting.port, &meeting.secret)?;
+            let door = Door::bind(job.one_machine, meeting.port)
+                .map_err(|error| owner::name_holder(error, meeting))?;
+            let keys = Owner::new(job.id.clone(), &Vec::from_iter(std::env::args_os())).keys();
+            let store = StoreServer::of_keys(door, &meeting.secret, keys);
             job.meeting.port = servers.store.insert(store).port();
         }
         let token = secret::fresh()?;
@@ -94,8 +101,10 @@ pub(super) fn join(
     let hello = ToHub::Hello { rank: job.rank, world_size: job.world_size, port: door.port() };
     let start = Instant::now();
     let mut first_refusal = None;
-    let reason = loop {
-        let attempt = find_hub(&job, entry.as_deref()).and_then(|(port, secret)| {
+    let mut first_beats = None;
+    let failed = |reason| LaunchError::Rendezvous { address: job.meeting.address(), reason };
+    let error = loop {
+        let attempt = find_hub(&job, entry.as_deref()).and_then(|(port, secret, owner)| {
             let stream = gate::enter(&hub_host, port, &secret).map_err(|error| {
                 let is_refused = error.kind() == ErrorKind::PermissionDenied;
                 match is_refused && first_refusal.get_or_insert_with(Instant::now).elapsed() > STALE_ENTRY {
@@ -103,15 +112,29 @@ pub(super) fn join(
                     false => error.into(),
                 }
             })?;
-            Ok((greet(&stream, &hello, timeouts.heartbeat, traffic)?, stream, secret))
+            let beats = match greet(&stream, &hello, timeouts.heartbeat, traffic)? {
+                (_, FromHub::Refused { reason, retry: true }) => return Err(Setback::Retry(reason)),
+                (_, FromHub::Refused { reason, retry: false }) => return Err(Setback::Final(reason)),
+                (_, FromHub::Occupied { beats }) => beats,
+                (inbox, _) => return Ok((inbox, stream, secret)),
+            };
+            let is_held = beats >= *first_beats.get_or_insert(beats) + BEATS_OF_THE_LIVING;
+            // A launcher's store outlives a hub, so there the entry may be stale.
+            Err(match owner.filter(|_| is_held && job.store == StoreHost::RankZero) {
+                Some(owner) => Setback::AnotherJob(
+                    owner.refusal(&job.meeting, format!("it has a rank {} already", job.rank)),
+                ),
+                None => Setback::Retry(format!("the job there has a rank {} already", job.rank)),
+            })
         });
         match attempt {
             Ok((inbox, stream, secret)) => {
                 return Ok((Admission { stream, inbox, hub_host, secret, door }, servers));
             }
-            Err(Setback::Final(reason)) => break reason,
+            Err(Setback::Final(reason)) => break failed(reason),
+            Err(Setback::AnotherJob(error)) => break error,
             Err(Setback::Retry(reason)) if start.elapsed() > timeouts.join => {
-                break format!("{reason}, after trying for {} s", timeouts.join.as_secs_f64());
+                break failed(format!("{reason}, after trying for {} s", timeouts.join.as_secs_f64()));
             }
             // Backing off keeps a long wait from using up the machine's ports.
             Err(Setback::Retry(_)) => {
@@ -119,9 +142,8 @@ pub(super) fn join(
             }
         }
     };
-    let error = LaunchError::Rendezvous { address: job.meeting.address(), reason };
     // Record the cause, or the launcher would blame the first rank that gave up.
-    if let Some(mut notices) = Notices::of_job(&job) {
+    if let Some(notices) = Notices::of_job(&job) {
         notices.record_cause(&(Some(0), error.to_string()));
     }
     Err(error)
@@ -134,35 +156,43 @@ fn name_ranks(ranks: &[usize]) -> Option<String> {
 
 impl From<io::Error> for Setback {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::Retry("it does not answer".into()),
-            _ => Self::Retry(error.to_string()),
-        }
+        Self::Retry(gate::explain(&error))
     }
 }
 
-/// The hub's port and secret. Rank 0 first publishes its `own`.
-fn find_hub(job: &Job, own: Option<&str>) -> Result<(u16, String), Setback> {
+/// The hub's port and secret, and the store's owner. Rank 0 first publishes its `own` entry.
+fn find_hub(job: &Job, own: Option<&str>) -> Result<(u16, String, Option<Owner>), Setback> {
     let mut store = StoreClient::of_job(job).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied | ErrorKind::InvalidData => Setback::Final(error.to_string()),
         _ => error.into(),
     })?;
-    if let Some(entry) = own {
-        store.set(HUB_KEY, entry.as_bytes())?;
+    let owner = Owner::of(&mut store)?;
+    if let Some(other) = owner.as_ref().filter(|owner| owner.id != job.id) {
+        return Err(Setback::AnotherJob(other.refusal(&job.meeting, "this rank is no part of it")));
     }
-    let entry = store.get(HUB_KEY)?.unwrap_or_default();
+    let key = match job.store {
+        StoreHost::OurLauncher { attempt, .. } => format!("{HUB_KEY}/{attempt}"),
+        _ => HUB_KEY.into(),
+    };
+    if let Some(entry) = own {
+        store.set(&key, entry.as_bytes())?;
+    }
+    let entry = store.get(&key)?.unwrap_or_default();
     let entry = String::from_utf8_lossy(&entry);
     let hub = entry.split_once(' ').and_then(|(port, token)| Some((port.parse().ok()?, token)));
     let (port, token) = hub.ok_or(Setback::Retry("rank 0 has not arrived".into()))?;
-    Ok((port, format!("{}{token}", job.meeting.secret)))
+    Ok((port, format!("{}{token}", job.meeting.secret), owner))
 }
 
-fn greet(stream: &TcpStream, hello: &ToHub, patience: Duration, traffic: &Traffic) -> Result<Inbox, Setback> {
+/// Returns the hub's answer, and the inbox for the rest.
+fn greet(
+    stream: &TcpStream,
+    hello: &ToHub,
+    patience: Duration,
+    traffic: &Traffic,
+) -> io::Result<(Inbox, FromHub)> {
     let mut inbox = Inbox::new(stream, patience)?;
     message::write(stream, &message::frame(hello), traffic)?;
-    match inbox.receive(traffic)? {
-        FromHub::Refused { reason, retry: true } => Err(Setback::Retry(reason)),
-        FromHub::Refused { reason, retry: false } => Err(Setback::Final(reason)),
-        _ => Ok(inbox),
-    }
+    let answer = inbox.receive(traffic)?;
+    Ok((inbox, answer))
 }

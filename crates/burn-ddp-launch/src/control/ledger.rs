@@ -28,6 +28,8 @@ pub(super) enum To {
 
 pub(super) struct Ledger {
     seats: Vec<Seat>,
+    /// How many heartbeats each rank has sent.
+    beats: Vec<u64>,
     /// Any difference in calls shows here in the end, since a rank that is before it can go on.
     last_marks: HashMap<GroupId, Mark>,
     first_departures: HashMap<GroupId, u64>,
@@ -42,6 +44,7 @@ impl Ledger {
     pub(super) fn new(world_size: usize) -> Self {
         Self {
             seats: vec![Seat::Awaited(Vec::new()); world_size],
+            beats: vec![0; world_size],
             last_marks: HashMap::new(),
             first_departures: HashMap::new(),
             inquiry: None,
@@ -71,7 +74,7 @@ impl Ledger {
                 return Ok(());
             }
             _ if self.has_ended => ("the job there has ended".to_owned(), true),
-            Some(_) if world_size == size => (format!("the job there has a rank {rank} already"), true),
+            Some(_) if world_size == size => return Err(FromHub::Occupied { beats: self.beats[rank] }),
             _ => (format!("its world size is {size}, and this rank's is {world_size}"), false),
         };
         Err(FromHub::Refused { reason, retry })
@@ -138,6 +141,7 @@ impl Ledger {
     }
 
     fn beat(&mut self, rank: usize, new: Vec<(GroupId, Mark)>) {
+        self.beats[rank] += 1;
         let last = new.iter().filter_map(|(group, _)| Some((*group, *self.last_marks.get(group)?)));
         self.news.push((To::Rank(rank), FromHub::Beat(last.collect())));
         if let Seat::Taken(_, marks) = &mut self.seats[rank] {

@@ -61,6 +61,10 @@ pub(super) enum FromHub {
     Left(GroupId, Departure),
     Failed(Fault),
     Bye,
+    /// A refusal, because another process is that rank. It has sent this many heartbeats.
+    Occupied {
+        beats: u64,
+    },
 }
 
 /// What makes the hub ask for the ranks' logs.

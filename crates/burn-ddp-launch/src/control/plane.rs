@@ -90,7 +90,7 @@ impl Plane {
     pub(super) fn fail(&self, fault: Fault) -> Fault {
         self.change(|state| {
             if state.fault.is_none()
-                && let Some(mut notices) = Notices::of_job(&self.job)
+                && let Some(notices) = Notices::of_job(&self.job)
             {
                 // Under the lock, so that the launcher knows the cause before this rank can exit.
                 notices.record_fault(&fault);
@@ -172,7 +172,11 @@ impl Plane {
             FromHub::Left(group, departure) => {
                 drop(self.change(|state| state.departures.insert(group, departure)))
             }
-            FromHub::Admitted | FromHub::Refused { .. } | FromHub::Failed(_) | FromHub::Bye => {}
+            FromHub::Admitted
+            | FromHub::Refused { .. }
+            | FromHub::Occupied { .. }
+            | FromHub::Failed(_)
+            | FromHub::Bye => {}
         }
     }
 }

@@ -56,7 +56,7 @@ impl Session {
         if let StoreHost::OurLauncher { pid, .. } = job.store {
             orphan::watch_launcher(pid);
         }
-        if let Some(mut notices) = Notices::of_job(job) {
+        if let Some(notices) = Notices::of_job(job) {
             notices.record_presence(job.rank, timeouts.heartbeat);
         }
         let traffic = Traffic::default();
@@ -225,8 +225,7 @@ impl Session {
 
     /// All ranks are about to return an error of `rank`. If they make no other call, the launcher names it.
     pub fn suspect(&self, rank: usize, reason: &str) {
-        if let Some(mut notices) = Notices::of_job(&self.plane().job).filter(|_| self.place.parent.is_none())
-        {
+        if let Some(notices) = Notices::of_job(&self.plane().job).filter(|_| self.place.parent.is_none()) {
             notices.set_suspect(Some((self.members[rank], reason)));
             self.job.has_suspect.store(true, Relaxed);
         }
@@ -234,7 +233,7 @@ impl Session {
 
     /// Asks the launcher to give the survivors of a fault this long to exit.
     pub fn ask_for_grace(&self, grace: Duration) {
-        Notices::of_job(&self.plane().job).iter_mut().for_each(|notices| notices.set_grace(grace));
+        Notices::of_job(&self.plane().job).iter().for_each(|notices| notices.set_grace(grace));
     }
 
     fn plane(&self) -> &Arc<Plane> {
@@ -243,7 +242,7 @@ impl Session {
 
     fn log(&self, description: String, limit: Duration) -> (Call, Mark) {
         if self.job.has_suspect.swap(false, Relaxed)
-            && let Some(mut notices) = Notices::of_job(&self.plane().job)
+            && let Some(notices) = Notices::of_job(&self.plane().job)
         {
             notices.set_suspect(None);
         }

@@ -103,3 +103,26 @@ fn the_innermost_launcher_wins() {
     assert_eq!(job(&format!("{srun} RANK=5 WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=1")).rank, 5);
     assert_eq!(job(&format!("{srun} PMI_RANK=6 PMI_SIZE=8 MPI_LOCALRANKID=2")).rank, 6);
 }
+
+#[test]
+fn a_launcher_whose_variables_are_not_read_is_an_error_and_not_a_single_rank() {
+    let srun = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n1";
+    for (line, word) in [
+        ("PMI_PORT=a:1 PMI_ID=0 MPI_LOCALNRANKS=2", "-pmi-port"),
+        (&format!("{srun} PMI_PORT=a:1 PMI_ID=0"), "-pmi-port"),
+        (&format!("{srun} FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2"), "Flux"),
+        ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "MVAPICH"),
+        ("JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=2", "jsrun"),
+        ("HOROVOD_RANK=1 HOROVOD_SIZE=2", "Horovod"),
+        ("PALS_RANKID=0", "PALS"),
+        ("ALPS_APP_PE=3", "aprun"),
+        ("PMIX_RANK=0", "PMIx"),
+    ] {
+        let error = detect(line, None).err().unwrap_or_else(|| panic!("{line} passed"));
+        assert!(error.contains(word) && error.contains("set RANK, WORLD_SIZE"), "{line}: {error}");
+        assert_eq!(job(&format!("{line} RANK=1 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1")).rank, 1);
+    }
+    assert!(detect("PMI_ID=1", Some(2)).is_err() && detect("PMI_ID=0", Some(2)).unwrap().is_none());
+    assert!(detect("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 PMIX_RANK=0", None).unwrap().is_none());
+    assert_eq!(job(&format!("{srun} PMIX_RANK=0 PALS_RANKID=0")).world_size, 1);
+}

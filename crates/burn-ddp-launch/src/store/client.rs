@@ -15,17 +15,19 @@ pub(crate) struct StoreClient(TcpStream);
 impl StoreClient {
     pub(crate) fn of_job(job: &Job) -> io::Result<Self> {
         match job.store {
-            StoreHost::Torchrun => Self::over(gate::connect(&job.meeting.host, job.meeting.port)?),
+            StoreHost::Torchrun => {
+                Self::over(gate::connect(&job.meeting.host, job.meeting.port)?, REPLY_LIMIT)
+            }
             _ => Self::ours(&job.meeting),
         }
     }
 
     pub(crate) fn ours(meeting: &Meeting) -> io::Result<Self> {
-        Self::over(gate::enter(&meeting.host, meeting.port, &meeting.secret)?)
+        Self::over(gate::enter(&meeting.host, meeting.port, &meeting.secret)?, REPLY_LIMIT)
     }
 
-    fn over(mut stream: TcpStream) -> io::Result<Self> {
-        stream.set_read_timeout(Some(REPLY_LIMIT))?;
+    pub(crate) fn over(mut stream: TcpStream, reply_limit: Duration) -> io::Result<Self> {
+        stream.set_read_timeout(Some(reply_limit))?;
         stream.write_all(&Request::Validate.encode())?;
         Ok(Self(stream))
     }
@@ -44,7 +46,13 @@ impl StoreClient {
         wire::read_string(&mut self.0, MAX_VALUE).map(Some)
     }
 
-    fn has(&mut self, key: &str) -> io::Result<bool> {
+    /// Sends a launcher's report, and returns machine 0's answer.
+    pub(crate) fn report(&mut self, report: &[u8]) -> io::Result<Vec<u8>> {
+        self.0.write_all(&Request::Report(report.into()).encode())?;
+        wire::read_string(&mut self.0, MAX_VALUE)
+    }
+
+    pub(crate) fn has(&mut self, key: &str) -> io::Result<bool> {
         self.0.write_all(&Request::Check(key.into()).encode())?;
         Ok(wire::array(&mut self.0)? == [READY])
     }

@@ -15,10 +15,11 @@ fn bytes(rng: &mut ChaCha8Rng, most: usize) -> Vec<u8> {
 }
 
 fn request(rng: &mut ChaCha8Rng) -> Request {
-    match rng.random_range(0..4) {
+    match rng.random_range(0..5) {
         0 => Request::Validate,
         1 => Request::Set(bytes(rng, 20), bytes(rng, 50)),
         2 => Request::Get(bytes(rng, 20)),
+        3 => Request::Report(bytes(rng, 50)),
         _ => Request::Check(bytes(rng, 20)),
     }
 }

@@ -14,6 +14,8 @@ pub(super) enum Request {
     Set(Vec<u8>, Vec<u8>),
     Get(Vec<u8>),
     Check(Vec<u8>),
+    /// Not one of c10d's.
+    Report(Vec<u8>),
 }
 
 impl Request {
@@ -23,6 +25,7 @@ impl Request {
             Self::Set(key, value) => [vec![1], string(key), string(value)].concat(),
             Self::Get(key) => [vec![3], string(key)].concat(),
             Self::Check(key) => [vec![5], 1u64.to_ne_bytes().to_vec(), string(key)].concat(),
+            Self::Report(report) => [vec![128], string(report)].concat(),
         }
     }
 
@@ -32,6 +35,7 @@ impl Request {
             [1] => Ok(Self::Set(read_string(input, MAX_KEY)?, read_string(input, MAX_VALUE)?)),
             [3] => Ok(Self::Get(read_string(input, MAX_KEY)?)),
             [5] if u64::from_ne_bytes(array(input)?) == 1 => Ok(Self::Check(read_string(input, MAX_KEY)?)),
+            [128] => Ok(Self::Report(read_string(input, MAX_VALUE)?)),
             _ => Err(ErrorKind::InvalidData.into()),
         }
     }

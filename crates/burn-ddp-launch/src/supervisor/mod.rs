@@ -2,25 +2,28 @@
 
 mod attempt;
 mod process;
-mod roll;
+mod report;
+mod roster;
+mod servers;
+mod uplink;
 
 use std::ffi::OsString;
 use std::ops::Range;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use self::attempt::{Ending, supervise};
+use self::attempt::{Attempt, Ending};
 use self::process::RankProcess;
-use self::roll::{Muster, Roll};
+use self::report::{Activity, Launcher, Start};
+use self::servers::Servers;
+use self::uplink::{Turn, Uplink};
 use crate::job::{self, LOOPBACK, Meeting};
-use crate::notices::Notices;
-use crate::reminder::Reminder;
+use crate::notices::News;
 use crate::signals::StopSignal;
-use crate::store::{client::StoreClient, server::StoreServer};
-use crate::{LaunchError, open_files, say, secret};
+use crate::{LaunchError, open_files, resize, say, secret};
 
-const STORE_POLL: Duration = Duration::from_millis(250);
-const FIRST_NODE_WAIT: Duration = Duration::from_secs(600);
+/// How long a start or a restart waits for a machine that it cannot do without.
+const START_WAIT: Duration = Duration::from_secs(600);
 /// How many files the launcher needs open, beside two pipes for each rank.
 const OTHER_FILES: usize = 16;
 const DEFAULT_PORT: u16 = 29500;
@@ -30,6 +33,10 @@ const DEFAULT_PORT: u16 = 29500;
 pub struct Launch {
     /// The program and its arguments.
     pub command: Vec<OsString>,
+    /// Words that go before the command, and are no part of the job's identity.
+    pub wrapper: Vec<OsString>,
+    /// If set, machines belong to the job by this name, whatever their commands.
+    pub job_name: Option<String>,
     /// Ranks on each machine.
     pub ranks_per_node: usize,
     /// Machines.
@@ -73,16 +80,13 @@ pub fn rank_environment(
     env
 }
 
-/// How many earlier attempts failed. One that ended because a machine was told to stop does not count.
-fn failures_before(meeting: &Meeting, attempt: usize) -> usize {
-    (0..attempt).filter(|earlier| Notices::new(meeting, *earlier).stop_signal().is_none()).count()
-}
-
 impl Launch {
     /// A job of `ranks` on this machine.
     pub fn local(command: Vec<OsString>, ranks: usize) -> Self {
         Self {
             command,
+            wrapper: Vec::new(),
+            job_name: None,
             ranks_per_node: ranks,
             nodes: 1,
             min_nodes: 1,
@@ -97,127 +101,87 @@ impl Launch {
     /// Runs the job to its end, and returns the exit code for the launcher.
     pub fn run(&self) -> Result<i32, LaunchError> {
         open_files::allow(2 * self.ranks_per_node + OTHER_FILES, self.nodes * self.ranks_per_node)?;
-        let (meeting, _server) = self.meet()?;
-        self.reach(&meeting)?;
+        let mut meeting = self.meeting()?;
+        let launcher = Launcher::of(self)?;
+        let servers = Servers::open(self, &launcher, &meeting)?;
+        if self.node_rank == 0 {
+            meeting.port = servers.port();
+        }
         let signal = StopSignal::listen()?;
-        let mut roll = Roll::new(self, &meeting, &signal);
-        let outcome = self.run_attempts(&meeting, &signal, &mut roll);
-        roll.close(*outcome.as_ref().unwrap_or(&1));
+        let uplink = Uplink::start(&meeting, launcher);
+        let outcome = self.run_attempts(&meeting, &servers, &uplink, &signal);
+        if let Err(error) = &outcome {
+            // The other machines' ranks would wait for this one's.
+            let cause = Some((None, format!("machine {} {error}", self.node_rank)));
+            uplink.add_news(News { cause, ..News::default() });
+        }
+        uplink.report(Activity::Leaving, *outcome.as_ref().unwrap_or(&1));
         outcome
     }
 
     fn run_attempts(
         &self,
         meeting: &Meeting,
+        servers: &Servers,
+        uplink: &Uplink,
         signal: &StopSignal,
-        roll: &mut Roll,
     ) -> Result<i32, LaunchError> {
-        let mut first_new = 0;
         loop {
-            let (attempt, nodes) = match roll.call(first_new)? {
-                Muster::Start { attempt, nodes, .. } => (attempt, nodes),
-                Muster::End { code } => return Ok(code),
+            let (start, job_id) = match uplink.next_turn(signal)? {
+                Turn::Start(start, job_id) => (start, job_id),
+                Turn::Exit(code) => return Ok(code),
             };
-            let ranks = self.spawn(meeting, attempt, &nodes)?;
-            let mut notices = Notices::new(meeting, attempt);
-            let ending = supervise(ranks, nodes.len() * self.ranks_per_node, &mut notices, signal);
-            // Ranks that are asked to stop while they start up die of it, which is no failure of the job.
-            let returned = notices.returned().filter(|_| notices.stop_signal().is_some());
-            let (code, may_go_on) = match &ending {
-                Ending::Finished => return Ok(0),
-                Ending::Stopped(signal) => (128 + signal, self.is_elastic()),
+            start.remarks.iter().for_each(say::warn);
+            let ranks = self.spawn(meeting, &start, &job_id, servers.port())?;
+            let attempt = Attempt { number: start.attempt, ranks, keys: &servers.keys, uplink };
+            let code = match attempt.supervise(signal) {
+                Ending::Finished => 0,
+                Ending::Stopped(signal) => 128 + signal,
                 Ending::Failed(line, code) => {
                     say::error(line);
-                    (*code, returned.is_some() || failures_before(meeting, attempt) < self.max_restarts)
+                    code
                 }
             };
-            if self.nodes > 1 && self.node_rank == 0 {
-                // The other machines learn of the end from our store.
-                std::thread::sleep(4 * STORE_POLL);
-            }
-            let store_is_gone = notices.cause().is_err();
-            if !may_go_on || signal.received().is_some() || store_is_gone {
+            if signal.received().is_some() {
                 return Ok(code);
             }
-            first_new = attempt + 1;
-            say::warn(match (returned, ending) {
-                (Some(node), _) => format!("machine {node} has come back, so the job starts again with it"),
-                (None, Ending::Stopped(_)) => {
-                    "another machine was told to stop, so the job starts again without it".into()
-                }
-                _ => format!("restart {} of {}", failures_before(meeting, first_new), self.max_restarts),
-            });
+            uplink.report(Activity::Waiting, code);
         }
     }
 
-    fn is_elastic(&self) -> bool {
-        self.min_nodes < self.nodes
-    }
-
-    fn meet(&self) -> Result<(Meeting, Option<StoreServer>), LaunchError> {
-        let mut meeting = match self.nodes {
-            1 => Meeting {
-                host: LOOPBACK.into(),
-                port: self.master_port.unwrap_or(0),
-                secret: secret::given().map_or_else(secret::fresh, Ok)?,
-            },
-            _ => Meeting {
-                host: if job::is_loopback(&self.master_addr) {
-                    LOOPBACK
-                } else {
-                    job::bare(&self.master_addr)
-                }
-                .into(),
-                port: self.master_port.unwrap_or(DEFAULT_PORT),
-                secret: secret::shared()?,
-            },
-        };
-        if self.node_rank > 0 {
-            return Ok((meeting, None));
+    fn meeting(&self) -> Result<Meeting, LaunchError> {
+        if self.nodes == 1 {
+            let secret = secret::given().map_or_else(secret::fresh, Ok)?;
+            return Ok(Meeting { host: LOOPBACK.into(), port: self.master_port.unwrap_or(0), secret });
         }
-        let server = StoreServer::open(self.nodes == 1, meeting.port, &meeting.secret)?;
-        meeting.port = server.port();
-        Ok((meeting, Some(server)))
+        let host = if job::is_loopback(&self.master_addr) { LOOPBACK } else { job::bare(&self.master_addr) };
+        let port = self.master_port.unwrap_or(DEFAULT_PORT);
+        Ok(Meeting { host: host.into(), port, secret: secret::shared()? })
     }
 
-    fn reach(&self, meeting: &Meeting) -> Result<(), LaunchError> {
-        use std::io::ErrorKind::{InvalidData, PermissionDenied};
-        let line = format!(
-            "machine {} is waiting for machine 0 at {}, as --nnodes, --node-rank and --master-addr say",
-            self.node_rank,
-            meeting.address()
-        );
-        let _reminder = Reminder::start(move || Some(line.clone()));
-        let start = Instant::now();
-        loop {
-            match StoreClient::ours(meeting) {
-                Ok(_) => return Ok(()),
-                Err(error)
-                    if start.elapsed() > FIRST_NODE_WAIT
-                        || matches!(error.kind(), PermissionDenied | InvalidData) =>
-                {
-                    let address = meeting.address();
-                    let reason = error.to_string();
-                    return Err(LaunchError::Rendezvous { address, reason });
-                }
-                Err(_) => std::thread::sleep(STORE_POLL),
-            }
-        }
-    }
-
+    /// The ranks reach this launcher at `own_port`.
     fn spawn(
         &self,
         meeting: &Meeting,
-        attempt: usize,
-        nodes: &[usize],
+        start: &Start,
+        job_id: &str,
+        own_port: u16,
     ) -> Result<Vec<RankProcess>, LaunchError> {
-        let position = nodes.partition_point(|node| *node < self.node_rank);
-        let local = position * self.ranks_per_node..(position + 1) * self.ranks_per_node;
+        let each = self.ranks_per_node;
+        let position = start.nodes.partition_point(|node| *node < self.node_rank);
+        let local = position * each..(position + 1) * each;
+        let words = [&self.wrapper[..], &self.command].concat();
         let spawn = |rank| {
-            let mut command = Command::new(&self.command[0]);
-            command.args(&self.command[1..]);
-            command.envs(rank_environment(meeting, rank, &local, nodes.len() * self.ranks_per_node));
-            RankProcess::spawn(rank, command.env(job::ATTEMPT, attempt.to_string())).map_err(|error| {
+            let mut command = Command::new(&words[0]);
+            command.args(&words[1..]);
+            command.envs(rank_environment(meeting, rank, &local, start.nodes.len() * each));
+            command.envs([
+                (job::ATTEMPT, start.attempt.to_string()),
+                (job::JOB_ID, job_id.into()),
+                (job::LAUNCHER_PORT, own_port.to_string()),
+                resize::variable([self.nodes * each, start.first_nodes * each]),
+            ]);
+            RankProcess::spawn(rank, &mut command).map_err(|error| {
                 LaunchError::system(format!("start {:?}", self.command[0]), open_files::explain(&error))
             })
         };

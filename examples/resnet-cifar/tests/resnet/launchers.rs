@@ -43,6 +43,15 @@ fn mpichs_launcher_gives_the_same_weights() {
     assert_same_weights_as_our_launcher("mpich");
 }
 
+#[test]
+#[ignore = "needs MPICH"]
+fn mpichs_launcher_with_a_pmi_port_is_an_error_and_not_two_single_ranks() {
+    let launcher = "mpiexec.hydra -pmi-port -launcher fork -hosts localhost -n 2";
+    let output = Running::start(&mut command(launcher, "mpich", FLAGS)).finish().failed();
+    assert_mentions(output, &["`mpiexec -pmi-port` has started this process", "plain mpiexec"]);
+    assert!(!scratch().join("mpich").exists());
+}
+
 /// A simulation: the variables are those that `srun` documents, and no Slurm runs.
 #[test]
 fn slurms_variables_are_enough() {

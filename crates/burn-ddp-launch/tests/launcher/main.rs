@@ -1,12 +1,46 @@
 //! `burn-ddp-run` as a user meets it, with shell scripts for ranks.
 
-use std::process::Command;
+mod lost;
+mod strangers;
 
-use burn_ddp_testkit::{Running, Signal, assert_mentions, is_alive, signal, wait_until};
+use std::process::Command;
+use std::time::Duration;
+
+use burn_ddp_launch::internal::{Job, Merger, Session, StopSignal, Timeouts};
+use burn_ddp_testkit::{
+    Running, Signal, assert_mentions, is_alive, scratch, signal, this_test_under, wait_until,
+};
+
+const LAUNCHER: &str = env!("CARGO_BIN_EXE_burn-ddp-run");
+const HEARTBEAT: Duration = Duration::from_secs(3);
+const IS_RANK: &str = "IS_A_LAUNCHED_RANK";
 
 fn run(flags: &str, script: &str) -> Running {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-run"));
-    Running::start(command.args(flags.split(' ')).args(["sh", "-c", script]))
+    Running::start(Command::new(LAUNCHER).args(flags.split(' ')).args(["sh", "-c", script]))
+}
+
+/// Starts the calling test as the ranks of a launcher.
+fn run_this_test(flags: &str) -> Running {
+    Running::start(this_test_under(Command::new(LAUNCHER).args(flags.split(' ')).env(IS_RANK, "1")))
+}
+
+/// If this process is a rank, joins its job and waits for the others. Its failure to do so ends it.
+fn join_if_rank() -> Option<(usize, Session)> {
+    std::env::var_os(IS_RANK)?;
+    let job = Job::from_env(None).unwrap().unwrap();
+    let timeouts = Timeouts { join: Duration::from_secs(200), heartbeat: HEARTBEAT };
+    let session = Session::join(&job, timeouts).unwrap_or_else(|error| {
+        println!("{error}");
+        std::process::exit(1)
+    });
+    session.collect(&session.post("arrival".into(), Vec::new(), Merger::CONCAT, timeouts.join)).unwrap();
+    println!("rank {} has joined", job.rank);
+    Some((job.rank, session))
+}
+
+/// Lets the ranks that wait for `name` go on.
+fn release(name: &str) {
+    std::fs::write(scratch().join(name), "").unwrap();
 }
 
 #[test]
@@ -59,11 +93,36 @@ fn a_second_signal_kills_ranks_that_ignore_the_first() {
     let rank = job.children()[0];
     signal(job.pid(), Signal::TERM);
     job.wait_for("a second signal");
-    std::thread::sleep(std::time::Duration::from_millis(400));
+    std::thread::sleep(Duration::from_millis(400));
     assert!(is_alive(rank));
     signal(job.pid(), Signal::TERM);
     job.finish().failed();
     wait_until(|| !is_alive(rank));
+}
+
+/// Ctrl-C reaches a rank from the terminal, and again from its launcher, which may be slow.
+#[test]
+fn a_rank_that_is_saving_survives_its_launchers_late_copy_of_a_signal() {
+    if let Some(_joined) = join_if_rank() {
+        let stop = StopSignal::listen().unwrap();
+        println!("listening");
+        wait_until(|| stop.received().is_some());
+        println!("saving");
+        wait_until(|| scratch().join("saved").exists());
+        return println!("the checkpoint is whole");
+    }
+    let mut job = run_this_test("--nproc-per-node 1");
+    job.wait_for("listening");
+    signal(job.children()[0], Signal::TERM);
+    job.wait_for("saving");
+    std::thread::sleep(Duration::from_millis(400));
+    signal(job.pid(), Signal::TERM);
+    job.wait_for("asking the ranks to stop");
+    std::thread::sleep(Duration::from_millis(400));
+    release("saved");
+    let ended = job.finish();
+    assert_eq!(ended.status.code(), Some(143));
+    assert_mentions(ended.output, &["the checkpoint is whole"]);
 }
 
 #[test]
@@ -93,7 +152,7 @@ fn machines_meet_at_any_spelling_of_loopback() {
 fn a_closed_pipe_stops_no_restart() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-run"));
+    let mut command = Command::new(LAUNCHER);
     command.args(["--max-restarts", "1", "sh", "-c", "echo up; [ $TORCHELASTIC_RESTART_COUNT = 1 ]"]);
     assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
 }
@@ -195,7 +254,7 @@ fn an_elastic_job_goes_on_without_a_machine_that_was_told_to_stop() {
 fn machines_that_share_a_home_meet_and_those_with_other_keys_both_fail() {
     let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let start = |port: u16, node: usize, home: usize, script: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_burn-ddp-run"));
+        let mut command = Command::new(LAUNCHER);
         command.env_remove("BURN_DDP_SECRET").env("XDG_CONFIG_HOME", homes[home].path());
         command.args(format!("--nnodes 2 --node-rank {node} --master-port {port}").split(' '));
         Running::start(command.args(["sh", "-c", script]))
