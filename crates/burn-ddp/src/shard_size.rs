@@ -1,8 +1,10 @@
 //! How many ranks share out one copy of the state.
 
 use std::str::FromStr;
+use std::sync::Once;
 
 use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::{is_resized_from, say};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{DdpError, Result};
@@ -20,7 +22,8 @@ pub enum ShardSize {
     World,
     /// Those of one machine.
     Machine,
-    /// So many, which must divide the world size.
+    /// So many, which must divide the world size. If an elastic job then has a world size that they do not divide, it
+    /// takes the next larger number that does, or else all ranks.
     #[serde(untagged)]
     Ranks(usize),
 }
@@ -48,10 +51,13 @@ impl ShardSize {
     /// The number of ranks, if all `world_size` are on one machine.
     pub(crate) fn among(self, world_size: usize) -> Result<usize> {
         match self {
-            Self::Ranks(ranks) if !world_size.is_multiple_of(ranks) => Err(DdpError::Config(format!(
+            Self::Ranks(ranks) if world_size.is_multiple_of(ranks) => Ok(ranks),
+            Self::Ranks(ranks) if is_resized_from(|planned| planned.is_multiple_of(ranks)) => {
+                Ok(fit(ranks, world_size))
+            }
+            Self::Ranks(ranks) => Err(DdpError::Config(format!(
                 "a shard size of {ranks} does not divide the world size, which is {world_size}"
             ))),
-            Self::Ranks(ranks) => Ok(ranks),
             Self::World | Self::Machine => Ok(world_size),
         }
     }
@@ -65,9 +71,27 @@ impl ShardSize {
                         "the shard size is `machine`, but {problem}: give a number of ranks"
                     ))
                 }),
-            _ => self.among(group.world_size()),
+            _ => {
+                let world_size = group.world_size();
+                let size = self.among(world_size)?;
+                if let Self::Ranks(asked) = self
+                    && asked != size
+                {
+                    static SAID: Once = Once::new();
+                    let line = format!(
+                        "the job now has {world_size} ranks, so its shard size is {size}, not {asked}"
+                    );
+                    SAID.call_once(|| say::warn_for_job(line));
+                }
+                Ok(size)
+            }
         }
     }
+}
+
+/// A smaller size would need more memory on each rank than the user has planned for.
+fn fit(ranks: usize, world_size: usize) -> usize {
+    (ranks..world_size).find(|size| world_size.is_multiple_of(*size)).unwrap_or(world_size)
 }
 
 /// From each rank's machine.
@@ -96,6 +120,11 @@ mod tests {
         assert_eq!(ranks_per_machine(&[0, 0, 2, 2, 4, 4]), Ok(2));
         assert!(ranks_per_machine(&[0, 1, 0, 1]).unwrap_err().contains("not consecutive"));
         assert!(ranks_per_machine(&[0, 0, 2]).unwrap_err().contains("2 ranks, and rank 2's has 1"));
+    }
+
+    #[test]
+    fn a_resized_job_takes_the_next_shard_size_that_divides_its_ranks() {
+        assert_eq!([2, 4, 5, 8, 10].map(|world_size| fit(3, world_size)), [2, 4, 5, 4, 5]);
     }
 
     #[test]

@@ -23,12 +23,15 @@ const STALLED: &str = "stalled in the second epoch";
 const IS_RANK: &str = "IS_ELASTIC_RANK";
 
 /// Trains a model whose weights count how often each epoch's samples were used. The first attempt stalls.
-fn count_samples() -> Result<(), DdpError> {
+fn count_samples(ddp: DdpConfig) -> Result<(), DdpError> {
     let (group, device) = join_with(GroupConfig::new().with_heartbeat_timeout(3.0));
     let counts = Param::from_tensor(Tensor::<1>::zeros([EPOCHS * SAMPLES], &device));
-    let mut replica = DdpConfig::new().init(&group, counts, SgdConfig::new().init())?;
+    let mut replica = ddp.init(&group, counts, SgdConfig::new().init())?;
     let config =
         RunConfig::new(burn_ddp_testkit::scratch().join("run")).with_epochs(EPOCHS as u64).with_resume(true);
+    // With one copy of each shard, the survivors of a fault cannot save.
+    let has_one_copy = ddp.shard_count(&group)? == group.world_size() && group.world_size() > 1;
+    let config = if has_one_copy { config.with_checkpoint_every(STALLING_STEP / 2) } else { config };
     let loader = ShardedLoaderConfig::new(2).with_global_batch(GLOBAL_BATCH);
     let loader = loader.with_shuffle(1).init(&group, InMemDataset::new((0..SAMPLES).collect()), Keep)?;
     let mut run = config.init(&mut replica, &[("loader", &loader)])?;
@@ -66,26 +69,58 @@ fn count_samples() -> Result<(), DdpError> {
 }
 
 /// Whether this process was a rank, and has done its part.
-fn is_rank() -> bool {
+fn is_rank(ddp: DdpConfig) -> bool {
     let is_rank = std::env::var(IS_RANK).is_ok();
     if is_rank {
-        count_samples().unwrap();
+        count_samples(ddp).unwrap_or_else(|error| {
+            println!("{error}");
+            std::process::exit(1)
+        });
     }
     is_rank
+}
+
+/// Cargo builds it for the launcher's own tests.
+fn launcher() -> std::path::PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("burn-ddp-run")
+}
+
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+#[test]
+#[ignore = "needs burn-ddp-run"]
+fn a_job_with_a_shard_size_of_3_shrinks_to_2_ranks_but_may_not_start_on_them() {
+    if is_rank(DdpConfig::new().with_sharding(Sharding::Optimizer).with_shard_size(3)) {
+        return;
+    }
+    let start = |flags: String| {
+        Running::start(this_test_under(Command::new(launcher()).args(flags.split(' ')).env(IS_RANK, "1")))
+    };
+    let misfit = start("--nproc-per-node 2 --max-restarts 1".into()).finish().failed();
+    let (_, restarted) = misfit.split_once("restart 1 of 1").expect(&misfit);
+    assert_mentions(restarted, &["a shard size of 3 does not divide the world size, which is 2"]);
+
+    let flags = format!("--nnodes 2:3 --node-wait 5 --max-restarts 1 --master-port {}", free_port());
+    let [last, mut lost, first] = [2, 1, 0].map(|node| start(format!("{flags} --node-rank {node}")));
+    lost.wait_for(STALLED);
+    drop(lost);
+    let words = ["resumed at step", "its shard size is 2, not 3", "2 ranks saw every sample once"];
+    assert_mentions(first.finish().succeeded(), &words);
+    last.finish().succeeded();
 }
 
 #[test]
 #[ignore = "needs MPICH and network namespaces"]
 fn three_machines_lose_the_second_and_finish_on_two() {
-    if is_rank() {
+    if is_rank(DdpConfig::new()) {
         return;
     }
-    // Cargo builds it for the launcher's own tests.
-    let launcher = std::env::current_exe().unwrap().parent().unwrap().with_file_name("burn-ddp-run");
     let network = Network::new(3);
     let start = |node: usize| {
         let mut command = network.on(node);
-        command.arg(&launcher).args("--nnodes 3 --min-nodes 2 --node-wait 5 --max-restarts 1".split(' '));
+        command.arg(launcher()).args("--nnodes 3 --min-nodes 2 --node-wait 5 --max-restarts 1".split(' '));
         command.args(["--node-rank", &node.to_string(), "--master-addr", Network::FIRST]);
         Running::start(this_test_under(command.env(IS_RANK, "1")))
     };
@@ -102,10 +137,10 @@ fn three_machines_lose_the_second_and_finish_on_two() {
 #[test]
 #[ignore = "needs torchrun"]
 fn torchruns_elastic_mode_finishes_on_one_of_two() {
-    if is_rank() {
+    if is_rank(DdpConfig::new()) {
         return;
     }
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let start = |is_host: u8| {
         let flags = format!(
             "--no-python --nnodes 1:2 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-id elastic \
