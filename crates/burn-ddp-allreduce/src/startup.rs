@@ -22,7 +22,7 @@ impl GroupConfig {
     /// since everything before it runs in every process. The first job on a kind of GPU starts the program a few
     /// more times, to try the fused layers' kernels, and those processes exit here too.
     ///
-    /// It adds environment variables for NCCL, MPI and Burn, so call it before a C library starts threads that read any.
+    /// It adds environment variables for NCCL, MPI and Burn, so call it before a C library starts threads.
     pub fn init(&self) -> Result<Group, GroupError> {
         start(self, None, Gpus::of(self.hardware))
     }

@@ -201,8 +201,8 @@ fn run_trial(own: &Survey, index: usize, libraries: Libraries, folder: PathBuf, 
 /// The warning for the families that have `failed` their trial.
 fn failures(setup: &str, failed: &[String]) -> String {
     format!(
-        "on {setup}, these did not pass their trial:\n  {}\nA layer gets slower kernels instead. Packing and updates have \
-         no others, so a wrong result there is an error when a replica starts",
+        "on {setup}, these did not pass their trial:\n  {}\nA layer gets slower kernels instead. Packing and \
+         updates have no others, so a wrong result there is an error when a replica starts",
         failed.join("\n  ")
     )
 }

@@ -1,8 +1,8 @@
 //! Our own reductions, where MPI has none or its result is not shared memory's.
 //!
-//! MPI has no half precision. Open MPI's sums of 8 and 16 bits saturate, MPICH 4.0 compares unsigned integers as signed,
-//! and each rank keeps its own value if a maximum meets a NaN. The other sums stay MPI's, which has faster algorithms
-//! for its own operators.
+//! MPI has no half precision. Open MPI's sums of 8 and 16 bits saturate, MPICH 4.0 compares unsigned integers as
+//! signed, and each rank keeps its own value if a maximum meets a NaN. The other sums stay MPI's, which has faster
+//! algorithms for its own operators.
 
 use std::ffi::{c_int, c_void};
 
