@@ -30,6 +30,8 @@ pub(crate) enum Role {
 #[derive(Debug, Clone)]
 pub(crate) struct Entry {
     pub(crate) path: String,
+    /// Its names in PyTorch and in files.
+    pub(crate) aliases: Vec<String>,
     pub(crate) id: ParamId,
     pub(crate) shape: Vec<usize>,
     pub(crate) dtype: DType,
@@ -136,7 +138,8 @@ impl Catalog {
         let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
         let autodiff = Tensor::<1>::empty([1], &devices[trained]).into_dispatch().autodiff;
         let device = device.clone().without_autodiff();
-        Ok(Self { entries, flags, discrete, device, is_mixed: false, autodiff, scales: Scales::new() })
+        Ok(Self { entries, flags, discrete, device, is_mixed: false, autodiff, scales: Scales::new() }
+            .with_aliases())
     }
 
     /// A model of `count` trainable scalars.
@@ -300,6 +303,7 @@ impl ModuleVisitor for Lister {
         let is_running = self.path.last().is_some_and(|name| name.starts_with("running_"));
         self.entries.push(Entry {
             path: self.path.join("."),
+            aliases: Vec::new(),
             id: param.id,
             shape: tensor.dims().to_vec(),
             dtype: tensor.dtype(),

@@ -160,21 +160,23 @@ pub(super) fn adam(optimizer: &ModuleOptimizer, catalog: &Catalog, index: usize)
     })
 }
 
-/// Refuses a group that names a parameter as PyTorch does, such as `norm.weight` for Burn's `norm.gamma`. Burn does
+/// Refuses a group that names a parameter by an alias, such as `norm.weight` for Burn's `norm.gamma`. Burn does
 /// not show an optimizer's groups, so other groups that match nothing cannot be found. This one shows because the
-/// optimizer treats the PyTorch name differently from every real parameter.
+/// optimizer treats the alias differently from every real parameter.
 pub(super) fn check_groups(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Result<(), String> {
-    let renamed: Vec<_> =
-        catalog.weights().filter(|index| catalog[*index].pytorch_path().is_some()).collect();
-    if renamed.is_empty() {
-        return Ok(());
-    }
+    let most = catalog.weights().map(|index| catalog[index].aliases.len()).max().unwrap_or(0);
+    (0..most).try_for_each(|alias| check_alias(optimizer, catalog, alias))
+}
+
+/// Tries each weight's alias with this number.
+fn check_alias(optimizer: &ModuleOptimizer, catalog: &Catalog, alias: usize) -> Result<(), String> {
+    let renamed: Vec<_> = catalog.weights().filter(|index| alias < catalog[*index].aliases.len()).collect();
     // An optimizer for matrices, such as Muon, panics on a vector. One for vectors takes a matrix.
     let mut matrices = catalog.clone();
     matrices.entries.iter_mut().for_each(|entry| entry.shape = vec![ROWS, LEN / ROWS]);
     let catalog = &matrices;
     let mut names = catalog.clone();
-    names.entries.iter_mut().for_each(|entry| entry.path = entry.pytorch_path().unwrap_or_default());
+    renamed.iter().for_each(|index| names.entries[*index].path = catalog[*index].aliases[alias].clone());
     let mut strangers = catalog.clone();
     for entry in &mut strangers.entries {
         entry.path.clear();
@@ -193,7 +195,9 @@ pub(super) fn check_groups(optimizer: &ModuleOptimizer, catalog: &Catalog) -> Re
     // Such a group may be meant for other weights, and match them.
     let others = outcomes(catalog, &Vec::from_iter(catalog.weights()));
     match odd.iter().find(|outcome| !is_among(outcome, &others)) {
-        Some(outcome) => Err(misnamed("a group of the optimizer", &catalog[outcome.index])),
+        Some(&Outcome { index, .. }) => {
+            Err(misnamed("a group of the optimizer", &catalog[index].path, &names[index].path))
+        }
         None => Ok(()),
     }
 }

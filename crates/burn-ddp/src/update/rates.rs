@@ -4,7 +4,7 @@ use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrSchedu
 use burn::module::ParamGroup;
 use serde::{Deserialize, Serialize};
 
-use crate::params::{Catalog, Role, misnamed};
+use crate::params::{Catalog, Entry, Role, misnamed};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Rates {
@@ -12,9 +12,9 @@ pub(crate) struct Rates {
     /// The rates in run-length form: each trainable parameter whose rate differs from that of the one before it. The
     /// first is compared with the base rate.
     changes: Vec<(usize, f64)>,
-    /// A parameter for which the schedule has a group under its PyTorch name, and so a group that matches nothing.
-    /// Burn does not show a schedule's groups, so no other such group can be found.
-    misnamed: Option<usize>,
+    /// The path and the alias of a parameter for which the schedule has a group under that alias, and so a group that
+    /// matches nothing. Burn does not show a schedule's groups, so no other such group can be found.
+    misnamed: Option<[String; 2]>,
 }
 
 /// Rates are compared by their bits, so that a NaN equals itself.
@@ -35,16 +35,18 @@ impl Rates {
                 changes.push((index, rate));
             }
         }
-        let rate = |index: usize, path: &str| lr.lr_from_param(catalog[index].id, Some(path)).to_bits();
+        let rate = |entry: &Entry, path: &str| lr.lr_from_param(entry.id, Some(path)).to_bits();
         let is_anyones = |bits| {
             bits == lr.base().to_bits()
-                || catalog.weights().any(|index| rate(index, &catalog[index].path) == bits)
+                || catalog.weights().any(|index| rate(&catalog[index], &catalog[index].path) == bits)
         };
-        let is_misnamed = |index: &usize| {
-            let theirs = catalog[*index].pytorch_path().map(|path| rate(*index, &path));
-            theirs.is_some_and(|theirs| theirs != rate(*index, &catalog[*index].path) && !is_anyones(theirs))
+        let is_misnamed = |(entry, alias): &(&Entry, &str)| {
+            let theirs = rate(entry, alias);
+            theirs != rate(entry, &entry.path) && !is_anyones(theirs)
         };
-        Self { base, changes, misnamed: catalog.weights().find(is_misnamed) }
+        let misnamed =
+            catalog.aliases().find(is_misnamed).map(|(entry, alias)| [entry.path.clone(), alias.into()]);
+        Self { base, changes, misnamed }
     }
 
     /// The same rates, for this rank's parameters.
@@ -61,8 +63,8 @@ impl Rates {
 
     /// Refuses a rate that is negative or not finite, or that is for no parameter.
     pub(crate) fn check(&self, rank: usize, catalog: &Catalog) -> Result<(), String> {
-        if let Some(index) = self.misnamed {
-            return Err(misnamed("a group of the learning rates", &catalog[index]));
+        if let Some([path, alias]) = &self.misnamed {
+            return Err(misnamed("a group of the learning rates", path, alias));
         }
         match self.listed().find(|(_, rate)| !(rate.is_finite() && *rate >= 0.0)) {
             Some((index, rate)) => Err(format!("{} is {rate} on rank {rank}", name(index, catalog))),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use regex::Regex;
 
 use super::{Contents, SafetensorsConfig};
-use crate::params::Catalog;
+use crate::params::{Catalog, note_file_name};
 
 /// A position in the catalog.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -66,7 +66,10 @@ impl<'a> Naming<'a> {
         let mut items = Vec::new();
         for (index, entry) in catalog.entries.iter().enumerate() {
             let (name, is_transposed) = self.convention(catalog, index);
-            let mut item = self.item(Place::Float(index), name, &entry.shape, is_transposed);
+            let mut item = self.item(Place::Float(index), name.clone(), &entry.shape, is_transposed);
+            if item.key != name {
+                note_file_name(entry.id, &item.key);
+            }
             item.is_factor = catalog.adapted_by(index).is_some();
             item.earlier_key = entry.is_in("PRelu").then(|| self.key(entry.path.clone()));
             if !(item.is_factor && contents == Contents::Merged) {
@@ -119,19 +122,9 @@ impl<'a> Naming<'a> {
     fn convention(&self, catalog: &Catalog, index: usize) -> (String, bool) {
         let entry = &catalog[index];
         let is_transposed = self.config.transposed_linear && entry.is_in("Linear") && entry.shape.len() == 2;
-        let field_as = |path: &str, old: &str, new: &str| Some(format!("{}{new}", path.strip_suffix(old)?));
-        let renamed = match catalog.adapted_by(index) {
-            _ if !self.config.pytorch_names => None,
-            Some(base) => {
-                let letter = if index == base + 1 { 'A' } else { 'B' };
-                let field = match catalog[base].is_in("Embedding") {
-                    true => format!("lora_embedding_{letter}"),
-                    false => format!("lora_{letter}.weight"),
-                };
-                field_as(&catalog[base].path, "weight", &field).map(|name| (name, true))
-            }
-            None => entry.pytorch_path().map(|name| (name, false)),
-        };
-        renamed.unwrap_or_else(|| (entry.path.clone(), is_transposed))
+        match catalog.pytorch_path(index) {
+            Some(name) if self.config.pytorch_names => (name, catalog.adapted_by(index).is_some()),
+            _ => (entry.path.clone(), is_transposed),
+        }
     }
 }
