@@ -27,6 +27,7 @@ pub fn cross_entropy_smoothed(logits: Tensor<2>, targets: Tensor<1, Int>, smooth
     let shape = logits.dims();
     let targets = targets.without_autodiff();
     check_targets(LAYER, ("logits", shape), &targets);
+    crate::inputs::note_targets(&logits, &targets);
     require(shape[1] > 0, LAYER, [("logits", &shape), ("targets", &targets.dims())], "there must be a class");
     let Some(engine) = Choice::new(Family::Losses, LAYER, &logits).engine() else {
         return composed(logits, targets, smoothing);
@@ -76,6 +77,7 @@ pub fn linear_cross_entropy_smoothed(
     let targets = targets.without_autodiff();
     crate::linear::check(LAYER, &shape, weight.dims(), bias.as_ref());
     check_targets(LAYER, ("input", shape), &targets);
+    crate::inputs::note_targets(&input, &targets);
     let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
     require(!weight.dims().contains(&0), LAYER, shapes, "the weight must not be empty");
     let choice = Choice::new(Family::Losses, LAYER, &input).multiplying();

@@ -51,6 +51,7 @@ pub(crate) fn drops<const D: usize>(probability: f64, input: &Tensor<D>) -> bool
 
 /// Burn's dropout. Under a fixed seed it has the mask that the kernels give to rows of `width`.
 pub(crate) fn composed<const D: usize>(probability: f64, input: Tensor<D>, width: usize) -> Tensor<D> {
+    crate::inputs::note_dropout();
     if !IS_SEED_FIXED.get() {
         return DropoutConfig::new(probability).init().forward(input);
     }
@@ -82,6 +83,7 @@ pub(crate) struct Dropping {
 
 impl Dropping {
     pub(crate) fn draw(probability: f64, device: &Device) -> Self {
+        crate::inputs::note_dropout();
         let options = (&device.clone().without_autodiff(), DType::F32);
         let seed = match IS_SEED_FIXED.get() {
             true => Tensor::from_data([1_234_567.0, 7_654_321.0], options),

@@ -37,6 +37,7 @@ pub fn positional_encoding(module: &PositionalEncoding, input: Tensor<3>) -> Ten
 /// `module.forward(tokens)`. Unlike Burn's it adds up the gradient in f32, whatever the table's type. Nor does its
 /// kernel keep the table, which under sharding is a whole copy.
 pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
+    crate::inputs::note_tokens(&module.weight, &tokens);
     let dtype = module.weight.dtype();
     let is_half = is_half(dtype);
     if is_half && !has_looked_up(module.weight.id) {

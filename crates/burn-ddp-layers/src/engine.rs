@@ -42,6 +42,7 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(crate) fn new<const D: usize>(family: Family, layer: &'static str, input: &Tensor<D>) -> Self {
+        crate::inputs::note_input(layer, input);
         let device = input.device().without_autodiff();
         let dtype = input.dtype();
         let (offer, finding) = offer(family, &device, dtype);

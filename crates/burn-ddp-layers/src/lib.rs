@@ -38,6 +38,7 @@ mod embedding;
 mod engine;
 mod family;
 mod group_norm;
+mod inputs;
 mod linear;
 mod mask;
 mod node;
@@ -87,6 +88,7 @@ pub mod internal {
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
     pub use crate::dropout::with_fixed_dropout;
     pub use crate::embedding::has_looked_up;
+    pub use crate::inputs::InputWatch;
 
     /// Why the kernels that pack and update must not be used on this process's GPU, if their trial has shown that.
     pub fn wrong_step() -> Option<String> {

@@ -99,6 +99,7 @@ pub struct DdpConfig {
     pub(crate) noise_smoothing: f64,
     pub(crate) seed: Option<u64>,
     pub(crate) ema_decay: Option<f64>,
+    pub(crate) allow_same_batches: bool,
 }
 json_config!(DdpConfig);
 
@@ -122,6 +123,7 @@ impl Default for DdpConfig {
             noise_smoothing: 0.98,
             seed: None,
             ema_decay: None,
+            allow_same_batches: false,
         }
     }
 }
@@ -182,6 +184,8 @@ impl DdpConfig {
         /// Keeps a moving average of the weights, for [`Replica::ema`](crate::Replica::ema). It starts at the first
         /// weights, and keeps this share of itself at each step that is not skipped. Default: none.
         with_ema_decay(ema_decay: impl Into<Option<f64>>);
+        /// Lets ranks train on the same batches, as a benchmark may. Default: no, so the second such step is an error.
+        with_allow_same_batches(allow_same_batches: bool);
     }
 
     /// The device to build the model and its inputs on: the group's, with autodiff.

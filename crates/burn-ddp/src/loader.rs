@@ -79,7 +79,7 @@ macro_rules! own_methods {
     };
 }
 
-impl<I: Send + Sync + Clone + 'static, O> Loader for ShardedLoader<I, O> {
+impl<I: Send + Sync + Clone + 'static, O: Send + 'static> Loader for ShardedLoader<I, O> {
     type Batch = O;
 
     own_methods!();

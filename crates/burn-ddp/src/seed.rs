@@ -30,6 +30,18 @@ pub(crate) fn draw(device: &Device) -> u64 {
     random.iter::<f32>().fold(0, |seed, value| seed << 16 | (value * 65536.0) as u64)
 }
 
+/// Calls `run`, and tells whether that drew from the device's generator. The generator moves to another stream.
+pub(crate) fn watch_draws<T>(device: &Device, run: impl FnOnce() -> T) -> (T, bool) {
+    let seed = draw(device);
+    device.seed(seed);
+    let result = run();
+    let next = draw(device);
+    device.seed(seed);
+    let has_drawn = next != draw(device);
+    device.seed(next);
+    (result, has_drawn)
+}
+
 /// SplitMix64's output function.
 pub(crate) fn scramble(state: u64) -> u64 {
     let x = state.wrapping_add(0x9e37_79b9_7f4a_7c15);

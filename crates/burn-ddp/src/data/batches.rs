@@ -3,17 +3,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use burn::tensor::Device;
+
 use super::loader::Read;
 use super::place::Pass;
 use super::position::Position;
 use super::prefetch::Prefetch;
-use super::{Dealer, Remainder, ShardedLoader};
+use super::{Dealer, LookAhead, Remainder, ShardedLoader};
 use crate::error::{DdpError, Result};
 use crate::job::Job;
 use crate::job::clock::{self, Activity};
 
 const MOVED: &str = "the loader was moved during this pass, by `set_epoch` or by the `init` of a run or of \
     checkpoints: call `iter` after those";
+const PANICKED: &str = "the dataset, the augmentation or the batcher panicked";
 
 /// One epoch of a [`ShardedLoader`]. The loader does not move until a batch is taken.
 ///
@@ -27,7 +30,7 @@ pub struct Batches<'a, I, O> {
     /// The most rounds that the program has asked for.
     most: usize,
     /// Reading starts when the first batch is taken.
-    reading: Option<Reading<I>>,
+    reading: Option<Reading<I, O>>,
     /// The round of the next batch, and how many batches that round has given.
     next: usize,
     within: usize,
@@ -37,17 +40,29 @@ pub struct Batches<'a, I, O> {
     /// Set when the first batch is taken. A training loader that is read inside an evaluation has none, and so does
     /// not move.
     pass: Option<Arc<Pass>>,
+    look_ahead: LookAhead,
 }
 
-/// The batches that are read ahead: those with this rank's `own` numbers, from the round `first` on.
-struct Reading<I> {
+/// The batches that are read ahead: those with this rank's `own` numbers, in order.
+struct Reading<I, O> {
     read: Read<I>,
     own: Range<usize>,
-    first: usize,
-    items: Prefetch<Result<Vec<I>>>,
+    /// The device that the workers batch on, if they do.
+    device: Option<Device>,
+    batches: Prefetch<Result<Fetched<I, O>>>,
 }
 
-impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
+enum Fetched<I, O> {
+    Samples(Vec<I>),
+    Batch(O),
+}
+
+/// Burn's `==` looks only at the hardware.
+fn with_context(device: &Device) -> impl PartialEq {
+    (device, device.gradient_checkpointing_strategy())
+}
+
+impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> {
     pub(super) fn new(loader: &'a ShardedLoader<I, O>) -> Self {
         let from = loader.place.borrow().next_start();
         let rounds = loader.rounds();
@@ -66,6 +81,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
             count: whole.min(limit),
             whole,
             pass: None,
+            look_ahead: LookAhead::default(),
         }
     }
 
@@ -93,15 +109,33 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
         }
     }
 
-    fn read_ahead(&self, read: Read<I>, own: Range<usize>) -> Reading<I> {
-        let first = self.next;
-        let batches = (self.count - first) * own.len();
+    fn device(&self) -> Device {
+        self.loader.device.clone().unwrap_or_else(|| Job::of(&self.loader.group).training_device())
+    }
+
+    /// The device that the workers may batch on, if any.
+    fn workers_device(&self) -> Option<Device> {
+        let ShardedLoader { config, batching, .. } = self.loader;
+        Some(self.device()).filter(|device| config.workers > 0 && batching.may_run_on_workers(device))
+    }
+
+    /// Starts at the next batch.
+    fn read_ahead(&self, read: Read<I>, own: Range<usize>) -> Reading<I, O> {
+        let device = self.workers_device();
+        let first = self.next * own.len() + self.within;
         let job = {
-            let read = read.clone();
-            let own = own.clone();
-            move |batch: usize| read(first + batch / own.len(), own.start + batch % own.len())
+            let (read, own, device) = (read.clone(), own.clone(), device.clone());
+            let batcher = self.loader.batching.batcher.clone();
+            move |batch: usize| {
+                let samples = read(batch / own.len(), own.start + batch % own.len())?;
+                Ok(match &device {
+                    Some(device) => Fetched::Batch(batcher.batch(samples, device)),
+                    None => Fetched::Samples(samples),
+                })
+            }
         };
-        Reading { items: Prefetch::start(batches, self.loader.config.workers, job), read, own, first }
+        let batches = Prefetch::start(first..self.count * own.len(), self.loader.config.workers, job);
+        Reading { read, own, device, batches }
     }
 
     fn begin(&mut self) {
@@ -113,6 +147,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
         }
         self.pass = Some(loader.place.borrow().begin_pass(self.from));
         if is_for_training {
+            loader.usage.note_sharded_data();
             loader.usage.note_epoch(loader.number, self.from.epoch);
         }
         if self.whole == 0 {
@@ -135,21 +170,43 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
         loader.place.borrow_mut().advance(pass, position, self.next == self.whole);
     }
 
-    /// The next batch's samples. `None` means that reading them panicked.
-    fn take_items(&mut self, mut reading: Reading<I>, own: Range<usize>) -> Option<Result<Vec<I>>> {
-        if reading.own != own {
+    /// Moves on to the next batch. `None` means that a worker panicked.
+    fn fetch(&mut self, mut reading: Reading<I, O>, own: Range<usize>) -> Option<Result<Fetched<I, O>>> {
+        let loader = self.loader;
+        let device = self.workers_device();
+        if reading.own != own
+            || reading.device.as_ref().map(with_context) != device.as_ref().map(with_context)
+        {
             reading = self.read_ahead(reading.read, own.clone());
         }
-        let dealer = self.loader.dealer.as_ref().filter(|_| self.pass.is_some());
-        if let Some(dealer) = dealer {
+        let is_for_training = self.pass.is_some() && loader.config.remainder != Remainder::Exact;
+        if let (Some(dealer), true) = (&loader.dealer, is_for_training) {
             dealer.hand_out(own.start + self.within, own.clone());
         }
-        let items = reading.items.take((self.next - reading.first) * own.len() + self.within);
+        let fetched = reading.batches.take(self.next * own.len() + self.within);
         self.reading = Some(reading);
         self.within = (self.within + 1) % own.len();
         self.next += usize::from(self.within == 0);
         self.advance_loader();
-        items
+        if is_for_training {
+            self.look_ahead.note_batch(&loader.usage, loader.dealer.is_some(), loader.ends_step());
+        }
+        fetched
+    }
+
+    /// Runs the batcher, unless a worker has.
+    fn finish(&self, fetched: Fetched<I, O>, is_first: bool) -> O {
+        let ShardedLoader { config, batching, usage, .. } = self.loader;
+        let device = self.device();
+        let is_training = usage.is_training();
+        if let (Fetched::Samples(samples), true) = (&fetched, is_training && config.workers > 0) {
+            batching.try_after_step(usage, samples, &device);
+        }
+        let batch = || match fetched {
+            Fetched::Samples(samples) => batching.batcher.batch(samples, &device),
+            Fetched::Batch(batch) => batch,
+        };
+        if is_first && !is_training { batching.try_now(&device, batch) } else { batch() }
     }
 
     fn take_next(&mut self) -> Option<Result<O>> {
@@ -165,16 +222,13 @@ impl<'a, I: Send + Sync + Clone + 'static, O> Batches<'a, I, O> {
         }
         let own = self.own();
         let reading = self.reading.take_if(|_| self.next < self.count)?;
-        let items = self.take_items(reading, own);
-        let items =
-            items.unwrap_or_else(|| Err(DdpError::Data("the dataset or the augmentation panicked".into())));
-        let device =
-            self.loader.device.clone().unwrap_or_else(|| Job::of(&self.loader.group).training_device());
-        Some(items.map(|items| self.loader.batcher.batch(items, &device)))
+        let is_first = self.next == 0 && self.within == 0;
+        let fetched = self.fetch(reading, own).unwrap_or_else(|| Err(DdpError::Data(PANICKED.into())));
+        Some(fetched.map(|fetched| self.finish(fetched, is_first)))
     }
 }
 
-impl<I: Send + Sync + Clone + 'static, O> Iterator for Batches<'_, I, O> {
+impl<I: Send + Sync + Clone + 'static, O: Send + 'static> Iterator for Batches<'_, I, O> {
     type Item = Result<O>;
 
     fn next(&mut self) -> Option<Result<O>> {
@@ -187,4 +241,4 @@ impl<I: Send + Sync + Clone + 'static, O> Iterator for Batches<'_, I, O> {
     }
 }
 
-impl<I: Send + Sync + Clone + 'static, O> ExactSizeIterator for Batches<'_, I, O> {}
+impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ExactSizeIterator for Batches<'_, I, O> {}

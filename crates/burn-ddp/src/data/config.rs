@@ -8,6 +8,7 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_config::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
+use super::batching::Batching;
 use super::order::Shuffle;
 use super::rounds::Rounds;
 use super::{Dealer, DistributedSampler, Remainder, ShardedLoader, Sizes};
@@ -78,7 +79,8 @@ impl ShardedLoaderConfig {
         with_lazy_shuffle(lazy_shuffle: u64);
         /// What happens to samples that do not divide evenly.
         with_remainder(remainder: Remainder);
-        /// The threads that fetch and augment ahead, or 0 for none. Default: 1.
+        /// The threads that fetch, augment and batch ahead, or 0 for none. The batcher stays on the loop's thread if
+        /// its device is a GPU, or if it draws random numbers from the device. Default: 1.
         with_workers(workers: usize);
     }
 
@@ -86,7 +88,7 @@ impl ShardedLoaderConfig {
     ///
     /// The batcher gets the device that the group's replica trains on, or under [`Remainder::Exact`]
     /// the group's device without autodiff.
-    pub fn init<I: Send + Sync + Clone + 'static, O>(
+    pub fn init<I: Send + Sync + Clone + 'static, O: Send + 'static>(
         &self,
         group: &Group,
         dataset: impl Dataset<I> + 'static,
@@ -116,7 +118,14 @@ impl ShardedLoaderConfig {
             sampler.check_room(group.local_rank() + 1),
             DdpError::Data,
         )?;
-        Ok(ShardedLoader::new(self.clone(), group, sampler, dealer, Arc::new(dataset), Box::new(batcher)))
+        Ok(ShardedLoader::new(
+            self.clone(),
+            group,
+            sampler,
+            dealer,
+            Arc::new(dataset),
+            Batching::new(batcher),
+        ))
     }
 
     fn sizes(&self) -> Sizes {

@@ -1,19 +1,17 @@
 //! A deterministic, prefetching loader over Burn's `Dataset` and `Batcher`.
-//!
-//! Threads fetch and augment. The batcher runs on the caller's thread, because each thread that
-//! touches a GPU keeps a stream and a memory pool for good.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::say;
 use burn_ddp_optim::BatchPlan;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use super::batching::Batching;
 use super::order::Shuffle;
 use super::packing::Packing;
 use super::place::Place;
@@ -45,10 +43,12 @@ pub struct ShardedLoader<I, O> {
     /// It takes the place of the sampler's, because a checkpoint can change it.
     shuffle: Cell<Option<Shuffle>>,
     packing: Option<Arc<Packing>>,
+    /// Empty without sampling weights.
+    weights_digest: String,
     /// Under a global batch.
     pub(super) dealer: Option<Dealer>,
     dataset: Arc<dyn Dataset<I>>,
-    pub(super) batcher: Box<dyn Batcher<I, O>>,
+    pub(super) batching: Batching<I, O>,
     augment: Option<Augment<I>>,
     sources: Vec<Source>,
     pub(super) group: Group,
@@ -67,14 +67,14 @@ impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
     }
 }
 
-impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
+impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
     pub(super) fn new(
         config: ShardedLoaderConfig,
         group: &Group,
         sampler: DistributedSampler,
         dealer: Option<Dealer>,
         dataset: Arc<dyn Dataset<I>>,
-        batcher: Box<dyn Batcher<I, O>>,
+        batching: Batching<I, O>,
     ) -> Self {
         let usage = Usage::of(group);
         Self {
@@ -83,9 +83,10 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
             shuffle: Cell::new(sampler.shuffle),
             sampler,
             packing: None,
+            weights_digest: String::new(),
             dealer,
             dataset,
-            batcher,
+            batching,
             augment: None,
             group: group.clone(),
             sources: Vec::new(),
@@ -127,7 +128,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     pub fn with_weights(mut self, weights: &[f64]) -> Result<Self> {
         let mut digest = Sha256::new();
         weights.iter().for_each(|weight| digest.update(weight.to_le_bytes()));
-        let settings = json!({"digest of the weights": format!("{:.12x}", digest.finalize())});
+        self.weights_digest = format!("{:.12x}", digest.finalize());
+        let settings = json!({"digest of the weights": self.weights_digest});
         agree::on_settings(&self.group, "ShardedLoader", &settings)?;
         if self.packing.is_some() {
             return Err(DdpError::Config(WEIGHTS_AND_BUDGET.into()));
@@ -167,10 +169,8 @@ impl<I: Send + Sync + Clone + 'static, O> ShardedLoader<I, O> {
     /// and under a token budget it is the mean.
     pub fn plan(&self) -> BatchPlan {
         let rounds = self.rounds();
-        let mut global_batch = rounds.step_entries().min(rounds.entries_after(0).max(1));
-        if self.packing.is_some() {
-            global_batch = (global_batch * self.dataset.len() / self.sampler.len.max(1)).max(1);
-        }
+        let entries = rounds.step_entries().min(rounds.entries_after(0).max(1));
+        let global_batch = self.mean_samples(entries).unwrap_or(entries);
         BatchPlan::new(global_batch, self.steps_after(0))
     }
 
@@ -267,7 +267,13 @@ impl<I, O> ShardedLoader<I, O> {
     }
 
     fn step_size(&self) -> StepSize {
-        StepSize { ranks: self.group.world_size(), entries: self.rounds().step_entries() }
+        let entries = self.rounds().step_entries();
+        StepSize { ranks: self.group.world_size(), entries, mean_samples: self.mean_samples(entries) }
+    }
+
+    /// Under a token budget, the mean samples in so many micro-batches.
+    fn mean_samples(&self, micro_batches: usize) -> Option<usize> {
+        self.packing.as_ref().map(|_| (micro_batches * self.dataset.len() / self.sampler.len.max(1)).max(1))
     }
 
     fn position(&self) -> Position {
@@ -288,6 +294,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
             packing,
             sources: self.sources.clone(),
             step: Some(self.step_size()),
+            weights: Some(self.weights_digest.clone()),
         }
         .into_bytes())
     }
@@ -304,7 +311,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
 
 impl<I, O> Checkpointed for ShardedLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
-        let Saved { at, samples, shuffle, packing, sources, step } = Saved::from_bytes(saved)?;
+        let Saved { at, samples, shuffle, packing, sources, mut step, weights } = Saved::from_bytes(saved)?;
         check_unchanged(&sources, &self.sources)?;
         if samples != self.dataset.len() {
             return Err(format!(
@@ -317,8 +324,18 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
                         keep the token budget, the lengths and the batch size until that epoch has ended"
                 .into());
         }
-        if self.dealer.is_none() && self.config.remainder != Remainder::Exact {
+        // Earlier releases saved only a token budget's number of micro-batches.
+        if let (Some(step @ StepSize { mean_samples: None, .. }), Some(_)) = (&mut step, &packing) {
+            step.mean_samples = self.mean_samples(step.entries);
+        }
+        if self.config.remainder != Remainder::Exact {
             self.step_size().warn_if_resized(step);
+        }
+        if weights.is_some_and(|weights| weights != self.weights_digest) {
+            say::warn_for_job(
+                "the loader's sampling weights differ from the checkpoint's, so the run goes on with other samples: \
+                 to keep them, call `with_weights` as before",
+            );
         }
         // The checkpoint's shuffle wins, because its position means nothing in another order.
         self.shuffle.set(shuffle);

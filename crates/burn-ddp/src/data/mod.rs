@@ -1,9 +1,11 @@
 //! Gives each rank its share of a dataset.
 
 mod batches;
+mod batching;
 mod config;
 mod dealer;
 mod loader;
+mod look_ahead;
 mod order;
 mod packing;
 mod permutation;
@@ -20,6 +22,7 @@ pub use batches::Batches;
 pub use config::ShardedLoaderConfig;
 pub(crate) use dealer::{Dealer, Sizes};
 pub use loader::ShardedLoader;
+pub(crate) use look_ahead::LookAhead;
 pub(crate) use permutation::Permutation;
 pub use rng::SampleRng;
 pub(crate) use rng::below;

@@ -33,6 +33,9 @@ pub(super) struct Saved {
     pub(super) sources: Vec<Source>,
     #[serde(default)]
     pub(super) step: Option<StepSize>,
+    /// The digest of the sampling weights, which is empty without any. Earlier releases did not save it.
+    #[serde(default)]
+    pub(super) weights: Option<String>,
 }
 
 /// Checkpoints up to format 4 can have the first form.
@@ -57,6 +60,7 @@ impl Saved {
                 packing: None,
                 sources: Vec::new(),
                 step: None,
+                weights: None,
             },
             Stored::Extended(saved) => saved,
         })

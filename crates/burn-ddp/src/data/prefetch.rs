@@ -1,5 +1,6 @@
 //! Runs numbered jobs ahead on threads, and hands their results over in order.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 
@@ -8,34 +9,35 @@ const AHEAD: usize = 2;
 
 pub(super) struct Prefetch<T> {
     job: Arc<dyn Fn(usize) -> T + Send + Sync>,
-    /// Job `n` goes to thread `n % threads`. Dropping these ends the threads.
+    first: usize,
+    /// The threads take turns, from the job `first` on. Dropping these ends the threads.
     results: Vec<Receiver<T>>,
 }
 
 impl<T: Send + 'static> Prefetch<T> {
     pub(super) fn start(
-        jobs: usize,
+        jobs: Range<usize>,
         threads: usize,
         job: impl Fn(usize) -> T + Send + Sync + 'static,
     ) -> Self {
         let job: Arc<dyn Fn(usize) -> T + Send + Sync> = Arc::new(job);
-        let threads = threads.min(jobs);
+        let threads = threads.min(jobs.len());
         let spawn = |first| {
             let job = job.clone();
             let (sender, receiver) = sync_channel(AHEAD);
             std::thread::spawn(move || {
-                (first..jobs).step_by(threads).all(|number| sender.send(job(number)).is_ok())
+                (first..jobs.end).step_by(threads).all(|number| sender.send(job(number)).is_ok())
             });
             receiver
         };
-        Self { results: (0..threads).map(spawn).collect(), job }
+        Self { results: (jobs.start..jobs.start + threads).map(spawn).collect(), first: jobs.start, job }
     }
 
     /// Jobs must be taken in order. `None` means that the job panicked.
     pub(super) fn take(&self, number: usize) -> Option<T> {
         match self.results.len() {
             0 => Some((self.job)(number)),
-            threads => self.results[number % threads].recv().ok(),
+            threads => self.results[(number - self.first) % threads].recv().ok(),
         }
     }
 }

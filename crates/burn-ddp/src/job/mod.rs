@@ -22,7 +22,7 @@ pub(crate) use self::board::{Board, Mixed, RunningPass};
 pub(crate) use self::gathers::{Holder, Served};
 pub(crate) use self::generator::{Generator, SeedPosition};
 pub(crate) use self::tickets::{Dealing, Ticket};
-pub(crate) use self::usage::{StartedEpochs, Usage};
+pub(crate) use self::usage::{BeforeSeeding, StartedEpochs, Usage};
 
 /// A group, with its training state.
 #[derive(Clone)]

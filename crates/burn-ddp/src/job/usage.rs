@@ -4,11 +4,12 @@
 //! ranks took theirs from the same epoch.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::{Alike, Merge};
 use burn_ddp_launch::internal::lock;
+use burn_ddp_layers::internal::InputWatch;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, State};
@@ -25,10 +26,18 @@ pub(super) struct Record {
     /// Whether the group has had a replica or a reducer.
     trains: bool,
     micro_batches: u64,
+    /// How many of those there must be by the end of the next step.
+    expected: u64,
+    /// Whether this library has given the rank its own share of some training data.
+    has_sharded_data: bool,
+    before_seeding: Vec<Weak<BeforeSeeding>>,
     is_evaluating: bool,
     loaders: usize,
     started: StartedEpochs,
 }
+
+/// Work that may draw from the device's generator, and so waits until a step is about to seed that anew.
+pub(crate) struct BeforeSeeding(Mutex<Option<Box<dyn FnOnce() + Send>>>);
 
 impl Usage {
     pub(crate) fn of(group: &Group) -> Self {
@@ -50,6 +59,44 @@ impl Usage {
     /// How many micro-batches this rank has trained on so far.
     pub(crate) fn micro_batches(&self) -> u64 {
         self.record().micro_batches
+    }
+
+    pub(crate) fn expect_micro_batches(&self, count: u64) {
+        self.record().expected = count;
+    }
+
+    /// Whether this rank has trained on fewer micro-batches than a loader expected of it since the last call.
+    pub(crate) fn take_shortfall(&self) -> bool {
+        let mut record = self.record();
+        record.micro_batches < std::mem::take(&mut record.expected)
+    }
+
+    /// No replica then looks for ranks with the same batches, so the layers need not keep their inputs.
+    pub(crate) fn note_sharded_data(&self) {
+        self.record().has_sharded_data = true;
+        InputWatch::stop_all();
+    }
+
+    pub(crate) fn has_sharded_data(&self) -> bool {
+        self.record().has_sharded_data
+    }
+
+    /// Runs `work` at the end of the next step, if the result is still held then.
+    pub(crate) fn before_seeding(&self, work: impl FnOnce() + Send + 'static) -> Arc<BeforeSeeding> {
+        let work = Arc::new(BeforeSeeding(Mutex::new(Some(Box::new(work)))));
+        self.record().before_seeding.push(Arc::downgrade(&work));
+        work
+    }
+
+    pub(crate) fn prepare_seeding(&self) {
+        let waiting = std::mem::take(&mut self.record().before_seeding);
+        waiting.iter().filter_map(|work| lock(&work.upgrade()?.0).take()).for_each(|work| work());
+    }
+
+    /// Whether a batch that is taken now may be trained on.
+    pub(crate) fn is_training(&self) -> bool {
+        let record = self.record();
+        record.trains && !record.is_evaluating
     }
 
     /// Whether the group has a replica, and this rank's count of trained micro-batches is still `micro_batches`.

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use burn_ddp_allreduce::internal::Alike;
 use serde::{Deserialize, Serialize};
 
 use super::admit::Count;
 use super::mode::WaitReason;
 use super::pace::Pace;
+use super::same_batches::Fingerprints;
 use super::terms::{self, Terms};
 use crate::comm::Merge;
 use crate::job::StartedEpochs;
@@ -134,8 +134,8 @@ pub(super) struct Facts {
     pub(super) does_not_count: Option<usize>,
     /// A rank whose gradient is not finite.
     pub(super) non_finite: Option<usize>,
-    /// In the first step, the bits of each rank's own squared gradient norm.
-    pub(super) first_norms: Option<Alike<u64>>,
+    /// Each rank's, in the steps that are checked for ranks with the same batches.
+    pub(super) fingerprints: Vec<Fingerprints>,
     /// A rank whose gradient is wrong, and why.
     pub(super) objection: Option<(usize, String)>,
     /// A rank that changes the averaged gradient.
@@ -191,7 +191,7 @@ impl Facts {
             counts: (tally.counted > 0).then_some(rank),
             does_not_count: (tally.uncounted > 0).then_some(rank),
             non_finite: None,
-            first_norms: None,
+            fingerprints: Vec::new(),
             objection: tally.objection.clone().map(|reason| (rank, reason)),
             changer: intent.changes.then_some(rank),
             micro_batches: tally.counted,
@@ -230,13 +230,6 @@ impl Facts {
         (0..catalog.len()).map(is_present).collect()
     }
 
-    /// Whether all ranks had the same gradient in the first step, as far as its norm shows.
-    pub(super) fn have_equal_gradients(&self) -> bool {
-        let is_shared =
-            |norms: &Alike<u64>| norms.other.is_none() && f64::from_bits(norms.first.1).is_normal();
-        self.first_norms.as_ref().is_some_and(is_shared)
-    }
-
     /// The rank whose buffers all get. Under a global batch that is rank 0, which has micro-batch 0.
     pub(super) fn rank_with_buffers(&self) -> usize {
         self.first_rank_with_samples().filter(|_| !self.has_global_batch).unwrap_or(0)
@@ -267,7 +260,7 @@ impl Merge for Facts {
             counts: self.counts.or(later.counts),
             does_not_count: self.does_not_count.or(later.does_not_count),
             non_finite: self.non_finite.or(later.non_finite),
-            first_norms: self.first_norms.merge(later.first_norms),
+            fingerprints: [self.fingerprints, later.fingerprints].concat(),
             objection: self.objection.or(later.objection),
             changer: self.changer.or(later.changer),
             micro_batches: self.micro_batches + later.micro_batches,

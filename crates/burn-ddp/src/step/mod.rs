@@ -18,6 +18,7 @@ mod pace;
 mod readiness;
 mod report;
 mod round;
+mod same_batches;
 mod seeds;
 mod stop;
 mod terms;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor, TensorReadError};
-use burn_ddp_allreduce::internal::Alike;
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_kernels::pack::SquaredNorm;
 
@@ -70,6 +69,11 @@ impl OpenStep {
         weighted.reduce(Tensor::add).map(|sum| sum.to_device(&self.layout.catalog.device))
     }
 
+    /// The sum of the squared norms of this rank's gradients. It waits for the device.
+    pub(super) fn norm_sq(&self) -> Result<f64, TensorReadError> {
+        SquaredNorm::total(self.gradients.norms())
+    }
+
     /// What this rank knows of the step without asking the device.
     pub(super) fn facts(&self, rank: usize, intent: &Intent) -> Facts {
         let mut facts = Facts::of_rank(rank, intent, &self.tally, &self.layout.catalog, &self.plan);
@@ -81,16 +85,14 @@ impl OpenStep {
     /// [`Self::facts`], with the gradients' norms if `measures` is true, and with the loss if the intent wants it.
     /// Each of these waits for the device.
     pub(super) fn measured_facts(
-        &mut self,
+        &self,
         rank: usize,
         intent: &Intent,
         measures: bool,
     ) -> Result<Facts, TensorReadError> {
         let mut facts = self.facts(rank, intent);
         if measures {
-            let norm_sq = SquaredNorm::total(self.gradients.take_norms())?;
-            facts.note_norms(rank, norm_sq);
-            facts.first_norms = self.plan.order.is_none().then(|| Alike::new(rank, norm_sq.to_bits()));
+            facts.note_norms(rank, self.norm_sq()?);
         }
         let losses = if intent.wants_loss { &self.losses[..] } else { &[] };
         let weight = losses.iter().map(|(_, weight)| weight).sum();

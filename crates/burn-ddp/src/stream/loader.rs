@@ -21,7 +21,7 @@ use super::saved::{Partway, Saved};
 use super::shuffler::{Cursor, Shuffler};
 use super::{Stream, StreamLoaderConfig};
 use crate::comm::Merge;
-use crate::data::{Dealer, Source, StepSize, check_unchanged};
+use crate::data::{Dealer, LookAhead, Source, StepSize, check_unchanged};
 use crate::error::Result;
 use crate::extra::{Checkpointed, DataPosition, ReadRank};
 use crate::job::clock::{self, Activity};
@@ -187,16 +187,25 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     /// Gives batches while `goes_on` says so. It ends after an error.
     fn batches(&self, mut goes_on: impl FnMut() -> bool) -> impl Iterator<Item = Result<Option<O>>> {
         let mut has_failed = false;
+        let mut look_ahead = LookAhead::default();
         std::iter::from_fn(move || {
-            let next = || clock::during(&self.group, Activity::Data, || self.next_batch());
+            let next = || clock::during(&self.group, Activity::Data, || self.next_batch(&mut look_ahead));
             (!has_failed && goes_on()).then(next).inspect(|batch| has_failed = batch.is_err())
         })
     }
 
-    fn next_batch(&self) -> Result<Option<O>> {
+    fn next_batch(&self, look_ahead: &mut LookAhead) -> Result<Option<O>> {
         let items = self
             .next_items()
             .inspect_err(|error| _ = self.state.replace(State::Failed(error.to_string())))?;
+        let usage = Usage::of(&self.group);
+        if !self.config.evaluation && !usage.is_evaluating() {
+            usage.note_sharded_data();
+            // A loop may pass over `None`.
+            if !items.is_empty() {
+                look_ahead.note_batch(&usage, self.dealer.is_some(), self.ends_step());
+            }
+        }
         let device = self.device.clone().unwrap_or_else(|| Job::of(&self.group).training_device());
         Ok((!items.is_empty()).then(|| self.batcher.batch(items, &device)))
     }
@@ -315,7 +324,8 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
     }
 
     fn step_size(&self) -> StepSize {
-        StepSize { ranks: self.group.world_size(), entries: self.wiring(1).items * self.config.accumulation }
+        let entries = self.wiring(1).items * self.config.accumulation;
+        StepSize { ranks: self.group.world_size(), entries, mean_samples: None }
     }
 
     /// The most rounds that any rank is sure to have items for. Collective.
@@ -339,7 +349,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
         self.shuffle.set(shuffle);
         self.untrained_since.set(None);
         self.epoch.set(epoch);
-        if self.dealer.is_none() && !self.config.evaluation {
+        if !self.config.evaluation {
             self.step_size().warn_if_resized(step);
         }
         Ok(())

@@ -14,7 +14,7 @@ use burn_ddp_allreduce::internal::even_cuts;
 
 use super::{SharedOutput, catch_loss};
 use crate::error::Result;
-use crate::job::Job;
+use crate::job::{Job, Usage};
 use crate::{DdpConfig, DdpError, Group, Reducer};
 
 pub(super) struct Strategy {
@@ -72,6 +72,7 @@ where
             &serde_json::json!({"loader lengths": totals}),
         )?;
         let device = self.learner.model().devices().swap_remove(0);
+        Usage::of(self.group).note_sharded_data();
         let train = self.share(train, &device);
         let valid = self.share(valid, &device.without_autodiff());
         for epoch in first..=self.parts.num_epochs {

@@ -212,7 +212,7 @@ fn a_frozen_batch_norm_stops_moving_and_what_cannot_be_frozen_is_refused() {
         let model: (Net, BatchNorm) = (Net::new(&device), BatchNormConfig::new(7).init(&device));
         let mut replica = config(Sharding::Parameters).init(&group, model, sgd()).unwrap();
         let loss = |(net, norm): &(Net, BatchNorm)| {
-            norm.forward(net.stem.forward(wave([4, 5], 1, &device))).tanh().mean()
+            norm.forward(net.stem.forward(wave([4, 5], group.rank(), &device))).tanh().mean()
         };
         let norm = ParamGroup::ids_from_module(replica.model().1.clone());
         let moves = |replica: &mut Replica<(Net, BatchNorm)>| {

@@ -4,10 +4,10 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
 use burn::lr_scheduler::LrScheduler;
 use burn::tensor::{Device, Int, Tensor, TensorData};
-use burn_ddp::{DdpConfig, Group, LrScalingConfig, Remainder, Resumable, ShardedLoader, ShardedLoaderConfig};
+use burn_ddp::{Group, LrScalingConfig, Remainder, Resumable, ShardedLoader, ShardedLoaderConfig};
 use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
-use crate::common::{LR, Net, batch, fused, join, outputs};
+use crate::common::{join, outputs};
 
 pub struct Keep;
 
@@ -176,21 +176,6 @@ fn a_batch_larger_than_the_data_is_planned_as_the_data() {
 }
 
 #[test]
-fn ranks_that_train_on_the_same_batches_are_told_so_once() {
-    for (seed_per_rank, warnings) in [(0, 1), (1, 0)] {
-        let output = outputs(3, || {
-            let (group, device) = join();
-            let mut replica = DdpConfig::new().init(&group, Net::new(&device), fused()).unwrap();
-            for step in 0..2 {
-                let loss = replica.model().loss(batch(10 * step + seed_per_rank * group.rank()));
-                replica.step(LR, loss).unwrap();
-            }
-        });
-        assert!(output.is_none_or(|output| output.matches("the same batches").count() == warnings));
-    }
-}
-
-#[test]
 fn uneven_outputs_are_gathered_in_rank_order() {
     ranks(3, || {
         let (group, device) = join();
@@ -202,4 +187,20 @@ fn uneven_outputs_are_gathered_in_rank_order() {
         assert_eq!(all.into_data(), rows(0..4).into_data());
         assert_eq!(group.all_gather_uneven(rows(0..0).float()).unwrap().dims(), [0, 2]);
     });
+}
+
+#[test]
+fn a_resume_that_forgets_or_changes_the_sampling_weights_says_so() {
+    let output = outputs(2, || {
+        let (group, _) = join();
+        let plain = || loader(&group, ShardedLoaderConfig::new(1), 2);
+        let weighted = |first| plain().with_weights(&[first, 1.0]).unwrap();
+        let saved = weighted(3.0).save().unwrap();
+        for mut loader in [weighted(3.0), weighted(2.0), plain()] {
+            loader.restore(&saved).unwrap();
+        }
+        let earlier_form = br#"{"position":{"epoch":0,"offset":0},"samples":2,"shuffle":null}"#;
+        weighted(3.0).restore(earlier_form).unwrap();
+    });
+    assert!(output.is_none_or(|output| output.matches("sampling weights differ").count() == 2));
 }

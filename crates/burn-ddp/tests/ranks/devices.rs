@@ -172,7 +172,7 @@ fn a_steady_step_costs_the_host_no_more_than_this() {
         let (group, device) = join();
         let mut replica = config(Sharding::None).init(&group, Net::new(&device), fused()).unwrap();
         let loss = |replica: &Replica<Net>| {
-            let both = [0, 1].map(|head| replica.model().loss(Batch { head, ..batch(1) }));
+            let both = [0, 1].map(|head| replica.model().loss(Batch { head, ..batch(group.rank()) }));
             both.into_iter().reduce(Tensor::add).unwrap()
         };
         let mut cost_of = |call: &dyn Fn(&mut Replica<Net>)| {

@@ -47,7 +47,7 @@ fn one_ranks_request_stops_all_at_the_same_step_even_one_that_is_joining() {
             if (group.rank(), step) == (2, 3) {
                 replica.request_stop();
             }
-            if replica.step(LR, replica.model().loss(batch(step))).unwrap().stop {
+            if replica.step(LR, replica.model().loss(batch(10 * step + group.rank()))).unwrap().stop {
                 break;
             }
         }

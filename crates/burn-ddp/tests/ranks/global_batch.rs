@@ -156,9 +156,13 @@ fn a_resume_on_other_ranks_warns_only_if_that_changes_the_global_batch() {
             let loader = loader(&group, ShardedLoaderConfig::new(4).with_global_batch(global_batch)).unwrap();
             let run = RunConfig::new(scratch().join("run")).with_resume(true).with_max_steps(steps);
             let mut run = run.init(&mut replica, &[("loader", &loader)]).unwrap();
-            for _ in run.batches(loader.cycle()).filter(|_| loader.ends_step()) {
+            for _ in run.batches(loader.cycle()) {
                 let loss = replica.model().micro_batch(batch(group.rank()));
-                run.step(&mut replica, LR, loss).unwrap();
+                if loader.ends_step() {
+                    run.step(&mut replica, LR, loss).unwrap();
+                } else {
+                    replica.accumulate(loss).unwrap();
+                }
             }
             run.finish(&mut replica).unwrap();
             // As an earlier release left it in the folder of an elastic run.
@@ -171,5 +175,43 @@ fn a_resume_on_other_ranks_warns_only_if_that_changes_the_global_batch() {
     assert_mentions(
         changed,
         &["had 1 ranks and now has 3", "1.50 times", "began on 2 ranks", "--global-batch"],
+    );
+}
+
+#[test]
+fn a_resume_that_forgets_or_changes_the_global_batch_gives_both_sizes_in_one_line() {
+    let output = outputs(2, || {
+        let (group, _) = join();
+        let samples = || InMemDataset::new((0..256).collect());
+        let config = || ShardedLoaderConfig::new(16);
+        let dataset = |config: ShardedLoaderConfig| config.init(&group, samples(), Keep).unwrap();
+        let saved = dataset(config().with_global_batch(64)).save().unwrap();
+        for config in [
+            config(),
+            config().with_global_batch(128),
+            config().with_accumulation(3),
+            config().with_accumulation(2),
+            ShardedLoaderConfig::new(8).with_global_batch(64),
+        ] {
+            dataset(config).restore(&saved).unwrap();
+        }
+
+        let budgeted = |tokens| dataset(config()).with_token_budget(tokens, &[1; 256]).unwrap();
+        let saved = budgeted(8).save().unwrap();
+        budgeted(4).restore(&saved).unwrap();
+        let mut earlier_form: serde_json::Value = serde_json::from_slice(&saved).unwrap();
+        earlier_form["step"].as_object_mut().unwrap().remove("mean_samples").unwrap();
+        budgeted(8).restore(earlier_form.to_string().as_bytes()).unwrap();
+
+        let stream = |config: StreamLoaderConfig| config.init(&group, Ranges(9), Keep).unwrap();
+        let saved = stream(StreamLoaderConfig::new(2).with_global_batch(12)).save().unwrap();
+        stream(StreamLoaderConfig::new(2)).restore(&saved).unwrap();
+    });
+    let Some(output) = output else { return };
+    let sizes = |line: &str| Some(line.split_once("the global batch was ")?.1.split(',').next()?.to_owned());
+    let expected = [(64, 32), (64, 128), (64, 96), (16, 8), (12, 4)];
+    assert_eq!(
+        Vec::from_iter(output.lines().filter_map(sizes)),
+        expected.map(|(before, now)| format!("{before} and is now {now}"))
     );
 }

@@ -30,7 +30,7 @@ fn a_loss_through_a_plain_collective_is_an_error_and_logging_one_is_not() {
             let (group, device) = join();
             let mut replica = config(Sharding::None).init(&group, Net::new(&device), sgd()).unwrap();
             let gather = |tensor: Tensor<1>| group.all_gather(tensor).wait().unwrap();
-            let own = replica.model().loss(batch(0));
+            let own = replica.model().loss(batch(group.rank()));
             let refused = replica.step(LR, own.clone() * gather(own).sum());
             assert_mentions(refused.unwrap_err(), &["differentiable"]);
             assert_eq!(agreed(&mut replica), values(&Net::new(&device)));

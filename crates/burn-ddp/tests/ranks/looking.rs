@@ -6,6 +6,7 @@ use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
 use crate::common::*;
 use crate::data::Keep;
+use crate::dealt::Ranges;
 
 type Loader = ShardedLoader<usize, Vec<usize>>;
 
@@ -23,7 +24,7 @@ fn replica(group: &Group) -> Replica<Net> {
 }
 
 fn step(replica: &mut Replica<Net>) -> Result<StepReport, DdpError> {
-    replica.step(LR, replica.model().loss(batch(0)))
+    replica.step(LR, replica.model().loss(batch(replica.group().rank())))
 }
 
 /// This rank's samples of a pass that is trained on.
@@ -178,5 +179,76 @@ fn epochs_that_are_cut_short_resume_with_the_same_batches() {
             }
             assert_eq!(rest, seen[done..]);
         }
+    });
+}
+
+/// Trains on `batches` as `loader` says, until the first error.
+fn follow(
+    replica: &mut Replica<Net>,
+    loader: &impl burn_ddp::Loader,
+    batches: impl Iterator<Item = impl Sized>,
+) -> Result<(), DdpError> {
+    for _ in batches {
+        if loader.ends_step() {
+            step(replica).map(drop)
+        } else {
+            replica.accumulate(replica.model().loss(batch(0)))
+        }?;
+    }
+    Ok(())
+}
+
+/// The items of `batches`, with a look at the next one before each.
+fn peeking<T>(batches: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    let mut batches = batches.peekable();
+    std::iter::from_fn(move || batches.next().inspect(|_| _ = batches.peek()))
+}
+
+fn assert_refuses_peeking(group: &Group, loader: &impl burn_ddp::Loader) {
+    let mut replica = replica(group);
+    let before = agreed(&mut replica);
+    let error = follow(&mut replica, loader, peeking(loader.cycle().take(12))).unwrap_err();
+    assert_mentions(error, &["`peekable()`", "`loader.ends_epoch()`"]);
+    assert_eq!((replica.steps(), agreed(&mut replica)), (0, before));
+}
+
+#[test]
+fn looking_ahead_under_a_global_batch_is_an_error_before_any_update() {
+    ranks(2, || {
+        let (group, _) = join();
+        // One and a half, three, and one micro-batch a rank.
+        for global_batch in [6, 12, 4] {
+            let config = ShardedLoaderConfig::new(2).with_global_batch(global_batch);
+            assert_refuses_peeking(&group, &loader(&group, config));
+            let config = StreamLoaderConfig::new(2).with_global_batch(global_batch);
+            assert_refuses_peeking(&group, &config.init(&group, Ranges(12), Keep).unwrap());
+        }
+        let loader = loader(&group, ShardedLoaderConfig::new(2).with_global_batch(12));
+        let mut replica = replica(&group);
+        let collected = Vec::from_iter(loader.iter());
+        assert_mentions(follow(&mut replica, &loader, collected.iter()).unwrap_err(), &["`peekable()`"]);
+        loader.iter().nth(1).unwrap().unwrap();
+        follow(&mut replica, &loader, loader.iter()).unwrap();
+        assert_eq!(replica.steps(), 2);
+    });
+}
+
+#[test]
+fn looking_ahead_under_accumulation_is_an_error_but_collecting_a_steps_batches_is_not() {
+    let config = ShardedLoaderConfig::new(2).with_accumulation(3);
+    ranks(2, || {
+        let (group, _) = join();
+        assert_refuses_peeking(&group, &loader(&group, config.clone()));
+    });
+    ranks(2, || {
+        let (group, _) = join();
+        let loader = loader(&group, config.clone());
+        let mut replica = replica(&group);
+        let mut batches = loader.iter();
+        while batches.by_ref().take(3).count() == 3 {
+            (0..2).for_each(|_| replica.accumulate(replica.model().loss(batch(0))).unwrap());
+            step(&mut replica).unwrap();
+        }
+        assert_eq!(replica.steps(), 2);
     });
 }

@@ -29,7 +29,8 @@ fn residual_loss(model: &Residual, device: &Device) -> Tensor<1> {
 /// Most buckets must leave while gradients are still being produced, and none without overlap.
 fn assert_overlaps<M: Module>(group: &Group, model: impl Fn() -> M, loss: impl Fn(&M) -> Tensor<1>) {
     for overlap in [true, false] {
-        let config = DdpConfig::new().with_bucket_bytes(2500).with_overlap(overlap);
+        let config =
+            DdpConfig::new().with_bucket_bytes(2500).with_overlap(overlap).with_allow_same_batches(true);
         let mut replica = config.init(group, model(), sgd()).unwrap();
         replica.step(LR, loss(replica.model())).unwrap();
         let before = group.counters().collectives;
@@ -99,7 +100,9 @@ fn overlap_comes_back_after_one_step_that_reused_a_cell_more_often() {
             let mut replica =
                 config(Sharding::None).with_bucket_bytes(8).init(&group, Net::new(&device), sgd()).unwrap();
             let mut checkpoints = crate::checkpoints::open(&mut replica, "run").unwrap();
-            let step = |repeats: &usize| vec![vec![Batch { repeats: *repeats, ..batch(1) }]; 2];
+            let step = |repeats: &usize| {
+                [1, 2].map(|seed| vec![Batch { repeats: *repeats, ..batch(seed) }]).to_vec()
+            };
             let reports = train(&mut replica, &repeats.iter().map(step).collect());
             crate::checkpoints::save(&mut replica, &mut checkpoints).unwrap();
             Vec::from_iter(reports.iter().map(|report| report.overlapped_buckets))
@@ -114,8 +117,8 @@ fn overlap_comes_back_after_one_step_that_reused_a_cell_more_often() {
 fn the_trace_shows_a_collective_that_starts_inside_backward() {
     ranks(2, || {
         let (group, device) = join_with(GroupConfig::new().with_trace(scratch()));
-        let mut replica =
-            DdpConfig::new().with_bucket_bytes(2500).init(&group, residual(&device), sgd()).unwrap();
+        let config = DdpConfig::new().with_bucket_bytes(2500).with_allow_same_batches(true);
+        let mut replica = config.init(&group, residual(&device), sgd()).unwrap();
         for _ in 0..3 {
             replica.step(LR, residual_loss(replica.model(), &device)).unwrap();
         }
@@ -173,8 +176,10 @@ fn a_step_moves_at_most_2p_bytes_or_3p_with_sharded_parameters() {
                 let mut replica = config.init(&group, model, adamw()).unwrap();
                 for _ in 0..3 {
                     let before = group.counters().bytes;
-                    let output =
-                        replica.model().iter().fold(wave([2, 67], 1, &device), |x, layer| layer.forward(x));
+                    let output = replica
+                        .model()
+                        .iter()
+                        .fold(wave([2, 67], group.rank(), &device), |x, layer| layer.forward(x));
                     replica.step(LR, output.mean()).unwrap();
                     let moved = (group.counters().bytes - before) as usize;
                     assert!(

@@ -60,8 +60,8 @@ fn assert_equals_plain_burn(
         plain = plain_optimizer.step(LR, plain, gradients);
     }
     for sharding in stages {
-        let mut replica =
-            DdpConfig::new().with_sharding(*sharding).init(group, model(), optimizer.clone()).unwrap();
+        let config = DdpConfig::new().with_sharding(*sharding).with_allow_same_batches(true);
+        let mut replica = config.init(group, model(), optimizer.clone()).unwrap();
         (0..7).for_each(|_| _ = replica.step(LR, loss(replica.model())).unwrap());
         assert_close(&agreed(&mut replica), &values(&plain), 1e-4);
     }

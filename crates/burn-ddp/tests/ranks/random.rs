@@ -26,7 +26,7 @@ fn play(group: &Group, folder: &str, script: &str) -> Vec<Vec<u8>> {
     let mut draws = Vec::new();
     let mut second = script.contains('S').then(|| open(group, &format!("{folder}-second")));
     for letter in script.chars() {
-        let loss = |replica: &Replica<Net>| replica.model().loss(batch(1));
+        let loss = |replica: &Replica<Net>| replica.model().loss(batch(group.rank()));
         match letter {
             'd' => draws.push(draw(group)),
             'e' => draws.push(first.evaluate(|_| draw(group)).unwrap()),

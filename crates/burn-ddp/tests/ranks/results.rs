@@ -20,7 +20,8 @@ fn loss(net: &Net) -> f64 {
 }
 
 fn replica(group: &Group, sharding: Sharding) -> Replica<Net> {
-    config(sharding).with_ema_decay(0.9).init(group, Net::new(&group.device().autodiff()), sgd()).unwrap()
+    let config = config(sharding).with_ema_decay(0.9).with_allow_same_batches(true);
+    config.init(group, Net::new(&group.device().autodiff()), sgd()).unwrap()
 }
 
 fn step(run: &mut Run, replica: &mut Replica<Net>) {

@@ -165,7 +165,7 @@ fn under_one_memory_cap_a_model_fails_unsharded_and_trains_sharded() {
                 let output = replica
                     .model()
                     .iter()
-                    .fold(wave([1, 2, 1024], 1, &device), |x, layer| layer.forward(x).tanh());
+                    .fold(wave([1, 2, 1024], group.rank(), &device), |x, layer| layer.forward(x).tanh());
                 assert!(!replica.step(1e-4, output.mean()).unwrap().skipped);
             }
         })

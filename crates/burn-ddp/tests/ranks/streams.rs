@@ -140,11 +140,13 @@ fn a_run_resumes_within_an_epoch_on_any_ranks_and_batch_and_has_each_item_once()
             let mut own = Vec::new();
             for items in run.batches(loader.cycle()) {
                 own.extend(items.unwrap().unwrap_or_default());
+                let loss = replica.model().micro_batch(batch(group.rank()));
                 if loader.ends_step() {
                     let all = group.exchange(&std::mem::take(&mut own)).unwrap().concat();
                     seen.with(|seen| seen.0.extend(all));
-                    let loss = replica.model().micro_batch(batch(group.rank()));
                     run.step(&mut replica, LR, loss).unwrap();
+                } else {
+                    replica.accumulate(loss).unwrap();
                 }
             }
             run.finish(&mut replica).unwrap();

@@ -78,7 +78,7 @@ fn one_replicas_bad_gradient_leaves_both_as_they_were() {
                 }
             }
             assert_eq!([agreed(&mut head), agreed(&mut encoder)], before);
-            let good = loss(head.model(), encoder.model(), 1);
+            let good = loss(head.model(), encoder.model(), group.rank());
             assert_mentions(
                 head.with(&mut encoder).step([LR], good.clone()).unwrap_err(),
                 &["2 replicas", "not 1"],

@@ -126,7 +126,7 @@ impl Accumulator for ExactSums {
         self.reduced[bucket].take().map(|sums| Payload::Integers(sums.into_tensor()))
     }
 
-    fn take_norms(&mut self) -> Vec<SquaredNorm> {
+    fn norms(&self) -> Vec<SquaredNorm> {
         self.ended.iter().flat_map(Measures::norms).collect()
     }
 

@@ -103,9 +103,9 @@ impl Accumulator for Means {
         self.reduced[bucket].take().map(|mean| payload(mean.flat, wire))
     }
 
-    fn take_norms(&mut self) -> Vec<SquaredNorm> {
+    fn norms(&self) -> Vec<SquaredNorm> {
         let waiting = self.waiting.iter().flatten().cloned().map(SquaredNorm::of);
-        std::mem::take(&mut self.norms).into_iter().chain(waiting).collect()
+        self.norms.iter().cloned().chain(waiting).collect()
     }
 
     fn measures_in_parts(&self) -> bool {

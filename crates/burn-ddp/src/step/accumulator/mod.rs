@@ -60,7 +60,7 @@ pub(super) trait Accumulator: Send {
     fn take_reduced(&mut self, bucket: usize, wire: DType) -> Option<Payload>;
 
     /// The squared norms of all the gradients that have arrived.
-    fn take_norms(&mut self) -> Vec<SquaredNorm>;
+    fn norms(&self) -> Vec<SquaredNorm>;
 
     /// Whether a gradient that has come after its bucket left is measured apart from its earlier part.
     fn measures_in_parts(&self) -> bool;

@@ -17,6 +17,7 @@ use crate::params::walk::AnyModel;
 use crate::params::{Compression, Draws, Layout, Memory, Plan, Progress, bucket_cap};
 use crate::step::half::HalfSums;
 use crate::step::monitor::{Journal, Monitor};
+use crate::step::same_batches::SameBatches;
 use crate::step::seeds::Seeds;
 use crate::step::stop::Stop;
 
@@ -40,6 +41,7 @@ impl Driver {
             stop: Stop::listen()?,
             monitor: Monitor::new(comm.group()),
             half_sums: HalfSums::new(catalog, config.precision),
+            same_batches: SameBatches::new(config, comm.group().world_size()),
             usage,
             spent_ticket: comm.job().ticket().map_or(0, |ticket| ticket.serial),
             first_forward: (config.sharding != Sharding::None).then(ForwardPass::expect),

@@ -28,6 +28,7 @@ impl Driver {
         let is_reusable = !layout.is_divided() && !self.config.bf16_wire && !self.config.exact_sums;
         let spare = if is_reusable { buckets } else { Vec::new() };
         self.progress.step += 1;
+        self.usage.prepare_seeding();
         self.seeds.start_step(&self.progress);
 
         let decided = match decided_on {
@@ -38,7 +39,6 @@ impl Driver {
             }
         };
         self.state = State::Ready(spare);
-        self.warn_of_equal_batches(&decided.facts);
         self.learn(&decided.facts);
         let report = self.report(&decided, overlapped);
         let Decided { decision, facts, .. } = decided;
@@ -52,16 +52,6 @@ impl Driver {
         let present = facts.present(&layout.catalog);
         let rates = facts.rates.map(|(_, rates)| rates);
         Ok((report, Some(Gradients { plan, values, present, scale: Scale::Known(scale), rates })))
-    }
-
-    fn warn_of_equal_batches(&self, facts: &Facts) {
-        let ranks = self.comm.group().world_size();
-        if self.steps() == 1 && ranks > 1 && self.comm.rank() == 0 && facts.have_equal_gradients() {
-            burn_ddp_launch::internal::say::warn(format!(
-                "all {ranks} ranks had the same gradient in the first step, so they seem to train on the same batches, \
-                 as with Burn's own `DataLoader`: give each its share with a `ShardedLoader`"
-            ));
-        }
     }
 
     /// Builds the step's report, and gives the step to the noise meter and the monitor.

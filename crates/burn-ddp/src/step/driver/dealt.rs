@@ -11,8 +11,16 @@ const TOO_EARLY: &str =
     "the loader has more micro-batches for this step: accumulate until `loader.ends_step()`";
 const TOO_LATE: &str =
     "the loader has gone on to its next global batch: take a step when `loader.ends_step()`";
+const LOOKED_AHEAD: &str = "the loop took a batch from the loader before it had trained on the one before, as `peekable()` \
+    does, which moves the ends of steps: train on each batch before you take the next, and ask `loader.ends_epoch()` \
+    whether it is the last. To skip a batch, pass `MicroBatch::empty()`";
 
 impl Driver {
+    /// Comes with the step's last micro-batch.
+    pub(super) fn check_look_ahead(&self, step: &mut OpenStep) {
+        step.tally.note_objection(self.usage.take_shortfall().then(|| LOOKED_AHEAD.into()));
+    }
+
     /// That of the micro-batch that was last handed out, unless an earlier step has had it.
     fn ticket(&self) -> Option<Ticket> {
         self.comm.job().ticket().filter(|ticket| ticket.serial > self.spent_ticket)

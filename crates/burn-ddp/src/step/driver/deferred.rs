@@ -50,18 +50,22 @@ impl Driver {
     /// Ends the round, and has the device decide.
     pub(super) fn defer(&mut self, ended: Ended<Round>, intent: &Intent) -> Result<Averaged> {
         let pace = Some(self.monitor.end_lap(ended.step.load()));
+        let fingerprints = self.fingerprints(&ended.step);
+        let own_facts = Facts { pace, fingerprints, ..ended.step.facts(self.comm.rank(), intent) };
+        let (step, Left { divisor, divided_by, header, facts }) = ended.leave(own_facts)?;
+        let checked = self.check_batches(&facts);
         let comm = &self.comm;
         let catalog = &self.layout().catalog;
-        let own_facts = Facts { pace, ..ended.step.facts(comm.rank(), intent) };
-        let (mut step, Left { divisor, divided_by, header, facts }) = ended.leave(own_facts)?;
-        if let Err(mistake) = check(&self.config, catalog, &facts, facts.first_rank_with_samples().is_some())
+        let has_samples = facts.first_rank_with_samples().is_some();
+        if let Err(mistake) =
+            checked.and(check(&self.config, catalog, &facts, has_samples).map_err(DdpError::Step))
         {
             header.wait()?;
-            return Err(DdpError::Step(mistake));
+            return Err(mistake);
         }
 
         let total = |norms: Vec<_>| SquaredNorm::total_on(&catalog.device, norms);
-        let own_norm_sq = self.measures().then(|| total(step.gradients.take_norms()));
+        let own_norm_sq = self.measures().then(|| total(step.gradients.norms()));
         let loss = step.loss(divided_by);
         let overlapped = step.overlapped;
         let buckets = step.gradients.into_buckets(divided_by);

@@ -17,6 +17,7 @@ use super::half::HalfSums;
 use super::monitor::Monitor;
 use super::open::OpenStep;
 use super::round::Round;
+use super::same_batches::{Fingerprints, SameBatches};
 use super::seeds::Seeds;
 use super::stop::Stop;
 use crate::autodiff::DepthHints;
@@ -50,6 +51,7 @@ pub(crate) struct Driver {
     stop: Stop,
     monitor: Monitor,
     half_sums: HalfSums,
+    same_batches: SameBatches,
     usage: Usage,
     /// Tickets up to this serial number belong to earlier steps, or came before the replica was built.
     spent_ticket: u64,
@@ -88,6 +90,7 @@ impl Driver {
         let epochs = self.usage.take_started_epochs();
         let intent = Intent { changes: change.is_some(), wants_loss, epochs, ..self.stop.add_to(intent) };
         let mut step = self.begin(&micro_batch, true)?;
+        self.check_look_ahead(&mut step);
         self.spend_ticket(&mut step, &intent);
         let mut kept = Vec::new();
         let Admitted { model, count, mut origin, .. } = micro_batch;
@@ -106,7 +109,13 @@ impl Driver {
                 let measures = self.measures() || timed.is_some();
                 let facts = step.measured_facts(self.comm.rank(), &intent, measures)?;
                 let seconds_each = Vec::from_iter(timed.map(|ticket| ticket.seconds_each(self.comm.group())));
-                Ok(Facts { pace: Some(self.monitor.end_lap(step.load())), seconds_each, ..facts })
+                let fingerprints = self.fingerprints(step);
+                Ok(Facts {
+                    pace: Some(self.monitor.end_lap(step.load())),
+                    seconds_each,
+                    fingerprints,
+                    ..facts
+                })
             })?;
             if let Some(facts) = facts {
                 let mode = StepMode::Waiting(intent.timing.reason_to_wait());
@@ -138,6 +147,7 @@ impl Driver {
             forward.end(largest + gather_window(catalog, self.config.bucket_bytes));
         }
         self.usage.note_micro_batch();
+        self.same_batches.note_micro_batch(self.usage.has_sharded_data());
         step.held += count.weight();
         step.tally.note_loss(*count);
         step.losses.extend(loss.clone().map(|loss| (loss, count.weight())));
@@ -191,6 +201,15 @@ impl Driver {
         Ok((ended, kept))
     }
 
+    /// This rank's, or none if the step is not checked for ranks with the same batches.
+    fn fingerprints(&self, step: &OpenStep) -> Vec<Fingerprints> {
+        Vec::from_iter(self.same_batches.fingerprints(|| step.norm_sq().ok()))
+    }
+
+    fn check_batches(&mut self, facts: &Facts) -> Result<()> {
+        self.same_batches.check(&facts.fingerprints, self.comm.group().world_size())
+    }
+
     /// Whether each rank measures its own gradients.
     fn measures(&self) -> bool {
         self.config.non_finite != NonFinite::Ignore || self.config.noise_scale
@@ -222,6 +241,7 @@ impl Driver {
         change: Option<Change>,
         mode: StepMode,
     ) -> Result<Option<Averaged>> {
+        self.check_batches(&facts)?;
         self.stop.catch_up(&mut facts);
         facts.add_up_terms();
         self.note_speeds(&step, &facts);

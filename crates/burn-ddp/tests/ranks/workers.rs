@@ -1,0 +1,117 @@
+//! A loader's workers run its batcher, and change no result.
+
+use std::collections::HashSet;
+use std::thread::{ThreadId, current};
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::InMemDataset;
+use burn::nn::{DropoutConfig, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn_ddp::*;
+use burn_ddp_testkit::{assert_mentions, ranks};
+
+use crate::common::*;
+
+/// Gives a batch, and the thread that made it.
+struct Stack {
+    adds_noise: bool,
+}
+
+impl Batcher<usize, (Tensor<2>, ThreadId)> for Stack {
+    fn batch(&self, samples: Vec<usize>, device: &Device) -> (Tensor<2>, ThreadId) {
+        assert!(!samples.contains(&1000), "on purpose");
+        let x = Tensor::cat(samples.iter().map(|sample| wave([1, 5], *sample, device)).collect(), 0);
+        (if self.adds_noise { x.random_like(Distribution::Default) + x } else { x }, current().id())
+    }
+}
+
+type Loader = ShardedLoader<usize, (Tensor<2>, ThreadId)>;
+
+fn loader(group: &Group, config: ShardedLoaderConfig, adds_noise: bool) -> Loader {
+    config.init(group, InMemDataset::new((0..96).collect()), Stack { adds_noise }).unwrap()
+}
+
+/// How many of `threads` are not this one, and how many different ones those are.
+fn on_workers(mut threads: Vec<ThreadId>) -> (usize, usize) {
+    threads.retain(|thread| *thread != current().id());
+    (threads.len(), HashSet::<&ThreadId>::from_iter(&threads).len())
+}
+
+#[test]
+fn eight_workers_run_the_batcher_unless_it_draws_and_the_weights_stay_the_same() {
+    ranks(2, || {
+        let group = GroupConfig::new().init().unwrap();
+        let train = |loading: ShardedLoaderConfig, adds_noise| {
+            let loader = loader(&group, loading.with_shuffle(1), adds_noise);
+            let config = config(Sharding::Parameters).with_seed(3);
+            let model = LinearConfig::new(5, 3).init(&config.device(&group));
+            let mut replica = config.init(&group, model, sgd()).unwrap();
+            let mut threads = Vec::new();
+            for batch in loader.iter() {
+                let (x, thread) = batch.unwrap();
+                threads.push(thread);
+                let loss = DropoutConfig::new(0.3).init().forward(replica.model().forward(x)).square().mean();
+                if loader.ends_step() { replica.step(LR, loss).map(drop) } else { replica.accumulate(loss) }
+                    .unwrap();
+            }
+            (agreed(&mut replica), on_workers(threads))
+        };
+        let per_rank = ShardedLoaderConfig::new(2).with_accumulation(3);
+        for loading in [per_rank, ShardedLoaderConfig::new(2).with_global_batch(12)] {
+            // Of the 24 batches, the first step's are made before the batcher has been tried.
+            for (adds_noise, expected) in [(false, (21, 8)), (true, (0, 0))] {
+                let (weights, _) = train(loading.clone().with_workers(0), adds_noise);
+                assert_eq!(train(loading.clone().with_workers(8), adds_noise), (weights, expected));
+            }
+        }
+    });
+}
+
+#[test]
+fn workers_run_the_batcher_without_a_replica_and_in_an_evaluation() {
+    ranks(1, || {
+        let group = GroupConfig::new().init().unwrap();
+        let check = || {
+            for (adds_noise, expected) in [(false, (47, 8)), (true, (0, 0))] {
+                let [inline, threaded] = [0, 8].map(|workers| {
+                    let loader =
+                        loader(&group, ShardedLoaderConfig::evaluation(2).with_workers(workers), adds_noise);
+                    group.device().seed(1);
+                    let (batches, threads): (Vec<_>, _) = loader.iter().map(Result::unwrap).unzip();
+                    (Tensor::cat(batches, 0).into_data(), on_workers(threads))
+                });
+                assert_eq!(threaded, (inline.0, expected));
+            }
+        };
+        check();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&group.device().autodiff()), sgd()).unwrap();
+        replica.evaluate(|_| check()).unwrap();
+    });
+}
+
+#[test]
+fn batches_that_workers_made_before_the_replica_was_built_follow_its_device() {
+    ranks(1, || {
+        let group = GroupConfig::new().init().unwrap();
+        let loader = loader(&group, ShardedLoaderConfig::new(2).with_workers(2), false);
+        let mut batches = loader.iter().map(Result::unwrap);
+        batches.nth(2).unwrap();
+        let config = config(Sharding::Parameters);
+        let device = config.device(&group);
+        let _replica = config.init(&group, Net::new(&device), sgd()).unwrap();
+        let (x, _) = batches.next().unwrap();
+        assert_eq!(x.device().gradient_checkpointing_strategy(), device.gradient_checkpointing_strategy());
+        assert_eq!(x.into_data(), Stack { adds_noise: false }.batch(vec![6, 7], &device).0.into_data());
+    });
+}
+
+#[test]
+fn a_batcher_that_panics_on_a_worker_is_an_error() {
+    ranks(1, || {
+        let group = GroupConfig::new().init().unwrap();
+        let samples = InMemDataset::new(vec![0, 1000]);
+        let loader = ShardedLoaderConfig::new(1).init(&group, samples, Stack { adds_noise: false }).unwrap();
+        assert_mentions(loader.iter().find_map(Result::err).unwrap(), &["batcher panicked"]);
+    });
+}
