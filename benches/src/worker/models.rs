@@ -94,7 +94,7 @@ impl Input {
 /// Tokens from all over a Llama's vocabulary.
 fn scattered(count: usize) -> Vec<u32> {
     let vocabulary = llama().vocab_size;
-    // Ranks that had equal batches would be warned of that.
+    // Ranks with the same batches are an error.
     let first = std::process::id() as usize;
     (0..count).map(|at| ((first + at * 7919) % vocabulary) as u32).collect()
 }

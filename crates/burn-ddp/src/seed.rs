@@ -16,6 +16,7 @@ pub(crate) enum Purpose {
     Ties = 9,
     Buffer = 10,
     MicroBatch = 11,
+    Tail = 12,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, coordinates: [u64; 2]) -> u64 {

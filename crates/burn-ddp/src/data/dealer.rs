@@ -115,6 +115,7 @@ impl Dealer {
         let seed = seed::derive(generator.common, Purpose::MicroBatch, [place as u64, number as u64]);
         generator.micro_batch = Some(seed);
         generator.stream = seed;
+        generator.after_tail = None;
         costs::count(Cost::Flush);
         job.training_device().seed(seed);
     }

@@ -13,6 +13,8 @@ pub(crate) struct Generator {
     pub(crate) replicas: BTreeMap<usize, SeedPosition>,
     /// The seed of the stream that is running.
     pub(crate) stream: u64,
+    /// While the tail of a run's step draws from a stream of its own, the seed of the one that training goes on with.
+    pub(crate) after_tail: Option<u64>,
     /// A seed that depends on the steps so far, and not on the rank. Those of a global batch's micro-batches derive
     /// from it.
     pub(crate) common: u64,

@@ -83,7 +83,7 @@ impl Diagnosis {
         let least_data = self.ranks.iter().map(|times| times.data).fold(f64::INFINITY, f64::min);
         let data = if advice.is_empty() { pace.mean().data } else { least_data };
         advice.extend(percent(data).map(|share| {
-            format!("{share} of each step waits for data: add workers, or make samples cheaper to load.")
+            format!("{share} of each step waits for data: add workers, or make samples cheaper to load. A batcher runs on the workers only if it makes its batch on the CPU.")
         }));
         advice.extend(percent(self.spread - pace.spread()).map(|share| {
             format!(

@@ -2,19 +2,22 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::lock;
 
 use super::Run;
 use crate::checkpoint::SharedBoundary;
 use crate::job::Usage;
 use crate::job::clock::{self, Activity};
+use crate::step;
 
 /// Counts an iterator as being at work.
-struct Iterating(SharedBoundary);
+struct Iterating(SharedBoundary, Group);
 
 impl Drop for Iterating {
     fn drop(&mut self) {
         lock(&self.0).close_iterator();
+        step::leave_tail(&self.1);
     }
 }
 
@@ -31,11 +34,12 @@ impl<'e> Run<'e> {
         let extras = self.extras.clone();
         let boundary = self.boundary.clone();
         lock(&boundary).open_iterator();
-        let mut iterating = Some(Iterating(boundary.clone()));
+        let mut iterating = Some(Iterating(boundary.clone(), group.clone()));
         std::iter::from_fn(move || {
             let is_training = !usage.is_evaluating();
             if is_training {
                 lock(&boundary).assume(&extras);
+                step::leave_tail(&group);
             }
             // A loop over one epoch's batches may go on to evaluate that epoch.
             let has_more = batches.size_hint().1 != Some(0);

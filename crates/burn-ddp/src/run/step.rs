@@ -15,7 +15,7 @@ use crate::checkpoint::OwnExtras;
 use crate::error::Result;
 use crate::job::clock::{self, Activity};
 use crate::replica::Guarded;
-use crate::step::Driver;
+use crate::step::{Driver, enter_tail};
 use crate::{DdpError, MicroBatch, Replica, Together};
 
 impl Run<'_> {
@@ -116,6 +116,9 @@ impl Run<'_> {
         boundary.is_save_due |= self.saving.is_some()
             && (has_cadence || is_time || (self.is_over.load(Relaxed) && self.saves_at_the_end()));
         boundary.end_step(step, &self.extras);
+        if boundary.is_iterating() {
+            enter_tail(&self.group);
+        }
         let is_save_due = boundary.is_save_due;
         drop(boundary);
         recorded?;

@@ -26,7 +26,7 @@ pub(crate) mod together;
 mod unconfirmed;
 mod uses;
 
-pub(crate) use self::seeds::return_to_stream;
+pub(crate) use self::seeds::{enter_tail, leave_tail, return_to_stream};
 pub(crate) use driver::Driver;
 pub(crate) use facts::{Intent, Timing};
 pub use mode::{StepMode, WaitReason};

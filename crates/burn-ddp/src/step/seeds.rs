@@ -84,10 +84,11 @@ impl Seeds {
                 let generator = lock(&self.generator);
                 // The replica's number goes into the seed only if two replicas could otherwise get the same stream.
                 let own = &generator.replicas[&self.replica];
-                let is_alone = !own.takes_turns && own.seed == generator.stream;
+                let stream = generator.after_tail.unwrap_or(generator.stream);
+                let is_alone = !own.takes_turns && own.seed == stream;
                 let place = if is_alone { 0 } else { generator.replicas.range(..=self.replica).count() };
                 let which = [self.evaluations, place as u64];
-                seed::derive(generator.stream, Purpose::Evaluation, which)
+                seed::derive(stream, Purpose::Evaluation, which)
             }
         };
         self.device.seed(seed);
@@ -105,11 +106,16 @@ impl Seeds {
         let stream = lock(&self.generator).stream;
         self.device.seed(stream);
         let drawn = (next != seed::draw(&self.device)).then_some(next);
-        if comm.any("use of the generator", drawn.is_some())? {
+        let is_used = comm.any("use of the generator", drawn.is_some())?;
+        let mut generator = lock(&self.generator);
+        if is_used && generator.after_tail.is_none() {
+            drop(generator);
             self.restarts += 1;
             self.start_stream(progress);
         } else {
-            self.device.seed(stream);
+            // No run resumes within a tail, so its move to a new stream needs no record.
+            generator.stream = if is_used { tail_after(stream) } else { stream };
+            self.device.seed(generator.stream);
         }
         Ok(drawn)
     }
@@ -133,7 +139,9 @@ impl Seeds {
             common = all().map(|position| position.common).reduce(join).unwrap_or(common);
         }
         generator.common = common;
-        generator.stream = generator.micro_batch.unwrap_or(seed);
+        let stream = generator.micro_batch.unwrap_or(seed);
+        generator.after_tail = generator.after_tail.map(|_| stream);
+        generator.stream = if generator.after_tail.is_some() { tail_after(stream) } else { stream };
         // Burn first runs what it has queued, which may still draw from the old stream.
         costs::count(Cost::Flush);
         self.device.seed(generator.stream);
@@ -152,5 +160,32 @@ pub(crate) fn return_to_stream(group: &Group, device: &Device) {
     let generator = lock(&generator);
     if !generator.replicas.is_empty() {
         device.seed(generator.stream);
+    }
+}
+
+fn tail_after(stream: u64) -> u64 {
+    seed::derive(stream, Purpose::Tail, [0, 0])
+}
+
+/// Gives what a loop does between its step and its next batch a stream of its own. Training then goes on from the start
+/// of a stream, as a resumed run does.
+///
+/// That is done only on the CPU. On a GPU each seeding would flush Burn's queue, in every step.
+pub(crate) fn enter_tail(group: &Group) {
+    let generator = Generator::of(group);
+    let mut generator = lock(&generator);
+    if generator.after_tail.is_none() && group.device() == Device::flex() {
+        generator.after_tail = Some(generator.stream);
+        generator.stream = tail_after(generator.stream);
+        group.device().seed(generator.stream);
+    }
+}
+
+pub(crate) fn leave_tail(group: &Group) {
+    let generator = Generator::of(group);
+    let mut generator = lock(&generator);
+    if let Some(stream) = generator.after_tail.take() {
+        generator.stream = stream;
+        group.device().seed(stream);
     }
 }

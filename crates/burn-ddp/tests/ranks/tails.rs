@@ -35,6 +35,7 @@ enum Place {
 }
 
 /// The loop of `docs/runs.md` on two ranks. The learning rate starts at 0.4, and halves after each epoch's score.
+/// It draws random numbers before its step and after it.
 #[derive(Clone)]
 struct Plateau {
     folder: String,
@@ -77,6 +78,7 @@ impl Plateau {
         let halvings = Extra::new(Number(0, PerRank::IfItDiffers));
         let mut run = self.config.init(&mut replica, &[("loader", &loader), ("halvings", &halvings)])?;
         let first = replica.steps();
+        let noise = || Tensor::<1>::random([1], Distribution::Default, &group.device()).into_scalar::<f32>();
         let pass = |step, place| {
             if let Some((victim, signal, ..)) = self.fault.filter(|fault| (fault.2, fault.3) == (step, place))
                 && victim == group.rank()
@@ -90,10 +92,13 @@ impl Plateau {
             if self.changes_weights {
                 replica.change_weights(&mut Jitter)?;
             }
-            let loss = replica.model().micro_batch(batch(numbers[0]));
+            let loss = replica.model().loss(batch(numbers[0])) * noise();
             pass(step, Place::BeforeStep);
             run.step(&mut replica, 0.4 / f64::from(1 << halvings.with(|number| number.0)), loss)?;
             pass(step, Place::AfterStep);
+            if self.has_iterator {
+                noise();
+            }
             if self.changes_weights {
                 replica.change_weights(&mut Jitter)?;
             }
