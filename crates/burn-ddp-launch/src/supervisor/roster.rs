@@ -139,7 +139,7 @@ impl Roster {
         if is_alike || first.has_job_name {
             return Ok(());
         }
-        Err("this launcher has another command, which it may only if all have the same --rdzv-id".into())
+        Err("this launcher has another command (to allow that, give all machines one --rdzv-id)".into())
     }
 
     fn is_running(&self, launcher: &Launcher) -> bool {
