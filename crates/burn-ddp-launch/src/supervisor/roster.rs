@@ -20,6 +20,8 @@ const FRESH: Duration = Duration::from_secs(1);
 struct Place {
     launcher: Launcher,
     activity: Activity,
+    /// The last attempt that it has started ranks for.
+    attempt: Option<usize>,
     heard_at: Duration,
     /// When each other launcher first asked for this place.
     claims: HashMap<String, Duration>,
@@ -27,7 +29,7 @@ struct Place {
 
 impl Place {
     fn new(launcher: Launcher, activity: Activity, now: Duration) -> Self {
-        Self { launcher, activity, heard_at: now, claims: HashMap::new() }
+        Self { launcher, activity, attempt: None, heard_at: now, claims: HashMap::new() }
     }
 
     fn is_alive(&self, now: Duration) -> bool {
@@ -150,14 +152,20 @@ impl Roster {
     fn record(&mut self, report: &Report, now: Duration) {
         let Report { launcher, activity, .. } = report;
         if let Some(place) = self.places.get_mut(&launcher.node) {
-            (place.activity, place.heard_at) = (*activity, now);
+            (place.activity, place.attempt, place.heard_at) = (*activity, report.attempt, now);
         }
         if let Some(attempt) = report.attempt.and_then(|number| self.attempts.get_mut(number)) {
             attempt.news = attempt.news.clone().or(report.news.clone());
         }
         let last = self.attempts.len().checked_sub(1);
-        let has_ended_attempt =
-            self.is_running(launcher) && report.attempt == last && *activity == Activity::Waiting;
+        // A short program can end on machine 0 before another machine has heard of the start.
+        let is_behind =
+            |place: &Place| place.is_alive(now) && self.is_running(&place.launcher) && place.attempt != last;
+        let has_ended_attempt = launcher.node == 0
+            && self.is_running(launcher)
+            && *activity == Activity::Waiting
+            && report.attempt == last
+            && !self.places.values().any(is_behind);
         match (launcher.node, activity, &self.stage) {
             (_, _, Stage::Over(_)) => {}
             (0, Activity::Waiting, _) if has_ended_attempt && report.code != 0 && self.may_restart() => {

@@ -122,6 +122,17 @@ fn a_launcher_that_was_cut_off_keeps_its_place_though_a_second_one_reaches_machi
 }
 
 #[test]
+fn a_short_job_does_not_end_before_every_machine_has_started_its_ranks() {
+    let mut job = Job::gathering(|_| {});
+    job.next(1);
+    assert_eq!(nodes(job.next(0)), [0, 1]);
+    job.set(0, Activity::Waiting, 0);
+    assert_eq!(nodes(job.next(1)), [0, 1]);
+    job.set(1, Activity::Running, 0);
+    assert_eq!(job.next(0), Next::End(0, Some(0)));
+}
+
+#[test]
 fn a_job_name_admits_any_command_and_no_other_name() {
     let mut unnamed = Job::gathering(|_| {});
     assert_eq!(unnamed.ask(&report(&unnamed.launch, 1, "./evaluate")), "refused");
