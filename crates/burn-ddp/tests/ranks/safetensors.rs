@@ -284,7 +284,13 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
         group.barrier().unwrap();
         let device = config.device(&group);
         let files = SafetensorsConfig::new();
-        let idle = burn_ddp::peak_bytes(&device).unwrap();
+        // The program's own code becomes resident as it runs, and is a third of the model's size.
+        let peak_without_code = || {
+            let code = burn_ddp_os::proc::status("self", "RssFile").unwrap();
+            burn_ddp::peak_bytes(&device).unwrap()
+                - 1024 * code.trim_end_matches(" kB").parse::<usize>().unwrap()
+        };
+        let idle = peak_without_code();
         let layers = || {
             Vec::from_iter((0..LAYERS).map(|_| LinearConfig::new(1024, 1024).with_bias(false).init(&device)))
         };
@@ -312,8 +318,9 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
                 .export_checkpoint(scratch().join("run/checkpoints"), &model(), scratch().join("again"))
                 .unwrap();
         }
-        let growth = burn_ddp::peak_bytes(&device).unwrap() - idle;
-        assert!(growth < LAYERS * weight.len() * 3 / 4, "{growth}");
+        let growth = peak_without_code() - idle;
+        // A rank's shard, and five layers.
+        assert!(growth < (LAYERS / 4 + 5) * weight.len(), "{growth}");
     });
 }
 
