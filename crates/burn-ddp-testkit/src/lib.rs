@@ -15,7 +15,7 @@ use std::process::Command;
 use burn_ddp_launch::internal::{Meeting, StoreServer, rank_environment};
 pub use limits::{limit_file_size, limit_memory};
 pub use network::Network;
-pub use process::{Ended, Running, is_alive, signal, wait_until};
+pub use process::{Ended, Running, free_port, is_alive, signal, wait_until};
 pub use recorder::record_in;
 pub use rustix::process::Signal;
 

@@ -1,5 +1,6 @@
 //! A child process whose output is kept, and which never outlives its test.
 
+use std::net::UdpSocket;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -94,6 +95,15 @@ impl Drop for Running {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// A port for a job that the test starts. It is below those that the system hands out, and those that jobs derive.
+pub fn free_port() -> u16 {
+    let ports = 10_000..20_000;
+    let start = std::process::id() as usize * 64 % ports.len();
+    // Holding the same number in UDP keeps other tests off it, and leaves it free in TCP.
+    let reserve = |port: &u16| UdpSocket::bind(("127.0.0.1", *port)).map(std::mem::forget).is_ok();
+    ports.clone().skip(start).chain(ports).find(reserve).expect("a free port")
 }
 
 /// Whether `pid` exists and is not a zombie.

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, scratch, signal, wait_until};
+use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, free_port, scratch, signal, wait_until};
 
-use crate::{HEARTBEAT, LAUNCHER, free_port, join_if_rank, release, run, run_this_test, stoppable};
+use crate::{HEARTBEAT, LAUNCHER, join_if_rank, release, run, run_this_test, stoppable};
 
 #[test]
 fn when_machine_0_freezes_the_others_save_and_end_within_the_heartbeat_timeout_and_10_s() {

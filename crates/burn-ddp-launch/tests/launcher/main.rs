@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use burn_ddp_launch::internal::{Job, Merger, Session, StopSignal, Timeouts};
 use burn_ddp_testkit::{
-    Running, Signal, assert_mentions, is_alive, scratch, signal, this_test_under, wait_until,
+    Running, Signal, assert_mentions, free_port, is_alive, scratch, signal, this_test_under, wait_until,
 };
 
 const LAUNCHER: &str = env!("CARGO_BIN_EXE_burn-ddp-run");
@@ -138,7 +138,7 @@ fn a_taken_port_and_impossible_flags_are_named() {
 #[test]
 fn machines_meet_at_any_spelling_of_loopback() {
     for address in ["::1", "[::1]", "127.0.0.2"] {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = free_port();
         let done = burn_ddp_testkit::scratch().join(address);
         let flags =
             |node| format!("--nnodes 2 --node-rank {node} --master-addr {address} --master-port {port}");
@@ -197,10 +197,6 @@ fn a_machine_that_the_job_never_had_waits_for_its_next_restart() {
     late.wait_for("up 1 of 2");
     end(1);
     [first, late].into_iter().for_each(|launcher| drop(launcher.finish().succeeded()));
-}
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 /// A rank that leaves cleanly once any rank has been told to stop, as those of a job do.

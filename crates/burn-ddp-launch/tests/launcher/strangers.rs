@@ -1,8 +1,10 @@
 //! Launchers and ranks that reach a job which is not theirs.
 
-use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, scratch, signal, this_test, wait_until};
+use burn_ddp_testkit::{
+    Network, Running, Signal, assert_mentions, free_port, scratch, signal, this_test, wait_until,
+};
 
-use crate::{IS_RANK, LAUNCHER, free_port, join_if_rank, release, run, run_this_test, stoppable};
+use crate::{IS_RANK, LAUNCHER, join_if_rank, release, run, run_this_test, stoppable};
 
 /// How every error about another job starts to name it.
 const NAMED: &str = "belongs to the job of `";

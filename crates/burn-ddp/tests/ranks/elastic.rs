@@ -9,7 +9,7 @@ use burn::module::Param;
 use burn::optim::SgdConfig;
 use burn::prelude::*;
 use burn_ddp::*;
-use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, signal, this_test_under};
+use burn_ddp_testkit::{Network, Running, Signal, assert_mentions, free_port, signal, this_test_under};
 
 use crate::common::*;
 use crate::data::Keep;
@@ -83,10 +83,6 @@ fn is_rank(ddp: DdpConfig) -> bool {
 /// Cargo builds it for the launcher's own tests.
 fn launcher() -> std::path::PathBuf {
     std::env::current_exe().unwrap().parent().unwrap().with_file_name("burn-ddp-run")
-}
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! One binary under every launcher. `cargo test -- --ignored` runs those that need installing.
 
-use burn_ddp_testkit::{MPI_OVER_TCP, Network, Running, Signal, assert_mentions, scratch, signal};
+use burn_ddp_testkit::{MPI_OVER_TCP, Network, Running, Signal, assert_mentions, free_port, scratch, signal};
 
 use crate::{PROGRAM, command, run, summary};
 
@@ -91,7 +91,7 @@ fn sigusr1_to_mpirun_stops_and_saves() {
 
 #[test]
 fn a_rank_with_another_users_key_cannot_join_and_both_sides_say_why() {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let port = free_port().to_string();
     let start = |rank: &str| {
         let mut command = command("", "out", FLAGS);
         command.envs([
