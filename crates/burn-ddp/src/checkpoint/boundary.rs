@@ -26,14 +26,27 @@ enum Phase {
     Reached,
 }
 
+/// What the program asks of a replica.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Call {
+    Train,
+    /// A step if another rank has data, and otherwise nothing.
+    Join,
+    Other,
+}
+
 /// A step that has ended, and what is known of the loop since.
 struct Tail {
     step: u64,
     phase: Phase,
-    /// Whether the step was taken on a batch of the run's iterator.
-    has_iterator: bool,
+    ends_epoch: bool,
+    /// Whether the step may be saved only once the loop has been seen to go on.
+    is_awaited: bool,
+    /// Whether the loop has begun its next step.
+    has_gone_on: bool,
     has_evaluated: bool,
-    has_evaluation_failed: bool,
+    /// Whether it has evaluated since it last asked, so that what it made of the result is not known.
+    is_unseen: bool,
     /// The extras as the step ended, and at the boundary. `None` if nothing can need them.
     extras: Option<[ExtrasCopy; 2]>,
 }
@@ -92,6 +105,9 @@ pub(crate) struct Boundary {
     iterators: usize,
     has_had_iterator: bool,
     has_asked: bool,
+    has_evaluated: bool,
+    /// How often the loop has asked for a batch since the run was over.
+    pub(crate) asks_in_vain: u64,
     /// For each extra, whether a tail without an evaluation has ever changed it.
     changes_quietly: Vec<bool>,
     pub(crate) slots: Vec<Slot>,
@@ -115,17 +131,18 @@ impl Boundary {
         Arc::new(Mutex::new(Self { rank, kinds, notes_all, slots, changes_quietly, ..Self::default() }))
     }
 
-    pub(crate) fn end_step(&mut self, step: u64, extras: &Extras) {
-        let has_iterator = self.iterators > 0;
+    pub(crate) fn end_step(&mut self, step: u64, ends_epoch: bool, extras: &Extras) {
         let copy = (self.notes_all || self.is_save_due).then(|| Arc::new(extras.own(self.rank)));
         self.serial += 1;
         self.tails.drain(..self.tails.len().saturating_sub(1));
         self.tails.push(Tail {
             step,
-            phase: if has_iterator { Phase::Open } else { Phase::Assumed },
-            has_iterator,
+            phase: if self.is_iterating() { Phase::Open } else { Phase::Assumed },
+            ends_epoch,
+            is_awaited: ends_epoch || self.awaits_tails(),
+            has_gone_on: false,
             has_evaluated: false,
-            has_evaluation_failed: false,
+            is_unseen: false,
             extras: copy.map(|copy| [copy.clone(), copy]),
         });
     }
@@ -144,13 +161,27 @@ impl Boundary {
         self.iterators > 0
     }
 
-    pub(crate) fn has_had_iterator(&self) -> bool {
-        self.has_had_iterator
-    }
-
     /// Whether the loop lets the run see when it goes on, by its iterator or by asking whether the run is over.
     pub(crate) fn is_visible(&self) -> bool {
         self.has_asked
+    }
+
+    /// Whether any step may have a tail. In a loop that shows nothing of itself, only an epoch's last is taken to.
+    pub(crate) fn awaits_tails(&self) -> bool {
+        self.has_asked || self.has_evaluated
+    }
+
+    pub(crate) fn awaits_this_tail(&self) -> bool {
+        self.tails.last().is_some_and(|tail| tail.is_awaited)
+    }
+
+    /// Without a loader among the extras, any step may.
+    pub(crate) fn may_end_epoch(&self) -> bool {
+        !self.kinds.contains(&ExtraKind::Loader) || self.tails.last().is_some_and(|tail| tail.ends_epoch)
+    }
+
+    pub(crate) fn is_reached(&self) -> bool {
+        self.tails.last().is_some_and(|tail| tail.phase == Phase::Reached)
     }
 
     /// Whether a step has ended, and the loop has not gone on from it.
@@ -166,6 +197,7 @@ impl Boundary {
     pub(crate) fn assume(&mut self, extras: &Extras) {
         let Some(tail) = self.tails.last_mut().filter(|tail| tail.phase != Phase::Reached) else { return };
         tail.phase = Phase::Assumed;
+        tail.is_unseen = false;
         self.serial += 1;
         self.asks += 1;
         let Some([at_step, now]) = &mut tail.extras else { return };
@@ -184,20 +216,30 @@ impl Boundary {
     }
 
     /// The loop asks whether the run is over. That is how one without the run's iterator goes on.
-    pub(crate) fn ask_if_over(&mut self, extras: &Extras, is_final: bool) {
+    pub(crate) fn ask_if_over(&mut self, extras: &Extras, is_over: bool) {
         self.has_asked = true;
-        if !self.has_had_iterator {
-            self.assume(extras);
-            if is_final {
-                self.reach();
-            }
+        if self.is_iterating() {
+            return;
+        }
+        self.assume(extras);
+        self.is_loop_done |= is_over;
+        // A loop may leave an epoch's batches on this answer, and still evaluate that epoch.
+        if is_over && (!self.may_end_epoch() || self.tails.last().is_some_and(|tail| tail.has_evaluated)) {
+            self.reach();
         }
     }
 
-    pub(crate) fn note_evaluation(&mut self, has_failed: bool) {
+    /// The loop has begun its next step.
+    pub(crate) fn go_on(&mut self) {
+        self.tails.last_mut().into_iter().for_each(|tail| tail.has_gone_on = true);
+    }
+
+    pub(crate) fn note_evaluation(&mut self) {
         if let Some(tail) = self.tails.last_mut().filter(|tail| tail.phase != Phase::Reached) {
             tail.has_evaluated = true;
-            tail.has_evaluation_failed |= has_failed;
+            tail.is_unseen = true;
+            self.serial += 1;
+            self.has_evaluated = true;
         }
     }
 
@@ -214,22 +256,20 @@ impl Boundary {
 /// The replicas' side.
 impl Boundary {
     /// A replica that has taken `steps` is called. If that is its first call since a boundary, `state` marks it.
-    pub(crate) fn pass(
-        &mut self,
-        replica: usize,
-        steps: u64,
-        is_training: bool,
-        state: impl FnOnce() -> State,
-    ) {
+    pub(crate) fn pass(&mut self, replica: usize, steps: u64, call: Call, state: impl FnOnce() -> State) {
+        // A loop that evaluates unseen after every step would otherwise never be saved.
+        let was_unseen = matches!(&self.tails[..], [earlier, _] if earlier.is_unseen);
         let Some(tail) = self.tails.last_mut() else { return };
-        let is_past = tail.phase == Phase::Reached || (tail.phase == Phase::Assumed && is_training);
-        if is_past && replica == 0 {
+        let is_known = !tail.is_unseen || was_unseen;
+        let is_past = tail.phase == Phase::Reached || (tail.phase == Phase::Assumed && call != Call::Other);
+        if is_past && replica == 0 && call == Call::Train {
             tail.phase = Phase::Reached;
         }
         let has_moved_on = replica == 0 && steps != tail.step;
         if is_past && !has_moved_on && self.slots[replica].seen != self.serial {
             self.slots[replica].seen = self.serial;
-            self.slots[replica].mark = self.mark(replica, state);
+            self.slots[replica].mark = self.mark(replica, state).filter(|_| is_known);
+            self.slots[replica].copy.take_if(|_| !is_known);
         }
     }
 
@@ -244,12 +284,11 @@ impl Boundary {
 impl Boundary {
     /// Takes the replicas' copies. `None` unless all are of the last boundary, or after an explosion of any one.
     pub(crate) fn take_copies(&mut self) -> Option<RankCopy> {
-        let copies: Vec<_> = self.slots.iter_mut().map(|slot| slot.copy.take()).collect();
-        let copies: Vec<_> = copies.into_iter().collect::<Option<_>>()?;
-        let is_reached = self.tails.last().is_some_and(|tail| tail.phase == Phase::Reached);
-        if !is_reached && !self.has_exploded {
+        if !self.is_reached() && !self.has_exploded {
             return None;
         }
+        let copies: Vec<_> = self.slots.iter_mut().map(|slot| slot.copy.take()).collect();
+        let copies: Vec<_> = copies.into_iter().collect::<Option<_>>()?;
         let serial = if self.has_exploded { copies[0].serial } else { self.serial };
         copies.iter().all(|copy| copy.serial == serial).then(|| RankCopy {
             extras: copies[0].extras.clone(),
@@ -273,7 +312,7 @@ impl Boundary {
     /// The program has gone on after a gradient that was not finite.
     pub(crate) fn forget_explosion(&mut self) {
         if std::mem::take(&mut self.has_exploded) && !self.is_save_due {
-            self.take_copies();
+            self.slots.iter_mut().for_each(|slot| slot.copy = None);
         }
     }
 
@@ -292,9 +331,11 @@ impl Boundary {
         match self.tails.iter().find(|tail| tail.step == step) {
             // What the loop has computed from such a model is NaN.
             Some(Tail { extras: Some([before, after]), .. }) if self.is_model_lost && before != after => true,
-            Some(tail) if tail.has_iterator => tail.phase != Phase::Reached,
-            Some(tail) => tail.has_evaluation_failed,
-            None => self.has_had_iterator,
+            Some(tail) if tail.is_unseen => true,
+            Some(tail) if tail.phase == Phase::Reached => false,
+            // A rank that is out of data begins a step only to learn that the epoch is over.
+            Some(tail) => tail.is_awaited && (self.has_had_iterator || !tail.has_gone_on),
+            None => self.awaits_tails(),
         }
     }
 
@@ -310,6 +351,9 @@ impl Boundary {
         let Some(tail) = self.tails.iter().find(|tail| tail.step == step) else {
             return Some(in_step.clone());
         };
+        if tail.is_unseen {
+            return None;
+        }
         let [before, after] = tail.extras.as_ref()?.each_ref().map(|copy| copy.as_ref().as_ref().ok());
         if rank == self.rank {
             return after.cloned();

@@ -65,7 +65,7 @@ impl Folder {
         Self::new(self.root.clone(), self.keep.max(keep))
     }
 
-    pub(super) fn newest_step(&self) -> Option<u64> {
+    pub(crate) fn newest_step(&self) -> Option<u64> {
         Some(parse_name(self.list().ok()?.last()?)?.0)
     }
 

@@ -212,7 +212,7 @@ impl Guard {
         let Some(agreed @ &Agreed { step, .. }) =
             self.agreed.as_ref().filter(|_| self.are_extras_steady.is_some())
         else {
-            return Err("no guarded step has ended yet".into());
+            return Err("no step of all the run's replicas has been guarded".into());
         };
         if self.marks.iter().any(Option::is_none) {
             return Err(UNGUARDED.into());

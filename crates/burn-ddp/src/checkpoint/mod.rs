@@ -24,7 +24,7 @@ mod transfer;
 mod turns;
 
 pub(crate) use access::Access;
-pub(crate) use boundary::{Boundary, ExtrasCopy, RankCopy, SharedBoundary};
+pub(crate) use boundary::{Boundary, Call, ExtrasCopy, RankCopy, SharedBoundary};
 pub(crate) use capture::{capture, join, writers};
 pub(crate) use claim::Claim;
 pub(crate) use directory::Directory;

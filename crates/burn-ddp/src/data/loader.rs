@@ -229,7 +229,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
     /// The batches of epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
     pub fn cycle(&self) -> impl Iterator<Item = Result<O>> {
         let has_batches = self.rounds().own_after(0) > 0;
-        std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten()
+        super::Cycle::new(std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten())
     }
 
     fn shuffled(&self) -> DistributedSampler {

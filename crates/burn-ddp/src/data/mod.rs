@@ -3,6 +3,7 @@
 mod batches;
 mod batching;
 mod config;
+mod cycle;
 mod dealer;
 mod loader;
 mod look_ahead;
@@ -20,6 +21,7 @@ mod step_size;
 
 pub use batches::Batches;
 pub use config::ShardedLoaderConfig;
+pub(crate) use cycle::Cycle;
 pub(crate) use dealer::{Dealer, Sizes};
 pub use loader::ShardedLoader;
 pub(crate) use look_ahead::LookAhead;

@@ -9,7 +9,7 @@ use sha2::Sha256;
 
 use super::step::{Committed, Guarded, Stepper};
 use super::{Core, HeldModel, InRun, Replica, Version};
-use crate::checkpoint::RankState;
+use crate::checkpoint::{Call, RankState};
 use crate::error::Result;
 use crate::params::{State, Switches};
 use crate::step::Driver;
@@ -87,8 +87,8 @@ impl<M: Module> Stepper for Core<M> {
         Core::update(self, lr, committed, is_secured)
     }
 
-    fn begin_training(&self) {
-        self.pass_boundary(true);
+    fn note_call(&self, call: Call) {
+        self.pass_boundary(call);
     }
 
     fn note_failure(&self, error: &DdpError) {

@@ -7,7 +7,7 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
 use super::Core;
-use crate::checkpoint::{RankState, SharedBoundary};
+use crate::checkpoint::{Call, RankState, SharedBoundary};
 use crate::error::{DdpError, Result};
 use crate::job::clock::{self, Activity};
 use crate::params::{Catalog, Role, State};
@@ -20,13 +20,13 @@ pub(crate) struct InRun {
 
 impl<M: Module> Core<M> {
     /// Comes first in every call, once the last step is confirmed.
-    pub(super) fn pass_boundary(&self, is_training: bool) {
+    pub(super) fn pass_boundary(&self, call: Call) {
         let Some(InRun { boundary, position }) = &self.in_run else { return };
         if self.driver.is_accumulating() {
             return;
         }
         let mut boundary = lock(boundary);
-        boundary.pass(*position, self.driver.steps(), is_training, || self.state_without_tensors());
+        boundary.pass(*position, self.driver.steps(), call, || self.state_without_tensors());
         let is_save_due = boundary.is_save_due;
         drop(boundary);
         if is_save_due {
@@ -59,8 +59,12 @@ impl<M: Module> Core<M> {
         self.in_run.iter().for_each(|run| lock(&run.boundary).slots[run.position].changes += 1);
     }
 
-    pub(super) fn note_evaluation(&self, has_failed: bool) {
-        self.in_run.iter().for_each(|run| lock(&run.boundary).note_evaluation(has_failed));
+    pub(super) fn note_evaluation(&self) {
+        self.in_run.iter().for_each(|run| lock(&run.boundary).note_evaluation());
+    }
+
+    pub(super) fn note_next_step(&self) {
+        self.in_run.iter().for_each(|run| lock(&run.boundary).go_on());
     }
 
     /// Whether a fault after a guarded update should wait for the next call. The loop can then show that nothing
@@ -69,7 +73,7 @@ impl<M: Module> Core<M> {
         let (DdpError::Group(_), Some(run)) = (error, &self.in_run) else { return false };
         let mut boundary = lock(&run.boundary);
         boundary.is_model_lost |= is_model_lost;
-        boundary.is_iterating()
+        boundary.awaits_tails()
     }
 
     /// The buffers are those from before any forward pass that has followed the step.

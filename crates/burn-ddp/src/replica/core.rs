@@ -117,12 +117,11 @@ impl<M: Module> Core<M> {
     }
 
     pub(super) fn run_in_inference<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
-        let result = clock::during(&self.group().clone(), Activity::Aside, || {
+        self.note_evaluation();
+        clock::during(&self.group().clone(), Activity::Aside, || {
             self.agree_on_buffers()?;
             self.driver.evaluate(|| run(&self.model.get().valid()))
-        });
-        self.note_evaluation(result.is_err());
-        result
+        })
     }
 
     pub(super) fn agree_on_buffers(&mut self) -> Result<Snapshot> {

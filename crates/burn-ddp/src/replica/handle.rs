@@ -3,6 +3,7 @@
 use burn::module::Module;
 
 use super::core::Core;
+use crate::checkpoint::Call;
 use crate::error::Result;
 use crate::step::Driver;
 
@@ -24,7 +25,7 @@ impl<M: Module> Replica<M> {
     pub(super) fn confirmed(&mut self) -> Result<&mut Core<M>> {
         let core = &mut self.core;
         core.unread_report = core.wait_for_deferred()?.or(core.unread_report);
-        core.pass_boundary(false);
+        core.pass_boundary(Call::Other);
         Ok(core)
     }
 }
@@ -43,6 +44,11 @@ impl<M: Module> Replica<M> {
     /// Sets `stop` in every rank's report on the next step, or on the one after if that is deferred.
     pub fn request_stop(&mut self) {
         self.core.driver.request_stop();
+    }
+
+    /// Tells a run that the loop is done with its last step, even if confirming that step then finds a fault.
+    pub(super) fn note_next_step(&self) {
+        self.core.note_next_step();
     }
 
     pub(super) fn driver(&self) -> &Driver {

@@ -79,6 +79,7 @@ impl<M: Module> Replica<M> {
     /// It does not communicate, unless gradients are sharded. Ranks need not make equally many calls.
     #[doc(alias("no_sync"))]
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
+        self.note_next_step();
         step::accumulate(&mut [self.confirmed()?], micro_batch.into())
     }
 

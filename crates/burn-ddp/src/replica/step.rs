@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn_ddp_launch::internal::lock;
 
-use crate::checkpoint::Guard;
+use crate::checkpoint::{Call, Guard};
 use crate::error::Result;
 use crate::params::Role;
 use crate::step::mode::{self, Conditions};
@@ -29,7 +29,7 @@ pub(crate) trait Stepper {
     fn guarded(&self) -> Option<&Guarded>;
 
     /// Comes before each micro-batch.
-    fn begin_training(&self) {}
+    fn note_call(&self, _call: Call) {}
 
     /// The step has failed before its update.
     fn note_failure(&self, _error: &DdpError) {}
@@ -73,7 +73,8 @@ pub(crate) fn step<S: Stepper + ?Sized>(
         return Ok(Vec::new());
     }
 
-    steppers.iter().for_each(|stepper| stepper.begin_training());
+    let call = if matches!(request, Request::Join(_)) { Call::Join } else { Call::Train };
+    steppers.iter().for_each(|stepper| stepper.note_call(call));
 
     // 1. Choose the mode.
     let mut intents: Vec<_> =
@@ -92,6 +93,9 @@ pub(crate) fn step<S: Stepper + ?Sized>(
         averaged.inspect_err(|error| steppers.iter().for_each(|stepper| stepper.note_failure(error)))?;
     if averaged.is_empty() {
         return Ok(Vec::new());
+    }
+    if call == Call::Join {
+        steppers.iter().for_each(|stepper| stepper.note_call(Call::Train));
     }
     averaged.swap(0, leader);
     let rates = rates();
@@ -119,7 +123,7 @@ pub(crate) fn accumulate<S: Stepper + ?Sized>(
     steppers: &mut [&mut S],
     micro_batch: MicroBatch,
 ) -> Result<()> {
-    steppers.iter().for_each(|stepper| stepper.begin_training());
+    steppers.iter().for_each(|stepper| stepper.note_call(Call::Train));
     let leader = leader(steppers);
     together::accumulate(&mut members(steppers, leader), micro_batch)
 }

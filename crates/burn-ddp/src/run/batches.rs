@@ -41,15 +41,17 @@ impl<'e> Run<'e> {
                 lock(&boundary).assume(&extras);
                 step::leave_tail(&group);
             }
-            // A loop over one epoch's batches may go on to evaluate that epoch.
-            let has_more = batches.size_hint().1 != Some(0);
+            let (least, most) = batches.size_hint();
             let is_over = is_over.load(Relaxed);
             let next = (!is_over).then(|| clock::during(&group, Activity::Data, || batches.next())).flatten();
             let mut shared = lock(&boundary);
+            // A loop over one epoch's batches may go on to evaluate that epoch.
+            let has_more = least > 0 || (most != Some(0) && !shared.may_end_epoch());
             if is_training && (next.is_some() || (is_over && has_more)) {
                 shared.reach();
             }
             shared.is_loop_done |= is_training && is_over;
+            shared.asks_in_vain += u64::from(is_training && is_over);
             drop(shared);
             if next.is_none() {
                 iterating.take();

@@ -25,6 +25,8 @@ impl Run<'_> {
                 self.records.pipeline.count_as_tail();
             }
             self.records.close_tail()?;
+            // The save of the run's end must not come after this one, and take its place.
+            self.save_if_loop_is_done(replicas)?;
             self.saving.iter_mut().for_each(Saving::forget_last);
             self.save_now(replicas, self.extras.own(self.group.rank()))?;
             let Some(saving) = &mut self.saving else { return Ok(()) };
@@ -48,8 +50,11 @@ impl Run<'_> {
         // The host then holds one copy of the state at a time.
         self.saving.iter_mut().try_for_each(Saving::check)?;
         let is_over = self.is_over.load(Relaxed);
-        let is_visible = lock(&self.boundary).is_visible();
-        if Job::of(&self.group).merge("kind of loop", &is_visible)? {
+        let boundary = lock(&self.boundary);
+        // A loop that shows nothing of itself may make no further call once the run is over.
+        let waits = boundary.is_visible() || (boundary.awaits_this_tail() && !is_over);
+        drop(boundary);
+        if Job::of(&self.group).merge("kind of loop", &waits)? {
             replicas.confirmed()?.into_iter().filter(|_| is_over).for_each(|replica| replica.copy_ahead());
             return Ok(());
         }
@@ -69,14 +74,27 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// Saves the run's end if the loop is done with it, since the program may have long work left. Collective.
+    pub(super) fn save_if_loop_is_done(&mut self, replicas: &mut Together) -> Result<()> {
+        let is_due = self.is_over.load(Relaxed) && lock(&self.boundary).is_save_due;
+        if is_due {
+            self.save_boundary(replicas)?;
+            self.is_end_saved = !lock(&self.boundary).is_save_due;
+        }
+        Ok(())
+    }
+
+    /// Whether a signal has ended the loop. What the program does from there on is no part of the run, which will go on
+    /// from before it.
+    pub(super) fn is_past_its_stop(&self) -> bool {
+        self.signal.is_some() && lock(&self.boundary).is_reached()
+    }
+
     /// Saves the run's end, and waits for that. Collective.
     pub(super) fn save_last(&mut self, replicas: &mut Together) -> Result<()> {
-        let was_due = lock(&self.boundary).is_save_due;
-        if was_due {
-            self.save_boundary(replicas)?;
-        }
-        let is_still_due = std::mem::take(&mut lock(&self.boundary).is_save_due);
-        if is_still_due || (!was_due && self.saves_at_the_end() && replicas.steps() > self.started) {
+        self.save_if_loop_is_done(replicas)?;
+        let is_due = std::mem::take(&mut lock(&self.boundary).is_save_due);
+        if !self.is_end_saved && (is_due || (self.saves_at_the_end() && replicas.steps() > self.started)) {
             let extras = lock(&self.boundary).extras_now(&self.extras);
             self.save_now(replicas, extras)?;
         }

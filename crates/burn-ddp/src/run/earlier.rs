@@ -73,7 +73,10 @@ impl RunConfig {
 
 /// Whether `folder` has a finished run whose checkpoints nobody asked for.
 pub(super) fn has_finished_unasked(folder: &Path) -> bool {
-    read::<serde_json::Value>(&folder.join(SUMMARY)).is_some_and(|summary| summary[AUTOMATIC] == true)
+    let Some(summary) = read::<serde_json::Value>(&folder.join(SUMMARY)) else { return false };
+    // A later checkpoint is from a resume that has not finished.
+    summary[AUTOMATIC] == true
+        && Folder::new(folder.join(CHECKPOINTS), 1).newest_step() <= summary["steps"].as_u64()
 }
 
 /// Relative to `folder`.

@@ -24,12 +24,16 @@ impl Run<'_> {
     /// To train further after all, delete `ended-early.json` in the run's folder.
     #[doc(alias("EarlyStopping", "should_stop"))]
     pub fn end_early(&mut self) -> Result<()> {
+        if Job::of(&self.group).merge("early end", &self.is_past_its_stop())? {
+            return Ok(());
+        }
         let step = self.ended;
         self.records.write(|output| output.end_early(step));
-        Job::of(&self.group).meet("early end")?;
+        Job::of(&self.group).meet("record of the early end")?;
         self.is_over.store(true, Relaxed);
         self.is_save_asked_for = true;
-        lock(&self.boundary).is_save_due |= self.saving.is_some() && step > self.started;
+        lock(&self.boundary).is_save_due |=
+            self.saving.is_some() && step > self.started && !self.is_end_saved;
         Ok(())
     }
 

@@ -84,11 +84,12 @@ pub struct Run<'e> {
     /// The step at the start, and at the last `end_step`.
     started: u64,
     ended: u64,
-    /// The loader's place at the last `end_step`, and whether that step ended an epoch.
+    /// The loader's place at the last `end_step`.
     position: Option<DataPosition>,
-    ends_epoch: bool,
     /// Whether the program or a signal has asked for a checkpoint.
     is_save_asked_for: bool,
+    /// Whether the last checkpoint is written, so that `finish` must not add what followed the loop.
+    is_end_saved: bool,
     /// Whether there has been a score since the last `end_step`.
     is_scored: bool,
     has_scores: bool,
@@ -121,6 +122,9 @@ impl Run<'_> {
     /// Records, prints and returns an evaluation of the current weights: the mean of each rank's `total` over
     /// its `count` samples. If it is the [best](RunConfig::with_best) so far, the model is kept: the
     /// weights or their average, whichever was just evaluated. Collective.
+    ///
+    /// Once a signal has ended the loop, it only returns the mean. In a loop that then starts on another epoch, it gives
+    /// [`DdpError::Interrupted`].
     pub fn score<'a>(
         &mut self,
         replicas: impl Into<Together<'a>>,
@@ -130,11 +134,21 @@ impl Run<'_> {
     ) -> Result<f64> {
         let replicas = &mut self.accept(replicas)?;
         self.check_name(name)?;
-        let scored = clock::during(&self.group.clone(), Activity::Aside, || {
+        lock(&self.boundary).note_evaluation();
+        clock::during(&self.group.clone(), Activity::Aside, || {
             replicas.confirmed()?;
-            let (total, count) = Job::of(&self.group).merge(&format!("mean of `{name}`"), &(total, count))?;
+            let stop = (self.is_past_its_stop(), lock(&self.boundary).asks_in_vain > 1);
+            let ((total, count), (is_past_stop, ignores_stop)) =
+                Job::of(&self.group).merge(&format!("mean of `{name}`"), &((total, count), stop))?;
             let value = total / count as f64;
             let step = replicas.steps();
+            self.save_if_loop_is_done(replicas)?;
+            if self.signal.is_some() && ignores_stop {
+                return Err(DdpError::Interrupted);
+            }
+            if is_past_stop {
+                return Ok(value);
+            }
             if step > self.ended {
                 self.records.pipeline.open.scores.insert(name.into(), value);
             } else {
@@ -151,9 +165,7 @@ impl Run<'_> {
             // A rank that gets past this may save the step after a fault, so rank 0 must have written the score.
             Job::of(&self.group).meet("end of a score")?;
             Ok(value)
-        });
-        lock(&self.boundary).note_evaluation(scored.is_err());
-        scored
+        })
     }
 
     /// Puts rank 0's `value` in `summary.json` and in the report, such as a setting of the run.
@@ -172,10 +184,7 @@ impl Run<'_> {
     /// did up to there.
     pub fn is_over(&self) -> bool {
         let is_over = self.is_over.load(Relaxed);
-        let mut boundary = lock(&self.boundary);
-        // After an epoch's last step, such a loop may have that epoch to evaluate.
-        boundary.ask_if_over(&self.extras, is_over && !self.ends_epoch);
-        boundary.is_loop_done |= is_over && !boundary.has_had_iterator();
+        lock(&self.boundary).ask_if_over(&self.extras, is_over);
         is_over
     }
 

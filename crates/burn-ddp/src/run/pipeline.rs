@@ -93,6 +93,8 @@ pub(super) struct Pipeline {
     complete: Vec<StepMetrics>,
     last: Last,
     pub(super) totals: Totals,
+    /// This rank's, as the last step ended.
+    own_status: SaveStatus,
     /// All ranks learn this at the same step.
     pub(super) status: Option<SaveStatus>,
     has_said_that_it_waits: bool,
@@ -112,6 +114,7 @@ impl Pipeline {
             complete: Vec::new(),
             last: Last { step: replicas.steps(), ..Last::default() },
             totals: Totals::default(),
+            own_status: SaveStatus::default(),
             status: None,
             has_said_that_it_waits: false,
         })
@@ -175,20 +178,18 @@ impl Pipeline {
 
     /// Moves each step but the newest one stage on. Collective.
     pub(super) fn advance(&mut self, replicas: &mut Together, status: SaveStatus) -> Result<()> {
+        self.own_status = status;
         self.receive()?;
-        if self.reading.len() > 1 { self.post(Some(replicas), status) } else { Ok(()) }
+        if self.reading.len() > 1 { self.post(Some(replicas)) } else { Ok(()) }
     }
 
     /// Waits for all the steps that have ended. Without `replicas`, those must be confirmed. Collective.
     pub(super) fn flush(&mut self, mut replicas: Option<&mut Together>) -> Result<()> {
-        let status = self.status;
         self.receive()?;
         while !self.reading.is_empty() {
-            self.post(replicas.as_deref_mut(), SaveStatus::default())?;
+            self.post(replicas.as_deref_mut())?;
             self.receive()?;
         }
-        // These steps' sums were posted without a look at the clock or the writer.
-        self.status = status;
         Ok(())
     }
 
@@ -209,7 +210,7 @@ impl Pipeline {
         Ok(())
     }
 
-    fn post(&mut self, replicas: Option<&mut Together>, status: SaveStatus) -> Result<()> {
+    fn post(&mut self, replicas: Option<&mut Together>) -> Result<()> {
         if let Some(replicas) = replicas {
             let now: Vec<_> = replicas.drivers().map(Driver::steps).collect();
             // A replica that has stepped again has already confirmed this row's steps. Waiting now would wait for
@@ -227,7 +228,8 @@ impl Pipeline {
         self.recent.drain(..self.recent.len().saturating_sub(RECENT));
         let add = |sums: Sums, part: Arriving| part.wait().map(|part| sums.merge(part));
         let sums = arriving.into_iter().try_fold(Sums::default(), add)?;
-        self.posted = Some(Merging::Posted(Job::of(&self.group).post("a run's metrics", &(sums, status))?));
+        self.posted =
+            Some(Merging::Posted(Job::of(&self.group).post("a run's metrics", &(sums, self.own_status))?));
         Ok(())
     }
 

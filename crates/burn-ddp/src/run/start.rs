@@ -120,8 +120,8 @@ impl RunConfig {
             started: step,
             ended: step,
             position,
-            ends_epoch: false,
             is_save_asked_for: false,
+            is_end_saved: false,
             is_scored: false,
             has_scores: false,
             has_plain_copies: replicas

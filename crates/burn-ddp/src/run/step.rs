@@ -65,6 +65,7 @@ impl Run<'_> {
     /// ```
     pub fn guard_step<'a>(&mut self, replicas: impl Into<Together<'a>>) -> Result<()> {
         let replicas = &mut self.accept(replicas)?;
+        lock(&self.boundary).go_on();
         if let (None, Some(saving), true) = (&self.guard, &self.saving, self.config.rescue) {
             let guard = Arc::new(Mutex::new(saving.guard(replicas, &self.extras)?));
             for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
@@ -84,7 +85,7 @@ impl Run<'_> {
         let replicas = &mut self.accept(replicas)?;
         match self.close_step(replicas) {
             // The survivors may save this step only if the loop gets to its next batch. A later call gives the fault.
-            Err(DdpError::Group(_)) if self.is_guarded() && lock(&self.boundary).is_iterating() => {}
+            Err(DdpError::Group(_)) if self.is_guarded() && lock(&self.boundary).awaits_this_tail() => {}
             outcome => outcome?,
         }
         Ok(std::mem::take(&mut self.records.unread))
@@ -102,8 +103,9 @@ impl Run<'_> {
         self.check_guarded_extras(step)?;
         let position = self.extras.data_position();
         let epoch = std::mem::replace(&mut self.position, position).map(|position| position.epoch + 1);
-        self.ends_epoch = epoch.is_some() && epoch == position.map(|position| position.epoch);
+        let ends_epoch = epoch.is_some() && epoch == position.map(|position| position.epoch);
         self.ended = step;
+        self.is_end_saved = false;
         let stops = self.records.pipeline.has_stop(replicas);
         let is_complete = self.config.steps_left(step, position) == Some(0);
         self.is_over.fetch_or(stops || is_complete, Relaxed);
@@ -115,7 +117,7 @@ impl Run<'_> {
         let mut boundary = lock(&self.boundary);
         boundary.is_save_due |= self.saving.is_some()
             && (has_cadence || is_time || (self.is_over.load(Relaxed) && self.saves_at_the_end()));
-        boundary.end_step(step, &self.extras);
+        boundary.end_step(step, ends_epoch, &self.extras);
         if boundary.is_iterating() {
             enter_tail(&self.group);
         }

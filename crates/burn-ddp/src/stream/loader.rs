@@ -176,7 +176,7 @@ impl<I: Send + 'static, O> StreamLoader<I, O> {
 
     /// The same for epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
     pub fn cycle(&self) -> impl Iterator<Item = Result<Option<O>>> {
-        self.batches(|| true)
+        crate::data::Cycle::new(self.batches(|| true))
     }
 
     fn rewind(&self) {

@@ -135,3 +135,17 @@ fn a_finished_runs_automatic_checkpoints_make_way_for_a_new_run() {
         assert_mentions(in_folder("asked").init(&mut replica, &[]).unwrap_err(), &["already holds"]);
     });
 }
+
+#[test]
+fn the_clock_saves_a_run_that_scores_every_step() {
+    ranks(2, || {
+        let (group, _) = join();
+        let (mut replica, mut run) = start(&group, in_folder("out").with_default_minutes(1e-9));
+        for _ in run.batches(0..6) {
+            step(&mut run, &mut replica);
+            run.score(&mut replica, "error", 1.0, 1).unwrap();
+        }
+        run.finish(&mut replica).unwrap();
+        assert_eq!(names("out/checkpoints"), ["step-00000002", "step-00000004", "step-00000006"]);
+    });
+}

@@ -34,6 +34,18 @@ enum Place {
     InEvaluation,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Form {
+    /// One loop over `run.batches`.
+    Flat,
+    /// A loop for each epoch, over batches of unknown number. The evaluation follows it, wherever it has ended.
+    Nested,
+    /// It asks `is_over` before each batch.
+    Asking,
+    /// It counts its steps by itself.
+    Silent,
+}
+
 /// The loop of `docs/runs.md` on two ranks. The learning rate starts at 0.4, and halves after each epoch's score.
 /// It draws random numbers before its step and after it.
 #[derive(Clone)]
@@ -45,8 +57,8 @@ struct Plateau {
     fault: Option<(usize, Signal, u64, Place)>,
     /// Whether each turn changes the weights before its step and after it.
     changes_weights: bool,
-    has_iterator: bool,
-    ends_early_at: Option<u64>,
+    form: Form,
+    ends_early_from: Option<u64>,
 }
 
 impl Plateau {
@@ -60,8 +72,8 @@ impl Plateau {
             sharding: Sharding::None,
             fault: None,
             changes_weights: false,
-            has_iterator: true,
-            ends_early_at: None,
+            form: Form::Flat,
+            ends_early_from: None,
         }
     }
 
@@ -87,38 +99,59 @@ impl Plateau {
                 signal_self(signal);
             }
         };
-        let mut turn = |run: &mut Run, numbers: Vec<usize>| {
+        let evaluate = |run: &mut Run, replica: &mut Replica<Net>| {
+            let step = replica.steps();
+            let error = replica.evaluate(|net| {
+                pass(step, Place::InEvaluation);
+                net.loss(batch(99)).into_scalar::<f64>()
+            })?;
+            run.score(replica, "error", error, 1)?;
+            halvings.with(|number| number.0 += 1);
+            if self.ends_early_from.is_some_and(|first| step >= first) { run.end_early() } else { Ok(()) }
+        };
+        let turn = |run: &mut Run, replica: &mut Replica<Net>, numbers: Vec<usize>| {
             let step = replica.steps() + 1;
             if self.changes_weights {
                 replica.change_weights(&mut Jitter)?;
             }
             let loss = replica.model().loss(batch(numbers[0])) * noise();
             pass(step, Place::BeforeStep);
-            run.step(&mut replica, 0.4 / f64::from(1 << halvings.with(|number| number.0)), loss)?;
+            run.step(replica, 0.4 / f64::from(1 << halvings.with(|number| number.0)), loss)?;
             pass(step, Place::AfterStep);
-            if self.has_iterator {
+            if self.form == Form::Flat {
                 noise();
             }
             if self.changes_weights {
                 replica.change_weights(&mut Jitter)?;
             }
-            if loader.ends_epoch() {
-                let error = replica.evaluate(|net| {
-                    pass(step, Place::InEvaluation);
-                    net.loss(batch(99)).into_scalar::<f64>()
-                })?;
-                run.score(&mut replica, "error", error, 1)?;
-                halvings.with(|number| number.0 += 1);
-            }
-            if self.ends_early_at == Some(step) { run.end_early() } else { Ok(()) }
+            if loader.ends_epoch() && self.form != Form::Nested { evaluate(run, replica) } else { Ok(()) }
         };
-        if self.has_iterator {
-            run.batches(loader.cycle()).try_for_each(|numbers| turn(&mut run, numbers?))?;
-        } else {
-            let mut batches = loader.cycle();
-            while !run.is_over() {
-                turn(&mut run, batches.next().unwrap()?)?;
+        let mut batches = loader.cycle();
+        match self.form {
+            Form::Flat => {
+                run.batches(batches).try_for_each(|numbers| turn(&mut run, &mut replica, numbers?))?
             }
+            Form::Nested => {
+                while !run.is_over() {
+                    let mut epoch = loader.iter();
+                    let mut epoch = run.batches(std::iter::from_fn(|| epoch.next()));
+                    epoch.try_for_each(|numbers| turn(&mut run, &mut replica, numbers?))?;
+                    evaluate(&mut run, &mut replica)?;
+                }
+            }
+            Form::Asking => {
+                while !run.is_over() {
+                    turn(&mut run, &mut replica, batches.next().unwrap()?)?;
+                }
+            }
+            Form::Silent => {
+                while loader.epoch() < 3 {
+                    turn(&mut run, &mut replica, batches.next().unwrap()?)?;
+                }
+            }
+        }
+        if self.changes_weights {
+            replica.change_weights(&mut Jitter)?;
         }
         run.finish(&mut replica).map(|_| first)
     }
@@ -155,9 +188,10 @@ fn column(folder: &str, name: &str) -> Vec<Option<f64>> {
 fn a_run_that_is_extended_has_the_learning_rate_that_its_last_score_gave_it() {
     ranks(2, || {
         let (group, _) = join();
-        for (folder, has_iterator) in [("iterator", true), ("is_over", false)] {
+        for form in [Form::Flat, Form::Nested, Form::Asking] {
+            let folder = &format!("{form:?}");
             for epochs in [2, 4] {
-                Plateau { has_iterator, ..Plateau::new(folder, epochs) }.train(&group).unwrap();
+                Plateau { form, ..Plateau::new(folder, epochs) }.train(&group).unwrap();
             }
             assert_eq!(column(folder, "lr"), [0.4, 0.2, 0.1, 0.05].map(|rate| [Some(rate); 3]).concat());
         }
@@ -168,8 +202,11 @@ fn a_run_that_is_extended_has_the_learning_rate_that_its_last_score_gave_it() {
 fn a_rank_that_dies_while_it_evaluates_costs_no_score() {
     Plateau::new("middle", 3).every(3).assert_survives((1, Signal::KILL, 6, Place::InEvaluation), 3);
     Plateau::new("last", 3).every(3).assert_survives((0, Signal::KILL, 9, Place::AfterStep), 6);
-    let job = Plateau { has_iterator: false, ..Plateau::new("is_over", 3).every(3) };
-    job.assert_survives((1, Signal::KILL, 6, Place::InEvaluation), 3);
+    // The last cannot show what it has made of a score, so it is saved a step later.
+    for (form, saved) in [(Form::Nested, 3), (Form::Asking, 3), (Form::Silent, 4)] {
+        let job = Plateau { form, ..Plateau::new(&format!("{form:?}"), 3).every(3) };
+        job.assert_survives((1, Signal::KILL, 6, Place::AfterStep), saved);
+    }
 }
 
 #[test]
@@ -198,10 +235,43 @@ fn a_signal_that_stops_an_epochs_last_step_keeps_that_epochs_evaluation() {
 }
 
 #[test]
+fn an_evaluation_that_only_a_stop_has_caused_is_no_part_of_the_run() {
+    let job = Plateau { form: Form::Nested, ends_early_from: Some(5), ..Plateau::new("out", 3) };
+    job.assert_survives((1, Signal::TERM, 4, Place::BeforeStep), 5);
+}
+
+#[test]
+fn ranks_with_uneven_data_save_the_evaluation_that_follows_their_join() {
+    ranks(2, || {
+        let (group, device) = join();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), fused()).unwrap();
+        let scores = Extra::new(Number(0, PerRank::Always));
+        let config = in_folder("out").with_checkpoint_every(3).with_resume(true);
+        let mut run = config.init(&mut replica, &[("scores", &scores)]).unwrap();
+        for steps in [3, 2] {
+            for number in run.batches(0..steps - group.rank()) {
+                let loss = replica.model().loss(batch(10 * number + group.rank()));
+                run.step(&mut replica, LR, loss).unwrap();
+            }
+            while replica.join_step(|| LR).unwrap().is_some() {
+                run.end_step(&mut replica).unwrap();
+            }
+            run.score(&mut replica, "error", 1.0, 1).unwrap();
+            scores.with(|number| number.0 += 1);
+        }
+        drop(run);
+        group.barrier().unwrap();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), fused()).unwrap();
+        config.init(&mut replica, &[("scores", &scores)]).unwrap();
+        assert_eq!((replica.steps(), scores.with(|number| number.0)), (3, 1));
+    });
+}
+
+#[test]
 fn a_run_that_has_ended_early_stays_finished() {
     ranks(2, || {
         let (group, _) = join();
-        let job = Plateau { ends_early_at: Some(6), ..Plateau::new("out", 4) };
+        let job = Plateau { ends_early_from: Some(6), ..Plateau::new("out", 4) };
         job.train(&group).unwrap();
         let results = job.results();
         assert_eq!((job.train(&group).unwrap(), job.results(), lines("out").len()), (6, results, 6));
