@@ -99,6 +99,7 @@ pub struct Run<'e> {
     is_over: Arc<AtomicBool>,
     /// The signal that has ended the run early.
     signal: Option<i32>,
+    has_put_off_signal: bool,
 }
 
 impl std::fmt::Debug for Run<'_> {

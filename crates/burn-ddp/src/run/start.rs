@@ -129,6 +129,7 @@ impl RunConfig {
                 .any(|driver| driver.comm().has_copies() && !driver.comm().compresses()),
             is_over: Arc::new((left == Some(0)).into()),
             signal: None,
+            has_put_off_signal: false,
         };
         if has_ended {
             run.say(format!(

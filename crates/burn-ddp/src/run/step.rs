@@ -106,8 +106,9 @@ impl Run<'_> {
         let ends_epoch = epoch.is_some() && epoch == position.map(|position| position.epoch);
         self.ended = step;
         self.is_end_saved = false;
-        let stops = self.records.pipeline.has_stop(replicas);
         let is_complete = self.config.steps_left(step, position) == Some(0);
+        let stops =
+            self.records.pipeline.has_stop(replicas) && !(ends_epoch && self.puts_off_signal(replicas)?);
         self.is_over.fetch_or(stops || is_complete, Relaxed);
         self.is_save_asked_for |= stops;
 
@@ -131,7 +132,7 @@ impl Run<'_> {
         }
         clock::during(&self.group.clone(), Activity::Aside, || {
             self.records.flush(replicas)?;
-            self.signal = replicas.drivers().find_map(Driver::reported_signal);
+            self.signal = replicas.drivers().find_map(Driver::reported_signal).filter(|_| stops);
             if is_save_due {
                 self.prepare_save(replicas)?;
             }
@@ -164,6 +165,18 @@ impl Run<'_> {
             clock::during(&self.group.clone(), Activity::Aside, || self.save_boundary(replicas))?;
         }
         Ok(())
+    }
+
+    /// A loop that is told to stop may leave without its epoch's evaluation, and a resumed one would not make up for
+    /// that. So a signal waits for one more step, which reports it again.
+    fn puts_off_signal(&mut self, replicas: &mut Together) -> Result<bool> {
+        let mut replicas = replicas.confirmed()?;
+        let has_signal = replicas.iter().any(|replica| replica.driver().reported_signal().is_some());
+        if !has_signal || std::mem::replace(&mut self.has_put_off_signal, true) {
+            return Ok(false);
+        }
+        replicas.iter_mut().for_each(|replica| replica.member().1.put_off_signal());
+        Ok(true)
     }
 
     fn is_guarded(&self) -> bool {

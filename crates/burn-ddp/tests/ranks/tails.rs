@@ -124,7 +124,11 @@ impl Plateau {
             if self.changes_weights {
                 replica.change_weights(&mut Jitter)?;
             }
-            if loader.ends_epoch() && self.form != Form::Nested { evaluate(run, replica) } else { Ok(()) }
+            if loader.ends_epoch() && self.form != Form::Nested && !run.was_stopped() {
+                evaluate(run, replica)
+            } else {
+                Ok(())
+            }
         };
         let mut batches = loader.cycle();
         match self.form {
@@ -227,11 +231,11 @@ fn a_checkpoint_has_the_weights_as_they_were_when_the_loop_asked_for_its_next_ba
     }
 }
 
-/// A deferred step's stop comes with the step after it.
+/// A deferred step's stop comes with the step after it, which here ends an epoch.
 #[test]
-fn a_signal_that_stops_an_epochs_last_step_keeps_that_epochs_evaluation() {
+fn a_signal_in_an_epochs_last_step_keeps_that_epochs_evaluation() {
     let job = Plateau { changes_weights: true, ..Plateau::new("out", 3) };
-    job.assert_survives((1, Signal::TERM, 5, Place::BeforeStep), 6);
+    job.assert_survives((1, Signal::TERM, 5, Place::BeforeStep), 7);
 }
 
 #[test]
@@ -253,7 +257,7 @@ fn ranks_with_uneven_data_save_the_evaluation_that_follows_their_join() {
                 let loss = replica.model().loss(batch(10 * number + group.rank()));
                 run.step(&mut replica, LR, loss).unwrap();
             }
-            while replica.join_step(|| LR).unwrap().is_some() {
+            while run.guard_step(&mut replica).and_then(|()| replica.join_step(|| LR)).unwrap().is_some() {
                 run.end_step(&mut replica).unwrap();
             }
             run.score(&mut replica, "error", 1.0, 1).unwrap();
@@ -277,7 +281,7 @@ fn a_run_that_has_ended_early_stays_finished() {
         assert_eq!((job.train(&group).unwrap(), job.results(), lines("out").len()), (6, results, 6));
         group.barrier().unwrap();
         let _ = fs::remove_file(scratch().join("out/ended-early.json"));
-        job.train(&group).unwrap();
+        Plateau::new("out", 4).train(&group).unwrap();
         assert_eq!(lines("out").len(), 12);
     });
 }

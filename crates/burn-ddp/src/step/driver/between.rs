@@ -96,6 +96,11 @@ impl Driver {
         self.stop.reported_signal
     }
 
+    /// The next step is taken as if no signal had been reported, and so may be deferred.
+    pub(crate) fn put_off_signal(&mut self) {
+        self.stop.reported_signal = None;
+    }
+
     /// While the journal lives, steps measure their loss and norm, and are entered in it.
     pub(crate) fn watch(&mut self) -> Journal {
         self.monitor.watch()
