@@ -8,7 +8,7 @@ use super::manifest::{Described, Run};
 use super::notes::Notes;
 use super::pieces::{AVERAGE, Pieces, STATE, VALUES, WIDE};
 use crate::config::Precision;
-use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
+use crate::params::{Catalog, Entry, Layout, Progress, Role, State, copy_to_host};
 
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
@@ -46,7 +46,6 @@ pub(crate) fn capture(
     with_frozen: bool,
 ) -> Result<Captured, String> {
     let catalog = &layout.catalog;
-    let host = |tensor: AnyTensor| tensor.into_data().map_err(|error| format!("the device failed: {error}"));
     let is_wide = |entry: &Entry, buffer: &AnyTensor| buffer.dtype() != precision.of(entry.dtype);
     let notes = Notes::of(&state, catalog);
     let run = describe(&state, catalog);
@@ -57,11 +56,11 @@ pub(crate) fn capture(
         match role {
             Role::Frozen if with_frozen => pieces.add_frozen(start, path, part)?,
             Role::Frozen => {}
-            _ => pieces.add(VALUES, Some(start), path, host(part)?),
+            _ => pieces.add(VALUES, Some(start), path, copy_to_host(part)?),
         }
     }
     for (index, part) in state.average.into_iter().flatten() {
-        pieces.add(AVERAGE, Some(layout.own_range(index).start), &catalog[index].path, host(part)?);
+        pieces.add(AVERAGE, Some(layout.own_range(index).start), &catalog[index].path, copy_to_host(part)?);
     }
     for (index, state) in state.optimizer {
         let path = &catalog[index].path;
@@ -85,13 +84,13 @@ pub(crate) fn capture(
         for (index, (entry, buffer)) in catalog.entries.iter().zip(state.buffers.0).enumerate() {
             if let Some(buffer) = buffer {
                 if is_wide(entry, &buffer) {
-                    pieces.add(WIDE, Some(0), &entry.path, host(buffer.clone())?);
+                    pieces.add(WIDE, Some(0), &entry.path, copy_to_host(buffer.clone())?);
                 }
                 pieces.add(
                     VALUES,
                     Some(0),
                     &entry.path,
-                    host(state.unrounded.restore(catalog, index, buffer))?,
+                    copy_to_host(state.unrounded.restore(catalog, index, buffer))?,
                 );
             }
         }

@@ -10,7 +10,7 @@ use super::Core;
 use crate::checkpoint::{Call, RankState, SharedBoundary};
 use crate::error::{DdpError, Result};
 use crate::job::clock::{self, Activity};
-use crate::params::{Catalog, Role, State};
+use crate::params::{Catalog, Role, State, copy_to_host};
 
 /// A run's boundary, and the replica's position in the run.
 pub(crate) struct InRun {
@@ -92,12 +92,12 @@ impl<M: Module> Core<M> {
                 copy.state.draws = bare.draws;
                 copy
             }),
-            None => clock::during(self.group(), Activity::Aside, || self.copy_to_host(bare)),
+            None => clock::during(self.group(), Activity::Aside, || self.host_state(bare)),
         }));
     }
 
     /// The device would otherwise hold two sets of weights during the next update.
-    fn copy_to_host(&self, bare: State) -> Result<RankState, String> {
+    fn host_state(&self, bare: State) -> Result<RankState, String> {
         let mut copy = self.rank_state(bare)?;
         let State { weights, average, .. } = &mut copy.state;
         for parts in [weights].into_iter().chain(average) {
@@ -115,8 +115,7 @@ pub(super) fn move_parts(
 ) -> Result<(), String> {
     for (index, part) in parts {
         if catalog[*index].role != Role::Frozen && part.device() != *device {
-            let data = part.clone().into_data().map_err(|error| format!("the device failed: {error}"))?;
-            *part = AnyTensor::from_data(data, device);
+            *part = AnyTensor::from_data(copy_to_host(part.clone())?, device);
         }
     }
     Ok(())

@@ -395,3 +395,27 @@ fn survivors_do_not_guess_a_lost_ranks_own_extra() {
         assert!(!names("out/checkpoints").iter().any(|name| name.starts_with("step")));
     }
 }
+
+/// It has few kernels, so that a simulated GPU can run it too. There the update is in place, and reads are lazy.
+#[test]
+fn a_checkpoint_that_is_written_after_the_next_update_has_its_own_steps_state() {
+    ranks(2, || {
+        let (group, device) = join();
+        let train = || {
+            let weight = Param::from_tensor(Tensor::<1>::zeros([2], &device));
+            let optimizer = FusedSgdConfig::new().with_momentum(0.5).init().unwrap();
+            let mut replica = DdpConfig::new().init(&group, weight, optimizer).unwrap();
+            let config = in_folder("out").with_checkpoint_every(2).with_resume(true);
+            let mut run = config.init(&mut replica, &[]).unwrap();
+            let first = replica.steps();
+            for _ in run.batches(first..3) {
+                let loss = replica.model().val().sum() * (2 * group.rank()) as f32;
+                run.step(&mut replica, 1.0, loss).unwrap();
+            }
+            drop(run);
+            (first, agreed(&mut replica))
+        };
+        assert_eq!(train(), (0, vec![-4.25; 2]));
+        assert_eq!(train(), (2, vec![-4.25; 2]));
+    });
+}
