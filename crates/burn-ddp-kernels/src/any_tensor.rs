@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
-use burn::tensor::{DType, Device, Shape, Tensor, TensorData, TensorReadError};
+use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
 
 /// A float tensor of any rank, outside the autodiff graph.
 #[derive(Debug, Clone)]
@@ -59,10 +59,10 @@ impl AnyTensor {
         Self(Dispatch::float_expand(self.reshape(&vec![1; shape.len()]).0, Shape::from(shape)))
     }
 
-    /// Its values, on the host.
-    pub fn into_data(self) -> Result<TensorData, TensorReadError> {
+    /// Its values as they are now, on the host.
+    pub fn into_data(self) -> Result<TensorData, String> {
         let shape = self.shape();
-        let (bytes, _, dtype) = self.flat().try_into_data()?.into_parts();
+        let (bytes, _, dtype) = crate::reading::now(self.flat())?.into_parts();
         Ok(TensorData::from_bytes(bytes, shape, dtype))
     }
 

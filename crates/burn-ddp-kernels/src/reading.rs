@@ -1,10 +1,27 @@
-//! A read of a flat tensor that starts now, and is waited for later.
+//! Reads of a flat tensor: at once, or started now and waited for later.
 
-use burn::tensor::Tensor;
 use burn::tensor::kind::Numeric;
+use burn::tensor::{Bytes, Tensor, TensorData};
+use burn_std::{AllocationProperty, Reader};
 
 use crate::arguments::Finish;
 use crate::costs::{self, Cost};
+
+/// Waits for the tensor's values as they are now.
+///
+/// On a GPU, Burn's `into_data` reads only when the bytes are first used. A later step may by then have updated the
+/// tensor in place.
+pub fn now<K: Numeric>(tensor: Tensor<1, K>) -> Result<TensorData, String> {
+    let (mut bytes, shape, dtype) = tensor.try_into_data().map_err(|error| error.to_string())?.into_parts();
+    if matches!(bytes.property(), AllocationProperty::Device) {
+        let values = bytes.read(Reader::new()).map_err(|error| format!("{error:?}"))?;
+        // A copy of its own lets go of the device's buffer.
+        let mut copy = Bytes::from_elems(Vec::<u64>::with_capacity(values.len().div_ceil(size_of::<u64>())));
+        copy.extend_from_byte_slice_aligned(values, align_of::<u64>());
+        bytes = copy;
+    }
+    Ok(TensorData::from_bytes(bytes, shape, dtype))
+}
 
 /// A read in progress. It waits only for the work that was queued before its start.
 pub struct Reading {

@@ -28,6 +28,12 @@ pub trait Checkpointed: Resumable {
         None
     }
 
+    /// If the loop has left an epoch with `break` and just begun another, that epoch and the state at its start.
+    #[doc(hidden)]
+    fn save_after_break(&self) -> Option<(u64, Vec<u8>)> {
+        None
+    }
+
     /// Keeps a run from counting the epochs that were read before it, and not trained on.
     #[doc(hidden)]
     fn rewind_if_untrained(&self) {}

@@ -47,6 +47,8 @@ struct Tail {
     has_evaluated: bool,
     /// Whether it has evaluated since it last asked, so that what it made of the result is not known.
     is_unseen: bool,
+    /// The epoch that the loop has begun, if it left the step's own unfinished.
+    next_epoch: Option<u64>,
     /// The extras as the step ended, and at the boundary. `None` if nothing can need them.
     extras: Option<[ExtrasCopy; 2]>,
 }
@@ -143,6 +145,7 @@ impl Boundary {
             has_gone_on: false,
             has_evaluated: false,
             is_unseen: false,
+            next_epoch: None,
             extras: copy.map(|copy| [copy.clone(), copy]),
         });
     }
@@ -208,6 +211,21 @@ impl Boundary {
             changes.for_each(|(ever, now)| *ever |= now && !tail.has_evaluated);
         }
         *now = Arc::new(own);
+    }
+
+    /// The loop has just taken a batch. If it has left an epoch with `break` for that, a resume must not go back into
+    /// that epoch.
+    pub(crate) fn follow_break(&mut self, extras: &Extras) {
+        let Some(tail) = self.tails.last_mut().filter(|tail| tail.phase != Phase::Reached) else { return };
+        let Some((epoch, loader)) = extras.save_after_break() else { return };
+        tail.next_epoch = Some(epoch);
+        for own in tail.extras.iter_mut().flatten().flat_map(Arc::make_mut) {
+            own.set_loader(&loader, &self.kinds);
+        }
+    }
+
+    pub(crate) fn epoch_after_break(&self) -> Option<u64> {
+        self.tails.last()?.next_epoch
     }
 
     /// Fixes the boundary where it was last [assumed](Self::assume).
@@ -359,7 +377,9 @@ impl Boundary {
             return after.cloned();
         }
         let may_have_changed = |position: usize| {
-            changes_quietly[position] || (tail.has_evaluated && self.kinds[position] != ExtraKind::Loader)
+            let is_loader = self.kinds[position] == ExtraKind::Loader;
+            changes_quietly[position]
+                || if is_loader { tail.next_epoch.is_some() } else { tail.has_evaluated }
         };
         in_step.follow(before?, after?, &self.kinds, may_have_changed)
     }

@@ -8,7 +8,7 @@ use super::manifest::{Described, Run};
 use super::notes::Notes;
 use super::pieces::{AVERAGE, Pieces, STATE, VALUES, WIDE};
 use crate::config::Precision;
-use crate::params::{Catalog, Entry, Layout, Progress, Role, State, copy_to_host};
+use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
 
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
@@ -56,11 +56,11 @@ pub(crate) fn capture(
         match role {
             Role::Frozen if with_frozen => pieces.add_frozen(start, path, part)?,
             Role::Frozen => {}
-            _ => pieces.add(VALUES, Some(start), path, copy_to_host(part)?),
+            _ => pieces.add(VALUES, Some(start), path, part.into_data()?),
         }
     }
     for (index, part) in state.average.into_iter().flatten() {
-        pieces.add(AVERAGE, Some(layout.own_range(index).start), &catalog[index].path, copy_to_host(part)?);
+        pieces.add(AVERAGE, Some(layout.own_range(index).start), &catalog[index].path, part.into_data()?);
     }
     for (index, state) in state.optimizer {
         let path = &catalog[index].path;
@@ -84,13 +84,13 @@ pub(crate) fn capture(
         for (index, (entry, buffer)) in catalog.entries.iter().zip(state.buffers.0).enumerate() {
             if let Some(buffer) = buffer {
                 if is_wide(entry, &buffer) {
-                    pieces.add(WIDE, Some(0), &entry.path, copy_to_host(buffer.clone())?);
+                    pieces.add(WIDE, Some(0), &entry.path, buffer.clone().into_data()?);
                 }
                 pieces.add(
                     VALUES,
                     Some(0),
                     &entry.path,
-                    copy_to_host(state.unrounded.restore(catalog, index, buffer))?,
+                    state.unrounded.restore(catalog, index, buffer).into_data()?,
                 );
             }
         }

@@ -50,6 +50,11 @@ impl<'a> Extras<'a> {
         self.0.iter().find_map(|(_, extra)| extra.data_position())
     }
 
+    /// Asks the first training loader.
+    pub(crate) fn save_after_break(&self) -> Option<(u64, Vec<u8>)> {
+        self.0.iter().find(|(_, extra)| extra.data_position().is_some())?.1.save_after_break()
+    }
+
     pub(crate) fn rewind_if_untrained(&self) {
         self.0.iter().for_each(|(_, extra)| extra.rewind_if_untrained());
     }
@@ -173,6 +178,14 @@ impl OwnExtras {
     pub(super) fn keep_loader_of(&mut self, earlier: &Self, kinds: &[ExtraKind]) {
         if let Some(first) = kinds.iter().position(|kind| *kind == ExtraKind::Loader) {
             self.0[first].clone_from(&earlier.0[first]);
+        }
+    }
+
+    /// Replaces the state of the run's loader, if this rank stores one.
+    pub(super) fn set_loader(&mut self, state: &[u8], kinds: &[ExtraKind]) {
+        let first = kinds.iter().position(|kind| *kind == ExtraKind::Loader);
+        if let Some(own) = first.and_then(|first| self.0[first].as_mut()) {
+            *own = state.into();
         }
     }
 

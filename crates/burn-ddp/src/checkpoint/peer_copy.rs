@@ -60,7 +60,7 @@ impl FlatBuffers {
 
     fn on_the_host(&self) -> Result<Self, String> {
         let Some(flat) = &self.0 else { return Ok(Self(None)) };
-        let values = flat.clone().try_into_data().map_err(|error| error.to_string())?;
+        let values = AnyTensor::from(flat.clone()).into_data()?;
         Ok(Self(Some(AnyTensor::from_data(values, &Device::flex()).flat())))
     }
 

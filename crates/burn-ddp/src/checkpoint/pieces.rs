@@ -15,7 +15,6 @@ use burn_pack::Scalar;
 use super::access::Open;
 use super::manifest::Manifest;
 use super::pack::Pack;
-use crate::params::copy_to_host;
 
 pub(super) const VALUES: &str = "values";
 /// The moving average of a weight.
@@ -51,7 +50,7 @@ impl Pieces {
         let len = part.elements() * dtype.size();
         let is_on_host = part.device() == Device::flex();
         let read = move || {
-            copy_to_host(part.clone()).map(|data| data.into_parts().0).map_err(burn_pack::Error::IoError)
+            part.clone().into_data().map(|data| data.into_parts().0).map_err(burn_pack::Error::IoError)
         };
         self.frozen.push(match is_on_host {
             true => burn_pack::Tensor::deferred(name, dtype, shape, None, len, read),

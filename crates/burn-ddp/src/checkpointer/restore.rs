@@ -9,6 +9,9 @@ use crate::error::Result;
 use crate::job::agree;
 use crate::{DdpError, Together};
 
+const DROPS_AVERAGE: &str = "it has an average of the weights, which the next checkpoints would lose: set \
+    `with_ema_decay`, or start a new run from its weights";
+
 /// Everything is read and checked on all ranks before a weight changes.
 pub(super) fn restore(
     replicas: &mut Together,
@@ -53,7 +56,11 @@ pub(super) fn restore(
                     &names,
                 )
             };
-            replica.optimizer_names().and_then(state).map_err(whose(position))
+            let state = replica.optimizer_names().and_then(state).map_err(whose(position))?;
+            if state.average.is_some() && driver.config().ema_decay.is_none() {
+                return Err(whose(position)(DROPS_AVERAGE.into()));
+            }
+            Ok(state)
         };
         let states: Result<Vec<_>, _> = (0..count).map(read).collect();
         states.and_then(|states| saved[0].restore_extras(open, &group, extras).map(|()| states))

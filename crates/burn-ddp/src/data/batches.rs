@@ -116,7 +116,8 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
     /// The device that the workers may batch on, if any.
     fn workers_device(&self) -> Option<Device> {
         let ShardedLoader { config, batching, .. } = self.loader;
-        Some(self.device()).filter(|device| config.workers > 0 && batching.may_run_on_workers(device))
+        Some(self.device())
+            .filter(|device| config.batches_on_workers() && batching.may_run_on_workers(device))
     }
 
     /// Starts at the next batch.
@@ -199,7 +200,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         let ShardedLoader { config, batching, usage, .. } = self.loader;
         let device = self.device();
         let is_training = usage.is_training();
-        if let (Fetched::Samples(samples), true) = (&fetched, is_training && config.workers > 0) {
+        if let (Fetched::Samples(samples), true) = (&fetched, is_training && config.batches_on_workers()) {
             batching.try_after_step(usage, samples, &device);
         }
         let batch = || match fetched {

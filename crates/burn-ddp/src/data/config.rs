@@ -79,8 +79,8 @@ impl ShardedLoaderConfig {
         with_lazy_shuffle(lazy_shuffle: u64);
         /// What happens to samples that do not divide evenly.
         with_remainder(remainder: Remainder);
-        /// The threads that fetch, augment and batch ahead, or 0 for none. The batcher stays on the loop's thread if
-        /// its device is a GPU, or if it draws random numbers from the device. Default: 1.
+        /// The threads that fetch and augment ahead, or 0 for none. Two or more also run the batcher, unless its device
+        /// is a GPU, or it draws random numbers from the device. Default: 1.
         with_workers(workers: usize);
     }
 
@@ -126,6 +126,11 @@ impl ShardedLoaderConfig {
             Arc::new(dataset),
             Batching::new(batcher),
         ))
+    }
+
+    /// The default keeps the batcher on the loop's thread, where one with state gives the same batches in every run.
+    pub(super) fn batches_on_workers(&self) -> bool {
+        self.workers > 1
     }
 
     fn sizes(&self) -> Sizes {

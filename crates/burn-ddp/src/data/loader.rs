@@ -279,24 +279,24 @@ impl<I, O> ShardedLoader<I, O> {
     fn position(&self) -> Position {
         self.place.borrow().current()
     }
+
+    fn save_at(&self, at: Position) -> Vec<u8> {
+        let saved = Saved {
+            at,
+            samples: self.dataset.len(),
+            shuffle: self.shuffle.get(),
+            packing: self.packing.as_ref().map(|packing| packing.digest.clone()),
+            sources: self.sources.clone(),
+            step: Some(self.step_size()),
+            weights: Some(self.weights_digest.clone()),
+        };
+        saved.into_bytes()
+    }
 }
 
 impl<I, O> Resumable for ShardedLoader<I, O> {
     fn save(&self) -> Result<Vec<u8>, String> {
-        let packing = self.packing.as_ref().map(|packing| packing.digest.clone());
-        let at = self.position();
-        let samples = self.dataset.len();
-        let shuffle = self.shuffle.get();
-        Ok(Saved {
-            at,
-            samples,
-            shuffle,
-            packing,
-            sources: self.sources.clone(),
-            step: Some(self.step_size()),
-            weights: Some(self.weights_digest.clone()),
-        }
-        .into_bytes())
+        Ok(self.save_at(self.position()))
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<(), String> {
@@ -346,6 +346,10 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
 
     fn rewind_if_untrained(&self) {
         self.place.borrow_mut().rewind_if_untrained();
+    }
+
+    fn save_after_break(&self) -> Option<(u64, Vec<u8>)> {
+        self.place.borrow().after_break().map(|start| (start.epoch, self.save_at(start)))
     }
 
     /// An exact loader's epochs end at different steps on different ranks, so a run cannot count by them.

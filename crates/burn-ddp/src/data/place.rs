@@ -56,6 +56,13 @@ impl Place {
         !self.is_whole && self.usage.is_idle_since(self.last_pass.micro_batches)
     }
 
+    /// The start of a pass that has yet to be trained on, if the loop has left the epoch before it unfinished.
+    pub(super) fn after_break(&self) -> Option<Position> {
+        let Pass { from, before, micro_batches } = self.last_pass;
+        (self.last.is_some() && from.epoch != before.epoch && self.usage.is_idle_since(micro_batches))
+            .then_some(from)
+    }
+
     pub(super) fn begin_pass(&self, from: Position) -> Arc<Pass> {
         Arc::new(Pass { from, before: self.current(), micro_batches: self.usage.micro_batches() })
     }

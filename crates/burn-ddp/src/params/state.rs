@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use burn::tensor::{Bytes, TensorData};
+use burn::tensor::TensorData;
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_optim::NoiseMeter;
 use burn_pack::Scalar;
-use burn_std::{AllocationProperty, Reader};
 use serde::{Deserialize, Serialize};
 
 use super::buffers::{Snapshot, Unrounded};
@@ -101,21 +100,4 @@ pub(crate) struct Draws {
 pub(crate) struct OptimizerState {
     pub(crate) tensors: BTreeMap<String, TensorData>,
     pub(crate) scalars: BTreeMap<String, Scalar>,
-}
-
-/// The tensor's values as they are now.
-///
-/// On a GPU, Burn's `into_data` reads only when the bytes are first used. A later step may by then have updated the
-/// tensor in place.
-pub(crate) fn copy_to_host(tensor: AnyTensor) -> Result<TensorData, String> {
-    let data = tensor.into_data().map_err(|error| format!("the device failed: {error}"))?;
-    let (mut bytes, shape, dtype) = data.into_parts();
-    if matches!(bytes.property(), AllocationProperty::Device) {
-        let values = bytes.read(Reader::new()).map_err(|error| format!("the device failed: {error:?}"))?;
-        // A copy of its own lets go of the device's buffer.
-        let mut copy = Bytes::from_elems(Vec::<u64>::with_capacity(values.len().div_ceil(size_of::<u64>())));
-        copy.extend_from_byte_slice_aligned(values, align_of::<u64>());
-        bytes = copy;
-    }
-    Ok(TensorData::from_bytes(bytes, shape, dtype))
 }

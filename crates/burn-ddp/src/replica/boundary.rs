@@ -10,7 +10,7 @@ use super::Core;
 use crate::checkpoint::{Call, RankState, SharedBoundary};
 use crate::error::{DdpError, Result};
 use crate::job::clock::{self, Activity};
-use crate::params::{Catalog, Role, State, copy_to_host};
+use crate::params::{Catalog, Role, State};
 
 /// A run's boundary, and the replica's position in the run.
 pub(crate) struct InRun {
@@ -115,7 +115,7 @@ pub(super) fn move_parts(
 ) -> Result<(), String> {
     for (index, part) in parts {
         if catalog[*index].role != Role::Frozen && part.device() != *device {
-            *part = AnyTensor::from_data(copy_to_host(part.clone())?, device);
+            *part = AnyTensor::from_data(part.clone().into_data()?, device);
         }
     }
     Ok(())

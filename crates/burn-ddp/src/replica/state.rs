@@ -101,17 +101,10 @@ impl<M: Module> Core<M> {
     }
 
     fn restore_average(&mut self, saved: Option<Vec<(usize, AnyTensor)>>) {
-        match (&self.average, &saved) {
-            (Some(_), None) => {
-                say::warn_for_job("the checkpoint has no average, so it starts at the saved weights")
-            }
-            (None, Some(_)) => say::warn_for_job(
-                "the checkpoint has an average of the weights, and new ones will not: set `with_ema_decay` to keep it",
-            ),
-            _ => {}
+        let Some(average) = &mut self.average else { return };
+        if saved.is_none() {
+            say::warn_for_job("the checkpoint has no average, so it starts at the saved weights");
         }
-        if let Some(average) = &mut self.average {
-            average.restore(saved.unwrap_or_default(), self.weights.own_parts());
-        }
+        average.restore(saved.unwrap_or_default(), self.weights.own_parts());
     }
 }

@@ -33,6 +33,7 @@ impl<'e> Run<'e> {
         let is_over = self.is_over.clone();
         let extras = self.extras.clone();
         let boundary = self.boundary.clone();
+        let epochs = self.config.epochs;
         lock(&boundary).open_iterator();
         let mut iterating = Some(Iterating(boundary.clone(), group.clone()));
         std::iter::from_fn(move || {
@@ -42,9 +43,17 @@ impl<'e> Run<'e> {
                 step::leave_tail(&group);
             }
             let (least, most) = batches.size_hint();
-            let is_over = is_over.load(Relaxed);
-            let next = (!is_over).then(|| clock::during(&group, Activity::Data, || batches.next())).flatten();
+            let take = || clock::during(&group, Activity::Data, || batches.next());
+            let mut next = (!is_over.load(Relaxed)).then(take).flatten();
             let mut shared = lock(&boundary);
+            if is_training && next.is_some() {
+                shared.follow_break(&extras);
+                if shared.epoch_after_break().zip(epochs).is_some_and(|(epoch, epochs)| epoch >= epochs) {
+                    is_over.store(true, Relaxed);
+                    next = None;
+                }
+            }
+            let is_over = is_over.load(Relaxed);
             // A loop over one epoch's batches may go on to evaluate that epoch.
             let has_more = least > 0 || (most != Some(0) && !shared.may_end_epoch());
             if is_training && (next.is_some() || (is_over && has_more)) {

@@ -102,7 +102,8 @@ impl Run<'_> {
         }
         self.check_guarded_extras(step)?;
         let position = self.extras.data_position();
-        let epoch = std::mem::replace(&mut self.position, position).map(|position| position.epoch + 1);
+        let earlier = std::mem::replace(&mut self.position, position).map(|position| position.epoch);
+        let epoch = lock(&self.boundary).epoch_after_break().or(earlier).map(|epoch| epoch + 1);
         let ends_epoch = epoch.is_some() && epoch == position.map(|position| position.epoch);
         self.ended = step;
         self.is_end_saved = false;

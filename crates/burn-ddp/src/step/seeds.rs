@@ -169,14 +169,13 @@ fn tail_after(stream: u64) -> u64 {
 
 /// Gives what a loop does between its step and its next batch a stream of its own. Training then goes on from the start
 /// of a stream, as a resumed run does.
-///
-/// That is done only on the CPU. On a GPU each seeding would flush Burn's queue, in every step.
 pub(crate) fn enter_tail(group: &Group) {
     let generator = Generator::of(group);
     let mut generator = lock(&generator);
-    if generator.after_tail.is_none() && group.device() == Device::flex() {
+    if generator.after_tail.is_none() {
         generator.after_tail = Some(generator.stream);
         generator.stream = tail_after(generator.stream);
+        costs::count(Cost::Flush);
         group.device().seed(generator.stream);
     }
 }
@@ -186,6 +185,7 @@ pub(crate) fn leave_tail(group: &Group) {
     let mut generator = lock(&generator);
     if let Some(stream) = generator.after_tail.take() {
         generator.stream = stream;
+        costs::count(Cost::Flush);
         group.device().seed(stream);
     }
 }

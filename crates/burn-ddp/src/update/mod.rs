@@ -314,7 +314,7 @@ impl Updater {
                 tensors.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0)
             {
                 let state = states.entry(index).or_default();
-                state.tensors.insert(name.to_string(), crate::params::copy_to_host(part)?);
+                state.tensors.insert(name.to_string(), part.into_data()?);
                 if let Rule::AdamW { .. } = fused.rule() {
                     state.scalars.insert(TIME.into(), Scalar::UInt(self.updates[index]));
                 }

@@ -78,13 +78,14 @@ fn the_average_resumes_at_another_stage_and_takes_in_weights_that_start_to_train
 }
 
 #[test]
-fn an_average_that_is_missing_or_dropped_is_told() {
+fn a_resume_starts_an_average_that_is_missing_and_refuses_to_drop_one() {
     let output = outputs(2, || {
         let (group, device) = join();
-        for decay in [None, Some(0.5), None] {
-            let mut replica =
-                config(Sharding::None).with_ema_decay(decay).init(&group, Net::new(&device), sgd()).unwrap();
-            let checkpoints = CheckpointConfig::new(scratch().join("run")).with_resume(true);
+        let start =
+            |decay| config(Sharding::None).with_ema_decay(decay).init(&group, Net::new(&device), sgd());
+        let checkpoints = CheckpointConfig::new(scratch().join("run")).with_resume(true);
+        for decay in [None, Some(0.5)] {
+            let mut replica = start(decay).unwrap();
             let mut checkpoints = checkpoints.init(&mut replica, &[]).unwrap();
             match decay {
                 Some(_) => assert_eq!(average(&mut replica), agreed(&mut replica)),
@@ -94,6 +95,9 @@ fn an_average_that_is_missing_or_dropped_is_told() {
             checkpoints.save(&mut replica).unwrap();
             checkpoints.wait().unwrap();
         }
+        let mut replica = start(None).unwrap();
+        assert_mentions(checkpoints.init(&mut replica, &[]).unwrap_err(), &["average", "with_ema_decay"]);
+        assert_eq!(replica.steps(), 0);
         let config = |decay| DdpConfig::new().with_ema_decay(decay);
         assert_mentions(
             config(1.0).init(&group, Net::new(&device), sgd()).unwrap_err(),
@@ -101,7 +105,7 @@ fn an_average_that_is_missing_or_dropped_is_told() {
         );
         assert_mentions(config(0.9).init_reducer(&group, Net::new(&device)).unwrap_err(), &["ema_decay"]);
     });
-    output.iter().for_each(|output| assert_mentions(output, &["has no average", "new ones will not"]));
+    output.iter().for_each(|output| assert_mentions(output, &["has no average"]));
 }
 
 #[test]

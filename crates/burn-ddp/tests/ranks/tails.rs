@@ -40,6 +40,8 @@ enum Form {
     Flat,
     /// A loop for each epoch, over batches of unknown number. The evaluation follows it, wherever it has ended.
     Nested,
+    /// A loop for each epoch, which it leaves with `break` after two steps.
+    Breaking,
     /// It asks `is_over` before each batch.
     Asking,
     /// It counts its steps by itself.
@@ -143,6 +145,17 @@ impl Plateau {
                     evaluate(&mut run, &mut replica)?;
                 }
             }
+            Form::Breaking => {
+                while !run.is_over() {
+                    for numbers in run.batches(loader.iter()) {
+                        turn(&mut run, &mut replica, numbers?)?;
+                        if replica.steps().is_multiple_of(2) {
+                            evaluate(&mut run, &mut replica)?;
+                            break;
+                        }
+                    }
+                }
+            }
             Form::Asking => {
                 while !run.is_over() {
                     turn(&mut run, &mut replica, batches.next().unwrap()?)?;
@@ -211,6 +224,18 @@ fn a_rank_that_dies_while_it_evaluates_costs_no_score() {
         let job = Plateau { form, ..Plateau::new(&format!("{form:?}"), 3).every(3) };
         job.assert_survives((1, Signal::KILL, 6, Place::AfterStep), saved);
     }
+}
+
+#[test]
+fn a_resume_does_not_go_back_into_an_epoch_that_the_loop_left_with_break() {
+    let breaking = |folder| Plateau { form: Form::Breaking, ..Plateau::new(folder, 3) };
+    breaking("rescued").assert_survives((1, Signal::KILL, 5, Place::BeforeStep), 4);
+    // Only rank 0 has the loader's state, so the survivor leaves this boundary alone.
+    breaking("saved").every(2).assert_survives((0, Signal::KILL, 5, Place::BeforeStep), 2);
+    ranks(2, || {
+        assert_eq!(breaking("saved").train(&join().0).unwrap(), 6);
+        assert_eq!(column("saved", "epoch"), [1.0, 1.0, 2.0, 2.0, 3.0, 3.0].map(Some));
+    });
 }
 
 #[test]
@@ -339,36 +364,28 @@ fn a_loop_of_two_steps_a_batch_is_saved_only_between_batches() {
 }
 
 #[test]
-fn a_loop_that_breaks_out_of_its_last_turn_has_that_turn_saved() {
+fn the_last_turn_is_saved_if_the_loop_breaks_out_of_it_or_the_program_drops_the_run() {
     ranks(2, || {
         let (group, _) = join();
-        let (mut replica, mut run) = start(&group, in_folder("out").with_max_steps(2).with_resume(true));
-        for _ in run.batches(0..) {
-            let loss = replica.model().loss(batch(group.rank()));
-            run.step(&mut replica, LR, loss).unwrap();
-            replica.change_weights(&mut Jitter).unwrap();
-            if run.is_over() {
-                break;
+        for (folder, breaks) in [("broken", true), ("dropped", false)] {
+            let (mut replica, mut run) = start(&group, in_folder(folder).with_max_steps(2).with_resume(true));
+            for _ in run.batches(0..) {
+                let loss = replica.model().loss(batch(group.rank()));
+                run.step(&mut replica, LR, loss).unwrap();
+                if breaks && run.is_over() {
+                    replica.change_weights(&mut Jitter).unwrap();
+                    break;
+                }
             }
+            if breaks {
+                run.finish(&mut replica).unwrap();
+            } else {
+                drop(run);
+            }
+            let checkpoints = scratch().join(folder).join("checkpoints");
+            let saved = load_checkpoint(checkpoints, Net::new(&group.device())).unwrap();
+            assert_eq!(values(&saved), agreed(&mut replica));
         }
-        run.finish(&mut replica).unwrap();
-        let saved = load_checkpoint(scratch().join("out/checkpoints"), Net::new(&group.device())).unwrap();
-        assert_eq!(values(&saved), agreed(&mut replica));
-    });
-}
-
-#[test]
-fn a_run_that_is_over_saves_even_if_the_program_drops_it() {
-    ranks(2, || {
-        let (group, _) = join();
-        let (mut replica, mut run) = start(&group, in_folder("out").with_max_steps(2).with_resume(true));
-        for _ in run.batches(0..) {
-            let loss = replica.model().loss(batch(group.rank()));
-            run.step(&mut replica, LR, loss).unwrap();
-        }
-        drop(run);
-        let saved = load_checkpoint(scratch().join("out/checkpoints"), Net::new(&group.device())).unwrap();
-        assert_eq!(values(&saved), agreed(&mut replica));
     });
 }
 
@@ -408,14 +425,20 @@ fn a_checkpoint_that_is_written_after_the_next_update_has_its_own_steps_state() 
             let config = in_folder("out").with_checkpoint_every(2).with_resume(true);
             let mut run = config.init(&mut replica, &[]).unwrap();
             let first = replica.steps();
+            let draw =
+                || Tensor::<1>::random([1], Distribution::Default, &group.device()).into_scalar::<f32>();
+            let mut last_draw = 0.0;
             for _ in run.batches(first..3) {
+                last_draw = draw();
                 let loss = replica.model().val().sum() * (2 * group.rank()) as f32;
                 run.step(&mut replica, 1.0, loss).unwrap();
+                draw();
             }
             drop(run);
-            (first, agreed(&mut replica))
+            (first, agreed(&mut replica), last_draw)
         };
-        assert_eq!(train(), (0, vec![-4.25; 2]));
-        assert_eq!(train(), (2, vec![-4.25; 2]));
+        let (first, weights, last_draw) = train();
+        assert_eq!((first, &weights[..]), (0, &[-4.25; 2][..]));
+        assert_eq!(train(), (2, weights, last_draw));
     });
 }

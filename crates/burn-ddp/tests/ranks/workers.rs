@@ -1,6 +1,7 @@
 //! A loader's workers run its batcher, and change no result.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::{ThreadId, current};
 
 use burn::data::dataloader::batcher::Batcher;
@@ -111,7 +112,33 @@ fn a_batcher_that_panics_on_a_worker_is_an_error() {
     ranks(1, || {
         let group = GroupConfig::new().init().unwrap();
         let samples = InMemDataset::new(vec![0, 1000]);
-        let loader = ShardedLoaderConfig::new(1).init(&group, samples, Stack { adds_noise: false }).unwrap();
+        let loader = ShardedLoaderConfig::new(1)
+            .with_workers(2)
+            .init(&group, samples, Stack { adds_noise: false })
+            .unwrap();
         assert_mentions(loader.iter().find_map(Result::err).unwrap(), &["batcher panicked"]);
+    });
+}
+
+/// Gives the number of its calls so far.
+struct Counting(AtomicUsize);
+
+impl Batcher<usize, usize> for Counting {
+    fn batch(&self, _: Vec<usize>, _: &Device) -> usize {
+        self.0.fetch_add(1, Relaxed)
+    }
+}
+
+#[test]
+fn by_default_a_batcher_with_state_is_called_once_for_each_batch_that_the_loop_takes() {
+    ranks(1, || {
+        let (group, device) = join();
+        let samples = InMemDataset::new((0..96).collect());
+        let loader = ShardedLoaderConfig::new(2).init(&group, samples, Counting(0.into())).unwrap();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+        for (step, calls) in (0..2).flat_map(|_| Iterator::take(loader.iter(), 5)).enumerate() {
+            assert_eq!(calls.unwrap(), step);
+            replica.step(LR, replica.model().loss(batch(step))).unwrap();
+        }
     });
 }

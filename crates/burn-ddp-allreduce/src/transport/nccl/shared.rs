@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_ddp_kernels::costs::{self, Cost};
+use burn_ddp_kernels::reading;
 use burn_ddp_launch::internal::{Call, Session, lock};
 
 use super::communicator::Communicator;
@@ -49,7 +50,7 @@ impl Shared {
 
     /// Waits for a tensor's values. After a fault they could be any, so that is an error.
     pub(super) fn read<K: Numeric>(&self, tensor: Tensor<1, K>) -> Result<TensorData, GroupError> {
-        let data = tensor.try_into_data();
+        let data = reading::now(tensor);
         self.session().check()?;
         data.map_err(|error| self.context.abort(format!("its device failed: {error}")))
     }
