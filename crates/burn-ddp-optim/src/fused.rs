@@ -45,6 +45,19 @@ impl FusedOptimizer {
     }
 }
 
+impl std::fmt::Display for FusedOptimizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.rule {
+            Rule::Sgd { momentum, nesterov: false } => write!(f, "SGD, momentum {momentum}"),
+            Rule::Sgd { momentum, nesterov: true } => write!(f, "SGD, Nesterov momentum {momentum}"),
+            Rule::AdamW { beta_1, beta_2, epsilon } => {
+                write!(f, "AdamW, betas {beta_1} and {beta_2}, epsilon {epsilon:e}")
+            }
+        }?;
+        write!(f, ", weight decay {}", self.weight_decay)
+    }
+}
+
 fn require_fraction(key: &str, value: f64) -> Result<(), String> {
     require((0.0..1.0).contains(&(value as f32)), key, value, "at least 0 and below 1")
 }

@@ -4,7 +4,6 @@ use burn::tensor::{DType, Device};
 use burn_ddp_allreduce::Group;
 use burn_ddp_config::{from_names, json_config, setters};
 use burn_ddp_config::{require, require_positive};
-use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{DdpError, Result};
@@ -213,9 +212,6 @@ impl DdpConfig {
 
     pub(crate) fn agree(&self, group: &Group) -> Result<()> {
         self.validate().map_err(DdpError::Config)?;
-        if self.sharding == Sharding::None && self.shard_size != ShardSize::World {
-            say::warn_for_job("a shard size is set, but nothing is sharded: choose a `sharding` too");
-        }
         // Only rank 0's seed counts, so ranks may differ in it.
         crate::job::agree::on_settings(group, "DdpConfig", &Self { seed: None, ..self.clone() })
     }
@@ -224,20 +220,6 @@ impl DdpConfig {
         require(self.bucket_bytes != Some(0), "bucket_bytes", 0, "at least 1")?;
         require(self.shard_size != ShardSize::Ranks(0), "shard_size", 0, "at least 1")?;
         require(self.power_sgd != Some(0), "power_sgd", 0, "at least 1")?;
-        let measures_compressed = self.noise_scale && self.power_sgd.is_some();
-        require(
-            !measures_compressed,
-            "noise_scale",
-            true,
-            "off under `power_sgd`, whose gradient is not the batch's",
-        )?;
-        let rounds_sums = self.bf16_wire || self.power_sgd.is_some();
-        require(
-            !(self.exact_sums && rounds_sums),
-            "exact_sums",
-            true,
-            "off under `bf16_wire` or `power_sgd`, which approximate each rank's sum",
-        )?;
         let smoothing = self.noise_smoothing;
         require((0.0..1.0).contains(&smoothing), "noise_smoothing", smoothing, "at least 0 and below 1")?;
         let decay = self.ema_decay.unwrap_or(0.0);

@@ -48,6 +48,8 @@ pub struct DataPosition {
     pub(crate) epoch: u64,
     /// The steps that are left of this epoch, and those of a whole one, if the data has a length.
     pub(crate) steps: Option<(usize, usize)>,
+    /// The samples in a step, over all ranks.
+    pub(crate) global_batch: usize,
     pub(crate) has_global_batch: bool,
 }
 

@@ -7,10 +7,10 @@ use burn_ddp_allreduce::Group;
 
 use crate::autodiff::DepthHints;
 use crate::autodiff::stand_in::{self, Source};
-use crate::comm::{Comm, Mesh, start};
+use crate::comm::start;
 use crate::error::Result;
 use crate::params::walk::{self, Install};
-use crate::params::{Catalog, Layout};
+use crate::strategy::UpdatedBy;
 use crate::update::Weights;
 use crate::{DdpConfig, Sharding, step};
 
@@ -36,31 +36,21 @@ impl DdpConfig {
     /// # Ok::<(), burn_ddp::DdpError>(())
     /// ```
     pub fn init_frozen<M: Module>(&self, group: &Group, model: M) -> Result<M> {
-        self.agree(group)?;
-        let _first_step_timeout = group.extend_timeout();
         let model = walk::unshared(model).freeze();
-        let is_sharded = self.sharding == Sharding::Parameters;
-        let check = |catalog: &Catalog| {
-            catalog
-                .check_tensors()
-                .and_then(|()| if is_sharded { stand_in::check_model(catalog) } else { Ok(()) })
-        };
-        let catalog = Arc::new(start::catalog(self, group, &model, check)?);
-        let mesh = if is_sharded { Mesh::new(self, group)? } else { Mesh::unsharded(group) };
-        let (segment, segments) = mesh.segment();
-        let layout = match is_sharded {
-            true => Layout::sharded(catalog.clone(), segment, segments, &[]),
-            false => Layout::unsharded(catalog.clone()),
-        };
-        let comm = Comm::new(self, mesh, Arc::new(layout));
-        let buffers = walk::buffer_values(&model, &catalog);
-        let (mut model, weights) = Weights::adopt(self, &comm, model)?;
+        // It has no gradients or optimizer state to shard.
+        let sharding = if self.sharding == Sharding::Parameters { self.sharding } else { Sharding::None };
+        let config = self.clone().with_sharding(sharding);
+        let (comm, _timeout) =
+            start::connect(&config, group, &model, UpdatedBy::Nothing, |_, _| Ok(Vec::new()))?;
+        let catalog = comm.catalog();
+        let buffers = walk::buffer_values(&model, catalog);
+        let (mut model, weights) = Weights::adopt(&comm, model)?;
         step::return_to_stream(group, &catalog.device);
-        if let Some(gatherer) = comm.gatherer() {
+        if let Some(gatherer) = &comm.gatherer {
             weights.leave_to_gatherer();
             gatherer.expect_in_order();
             let source: Arc<dyn Source> = Arc::new(gatherer.clone());
-            model = stand_in::attach(model, &catalog, &source, &DepthHints::new(&catalog), false);
+            model = stand_in::attach(model, catalog, &source, &DepthHints::new(catalog), false);
         }
         let frozen = model.valid();
         // Any clone of the model shares these buffers, and must not be left with the frozen one's.

@@ -65,11 +65,12 @@ mod sync_batch_norm;
 
 mod replica;
 
+mod step;
+
 mod files;
 
 mod checkpoint;
-mod step;
-
+mod reduce;
 mod stream;
 mod update;
 
@@ -80,6 +81,8 @@ mod tokens;
 
 mod data;
 mod params;
+
+mod strategy;
 
 mod config;
 mod extra;
@@ -124,7 +127,8 @@ pub use replica::{Ema, Replica, Together};
 pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use run::{Best, Metric, Reserve, Run, RunConfig, StepMetrics};
 pub use shard_size::ShardSize;
-pub use step::{DeferredStep, MicroBatch, StepMode, StepReport, WaitReason};
+pub use step::{DeferredStep, MicroBatch, StepMode, StepReport};
+pub use strategy::WaitReason;
 pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use tokens::{

@@ -1,25 +1,20 @@
 //! Averaged gradients for a loop that keeps its own model and optimizer.
 
-use std::sync::Arc;
-
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::require;
 use burn_ddp_kernels::{AnyTensor, has_cube_kernels};
 use burn_ddp_launch::internal::say;
 
-use crate::comm::{Comm, Mesh, drift, start};
+use crate::comm::{drift, start};
 use crate::error::Result;
 use crate::job::Job;
+use crate::params;
 use crate::params::walk::AnyModel;
-use crate::params::{self, Catalog, Layout};
-use crate::replica::step::{self, Committed, Guarded, Request, Stepper};
-use crate::step::Driver;
-use crate::step::together::Member;
-use crate::update::{Gradients, register};
-use crate::{DdpConfig, DdpError, MicroBatch, Precision, Sharding, StepReport};
+use crate::step::{Committed, Driver, Request};
+use crate::strategy::UpdatedBy;
+use crate::update::register;
+use crate::{DdpConfig, DdpError, MicroBatch, StepReport};
 
 /// A drop-in for `GradientsParams::from_grads(loss.backward(), &model)` that averages over ranks.
 ///
@@ -47,55 +42,32 @@ pub struct Reducer {
 
 impl std::fmt::Debug for Reducer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Reducer({:?}, step {})", self.driver.comm().group(), self.report.step)
+        write!(f, "Reducer({:?}, step {})", self.driver.comm.group(), self.report.step)
     }
 }
 
 impl DdpConfig {
     /// Like [`init`](Self::init), for a loop that keeps its own model and optimizer. Collective.
     pub fn init_reducer<M: Module>(&self, group: &Group, model: M) -> Result<(M, Reducer)> {
-        let need = "left unset for a reducer, which does not hold the weights: use `init`";
-        require(self.sharding == Sharding::None, "sharding", self.sharding, need)
-            .and(require(self.precision == Precision::Full, "precision", self.precision, need))
-            .and(require(self.ema_decay.is_none(), "ema_decay", self.ema_decay, need))
-            .map_err(DdpError::Config)?;
-        self.agree(group)?;
-        Reducer::new(self, group, model)
+        let (comm, timeout) = start::connect(self, group, &model, UpdatedBy::Program, |_, _| Ok(Vec::new()))?;
+        let model = start::broadcast(group, comm.catalog(), model, |_, tensor| tensor)?;
+        Job::of(group).train_on(model.devices());
+        let driver = Driver::new(comm, timeout, &model)?;
+        let reducer =
+            Reducer { driver, report: StepReport::default(), follows_first_rank: false, measured_from: None };
+        Ok((reducer.prepare(model), reducer))
     }
 }
 
 impl Reducer {
-    fn new<M: Module>(config: &DdpConfig, group: &Group, model: M) -> Result<(M, Self)> {
-        let _first_step_timeout = group.extend_timeout();
-        let catalog = Arc::new(start::catalog(config, group, &model, Catalog::check_trainable)?);
-        if catalog.is_mixed {
-            return Err(DdpError::Config(
-                "the ranks' devices differ, so their own optimizers would round differently and their weights would \
-                 drift apart: train with `DdpConfig::init`, which keeps them equal"
-                    .into(),
-            ));
-        }
-        let model = start::broadcast(group, &catalog, model, |_, tensor| tensor)?;
-        Job::of(group).train_on(model.devices());
-        let seed = start::seed(config, group, &catalog)?;
-        let comm = Comm::new(config, Mesh::new(config, group)?, Arc::new(Layout::unsharded(catalog)));
-        let reducer = Self {
-            driver: Driver::new(config, comm, &model, seed)?,
-            report: StepReport::default(),
-            follows_first_rank: false,
-            measured_from: None,
-        };
-        Ok((reducer.prepare(model), reducer))
-    }
-
     /// Makes `model`'s gradients arrive in time to overlap.
     pub(crate) fn prepare<M: Module>(&self, model: M) -> M {
-        self.driver.hints().attach(model, &self.driver.layout().catalog)
+        self.driver.hints.attach(model, self.driver.comm.catalog())
     }
 
     /// Adds a micro-batch to the next [`backward`](Self::backward), without communicating.
     pub fn accumulate<M: Module>(&mut self, model: &M, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        step::accumulate(&mut [&mut Reducing { reducer: self, model, gradients: None }], micro_batch.into())
+        self.driver.accumulate(self.driver.admit(model, micro_batch.into())?).map(drop)
     }
 
     /// Runs backward, and returns the clipped mean gradient of every rank's micro-batches. A
@@ -105,13 +77,13 @@ impl Reducer {
         model: &M,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<GradientsParams> {
-        Ok(self.finish(model, micro_batch.into(), Request::Step(Vec::new(), None))?.unwrap_or_default())
+        Ok(self.finish(model, micro_batch.into(), false)?.unwrap_or_default())
     }
 
     /// For a rank that is out of data: the gradient of the next step that others take, or `None`
     /// once all ranks are here. Collective.
     pub fn join<M: Module>(&mut self, model: &M) -> Result<Option<GradientsParams>> {
-        self.finish(model, MicroBatch::empty(), Request::Join(Box::new(Vec::new)))
+        self.finish(model, MicroBatch::empty(), true)
     }
 
     /// The report on the last step.
@@ -121,7 +93,7 @@ impl Reducer {
 
     /// Sets `stop` in every rank's report on the next step.
     pub fn request_stop(&mut self) {
-        self.driver.request_stop();
+        self.driver.stop.is_requested = true;
     }
 
     /// Gives `model` rank 0's batch-norm statistics, and on GPUs its weights. Call it before evaluating or saving. Collective.
@@ -133,37 +105,35 @@ impl Reducer {
     /// Each GPU tunes Burn's kernels for itself. So an optimizer that sums over a tensor, as Muon and Adafactor do, can
     /// round differently on each.
     fn may_round_by_rank(&self) -> bool {
-        self.driver.comm().group().world_size() > 1 && has_cube_kernels(&self.driver.layout().catalog.device)
+        self.driver.comm.group().world_size() > 1 && has_cube_kernels(&self.driver.comm.catalog().device)
     }
 
     /// `applied` is the number of updates that `model` has had.
     fn keep_weights_equal(&mut self, model: &dyn AnyModel, applied: u64, must_look: bool) -> Result<()> {
-        let comm = self.driver.comm();
+        let comm = &self.driver.comm;
         let group = comm.group();
-        let catalog = &self.driver.layout().catalog;
+        let catalog = self.driver.comm.catalog();
         let values = model.values();
+        let is_due = self.driver.is_drift_check_due(applied);
+        let check = |is_wanted| if is_wanted { drift::check(comm, model, applied) } else { Ok(()) };
         if self.follows_first_rank {
             // A wrong rate, or a rank that takes no step, must not pass for rounding.
             if let Some((_, before)) = self.measured_from.take_if(|(step, _)| *step < applied)
                 && !drift::is_rounding(group, catalog, &before, &values)?
             {
-                return comm.check_drift(model, applied);
+                return check(true);
             }
             drift::follow_first_rank(group, catalog, &values)?;
             if self.driver.is_drift_check_due(applied + 1) {
                 self.measured_from = Some((applied, values));
             }
-            return self.driver.check_drift(model, applied);
+            return check(is_due);
         }
-        let checked = if must_look {
-            comm.check_drift(model, applied)
-        } else {
-            self.driver.check_drift(model, applied)
-        };
+        let checked = check(must_look || is_due);
         let Err(DdpError::Drift { rank, path, .. }) = checked else { return checked };
         drift::follow_first_rank(group, catalog, &values)?;
         // A frozen weight may differ too, which no rounding explains.
-        comm.check_drift(model, applied)?;
+        check(true)?;
         say::warn_for_job(format!(
             "the optimizer has left `{path}` on rank {rank} different from rank 0's, as a sum on a GPU can. All ranks \
              now take rank 0's weights in each step"
@@ -177,13 +147,22 @@ impl Reducer {
         &mut self,
         model: &M,
         micro_batch: MicroBatch,
-        request: Request,
+        is_joining: bool,
     ) -> Result<Option<GradientsParams>> {
-        let mut reducing = Reducing { reducer: self, model, gradients: None };
-        if step::step(&mut [&mut reducing], micro_batch, request)?.is_empty() {
-            return Ok(None);
+        let micro_batch = self.driver.admit(model, micro_batch)?;
+        let request = Request { is_joining, ..Request::default() };
+        let Some(averaged) = self.driver.average(micro_batch, request)? else { return Ok(None) };
+        let Committed { report, gradients, .. } = self.driver.commit(model, averaged)?;
+        self.report = report;
+        // The caller has yet to apply this step.
+        let applied = report.step - 1;
+        if self.may_round_by_rank() {
+            // The first update usually shows it. An element-wise optimizer never does, and so costs no broadcast.
+            self.keep_weights_equal(model, applied, applied == 1)?;
+        } else if self.driver.is_drift_check_due(applied) {
+            drift::check(&self.driver.comm, model, applied)?;
         }
-        let gradients = reducing.gradients;
+
         let mut params = GradientsParams::new();
         let Some(mut gradients) = gradients else { return Ok(Some(params)) };
         // Loading a record changes a model's ids, so they are read anew.
@@ -194,54 +173,5 @@ impl Reducer {
             }
         }
         Ok(Some(params))
-    }
-}
-
-/// A reducer during one call. Its update only keeps the gradients, for the caller's optimizer.
-struct Reducing<'a> {
-    reducer: &'a mut Reducer,
-    model: &'a dyn AnyModel,
-    gradients: Option<Gradients>,
-}
-
-impl Stepper for Reducing<'_> {
-    fn driver(&self) -> &Driver {
-        &self.reducer.driver
-    }
-
-    fn member(&mut self) -> Member<'_> {
-        (self.model, &mut self.reducer.driver)
-    }
-
-    /// The caller's loop reads the report, and decides when to leave.
-    fn is_stopping(&self) -> bool {
-        false
-    }
-
-    fn has_fused_optimizer(&self) -> bool {
-        false
-    }
-
-    fn guarded(&self) -> Option<&Guarded> {
-        None
-    }
-
-    fn update(
-        &mut self,
-        _: Option<&ModuleLearningRate>,
-        (report, gradients): Committed,
-        _: bool,
-    ) -> Result<StepReport> {
-        self.reducer.report = report;
-        self.gradients = gradients;
-        // The caller has yet to apply this step.
-        let applied = report.step - 1;
-        if self.reducer.may_round_by_rank() {
-            // The first update usually shows it. An element-wise optimizer never does, and so costs no broadcast.
-            self.reducer.keep_weights_equal(self.model, applied, applied == 1)?;
-        } else {
-            self.reducer.driver.check_drift(self.model, applied)?;
-        }
-        Ok(report)
     }
 }

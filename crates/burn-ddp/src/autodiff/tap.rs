@@ -20,11 +20,6 @@ use burn_std::tensor::container::TensorContainer;
 
 use crate::params::walk::AnyModel;
 
-/// Where gradients go. A parameter that was used twice arrives twice.
-pub(crate) trait Sink: Send + 'static {
-    fn arrive(&mut self, index: usize, gradient: AnyTensor);
-}
-
 /// The graph's nodes whose gradients are wanted, with their positions in the catalog.
 pub(crate) type Nodes = HashMap<NodeId, usize>;
 
@@ -37,56 +32,44 @@ pub(crate) struct Target<'a> {
 /// A model's gradients, in the order of their arrival.
 pub(crate) type Kept = Vec<(usize, AnyTensor)>;
 
-/// Returns `sink` once it has had every gradient of the first target, and those of the others. On a backend
-/// whose graph cannot be reached, they arrive after backward.
-pub(crate) fn backward<S: Sink>(loss: Tensor<1>, targets: &[Target], sink: S) -> (S, Vec<Kept>) {
-    let fork = Fork { first: sink, others: vec![Kept::new(); targets.len() - 1] };
+/// A target's number, and a position in its catalog.
+pub(crate) type Place = (usize, usize);
+
+/// Returns `sink` once every gradient of the targets has been passed to `arrive`. On a backend whose graph cannot be
+/// reached, they arrive after backward.
+pub(crate) fn backward<S: Send + 'static>(
+    loss: Tensor<1>,
+    targets: &[Target],
+    sink: S,
+    arrive: fn(&mut S, Place, AnyTensor),
+) -> S {
     if !loss.is_tracked() {
-        return (fork.first, fork.others);
+        return sink;
     }
     let mut nodes = HashMap::new();
     for (number, target) in targets.iter().enumerate() {
         nodes.extend(target.nodes.iter().map(|(node, index)| (*node, (number, *index))));
     }
     // Burn's graph must own what it is given, so the sink is shared with it and taken back afterwards.
-    let fork = Arc::new(Mutex::new(fork));
+    let sink = Arc::new(Mutex::new(sink));
+    let mut tap = || {
+        let sink = sink.clone();
+        Tap {
+            nodes: std::mem::take(&mut nodes),
+            arrive: Box::new(move |at, gradient| arrive(&mut lock(&sink), at, gradient)),
+        }
+    };
     let dispatch = loss.clone().into_dispatch();
-    let nodes = Arc::new(nodes);
-    let tapped = first_backend!(
-        B::tracked(&dispatch).map(|loss| run::<B>(loss, Tap { nodes: nodes.clone(), sinks: fork.clone() }))
-    );
-    if tapped.is_none() {
+    if first_backend!(B::tracked(&dispatch).map(|loss| run::<B>(loss, tap()))).is_none() {
         let mut all = loss.backward();
         for (number, target) in targets.iter().enumerate() {
             for (index, gradient) in target.model.take_gradients(&mut all).into_iter().enumerate().rev() {
-                gradient.into_iter().for_each(|gradient| lock(&fork).arrive((number, index), gradient));
+                gradient.into_iter().for_each(|gradient| arrive(&mut lock(&sink), (number, index), gradient));
             }
         }
     }
-    let fork = Arc::into_inner(fork).expect("the graph has dropped the tap");
-    let fork = fork.into_inner().unwrap_or_else(PoisonError::into_inner);
-    (fork.first, fork.others)
-}
-
-/// A target's number, and a position in its catalog.
-type Place = (usize, usize);
-
-trait Sinks: Send {
-    fn arrive(&mut self, place: Place, gradient: AnyTensor);
-}
-
-struct Fork<S> {
-    first: S,
-    others: Vec<Kept>,
-}
-
-impl<S: Sink> Sinks for Fork<S> {
-    fn arrive(&mut self, (target, index): Place, gradient: AnyTensor) {
-        match target {
-            0 => self.first.arrive(index, gradient),
-            _ => self.others[target - 1].push((index, gradient)),
-        }
-    }
+    let sink = Arc::into_inner(sink).expect("the graph has dropped the tap");
+    sink.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn run<B: Concrete>(loss: &Tracked<B>, tap: Tap) {
@@ -95,8 +78,8 @@ fn run<B: Concrete>(loss: &Tracked<B>, tap: Tap) {
 }
 
 struct Tap {
-    nodes: Arc<HashMap<NodeId, Place>>,
-    sinks: Arc<Mutex<dyn Sinks>>,
+    nodes: HashMap<NodeId, Place>,
+    arrive: Box<dyn Fn(Place, AnyTensor) + Send + Sync>,
 }
 
 impl std::fmt::Debug for Tap {
@@ -125,7 +108,7 @@ impl<B: Concrete> DistributedRegistration for Listener<B> {
         if let Some(place) = self.0.nodes.get(id)
             && let Some(gradient) = container.remove::<TensorPrimitive<B>>(&id.value)
         {
-            lock(&self.0.sinks).arrive(*place, B::any(gradient.tensor()));
+            (self.0.arrive)(*place, B::any(gradient.tensor()));
         }
     }
 }

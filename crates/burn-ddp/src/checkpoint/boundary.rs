@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use super::extras::{ExtraKind, Extras, OwnExtras};
 use super::rescue::RankState;
-use crate::params::State;
+use crate::params::ReplicaState;
 
 pub(crate) type SharedBoundary = Arc<Mutex<Boundary>>;
 
@@ -53,7 +53,7 @@ struct Tail {
     extras: Option<[ExtrasCopy; 2]>,
 }
 
-/// A replica at a boundary: with a [`State`] that has no tensors, or with a [`RankState`] that has them on the host.
+/// A replica at a boundary: with a [`ReplicaState`] that has no tensors, or with a [`RankState`] that has them on the host.
 pub(crate) struct AtBoundary<S> {
     serial: u64,
     extras: ExtrasCopy,
@@ -79,7 +79,7 @@ pub(crate) struct Slot {
     pub(crate) changes: u64,
     /// The serial number of the boundary that the replica last saw.
     seen: u64,
-    pub(crate) mark: Option<AtBoundary<State>>,
+    pub(crate) mark: Option<AtBoundary<ReplicaState>>,
     pub(crate) copy: Option<AtBoundary<Result<RankState, String>>>,
 }
 
@@ -274,7 +274,13 @@ impl Boundary {
 /// The replicas' side.
 impl Boundary {
     /// A replica that has taken `steps` is called. If that is its first call since a boundary, `state` marks it.
-    pub(crate) fn pass(&mut self, replica: usize, steps: u64, call: Call, state: impl FnOnce() -> State) {
+    pub(crate) fn pass(
+        &mut self,
+        replica: usize,
+        steps: u64,
+        call: Call,
+        state: impl FnOnce() -> ReplicaState,
+    ) {
         // A loop that evaluates unseen after every step would otherwise never be saved.
         let was_unseen = matches!(&self.tails[..], [earlier, _] if earlier.is_unseen);
         let Some(tail) = self.tails.last_mut() else { return };
@@ -292,7 +298,11 @@ impl Boundary {
     }
 
     /// The replica as it is now, for the last boundary.
-    pub(crate) fn mark(&self, replica: usize, state: impl FnOnce() -> State) -> Option<AtBoundary<State>> {
+    pub(crate) fn mark(
+        &self,
+        replica: usize,
+        state: impl FnOnce() -> ReplicaState,
+    ) -> Option<AtBoundary<ReplicaState>> {
         let [_, extras] = self.tails.last()?.extras.clone()?;
         Some(AtBoundary { serial: self.serial, extras, changes: self.slots[replica].changes, state: state() })
     }

@@ -8,7 +8,7 @@ use super::manifest::{Described, Run};
 use super::notes::Notes;
 use super::pieces::{AVERAGE, Pieces, STATE, VALUES, WIDE};
 use crate::config::Precision;
-use crate::params::{Catalog, Entry, Layout, Progress, Role, State};
+use crate::params::{Catalog, Entry, Layout, Progress, ReplicaState, Role};
 
 /// One replica's part of a checkpoint.
 pub(crate) type Captured = (Run, Pieces);
@@ -39,7 +39,7 @@ pub(crate) fn join(
 
 /// Frozen weights are left out unless it is `with_frozen`.
 pub(crate) fn capture(
-    state: State,
+    state: ReplicaState,
     layout: &Layout,
     precision: Precision,
     rank: usize,
@@ -104,7 +104,7 @@ pub(crate) fn capture(
     Ok((run, pieces))
 }
 
-fn describe(state: &State, catalog: &Catalog) -> Run {
+fn describe(state: &ReplicaState, catalog: &Catalog) -> Run {
     let Progress { step, seed, noise, .. } = state.progress.clone();
     let tensor = |index: usize| Described {
         path: catalog[index].path.clone(),

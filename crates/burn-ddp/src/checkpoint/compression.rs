@@ -7,7 +7,7 @@ use burn::tensor::TensorData;
 use super::access::Open;
 use super::manifest::Manifest;
 use super::pieces::{Index, POWER_SGD, Pieces};
-use crate::params::{Compression, Feedback, Layout, Memory};
+use crate::params::{Compression, ErrorFeedback, Feedback, Layout};
 
 fn error_kind(copy: usize) -> String {
     format!("{POWER_SGD}error.{copy}")
@@ -18,12 +18,12 @@ fn right_kind(elements: &Range<usize>) -> String {
     format!("{POWER_SGD}right.{}-{}", elements.start, elements.end)
 }
 
-pub(super) fn add_to(pieces: &mut Pieces, Compression { copy, memory, .. }: Compression, layout: &Layout) {
+pub(super) fn add_to(pieces: &mut Pieces, Compression { copy, feedback, .. }: Compression, layout: &Layout) {
     let flat = |values: Vec<f32>| {
         let len = values.len();
         TensorData::new(values, [len])
     };
-    for (index, Feedback { error, right }) in memory {
+    for (index, Feedback { error, right }) in feedback {
         let path = &layout.catalog[index].path;
         let own = layout.own_range(index);
         pieces.add(&error_kind(copy), Some(own.start), path, flat(error));
@@ -50,7 +50,7 @@ pub(super) fn read(
     let stored = Index::open(open, manifest, position, is_wanted)?;
     let floats = |data: TensorData| data.iter::<f32>().collect::<Vec<_>>();
 
-    let mut memory = Memory::new();
+    let mut feedback = ErrorFeedback::new();
     for index in layout.catalog.weights() {
         let path = &layout.catalog[index].path;
         let own = layout.own_range(index);
@@ -66,7 +66,7 @@ pub(super) fn read(
             true => floats(stored.read(&right_kind(&own), path, 0..0, &[])?),
             false => Vec::new(),
         };
-        memory.insert(index, Feedback { error, right });
+        feedback.insert(index, Feedback { error, right });
     }
-    Ok(Compression { copy, copies, memory })
+    Ok(Compression { copy, copies, feedback })
 }

@@ -17,7 +17,7 @@ use super::rescue::{RankState, Rescue};
 use super::turns::Turn;
 use crate::comm::Comm;
 use crate::error::Result;
-use crate::params::State;
+use crate::params::ReplicaState;
 use crate::params::buffers::Snapshot;
 
 const ONE_COPY: &str = "each shard has only one copy: set a shard size below the world size";
@@ -66,7 +66,7 @@ pub(crate) struct Guard {
     pending: Option<Agreed>,
     /// Each replica's state without its tensors. It is `None` unless the replica's tensors are those of the agreed
     /// step.
-    marks: Vec<Option<State>>,
+    marks: Vec<Option<ReplicaState>>,
     role: Option<Role>,
     shares: Vec<Option<Result<RankState, String>>>,
     /// Launchers ask the survivors to stop, which must not kill them.
@@ -167,7 +167,7 @@ impl Guard {
     }
 
     /// Notes what describes the replica's tensors, or with `None` that they are changing. Gives the earlier mark.
-    pub(crate) fn mark(&mut self, replica: usize, state: Option<State>) -> Option<State> {
+    pub(crate) fn mark(&mut self, replica: usize, state: Option<ReplicaState>) -> Option<ReplicaState> {
         std::mem::replace(&mut self.marks[replica], state)
     }
 
@@ -183,7 +183,7 @@ impl Guard {
     pub(crate) fn save_on_drop(
         &mut self,
         replica: usize,
-        complete: impl FnOnce(State, bool) -> Result<RankState, String>,
+        complete: impl FnOnce(ReplicaState, bool) -> Result<RankState, String>,
     ) {
         let is_survivor = match self.group.check() {
             Err(GroupError::Failed(fault)) => fault.rank() != Some(self.group.job_rank(self.group.rank())),

@@ -1,4 +1,4 @@
-//! Stores a [`State`](crate::params::State) on disk, and finds it again. `docs/checkpoints.md` describes the format.
+//! Stores a [`ReplicaState`](crate::params::ReplicaState) on disk, and finds it again. `docs/checkpoints.md` describes the format.
 
 mod access;
 mod boundary;

@@ -6,7 +6,7 @@ use burn::tensor::TensorData;
 use serde::{Deserialize, Serialize};
 
 use super::pieces::{Index, NOTES, Pieces};
-use crate::params::{Adam, Catalog, Draws, Scales, State, Switches};
+use crate::params::{Adam, Catalog, Draws, ReplicaState, Scales, Switches};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,7 +24,7 @@ pub(super) struct Notes {
 
 impl Notes {
     /// `None` if there is nothing to note.
-    pub(super) fn of(state: &State, catalog: &Catalog) -> Option<Self> {
+    pub(super) fn of(state: &ReplicaState, catalog: &Catalog) -> Option<Self> {
         let by_path = |(index, uses): (&usize, &u32)| (catalog[*index].path.clone(), *uses);
         let fewer_uses = state.progress.fewer_uses.iter().map(by_path).collect();
         let notes = Self {

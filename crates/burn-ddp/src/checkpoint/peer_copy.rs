@@ -51,7 +51,7 @@ impl FlatBuffers {
         } else {
             Tensor::zeros([sources.iter().map(AnyTensor::elements).sum::<usize>()], (device, wide))
         };
-        let flat = Self(Some(comm.broadcast_bucket(flat, 0)?));
+        let flat = Self(Some(comm.calls.all.broadcast(flat, 0).wait()?));
         if is_deferred {
             return Ok(flat);
         }

@@ -23,7 +23,7 @@ use super::turns::{Queues, Turn};
 use super::{Access, Claim, Draft, Folder, FrozenWeights, capture, join};
 use crate::config::Precision;
 use crate::job::Job;
-use crate::params::{Layout, State};
+use crate::params::{Layout, ReplicaState};
 
 /// How long a survivor waits for those that it needs, which may be busy with a forward pass.
 const MUSTER: Duration = Duration::from_secs(15);
@@ -34,7 +34,7 @@ const REMOTE: &str = "it does not see the folder, which leaves the save to the f
 
 /// One replica's state on this rank, apart from its buffers.
 pub(crate) struct RankState {
-    pub(crate) state: State,
+    pub(crate) state: ReplicaState,
     pub(crate) layout: Arc<Layout>,
     pub(crate) precision: Precision,
 }
@@ -184,7 +184,7 @@ impl Rescue {
         let frozen = FrozenWeights::unlinked(shares.iter().map(|share| share.state.frozen_stamp).collect());
         let part = |(position, RankState { state, layout, precision }): (usize, _)| {
             let buffers = buffers[position].to_snapshot(&first.dtypes[position], &layout.catalog)?;
-            capture(State { buffers, ..state }, &layout, precision, segment, true)
+            capture(ReplicaState { buffers, ..state }, &layout, precision, segment, true)
         };
         let parts = shares.into_iter().enumerate().map(part).collect::<Result<_, _>>()?;
         let (run, pieces) = join(parts, &self.extra_names, extras(segment)?, segment);

@@ -15,7 +15,7 @@ use super::notes::Notes;
 use super::pieces::{AVERAGE, Index, Stored, VALUES, WIDE};
 use crate::config::Precision;
 use crate::params::buffers::{Snapshot, Unrounded};
-use crate::params::{Catalog, Layout, OptimizerState, Progress, Role, State, Switches};
+use crate::params::{Catalog, Layout, OptimizerState, Progress, ReplicaState, Role, Switches};
 
 /// One replica of a checkpoint, which is known to be of this model.
 pub(crate) struct Saved<'a> {
@@ -57,7 +57,7 @@ impl<'a> Saved<'a> {
         precision: Precision,
         copy: (usize, usize),
         optimizer: &[BTreeSet<String>],
-    ) -> Result<State, String> {
+    ) -> Result<ReplicaState, String> {
         let run = self.manifest.replicas()[self.position];
         let catalog = &layout.catalog;
         let index = &self.open_own(open, directory, layout)?;
@@ -99,7 +99,7 @@ impl<'a> Saved<'a> {
         let fewer_uses = catalog.weights().filter_map(fewer).collect();
         let is_frozen_alike =
             catalog.weights().all(|index| described[index].frozen == (catalog[index].role == Role::Frozen));
-        Ok(State {
+        Ok(ReplicaState {
             progress: Progress { step: run.step, seed: run.seed, noise: run.noise.clone(), fewer_uses },
             draws: self.notes.draws,
             order: run.order_in(catalog),

@@ -30,7 +30,7 @@ pub(super) fn restore(
     };
     let saved = access.read(path, |open| {
         let open = |position: usize| {
-            let catalog = &cores[position].driver().layout().catalog;
+            let catalog = &cores[position].driver.comm.layout().catalog;
             Saved::open(open, manifest, position, catalog).map_err(whose(position))
         };
         manifest.check_contents(count, &extras.names()).and_then(|()| (0..count).map(open).collect())
@@ -39,25 +39,25 @@ pub(super) fn restore(
     let survey = |(first, stride)| Directory::survey(path, manifest, first, stride);
     let directory = access.share().map_or(Ok(Directory::default()), survey);
     let directory = agree::on_outcome(&group, "checkpoint survey", directory, fail)?;
-    for (replica, saved) in cores.iter_mut().zip(&saved).filter(|(_, saved)| !saved.switches().is_empty()) {
+    for (replica, saved) in cores.iter_mut().zip(&saved) {
         replica.switch(saved.switches())?;
     }
     let states = access.read(path, |open| {
         let read = |position: usize| {
             let replica = &cores[position];
-            let driver = replica.driver();
+            let driver = &replica.driver;
             let state = |names: Vec<_>| {
                 saved[position].state(
                     open,
                     &directory,
-                    driver.layout(),
-                    driver.config().precision,
-                    driver.comm().copy(),
+                    driver.comm.layout(),
+                    driver.comm.config().precision,
+                    driver.comm.copy(),
                     &names,
                 )
             };
-            let state = replica.optimizer_names().and_then(state).map_err(whose(position))?;
-            if state.average.is_some() && driver.config().ema_decay.is_none() {
+            let state = replica.updater.state_names().and_then(state).map_err(whose(position))?;
+            if state.average.is_some() && driver.comm.config().ema_decay.is_none() {
                 return Err(whose(position)(DROPS_AVERAGE.into()));
             }
             Ok(state)

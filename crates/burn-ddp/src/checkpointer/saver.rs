@@ -15,11 +15,11 @@ use crate::checkpoint::{
 use crate::error::Result;
 use crate::job::clock::{self, Activity};
 use crate::job::{Job, agree};
-use crate::params::State;
+use crate::params::ReplicaState;
 use crate::{DdpError, Together};
 
 fn segments(replicas: &Together) -> impl Iterator<Item = usize> {
-    replicas.drivers().map(|driver| driver.layout().segments())
+    replicas.drivers().map(|driver| driver.comm.layout().segments())
 }
 
 fn most_segments(replicas: &Together) -> usize {
@@ -101,7 +101,7 @@ impl Saver {
         let name = format!("{}-{}", self.run, self.saves);
         let frozen = self.link_frozen(&replicas, &name)?;
         let capture = |(position, RankState { state, layout, precision }): (usize, _)| {
-            let state = State { frozen_stamp: frozen.stamps[position], ..state };
+            let state = ReplicaState { frozen_stamp: frozen.stamps[position], ..state };
             checkpoint::capture(state, &layout, precision, rank, frozen.must_be_written())
         };
         let parts = (self.claim.as_deref().map_or(Ok(()), Claim::note_save))

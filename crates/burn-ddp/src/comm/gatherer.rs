@@ -12,16 +12,14 @@ use burn_ddp_allreduce::{Group, GroupError, Pending};
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
-use super::mesh::Mesh;
-use super::prefetch::PrefetchOrder;
-use super::shards::Shards;
+use super::Mesh;
 use crate::autodiff::stand_in::{Need, Source};
 use crate::autodiff::tap::Nodes;
-use crate::config::Precision;
-use crate::job::{Board, Job};
-use crate::params::{Catalog, Layout};
+use crate::config::{DdpConfig, Precision};
+use crate::job::{ForwardCollectives, Holder, Job};
+use crate::params::{Catalog, Layout, gather_window};
 
-struct State {
+struct Inner {
     group: Group,
     replica: usize,
     catalog: Arc<Catalog>,
@@ -38,28 +36,22 @@ struct State {
 }
 
 #[derive(Clone)]
-pub(crate) struct Gatherer(Arc<Mutex<State>>);
+pub(crate) struct Gatherer(Arc<Mutex<Inner>>);
 
 impl Gatherer {
-    pub(super) fn new(
-        mesh: &Mesh,
-        replica: usize,
-        layout: Arc<Layout>,
-        precision: Precision,
-        window_bytes: usize,
-    ) -> Self {
+    pub(super) fn new(mesh: &Mesh, replica: usize, layout: Arc<Layout>, config: &DdpConfig) -> Self {
         let catalog = layout.catalog.clone();
         let group = &mesh.all;
         let holders = mesh.shards.vouched_for();
         let parts = Mutex::new(vec![None; catalog.len()]);
-        let shards = Arc::new(Shards { layout, holders, precision, parts });
+        let shards = Arc::new(Shards { layout, holders, precision: config.precision, parts });
         Job::of(group).offer(replica, Arc::<Shards>::downgrade(&shards));
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(Inner {
             group: group.clone(),
             replica,
             versions: vec![0; catalog.len()],
+            window_bytes: gather_window(&catalog, config.bucket_bytes),
             catalog,
-            window_bytes,
             shards,
             is_changing: false,
             orders: Default::default(),
@@ -102,20 +94,20 @@ impl Gatherer {
     }
 
     /// The nodes of the weights gathered since the last step. Any may be in the next loss's graph.
-    pub(super) fn end_forward(&self) -> Nodes {
+    pub(crate) fn end_forward(&self) -> Nodes {
         let mut state = lock(&self.0);
         state.orders[0].end();
         state.forget_prefetched();
         state.nodes.clone()
     }
 
-    pub(super) fn end_backward(&self) {
+    pub(crate) fn end_backward(&self) {
         let mut state = lock(&self.0);
         state.orders[1].end();
         state.forget_prefetched();
     }
 
-    pub(super) fn end_step(&self) {
+    pub(crate) fn end_step(&self) {
         lock(&self.0).nodes.clear();
     }
 }
@@ -146,7 +138,7 @@ impl Source for Gatherer {
     }
 }
 
-impl State {
+impl Inner {
     fn fetch(&mut self, index: usize, need: Need) -> Result<Tensor<1>, GroupError> {
         let catalog = self.catalog.clone();
         let order = &mut self.orders[usize::from(need == Need::Backward)];
@@ -199,8 +191,8 @@ impl State {
             "`{path}` is sharded, and has changed since the forward pass of this loss: step the replicas \
              with `Replica::with`, or set `with_keep_gathered`"
         );
-        match &mut lock(&Board::of(&self.group)).backward {
-            Some(pass) => drop(pass.objection.get_or_insert(reason)),
+        match &mut lock(&ForwardCollectives::of(&self.group)).backward {
+            Some(pass) => drop(pass.gradient_error.get_or_insert(reason)),
             None => panic!("{reason}"),
         }
     }
@@ -210,5 +202,74 @@ impl State {
         self.prefetched.drain().for_each(|(_, pending)| drop(pending.wait()));
         self.prefetched_bytes = 0;
         self.orders.iter_mut().for_each(PrefetchOrder::forget);
+    }
+}
+
+/// This rank's parts of the weights, as it serves them to gathers.
+struct Shards {
+    layout: Arc<Layout>,
+    /// The ranks that have the other parts.
+    holders: Group,
+    precision: Precision,
+    parts: Mutex<Vec<Option<AnyTensor>>>,
+}
+
+impl Holder for Shards {
+    fn start_gather(&self, index: usize) -> Pending<Tensor<1>> {
+        let catalog = &self.layout.catalog;
+        let dtype = self.precision.of(catalog[index].dtype);
+        let own = match &lock(&self.parts)[index] {
+            Some(part) => part.clone().cast(dtype).flat(),
+            None => Tensor::empty([0], (&catalog.device, dtype)),
+        };
+        self.holders.gather_parts(own, self.layout.cuts(&[index]))
+    }
+}
+
+/// The weights that a pass used last time, in order, as a forecast for this time.
+#[derive(Default)]
+struct PrefetchOrder {
+    forecast: Vec<usize>,
+    cursor: usize,
+    /// From the cursor to here, all have been asked for.
+    frontier: usize,
+    /// Those that the forecast has more than once.
+    reused: HashSet<usize>,
+    seen: Vec<usize>,
+}
+
+impl PrefetchOrder {
+    fn note(&mut self, index: usize) {
+        self.seen.push(index);
+    }
+
+    /// What is forecast to follow `index`, from the first that has not been asked for.
+    fn advance(&mut self, index: usize, is_asked_for: impl Fn(&usize) -> bool) -> &[usize] {
+        let mut ahead = (self.cursor..self.forecast.len()).chain(0..self.cursor);
+        let Some(at) = ahead.find(|at| self.forecast[*at] == index) else { return &[] };
+        // A weight's next use needs a gather of its own, and so does all that follows a step back.
+        let starts_anew = at < self.cursor || self.reused.contains(&index);
+        self.cursor = at + 1;
+        self.frontier = if starts_anew { self.cursor } else { self.frontier.max(self.cursor) };
+        self.frontier += self.forecast[self.frontier..]
+            .iter()
+            .take_while(|next| **next != index && is_asked_for(next))
+            .count();
+        &self.forecast[self.frontier..]
+    }
+
+    /// What was asked for is gone.
+    fn forget(&mut self) {
+        self.frontier = 0;
+    }
+
+    fn end(&mut self) {
+        self.cursor = 0;
+        self.frontier = 0;
+        if !self.seen.is_empty() {
+            self.forecast = std::mem::take(&mut self.seen);
+            let mut listed = HashSet::new();
+            self.reused = self.forecast.iter().copied().filter(|index| !listed.insert(*index)).collect();
+        }
     }
 }

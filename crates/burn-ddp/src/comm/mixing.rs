@@ -7,7 +7,7 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 
 use crate::autodiff::with_rule;
-use crate::job::{Board, Job, Mixed};
+use crate::job::{ForwardCollectives, Job, JoinedForward};
 
 type Result<T> = std::result::Result<T, GroupError>;
 
@@ -24,7 +24,7 @@ impl Mixer {
     /// For a layer with these running `statistics`. It is labelled by its path in a replica, or otherwise by its
     /// `number`.
     pub(crate) fn for_layer(group: &Group, number: u64, statistics: &[ParamId]) -> Self {
-        let board = Board::of(group);
+        let board = ForwardCollectives::of(group);
         let mut board = lock(&board);
         if let Some(mixed) = board.mixing() {
             mixed.statistics.extend(statistics.iter().map(|id| (*id, group.id())));
@@ -64,7 +64,7 @@ impl Mixer {
         let attached = with_rule(&input.into_dispatch(), output.into(), rule).ok_or_else(|| {
             self.group.abort("gradients cross ranks only on Flex, or with the `cuda` or `wgpu` feature")
         })?;
-        if let Some(mixed) = lock(&Board::of(&self.group)).mixing() {
+        if let Some(mixed) = lock(&ForwardCollectives::of(&self.group)).mixing() {
             mixed.collectives += usize::from(self.holds_buckets);
         }
         Ok(Tensor::from_dispatch(attached))
@@ -74,7 +74,9 @@ impl Mixer {
     /// backward.
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
         let sum = (rows == 0 && result.is_tracked()).then(|| result.clone().sum().cast(DType::F32));
-        if let Some(Mixed { has_brought_rows, idle_loss, .. }) = lock(&Board::of(&self.group)).mixing() {
+        if let Some(JoinedForward { has_brought_rows, idle_loss, .. }) =
+            lock(&ForwardCollectives::of(&self.group)).mixing()
+        {
             *has_brought_rows |= rows > 0;
             *idle_loss = idle_loss.take().into_iter().chain(sum).reduce(Tensor::add);
         }
@@ -93,7 +95,7 @@ impl Mixer {
         reduce: impl FnOnce(&Group, Tensor<D>) -> Result<Tensor<D>>,
     ) -> Result<Tensor<D>> {
         let mut scale = 1.0;
-        if let Some(pass) = &mut lock(&Board::of(&self.group)).backward {
+        if let Some(pass) = &mut lock(&ForwardCollectives::of(&self.group)).backward {
             pass.collectives_to_come = pass.collectives_to_come.saturating_sub(self.holds_buckets.into());
             scale = pass.scale;
         }

@@ -1,29 +1,67 @@
-//! Start-up: checks that ranks built the same model, and gives them rank 0's values.
+//! Start-up: checks that ranks built the same model, chooses the strategy, and gives the ranks rank 0's values.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
-use burn_ddp_allreduce::internal::{Alike, First};
+use burn_ddp_allreduce::internal::{Alike, First, FirstStepTimeout};
 use burn_ddp_kernels::{AnyTensor, lacks_dtype};
 use burn_ddp_launch::internal::say;
 use sha2::{Digest, Sha256};
 
+use super::{Comm, Mesh};
+use crate::autodiff::stand_in;
 use crate::error::Result;
 use crate::job::Job;
 use crate::job::agree;
 use crate::params::walk::{self, Install};
-use crate::params::{Catalog, Entry, Role, difference, discrete};
-use crate::{DdpConfig, DdpError, Precision, Sharding, room};
+use crate::params::{Catalog, Entry, Layout, Role, difference, discrete};
+use crate::strategy::{Conditions, Strategy, UpdatedBy};
+use crate::{DdpConfig, DdpError, Sharding, room};
 
-/// The catalog, once it is known to be the same on every rank, and to pass `check`.
-pub(crate) fn catalog<M: Module>(
+/// Everything that a replica, a reducer and a frozen model do before their weights travel. Collective.
+///
+/// `find_sliceable` says which parameters the optimizer lets sharding cut. Deadlines stay long while the result's
+/// timeout lives.
+pub(crate) fn connect<M: Module>(
     config: &DdpConfig,
     group: &Group,
     model: &M,
-    check: impl Fn(&Catalog) -> Result<(), String>,
-) -> Result<Catalog> {
+    updated_by: UpdatedBy,
+    find_sliceable: impl FnOnce(&Strategy, &Catalog) -> Result<Vec<bool>, String>,
+) -> Result<(Comm, FirstStepTimeout)> {
+    config.agree(group)?;
+    let timeout = group.extend_timeout();
+    let trains = updated_by != UpdatedBy::Nothing;
+    let catalog = Arc::new(catalog(config, group, model, trains)?);
+    let is_sharded = config.sharding != Sharding::None;
+    let conditions = Conditions {
+        updated_by,
+        world_size: group.world_size(),
+        shard_size: if is_sharded { config.shard_count(group)? } else { 1 },
+        devices_differ: catalog.devices_differ,
+        has_bf16: !lacks_dtype(&catalog.device, DType::BF16),
+    };
+    let strategy =
+        agree::on_success(group, "strategy", Strategy::choose(config, conditions), DdpError::Config)?;
+    let sliceable = sliceable(group, find_sliceable(&strategy, &catalog))?;
+    if trains && group.rank() == 0 {
+        say::info(format!("training with {strategy}"));
+        strategy.unused.iter().for_each(say::warn);
+    }
+    let mesh = Mesh::new(&strategy, group)?;
+    let layout = if is_sharded {
+        Layout::sharded(catalog, mesh.shards.rank(), mesh.shards.world_size(), &sliceable)
+    } else {
+        Layout::unsharded(catalog)
+    };
+    Ok((Comm::new(strategy.into(), mesh, Job::of(group).number_replica(), layout.into()), timeout))
+}
+
+/// The catalog, once it is known to be the same on every rank, and usable.
+fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M, trains: bool) -> Result<Catalog> {
+    let check = if trains { Catalog::check_trainable } else { Catalog::check_tensors };
     if let (Some(seed), Some(device)) = (config.seed, model.devices().first()) {
         device.seed(seed);
     }
@@ -34,9 +72,9 @@ pub(crate) fn catalog<M: Module>(
         let catalog = Catalog::of(model)?;
         check(&catalog)?;
         check_room(config, &catalog, group.world_size())?;
-        check_bf16(config, &catalog.device)?;
         check_step_kernels(&catalog.device)?;
         if config.sharding == Sharding::Parameters {
+            stand_in::check_model(&catalog)?;
             return Ok(catalog.with_scales(model));
         }
         // A lazy parameter may turn out otherwise than it declares.
@@ -64,7 +102,7 @@ pub(crate) fn catalog<M: Module>(
     }
     let mut catalog = catalog.map_err(DdpError::Model)?;
     if let Alike { first: (_, first), other: Some((rank, theirs)) } = devices {
-        catalog.is_mixed = true;
+        catalog.devices_differ = true;
         static TOLD: Once = Once::new();
         if group.rank() == 0 {
             TOLD.call_once(|| {
@@ -79,18 +117,6 @@ pub(crate) fn catalog<M: Module>(
 fn arithmetic(group: &Group, device: &Device) -> String {
     let gpu = group.equipment().driver.filter(|_| *device == group.device());
     burn_ddp_kernels::arithmetic(device, gpu.as_deref())
-}
-
-fn check_bf16(config: &DdpConfig, device: &Device) -> Result<(), String> {
-    let setting = match config.precision {
-        Precision::Bf16 => "`precision` is bf16",
-        _ if config.bf16_wire => "`bf16_wire` is on",
-        _ => return Ok(()),
-    };
-    match lacks_dtype(device, DType::BF16) {
-        true => Err(format!("{setting}, but this wgpu device has no bf16: leave that setting unset")),
-        false => Ok(()),
-    }
 }
 
 /// Refuses a model whose weights and gradients alone are more than a rank on the CPU may hold.
@@ -178,7 +204,7 @@ fn check_step_kernels(device: &burn::tensor::Device) -> Result<(), String> {
 }
 
 /// The job's seed: rank 0's setting, or a draw from its device so that `Device::seed` decides it.
-pub(crate) fn seed(config: &DdpConfig, group: &Group, catalog: &Catalog) -> Result<u64> {
-    let own = config.seed.unwrap_or_else(|| crate::seed::draw(&catalog.device));
-    Ok(agree::on_first(group, "seed", own)?)
+pub(crate) fn seed(comm: &Comm) -> Result<u64> {
+    let own = comm.config().seed.unwrap_or_else(|| crate::seed::draw(&comm.catalog().device));
+    Ok(agree::on_first(comm.group(), "seed", own)?)
 }

@@ -359,6 +359,7 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
         (self.config.remainder != Remainder::Exact).then_some(DataPosition {
             epoch,
             steps,
+            global_batch: self.step_size().samples(),
             has_global_batch: self.dealer.is_some(),
         })
     }

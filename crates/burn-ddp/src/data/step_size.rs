@@ -18,7 +18,7 @@ pub(crate) struct StepSize {
 }
 
 impl StepSize {
-    fn samples(self) -> usize {
+    pub(crate) fn samples(self) -> usize {
         self.mean_samples.unwrap_or(self.entries)
     }
 

@@ -13,28 +13,28 @@ use super::Job;
 
 /// Operations *mix* ranks if they communicate in forward, and so again in backward.
 #[derive(Default)]
-pub(crate) struct Board {
+pub(crate) struct ForwardCollectives {
     /// Since the last backward pass. `None` if nothing has mixed ranks.
-    pub(crate) forward: Option<Mixed>,
+    pub(crate) forward: Option<JoinedForward>,
     pub(crate) backward: Option<RunningPass>,
     /// What all ranks call each buffer of the group's replicas.
     pub(crate) names: HashMap<ParamId, String>,
 }
 
-impl Board {
+impl ForwardCollectives {
     pub(crate) fn of(group: &Group) -> Arc<Mutex<Self>> {
         Job::of(group.whole_job()).state.board.clone()
     }
 
     /// The forward pass's record. There is none for a block that backward runs again.
-    pub(crate) fn mixing(&mut self) -> Option<&mut Mixed> {
+    pub(crate) fn mixing(&mut self) -> Option<&mut JoinedForward> {
         self.backward.is_none().then(|| self.forward.get_or_insert_default())
     }
 }
 
 /// What a forward pass did with other ranks.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Mixed {
+pub(crate) struct JoinedForward {
     /// The buffers that it moved by a joined batch, each with the id of the group that joined it.
     pub(crate) statistics: HashMap<ParamId, u64>,
     /// Its differentiable collectives that are in the graph.
@@ -52,5 +52,5 @@ pub(crate) struct RunningPass {
     /// Buckets therefore wait while any are to come.
     pub(crate) collectives_to_come: usize,
     /// Why its gradients are wrong.
-    pub(crate) objection: Option<String>,
+    pub(crate) gradient_error: Option<String>,
 }

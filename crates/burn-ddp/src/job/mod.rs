@@ -18,7 +18,7 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::GroupIdentity;
 use burn_ddp_launch::internal::lock;
 
-pub(crate) use self::board::{Board, Mixed, RunningPass};
+pub(crate) use self::board::{ForwardCollectives, JoinedForward, RunningPass};
 pub(crate) use self::gathers::{Holder, Served};
 pub(crate) use self::generator::{Generator, SeedPosition};
 pub(crate) use self::tickets::{Dealing, Ticket};
@@ -40,7 +40,7 @@ struct State {
     training_device: Mutex<Option<Device>>,
     generator: Arc<Mutex<Generator>>,
     /// Only that of the whole job is used.
-    board: Arc<Mutex<Board>>,
+    board: Arc<Mutex<ForwardCollectives>>,
     holders: Mutex<gathers::Holders>,
     tickets: Mutex<tickets::Record>,
     replicas: AtomicU64,

@@ -98,7 +98,7 @@ pub(crate) struct Catalog {
     /// The model's device, without autodiff.
     pub(crate) device: Device,
     /// Whether the ranks' devices may round one update differently. Start-up sets it, alike on all ranks.
-    pub(crate) is_mixed: bool,
+    pub(crate) devices_differ: bool,
     pub(crate) autodiff: DispatchAutodiffContext,
     /// Each LoRA adapter's alpha over its rank, by its weight's path, once [`Self::with_scales`] has read them.
     pub(crate) scales: Scales,
@@ -138,7 +138,7 @@ impl Catalog {
         let trained = entries.iter().position(|entry| entry.role == Role::Trainable).unwrap_or(0);
         let autodiff = Tensor::<1>::empty([1], &devices[trained]).into_dispatch().autodiff;
         let device = device.clone().without_autodiff();
-        Ok(Self { entries, flags, discrete, device, is_mixed: false, autodiff, scales: Scales::new() }
+        Ok(Self { entries, flags, discrete, device, devices_differ: false, autodiff, scales: Scales::new() }
             .with_aliases())
     }
 

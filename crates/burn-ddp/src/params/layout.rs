@@ -37,7 +37,7 @@ impl Layout {
     pub(crate) fn unsharded(catalog: Arc<Catalog>) -> Self {
         // All ranks must lay a bucket out alike, so a rank on the CPU pads too if another may be on a GPU.
         let alignment =
-            if catalog.is_mixed || has_cube_kernels(&catalog.device) { CUBE_ALIGNMENT } else { 1 };
+            if catalog.devices_differ || has_cube_kernels(&catalog.device) { CUBE_ALIGNMENT } else { 1 };
         Self { owners: vec![Owner::Segment(0); catalog.len()], catalog, segments: 1, own: 0, alignment }
     }
 

@@ -19,7 +19,9 @@ pub(crate) use groups::{misnamed, note_file_name};
 pub(crate) use layout::{Layout, slice_shape};
 pub(crate) use owned::OwnedTensors;
 pub(crate) use plan::{Bucket, Plan, bucket_cap, gather_window};
-pub(crate) use state::{Adam, Compression, Draws, Feedback, Memory, OptimizerState, Progress, State};
+pub(crate) use state::{
+    Adam, Compression, Draws, ErrorFeedback, Feedback, OptimizerState, Progress, ReplicaState,
+};
 
 /// Gives the whole tensor at a position in the catalog, or says why it cannot.
 pub(crate) type Fetch =

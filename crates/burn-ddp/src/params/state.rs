@@ -12,7 +12,7 @@ use super::buffers::{Snapshot, Unrounded};
 
 /// One rank's part of a replica, as a checkpoint stores it. Parameters are numbered by their position in the
 /// catalog.
-pub(crate) struct State {
+pub(crate) struct ReplicaState {
     pub(crate) progress: Progress,
     pub(crate) draws: Draws,
     /// The plan's order of arrival and expected uses.
@@ -57,14 +57,14 @@ pub(crate) struct Feedback {
 }
 
 /// By parameter.
-pub(crate) type Memory = BTreeMap<usize, Feedback>;
+pub(crate) type ErrorFeedback = BTreeMap<usize, Feedback>;
 
 /// PowerSGD's state on one rank.
 pub(crate) struct Compression {
     /// This rank's copy of the model, and how many there are.
     pub(crate) copy: usize,
     pub(crate) copies: usize,
-    pub(crate) memory: Memory,
+    pub(crate) feedback: ErrorFeedback,
 }
 
 /// Optimizers that keep the same state, and differ in their weight decay.

@@ -1,134 +1,206 @@
-//! A replica's weights on their way out: as a plain model, a file or a hash.
+//! A replica's weights, or their average, on their way out: as a plain model, a file or a hash.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use burn::module::Module;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
+use burn_ddp_allreduce::GroupError;
+use burn_ddp_kernels::AnyTensor;
 use sha2::{Digest, Sha256};
 
-use super::boundary::move_parts;
-use super::sightings::Version;
-use super::{Core, Replica};
-use crate::comm::{Comm, Wholes};
+use super::Replica;
+use crate::comm::Comm;
 use crate::error::Result;
-use crate::files::burnpack;
 use crate::job::agree;
-use crate::params::buffers::Snapshot;
 use crate::params::walk::{self, Install};
-use crate::params::{Catalog, Fetch};
-use crate::update::nothing;
+use crate::params::{Fetch, Role};
+use crate::step::{Core, Version, move_parts};
 use crate::{DdpError, SafetensorsConfig};
-use burn_ddp_kernels::AnyTensor;
 
 impl<M: Module> Replica<M> {
     /// A plain model in inference mode, with whole weights in full precision and rank 0's buffers.
     /// Collective.
     pub fn whole_model(&mut self) -> Result<M> {
-        let core = self.confirmed()?;
-        core.sightings.note_copy(core.driver.steps(), Version::Live);
-        core.copy_whole()
+        self.copy_whole(Version::Live)
     }
 
     /// Has rank 0 write the whole model to a file that Burn's `load_file` reads. Only one tensor is whole at a
     /// time, and the file appears complete or not at all. Collective.
     pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
-        self.confirmed()?.export(file.as_ref())
+        self.write_burnpack(Version::Live, file.as_ref())
     }
 
     /// As [`export`](Self::export), to a safetensors file. Rank 0's `config` counts. Collective.
     pub fn export_safetensors(&mut self, config: &SafetensorsConfig, file: impl AsRef<Path>) -> Result<()> {
-        self.confirmed()?.export_safetensors(config, file.as_ref())
+        self.write_safetensors(Version::Live, config, file.as_ref())
     }
+
+    /// The average that [`with_ema_decay`](crate::DdpConfig::with_ema_decay) asked for.
+    pub fn ema(&mut self) -> Result<Ema<'_, M>> {
+        if self.core.average.is_none() {
+            return Err(DdpError::Config("the replica keeps no average: set `with_ema_decay`".into()));
+        }
+        Ok(Ema(self))
+    }
+
+    fn copy_whole(&mut self, version: Version) -> Result<M> {
+        let core = self.confirmed()?;
+        core.last_evaluated.note(core.driver.progress.step, version, true);
+        let model = HeldModel::of(core, version)?;
+        let tensors = (0..model.parts.len()).map(|index| model.gather(index).map(Some));
+        let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
+        model.comm.check()?;
+        Ok(walk::replace(self.core.model.skeleton.valid(), Install::Plain, &tensors))
+    }
+
+    fn write_burnpack(&mut self, version: Version, file: &Path) -> Result<()> {
+        let core = self.confirmed()?;
+        HeldModel::of(core, version)?.export(core, file)
+    }
+
+    fn write_safetensors(&mut self, version: Version, config: &SafetensorsConfig, file: &Path) -> Result<()> {
+        let model = HeldModel::of(self.confirmed()?, version)?;
+        model.write(file, |fetch| {
+            config.write(&self.core.model.skeleton.valid(), model.comm.catalog(), fetch, file)
+        })
+    }
+}
+
+/// A replica seen with the moving average of its weights, and its own buffers. [`Replica::ema`] gives it.
+///
+/// Each method is the replica's of the same name. Collective.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, optim::SgdConfig, tensor::Tensor};
+/// # let group = burn_ddp::GroupConfig::new().init()?;
+/// # let model = LinearConfig::new(4, 1).init(&group.device().autodiff());
+/// let mut replica = burn_ddp::DdpConfig::new().with_ema_decay(0.999).init(&group, model, SgdConfig::new().init())?;
+/// let y = replica.ema()?.evaluate(|model| model.forward(Tensor::<2>::ones([8, 4], &group.device())))?;
+/// # Ok::<(), burn_ddp::DdpError>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+#[doc(alias("AveragedModel"))]
+pub struct Ema<'a, M: Module>(&'a mut Replica<M>);
+
+impl<M: Module> Ema<'_, M> {
+    /// [`Replica::evaluate`]. A [score](crate::Run::score) that follows is the average's.
+    pub fn evaluate<T>(&mut self, run: impl FnOnce(&M) -> T) -> Result<T> {
+        let core = self.0.confirmed()?;
+        let average = average_parts(core)?;
+        let mark = core.mark(None);
+        let live = core.weights.stand_aside(average);
+        let result = core.install_weights().and_then(|()| self.0.run_in_inference(Version::Average, run));
+        let core: &mut Core = &mut self.0.core;
+        core.weights.come_back(live);
+        core.mark(mark);
+        let restored = core.install_weights();
+        result.and_then(|result| restored.map(|()| result))
+    }
+
+    /// [`Replica::whole_model`].
+    pub fn whole_model(&mut self) -> Result<M> {
+        self.0.copy_whole(Version::Average)
+    }
+
+    /// [`Replica::export`].
+    pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
+        self.0.write_burnpack(Version::Average, file.as_ref())
+    }
+
+    /// [`Replica::export_safetensors`].
+    pub fn export_safetensors(&mut self, config: &SafetensorsConfig, file: impl AsRef<Path>) -> Result<()> {
+        self.0.write_safetensors(Version::Average, config, file.as_ref())
+    }
+}
+
+/// Collective, so that no rank uses the live weights meanwhile.
+fn average_parts(core: &Core) -> Result<Vec<(usize, AnyTensor)>> {
+    core.driver.comm.job().meet("use of the average")?;
+    Ok(core.average.as_ref().expect("`ema` checked that there is one").parts())
 }
 
 /// This rank's part of a model as it once was. It can be exported later.
+#[derive(Clone)]
 pub(crate) struct HeldModel {
     comm: Comm,
-    parts: Vec<(usize, AnyTensor)>,
+    /// By position: this rank's elements of each weight, and each buffer whole.
+    parts: Vec<Option<AnyTensor>>,
 }
 
 impl HeldModel {
+    /// Collective.
+    pub(crate) fn of(core: &mut Core, version: Version) -> Result<Self> {
+        let average = if version == Version::Average { average_parts(core)? } else { Vec::new() };
+        let buffers = core.driver.agree_on_buffers(core.model.get())?;
+        let comm = core.driver.comm.clone();
+        let mut parts = vec![None; comm.catalog().len()];
+        for (index, part) in core.weights.own_parts().into_iter().chain(average) {
+            parts[index] = Some(part);
+        }
+        for (index, buffer) in buffers.0.into_iter().enumerate() {
+            if let Some(buffer) = buffer {
+                parts[index] = Some(core.weights.unrounded.restore(comm.catalog(), index, buffer));
+            }
+        }
+        Ok(Self { comm, parts })
+    }
+
     /// Leaves the device's memory to training.
     pub(crate) fn move_to_host(&mut self) -> Result<()> {
-        move_parts(&mut self.parts, &self.comm.layout().catalog, &Device::flex()).map_err(DdpError::Device)
+        let parts =
+            self.parts.iter_mut().enumerate().filter_map(|(index, part)| Some((index, part.as_mut()?)));
+        move_parts(parts, self.comm.catalog(), &Device::flex()).map_err(DdpError::Device)
     }
 
-    fn wholes(&self) -> Result<Wholes> {
-        let catalog = &self.comm.layout().catalog;
-        let mut parts = self.parts.clone();
-        move_parts(&mut parts, catalog, &catalog.device).map_err(DdpError::Device)?;
-        Ok(Wholes::new(&self.comm, parts))
-    }
-}
-
-impl<M: Module> Core<M> {
-    pub(super) fn export(&mut self, file: &Path) -> Result<()> {
-        self.hold_model().and_then(|model| self.export_held(&model, file))
-    }
-
-    pub(super) fn export_held(&self, model: &HeldModel, file: &Path) -> Result<()> {
-        self.write(model, file, burnpack::write)
-    }
-
-    pub(super) fn export_safetensors(&mut self, config: &SafetensorsConfig, file: &Path) -> Result<()> {
-        let held = self.hold_model()?;
-        self.write(&held, file, |model, catalog, fetch, file| config.write(model, catalog, fetch, file))
-    }
-
-    pub(super) fn copy_whole(&mut self) -> Result<M> {
-        let buffers = self.agree_on_buffers()?;
-        let mut tensors = self.weights.whole(&self.weights.with_frozen(self.driver.plan()))?;
-        let catalog = &self.layout().catalog;
-        for (index, buffer) in self.as_built(buffers) {
-            tensors[index] = Some(buffer);
-        }
-        for (tensor, entry) in tensors.iter_mut().zip(&catalog.entries).filter(|(_, entry)| entry.len() == 0)
-        {
-            *tensor = Some(nothing(&catalog.device, entry.dtype, &entry.shape));
-        }
-        self.group().check()?;
-        Ok(walk::replace(self.skeleton.valid(), Install::Plain, &tensors))
+    /// Writes a burnpack. `core` is the replica that this is of. Collective.
+    pub(crate) fn export(&self, core: &Core, file: &Path) -> Result<()> {
+        self.write(file, |fetch| core.model.write_burnpack(self.comm.catalog(), fetch, file))
     }
 
     /// Feeds `hash` the whole model's floats. Collective.
-    pub(super) fn hash_weights(&mut self, hash: &mut Sha256) -> Result<()> {
-        let wholes = self.hold_model()?.wholes()?;
-        for index in 0..self.layout().catalog.len() {
-            hash.update(wholes.gather(index)?.into_data().map_err(DdpError::device)?.as_bytes());
+    pub(crate) fn hash(&self, hash: &mut Sha256) -> Result<()> {
+        for index in 0..self.parts.len() {
+            hash.update(self.gather(index)?.into_data().map_err(DdpError::Device)?.as_bytes());
         }
-        Ok(self.group().check()?)
+        Ok(self.comm.check()?)
     }
 
-    fn write(
-        &self,
-        model: &HeldModel,
-        file: &Path,
-        write: impl FnOnce(&M, &Catalog, Fetch, &Path) -> Result<(), String>,
-    ) -> Result<()> {
-        let wholes = model.wholes()?;
-        let written =
-            wholes.on_rank_0(|fetch| write(&self.skeleton.valid(), &self.layout().catalog, fetch, file))?;
-        let fail = |reason| DdpError::checkpoint(file, reason);
-        agree::on_outcome(self.group(), "end of an export", written.unwrap_or(Ok(())), fail)
+    /// One tensor, whole and in the dtype that the model was built with. Collective.
+    fn gather(&self, index: usize) -> Result<AnyTensor, GroupError> {
+        let (layout, device) = (self.comm.layout(), &self.comm.catalog().device);
+        let entry = &layout.catalog[index];
+        let mut flat = match &self.parts[index] {
+            Some(part) => part.clone().cast(entry.dtype).flat().to_device(device),
+            None => Tensor::empty([0], (device, entry.dtype)),
+        };
+        if layout.is_divided() && entry.role != Role::Buffer && entry.len() > 0 {
+            flat = self.comm.gather(&[index], flat).wait()?;
+        }
+        Ok(AnyTensor::from(flat).reshape(&entry.shape))
     }
 
-    /// The buffers by position, in the dtypes that they were built with.
-    fn as_built(&self, buffers: Snapshot) -> Vec<(usize, AnyTensor)> {
-        let restore =
-            |index, buffer| (index, self.weights.unrounded.restore(&self.layout().catalog, index, buffer));
-        buffers
-            .0
-            .into_iter()
-            .enumerate()
-            .filter_map(|(index, buffer)| Some(restore(index, buffer?)))
-            .collect()
+    /// Runs `write` on rank 0, while the others serve the tensors that it asks for. So each tensor has a deadline of
+    /// its own, and rank 0 may stop at any. Collective.
+    fn write(&self, file: &Path, write: impl FnOnce(Fetch) -> Result<(), String>) -> Result<()> {
+        let mut written = Ok(());
+        if self.comm.rank() == 0 {
+            let model = self.clone();
+            written = write(Arc::new(move |index| {
+                model.ask(Some(index)).and_then(|_| model.gather(index)).map_err(|error| error.to_string())
+            }));
+        }
+        while let Some(index) = self.ask(None)? {
+            self.gather(index)?;
+        }
+        agree::on_outcome(self.comm.group(), "end of an export", written, |reason| {
+            DdpError::checkpoint(file, reason)
+        })
     }
 
-    /// Collective.
-    pub(super) fn hold_model(&mut self) -> Result<HeldModel> {
-        let buffers = self.agree_on_buffers()?;
-        let buffers = self.as_built(buffers);
-        let parts = self.weights.own_parts().into_iter().chain(buffers).collect();
-        Ok(HeldModel { comm: self.driver.comm().clone(), parts })
+    /// What rank 0 wants next.
+    fn ask(&self, index: Option<usize>) -> Result<Option<usize>, GroupError> {
+        agree::on_first(&self.comm.calls.all, "export", index)
     }
 }

@@ -4,13 +4,11 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn_ddp_allreduce::Group;
 
-use super::any::AnyReplica;
-use super::step::{self, Request};
-use super::{AnyCore, Replica};
+use super::Replica;
 use crate::checkpoint::RankState;
 use crate::error::Result;
 use crate::job::Job;
-use crate::step::Driver;
+use crate::step::{Core, Driver, together};
 use crate::{DdpError, MicroBatch, StepReport};
 
 /// Replicas of one group that share a loss and its backward pass, or a [`Run`](crate::Run).
@@ -32,7 +30,7 @@ use crate::{DdpError, MicroBatch, StepReport};
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
 #[must_use]
-pub struct Together<'a>(Vec<&'a mut dyn AnyReplica>);
+pub struct Together<'a>(Vec<&'a mut Core<'a>>);
 
 impl std::fmt::Debug for Together<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -43,26 +41,26 @@ impl std::fmt::Debug for Together<'_> {
 impl<M: Module> Replica<M> {
     /// This replica and `other`, for a loss that trains both.
     pub fn with<'a>(&'a mut self, other: &'a mut Replica<impl Module>) -> Together<'a> {
-        Together(vec![self, other])
+        Together::from(self).with(other)
     }
 }
 
 impl<'a, M: Module> From<&'a mut Replica<M>> for Together<'a> {
     fn from(replica: &'a mut Replica<M>) -> Self {
-        Self(vec![replica])
+        Self(vec![&mut replica.core])
     }
 }
 
 impl<'a> Together<'a> {
     /// Adds one more replica.
     pub fn with(mut self, other: &'a mut Replica<impl Module>) -> Self {
-        self.0.push(other);
+        self.0.push(&mut other.core);
         self
     }
 
     /// [`Replica::accumulate`] for all.
     pub fn accumulate(&mut self, micro_batch: impl Into<MicroBatch>) -> Result<()> {
-        step::accumulate(&mut self.confirmed()?, micro_batch.into())
+        together::accumulate(&mut self.confirmed()?, micro_batch.into())
     }
 
     /// [`Replica::step`] for all, with a rate and a report for each in their order. Collective.
@@ -71,8 +69,12 @@ impl<'a> Together<'a> {
         rates: impl IntoIterator<Item = L>,
         micro_batch: impl Into<MicroBatch>,
     ) -> Result<Vec<StepReport>> {
-        let rates = self.one_for_each(rates)?;
-        step::step(&mut self.confirmed()?, micro_batch.into(), Request::Step(rates, None))
+        let rates: Vec<_> = rates.into_iter().map(Into::into).collect();
+        let (replicas, given) = (self.0.len(), rates.len());
+        if given != replicas {
+            return Err(DdpError::Step(format!("{replicas} replicas need as many rates, not {given}")));
+        }
+        together::step(&mut self.confirmed()?, micro_batch.into(), Some(rates), Box::new(Vec::new))
     }
 
     /// [`Replica::join_step`] for all. Collective.
@@ -80,13 +82,13 @@ impl<'a> Together<'a> {
         &mut self,
         rates: impl FnOnce() -> R,
     ) -> Result<Option<Vec<StepReport>>> {
-        let request = Request::Join(Box::new(|| rates().into_iter().map(Into::into).collect()));
-        let reports = step::step(&mut self.confirmed()?, MicroBatch::empty(), request)?;
+        let ask = Box::new(|| rates().into_iter().map(Into::into).collect());
+        let reports = together::step(&mut self.confirmed()?, MicroBatch::empty(), None, ask)?;
         Ok(Some(reports).filter(|reports| !reports.is_empty()))
     }
 
     /// Waits for each one's last step, if that was deferred.
-    pub(crate) fn confirmed(&mut self) -> Result<Vec<&mut dyn AnyCore>> {
+    pub(crate) fn confirmed(&mut self) -> Result<Vec<&mut Core<'a>>> {
         self.0.iter_mut().map(|replica| replica.confirmed()).collect()
     }
 
@@ -104,33 +106,20 @@ impl<'a> Together<'a> {
     }
 
     pub(crate) fn drivers(&self) -> impl ExactSizeIterator<Item = &Driver> {
-        self.0.iter().map(|replica| replica.driver())
+        self.0.iter().map(|replica| &replica.driver)
     }
 
     /// Whether the last step of any has said to stop.
     pub(crate) fn is_stopping(&self) -> bool {
-        self.0.iter().any(|replica| replica.is_stopping())
+        self.0.iter().any(|replica| replica.driver.stop.report.is_some())
     }
 
     pub(crate) fn group(&self) -> &Group {
-        self.0[0].driver().comm().group()
+        self.0[0].driver.comm.group()
     }
 
     /// The first replica's.
     pub(crate) fn steps(&self) -> u64 {
-        self.0[0].driver().steps()
-    }
-
-    fn one_for_each<L: Into<ModuleLearningRate>>(
-        &self,
-        rates: impl IntoIterator<Item = L>,
-    ) -> Result<Vec<ModuleLearningRate>> {
-        let rates: Vec<_> = rates.into_iter().map(Into::into).collect();
-        if rates.len() != self.0.len() {
-            let replicas = self.0.len();
-            let given = rates.len();
-            return Err(DdpError::Step(format!("{replicas} replicas need as many rates, not {given}")));
-        }
-        Ok(rates)
+        self.0[0].driver.progress.step
     }
 }

@@ -14,7 +14,7 @@ use super::output::{AUTOMATIC, Overview, SUMMARY};
 use super::saving::Saving;
 use crate::error::Result;
 use crate::job::{Job, agree};
-use crate::replica::Version;
+use crate::step::Version;
 use crate::{DdpError, Together};
 
 impl Run<'_> {
@@ -47,10 +47,7 @@ impl Run<'_> {
     pub fn finish<'a>(mut self, replicas: impl Into<Together<'a>>) -> Result<ExitCode> {
         let replicas = &mut self.accept(replicas)?;
         self.conclude(replicas)?;
-        for replica in replicas.confirmed()? {
-            replica.set_guard(None);
-            replica.set_run(None);
-        }
+        replicas.confirmed()?.into_iter().for_each(|replica| replica.run = None);
         Ok(self.signal.map_or(ExitCode::SUCCESS, |signal| ExitCode::from(128 + signal as u8)))
     }
 
@@ -91,6 +88,7 @@ impl Run<'_> {
         }
         let totals = &self.records.pipeline.totals;
         let advice = overview.diagnosis.iter().flat_map(Diagnosis::advice);
+        summary["run_setup"] = json!(self.setup);
         summary["world_size"] = self.group.world_size().into();
         summary["steps"] = step.into();
         summary["samples_per_second"] = totals.samples_per_second().into();
@@ -151,6 +149,7 @@ impl Run<'_> {
             unit: self.config.unit.clone(),
             world_size: self.group.world_size(),
             notes: self.records.note_values(),
+            setup: self.setup.clone(),
             best: self.best.as_ref().and_then(|best| best.record.clone()),
             diagnosis: self.records.pipeline.totals.diagnose(&self.group, self.has_plain_copies)?,
         })

@@ -20,6 +20,7 @@ mod step;
 mod totals;
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -93,6 +94,8 @@ pub struct Run<'e> {
     /// Whether there has been a score since the last `end_step`.
     is_scored: bool,
     has_scores: bool,
+    /// The strategy, the optimizer, the global batch and the command line, by name.
+    setup: BTreeMap<String, Value>,
     /// Whether a replica sums whole gradients over its copies.
     has_plain_copies: bool,
     /// Shared with the iterators that `batches` returns.

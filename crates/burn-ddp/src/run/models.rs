@@ -12,7 +12,8 @@ use super::config::Best;
 use crate::error::Result;
 use crate::job::Job;
 use crate::job::agree;
-use crate::replica::{HeldModel, Version};
+use crate::replica::HeldModel;
+use crate::step::{Core, Version};
 use crate::{DdpError, Together};
 
 pub(super) const RECORD: &str = "best.json";
@@ -23,7 +24,7 @@ pub(super) fn hold(replicas: &mut Together, versions: &[Version]) -> Result<Vec<
         .confirmed()?
         .into_iter()
         .zip(versions)
-        .map(|(replica, version)| replica.hold_model(*version))
+        .map(|(replica, version)| HeldModel::of(replica, *version))
         .collect()
 }
 
@@ -31,7 +32,7 @@ pub(super) fn hold(replicas: &mut Together, versions: &[Version]) -> Result<Vec<
 pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, models: &[HeldModel]) -> Result<()> {
     for (position, (replica, model)) in replicas.confirmed()?.into_iter().zip(models).enumerate() {
         let number = if position == 0 { String::new() } else { format!("-{}", position + 1) };
-        replica.export_held(model, &folder.join(format!("{stem}{number}.bpk")))?;
+        model.export(replica, &folder.join(format!("{stem}{number}.bpk")))?;
     }
     Ok(())
 }
@@ -39,7 +40,9 @@ pub(super) fn export(replicas: &mut Together, folder: &Path, stem: &str, models:
 /// On rank 0, each rank's hash of its weights. Collective.
 pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
     let mut hash = Sha256::new();
-    replicas.confirmed()?.into_iter().try_for_each(|replica| replica.hash_weights(&mut hash))?;
+    for replica in replicas.confirmed()? {
+        HeldModel::of(replica, Version::Live)?.hash(&mut hash)?;
+    }
     Ok(Job::of(replicas.group()).gather_on_first("hash of the weights", &format!("{:x}", hash.finalize()))?)
 }
 
@@ -102,8 +105,8 @@ impl Keeper {
 
     /// Keeps the models if this is their best score. Collective.
     pub(super) fn consider(&mut self, replicas: &mut Together, name: &str, value: f64) -> Result<()> {
-        let versions: Vec<_> =
-            replicas.confirmed()?.into_iter().map(|replica| replica.scored_version()).collect();
+        let scored = |replica: &mut Core| replica.last_evaluated.score(replica.driver.progress.step);
+        let versions: Vec<_> = replicas.confirmed()?.into_iter().map(scored).collect();
         if name != self.goal.name() {
             return Ok(());
         }

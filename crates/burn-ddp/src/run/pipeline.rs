@@ -7,16 +7,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::Posted;
 use burn_ddp_launch::internal::{lock, say};
 use serde::{Deserialize, Serialize};
 
 use super::logged::{Arriving, Logged, Sums};
 use super::metrics::{self, StepMetrics};
 use super::totals::Totals;
-use crate::comm::{Merge, Merging};
+use crate::comm::Merge;
 use crate::error::Result;
 use crate::job::Job;
-use crate::step::{Driver, Entry, Journal};
+use crate::step::{Entry, Journal};
 use crate::{DdpError, StepMode, Together};
 
 /// A rank can be this many complete steps ahead of rank 0's file.
@@ -87,7 +88,7 @@ pub(super) struct Pipeline {
     tail: Logged,
     asks: u64,
     reading: VecDeque<(Row, Vec<Arriving>)>,
-    posted: Option<Merging<(Sums, SaveStatus)>>,
+    posted: Option<Posted<(Sums, SaveStatus)>>,
     /// The newest steps, of which the last lacks its logged values while those are `posted`.
     recent: VecDeque<StepMetrics>,
     complete: Vec<StepMetrics>,
@@ -104,7 +105,11 @@ impl Pipeline {
     pub(super) fn new(replicas: &mut Together) -> Result<Self> {
         Ok(Self {
             group: replicas.group().clone(),
-            journals: replicas.confirmed()?.into_iter().map(|replica| replica.member().1.watch()).collect(),
+            journals: replicas
+                .confirmed()?
+                .into_iter()
+                .map(|replica| replica.driver.monitor.watch())
+                .collect(),
             open: Open::default(),
             tail: Logged::default(),
             asks: 0,
@@ -128,7 +133,7 @@ impl Pipeline {
     pub(super) fn is_for(&self, replicas: &Together) -> bool {
         let mut pairs = replicas.drivers().zip(&self.journals);
         replicas.drivers().len() == self.replicas()
-            && pairs.all(|(driver, journal)| driver.writes_to(journal))
+            && pairs.all(|(driver, journal)| driver.monitor.writes_to(journal))
     }
 
     /// Whether a step that is not yet in the pipeline has said to stop. All ranks get the same answer.
@@ -171,7 +176,7 @@ impl Pipeline {
     /// Ends the open step.
     pub(super) fn end_step(&mut self, replicas: &Together, epoch: Option<u64>) {
         let Open { logged, scores } = std::mem::take(&mut self.open);
-        let steps = replicas.drivers().map(Driver::steps).collect();
+        let steps = replicas.drivers().map(|driver| driver.progress.step).collect();
         let row = Row { steps, epoch, time: metrics::now(), scores };
         self.reading.push_back((row, vec![logged.start_reading()]));
     }
@@ -212,7 +217,7 @@ impl Pipeline {
 
     fn post(&mut self, replicas: Option<&mut Together>) -> Result<()> {
         if let Some(replicas) = replicas {
-            let now: Vec<_> = replicas.drivers().map(Driver::steps).collect();
+            let now: Vec<_> = replicas.drivers().map(|driver| driver.progress.step).collect();
             // A replica that has stepped again has already confirmed this row's steps. Waiting now would wait for
             // its newer step.
             let mut unconfirmed =
@@ -228,8 +233,7 @@ impl Pipeline {
         self.recent.drain(..self.recent.len().saturating_sub(RECENT));
         let add = |sums: Sums, part: Arriving| part.wait().map(|part| sums.merge(part));
         let sums = arriving.into_iter().try_fold(Sums::default(), add)?;
-        self.posted =
-            Some(Merging::Posted(Job::of(&self.group).post("a run's metrics", &(sums, self.own_status))?));
+        self.posted = Some(Job::of(&self.group).post("a run's metrics", &(sums, self.own_status))?);
         Ok(())
     }
 

@@ -1,7 +1,10 @@
 //! Opens a run. Whatever can be refused is, before the first step and before an earlier run's files change.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+
+use serde_json::Value;
 
 use super::console::Console;
 use super::earlier::{self, CHECKPOINTS, Start};
@@ -16,7 +19,7 @@ use crate::error::Result;
 use crate::extra::DataPosition;
 use crate::job::agree;
 use crate::params::Entry;
-use crate::replica::InRun;
+use crate::step::RunLink;
 use crate::{CheckpointConfig, Checkpointed, DdpError, Together};
 
 impl RunConfig {
@@ -72,7 +75,7 @@ impl RunConfig {
                 earlier::warn_if_batch_was_kept(&group, folder);
             }
             if self.export {
-                let entries = replicas.drivers().flat_map(|driver| &driver.layout().catalog.entries);
+                let entries = replicas.drivers().flat_map(|driver| &driver.comm.layout().catalog.entries);
                 reserve =
                     Some(Reserve::take(&group, folder, entries.map(Entry::bytes).sum::<usize>() as u64)?);
             }
@@ -90,7 +93,7 @@ impl RunConfig {
         let boundary =
             Boundary::new(group.rank(), replicas.drivers().len(), &extras, self.rescue && folder.is_some());
         for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
-            replica.set_run(Some(InRun { boundary: boundary.clone(), position }));
+            replica.run = Some(RunLink { boundary: boundary.clone(), guard: None, position });
         }
         let records = Records {
             group: group.clone(),
@@ -107,6 +110,7 @@ impl RunConfig {
             unread: Vec::new(),
         };
         let run = Run {
+            setup: describe(replicas, position)?,
             config: self.clone(),
             records,
             saving: checkpoints.map(|saver| Saving::new(&group, saver, boundary.clone(), &extras)),
@@ -126,7 +130,7 @@ impl RunConfig {
             has_scores: false,
             has_plain_copies: replicas
                 .drivers()
-                .any(|driver| driver.comm().has_copies() && !driver.comm().compresses()),
+                .any(|driver| driver.comm.strategy.copies() > 1 && driver.comm.config().power_sgd.is_none()),
             is_over: Arc::new((left == Some(0)).into()),
             signal: None,
             has_put_off_signal: false,
@@ -147,4 +151,17 @@ impl RunConfig {
         let by_epochs = self.epochs.zip(position).and_then(|(epochs, position)| position.steps_until(epochs));
         by_epochs.into_iter().chain(self.max_steps.map(|most| most.saturating_sub(step))).min()
     }
+}
+
+/// How the run trains. A second replica has `strategy_2` and `optimizer_2`, and so on.
+fn describe(replicas: &mut Together, position: Option<DataPosition>) -> Result<BTreeMap<String, Value>> {
+    let command = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    let mut setup = BTreeMap::from([("command".into(), command.collect())]);
+    setup.extend(position.map(|position| ("global_batch".into(), position.global_batch.into())));
+    for (number, replica) in (1..).zip(replicas.confirmed()?) {
+        let suffix = if number == 1 { String::new() } else { format!("_{number}") };
+        setup.insert(format!("strategy{suffix}"), replica.driver.comm.strategy.to_string().into());
+        setup.insert(format!("optimizer{suffix}"), replica.updater.describe().into());
+    }
+    Ok(setup)
 }

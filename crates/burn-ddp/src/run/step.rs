@@ -14,8 +14,7 @@ use super::{Run, StepMetrics};
 use crate::checkpoint::OwnExtras;
 use crate::error::Result;
 use crate::job::clock::{self, Activity};
-use crate::replica::Guarded;
-use crate::step::{Driver, enter_tail};
+use crate::step::{RunLink, enter_tail};
 use crate::{DdpError, MicroBatch, Replica, Together};
 
 impl Run<'_> {
@@ -69,7 +68,8 @@ impl Run<'_> {
         if let (None, Some(saving), true) = (&self.guard, &self.saving, self.config.rescue) {
             let guard = Arc::new(Mutex::new(saving.guard(replicas, &self.extras)?));
             for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
-                replica.set_guard(Some(Guarded { guard: guard.clone(), position }));
+                replica.run =
+                    Some(RunLink { boundary: self.boundary.clone(), guard: Some(guard.clone()), position });
             }
             self.guard = Some(guard);
         }
@@ -133,7 +133,7 @@ impl Run<'_> {
         }
         clock::during(&self.group.clone(), Activity::Aside, || {
             self.records.flush(replicas)?;
-            self.signal = replicas.drivers().find_map(Driver::reported_signal).filter(|_| stops);
+            self.signal = replicas.drivers().find_map(|driver| driver.stop.reported_signal).filter(|_| stops);
             if is_save_due {
                 self.prepare_save(replicas)?;
             }
@@ -172,11 +172,12 @@ impl Run<'_> {
     /// that. So a signal waits for one more step, which reports it again.
     fn puts_off_signal(&mut self, replicas: &mut Together) -> Result<bool> {
         let mut replicas = replicas.confirmed()?;
-        let has_signal = replicas.iter().any(|replica| replica.driver().reported_signal().is_some());
+        let has_signal = replicas.iter().any(|replica| replica.driver.stop.reported_signal.is_some());
         if !has_signal || std::mem::replace(&mut self.has_put_off_signal, true) {
             return Ok(false);
         }
-        replicas.iter_mut().for_each(|replica| replica.member().1.put_off_signal());
+        // The next step may then be deferred.
+        replicas.iter_mut().for_each(|replica| replica.driver.stop.reported_signal = None);
         Ok(true)
     }
 

@@ -4,23 +4,28 @@ use std::collections::{BTreeSet, HashSet};
 
 use burn::module::ParamId;
 use burn::tensor::Tensor;
+use burn_ddp_launch::internal::lock;
+use burn_ddp_layers::internal::has_looked_up;
 
-use super::report::MicroBatch;
+use super::pass::OpenStep;
+use super::{Driver, MicroBatch};
 use crate::autodiff;
 use crate::autodiff::tap::{Kept, Nodes, Target};
 use crate::comm::Comm;
+use crate::config::Precision;
 use crate::error::{DdpError, Result};
-use crate::params::Role;
+use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
+use crate::params::{Catalog, Role};
 
-/// A micro-batch that a step can take.
-pub(crate) struct Admitted<'a> {
+/// A micro-batch that has been checked, for one replica.
+pub(crate) struct MicroBatchFor<'a> {
     pub(super) model: &'a dyn AnyModel,
     pub(super) count: Count,
-    /// Whether the forward pass has mixed ranks' samples.
-    pub(super) is_mixed: bool,
+    /// Whether the forward pass has joined the ranks' samples.
+    pub(super) joins_ranks: bool,
     /// The buffers that other ranks' samples have moved.
-    pub(super) mixed_statistics: HashSet<ParamId>,
+    pub(super) joined_statistics: HashSet<ParamId>,
     pub(super) origin: Origin<'a>,
     /// The loss outside the graph, unless the micro-batch is empty.
     pub(super) loss: Option<Tensor<1>>,
@@ -62,11 +67,11 @@ pub(super) enum Origin<'a> {
     Kept(Kept),
 }
 
-impl<'a> Admitted<'a> {
+impl<'a> MicroBatchFor<'a> {
     /// Checks a loss that trains all of `replicas`, and admits it for the first. It communicates only if the forward
     /// pass did.
-    pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Comm)], micro_batch: MicroBatch) -> Result<Self> {
-        let (model, comm) = replicas[0];
+    pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Driver)], micro_batch: MicroBatch) -> Result<Self> {
+        let (model, Driver { comm, .. }) = replicas[0];
         comm.check()?;
         let count = match (&micro_batch.loss, micro_batch.samples) {
             (None, _) | (_, Some(0)) => Count::Empty,
@@ -74,42 +79,42 @@ impl<'a> Admitted<'a> {
             (_, Some(samples)) => Count::Samples(samples),
         };
         let is_empty = count == Count::Empty;
-        if let Some(loss) = micro_batch.loss.as_ref().filter(|_| !is_empty) {
-            check_loss(loss)?;
-        }
-        let target = |(model, comm): &(&'a dyn AnyModel, &Comm)| find_nodes(*model, comm, !is_empty);
+        let loss = if is_empty { None } else { micro_batch.loss.clone() };
+        loss.iter().try_for_each(check_loss)?;
+        let target =
+            |(model, driver): &(&'a dyn AnyModel, &Driver)| find_nodes(*model, &driver.comm, !is_empty);
         let mut targets: Vec<_> = replicas.iter().map(target).collect::<Result<_>>()?;
-        let loss = micro_batch.loss.clone().filter(|_| !is_empty).map(Tensor::without_autodiff);
         let mut admitted = Self {
             model,
             count,
-            is_mixed: false,
-            mixed_statistics: HashSet::new(),
+            joins_ranks: false,
+            joined_statistics: HashSet::new(),
             origin: Origin::Nowhere,
-            loss,
+            loss: loss.map(Tensor::without_autodiff),
         };
 
         let mut loss = micro_batch.loss;
         let mut collectives = 0;
-        if let Some(mixed) = comm.take_mixed() {
-            let (any_is_empty, any_is_not) = comm.post("micro-batch", &(is_empty, !is_empty))?.wait()?;
+        let joined = lock(&comm.forward_collectives).forward.take();
+        if let Some(joined) = joined {
+            let (any_is_empty, any_is_not) = comm.job().merge("micro-batch", &(is_empty, !is_empty))?;
             // For a batch of no rows Burn may build a different graph, so the count of collectives cannot be
             // trusted.
-            collectives = if any_is_empty { usize::MAX } else { mixed.collectives };
-            let mut statistics = mixed.statistics;
+            collectives = if any_is_empty { usize::MAX } else { joined.collectives };
+            let mut statistics = joined.statistics;
             if any_is_empty {
-                let own = statistics.values().copied().filter(|_| !is_empty).collect::<BTreeSet<_>>();
-                let groups_with_rows = comm.post("groups with samples", &own)?.wait()?;
+                let own = if is_empty { BTreeSet::new() } else { statistics.values().copied().collect() };
+                let groups_with_rows = comm.job().merge("groups with samples", &own)?;
                 statistics.retain(|_, group| groups_with_rows.contains(group));
             }
-            admitted.is_mixed = true;
-            admitted.mixed_statistics = statistics.into_keys().collect();
+            admitted.joins_ranks = true;
+            admitted.joined_statistics = statistics.into_keys().collect();
             if is_empty {
-                loss = loss.or(mixed.idle_loss).filter(|_| any_is_not).map(|loss| loss.sum() * 0.0);
+                loss = if any_is_not { loss.or(joined.idle_loss).map(|loss| loss.sum() * 0.0) } else { None };
             }
             // Such a rank runs backward only for the collectives, and its own gradients are sums over no rows. They
             // are left out, because on a GPU Burn gives such a matrix product whatever was in its memory.
-            if is_empty && !mixed.has_brought_rows {
+            if is_empty && !joined.has_brought_rows {
                 targets.iter_mut().for_each(|target| target.nodes.clear());
             }
         } else if is_empty {
@@ -122,16 +127,26 @@ impl<'a> Admitted<'a> {
     }
 
     /// The same micro-batch, for a replica that was given to [`Self::check`] after the first.
-    pub(super) fn for_follower<'b>(&self, model: &'b dyn AnyModel) -> Admitted<'b> {
-        let mixed_statistics = self.mixed_statistics.clone();
-        Admitted {
+    pub(super) fn for_follower<'b>(&self, model: &'b dyn AnyModel) -> MicroBatchFor<'b> {
+        let joined_statistics = self.joined_statistics.clone();
+        MicroBatchFor {
             model,
             count: self.count,
-            is_mixed: self.is_mixed,
-            mixed_statistics,
+            joins_ranks: self.joins_ranks,
+            joined_statistics,
             origin: Origin::Nowhere,
             loss: self.loss.clone(),
         }
+    }
+}
+
+impl Driver {
+    pub(crate) fn admit<'a>(
+        &self,
+        model: &'a dyn AnyModel,
+        micro_batch: MicroBatch,
+    ) -> Result<MicroBatchFor<'a>> {
+        MicroBatchFor::check(&[(model, self)], micro_batch)
     }
 }
 
@@ -148,7 +163,7 @@ fn check_loss(loss: &Tensor<1>) -> Result<()> {
 
 fn find_nodes<'a>(model: &'a dyn AnyModel, comm: &Comm, has_loss: bool) -> Result<Target<'a>> {
     let tensors = model.tracked();
-    let catalog = &comm.layout().catalog;
+    let catalog = comm.catalog();
     if tensors.len() != catalog.len() {
         return Err(DdpError::Step("this is not the model that the reducer was built for".into()));
     }
@@ -160,6 +175,51 @@ fn find_nodes<'a>(model: &'a dyn AnyModel, comm: &Comm, has_loss: bool) -> Resul
         }
         nodes.extend(autodiff::node_id(tensor).map(|node| (node, index)));
     }
-    nodes.extend(comm.end_forward());
+    nodes.extend(comm.gatherer.iter().flat_map(|gatherer| gatherer.end_forward()));
     Ok(Target { model, nodes })
+}
+
+/// Finds Burn's layers that would train wrongly under mixed precision. Its embedding and its batch norm add many small
+/// terms in bf16, where most are lost. Our layers of the same names add them in f32.
+pub(super) struct HalfSums {
+    /// The embeddings that `layers::embedding` is not yet known to read.
+    tables: Vec<usize>,
+    /// True until the first pass has been checked. Checking the statistics reads from the device, so later passes
+    /// skip it.
+    checks_statistics: bool,
+}
+
+impl HalfSums {
+    pub(super) fn new(catalog: &Catalog, precision: Precision) -> Self {
+        let is_mixed = precision != Precision::Full;
+        let tables = catalog.weights().filter(|index| is_mixed && catalog[*index].is_in("Embedding"));
+        Self { tables: tables.collect(), checks_statistics: is_mixed }
+    }
+
+    /// Why the pass that has just ended must not count.
+    pub(super) fn check(&mut self, catalog: &Catalog, step: &OpenStep, buffers: &Rollback) -> Option<String> {
+        self.tables.retain(|index| !has_looked_up(catalog[*index].id));
+        let learns = |index: &&usize| {
+            let trained = **index + usize::from(catalog.has_adapter(**index));
+            step.uses.iter().any(|(used, _)| *used == trained)
+        };
+        if let Some(index) = self.tables.iter().find(learns) {
+            return Some(format!(
+                "Burn's embedding adds up the gradient of `{}` in half precision, which loses most of a frequent \
+                 token's: call `burn_ddp::layers::embedding`",
+                catalog[*index].path
+            ));
+        }
+        if self.checks_statistics
+            && let Some(index) = buffers.coarse_statistic(catalog)
+        {
+            return Some(format!(
+                "Burn's batch norm keeps `{}` in half precision, where small updates are lost: \
+                 call `burn_ddp::layers::batch_norm`",
+                catalog[index].path
+            ));
+        }
+        self.checks_statistics = false;
+        None
+    }
 }

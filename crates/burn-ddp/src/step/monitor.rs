@@ -4,10 +4,12 @@ use std::sync::{Arc, Mutex, Weak};
 
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::lock;
+use serde::{Deserialize, Serialize};
 
-use super::facts::Facts;
-use super::pace::Pace;
+use super::pass::OpenStep;
 use super::report::StepReport;
+use super::summary::StepSummary;
+use crate::comm::Merge;
 use crate::job::Dealing;
 use crate::job::clock::{Mark, Times};
 
@@ -32,7 +34,7 @@ pub(crate) struct Load {
 /// The steps that its owner has not taken out yet, oldest first.
 pub(crate) type Journal = Arc<Mutex<Vec<Entry>>>;
 
-pub(super) struct Monitor {
+pub(crate) struct Monitor {
     group: Group,
     lap_began: Mark,
     last_lap: Times,
@@ -51,7 +53,8 @@ impl Monitor {
         }
     }
 
-    pub(super) fn watch(&mut self) -> Journal {
+    /// While the journal lives, steps measure their loss and norm, and are entered in it.
+    pub(crate) fn watch(&mut self) -> Journal {
         let journal = Journal::default();
         self.journal = Arc::downgrade(&journal);
         self.lap_began = Mark::now(&self.group);
@@ -62,26 +65,103 @@ impl Monitor {
         self.journal.strong_count() > 0
     }
 
-    pub(super) fn writes_to(&self, journal: &Journal) -> bool {
+    pub(crate) fn writes_to(&self, journal: &Journal) -> bool {
         self.journal.as_ptr() == Arc::as_ptr(journal)
     }
 
-    pub(super) fn end_lap(&mut self, load: Load) -> Pace {
-        self.last_load = load;
+    pub(super) fn end_lap(&mut self, step: &OpenStep) -> Pace {
+        let dealing = step.ticket.as_ref().map_or(Dealing::PerRank, |ticket| ticket.dealing);
+        self.last_load = Load { micro_batches: step.losses.len(), dealing };
         let began = std::mem::replace(&mut self.lap_began, Mark::now(&self.group));
         self.last_lap = self.lap_began.since(&began);
         Pace::of_rank(self.group.rank(), self.last_lap)
     }
 
-    /// Records the step that the last lap has timed. `facts` are those of all ranks.
-    pub(super) fn note(&self, report: StepReport, facts: &Facts) {
-        let pace = facts.pace.expect("every rank times every step");
+    /// Records the step that the last lap has timed. `summary` is that of all ranks.
+    pub(super) fn note(&self, report: StepReport, summary: &StepSummary) {
+        let pace = summary.pace.expect("every rank times every step");
         if let Some(straggler) = pace.straggler() {
             self.group.trace_delay(straggler.rank, straggler.cause.name(), straggler.seconds);
         }
         if let Some(journal) = self.journal.upgrade() {
-            let lr = facts.rates.as_ref().map(|(_, rates)| rates.base);
+            let lr = summary.rates.as_ref().map(|(_, rates)| rates.base);
             lock(&journal).push(Entry { report, lr, pace, times: self.last_lap, load: self.last_load });
         }
+    }
+}
+
+/// A smaller lag, as a share of the step or in seconds, is ordinary jitter.
+const LEAST_SHARE: f64 = 0.1;
+const LEAST_SECONDS: f64 = 1e-3;
+
+/// What all ranks' times say together: their mean, and whether one holds the others up.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pace {
+    ranks: usize,
+    sum: Times,
+    /// The rank that was busy for longest, with its times. Of equal ones it is the lowest.
+    slowest: (usize, Times),
+}
+
+/// A rank that needs `seconds` more than the others do on average.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Straggler {
+    pub(crate) rank: usize,
+    pub(crate) seconds: f64,
+    pub(crate) cause: Cause,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Cause {
+    Data,
+    Compute,
+}
+
+impl Cause {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Data => "data loading",
+            Self::Compute => "compute",
+        }
+    }
+}
+
+impl Pace {
+    pub(crate) fn of_rank(rank: usize, times: Times) -> Self {
+        Self { ranks: 1, sum: times, slowest: (rank, times) }
+    }
+
+    pub(crate) fn mean(&self) -> Times {
+        self.sum.times(1.0 / self.ranks as f64)
+    }
+
+    /// How long the mean rank would wait for the slowest, were communication free.
+    pub(crate) fn spread(&self) -> f64 {
+        self.slowest.1.busy() - self.mean().busy()
+    }
+
+    pub(crate) fn straggler(&self) -> Option<Straggler> {
+        let (rank, own) = self.slowest;
+        if self.ranks == 1 {
+            return None;
+        }
+        let others = self.sum.plus(own.times(-1.0)).times(1.0 / (self.ranks - 1) as f64);
+        let data = own.data - others.data;
+        let compute = own.compute - others.compute;
+        let seconds = data + compute;
+        let cause = if data > compute { Cause::Data } else { Cause::Compute };
+        (seconds >= LEAST_SECONDS.max(LEAST_SHARE * self.mean().total())).then_some(Straggler {
+            rank,
+            seconds,
+            cause,
+        })
+    }
+}
+
+impl Merge for Pace {
+    fn merge(self, later: Self) -> Self {
+        let slowest =
+            if later.slowest.1.busy() > self.slowest.1.busy() { later.slowest } else { self.slowest };
+        Self { ranks: self.ranks + later.ranks, sum: self.sum.plus(later.sum), slowest }
     }
 }

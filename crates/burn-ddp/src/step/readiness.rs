@@ -1,7 +1,9 @@
 //! Turns "gradient i arrived" into "bucket b may leave", for one pass.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::summary::StepSummary;
 use crate::params::Plan;
 
 pub(super) struct Readiness {
@@ -17,13 +19,6 @@ pub(super) struct Readiness {
     /// The buckets before this one have left.
     next: usize,
     arrivals: Vec<usize>,
-    overlapped: usize,
-}
-
-/// What a pass showed of its graph.
-pub(super) struct Arrivals {
-    /// The parameters that got gradients, and how many each got, in the order in which they got their last.
-    pub(super) uses: Vec<(usize, u32)>,
     /// The buckets that left while a gradient was still to come.
     pub(super) overlapped: usize,
 }
@@ -81,12 +76,39 @@ impl Readiness {
         Some(bucket)
     }
 
-    pub(super) fn into_arrivals(mut self) -> Arrivals {
+    /// The parameters that got gradients, and how many each got, in the order in which they got their last.
+    pub(super) fn take_uses(&mut self) -> Vec<(usize, u32)> {
         let counts = self.arrivals.iter().rev().map(|index| (*index, std::mem::take(&mut self.uses[*index])));
         let mut uses: Vec<_> = counts.filter(|(_, count)| *count > 0).collect();
         uses.reverse();
-        Arrivals { uses, overlapped: self.overlapped }
+        uses
     }
+}
+
+/// The parameters whose expected number of gradients changes, with the new numbers. `fewer` remembers which had
+/// fewer than expected in the last step.
+///
+/// If the plan expects too few, a bucket travels twice. If too many, it waits for the end of backward. So the number
+/// rises at once, and falls when two steps in a row have shown the same lower one.
+pub(super) fn learn_uses(
+    expected: &[u32],
+    fewer: &mut BTreeMap<usize, u32>,
+    summary: &StepSummary,
+) -> Vec<(usize, u32)> {
+    let mut changes = Vec::new();
+    for (index, expected) in expected.iter().copied().enumerate() {
+        let uses = summary.reused.get(&index).copied().unwrap_or(1);
+        if (uses, expected) == (1, 1) || summary.absent.contains(&index) {
+            continue;
+        }
+        let before = fewer.remove(&index);
+        if uses > expected || before == Some(uses) {
+            changes.push((index, uses));
+        } else if uses < expected {
+            fewer.insert(index, uses);
+        }
+    }
+    changes
 }
 
 #[cfg(test)]
@@ -115,9 +137,24 @@ mod tests {
                 let first_unfilled = to_come.iter().flat_map(|index| plan.bucket_of[*index]).min();
                 assert_eq!(left, Vec::from_iter(0..first_unfilled.unwrap_or(plan.buckets.len())));
             }
-            let mut counted = readiness.into_arrivals().uses;
+            let mut counted = readiness.take_uses();
             counted.sort();
             assert_eq!(counted, Vec::from_iter(uses.into_iter().enumerate()));
         }
+    }
+
+    #[test]
+    fn the_expected_number_of_gradients_rises_at_once_and_falls_only_to_a_steady_one() {
+        let mut expected = [1];
+        let mut fewer = BTreeMap::new();
+        let mut history = Vec::new();
+        for uses in [4, 5, 4, 5, 3, 4, 4, 1, 1] {
+            let summary = StepSummary { reused: [(0, uses)].into(), ..StepSummary::default() };
+            learn_uses(&expected, &mut fewer, &summary)
+                .into_iter()
+                .for_each(|(index, uses)| expected[index] = uses);
+            history.push(expected[0]);
+        }
+        assert_eq!(history, [4, 5, 5, 5, 5, 5, 4, 4, 1]);
     }
 }

@@ -3,6 +3,8 @@
 use burn::tensor::Tensor;
 use burn_ddp_optim::NoiseScale;
 
+use crate::WaitReason;
+
 /// One backward pass's loss, which is a mean over its samples.
 ///
 /// | From | The step's gradient is that of |
@@ -44,6 +46,21 @@ impl From<(Tensor<1>, usize)> for MicroBatch {
     }
 }
 
+/// Who decided a step: the host, which had to wait for the device, or the device itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StepMode {
+    /// The host waited for the gradients before the update.
+    Waiting(WaitReason),
+    /// The device decided, and the host confirmed that later.
+    Deferred,
+}
+
+impl Default for StepMode {
+    fn default() -> Self {
+        Self::Waiting(WaitReason::default())
+    }
+}
+
 /// What a step did. All but `overlapped_buckets`, and the reason in `mode`, is the same on every rank.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]
@@ -63,7 +80,7 @@ pub struct StepReport {
     /// How many buckets left this rank while backward still had gradients to produce.
     pub overlapped_buckets: usize,
     /// Whether the step was deferred, and if not, why.
-    pub mode: super::StepMode,
+    pub mode: StepMode,
     /// All ranks' samples in the step, if their losses came with counts.
     pub samples: Option<usize>,
     /// The mean loss over all ranks, if the step had samples and they took it with

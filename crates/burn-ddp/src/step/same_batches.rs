@@ -22,6 +22,7 @@ type Fingerprint = [u64; 2];
 
 #[derive(Default)]
 pub(super) struct SameBatches {
+    world_size: usize,
     is_on: bool,
     /// Until the step's first micro-batch has come.
     watch: Option<InputWatch>,
@@ -33,7 +34,7 @@ pub(super) struct SameBatches {
 impl SameBatches {
     pub(super) fn new(config: &DdpConfig, world_size: usize) -> Self {
         let is_on = world_size > 1 && !config.allow_same_batches;
-        Self { is_on, watch: is_on.then(InputWatch::start), ..Self::default() }
+        Self { world_size, is_on, watch: is_on.then(InputWatch::start), ..Self::default() }
     }
 
     /// Comes after each forward pass. Data that this library has sharded needs no check.
@@ -52,9 +53,9 @@ impl SameBatches {
     }
 
     /// `all` are this step's fingerprints, in rank order. A rank that has none has ended the check for all.
-    pub(super) fn check(&mut self, all: &[Fingerprints], world_size: usize) -> Result<()> {
-        let first = std::mem::take(self).first;
-        if all.len() < world_size {
+    pub(super) fn check(&mut self, all: &[Fingerprints]) -> Result<()> {
+        let Self { first, world_size, .. } = std::mem::take(self);
+        if all.is_empty() || all.len() < world_size {
             return Ok(());
         }
         let Some(first) = first else {
@@ -76,7 +77,13 @@ impl SameBatches {
     }
 
     fn watch_again(&mut self, first: Vec<Fingerprints>) {
-        *self = Self { is_on: true, watch: Some(InputWatch::start()), inputs: None, first: Some(first) };
+        *self = Self {
+            world_size: first.len(),
+            is_on: true,
+            watch: Some(InputWatch::start()),
+            inputs: None,
+            first: Some(first),
+        };
     }
 }
 

@@ -16,7 +16,7 @@ use crate::job::{Generator, SeedPosition};
 use crate::params::{Draws, Progress};
 use crate::seed::{self, Purpose};
 
-pub(super) struct Seeds {
+pub(crate) struct Seeds {
     generator: Arc<Mutex<Generator>>,
     replica: usize,
     rank: usize,
@@ -28,8 +28,8 @@ pub(super) struct Seeds {
 impl Seeds {
     pub(super) fn new(comm: &Comm, progress: &Progress) -> Self {
         let generator = Generator::of(comm.group());
-        let device = comm.layout().catalog.device.clone();
-        let replica = comm.replica();
+        let device = comm.catalog().device.clone();
+        let replica = comm.replica;
         let rank = comm.rank();
         let mut seeds = Self { generator, replica, rank, device, restarts: 0, evaluations: 0 };
         seeds.resume(progress, Draws::default());
@@ -106,7 +106,7 @@ impl Seeds {
         let stream = lock(&self.generator).stream;
         self.device.seed(stream);
         let drawn = (next != seed::draw(&self.device)).then_some(next);
-        let is_used = comm.any("use of the generator", drawn.is_some())?;
+        let is_used = comm.job().merge("use of the generator", &drawn.is_some())?;
         let mut generator = lock(&self.generator);
         if is_used && generator.after_tail.is_none() {
             drop(generator);

@@ -402,6 +402,7 @@ impl<I: Send + 'static, O> Checkpointed for StreamLoader<I, O> {
         (!self.config.evaluation).then(|| DataPosition {
             epoch: self.epoch(),
             steps: None,
+            global_batch: self.step_size().samples(),
             has_global_batch: self.dealer.is_some(),
         })
     }

@@ -7,7 +7,8 @@ use burn_ddp_kernels::AnyTensor;
 
 use super::parts;
 use crate::comm::Comm;
-use crate::error::Result;
+use crate::error::{DdpError, Result};
+use crate::job::agree;
 use crate::params::{Bucket, Catalog, OwnedTensors, bucket_cap};
 
 /// Takes a whole tensor and its position in the catalog.
@@ -33,19 +34,18 @@ pub(crate) fn apply(
     mut change: Option<Change>,
 ) -> Result<OwnedTensors> {
     let layout = comm.layout();
-    let catalog = &comm.layout().catalog;
+    let catalog = comm.catalog();
     let mut changed = OwnedTensors::new(layout);
     let mut outcome = Ok(());
     // Runs of one dtype keep the model's order.
     let runs = indices.chunk_by(|one, next| catalog[*one].dtype == catalog[*next].dtype);
     for bucket in runs.flat_map(|run| Bucket::group(catalog, run, bucket_cap(catalog, None))) {
         let own = values.flat(&bucket, bucket.dtype);
-        let mut whole: Vec<_> = match layout.is_divided() {
-            true => {
-                let all = layout.unpack(&bucket.params, comm.gather_bucket(&bucket, own).wait()?);
-                bucket.params.iter().copied().zip(all).collect()
-            }
-            false => layout.own_views(&bucket.params, &own),
+        let mut whole: Vec<_> = if layout.is_divided() {
+            let all = layout.unpack(&bucket.params, comm.gather(&bucket.params, own).wait()?);
+            bucket.params.iter().copied().zip(all).collect()
+        } else {
+            layout.own_views(&bucket.params, &own)
         };
         for (index, tensor) in &mut whole {
             let Some(change) = &mut change else { break };
@@ -61,7 +61,10 @@ pub(crate) fn apply(
         }
         let mut whole: HashMap<_, _> = whole.into_iter().collect();
         let flat = layout.run(layout.pack_whole(&bucket.params, |index| whole.remove(&index)), bucket.dtype);
-        let own = AnyTensor::section(&comm.broadcast_bucket(flat, root)?, layout.own_segment(&bucket.params));
+        let own = AnyTensor::section(
+            &comm.calls.all.broadcast(flat, root).wait()?,
+            layout.own_segment(&bucket.params),
+        );
         for (index, part) in layout.own_views(&bucket.params, &own) {
             changed.put_part(
                 index,
@@ -69,6 +72,6 @@ pub(crate) fn apply(
             );
         }
     }
-    comm.agree_on_success("change", outcome)?;
+    agree::on_success(&comm.calls.all, "change", outcome, DdpError::Step)?;
     Ok(changed)
 }

@@ -2,7 +2,6 @@
 
 mod average;
 pub(crate) mod change;
-mod gradients;
 mod joined;
 mod parts;
 mod probe;
@@ -17,22 +16,61 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device, Tensor};
 use burn_ddp_kernels::AnyTensor;
-use burn_ddp_kernels::update::{Rule, Span, SpanStep};
+use burn_ddp_kernels::update::{Rule, Scale, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
 use burn_pack::Scalar;
 
 pub(crate) use self::average::Average;
 pub(crate) use self::change::Change;
-pub(crate) use self::gradients::Gradients;
 use self::joined::Joined;
 pub(crate) use self::parts::register;
 pub(crate) use self::rates::Rates;
-pub(crate) use self::weights::{Weights, nothing};
-use crate::config::{DdpConfig, Sharding, Slicing};
-use crate::params::{Adam, Bucket, Catalog, Layout, OptimizerState, OwnedTensors, Role};
+pub(crate) use self::weights::Weights;
+use crate::comm::Comm;
+use crate::config::Slicing;
+use crate::params::{Adam, Bucket, Catalog, Layout, OptimizerState, OwnedTensors, Plan, Role};
+use crate::strategy::{Strategy, UpdateOn, UpdatedBy};
 
 /// The name under which Burn's Adam counts a parameter's updates.
 const TIME: &str = "momentum.time";
+
+/// A step's averaged gradient, over the elements that this rank owns.
+pub(crate) struct Gradients {
+    /// The buckets to update in.
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) values: OwnedTensors,
+    /// Which parameters had a gradient on any rank.
+    pub(crate) present: Vec<bool>,
+    /// The factor that turns `values` into the clipped mean gradient. It has not been applied yet.
+    pub(crate) scale: Scale,
+    /// The learning rates of the ranks that gave any. A rank that is joining gives none.
+    pub(crate) rates: Option<Rates>,
+}
+
+impl Gradients {
+    /// Removes the bucket's clipped gradients, without those that no rank had.
+    pub(crate) fn take_parts(&mut self, bucket: &Bucket) -> Vec<(usize, AnyTensor)> {
+        self.clip(bucket);
+        self.take_clipped(bucket)
+    }
+
+    /// Applies the scale to one bucket. Call it once for each of the plan's buckets.
+    fn clip(&mut self, bucket: &Bucket) {
+        let Scale::Known(scale) = self.scale else {
+            unreachable!("only fused optimizers' steps are deferred")
+        };
+        if scale != 1.0 {
+            let clipped = self.values.take_flat(bucket).mul_scalar(scale);
+            self.values.put_flat(bucket, clipped);
+        }
+    }
+
+    fn take_clipped(&mut self, params: &Bucket) -> Vec<(usize, AnyTensor)> {
+        let mut parts = self.values.take_parts(params);
+        parts.retain(|(index, _)| self.present[*index]);
+        parts
+    }
+}
 
 /// An optimizer that a replica can run. It converts from any of Burn's, and from a [`FusedOptimizer`].
 #[derive(Clone)]
@@ -74,131 +112,109 @@ impl Optimizer {
         }
     }
 
-    /// Which parameters may be cut into slices, or why the optimizer cannot be used.
-    pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
+    pub(crate) fn traits(&self) -> UpdatedBy {
         match &self.0 {
-            Kind::Burn(_) if catalog.is_mixed && config.power_sgd.is_some() => {
-                Err("on unlike devices one of Burn's optimizers needs a broadcast of the weights in each step, which would undo PowerSGD's saving: use a fused optimizer".into())
-            }
-            Kind::Burn(burn) if config.sharding != Sharding::None && !burn.to_record().is_empty() => {
-                Err("the optimizer already has state, which sharding cannot divide: pass a new one, and resume from a checkpoint".into())
-            }
-            kind => kind.sliceable(config, catalog),
+            Kind::Fused(_) => UpdatedBy::FusedOptimizer,
+            Kind::Burn(burn) => UpdatedBy::BurnOptimizer {
+                clips: burn.has_gradient_clipping(),
+                has_state: !burn.to_record().is_empty(),
+            },
         }
     }
-}
 
-impl Kind {
+    /// Which parameters may be cut into slices, or why the optimizer cannot train them.
+    pub(crate) fn sliceable(&self, strategy: &Strategy, catalog: &Catalog) -> Result<Vec<bool>, String> {
+        let mut trainable = catalog.with_role(Role::Trainable).map(|index| &catalog[index]);
+        match (&self.0, strategy.config.slicing, trainable.find(|entry| entry.dtype != DType::F32)) {
+            (Kind::Fused(_), _, Some(entry)) => Err(format!(
+                "a fused optimizer needs f32 weights, but `{}` is {}: use `Precision::Bf16`, or one of Burn's",
+                entry.path,
+                entry.dtype.name()
+            )),
+            (Kind::Burn(burn), Slicing::Probe, _) => Ok(probe::sliceable(burn, catalog)),
+            (_, slicing, _) => Ok(vec![slicing == Slicing::Always; catalog.len()]),
+        }
+    }
+
     /// Which variant of Adam this is, if any. It is tried on the largest weight.
     fn adam(&self, catalog: &Catalog) -> Option<Adam> {
         let largest = catalog.optimized().max_by_key(|index| catalog[*index].len())?;
-        match self {
-            Self::Burn(burn) => probe::adam(burn, catalog, largest),
-            Self::Fused(fused) => matches!(fused.rule(), Rule::AdamW { .. }).then(|| {
+        match &self.0 {
+            Kind::Burn(burn) => probe::adam(burn, catalog, largest),
+            Kind::Fused(fused) => matches!(fused.rule(), Rule::AdamW { .. }).then(|| {
                 let decays = fused.weight_decay(catalog[largest].id, &catalog[largest].path) > 0.0;
                 if decays { Adam::Decoupled } else { Adam::NoDecay }
             }),
         }
     }
 
-    /// For each parameter, whether its update may differ between ranks. Each rank of a GPU job tunes its own
-    /// kernels, so a sum over a tensor may differ in its last bits. On unlike devices any update may, unless all make
-    /// it on the host.
-    fn may_round_by_rank(&self, layout: &Layout, is_on_the_host: bool) -> Vec<bool> {
-        let catalog = &layout.catalog;
-        match self {
-            _ if catalog.is_mixed => vec![!is_on_the_host; catalog.len()],
-            Self::Burn(burn) if catalog.device != Device::flex() => {
-                let is_clipped = burn.has_gradient_clipping();
+    /// For each parameter, whether its update may differ between copies. Each rank of a GPU job tunes its own
+    /// kernels, so a sum over a tensor may differ in its last bits.
+    fn may_round_by_rank(&self, update_on: UpdateOn, catalog: &Catalog) -> Vec<bool> {
+        match &self.0 {
+            Kind::Burn(burn) if update_on == UpdateOn::EachCopy && catalog.device != Device::flex() => {
+                let clips = burn.has_gradient_clipping();
                 probe::sliceable(burn, catalog)
                     .into_iter()
-                    .map(|is_by_element| is_clipped || !is_by_element)
+                    .map(|is_by_element| clips || !is_by_element)
                     .collect()
             }
-            _ => vec![false; catalog.len()],
-        }
-    }
-
-    /// Tiny weights are joined only on the CPU, because a GPU's kernels may round differently for a tensor of
-    /// another size.
-    fn joined(&self, config: &DdpConfig, layout: &Arc<Layout>) -> Option<Joined> {
-        let (Self::Burn(burn), catalog) = (self, &layout.catalog) else { return None };
-        let is_wanted = config.slicing != Slicing::Never
-            && catalog.device == Device::flex()
-            && !catalog.is_mixed
-            && catalog.entries.iter().any(|entry| entry.is_tiny);
-        (is_wanted && !burn.has_gradient_clipping() && burn.to_record().is_empty())
-            .then(|| Joined::new(burn, layout))?
-    }
-
-    fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
-        let everywhere = |answer| Ok(vec![answer; catalog.len()]);
-        let mut trainable = catalog.with_role(Role::Trainable).map(|index| &catalog[index]);
-        match self {
-            Kind::Fused(_) => match trainable.find(|entry| entry.dtype != DType::F32) {
-                Some(entry) => Err(format!("a fused optimizer needs f32 weights, but `{}` is {}: use `Precision::Bf16`, or one of Burn's", entry.path, entry.dtype.name())),
-                None => everywhere(config.slicing != Slicing::Never),
-            },
-            Kind::Burn(_) if config.sharding == Sharding::None => everywhere(false),
-            Kind::Burn(burn) => match config.slicing {
-                Slicing::Probe if !burn.has_gradient_clipping() => Ok(probe::sliceable(burn, catalog)),
-                Slicing::Always if burn.has_gradient_clipping() => {
-                    Err("`slicing` is Always, but the optimizer clips each tensor as a whole: use `with_max_grad_norm`".into())
-                }
-                slicing => everywhere(slicing == Slicing::Always),
-            },
+            _ => vec![update_on == UpdateOn::FirstCopy; catalog.len()],
         }
     }
 }
 
 pub(crate) struct Updater {
-    kind: Kind,
+    pub(crate) optimizer: Optimizer,
     layout: Arc<Layout>,
     /// A fused optimizer's state tensors.
     moments: Vec<OwnedTensors>,
     /// The state of a Burn optimizer's tiny weights.
     joined: Option<Joined>,
     /// How many updates each parameter has had.
-    updates: Vec<u64>,
+    pub(crate) updates: Vec<u64>,
+    update_on: UpdateOn,
     /// For each parameter, whether all copies take the first copy's result instead of their own.
     has_one_owner: Vec<bool>,
-    /// Whether the fused update runs on the host, where it gives the same bits on every machine. PowerSGD on unlike
-    /// devices needs that, because its link is too slow to carry one owner's result.
-    is_on_the_host: bool,
-    adam: Option<Adam>,
+    pub(crate) adam: Option<Adam>,
 }
 
 impl Updater {
-    pub(crate) fn new(Optimizer(kind): Optimizer, config: &DdpConfig, layout: &Arc<Layout>) -> Self {
-        let moments = match &kind {
-            Kind::Burn(_) => Vec::new(),
-            Kind::Fused(fused) => {
-                fused.rule().state_names().iter().map(|_| OwnedTensors::new(layout)).collect()
-            }
+    pub(crate) fn new(optimizer: Optimizer, comm: &Comm) -> Self {
+        let (layout, catalog) = (comm.layout(), comm.catalog());
+        let Strategy { update_on, may_join_weights, .. } = *comm.strategy;
+        // A GPU's kernels may round differently for a tensor of another size.
+        let joins = may_join_weights
+            && catalog.device == Device::flex()
+            && catalog.entries.iter().any(|entry| entry.is_tiny);
+        let (moments, joined) = match &optimizer.0 {
+            Kind::Burn(burn) => (0, joins.then(|| Joined::new(burn, layout)).flatten()),
+            Kind::Fused(fused) => (fused.rule().state_names().len(), None),
         };
-        let is_on_the_host = layout.catalog.is_mixed && config.power_sgd.is_some();
-        let has_one_owner = kind.may_round_by_rank(layout, is_on_the_host);
-        let joined = kind.joined(config, layout);
         Self {
-            adam: kind.adam(&layout.catalog),
-            kind,
             layout: layout.clone(),
-            moments,
+            moments: (0..moments).map(|_| OwnedTensors::new(layout)).collect(),
             joined,
-            updates: vec![0; layout.catalog.len()],
-            has_one_owner,
-            is_on_the_host,
+            updates: vec![0; catalog.len()],
+            update_on,
+            has_one_owner: optimizer.may_round_by_rank(update_on, catalog),
+            adam: optimizer.adam(catalog),
+            optimizer,
+        }
+    }
+
+    /// For a run's summary. Burn does not show its optimizers' settings.
+    pub(crate) fn describe(&self) -> String {
+        match (&self.optimizer.0, self.adam) {
+            (Kind::Fused(fused), _) => fused.to_string(),
+            (Kind::Burn(_), Some(adam)) => format!("Burn's {adam}"),
+            (Kind::Burn(_), None) => "one of Burn's".into(),
         }
     }
 
     /// Whether ranks must take the bucket's new weights from their first copy.
     pub(crate) fn has_one_owner(&self, bucket: &Bucket) -> bool {
         bucket.params.iter().any(|index| self.has_one_owner[*index])
-    }
-
-    /// As [`Optimizer::sliceable`], for the catalog after freezing or unfreezing.
-    pub(crate) fn sliceable(&self, config: &DdpConfig, catalog: &Catalog) -> Result<Vec<bool>, String> {
-        self.kind.sliceable(config, catalog)
     }
 
     /// Moves to a new layout, in which the weights that have state must keep their owners.
@@ -212,19 +228,7 @@ impl Updater {
         }
         self.joined.iter_mut().for_each(|joined| joined.switch_to(layout));
         self.layout = layout.clone();
-        self.has_one_owner = self.kind.may_round_by_rank(layout, self.is_on_the_host);
-    }
-
-    pub(crate) fn updates(&self) -> &[u64] {
-        &self.updates
-    }
-
-    pub(crate) fn adam(&self) -> Option<Adam> {
-        self.adam
-    }
-
-    pub(crate) fn is_fused(&self) -> bool {
-        matches!(self.kind, Kind::Fused(_))
+        self.has_one_owner = self.optimizer.may_round_by_rank(self.update_on, &layout.catalog);
     }
 
     /// Notes that these parameters have had an update, once that is known.
@@ -240,7 +244,7 @@ impl Updater {
         gradients: &mut Gradients,
     ) {
         let catalog = &self.layout.catalog;
-        match &mut self.kind {
+        match &mut self.optimizer.0 {
             Kind::Burn(burn) => {
                 gradients.clip(bucket);
                 let rest = &match &mut self.joined {
@@ -269,7 +273,7 @@ impl Updater {
                 let spans: Vec<_> = bucket.params.iter().map(span).filter(|span| span.len > 0).collect();
                 let mut all: Vec<_> = [weights].into_iter().chain(&mut self.moments).collect();
                 let moved = |flat: Tensor<1>, to: &Device| {
-                    if self.is_on_the_host { flat.to_device(to) } else { flat }
+                    if self.update_on == UpdateOn::Host { flat.to_device(to) } else { flat }
                 };
                 let host = Device::flex();
                 let flats = all.iter_mut().map(|tensors| moved(tensors.take_flat(bucket), &host)).collect();
@@ -286,7 +290,7 @@ impl Updater {
     /// The names in each parameter's state once it has had an update.
     pub(crate) fn state_names(&self) -> Result<Vec<BTreeSet<String>>, String> {
         let catalog = &self.layout.catalog;
-        match &self.kind {
+        match &self.optimizer.0 {
             Kind::Burn(burn) => probe::state_names(burn, catalog),
             Kind::Fused(fused) => {
                 let time = matches!(fused.rule(), Rule::AdamW { .. }).then_some(&TIME);
@@ -299,7 +303,7 @@ impl Updater {
     /// A host copy of the state, by parameter.
     pub(crate) fn export(&self) -> Result<BTreeMap<usize, OptimizerState>, String> {
         let catalog = &self.layout.catalog;
-        let fused = match &self.kind {
+        let fused = match &self.optimizer.0 {
             Kind::Burn(burn) => {
                 let mut states = record::read(burn, catalog)?;
                 states.extend(self.joined.iter().flat_map(Joined::export));
@@ -331,7 +335,7 @@ impl Updater {
     ) -> Result<(), String> {
         let catalog = &self.layout.catalog;
         self.joined.iter_mut().for_each(|joined| joined.import(&mut states));
-        match &mut self.kind {
+        match &mut self.optimizer.0 {
             Kind::Burn(burn) => *burn = record::write(burn, catalog, states)?,
             Kind::Fused(fused) => {
                 self.moments.fill_with(|| OwnedTensors::new(&self.layout));

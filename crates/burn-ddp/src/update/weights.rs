@@ -4,21 +4,21 @@
 //! that the update can work in place and old weights are freed as new ones appear.
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::Pending;
 use burn_ddp_kernels::{AnyTensor, failed, unreadable};
 
 use super::change::{self, Change};
 use crate::autodiff::lost;
 use crate::comm::{Comm, start};
-use crate::config::{DdpConfig, Precision};
+use crate::config::Precision;
 use crate::error::Result;
 use crate::params::buffers::Unrounded;
 use crate::params::walk::{self, Held, Install};
-use crate::params::{Bucket, Entry, OwnedTensors, Plan, Role, bucket_cap};
+use crate::params::{Bucket, Entry, Layout, OwnedTensors, Plan, Role, bucket_cap};
 
 /// Whole tensors by position, on their way into a model.
-pub(crate) type Tensors = Vec<Option<AnyTensor>>;
+type Tensors = Vec<Option<AnyTensor>>;
 
 pub(crate) struct Weights {
     comm: Comm,
@@ -32,7 +32,7 @@ pub(crate) struct Weights {
     frozen_stamp: u64,
     /// If true, this rank keeps its own elements apart from the result of a gather. A gather that breaks then cannot
     /// spoil them.
-    keeps_own_copy: bool,
+    pub(crate) keeps_own_copy: bool,
 }
 
 /// A bucket's whole weights, as they travel.
@@ -41,15 +41,22 @@ enum Published {
     Gathering(Bucket, Pending<Tensor<1>>),
 }
 
-/// A tensor whose `shape` has no elements.
-pub(crate) fn nothing(device: &Device, dtype: DType, shape: &[usize]) -> AnyTensor {
-    AnyTensor::from(Tensor::<1>::empty([0], (device, dtype))).reshape(shape)
+impl Published {
+    fn wait(self, layout: &Layout) -> Result<Vec<(usize, AnyTensor)>> {
+        Ok(match self {
+            Self::Here(whole) => whole,
+            Self::Gathering(bucket, pending) => {
+                bucket.params.iter().copied().zip(layout.unpack(&bucket.params, pending.wait()?)).collect()
+            }
+        })
+    }
 }
 
 impl Weights {
     /// Takes over rank 0's weights. Under parameter sharding only one is whole at a time.
-    pub(crate) fn adopt<M: Module>(config: &DdpConfig, comm: &Comm, model: M) -> Result<(M, Self)> {
-        let catalog = &comm.layout().catalog;
+    pub(crate) fn adopt<M: Module>(comm: &Comm, model: M) -> Result<(M, Self)> {
+        let config = comm.config();
+        let catalog = comm.catalog();
         let precision = config.precision;
         let stand_in = |index: usize, entry: &Entry| {
             let dtype = precision.of(entry.dtype);
@@ -59,7 +66,9 @@ impl Weights {
                 entry.path
             );
             match comm.is_resident(index) {
-                _ if entry.len() == 0 => nothing(&catalog.device, dtype, &entry.shape),
+                _ if entry.len() == 0 => {
+                    AnyTensor::from(Tensor::<1>::empty([0], (&catalog.device, dtype))).reshape(&entry.shape)
+                }
                 true => unreadable(&catalog.device, dtype, why).spread(&entry.shape),
                 false => failed(&catalog.device, dtype, &entry.shape, why),
             }
@@ -107,9 +116,8 @@ impl Weights {
 
     /// Lets the gatherer serve the current shards.
     fn lend_shards(&self) {
-        if let Some(gatherer) = self.comm.gatherer() {
-            let gathered =
-                self.comm.layout().catalog.weights().filter(|index| !self.comm.is_resident(*index));
+        if let Some(gatherer) = &self.comm.gatherer {
+            let gathered = self.comm.catalog().weights().filter(|index| !self.comm.is_resident(*index));
             gatherer.lend(self.own.parts(&Vec::from_iter(gathered), None));
         }
     }
@@ -121,18 +129,18 @@ impl Weights {
         self.own = OwnedTensors::new(self.comm.layout());
         for (index, part) in parts {
             let cast = part.clone().cast(self.precision.of(part.dtype()));
-            self.comm.gatherer().iter().for_each(|gatherer| gatherer.lend(vec![(index, cast.clone())]));
+            self.comm.gatherer.iter().for_each(|gatherer| gatherer.lend(vec![(index, cast.clone())]));
         }
     }
 
     /// `None` if no weight is frozen.
     pub(crate) fn frozen_stamp(&self) -> Option<u64> {
-        self.comm.layout().catalog.with_role(Role::Frozen).next().map(|_| self.frozen_stamp)
+        self.comm.catalog().with_role(Role::Frozen).next().map(|_| self.frozen_stamp)
     }
 
     /// Puts `others` in the place of their weights from the next [`Self::update`] on, and gives what was there.
     pub(crate) fn stand_aside(&mut self, others: Vec<(usize, AnyTensor)>) -> OwnedTensors {
-        let catalog = &self.comm.layout().catalog;
+        let catalog = self.comm.catalog();
         let mut own = OwnedTensors::new(self.comm.layout());
         for (index, part) in self.own_parts().into_iter().chain(others) {
             own.put_part(index, Some(part.cast(catalog[index].dtype)));
@@ -145,13 +153,9 @@ impl Weights {
         self.own = own;
     }
 
-    pub(crate) fn keep_own_copy(&mut self, keeps: bool) {
-        self.keeps_own_copy = keeps;
-    }
-
     /// This rank's elements of every weight.
     pub(crate) fn own_parts(&self) -> Vec<(usize, AnyTensor)> {
-        self.own.parts(&Vec::from_iter(self.comm.layout().catalog.weights()), None)
+        self.own.parts(&Vec::from_iter(self.comm.catalog().weights()), None)
     }
 
     /// The model keeps its weights until the next [`Self::update`].
@@ -163,7 +167,7 @@ impl Weights {
 
     /// Has `change` make new values of all weights, which the model gets at the next [`Self::update`].
     pub(crate) fn change(&mut self, change: Change) -> Result<()> {
-        let indices = Vec::from_iter(self.comm.layout().catalog.weights());
+        let indices = Vec::from_iter(self.comm.catalog().weights());
         self.own = change::apply(&self.comm, &self.own, &indices, 0, Some(change))?;
         self.frozen_stamp = rand::random();
         Ok(())
@@ -177,13 +181,12 @@ impl Weights {
             new.catalog.weights().filter(|index| old.has_other_owners_in(new, *index)).collect();
         let mut own = self.own.moved_to(new);
         for bucket in Bucket::group(&new.catalog, &moving, self.bucket_bytes) {
-            let whole = self.whole(std::slice::from_ref(&bucket))?;
-            for index in bucket.params.iter().copied() {
-                let part = whole[index].clone().and_then(|whole| new.own_part(index, whole));
-                own.put_part(index, part.map(|part| new.copy_part(index, part)));
+            bucket.params.iter().for_each(|index| own.put_part(*index, None));
+            for (index, whole) in self.start_whole(&bucket, bucket.dtype).wait(old)? {
+                own.put_part(index, new.own_part(index, whole).map(|part| new.copy_part(index, part)));
             }
         }
-        if let Some(gatherer) = self.comm.gatherer() {
+        if let Some(gatherer) = &self.comm.gatherer {
             gatherer.withdraw(new.catalog.weights());
             gatherer.lend(Vec::new());
         }
@@ -205,7 +208,7 @@ impl Weights {
         model.change(|model| self.withdraw(model, buckets));
         let tensors =
             self.run(buckets, change).inspect_err(|_| model.change(|_| lost::mark(self.hollow(skeleton))))?;
-        model.change(|model| walk::replace(model, Install::Training(&self.comm.layout().catalog), &tensors));
+        model.change(|model| walk::replace(model, Install::Training(self.comm.catalog()), &tensors));
         self.lend_shards();
         Ok(())
     }
@@ -236,7 +239,7 @@ impl Weights {
 
     /// A training model that has yet to get its weights.
     pub(crate) fn hollow<M: Module>(&self, skeleton: &M) -> M {
-        walk::replace(skeleton.clone(), Install::Training(&self.comm.layout().catalog), &self.stand_ins)
+        walk::replace(skeleton.clone(), Install::Training(self.comm.catalog()), &self.stand_ins)
     }
 
     /// A clone of `model` that keeps no weight alive.
@@ -246,11 +249,11 @@ impl Weights {
 
     /// Drops the model's and the gatherer's references to the weights in `buckets`.
     fn withdraw<M: Module>(&self, model: M, buckets: &[Bucket]) -> M {
-        if let Some(gatherer) = self.comm.gatherer() {
+        if let Some(gatherer) = &self.comm.gatherer {
             gatherer.withdraw(buckets.iter().flat_map(|bucket| bucket.params.iter().copied()));
         }
         // Copying a bucket of tiny weights costs less than taking each out.
-        let catalog = &self.comm.layout().catalog;
+        let catalog = self.comm.catalog();
         let large =
             buckets.iter().filter(|bucket| bucket.params.iter().any(|index| !catalog[*index].is_tiny));
         let mut stand_ins = vec![None; self.stand_ins.len()];
@@ -283,7 +286,7 @@ impl Weights {
         if !self.comm.layout().is_divided() {
             return Published::Here(self.own.parts(&bucket.params, Some(dtype)));
         }
-        let pending = self.comm.gather_bucket(bucket, self.own.flat(bucket, dtype));
+        let pending = self.comm.gather(&bucket.params, self.own.flat(bucket, dtype));
         Published::Gathering(bucket.clone(), pending)
     }
 
@@ -298,62 +301,36 @@ impl Weights {
             .comm
             .layout()
             .run(self.comm.layout().pack_own(&bucket.params, |index| parts.remove(&index)), dtype);
-        let pending = self.comm.gather_bucket(&bucket, own);
+        let pending = self.comm.gather(&bucket.params, own);
         Published::Gathering(bucket, pending)
     }
 
     /// Waits for a published bucket, and puts it in `tensors`.
     fn receive(&mut self, published: Published, tensors: &mut Tensors) -> Result<()> {
-        let gathered =
-            if let Published::Gathering(bucket, _) = &published { Some(bucket.clone()) } else { None };
-        self.wait(published, tensors)?;
-        // The model now has the same values, so a view of them can replace this rank's own copy.
-        if let Some(bucket) = gathered.filter(|_| {
-            !self.keeps_own_copy && self.comm.gatherer().is_none() && self.precision == Precision::Full
-        }) {
-            self.own.take_parts(&bucket);
-            for index in bucket.params.iter() {
-                self.own.put_part(
-                    *index,
-                    tensors[*index].clone().and_then(|whole| self.comm.layout().own_part(*index, whole)),
-                );
+        // The model gets the same values, so a view of them can replace this rank's own copy.
+        let shares_memory = matches!(published, Published::Gathering(..))
+            && !self.keeps_own_copy
+            && self.comm.gatherer.is_none()
+            && self.precision == Precision::Full;
+        let layout = self.comm.layout();
+        for (index, whole) in published.wait(layout)? {
+            if shares_memory {
+                self.own.put_part(index, layout.own_part(index, whole.clone()));
             }
+            tensors[index] = Some(whole);
         }
-        Ok(())
-    }
-
-    fn wait(&self, published: Published, tensors: &mut Tensors) -> Result<()> {
-        let whole = match published {
-            Published::Here(whole) => whole,
-            Published::Gathering(bucket, pending) => bucket
-                .params
-                .iter()
-                .copied()
-                .zip(self.comm.layout().unpack(&bucket.params, pending.wait()?))
-                .collect(),
-        };
-        whole.into_iter().for_each(|(index, tensor)| tensors[index] = Some(tensor));
         Ok(())
     }
 
     /// The plan's buckets, followed by some for the frozen weights.
     pub(crate) fn with_frozen(&self, plan: &Plan) -> Vec<Bucket> {
         let mut trained = plan.buckets.clone();
-        let catalog = &self.comm.layout().catalog;
+        let catalog = self.comm.catalog();
         trained.extend(Bucket::group(
             catalog,
             &catalog.with_role(Role::Frozen).collect::<Vec<_>>(),
             self.bucket_bytes,
         ));
         trained
-    }
-
-    /// Every weight in `buckets`, whole and in its own dtype.
-    pub(crate) fn whole(&self, buckets: &[Bucket]) -> Result<Tensors> {
-        let mut tensors = vec![None; self.stand_ins.len()];
-        buckets
-            .iter()
-            .try_for_each(|bucket| self.wait(self.start_whole(bucket, bucket.dtype), &mut tensors))?;
-        Ok(tensors)
     }
 }

@@ -22,6 +22,7 @@ pub(crate) struct Overview {
     pub(in crate::run) unit: String,
     pub(in crate::run) world_size: usize,
     pub(in crate::run) notes: BTreeMap<String, Value>,
+    pub(in crate::run) setup: BTreeMap<String, Value>,
     pub(in crate::run) best: Option<Record>,
     pub(in crate::run) diagnosis: Option<Diagnosis>,
 }
@@ -32,7 +33,7 @@ pub(super) fn render(
     curves: &BTreeMap<String, Curve>,
     resumes: &[u64],
 ) -> String {
-    let Overview { state, steps, unit, world_size, notes, best, diagnosis } = overview;
+    let Overview { state, steps, unit, world_size, notes, setup, best, diagnosis } = overview;
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -65,6 +66,8 @@ pub(super) fn render(
                     }
                 }
             }
+            h2 { "Setup" }
+            ul { @for (name, value) in setup { li { (name) ": " (text(value)) } } }
         }
     };
     page.into_string()

@@ -13,14 +13,21 @@
 //! It runs on the host. A GPU's products may round differently on each rank, and the result must not.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use burn_ddp_allreduce::Reduce;
-use burn_ddp_kernels::{AnyTensor, low_rank};
+use burn_ddp_allreduce::Pending;
+use burn_ddp_kernels::pack::SquaredNorm;
+use burn_ddp_kernels::{AnyTensor, low_rank, reading};
+use burn_ddp_launch::internal::say;
 
-use super::Comm;
+use super::mean::Means;
+use super::{InFlight, Reduction, StepEnd, Weighting};
+use crate::comm::Comm;
 use crate::error::{DdpError, Result};
-use crate::params::{Feedback, Layout, Memory, Plan};
+use crate::job::Served;
+use crate::params::{Compression, ErrorFeedback, Feedback, Layout, Plan};
 
 /// A matrix is compressed only if its factors are smaller by more than this, as in PyTorch's hook.
 const LEAST_SAVING: usize = 2;
@@ -48,37 +55,111 @@ impl Part {
     }
 }
 
-impl Comm {
-    /// Sums the copies' `buckets` through factors of `rank` vectors, for the parameters that are `present`. Collective.
-    ///
-    /// Beside the buckets comes what `memory` becomes for those parameters, if the step counts.
-    pub(crate) fn sum_compressed(
-        &self,
-        rank: usize,
-        plan: &Plan,
-        buckets: Vec<Tensor<1>>,
-        present: &[bool],
-        memory: &Memory,
-    ) -> Result<(Vec<Tensor<1>>, Memory)> {
-        let read = |flat: Tensor<1>| flat.cast(DType::F32).try_into_data().map_err(|error| self.abort(error));
+pub(super) struct PowerSgd {
+    /// How many vectors each factor has.
+    rank: usize,
+    /// The gradients of this rank's copy.
+    means: Means,
+    feedback: ErrorFeedback,
+    /// What the feedback becomes for the parameters of the last step, if that updates the weights.
+    next_feedback: ErrorFeedback,
+}
+
+impl Reduction for PowerSgd {
+    fn begin(&mut self, comm: &Comm, plan: &Arc<Plan>) {
+        self.next_feedback.clear();
+        self.means.begin(comm, plan);
+    }
+
+    fn add(&mut self, index: usize, gradient: AnyTensor, weight: f64) {
+        self.means.add(index, gradient, weight);
+    }
+
+    fn hold(&mut self, bucket: usize, weighting: Weighting) {
+        self.means.hold(bucket, weighting);
+    }
+
+    /// A bucket is summed only within its copy.
+    fn launch(&mut self, served: Served, bucket: usize, weighting: Weighting) -> InFlight {
+        if self.means.comm.layout().is_divided() {
+            return self.means.launch(served, bucket, weighting);
+        }
+        Pending::ready(Ok(self.means.take(bucket, weighting).into_dispatch()))
+    }
+
+    fn waiting_buckets(&self) -> Vec<usize> {
+        self.means.waiting_buckets()
+    }
+
+    fn receive(&mut self, bucket: usize, sum: DispatchTensor, kept: Range<usize>, divisor: f64) {
+        self.means.receive(bucket, sum, kept, divisor);
+    }
+
+    fn launch_across_copies(&mut self, _: usize) -> Option<InFlight> {
+        None
+    }
+
+    fn norms(&self) -> Vec<SquaredNorm> {
+        self.means.norms()
+    }
+
+    fn finish(&mut self, step: StepEnd) -> Result<Vec<Tensor<1>>> {
+        let present = step.present;
+        let buckets = self.means.finish(step)?;
+        if buckets.is_empty() {
+            return Ok(buckets);
+        }
+        self.means.comm.clone().group().traced("PowerSGD", || self.sum_compressed(buckets, present))
+    }
+
+    fn commit(&mut self, buckets: &[Tensor<1>]) {
+        self.feedback.append(&mut self.next_feedback);
+        self.means.commit(buckets);
+    }
+
+    fn save(&self) -> Option<Compression> {
+        let (copy, copies) = self.means.comm.copy();
+        Some(Compression { copy, copies, feedback: self.feedback.clone() })
+    }
+
+    fn restore(&mut self, saved: Option<Compression>) {
+        if saved.is_none() {
+            say::warn_for_job("the checkpoint has no error memory for PowerSGD, so that starts at zero");
+        }
+        self.feedback = saved.map(|saved| saved.feedback).unwrap_or_default();
+    }
+}
+
+impl PowerSgd {
+    pub(super) fn new(rank: usize, comm: &Comm, plan: &Arc<Plan>) -> Self {
+        let [feedback, next_feedback] = Default::default();
+        Self { rank, means: Means::new(comm, plan), feedback, next_feedback }
+    }
+
+    /// Sums the copies' `buckets` through their factors, for the parameters that are `present`. Collective.
+    fn sum_compressed(&mut self, buckets: Vec<Tensor<1>>, present: &[bool]) -> Result<Vec<Tensor<1>>> {
+        let Means { comm, plan, .. } = &self.means;
+        let rank = self.rank;
+        let read = |flat: Tensor<1>| flat.cast(DType::F32).try_into_data().map_err(|error| comm.abort(error));
         let mut buckets = buckets.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
-        let mut parts = cut(&self.layout, plan, rank);
+        let mut parts = cut(comm.layout(), plan, rank);
         parts.retain(|part| present[part.index]);
         for part in &mut parts {
             let gradient = &floats(&mut buckets[part.bucket])[part.place.clone()];
-            part.sum = match memory.get(&part.index).filter(|known| known.error.len() == gradient.len()) {
-                Some(known) => {
-                    gradient.iter().zip(&known.error).map(|(value, error)| value + error).collect()
-                }
-                None => gradient.into(),
-            };
+            part.sum =
+                match self.feedback.get(&part.index).filter(|known| known.error.len() == gradient.len()) {
+                    Some(known) => {
+                        gradient.iter().zip(&known.error).map(|(value, error)| value + error).collect()
+                    }
+                    None => gradient.into(),
+                };
         }
 
         // The elements that are not compressed travel with the left factors.
         let project = |part: &Part| {
             let mut message = [&part.sum[..part.rows.start], &part.sum[part.rows.end..]].concat();
             if part.is_compressed() {
-                let right = right_factor(memory.get(&part.index), rank, part.columns);
+                let right = right_factor(self.feedback.get(&part.index), rank, part.columns);
                 message.extend(low_rank::times_right(part.matrix(), part.columns, &right));
             }
             message
@@ -100,7 +181,6 @@ impl Comm {
         }
         let rights = self.sum_over_copies(&own_rights)?;
 
-        let mut learned = Memory::new();
         for (((part, left), own_right), right) in parts.into_iter().zip(lefts).zip(own_rights).zip(rights) {
             let Part { index, bucket, place, sum: mut error, rows, columns } = part;
             if !rows.is_empty() {
@@ -110,28 +190,24 @@ impl Comm {
             }
             error[..rows.start].fill(0.0);
             error[rows.end..].fill(0.0);
-            if self.layout.catalog[index].shape.len() > 1 {
-                learned.insert(index, Feedback { error, right });
+            if comm.catalog()[index].shape.len() > 1 {
+                self.next_feedback.insert(index, Feedback { error, right });
             }
         }
-        let device = &self.layout.catalog.device;
+        let device = &comm.catalog().device;
         let restore = |(data, dtype)| AnyTensor::from_data(data, device).cast(dtype).flat();
-        Ok((
-            buckets.into_iter().zip(plan.buckets.iter().map(|bucket| bucket.dtype)).map(restore).collect(),
-            learned,
-        ))
+        Ok(buckets.into_iter().zip(plan.buckets.iter().map(|bucket| bucket.dtype)).map(restore).collect())
     }
 
     /// Sums all the `messages` in one collective.
     fn sum_over_copies(&self, messages: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
-        let copies = self.calls.copies.as_ref().expect("only copies are compressed");
         let joined = messages.concat();
         let len = joined.len();
         let own = Tensor::<1>::from_data(TensorData::new(joined, [len]), &Device::flex());
         let mut sum =
-            copies.all_reduce(own, Reduce::Sum).wait()?.try_into_data().map_err(DdpError::device)?;
+            reading::now(self.means.comm.sum_across_copies(own).wait()?).map_err(DdpError::Device)?;
         // NCCL's errors come after its results.
-        self.check()?;
+        self.means.comm.check()?;
         let mut rest = &*floats(&mut sum);
         Ok(messages
             .iter()
