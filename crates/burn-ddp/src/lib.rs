@@ -19,29 +19,91 @@
 //! # Ok::<(), burn_ddp::DdpError>(())
 //! ```
 //!
+//! # Ranks and collectives
+//!
 //! | To | Use |
 //! |---|---|
-//! | start or join a job, and communicate | [`GroupConfig`], [`Group`] |
-//! | train, with or without [`Sharding`] | [`DdpConfig`], [`Replica`], [`ShardSize`] |
-//! | keep your own loop and optimizer | [`Reducer`] |
+//! | start or join a job | [`GroupConfig`], [`Hardware`], [`Transport`] |
+//! | all-reduce, gather or broadcast | [`Group`], [`Reduce`], [`Pending`], [`Counters`] |
 //! | compute a loss over all ranks' samples | [`differentiable`], [`SyncBatchNorm`] |
-//! | make a step faster | [`layers`] |
-//! | start from published weights, and publish yours | [`SafetensorsConfig`], [`apply_lora`] |
-//! | keep fewer activations | [`recompute`] |
-//! | replay a small model's passes as one CUDA graph | [`Replay`] |
-//! | share out data | [`ShardedLoaderConfig`], [`StreamLoaderConfig`], [`Loader`], [`DistributedSampler`] |
+//!
+//! # Training
+//!
+//! | To | Use |
+//! |---|---|
+//! | train a model | [`DdpConfig`], [`Replica`], [`MicroBatch`] |
+//! | use bf16, or skip steps with a NaN | [`Precision`], [`NonFinite`] |
+//! | read a step's result | [`StepReport`], [`DeferredStep`], [`StepMode`], [`WaitReason`] |
+//! | train several replicas from one loss | [`Together`] |
+//! | evaluate or export an EMA of the weights | [`Ema`] |
+//! | keep your own loop and optimizer | [`Reducer`] |
+//! | make a step faster with fused kernels | [`layers`] |
+//! | replay forward and backward as one CUDA graph | [`Replay`], [`ReplayInputs`] |
+//!
+//! # Optimizers and learning rates
+//!
+//! | To | Use |
+//! |---|---|
+//! | choose an optimizer | [`Optimizer`], [`FusedOptimizer`], [`FusedSgdConfig`], [`FusedAdamWConfig`] |
+//! | clip gradients in your own loop | [`clip_global_norm`] |
+//! | scale, warm up and decay the learning rate | [`LrScalingConfig`], [`LrScaling`], [`ScalingRule`], [`Decay`], [`BatchPlan`] |
+//! | estimate the critical batch size | [`NoiseScale`], [`NoiseMeter`] |
+//!
+//! # Sharding and memory
+//!
+//! | To | Use |
+//! |---|---|
+//! | shard state, as ZeRO, FSDP and HSDP do | [`Sharding`], [`ShardSize`], [`Slicing`] |
+//! | recompute activations in backward | [`recompute`] |
+//! | estimate and measure memory | [`MemoryEstimate`], [`activation_bytes`], [`peak_bytes`] |
+//!
+//! # Data
+//!
+//! | To | Use |
+//! |---|---|
+//! | shard a dataset, with workers and augmentation | [`ShardedLoaderConfig`], [`ShardedLoader`], [`Batches`], [`Remainder`], [`SampleRng`] |
+//! | get only a rank's indices for an epoch | [`DistributedSampler`] |
+//! | read data that has no length | [`StreamLoaderConfig`], [`StreamLoader`], [`Stream`], [`Items`], [`TextLines`] |
+//! | write one loop for both loaders | [`Loader`] |
+//! | refuse to resume on changed files | [`Source`] |
 //! | get the same weights on any number of ranks | [`ShardedLoaderConfig::with_global_batch`], [`DdpConfig::with_exact_sums`] |
-//! | pack tokenised texts and chats | [`TokenWriter`], [`TokenDataset`], [`PackBatcher`] |
-//! | scale and warm up the rate | [`LrScalingConfig`] |
-//! | get progress, metrics, checkpoints and a report | [`RunConfig`], [`Run`], [`Extra`] |
+//! | store tokenised texts and chats | [`TokenWriter`], [`TokenDataset`], [`TokenRecord`] |
+//! | pack them into batches | [`PackedDataset`], [`Pack`], [`Cuts`], [`PackBatcher`], [`PackedBatch`] |
+//!
+//! # Runs and checkpoints
+//!
+//! | To | Use |
+//! |---|---|
+//! | get progress, checkpoints, resuming and a report | [`RunConfig`], [`Run`] |
+//! | log metrics, and keep the model that evaluates best | [`Metric`], [`StepMetrics`], [`Best`] |
 //! | lose only one step to a fault | [`Run::step`] |
-//! | only save and resume | [`CheckpointConfig`] |
+//! | reserve disk space for an export | [`Reserve`] |
+//! | save and resume without a run | [`CheckpointConfig`], [`Checkpointer`] |
+//! | checkpoint a schedule or your own state | [`Extra`], [`Checkpointed`], [`Resumable`], [`ResumableSchedule`], [`PerRank`] |
+//! | load a checkpoint into a plain model | [`load_checkpoint`], [`load_weights`] |
+//!
+//! # Fine-tuning
+//!
+//! | To | Use |
+//! |---|---|
+//! | load and export safetensors | [`SafetensorsConfig`], [`Contents`] |
+//! | train LoRA adapters | [`apply_lora`] |
+//!
+//! # Errors
+//!
+//! | Error | From |
+//! |---|---|
+//! | [`DdpError`] | training, data and checkpoints |
+//! | [`GroupError`], [`LaunchError`], [`Fault`] | starting a job, collectives, and lost ranks |
+//! | [`OptimError`] | schedules and optimizers |
+//!
+//! # Features
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs over NCCL |
 //! | `wgpu` | GPUs of any maker, through Vulkan or Metal |
-//! | `train` | the `train` module, for Burn's `Learner` |
+//! | `train` | the `train` module, for Burn's `Learner`: `train::distribute`, `train::backward` and `train::SharedOutput` |
 //! | `clap` | `Flags`, the command-line flags that the examples have in common |
 //! | `cubecl-cpu` | CubeCL's CPU runtime, which runs the GPU kernels without a GPU |
 
