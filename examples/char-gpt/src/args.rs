@@ -25,19 +25,19 @@ pub struct Args {
     /// Passages in a micro-batch.
     #[arg(long, default_value_t = 4)]
     pub batch_size: usize,
-    /// Each rank's micro-batches in a step.
+    /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value_t = 2, conflicts_with = "global_batch")]
     accumulate: usize,
     /// The most characters that the model sees at once.
     #[arg(long, default_value_t = 64)]
     pub context: usize,
-    /// A multiple of 32, which is the width of a head.
+    /// The embedding width. It must be a multiple of 32, the width of an attention head.
     #[arg(long, default_value_t = 96)]
     pub width: usize,
-    /// Transformer blocks.
+    /// The number of transformer blocks.
     #[arg(long, default_value_t = 2)]
     pub layers: usize,
-    /// The share of the blocks' activations that training drops.
+    /// The dropout probability in the transformer blocks.
     #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
     dropout: f64,
     /// The folder for the metrics, TensorBoard's events, the report, the model and checkpoints.
@@ -77,7 +77,7 @@ impl Args {
         }
     }
 
-    /// The rate falls over the last fifth of the steps. A shorter run is the start of the default one.
+    /// The learning rate decays over the last fifth of the steps. A shorter run follows the default run's schedule.
     pub fn decay(&self) -> Decay {
         let steps = self.max_steps.max(DEFAULT_STEPS);
         Decay::StableThenLinearBySteps { from: steps - steps / 5, steps }

@@ -44,8 +44,8 @@ impl Gpt {
         }
     }
 
-    /// The model for another alphabet. Each new token has the row of the old one that `old_tokens` names, or else
-    /// the mean row.
+    /// The model for another alphabet. Each token gets the embedding row of the old token that `old_tokens`
+    /// names, or else the mean row.
     pub fn with_tokens(mut self, old_tokens: &[Option<usize>]) -> Self {
         self.tokens.weight = self.tokens.weight.map(|table| {
             let mean = table.dims()[0];

@@ -37,7 +37,7 @@ pub(crate) fn main() -> Result<ExitCode> {
     let sizes = args.sizes(alphabet.len());
     let device = config.device(&group);
     let model = match &args.weights {
-        // The others get rank 0's weights, and may not see the folder.
+        // The other ranks get rank 0's weights, and may not see the folder.
         Some(folder) if group.rank() == 0 => earlier::model(folder, sizes, &alphabet, &device)?,
         _ => Gpt::new(sizes, &device),
     };
@@ -77,7 +77,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         })
     })??;
     run.score(&mut replica, "held-out loss", total, count)?;
-    // Only rank 0 runs the model here. The others serve it their shards.
+    // Only rank 0 runs the model here. The other ranks send it their shards.
     let sample = replica.evaluate(|model| {
         (group.rank() == 0).then(|| continue_text(model, prompt, args.context, &group.device()))
     })?;

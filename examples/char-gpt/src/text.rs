@@ -22,7 +22,7 @@ impl Passage {
         &self.tokens[..self.length]
     }
 
-    /// Starts later by a random amount. A model that meets each character at one position only learns
+    /// Augmentation: shifts the passage by a random offset. A model that sees each character at one position learns only
     /// the positions, and writes gibberish as soon as its context moves.
     pub fn slide(mut self, rng: &mut SampleRng) -> Self {
         self.tokens.drain(..rng.below(self.tokens.len() - self.length + 1));
@@ -82,7 +82,7 @@ pub struct Batch {
     pub tokens: Tensor<2, Int>,
     /// -1 where a passage has ended.
     pub targets: Tensor<2, Int>,
-    /// The targets that count.
+    /// The number of targets that are not padding.
     pub count: usize,
 }
 
@@ -112,7 +112,7 @@ mod tests {
 
     #[test]
     fn passages_slide_over_neighbouring_text_that_is_not_held_out() {
-        // Every character differs, so a token is its own place in the text.
+        // Every character differs, so a token equals its index in the text.
         let file = burn_ddp_testkit::scratch().join("text");
         std::fs::write(&file, String::from_iter(('一'..).take(203))).unwrap();
         let Text { train, test, .. } = Text::read(Some(&file), 4).unwrap();

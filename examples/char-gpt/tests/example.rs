@@ -27,7 +27,7 @@ fn held_out_loss(flags: &str) -> f64 {
 
 /// The global batch has the same passages however it is cut, so only token weights make these equal.
 #[test]
-fn it_learns_the_same_at_every_stage_and_world_size() {
+fn char_gpt_learns_the_same_at_every_stage_and_world_size() {
     let alone = held_out_loss("--max-steps 30 --sharding none --batch-size 12 --accumulate 1");
     assert!(alone < 3.4, "{alone}");
     for sharding in ["none", "optimizer", "gradients", "parameters"] {

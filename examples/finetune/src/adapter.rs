@@ -99,7 +99,7 @@ impl Adapter {
         Ok(Self { rank, alpha, layers })
     }
 
-    /// For the model that `from_pretrained` finds as `base`.
+    /// PEFT's adapter config, for the model that `from_pretrained` finds as `base`.
     pub fn config(&self, base: &str) -> Value {
         json!({
             "peft_type": "LORA",

@@ -23,13 +23,13 @@ pub struct Args {
     /// `completion`, or a `text`.
     #[arg(long, required = true, num_args = 1..)]
     pub text: Vec<PathBuf>,
-    /// Files or folders to score the model on, in the place of a held-out share of --text.
+    /// Files or folders to evaluate the model on, instead of a held-out share of --text.
     #[arg(long, num_args = 1.., value_name = "FILE")]
     pub validation: Vec<PathBuf>,
     /// How to read all files but Parquet. [default: by their names]
     #[arg(long)]
     pub format: Option<Format>,
-    /// A Jinja file to render chats with, in the place of the model's own template.
+    /// A Jinja file to render chats with, instead of the model's own template.
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
     /// The folder for the model, the adapter, the metrics, the report and checkpoints.
@@ -39,35 +39,35 @@ pub struct Args {
     /// Trains only LoRA adapters of this rank.
     #[arg(long, value_name = "RANK")]
     pub lora: Option<NonZeroUsize>,
-    /// Goes on training the LoRA adapter in this folder, as PEFT or an earlier run has saved it.
+    /// Continues training the LoRA adapter in this folder, from PEFT or an earlier run.
     #[arg(long, value_name = "FOLDER")]
     pub adapter: Option<PathBuf>,
     /// Starts from the weights in this checkpoint, or in the newest of this folder, on any data.
     #[arg(long, value_name = "CHECKPOINTS")]
     pub weights: Option<PathBuf>,
-    /// Keeps only each block's input, and runs the block again in backward.
+    /// Activation checkpointing: keeps only each block's input, and runs the block again in backward.
     #[arg(long)]
     pub recompute: bool,
 
-    /// AdamW's highest rate. [default: 2e-5, or 2e-4 with LoRA]
+    /// The peak learning rate. [default: 2e-5, or 2e-4 with LoRA]
     #[arg(long, allow_negative_numbers = true)]
     lr: Option<f64>,
-    /// The steps in which the rate rises from zero. [default: 3% of the run]
+    /// The steps over which the learning rate rises from zero. [default: 3% of the run]
     #[arg(long, value_name = "STEPS")]
     pub warmup: Option<u64>,
-    /// How the rate then falls to zero. [default: linear]
+    /// How the learning rate decays to zero after warmup. [default: linear]
     #[arg(long)]
     pub decay: Option<Fall>,
     /// AdamW's weight decay. Norms and biases have none.
     #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
     pub weight_decay: f64,
-    /// Passes over the data. [default: 1, unless --max-steps is given]
+    /// Epochs to train for. [default: 1, unless --max-steps is given]
     #[arg(long)]
     epochs: Option<NonZeroU64>,
     /// Stops at this step.
     #[arg(long)]
     pub max_steps: Option<u64>,
-    /// Scores the held-out data this often. [default: a quarter of the run, from 10 to 500 steps]
+    /// Steps between evaluations on the held-out data. [default: a quarter of the run, from 10 to 500 steps]
     #[arg(long, value_name = "STEPS")]
     pub eval_every: Option<NonZeroU64>,
 
@@ -77,14 +77,14 @@ pub struct Args {
     /// Packs in a micro-batch.
     #[arg(long, default_value = "2")]
     pub batch_size: NonZeroUsize,
-    /// Each rank's micro-batches in a step.
+    /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value = "1", conflicts_with = "global_batch")]
     pub accumulate: NonZeroUsize,
 
-    /// The type of the exported model's weights.
+    /// The dtype of the exported model's weights.
     #[arg(long, default_value = "f32")]
     pub export_dtype: ExportType,
-    /// A larger model is exported as several files, with an index.
+    /// The largest exported file, in GB. A larger model is split into several files, with an index.
     #[arg(long, default_value_t = 5.0, value_name = "GB", allow_negative_numbers = true)]
     pub export_file_size: f64,
     #[command(flatten)]

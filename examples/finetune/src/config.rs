@@ -36,7 +36,7 @@ pub struct LlamaConfig {
     #[serde(default)]
     max_window_layers: usize,
     layer_types: Option<Vec<LayerType>>,
-    /// Its row of the embedding gets no gradient from lookups. A negative one counts from the end.
+    /// The padding token, whose embedding row gets no gradient from lookups. A negative id counts from the end.
     pad_token_id: Option<i64>,
     eos_token_id: Option<Tokens>,
     #[serde(skip)]
@@ -74,7 +74,7 @@ pub(crate) struct Biases {
 }
 
 impl Family {
-    /// What `transformers` takes for a key that is absent. One that is null stays unset.
+    /// What `transformers` takes for a key that is absent. A null key stays unset.
     fn defaults(self) -> Value {
         let mut defaults = match self {
             Self::Llama => json!({"max_position_embeddings": 2048}),
@@ -93,7 +93,7 @@ impl Family {
         defaults
     }
 
-    /// As in `transformers`, keys that mean nothing to the model are passed over.
+    /// As in `transformers`, keys that mean nothing to the model are ignored.
     fn check_others(self, json: &Map<String, Value>) -> Result<()> {
         for (key, value) in json.iter().filter(|(_, value)| !value.is_null()) {
             let only = match (key.as_str(), self) {
@@ -121,7 +121,7 @@ pub(crate) fn from_map<T: DeserializeOwned>(mut map: Map<String, Value>) -> Resu
 }
 
 impl LlamaConfig {
-    /// From the contents of a `config.json`.
+    /// Parses the contents of a `config.json`.
     pub fn new(json: &Map<String, Value>) -> Result<Self> {
         let kind = json.get("model_type").unwrap_or(&Value::Null);
         let Ok(family) = Family::deserialize(kind) else {

@@ -1,7 +1,7 @@
 //! Resumes a run folder from before records were packed.
 //!
-//! Its checkpoints hold a place in a stream of passages, which run on from one document to the next. Only the same
-//! stream can go on from there without repeating or losing any, and without training on those that were held out.
+//! Its checkpoints hold a position in a stream of passages, which run on from one document to the next. Only the same
+//! stream can resume from there without repeating or losing any, and without training on those that were held out.
 
 use std::io;
 use std::ops::Range;
@@ -21,11 +21,11 @@ use crate::pretrained::on_rank_0;
 use crate::start::Start;
 use crate::train::Training;
 
-/// The text that is tokenised at a time. Only its last passage is short.
+/// The bytes of text that are tokenised at a time. Only a part's last passage is short.
 const PART_BYTES: u64 = 256 << 10;
 /// About this many passages are held out.
 const HELD_OUT: usize = 32;
-/// After these steps the rate stays.
+/// The learning rate is constant after this many steps.
 const WARMUP_STEPS: f64 = 5.0;
 
 /// Collective.
@@ -106,7 +106,7 @@ impl Corpus {
         part.is_multiple_of(self.stride()) && position % 10 == 1 && position / 10 < quota
     }
 
-    /// Those that are held out, or the others. Each has a context's worth of tokens, and the one after them.
+    /// A part's held-out passages, or its training passages. Each has `context` tokens, and the token after them.
     fn passages(&self, part: usize, are_held_out: bool) -> Result<Vec<Pack>> {
         let tokens = self.tokens(part)?;
         let starts = (0..tokens.len().saturating_sub(1)).step_by(self.context).enumerate();

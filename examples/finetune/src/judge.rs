@@ -14,10 +14,10 @@ use serde::Serializer;
 
 use crate::data::Encoder;
 
-/// Of a text. A chat's prompt is all before its first answer.
+/// The length of a text's prompt, in tokens. A chat's prompt is all before its first answer.
 const PROMPT_TOKENS: usize = 16;
 const SAMPLE_TOKENS: usize = 24;
-/// The label that `transformers` does not score.
+/// The label that the loss of `transformers` ignores.
 const IGNORED: i64 = -100;
 
 /// Packs that are never trained on.
@@ -58,7 +58,7 @@ impl HeldOut {
             _ => PROMPT_TOKENS.min(tokens.len() - 1),
         };
         tokens.truncate(prompt);
-        // Only rank 0 runs the model here. The others serve it their shards.
+        // Only rank 0 runs the model here. The other ranks send it their shards.
         replica.evaluate(|model| {
             while group.rank() == 0 && tokens.len() < prompt + SAMPLE_TOKENS {
                 let recent = &tokens[tokens.len().saturating_sub(context)..];
@@ -71,7 +71,7 @@ impl HeldOut {
         Ok([encoder.decode(&tokens[..prompt])?, encoder.decode(&tokens[prompt..])?])
     }
 
-    /// Lists each record's tokens and its labels, so that another program can score them.
+    /// Lists each record's tokens and its labels, so that another program can evaluate on them.
     pub fn write(&self, out: &Path) -> Result<()> {
         let label = |(token, is_trained): (u32, bool)| if is_trained { token.into() } else { IGNORED };
         self.list(&out.join("held-out.json"), |record| record.tokens.into_iter().map(i64::from).collect())?;

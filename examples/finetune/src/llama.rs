@@ -60,7 +60,7 @@ struct FeedForward {
     down_proj: Linear,
 }
 
-/// Where a batch's tokens stand in their records.
+/// The positions of a batch's tokens within their records.
 #[derive(Clone)]
 struct Layout {
     /// It has a row for each token of the batch.
@@ -127,7 +127,7 @@ impl Llama {
         }
     }
 
-    /// How its weights are stored. Some files also have tensors that follow from the config.
+    /// How the model's weights are stored. Some files also have tensors that follow from the config.
     pub fn files(&self) -> SafetensorsConfig {
         let files = SafetensorsConfig::new().with_ignored(r"\.rotary_emb\.inv_freq$");
         if self.lm_head.is_some() { files } else { files.with_ignored(r"^lm_head\.weight$") }
@@ -182,7 +182,7 @@ impl Llama {
     fn features(&self, tokens: Tensor<2, Int>, positions: Tensor<2, Int>, mask: AttentionMask) -> Tensor<3> {
         let mut layout = Layout { rotary: self.rotary.clone(), mask };
         layout.rotary.freq_complex = layout.rotary.freq_complex.select(0, positions.flatten(0, 1));
-        // A frozen embedding may have another type than the model computes in.
+        // A frozen embedding may have another dtype than the model computes in.
         let mut x =
             layers::embedding(&self.model.embed_tokens, tokens.clone()).cast(self.model.norm.gamma.dtype());
         if let Some(token) = self.padding_token.filter(|_| x.is_tracked()) {

@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use crate::pretrained::{Pretrained, read_json};
 use crate::publish::write_json;
 
-/// In the run's folder. It is read before the model is fetched, and so before any checkpoint.
+/// A file in the run's folder. It is read before the model is fetched, and so before any checkpoint.
 const RECORD: &str = "base.json";
 
-/// It is kept in checkpoints.
+/// What a run began with, as its checkpoints keep it.
 #[derive(Serialize, Deserialize)]
 pub struct Origin {
     /// The base's name or folder, as `from_pretrained` takes it.
@@ -74,7 +74,7 @@ pub fn recorded_revision(out: &Path, model: &str) -> Option<String> {
 pub struct Saved(Value);
 
 impl Saved {
-    /// Of the checkpoint in `folder`, or of any among its folders.
+    /// The set-up of the checkpoint in `folder`, or of any among its folders.
     pub fn find(folder: &Path) -> Option<Self> {
         let read = |folder: &Path| Some(Self(read_json(&folder.join("manifest.json")).ok()?.remove("run")?));
         let entries = folder.read_dir().ok()?.flatten();

@@ -92,7 +92,7 @@ impl Pretrained {
         Ok(format!("{:.16x}", digest.finalize()))
     }
 
-    /// The names of the companions that it has.
+    /// The names of the model's files besides its config and weights, such as the tokenizer's.
     pub fn companions(&self) -> Vec<String> {
         let templates = self.folder.join(TEMPLATES).read_dir().into_iter().flatten().flatten();
         let templates = templates.map(|file| format!("{TEMPLATES}/{}", file.file_name().to_string_lossy()));
@@ -132,7 +132,7 @@ pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-/// Rank 0 does `work`, however long that takes, and all get its outcome. Collective.
+/// Rank 0 does `work`, however long that takes, and all ranks get its outcome. Collective.
 pub fn on_rank_0<T: Serialize + DeserializeOwned>(
     group: &Group,
     work: impl FnOnce() -> Result<T>,

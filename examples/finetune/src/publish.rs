@@ -14,7 +14,7 @@ use crate::adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter};
 use crate::args::Args;
 use crate::pretrained::{CONFIG, INDEX, Pretrained, TEMPLATE, WEIGHTS, on_rank_0, read_text};
 
-/// The type of the exported weights.
+/// The dtype of the exported weights.
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum ExportType {
     /// Exact.
@@ -24,7 +24,7 @@ pub enum ExportType {
 }
 
 impl ExportType {
-    /// The type, and its name in a config.
+    /// The dtype, and its name in a config.
     fn describe(self) -> (DType, &'static str) {
         match self {
             Self::F32 => (DType::F32, "float32"),
@@ -57,14 +57,14 @@ pub fn protect_base(out: &Path, base: &Pretrained) -> Result<()> {
     Ok(())
 }
 
-/// What the model and the adapter take on the disk, with the files beside them.
+/// The bytes that the model and the adapter take on disk, with the files beside them.
 pub fn bytes(model: &Llama, base: &Pretrained, args: &Args) -> u64 {
     let companions = base.companions().into_iter().flat_map(|name| base.folder.join(name).metadata());
     let (dtype, _) = args.export_dtype.describe();
     (dtype.size() * model.num_params()) as u64 + companions.map(|file| file.len()).sum::<u64>()
 }
 
-/// `model/`, with any adapters merged in. Collective.
+/// Writes `model/`, with any adapters merged in. Collective.
 pub fn model(replica: &mut Replica<Llama>, source: &Pretrained, args: &Args) -> Result<()> {
     let folder = args.out.join("model");
     let (dtype, dtype_name) = args.export_dtype.describe();
@@ -88,7 +88,7 @@ pub fn model(replica: &mut Replica<Llama>, source: &Pretrained, args: &Args) -> 
     Ok(replica.export_safetensors(&files, folder.join(WEIGHTS))?)
 }
 
-/// `adapter/`, for the model that `from_pretrained` finds as `base`. Collective.
+/// Writes `adapter/`, for the model that `from_pretrained` finds as `base`. Collective.
 pub fn adapter(replica: &mut Replica<Llama>, adapter: &Adapter, base: &str, out: &Path) -> Result<()> {
     let folder = out.join("adapter");
     on_rank_0(replica.group(), || write_json(&folder.join(ADAPTER_CONFIG), &adapter.config(base)))?;

@@ -6,11 +6,11 @@ use burn_ddp::{BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, LrScaling, Lr
 
 use crate::args::Args;
 
-/// PyTorch's default for AdamW. Burn's 1e-5 is as large as a pretrained model's gradients, and would halve the steps.
+/// PyTorch's default for AdamW. Burn's 1e-5 is as large as a pretrained model's gradients, and would halve the updates.
 const EPSILON: f64 = 1e-8;
 const WARMUP_SHARE: f64 = 0.03;
 
-/// How the rate falls after warmup.
+/// How the learning rate decays after warmup.
 #[derive(Debug, Clone, Copy, Default, clap::ValueEnum)]
 pub enum Fall {
     #[default]
@@ -34,7 +34,7 @@ pub fn steps(args: &Args, plan: BatchPlan) -> u64 {
     by_epochs.into_iter().chain(args.max_steps).min().unwrap_or(u64::MAX)
 }
 
-/// A run that ends by epochs also decays by them, so it resumes at the same rate on any number of ranks.
+/// A run that ends by epochs also decays by epochs, so it resumes at the same learning rate on any world size.
 pub fn schedule(args: &Args, plan: BatchPlan) -> Result<LrScaling> {
     let total = steps(args, plan);
     let steps = total.max(1);

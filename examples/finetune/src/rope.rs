@@ -68,7 +68,7 @@ impl Yarn {
 }
 
 impl Rope {
-    /// From a whole `config.json`. As in `transformers`, `rope_scaling` goes before `rope_parameters`.
+    /// Reads a whole `config.json`. As in `transformers`, `rope_scaling` overrides `rope_parameters`.
     pub(crate) fn new(json: &Map<String, Value>, head_width: usize, mut positions: usize) -> Result<Self> {
         let given = |key: &str| {
             json.get(key).filter(|value| !value.is_null() && **value != Value::Object(Map::new()))

@@ -22,7 +22,7 @@ pub struct Start {
 }
 
 impl Start {
-    /// It refuses weights that do not fit, before any data is read. Collective.
+    /// Refuses weights that do not fit, before any data is read. Collective.
     ///
     /// Only rank 0 looks into runs' folders, since other machines may have none, or stale ones.
     pub fn find(group: &Group, args: &Args) -> Result<Self> {
@@ -44,7 +44,7 @@ impl Start {
             );
         }
         args.check_against(&base.config)?;
-        // A run goes on with the output layer and the types that its checkpoints have.
+        // A run resumes with the output layer and the dtypes that its checkpoints have.
         let has_own_head = || {
             Ok(resumed
                 .as_ref()

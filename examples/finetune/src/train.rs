@@ -22,12 +22,12 @@ pub struct Training<'a> {
     pub held_out: HeldOut,
     /// The most tokens in a record.
     pub context: usize,
-    /// What to say of the data.
+    /// The lines that describe the data to the user.
     pub description: Vec<String>,
 }
 
 impl Training<'_> {
-    /// `rate` is called once a step, with the number of steps so far. Collective.
+    /// `rate` gives each step's learning rate, from the number of steps so far. Collective.
     pub fn run<L: Loader<Batch: Into<Option<PackedBatch>>>>(
         &self,
         group: &Group,
@@ -70,7 +70,7 @@ impl Training<'_> {
             }
             let rate = rate(replica.steps());
             run.step(&mut replica, rate, loss)?;
-            // A run's last step is scored after the loop.
+            // A run's last step is evaluated after the loop.
             if replica.steps().is_multiple_of(interval) && (!run.is_over() || run.was_stopped()) {
                 self.held_out.score(&mut run, &mut replica)?;
             }

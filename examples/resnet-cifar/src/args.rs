@@ -32,7 +32,7 @@ pub struct Args {
     /// Where --download finds the archives.
     #[arg(long, default_value = "https://www.cs.toronto.edu/~kriz")]
     pub mirror: String,
-    /// [default: resnet20 for CIFAR, resnet8 for the digits]
+    /// The network to train. [default: resnet20 for CIFAR, resnet8 for the digits]
     #[arg(long)]
     pub model: Option<Architecture>,
     /// Starts from a saved model, such as a run's model.bpk. With --resume, a checkpoint replaces it.
@@ -41,22 +41,24 @@ pub struct Args {
     /// Samples in a micro-batch. [default: 128 for CIFAR, 32 for the digits]
     #[arg(long, value_parser = positive::<usize>())]
     pub batch_size: Option<usize>,
-    /// Each rank's micro-batches in a step.
+    /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value_t = 1, conflicts_with = "global_batch", value_parser = positive::<usize>())]
     pub accumulate: usize,
-    /// The rate drops tenfold after half and three quarters of them. [default: 164 for CIFAR, 12 for the digits]
+    /// Epochs to train for. The learning rate drops tenfold after half and three quarters of them.
+    /// [default: 164 for CIFAR, 12 for the digits]
     #[arg(long, value_parser = positive::<u64>())]
     pub epochs: Option<u64>,
     /// Stops at this step, without changing the schedule. 0 only evaluates.
     #[arg(long)]
     pub max_steps: Option<u64>,
-    /// The learning rate at a global batch of 128.
+    /// The learning rate at a global batch of 128 samples.
     #[arg(long, default_value_t = 0.1, value_parser = rate, allow_negative_numbers = true)]
     pub lr: f64,
-    /// How long the rate rises to its scaled value. [default: 5, or a fifth of a shorter run]
+    /// Epochs over which the learning rate rises to its scaled value.
+    /// [default: 5, or a fifth of a shorter run; 0 unless the learning rate is scaled up]
     #[arg(long)]
     pub warmup_epochs: Option<f64>,
-    /// Keeps the rate at --lr whatever the global batch.
+    /// Does not scale the learning rate, whatever the global batch.
     #[arg(long)]
     pub no_lr_scaling: bool,
     /// On a GPU, launches each forward and backward pass as one CUDA graph.

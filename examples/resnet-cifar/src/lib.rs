@@ -6,7 +6,7 @@ use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d
 use burn::prelude::*;
 use burn_ddp::layers;
 
-/// Which network.
+/// The ResNet to build.
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 #[allow(missing_docs)]
 pub enum Architecture {

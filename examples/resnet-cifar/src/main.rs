@@ -1,4 +1,4 @@
-//! Trains a ResNet across ranks. This file is the whole loop, and `recipe.rs` has its numbers.
+//! Trains a ResNet across ranks. This file is the whole loop, and `recipe.rs` has the hyperparameters.
 
 mod args;
 mod data;

@@ -25,7 +25,7 @@ impl Objective {
         Self { replay: replays.then(|| Replay::new(mean_loss)), has_spoken: false }
     }
 
-    /// The mean loss, and the samples that it is over. The first call says which code runs each kind of layer.
+    /// The mean loss, and its number of samples. The first call prints which kernel each kind of layer takes.
     pub fn loss(&mut self, run: &Run, replica: &Replica<ResNet>, batch: Batch) -> Result<(Tensor<1>, usize)> {
         let samples = batch.labels.dims()[0];
         let inputs = (batch.images, batch.labels);
@@ -40,7 +40,7 @@ impl Objective {
     }
 }
 
-/// Scores the accuracy over all ranks' shares of the test set.
+/// Evaluates the accuracy over all ranks' shards of the test set.
 pub fn evaluate(
     run: &mut Run,
     replica: &mut Replica<ResNet>,

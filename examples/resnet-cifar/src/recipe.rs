@@ -12,7 +12,7 @@ use resnet_cifar::{Architecture, ResNet};
 use super::args::Args;
 use super::data::{self, Batch, Image, Images, Stack};
 
-/// The batch at which `--lr` applies.
+/// The global batch, in samples, at which `--lr` applies.
 const REFERENCE_BATCH: usize = 128;
 
 type Loader = ShardedLoader<Image, Batch>;

@@ -15,7 +15,7 @@ const STAND_IN: char = '\u{fdd0}';
 /// Where an answer lies in the text, in bytes.
 pub struct Answer {
     pub start: usize,
-    /// Where its words end. That is not known for a call of tools.
+    /// Where its words end. `None` for a tool call.
     pub end: Option<usize>,
 }
 

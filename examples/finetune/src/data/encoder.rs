@@ -20,7 +20,7 @@ pub struct Encoder {
     pub tokenizer_digest: String,
     template: Template,
     vocabulary: usize,
-    /// It ends a document.
+    /// The token that ends a document.
     end_token: Option<u32>,
     /// The tokens at which the model stops writing.
     stop_tokens: Vec<u32>,
@@ -32,7 +32,7 @@ impl Encoder {
         Self::of(base, &json, template)
     }
 
-    /// With the tokenizer exactly as its file has it.
+    /// An encoder with the tokenizer exactly as its file has it.
     pub fn as_stored(base: &Pretrained) -> Result<Self> {
         Self::of(base, &read_text(&base.folder.join(TOKENIZER))?, None)
     }
@@ -59,7 +59,7 @@ impl Encoder {
         })
     }
 
-    /// It changes with anything that changes the tokens.
+    /// A digest of everything that affects the tokens.
     pub fn digest(&self) -> String {
         let Template { sources, special_tokens, .. } = &self.template;
         let all = json!([
@@ -130,7 +130,7 @@ impl Encoder {
         Ok((encoding.get_ids().to_vec(), answers))
     }
 
-    /// The tokens of its words, and the one that ends its turn. Only blanks may lie between.
+    /// The tokens of an answer's words, and the token that ends its turn. Only whitespace may lie between.
     fn tokens_of(&self, answer: &Answer, text: &str, encoding: &Encoding) -> Option<Range<usize>> {
         let tokens = encoding.get_ids();
         let offsets = encoding.get_offsets();
@@ -149,7 +149,7 @@ impl Encoder {
         Some(first..last + 1)
     }
 
-    /// For a model without a template, the two are one document. A token that spans both counts.
+    /// For a model without a template, a prompt and its completion are one document. A token that spans both counts.
     fn completion(&self, prompt: &str, completion: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
         let tokens = self.text(&[prompt, completion].concat(), true, true)?;
         let alone = self.text(prompt, true, false)?;
@@ -159,7 +159,7 @@ impl Encoder {
     }
 }
 
-/// For Llama's SentencePiece tokenizers, `transformers` decides by itself where a blank is added before a text. Older
+/// For Llama's SentencePiece tokenizers, `transformers` decides by itself where a space is added before a text. Older
 /// files would add one after each special token too.
 fn as_transformers_reads_it(base: &Pretrained, text: String) -> Result<String> {
     let config = base.optional_json("tokenizer_config.json")?;

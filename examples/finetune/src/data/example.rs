@@ -11,15 +11,15 @@ use minijinja::value::ValueKind;
 pub const FIELDS: [&str; 7] =
     ["messages", "prompt", "completion", "text", "tools", "documents", "chat_template_kwargs"];
 pub const FORMS: &str = "`messages`, a `prompt` and a `completion`, or a `text`";
-/// The text that is tokenised at a time. A tokenizer needs about 150 times as much memory.
+/// The bytes of text that are tokenised at a time. A tokenizer needs about 150 times as much memory.
 pub const CHUNK_BYTES: usize = 256 << 10;
 /// A chat is tokenised whole, and rendered again for each answer.
 pub const MOST_CHAT_BYTES: usize = 1 << 20;
 const MOST_MESSAGES: usize = 1000;
-/// Many templates pass over other roles in silence.
+/// Many templates silently ignore other roles.
 const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
 
-/// Takes each example of a file.
+/// A callback that gets each example of a file.
 pub type Emit<'a, 'f> = &'a mut dyn FnMut(Place<'f>, Example) -> Result<()>;
 
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ pub enum Example {
 
 pub struct Chat {
     pub messages: Vec<Value>,
-    /// The numbers of the messages that are trained on.
+    /// The indices of the messages that are trained on.
     pub answers: Vec<usize>,
     /// What else the template gets, such as `tools`.
     pub variables: Vec<(Value, Value)>,
@@ -66,7 +66,7 @@ pub struct Chat {
 }
 
 impl Example {
-    /// About how much text it has.
+    /// The example's approximate size in bytes.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Text { text, .. } => text.len(),

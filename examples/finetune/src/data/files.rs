@@ -1,4 +1,4 @@
-//! Finds the files that the flags name, and opens each as what it is.
+//! Finds the files that the flags name, and opens each by its format.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
@@ -58,7 +58,7 @@ pub fn list(paths: &[PathBuf], args: &Args, others: &[Input]) -> Result<Vec<Inpu
     paths.iter().map(input).collect()
 }
 
-/// In the order of their names, without hidden ones. A `README.md` beside records describes them, and is left out too.
+/// A folder's files by name, without hidden ones. A `README.md` beside records describes them, and is left out too.
 fn in_folder(folder: &Path, is_taken: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
     let is_wanted = |entry: &DirEntry| {
         entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.') && !is_taken(entry.path())
@@ -85,7 +85,7 @@ enum Kind {
     Other,
 }
 
-/// By the last extension that says anything, so `a.jsonl.gz` and `a.jsonl.00` are JSON.
+/// The format of the last known extension, so `a.jsonl.gz` and `a.jsonl.00` are JSON.
 fn kind_by_name(path: &Path) -> Kind {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let kinds = name.split('.').skip(1).filter_map(|extension| match extension {
@@ -116,7 +116,7 @@ impl DataFile {
         Ok(Self { path, bytes: metadata.len(), format })
     }
 
-    /// Emits its examples in order, and moves `bar` by its size.
+    /// Emits the file's examples in order, and advances `bar` by the file's size.
     pub fn read<'f>(&'f self, bar: &ProgressBar, emit: Emit<'_, 'f>) -> Result<()> {
         let name = self.path.display();
         let failed = || format!("could not read {name}");

@@ -25,11 +25,11 @@ use crate::judge::HeldOut;
 use crate::pretrained::{LONGEST_WAIT, Pretrained, on_rank_0};
 
 pub const DEFAULT_CONTEXT: usize = 256;
-/// The default grows up to this, if chats need it.
+/// The default context grows up to this many tokens, if chats need it.
 const LONGEST_DEFAULT_CONTEXT: usize = 2048;
 /// The tokens of this many packs are held out, or of a tenth of the data if that is less.
 const HELD_OUT_PACKS: usize = 32;
-/// In the run's folder.
+/// The folder for the tokenised data, inside the run's folder.
 const FOLDER: &str = "tokens";
 const NEW_RUN: &str = "`--weights RUN_FOLDER/checkpoints` does that";
 
@@ -129,7 +129,7 @@ impl Data {
     }
 }
 
-/// Waits for every rank's `outcome`, however long that takes, and gives all the first failure. Collective.
+/// Waits for every rank's `outcome`, however long that takes, and gives every rank the first failure. Collective.
 fn all_succeed(group: &Group, outcome: Result<()>) -> Result<()> {
     group.barrier_within(LONGEST_WAIT)?;
     let failures = group.exchange(&outcome.err().map(|error| format!("{error:#}")))?;
@@ -173,7 +173,7 @@ fn remarks(lines: &[String]) -> String {
     lines.iter().map(|line| format!(": {line}")).collect()
 }
 
-/// If `work` fails, `folder` goes again, unless it was there before. So do the empty folders that were made for it.
+/// If `work` fails, `folder` is removed, unless it existed before. So are the empty folders that were made for it.
 fn leaving_nothing_on_failure<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let missing: Vec<PathBuf> =
         folder.ancestors().take_while(|folder| !folder.exists()).map(Into::into).collect();

@@ -15,15 +15,15 @@ use super::Encoder;
 use super::example::{Example, Place};
 use super::files::Input;
 
-/// Examples are tokenised side by side, in lots of so many, or of so much text.
+/// Examples are tokenised in parallel, in batches of up to this many examples or `LOT_BYTES` of text.
 const LOT_EXAMPLES: usize = 256;
 const LOT_BYTES: usize = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Store {
-    /// The name of its file, which is a digest of all that it was made from.
+    /// The token file's name, which is a digest of all its inputs.
     pub name: String,
-    /// The name and the digest of each of those.
+    /// The name and the digest of each input.
     pub digests: Vec<(String, String)>,
 }
 

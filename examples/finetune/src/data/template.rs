@@ -18,15 +18,15 @@ const WITH_TOOLS: &str = "tool_use";
 
 #[derive(Clone)]
 pub struct Template {
-    /// By their names.
+    /// The templates, by name.
     pub sources: BTreeMap<&'static str, String>,
-    /// Such as `bos_token`.
+    /// The special tokens, such as `bos_token`.
     pub special_tokens: BTreeMap<String, String>,
     environment: Environment<'static>,
 }
 
 impl Template {
-    /// `file` takes the place of the model's own. A mistake in it shows when a chat is rendered.
+    /// `file` replaces the model's own template. A mistake in it shows when a chat is rendered.
     pub fn new(base: &Pretrained, file: Option<&Path>) -> Result<Self> {
         let config = base.optional_json("tokenizer_config.json")?;
         let mut special_tokens = BTreeMap::new();
@@ -65,12 +65,12 @@ impl Template {
         if has_tools && self.sources.contains_key(WITH_TOOLS) { WITH_TOOLS } else { DEFAULT }
     }
 
-    /// Whether it can write the start of an answer, for a model to go on from.
+    /// Whether the template can write a generation prompt, which opens an answer.
     pub fn has_generation_prompt(&self, chat: &Chat) -> bool {
         self.sources.get(self.name_for(chat)).is_some_and(|source| source.contains("add_generation_prompt"))
     }
 
-    /// `messages`, with the variables of `chat`.
+    /// Renders `messages`, with the variables of `chat`.
     pub fn render(&self, chat: &Chat, messages: &[Value], adds_generation_prompt: bool) -> Result<String> {
         let name = self.name_for(chat);
         self.sources.get(name).context("the model has no chat template: give one with --chat-template")?;
@@ -135,7 +135,7 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
 
 struct JsonStyle {
     indent: Option<usize>,
-    /// After an item, and after a key.
+    /// The separators after an item, and after a key.
     separators: [String; 2],
     sorts_keys: bool,
 }

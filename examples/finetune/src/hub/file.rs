@@ -18,7 +18,7 @@ const TRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 
 impl Remote {
-    /// Gives the file's path in the cache. If the cache `is_complete`, it waits less long for a Hub that does not
+    /// Gives the file's path in the cache. If the cache `is_complete`, the timeout is shorter for a Hub that does not
     /// answer.
     pub(super) fn fetch(&self, name: &str, is_complete: bool) -> Result<PathBuf> {
         let repository = self.repository.clone();
@@ -59,7 +59,7 @@ impl Remote {
     }
 }
 
-/// Only large files have their SHA-256 for a tag, and only those that have just come are worth hashing.
+/// Only large files have their SHA-256 for a tag, and only those just downloaded are worth hashing.
 fn check(file: &Path, expected: &FileMetadataInfo, is_new: bool) -> Result<()> {
     let size = file.metadata()?.len();
     let right = expected.file_size;

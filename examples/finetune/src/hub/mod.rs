@@ -24,7 +24,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 /// A model on the Hub, at one revision.
 pub struct Remote {
     name: String,
-    /// A commit. Without one, it is the newest.
+    /// A commit of the model. `None` is the newest.
     revision: Option<String>,
     repository: HFRepositorySync<RepoTypeModel>,
     /// The model's folder in the cache.
@@ -113,7 +113,7 @@ impl Remote {
         let has = |name: &str| listed.iter().any(|file| file == name);
         let fetch =
             |name: &str| self.fetch(name, is_cached).with_context(|| format!("could not download {name}"));
-        // A model that cannot be used is refused before its weights travel.
+        // A model that cannot be used is refused before its weights are downloaded.
         let config = fetch(CONFIG)?;
         read_config(&config)?;
         ensure!(has(TOKENIZER), "it has no {TOKENIZER}");

@@ -1,10 +1,10 @@
-//! Shows how far a file has come.
+//! Shows a download's progress.
 
 use anyhow::Result;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Without a terminal, only a file of more bytes is mentioned.
+/// Without a terminal, only files of more than this many bytes are reported.
 const LARGE: u64 = 1 << 24;
 
 pub(super) struct Bar(ProgressBar);

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{command, losses, losses_in, make_model, set_up};
 
-/// What becomes of one download of the weights.
+/// A fault to inject into one download of the weights.
 #[derive(Clone, Copy)]
 enum Trouble {
     Status(&'static str),
@@ -30,7 +30,7 @@ struct Hub {
     folder: PathBuf,
     /// The files that have been asked for.
     downloads: Arc<Mutex<Vec<String>>>,
-    /// From the last on.
+    /// The faults to inject, last first.
     troubles: Arc<Mutex<Vec<Trouble>>>,
 }
 

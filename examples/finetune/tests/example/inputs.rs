@@ -88,7 +88,7 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
-fn keys_that_transformers_passes_over_change_nothing() {
+fn config_keys_that_transformers_ignores_change_nothing() {
     set_up();
     let scaling = json!({"rope_type": "linear", "factor": 2.0});
     change_json("tiny/config.json", |config| config["rope_scaling"] = scaling);

@@ -20,7 +20,7 @@ use burn_ddp_testkit::{Ended, Running, scratch};
 use finetune::{Llama, LlamaConfig};
 use serde_json::{Value, json};
 
-/// The tokenizer's, by their numbers.
+/// The tokenizer's vocabulary, in the order of its ids.
 const WORDS: &str = "<s> </s> <unk> the a cat dog crab sees chases finds red old small and sleeps .";
 
 /// Writes a model to this folder of the scratch one. `changes` replace entries of its config.

@@ -1,4 +1,4 @@
-//! Ordinary slips, none of which may lose a run or give a wrong model.
+//! Ordinary user mistakes, none of which may lose a run or give a wrong model.
 
 use std::fs;
 use std::path::Path;
@@ -101,7 +101,7 @@ fn a_model_that_cannot_be_written_leaves_a_checkpoint_to_write_it_from() {
     assert_eq!(losses("full", "--max-steps 3 --ranks 2 --resume"), expected);
 }
 
-/// The slower one waits for its tokenizer, which is a pipe.
+/// The slower job waits for its tokenizer, which is a pipe.
 #[test]
 fn the_slower_of_two_jobs_on_one_folder_is_refused() {
     set_up();
@@ -121,9 +121,9 @@ fn the_slower_of_two_jobs_on_one_folder_is_refused() {
     assert!(results() == faster);
 }
 
-/// With an epsilon far below the gradient, AdamW's first step moves each weight by the rate.
+/// With an epsilon far below the gradient, AdamW's first step moves each weight by the learning rate.
 #[test]
-fn the_first_step_is_as_long_as_pytorchs() {
+fn adamws_first_update_is_as_large_as_pytorchs() {
     set_up();
     let weights = |steps: u64| {
         losses(&steps.to_string(), &format!("--max-steps {steps}"));
@@ -167,9 +167,9 @@ fn a_run_folder_of_format_4_resumes() {
     assert_eq!(read("run/metrics.jsonl").iter().filter(|byte| **byte == b'\n').count(), 12);
 }
 
-/// Its two ranks were partway through an epoch of a stream.
+/// The fixture's two ranks were partway through an epoch of a stream.
 #[test]
-fn it_also_resumes_on_other_ranks_and_with_a_global_batch() {
+fn a_run_folder_of_format_4_resumes_on_another_world_size_and_with_a_global_batch() {
     let resume = |folder: &str, flags: &str| {
         let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-4");
         copy_folder(&fixture, &scratch());

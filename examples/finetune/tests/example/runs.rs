@@ -24,7 +24,7 @@ fn every_stage_learns_the_same_and_its_model_folder_has_what_was_learned() {
 }
 
 #[test]
-fn by_default_it_reads_the_text_once_and_ends_with_the_losses_and_a_sample() {
+fn by_default_a_run_trains_one_epoch_and_ends_with_the_losses_and_a_sample() {
     set_up();
     let output = run("--ranks 3 --precision bf16 --lora 2 --recompute").succeeded();
     // There are 96 pieces, of which 10 are held out.
@@ -55,7 +55,7 @@ fn metric(out: &str, name: &str) -> Vec<(u64, f64)> {
 }
 
 #[test]
-fn the_rate_warms_up_and_decays_and_a_validation_file_is_scored_at_intervals() {
+fn the_learning_rate_warms_up_and_decays_and_a_validation_file_is_evaluated_at_intervals() {
     set_up_chats();
     write("data/train.jsonl", json_lines(chats(40)));
     write("data/valid.jsonl", json_lines(chats(3)));
@@ -89,7 +89,7 @@ fn a_run_resumes_within_an_epoch_on_other_ranks_and_trains_on_each_chat_once() {
 }
 
 #[test]
-fn a_run_goes_on_from_an_adapter_and_its_base_stays_in_bf16() {
+fn a_run_continues_training_an_adapter_and_its_base_stays_in_bf16() {
     set_up();
     let [_, trained] = losses("first", "--max-steps 8 --lora 2 --resume");
     let manifest: Value =

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use super::Edition;
 
-/// Well above either archive.
+/// The download's size limit, well above either archive's size.
 const MOST_BYTES: u64 = 200_000_000;
 const LONGEST_SILENCE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
 
@@ -54,7 +54,7 @@ fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
     Ok(())
 }
 
-/// Into memory, so that a download that is interrupted leaves nothing behind.
+/// Downloads into memory, so that an interrupted download leaves nothing behind.
 fn receive(url: &str) -> Result<Vec<u8>> {
     let url = url.to_owned();
     let (sender, chunks) = channel();

@@ -103,7 +103,7 @@ impl Dataset<Image> for Images {
     }
 }
 
-/// Pads a 32×32 image by 4, takes a random 32×32 crop, and flips half of them.
+/// Augmentation: pads a 32×32 image by 4 pixels, takes a random 32×32 crop, and flips it half of the time.
 pub fn crop_and_flip(image: Image, rng: &mut SampleRng) -> Image {
     let down = rng.below(9);
     let right = rng.below(9);

@@ -1,4 +1,4 @@
-//! CIFAR files, whole and not.
+//! CIFAR files, whole and damaged.
 
 use std::fs;
 use std::path::PathBuf;
@@ -91,7 +91,7 @@ fn a_bad_file_is_named_with_its_fault() {
 }
 
 #[test]
-fn the_python_edition_is_explained() {
+fn cifars_python_edition_is_refused_with_an_explanation() {
     fs::create_dir_all(scratch().join("data/cifar-10-batches-py")).unwrap();
     fs::write(scratch().join("data/cifar-10-batches-py/data_batch_1"), b"\x80\x02}").unwrap();
     archive("pickles.tar.gz");

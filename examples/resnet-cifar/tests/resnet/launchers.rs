@@ -54,7 +54,7 @@ fn mpichs_launcher_with_a_pmi_port_is_an_error_and_not_two_single_ranks() {
 
 /// A simulation: the variables are those that `srun` documents, and no Slurm runs.
 #[test]
-fn slurms_variables_are_enough() {
+fn slurms_variables_are_enough_to_start_a_job() {
     let job_id = std::process::id().to_string();
     let task = |rank: &str| {
         let shared = [
@@ -107,10 +107,10 @@ fn a_rank_with_another_users_key_cannot_join_and_both_sides_say_why() {
     }
 }
 
-/// A simulation: the machines are network namespaces, which share only a cable and a folder.
+/// A simulation: the machines are network namespaces, which share only a network link and a folder.
 #[test]
 #[ignore = "needs MPICH and network namespaces"]
-fn three_machines_lose_one_go_on_with_two_and_take_it_back() {
+fn three_machines_lose_one_resume_on_two_and_take_it_back() {
     let network = Network::new(3);
     let start = |node: usize| {
         let mut command = network.on(node);

@@ -1,4 +1,4 @@
-//! Ordinary slips, none of which may lose a run.
+//! Ordinary user mistakes, none of which may lose a run.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -60,7 +60,7 @@ fn metrics_keep_their_history_however_an_editor_saved_them() {
 }
 
 #[test]
-fn the_rate_follows_the_samples_that_a_step_really_has() {
+fn the_learning_rate_follows_the_samples_that_a_step_really_has() {
     run("out", "--ranks 2 --batch-size 8000 --max-steps 1 --warmup-epochs 0 --lr 0.02");
     assert!((lines("out")[0]["lr"].as_f64().unwrap() - 0.02 * 1438.0 / 128.0).abs() < 1e-9);
 }

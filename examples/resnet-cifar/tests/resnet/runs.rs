@@ -42,13 +42,13 @@ fn two_ranks_learn_the_digits_and_write_their_results() {
 }
 
 #[test]
-fn it_still_converges_in_bf16_with_sharded_parameters() {
+fn the_resnet_converges_in_bf16_with_sharded_parameters() {
     let summary = run("out", "--ranks 2 --epochs 6 --precision bf16 --sharding parameters");
     assert!(summary["test_accuracy"].as_f64().unwrap() > 0.95, "{summary}");
 }
 
 #[test]
-fn evaluation_alone_scores_the_same_at_any_world_size() {
+fn evaluation_alone_gives_the_same_accuracy_at_any_world_size() {
     let [one, three] = [1, 3].map(|ranks| run("out", &format!("--ranks {ranks} --max-steps 0")));
     assert_eq!(
         (&one["test_accuracy"], &one["test_samples"]),

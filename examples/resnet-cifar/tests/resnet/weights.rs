@@ -32,7 +32,7 @@ fn exact_sums_give_one_hash_on_one_rank_on_two_and_after_a_resume_with_no_thread
 }
 
 #[test]
-fn a_saved_model_scores_what_it_did_and_trains_on() {
+fn a_saved_model_keeps_its_accuracy_and_trains_further() {
     let trained = run("first", "--max-steps 30");
     let checked = run("check", "--ranks 2 --sharding parameters --weights first/model.bpk --max-steps 0");
     assert_eq!(checked["test_accuracy"], trained["test_accuracy"]);
