@@ -69,7 +69,7 @@ if [ "$device" = recorder ]; then
     echo "A rehearsal on the recorder: no kernel runs, and no figure is a speed." | tee "$results/outcomes.txt"
     mkdir recorder
     for name in libcuda.so libnccl.so.2 libcublasLt.so.13 libcudnn.so.9 libcudnn_graph.so.9; do
-        ln -s "$bundle/libburn_ddp_cuda_double.so" "recorder/$name"
+        ln -s "$bundle/libburn_ddp_testkit.so" "recorder/$name"
     done
     printf '#!/bin/sh\necho "H100 on the recorder, none"\n' >recorder/nvidia-smi
     chmod +x recorder/nvidia-smi

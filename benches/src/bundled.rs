@@ -5,7 +5,7 @@
 mod char_gpt;
 #[path = "../../crates/burn-ddp-doctor/src/main.rs"]
 mod doctor;
-#[path = "../../crates/burn-ddp-parity/src/main.rs"]
+#[path = "../../crates/burn-ddp-checks/src/main.rs"]
 mod parity;
 #[path = "../../examples/resnet-cifar/src/main.rs"]
 mod resnet_cifar;

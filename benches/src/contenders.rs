@@ -193,7 +193,7 @@ impl Contenders {
     }
 
     pub fn describe(&self) -> Value {
-        let cpu = burn_ddp_os::proc::field("/proc/cpuinfo", "model name");
+        let cpu = burn_ddp_common::proc::field("/proc/cpuinfo", "model name");
         json!({
             "device": self.device(),
             "cpu": cpu,

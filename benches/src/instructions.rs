@@ -38,7 +38,7 @@ fn outside_spinning(profile: &str) -> f64 {
     let mut lines = profile.lines();
     while let Some(line) = lines.next() {
         if let Some(object) = line.strip_prefix("ob=") {
-            is_recorder = object.contains("burn_ddp_cuda_double");
+            is_recorder = object.contains("libburn_ddp_testkit");
         } else if let Some(function) = line.strip_prefix("fn=") {
             counts = !SPINNING.iter().any(|name| function.contains(name));
         } else if line.starts_with("calls=") {
@@ -57,7 +57,7 @@ mod tests {
     fn calls_spinning_and_the_recorder_are_left_out() {
         let profile = "ob=/bench\nfn=step\n0 5\ncfn=work\ncalls=1 0\n0 70\n0 2\n\nfn=work\n0 70\n\
                        fn=cubecl_common::device::handle::channel::start\n0 900\n\
-                       ob=/libburn_ddp_cuda_double.so\nfn=cuLaunchKernel\n0 300\n\ntotals: 1277\n";
+                       ob=/libburn_ddp_testkit.so\nfn=cuLaunchKernel\n0 300\n\ntotals: 1277\n";
         assert_eq!(super::outside_spinning(profile), 77.0);
     }
 }

@@ -15,7 +15,7 @@ const BENCH: &str = "burn-ddp-bench";
 /// Further names of the benchmark, which has these programs inside it.
 const INSIDE: [&str; 4] = ["burn-ddp-doctor", "burn-ddp-parity", "resnet-cifar", "char-gpt"];
 const LAUNCHER: &str = "burn-ddp-run";
-const RECORDER: &str = "libburn_ddp_cuda_double.so";
+const RECORDER: &str = "libburn_ddp_testkit.so";
 /// These and the tests each fill an archive of their own.
 const FINETUNE: &str = "finetune";
 const TESTS: [&str; 4] = ["kernels", "layers", "group", "ranks"];
@@ -60,7 +60,7 @@ pub fn run(Args { device, out, quick }: Args) -> Result<()> {
         }
     }
     INSIDE.iter().try_for_each(|name| fs::hard_link(folder.join(BENCH), folder.join(name)))?;
-    let sources = ["crates/burn-ddp-parity/cases", "xtask/check.sh"].map(|path| cargo::root().join(path));
+    let sources = ["crates/burn-ddp-checks/cases", "xtask/check.sh"].map(|path| cargo::root().join(path));
     cargo::run(Command::new("cp").arg("-R").args(sources).arg(&folder))?;
     pack(staging.path(), FOLDER, &out)?;
     println!("Unpack it, then run `{FOLDER}/check.sh {} --quick`.", device.name());

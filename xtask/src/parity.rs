@@ -9,7 +9,7 @@ use crate::cargo::{self, Device};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder of cases, in the format of crates/burn-ddp-parity/README.md.
+    /// A folder of cases, in the format of crates/burn-ddp-checks/README.md.
     cases: PathBuf,
     #[arg(long, default_value = "cpu")]
     device: Device,

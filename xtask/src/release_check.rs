@@ -6,10 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 9] = [
-    "burn-ddp-os",
+const LIBRARIES: [&str; 8] = [
+    "burn-ddp-common",
     "burn-ddp-launch",
-    "burn-ddp-config",
     "burn-ddp-kernels",
     "burn-ddp-layers",
     "burn-ddp-optim",

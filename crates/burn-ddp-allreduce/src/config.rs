@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use burn_ddp_config::require;
-use burn_ddp_config::{from_names, json_config, setters};
+use burn_ddp_common::require;
+use burn_ddp_common::{from_names, json_config, setters};
 use serde::{Deserialize, Serialize};
 
 /// What a rank computes on. The ranks of a job may differ.

@@ -48,12 +48,7 @@ pub mod internal {
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
     pub use crate::posted::Posted;
+    #[cfg(feature = "nccl-double")]
+    pub use crate::transport::nccl::double as nccl_double;
     pub use crate::transport::{Equipment, on_the_host};
-
-    /// What a test double of CUDA and NCCL implements.
-    #[cfg(feature = "cuda")]
-    pub mod nccl {
-        pub use crate::transport::nccl::library::*;
-        pub use crate::transport::nccl::platform::*;
-    }
 }

@@ -32,12 +32,11 @@ impl GroupConfig {
         start(self, Some(&device), Ok(None))
     }
 
-    /// For tests: like [`init`](Self::init), with a stand-in for CUDA and NCCL.
-    #[doc(hidden)]
-    #[cfg(feature = "cuda")]
-    pub fn init_with(
+    /// Like [`init`](Self::init), with a stand-in for CUDA and NCCL.
+    #[cfg(feature = "nccl-double")]
+    pub(crate) fn init_with(
         &self,
-        platform: &'static dyn crate::internal::nccl::Platform,
+        platform: &'static dyn crate::transport::nccl::platform::Platform,
     ) -> Result<Group, GroupError> {
         start(self, None, Ok(Some(Gpus::Cuda(platform))))
     }

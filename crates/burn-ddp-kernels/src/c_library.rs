@@ -42,7 +42,7 @@ impl Loaded {
         let toolkit = std::env::var_os("CUDA_PATH").map_or("/usr/local/cuda".into(), PathBuf::from);
         // Python is started only if it is needed.
         load(&[PathBuf::new(), toolkit.join("lib64")])
-            .or_else(|error| load(burn_ddp_os::python::nvidia_folders()).map_err(|_| error))
+            .or_else(|error| load(burn_ddp_common::python::nvidia_folders()).map_err(|_| error))
     }
 
     /// The address of one of its functions.

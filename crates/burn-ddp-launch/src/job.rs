@@ -393,8 +393,8 @@ fn job_id(vars: &Vars, dialect: &Dialect) -> Option<String> {
 /// The nearest ancestor that is not itself part of this rank, as a wrapper script is.
 fn starter() -> u32 {
     let mut pid = std::os::unix::process::parent_id();
-    while burn_ddp_os::process::has_variable(pid, "PMI_RANK")
-        && let Some(parent) = burn_ddp_os::process::parent(pid)
+    while burn_ddp_common::process::has_variable(pid, "PMI_RANK")
+        && let Some(parent) = burn_ddp_common::process::parent(pid)
     {
         pid = parent;
     }

@@ -9,7 +9,7 @@ use rustix::process::{self, Pid, Signal};
 /// even while the process is frozen. It lapses if the calling thread ends. Only Linux can do it.
 pub fn die_with_parent() {
     #[cfg(target_os = "linux")]
-    if burn_ddp_os::is_linux() {
+    if burn_ddp_common::is_linux() {
         let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
     }
 }

@@ -36,7 +36,7 @@ impl Placement {
         let host = host_name();
         let processes = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         let machine = format!("{host} {} {processes:?}", boot_id().unwrap_or_default());
-        let cores = burn_ddp_os::proc::status("self", "Cpus_allowed_list").unwrap_or_default();
+        let cores = burn_ddp_common::proc::status("self", "Cpus_allowed_list").unwrap_or_default();
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
         Self { host, machine, cores, core_count, gpus }
     }

@@ -59,7 +59,7 @@ fn read_or_make(file: &Path) -> io::Result<String> {
 }
 
 fn read(file: &Path) -> io::Result<String> {
-    let text = burn_ddp_os::text::read(file)?;
+    let text = burn_ddp_common::text::read(file)?;
     // Copying often loses the mode. A read-only mount keeps the one that its owner chose.
     if file.metadata()?.permissions().mode() & 0o077 != 0 {
         let _ = fs::set_permissions(file, Permissions::from_mode(0o600));
@@ -77,7 +77,7 @@ fn make(file: &Path) -> io::Result<()> {
     let mut draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o600)).tempfile_in(folder)?;
     writeln!(draft, "{}", fresh().map_err(io::Error::other)?)?;
-    burn_ddp_os::disk::sync(draft.path())?;
+    burn_ddp_common::disk::sync(draft.path())?;
     match draft.persist_noclobber(file) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),

@@ -45,7 +45,7 @@ impl Drop for StopSignal {
 
 fn install() -> Result<(), LaunchError> {
     let caught =
-        STOPS.into_iter().filter(|signal| *signal != SIGHUP || !burn_ddp_os::process::ignores_hangups());
+        STOPS.into_iter().filter(|signal| *signal != SIGHUP || !burn_ddp_common::process::ignores_hangups());
     let mut signals = Signals::new(caught).map_err(|error| LaunchError::system("catch signals", error))?;
     // Our launcher passes on a signal that its rank may have had too, at any delay. A second one kills the launcher,
     // and the rank with it.

@@ -3,7 +3,7 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
-use burn_ddp_config::require_positive;
+use burn_ddp_common::require_positive;
 use burn_ddp_kernels::pack::SquaredNorm;
 
 use crate::OptimError;

@@ -1,6 +1,6 @@
 //! How the rate falls after warmup.
 
-use burn_ddp_config::{require, require_not_negative, require_positive};
+use burn_ddp_common::{require, require_not_negative, require_positive};
 use serde::{Deserialize, Serialize};
 
 /// What happens to the scaled rate over the run. Epochs and steps count from the start, warmup included.

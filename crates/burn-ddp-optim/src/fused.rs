@@ -1,8 +1,8 @@
 //! Settings for SGD and AdamW that update a whole bucket in one pass.
 
 use burn::module::{ParamGroup, ParamId};
-use burn_ddp_config::{json_config, setters};
-use burn_ddp_config::{require, require_not_negative, require_positive};
+use burn_ddp_common::{json_config, setters};
+use burn_ddp_common::{require, require_not_negative, require_positive};
 use burn_ddp_kernels::update::Rule;
 use serde::{Deserialize, Serialize};
 

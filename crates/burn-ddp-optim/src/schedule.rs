@@ -1,8 +1,8 @@
 //! The learning-rate rules of Goyal et al. (2017): scale with the global batch, and warm up to it.
 
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
-use burn_ddp_config::{json_config, setters};
-use burn_ddp_config::{require, require_not_negative, require_positive};
+use burn_ddp_common::{json_config, setters};
+use burn_ddp_common::{require, require_not_negative, require_positive};
 use serde::{Deserialize, Serialize};
 
 use crate::decay::Moment;

@@ -2,7 +2,10 @@
 //!
 //! [`ranks`] starts the test binary again once per rank, filtered to the calling test. Code before
 //! the call therefore runs in every process, and code after it only in the first.
+//!
+//! [`cuda`] stands in for NVIDIA's libraries.
 
+pub mod cuda;
 mod limits;
 mod network;
 mod process;

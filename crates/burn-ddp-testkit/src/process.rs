@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use burn_ddp_os::proc::{children, state};
+use burn_ddp_common::proc::{children, state};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Generous, because tests share a few cores. Only a hang reaches it.

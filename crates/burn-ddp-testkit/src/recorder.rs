@@ -1,10 +1,10 @@
-//! Puts the recorder, which is `burn-ddp-cuda-double`'s shared library, in the place of NVIDIA's.
+//! Puts the recorder, which is this crate's shared library, in the place of NVIDIA's.
 
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 
-const FILE: &str = "libburn_ddp_cuda_double.so";
+const FILE: &str = "libburn_ddp_testkit.so";
 const NAMES: [&str; 5] =
     ["libcuda.so", "libnccl.so.2", "libcublasLt.so.13", "libcudnn.so.9", "libcudnn_graph.so.9"];
 

@@ -2,8 +2,8 @@
 
 use burn::tensor::{DType, Device};
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::{from_names, json_config, setters};
-use burn_ddp_config::{require, require_positive};
+use burn_ddp_common::{from_names, json_config, setters};
+use burn_ddp_common::{require, require_positive};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 

@@ -137,7 +137,7 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
         return Ok(usage.bytes_in_use as usize);
     }
     burn_ddp_kernels::return_freed_memory();
-    burn_ddp_os::process::resident_bytes()
+    burn_ddp_common::process::resident_bytes()
         .ok_or(DdpError::Config("this device does not report its memory".into()))
 }
 
@@ -146,5 +146,5 @@ fn bytes_in_use(device: &Device) -> Result<usize> {
 pub fn peak_bytes(device: &Device) -> Option<usize> {
     device.sync().ok()?;
     let reserved = device.memory_pool_usage().map(|usage| usage.bytes_reserved as usize);
-    reserved.filter(|bytes| *bytes > 0).or_else(burn_ddp_os::process::peak_resident_bytes)
+    reserved.filter(|bytes| *bytes > 0).or_else(burn_ddp_common::process::peak_resident_bytes)
 }

@@ -6,7 +6,7 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::require;
+use burn_ddp_common::require;
 use burn_ddp_kernels::{AnyTensor, has_cube_kernels};
 use burn_ddp_launch::internal::say;
 

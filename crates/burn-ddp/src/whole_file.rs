@@ -21,7 +21,7 @@ pub(crate) fn write_through<T>(
     write: impl FnOnce(&Path) -> io::Result<T>,
 ) -> io::Result<T> {
     let placed = write(draft).and_then(|result| {
-        burn_ddp_os::disk::sync(draft)?;
+        burn_ddp_common::disk::sync(draft)?;
         fs::rename(draft, file)?;
         Ok(result)
     });

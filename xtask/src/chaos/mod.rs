@@ -243,7 +243,7 @@ impl Job {
         }
         poll(DEADLINE, || {
             ensure!(self.0.try_wait()?.is_none(), "the job ended before its fault");
-            let children = burn_ddp_os::proc::children(self.0.id());
+            let children = burn_ddp_common::proc::children(self.0.id());
             let pids: Vec<_> = children.into_iter().flat_map(|pid| Pid::from_raw(pid as i32)).collect();
             Ok((pids.len() == count).then_some(pids))
         })

@@ -152,7 +152,7 @@ fn an_abort_outside_mpi_still_ends_the_process() {
 }
 
 fn pips_library(name: &str) -> String {
-    let mut files = burn_ddp_os::python::prefixes().map(|prefix| prefix.join("lib").join(name));
+    let mut files = burn_ddp_common::python::prefixes().map(|prefix| prefix.join("lib").join(name));
     files.find(|file| file.exists()).expect("`pip install mpich` has been run").display().to_string()
 }
 
@@ -190,7 +190,7 @@ fn a_sum_crosses_the_cable_once_for_each_machine_and_in_its_own_precision() {
 #[ignore = "needs MPICH and network namespaces"]
 fn mpi_leaves_the_variables_and_all_signals_but_abort_as_they_were() {
     let caught =
-        || u32::from_str_radix(&burn_ddp_os::proc::status("self", "SigCgt").unwrap()[8..], 16).unwrap();
+        || u32::from_str_radix(&burn_ddp_common::proc::status("self", "SigCgt").unwrap()[8..], 16).unwrap();
     ranks_on(&[0, 1], || {
         let before = (caught(), BTreeMap::from_iter(std::env::vars()));
         let _group = GroupConfig::new().init().unwrap();

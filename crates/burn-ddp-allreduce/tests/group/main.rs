@@ -13,7 +13,10 @@ fn join(config: GroupConfig) -> Result<Group, GroupError> {
     match std::env::var("BURN_DDP_TEST_DEVICE").as_deref() {
         Ok("cuda") => config.with_hardware(Hardware::Cuda).with_share_gpus(true).init(),
         Ok("wgpu") => config.with_hardware(Hardware::Wgpu).with_share_gpus(true).init(),
-        Ok("nccl-double") => burn_ddp_nccl_double::init(config),
+        #[cfg(feature = "nccl-double")]
+        Ok("nccl-double") => burn_ddp_allreduce::internal::nccl_double::init(config),
+        #[cfg(not(feature = "nccl-double"))]
+        Ok("nccl-double") => panic!("the NCCL double needs `--workspace --all-features`"),
         _ => config.init(),
     }
 }

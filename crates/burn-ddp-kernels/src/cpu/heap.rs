@@ -42,7 +42,7 @@ static NEEDED_BYTES: AtomicUsize = AtomicUsize::new(0);
 static ACTIVATION_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 fn resident() -> usize {
-    burn_ddp_os::process::resident_bytes().unwrap_or(0)
+    burn_ddp_common::process::resident_bytes().unwrap_or(0)
 }
 
 /// Before a large allocation, returns the heap's holes to the system if the process is growing past what it

@@ -6,7 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use burn_ddp_os::process::is_stopped;
+use burn_ddp_common::process::is_stopped;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::notices::Presence;

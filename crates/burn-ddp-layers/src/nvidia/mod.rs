@@ -54,8 +54,11 @@ fn load(names: &[&str]) -> Result<Loaded, String> {
 
 /// cuDNN compiles attention with NVRTC. NVRTC's wheel does not find its own second library, unless that is loaded.
 fn load_nvrtc_builtins() {
-    let files =
-        burn_ddp_os::python::nvidia_folders().iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
+    let files = burn_ddp_common::python::nvidia_folders()
+        .iter()
+        .flat_map(|folder| folder.read_dir())
+        .flatten()
+        .flatten();
     for file in files.filter(|file| file.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so")) {
         // SAFETY: it holds only data. If it fails to load, the trial finds no kernel for attention.
         let _ = unsafe { Loaded::first_of(&[file.path()]) };

@@ -16,7 +16,7 @@ pub fn cube_device() -> Option<Device> {
             // SAFETY: the doubles have the signatures of NVIDIA's headers, and compute on host memory.
             #[allow(unsafe_code, reason = "the doubles stand in for C libraries")]
             unsafe {
-                burn_ddp_layers::nvidia::use_doubles(&burn_ddp_cuda_double::symbol);
+                burn_ddp_layers::nvidia::use_doubles(&burn_ddp_testkit::cuda::symbol);
             }
             Device::cpu()
         }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use burn::nn::LinearConfig;
 use burn::nn::conv::Conv2dConfig;
 use burn::tensor::{DType, Device, Tensor};
-use burn_ddp_cuda_double::QUIRK;
 use burn_ddp_layers::trial::{self, Family, Float, Libraries, Method, Report, Reports, Subject, Trial};
 use burn_ddp_layers::{self as layers, Finding, Kernels, Path, Reason, paths};
+use burn_ddp_testkit::cuda::QUIRK;
 use burn_ddp_testkit::{assert_mentions, ranks, scratch, this_test};
 
 /// Makes the trial take real models' shapes too, for which the doubles need many minutes.
@@ -21,7 +21,7 @@ fn device() -> Device {
     // SAFETY: the doubles have the signatures of NVIDIA's headers, and compute on host memory.
     #[allow(unsafe_code, reason = "the doubles stand in for C libraries")]
     unsafe {
-        layers::nvidia::use_doubles(&burn_ddp_cuda_double::symbol);
+        layers::nvidia::use_doubles(&burn_ddp_testkit::cuda::symbol);
     }
     Device::cpu()
 }

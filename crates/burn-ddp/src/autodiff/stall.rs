@@ -84,8 +84,8 @@ fn report(Block { caller, is_on_the_cpu, .. }: &Block) {
 
 fn is_stalled(thread: &Path) -> bool {
     let waits_in = fs::read_to_string(thread.join("wchan")).unwrap_or_default();
-    let is_awake = |thread: &u32| burn_ddp_os::proc::state(thread) != Some('S');
-    let awake = burn_ddp_os::proc::threads("self").into_iter().filter(is_awake);
+    let is_awake = |thread: &u32| burn_ddp_common::proc::state(thread) != Some('S');
+    let awake = burn_ddp_common::proc::threads("self").into_iter().filter(is_awake);
     // This watcher is itself awake, so one awake thread is allowed.
     waits_in.contains("futex") && !is_waiting_for_ranks() && awake.count() <= 1
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use burn_ddp_allreduce::{Group, GroupError};
-use burn_ddp_os::disk::sync;
+use burn_ddp_common::disk::sync;
 use serde::{Deserialize, Serialize};
 
 use super::access::Access;

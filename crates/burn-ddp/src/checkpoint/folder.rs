@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use burn_ddp_os::disk::sync;
+use burn_ddp_common::disk::sync;
 
 use super::manifest::{self, Flaw, Manifest};
 

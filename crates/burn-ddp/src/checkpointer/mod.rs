@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use burn::module::Module;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_common::{json_config, require, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_common::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
 use super::batching::Batching;

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::require;
+use burn_ddp_common::require;
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_launch::internal::lock;
 

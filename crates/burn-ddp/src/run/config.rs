@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_common::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
 use super::metrics::check_name;

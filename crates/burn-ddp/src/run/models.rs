@@ -44,7 +44,7 @@ pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
-    serde_json::from_str(&burn_ddp_os::text::read(file).ok()?).ok()
+    serde_json::from_str(&burn_ddp_common::text::read(file).ok()?).ok()
 }
 
 /// `best.json`, which is how a resumed run knows what to beat.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::data::dataloader::batcher::Batcher;
 use burn_ddp_allreduce::Group;
-use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_common::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
 use super::{Stream, StreamLoader};

@@ -146,7 +146,7 @@ fn read_line(reader: &mut impl BufRead, at: &mut u64) -> io::Result<Option<Strin
         return Err(refuse("is longer than 64 MiB"));
     }
     // Each line is decoded alone, since files that were joined with `cat` have byte order marks in the middle.
-    let line = burn_ddp_os::text::decode(&bytes).map_err(|_| refuse("is not UTF-8 text"))?;
+    let line = burn_ddp_common::text::decode(&bytes).map_err(|_| refuse("is not UTF-8 text"))?;
     Ok(line.lines().next().map(str::to_owned))
 }
 

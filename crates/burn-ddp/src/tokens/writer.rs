@@ -100,7 +100,7 @@ impl TokenWriter {
             io::copy(&mut entries, &mut draft)?;
             draft.write_all([tokens.to_le_bytes(), records.to_le_bytes(), MAGIC].as_flattened())?;
             let draft = draft.into_inner()?;
-            burn_ddp_os::disk::sync(draft.path())?;
+            burn_ddp_common::disk::sync(draft.path())?;
             Ok(draft.persist(&file)?)
         };
         end().map_err(|error| failure(&file, error))?;

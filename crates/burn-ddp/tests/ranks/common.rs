@@ -32,7 +32,13 @@ pub fn join_with(config: GroupConfig) -> (Group, Device) {
                 .with_share_gpus(true)
                 .init()
         }
-        Ok("nccl-double") => burn_ddp_nccl_double::init(config),
+        #[cfg(feature = "nccl-double")]
+        #[allow(unsafe_code, reason = "the doubles stand in for C libraries")]
+        Ok("nccl-double") => {
+            // SAFETY: the doubles have the signatures of NVIDIA's headers, and compute on host memory.
+            unsafe { burn_ddp_layers::nvidia::use_doubles(&burn_ddp_testkit::cuda::symbol) };
+            burn_ddp_allreduce::internal::nccl_double::init(config)
+        }
         #[cfg(feature = "cubecl-cpu")]
         Ok("cubecl-cpu") => config.init_on(|_| Device::cpu()),
         Ok(other) => panic!("this build has no test device named {other}"),

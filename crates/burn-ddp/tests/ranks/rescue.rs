@@ -257,7 +257,8 @@ fn a_deferred_update_is_left_out_if_a_collective_before_it_breaks() {
             if step == 2 && is_disturbed {
                 assert_eq!(replica.confirm()?.unwrap().mode, StepMode::Deferred);
                 if group.rank() == 0 {
-                    burn_ddp_nccl_double::Quirk::DeathInSeal.turn_on();
+                    #[cfg(feature = "nccl-double")]
+                    burn_ddp_allreduce::internal::nccl_double::Quirk::DeathInSeal.turn_on();
                 }
             }
             let loss = replica.model().val().sum() * (1 + group.rank()) as f32;

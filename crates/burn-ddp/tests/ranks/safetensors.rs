@@ -286,7 +286,7 @@ fn no_rank_holds_the_whole_model_from_loading_to_export() {
         let files = SafetensorsConfig::new();
         // The program's own code becomes resident as it runs, and is a third of the model's size.
         let peak_without_code = || {
-            let code = burn_ddp_os::proc::status("self", "RssFile").unwrap();
+            let code = burn_ddp_common::proc::status("self", "RssFile").unwrap();
             burn_ddp::peak_bytes(&device).unwrap()
                 - 1024 * code.trim_end_matches(" kB").parse::<usize>().unwrap()
         };

@@ -2,9 +2,9 @@
 
 use std::ffi::OsString;
 
+use burn_ddp_common::python;
 use burn_ddp_kernels::c_library::Loaded;
 use burn_ddp_launch::internal::LaunchersMpi;
-use burn_ddp_os::python;
 
 use super::library::{Family, Library};
 

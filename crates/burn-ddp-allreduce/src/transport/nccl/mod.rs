@@ -6,6 +6,8 @@
 mod collectives;
 mod communicator;
 pub(crate) mod cuda;
+#[cfg(feature = "nccl-double")]
+pub mod double;
 pub(crate) mod library;
 pub(crate) mod platform;
 mod shared;

@@ -36,7 +36,7 @@ impl Flags {
     /// Sleeps until `meetings` is no longer `seen`, for at most `limit`.
     pub(super) fn sleep_while(&self, seen: u32, limit: Duration) {
         #[cfg(target_os = "linux")]
-        if burn_ddp_os::is_linux() {
+        if burn_ddp_common::is_linux() {
             use rustix::thread::futex;
             self.sleepers.fetch_add(1, SeqCst);
             let _ = futex::wait(&self.meetings, futex::Flags::empty(), seen, limit.try_into().ok().as_ref());
@@ -140,7 +140,7 @@ impl Segment {
 ///
 /// Reserving the pages now turns a full `/dev/shm` into an error here, not a SIGBUS later.
 fn create(bytes: usize) -> io::Result<(Box<dyn Any>, PathBuf)> {
-    if !burn_ddp_os::is_linux() {
+    if !burn_ddp_common::is_linux() {
         let mut file = tempfile::NamedTempFile::with_prefix("burn-ddp-memory-")?;
         file.write_all(&vec![0; bytes])?;
         let path = file.path().to_owned();

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::DType;
-use burn_ddp_config::{json_config, require, setters};
+use burn_ddp_common::{json_config, require, setters};
 use serde::{Deserialize, Serialize};
 
 use self::names::{Item, Naming, Place};

@@ -119,7 +119,7 @@ fn listed_in(index: &Path) -> Result<Vec<PathBuf>, String> {
     let read = File::open(index).and_then(|file| file.take(MOST_HEADER_BYTES).read_to_end(&mut json));
     read.map_err(|error| error.to_string())?;
     refuse_pointer(&json)?;
-    let json = burn_ddp_os::text::decode(&json).map_err(|_| "it is not UTF-8 text")?;
+    let json = burn_ddp_common::text::decode(&json).map_err(|_| "it is not UTF-8 text")?;
     let Index { weight_map } = serde_json::from_str(json)
         .map_err(|error| format!("it is not an index of safetensors files: {error}"))?;
     Ok(BTreeSet::from_iter(weight_map.into_values()).iter().map(|name| index.with_file_name(name)).collect())

@@ -66,7 +66,7 @@ fn write_parts(
     for (name, items) in names.iter().zip(parts) {
         places.extend(items.iter().map(|item| (item.key.clone(), name)));
         tensors.write(items, &drafts.join(name)).map_err(io::Error::other)?;
-        burn_ddp_os::disk::sync(&drafts.join(name))?;
+        burn_ddp_common::disk::sync(&drafts.join(name))?;
     }
     // Without an index, no reader takes a mixture of old and new files.
     let index = file.with_added_extension("index.json");

@@ -45,7 +45,7 @@ impl Lines {
                 let mut earlier = BufReader::new(File::open(path)?);
                 let mut bytes = Vec::new();
                 while earlier.read_until(b'\n', &mut bytes)? > 0 {
-                    let line = burn_ddp_os::text::decode(&bytes).ok();
+                    let line = burn_ddp_common::text::decode(&bytes).ok();
                     let line = line.and_then(|text| serde_json::from_str::<Line>(text).ok());
                     let bare = bytes.trim_ascii();
                     let stays = match &line {
@@ -53,7 +53,7 @@ impl Lines {
                         None => bytes.ends_with(b"\n") && !bare.is_empty(),
                     };
                     if stays {
-                        let bare = burn_ddp_os::text::decode(bare).map_or(bare, str::as_bytes);
+                        let bare = burn_ddp_common::text::decode(bare).map_or(bare, str::as_bytes);
                         kept.write_all(bare)?;
                         kept.write_all(b"\n")?;
                         line.iter().for_each(&mut replay);
