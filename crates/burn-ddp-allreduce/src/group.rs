@@ -1,10 +1,12 @@
 //! The handle on a job: who this rank is, and whether the job is still well.
 
-use std::sync::{Arc, Weak};
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::Session;
+use burn_ddp_launch::internal::{Session, lock};
 
 use crate::GroupError;
 use crate::context::{Context, Count};
@@ -27,21 +29,6 @@ pub struct Group {
 /// While one lives, calls get the longer deadline that compiling kernels needs.
 pub struct FirstStepTimeout(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
-/// Tells one group from all others, and does not keep it alive.
-pub struct GroupIdentity(Weak<Inner>);
-
-impl GroupIdentity {
-    /// Whether `group` is a handle on that group.
-    pub fn is_of(&self, group: &Group) -> bool {
-        self.0.as_ptr() == Arc::as_ptr(&group.inner)
-    }
-
-    /// Whether the last handle on that group is gone.
-    pub fn has_ended(&self) -> bool {
-        self.0.strong_count() == 0
-    }
-}
-
 /// What is the same in all groups of a process.
 pub(crate) struct Process {
     pub(crate) local_rank: usize,
@@ -62,6 +49,7 @@ pub(crate) struct Inner {
     pub(crate) process: Arc<Process>,
     /// What errors add to the name of a sub-group's call.
     pub(crate) suffix: String,
+    pub(crate) extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) link: Link,
     pub(crate) context: Arc<Context>,
     /// Keeps the parent alive, because its transport must outlive this group's.
@@ -206,8 +194,13 @@ impl Group {
         }
     }
 
-    pub fn identity(&self) -> GroupIdentity {
-        GroupIdentity(Arc::downgrade(&self.inner))
+    /// This group's value of type `T`, which is made on first use and dropped with the group.
+    ///
+    /// It must hold no handle on the group, or the group would never end.
+    pub fn extension<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut extensions = lock(&self.inner.extensions);
+        let value = extensions.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(T::default()));
+        value.clone().downcast().expect("a value is stored under its own type")
     }
 
     /// Runs `work`, as a span of the trace if there is one.

@@ -44,7 +44,7 @@ pub use pending::Pending;
 pub mod internal {
     pub use crate::context::is_waiting_for_ranks;
     pub use crate::exchange::Exchanges;
-    pub use crate::group::{FirstStepTimeout, GroupIdentity};
+    pub use crate::group::FirstStepTimeout;
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
     pub use crate::posted::Posted;

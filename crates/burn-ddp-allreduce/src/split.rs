@@ -46,6 +46,7 @@ impl Group {
         Ok(Self::new(Inner {
             process: self.inner.process.clone(),
             suffix: format!(" in sub-group {color}{}", self.inner.suffix),
+            extensions: Default::default(),
             link,
             context,
             parent: Some(self.clone()),

@@ -122,7 +122,14 @@ fn start(
         heartbeat_timeout: seconds(config.heartbeat_timeout),
         first_step_timeout: Arc::new(()),
     });
-    Ok(Group::new(Inner { process, suffix: String::new(), link, context, parent: None }))
+    Ok(Group::new(Inner {
+        process,
+        suffix: String::new(),
+        extensions: Default::default(),
+        link,
+        context,
+        parent: None,
+    }))
 }
 
 fn launch(ranks: usize) -> Result<i32, GroupError> {

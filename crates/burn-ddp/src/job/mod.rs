@@ -15,7 +15,6 @@ use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
-use burn_ddp_allreduce::internal::GroupIdentity;
 use burn_ddp_launch::internal::lock;
 
 pub(crate) use self::board::{Board, Mixed, RunningPass};
@@ -49,23 +48,9 @@ struct State {
     collectives: AtomicU64,
 }
 
-/// Programs hand us only a `Group`, so its state is looked up here.
-static STATES: Mutex<Vec<(GroupIdentity, Arc<State>)>> = Mutex::new(Vec::new());
-
 impl Job {
     pub(crate) fn of(group: &Group) -> Self {
-        let mut states = lock(&STATES);
-        let known = states.iter().position(|(identity, _)| identity.is_of(group));
-        let mut ended = Vec::new();
-        let position = known.unwrap_or_else(|| {
-            ended.extend(states.extract_if(.., |(identity, _)| identity.has_ended()));
-            states.push((group.identity(), Arc::default()));
-            states.len() - 1
-        });
-        let state = states[position].1.clone();
-        // The states that have ended may hold tensors, and are dropped outside the lock.
-        drop(states);
-        Self { group: group.clone(), state }
+        Self { group: group.clone(), state: group.extension() }
     }
 
     /// Notes the devices of a new replica's model. Inputs must have the same checkpointing strategy as the model.
