@@ -10,6 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::error::GroupError;
 use crate::merge::First;
+use crate::posted::Audience;
 use crate::trace::{Lane, Stamp, Trace};
 
 /// What a group shares with its transport's threads.
@@ -93,12 +94,38 @@ pub fn is_waiting_for_ranks() -> bool {
 }
 
 /// The group while it is being set up.
-pub(crate) struct Setup<'a> {
+pub struct Setup<'a> {
     pub(crate) limit: Duration,
     pub(crate) context: &'a Arc<Context>,
 }
 
 impl Setup<'_> {
+    /// This process's rank in the group.
+    pub fn rank(&self) -> usize {
+        self.context.rank
+    }
+
+    /// Fails the job on every rank.
+    pub fn abort(&self, reason: impl std::fmt::Display) -> GroupError {
+        self.context.abort(reason)
+    }
+
+    /// Every rank's value in rank order, read as `T`. The ranks get `extra_time` on top of the deadline of set-up.
+    pub fn exchange<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        own: &impl Serialize,
+        extra_time: Duration,
+    ) -> Result<Vec<T>, GroupError> {
+        self.context.post_list(name.into(), own, Audience::All, self.limit + extra_time)?.wait()
+    }
+
+    /// Gives this rank's own result of a step of set-up, unless the step has failed on any rank.
+    pub(crate) fn require<T>(&self, name: &str, outcome: Result<T, String>) -> Result<T, GroupError> {
+        self.agree(name, outcome.as_ref().map(drop).map_err(String::clone))?;
+        outcome.map_err(GroupError::Transport)
+    }
+
     /// Shares the outcome of a step of set-up. All ranks get rank 0's value, or fail with the first error.
     pub(crate) fn agree<T: Serialize + DeserializeOwned>(
         &self,

@@ -70,8 +70,8 @@ pub trait Exchanges {
         value: &T,
     ) -> Result<Vec<T>, GroupError>;
 
-    /// Sends `bytes` to the rank `distance` further on, round the group, and gives what the rank as far back has sent.
-    /// Only a later merge shows that those are of the same call.
+    /// Ring shift: sends `bytes` to `rank + distance`, and returns what `rank - distance` sent.
+    /// Only a later merge shows that both are of the same call.
     fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError>;
 }
 

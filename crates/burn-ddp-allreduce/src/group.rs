@@ -11,7 +11,7 @@ use burn_ddp_launch::internal::{Session, lock};
 use crate::GroupError;
 use crate::context::{Context, Count};
 use crate::trace::{Lane, Stamp};
-use crate::transport::{Equipment, Link, Readiness};
+use crate::transport::{Equipment, Link};
 
 /// The ranks of a job, as one of them sees it. Clones are handles on the same group.
 ///
@@ -34,9 +34,8 @@ pub(crate) struct Process {
     pub(crate) local_rank: usize,
     /// The lowest rank of the job on this machine.
     pub(crate) machine: usize,
-    pub(crate) host: String,
-    pub(crate) gpu: Option<(usize, String)>,
-    pub(crate) readiness: Readiness,
+    /// All but the transport, which each group has for itself.
+    pub(crate) equipment: Equipment,
     pub(crate) device: Device,
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
@@ -177,14 +176,7 @@ impl Group {
 
     /// What this rank runs on.
     pub fn equipment(&self) -> Equipment {
-        let link = self.inner.link.equipment();
-        Equipment {
-            host: self.inner.process.host.clone(),
-            gpu: self.inner.process.gpu.clone(),
-            driver: link.driver.or_else(|| self.inner.process.readiness.driver.clone()),
-            readiness: self.inner.process.readiness.clone(),
-            transport: link.transport,
-        }
+        Equipment { transport: self.inner.link.describe(), ..self.inner.process.equipment.clone() }
     }
 
     pub(crate) fn describe(&self, call: String) -> String {
@@ -254,11 +246,11 @@ impl Group {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.link.close();
+        // This ends the transport's threads, once what is in flight has finished or failed. They may need the control
+        // plane until then.
+        self.link = Link::Alone;
         if self.parent.is_none() {
             self.context.write_trace();
-            // A transport may still need the control plane as it ends.
-            self.link = Link::Alone;
             self.context.session.iter().for_each(Session::leave_job);
         }
     }

@@ -42,8 +42,10 @@ pub use pending::Pending;
 /// What `burn-ddp` builds on, beside the hidden methods of [`Group`]. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::context::is_waiting_for_ranks;
+    pub use crate::context::{Setup, is_waiting_for_ranks};
     pub use crate::exchange::Exchanges;
+    pub use crate::gpu::readiness::{OwnGpu, StartHook};
+    pub use crate::gpu::uncached_device;
     pub use crate::group::FirstStepTimeout;
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;

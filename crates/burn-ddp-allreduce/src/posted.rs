@@ -57,19 +57,8 @@ impl Context {
         Ok(Posted { sent: self.post(name, bytes, merger, limit)?, decode: decode::<T> })
     }
 
-    /// Starts listing the ranks' values.
-    pub(crate) fn post_list<T: Serialize + DeserializeOwned>(
-        self: &Arc<Self>,
-        name: String,
-        value: &T,
-        audience: Audience,
-        limit: Duration,
-    ) -> Result<Posted<Vec<T>>, GroupError> {
-        self.post_list_as(name, value, audience, limit)
-    }
-
-    /// The same, for a rank that reads the list as another type than it gives.
-    pub(crate) fn post_list_as<T: DeserializeOwned>(
+    /// Starts listing the ranks' values, which this rank reads as `T`.
+    pub(crate) fn post_list<T: DeserializeOwned>(
         self: &Arc<Self>,
         name: String,
         value: &impl Serialize,
@@ -91,8 +80,7 @@ impl Context {
         Ok(Posted { sent: self.post(name, entry, merger, limit)?, decode: decode_list::<T> })
     }
 
-    /// Sends `bytes` to the rank `distance` further on, counting round the group, and waits for the bytes of the
-    /// rank as far back.
+    /// Ring shift: sends `bytes` to `rank + distance`, and returns what `rank - distance` sent.
     pub(crate) fn pass_on(
         &self,
         name: String,
@@ -100,10 +88,10 @@ impl Context {
         distance: usize,
         limit: Duration,
     ) -> Result<Vec<u8>, GroupError> {
-        let Some(session) = self.session.as_ref().filter(|_| !distance.is_multiple_of(self.world_size))
-        else {
+        if distance.is_multiple_of(self.world_size) {
             return Ok(bytes);
-        };
+        }
+        let session = self.transport_session();
         if bytes.len() > MAX_TOTAL_BYTES {
             return Err(
                 self.abort(format!("{name} has {} bytes, and the limit is {MAX_TOTAL_BYTES}", bytes.len()))

@@ -7,11 +7,11 @@ use burn::tensor::Device;
 use burn_ddp_launch::internal::{Cores, Job, Launch, Placement, Session, Timeouts, check_gpu_count, say};
 
 use crate::context::{Context, Setup};
+use crate::gpu::readiness::{self, StartHook};
 use crate::gpu::{self, Gpus};
 use crate::group::{Inner, Process};
-use crate::posted::Audience;
 use crate::trace::Trace;
-use crate::transport::{Link, Readiness};
+use crate::transport::{Equipment, Link};
 use crate::{Group, GroupConfig, GroupError, Hardware, Transport};
 
 impl GroupConfig {
@@ -19,43 +19,32 @@ impl GroupConfig {
     ///
     /// With several ranks and no launcher, this process becomes the launcher: it runs the same
     /// program once per rank, waits, and **exits** with their result. Call it early in `main`,
-    /// since everything before it runs in every process. The first job on a kind of GPU starts the program a few
-    /// more times, to try the fused layers' kernels, and those processes exit here too.
+    /// since everything before it runs in every process. With `burn-ddp`, the first job on a kind of GPU starts
+    /// the program a few more times to try that GPU's kernels, and those processes exit here too.
     ///
     /// It adds environment variables for NCCL, MPI and Burn, so call it before a C library starts threads.
     pub fn init(&self) -> Result<Group, GroupError> {
-        start(self, None, Gpus::of(self.hardware))
+        start(self, None, gpu::of(self.hardware))
     }
 
     /// Like [`init`](Self::init), on another Burn backend. `device` maps a local rank to its device.
     pub fn init_on(&self, device: impl Fn(usize) -> Device) -> Result<Group, GroupError> {
         start(self, Some(&device), Ok(None))
     }
-
-    /// Like [`init`](Self::init), with a stand-in for CUDA and NCCL.
-    #[cfg(feature = "nccl-double")]
-    pub(crate) fn init_with(
-        &self,
-        platform: &'static dyn crate::transport::nccl::platform::Platform,
-    ) -> Result<Group, GroupError> {
-        start(self, None, Ok(Some(Gpus::Cuda(platform))))
-    }
 }
 
-fn start(
+pub(crate) fn start(
     config: &GroupConfig,
     custom: Option<&dyn Fn(usize) -> Device>,
-    gpus: Result<Option<Gpus>, GroupError>,
+    gpus: Result<Option<&dyn Gpus>, GroupError>,
 ) -> Result<Group, GroupError> {
     config.validate().map_err(GroupError::Config)?;
     if custom.is_some() && config.hardware != Hardware::Cpu {
         return Err(GroupError::Config("`init_on` chooses the device, so leave `hardware` unset".into()));
     }
+    inventory::iter::<StartHook>().for_each(|hook| (hook.on_entry)());
     #[cfg(feature = "gpu")]
-    {
-        gpu::serve_trial_if_asked();
-        crate::transport::environment::prepare();
-    }
+    crate::transport::environment::prepare();
     let gpus = gpus?;
     let visible = gpus.map(Gpus::visible).transpose()?.unwrap_or_default();
     let mut job = Job::from_env(config.ranks)?;
@@ -90,18 +79,20 @@ fn start(
     let arrival = format!("start-up({:?})", config.transport);
     let own = (Placement::here(visible.clone()), config.hardware);
     let (placements, hardware): (Vec<_>, Vec<_>) =
-        context.post_list(arrival, &own, Audience::All, setup.limit)?.wait()?.into_iter().unzip();
+        setup.exchange::<(Placement, Hardware)>(&arrival, &own, Duration::ZERO)?.into_iter().unzip();
     let local_rank = Placement::local_rank(&placements, context.rank);
     let cores = placements[context.rank].cores(&placements);
     share_cores(cores);
     let gpu = gpus.zip(Placement::gpu(&placements, context.rank, config.share_gpus)?);
     let are_all = |kind| hardware.iter().all(|own| *own == kind);
-    let readiness = match gpu {
-        #[cfg(feature = "gpu")]
-        Some((gpus, choice)) => gpu::prepare(&setup, config, gpus, choice.index, cores)?,
-        _ if are_all(Hardware::Cpu) => Readiness::default(),
-        _ => gpu::wait_for_others(&setup).map(|()| Readiness::default())?,
+    let mut equipment = Equipment {
+        host: placements[context.rank].host.clone(),
+        gpu: gpu.map(|(_, choice)| (choice.index, visible[choice.index].clone())),
+        ..Equipment::default()
     };
+    if !are_all(Hardware::Cpu) {
+        readiness::prepare(&setup, config, gpu, cores, &mut equipment)?;
+    }
     let device = match (custom, gpu) {
         (Some(device), _) => device(local_rank).without_autodiff(),
         (None, Some((gpus, choice))) => gpus.device(choice.index),
@@ -109,13 +100,10 @@ fn start(
     };
     let link =
         Link::connect(&setup, job.as_ref(), config.transport, &placements, gpu, are_all(Hardware::Cuda))?;
-    let own = &placements[context.rank];
     let process = Arc::new(Process {
         local_rank,
         machine: Placement::machines(&placements)[context.rank],
-        host: own.host.clone(),
-        gpu: gpu.map(|(_, choice)| (choice.index, visible[choice.index].clone())),
-        readiness,
+        equipment,
         device,
         timeout: seconds(config.timeout),
         long_timeout: seconds(config.first_step_timeout.max(config.timeout)),

@@ -11,7 +11,7 @@ pub fn all(ranks: &[Equipment], links: &[Link], products: &[f64]) -> Vec<String>
     let name = |rank: usize| format!("rank {rank} on {}", ranks[rank].host);
     let mut findings = Vec::new();
     // Rank 0 may be on the CPU, or on another kind of GPU than the one with a problem.
-    for problem in ranks.iter().flat_map(|own| &own.readiness.problems) {
+    for problem in ranks.iter().flat_map(|own| &own.problems) {
         if !findings.contains(problem) {
             findings.push(problem.clone());
         }
@@ -86,7 +86,7 @@ mod tests {
     #[test]
     fn a_problem_of_any_rank_is_a_finding_once() {
         let mut ranks = vec![Equipment::default(); 3];
-        ranks[1..].iter_mut().for_each(|own| own.readiness.problems = vec!["attention crashed".into()]);
+        ranks[1..].iter_mut().for_each(|own| own.problems = vec!["attention crashed".into()]);
         assert_eq!(all(&ranks, &[], &[50.0; 3]), ["attention crashed"]);
     }
 

@@ -7,8 +7,9 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
+// Through `burn_ddp`, whose start hook runs the layers' trial.
+use burn_ddp::{Group, GroupConfig, Hardware, Transport};
 use burn_ddp_allreduce::internal::Equipment;
-use burn_ddp_allreduce::{Group, GroupConfig, Hardware, Transport};
 use burn_ddp_launch::internal::Job;
 use clap::Parser;
 
@@ -71,10 +72,10 @@ fn examine(args: &Args) -> Result<ExitCode> {
     let equipment = group.exchange(&group.equipment())?;
     equipment.iter().enumerate().for_each(|(rank, own)| say(&group, describe(rank, own)));
     let mut told = Vec::new();
-    for (rank, own) in equipment.iter().enumerate().filter(|(_, own)| !own.readiness.layers.is_empty()) {
-        if !told.contains(&&own.readiness.layers) {
-            told.push(&own.readiness.layers);
-            say(&group, format!("layers on rank {rank} and its like: {}", own.readiness.layers.join("\n  ")));
+    for (rank, own) in equipment.iter().enumerate().filter(|(_, own)| !own.notes.is_empty()) {
+        if !told.contains(&&own.notes) {
+            told.push(&own.notes);
+            say(&group, format!("layers on rank {rank} and its like: {}", own.notes.join("\n  ")));
         }
     }
     let len = usize::from(args.mebibytes) << 18;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use burn::tensor::{Distribution, Tensor, TensorData};
-use burn_ddp_allreduce::{Group, Hardware, Reduce};
+use burn_ddp::{Group, Hardware, Reduce};
 
 /// The best of these counts, which leaves out set-up, tuning and passing disturbances.
 const TRIES: usize = 7;
@@ -84,7 +84,7 @@ pub fn links(group: &Group, len: usize) -> Result<Vec<Link>> {
 pub fn products(group: &Group, hardware: Hardware) -> Result<Vec<f64>> {
     let side: usize = match hardware {
         Hardware::Cuda => 4096,
-        Hardware::Wgpu if group.equipment().readiness.is_software => 64,
+        Hardware::Wgpu if group.equipment().is_software => 64,
         Hardware::Wgpu => 2048,
         _ => 512,
     };

@@ -10,7 +10,7 @@ fn doctor(flags: &str) -> Ended {
 
 /// The slow link is a simulation.
 #[test]
-fn it_describes_the_ranks_checks_their_sums_and_names_a_slow_link() {
+fn the_doctor_describes_the_ranks_checks_their_sums_and_names_a_slow_link() {
     let ended = doctor("--ranks 3 --device cpu --mebibytes 2 --simulate-slow-link 2");
     assert_eq!(ended.status.code(), Some(2), "{}", ended.output);
     let words = ["rank 2: host ", "CPU, transport shared memory", "the values are right", "bus bandwidth: "];

@@ -163,7 +163,7 @@ fn offer_on_cube(
     device: &Device,
     dtype: DType,
 ) -> (Result<Engine, Reason>, Option<Finding>) {
-    use crate::trial::{Libraries, adopted};
+    use crate::family::{Libraries, adopted};
     let (libraries, finding) = match kernels {
         Kernels::Fused => (Libraries::BOTH, None),
         Kernels::CubeCl => (Libraries::NONE, None),

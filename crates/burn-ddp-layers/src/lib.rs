@@ -88,15 +88,8 @@ pub mod internal {
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
     pub use crate::dropout::with_fixed_dropout;
     pub use crate::embedding::has_looked_up;
+    pub use crate::family::{Libraries, Subject, wrong_step};
     pub use crate::inputs::InputWatch;
-
-    /// Why the kernels that pack and update must not be used on this process's GPU, if their trial has shown that.
-    pub fn wrong_step() -> Option<String> {
-        #[cfg(feature = "cube")]
-        return crate::trial::wrong_step();
-        #[cfg(not(feature = "cube"))]
-        None
-    }
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.
     pub fn peak_flops() -> Option<f64> {

@@ -90,6 +90,7 @@ mod whole_file;
 mod resumable;
 mod shard_size;
 
+mod gpu_trial;
 mod job;
 
 mod error;

@@ -1,5 +1,6 @@
 //! The GPUs that wgpu offers, which it calls adapters.
 
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use burn::tensor::Device;
@@ -7,7 +8,11 @@ use burn_ddp_launch::internal::Placement;
 use cubecl::wgpu::wgpu::{self, AdapterInfo, DeviceType};
 use cubecl::wgpu::{AutoGraphicsApi, GraphicsApi, WgpuDevice, WgpuDeviceKind};
 
-use super::Model;
+use super::{Gpus, Model, kernel_cache};
+use crate::GroupError;
+
+const NO_ADAPTER: &str = "wgpu found no GPU. On Linux, install its Vulkan driver (`mesa-vulkan-drivers` for AMD and \
+    Intel) and check `vulkaninfo --summary`; a container also needs `--device /dev/dri`";
 
 /// The types of adapter, in the order that ranks take them.
 const BEST_FIRST: [DeviceType; 5] = [
@@ -18,31 +23,45 @@ const BEST_FIRST: [DeviceType; 5] = [
     DeviceType::Cpu,
 ];
 
-pub(super) struct Adapter {
+struct Adapter {
     info: AdapterInfo,
     /// CubeCL's name for it.
     kind: WgpuDeviceKind,
 }
 
-impl Adapter {
-    pub(super) fn device(&self) -> Device {
-        Device::new(cubecl::Device::Wgpu(WgpuDevice::new(self.kind.clone())))
+pub(super) struct Wgpu;
+
+impl Gpus for Wgpu {
+    fn visible(&self) -> Result<Vec<String>, GroupError> {
+        if all().is_empty() {
+            return Err(GroupError::Config(NO_ADAPTER.into()));
+        }
+        let machine = Placement::boot_tag();
+        // Processes of one machine may see different adapters, and only the bus address is the same for all.
+        let id = |adapter: &Adapter| match adapter.info.device_pci_bus_id.as_str() {
+            "" => format!("{:?} of machine {machine:08x}", adapter.kind),
+            address => format!("{address} of machine {machine:08x}"),
+        };
+        Ok(all().iter().map(id).collect())
     }
 
-    pub(super) fn model(&self) -> Model {
-        let AdapterInfo { name, driver, driver_info, backend, .. } = &self.info;
-        let driver = format!("{driver} {driver_info}");
-        Model { name: name.clone(), driver: format!("{} for {backend}", driver.trim()), memory: 0 }
+    fn model(&self, index: usize) -> Result<Model, String> {
+        let AdapterInfo { name, driver, driver_info, backend, device_type, .. } = &all()[index].info;
+        let driver = format!("{} for {backend}", format!("{driver} {driver_info}").trim());
+        Ok(Model { name: name.clone(), driver, memory: 0, is_software: *device_type == DeviceType::Cpu })
     }
 
-    /// Whether it computes on the CPU, as Mesa's llvmpipe does.
-    pub(super) fn is_software(&self) -> bool {
-        self.info.device_type == DeviceType::Cpu
+    fn device(&self, index: usize) -> Device {
+        Device::new(cubecl::Device::Wgpu(WgpuDevice::new(all()[index].kind.clone())))
+    }
+
+    fn set_kernel_cache(&self, enabled: bool, model: &Model) -> PathBuf {
+        kernel_cache::set(enabled, model, "wgpu")
     }
 }
 
 /// Those that ranks may use, best first. It opens none of them.
-pub(super) fn all() -> &'static [Adapter] {
+fn all() -> &'static [Adapter] {
     static ALL: LazyLock<Vec<Adapter>> = LazyLock::new(|| {
         // CubeCL opens its devices on this API, and numbers them in the order that it lists them.
         let backends = AutoGraphicsApi::backend().into();
@@ -54,22 +73,6 @@ pub(super) fn all() -> &'static [Adapter] {
         usable(&types).into_iter().map(|(at, kind)| Adapter { info: infos[at].clone(), kind }).collect()
     });
     &ALL
-}
-
-/// An id for each of [`all`] that is unique in the job.
-pub(super) fn ids() -> Result<Vec<String>, String> {
-    if all().is_empty() {
-        return Err("wgpu found no GPU. On Linux, install its Vulkan driver (`mesa-vulkan-drivers` for AMD and Intel) \
-                    and check `vulkaninfo --summary`; a container also needs `--device /dev/dri`"
-            .into());
-    }
-    let machine = Placement::boot_tag();
-    // Processes of one machine may see different adapters, and only the bus address is the same for all.
-    let id = |adapter: &Adapter| match adapter.info.device_pci_bus_id.as_str() {
-        "" => format!("{:?} of machine {machine:08x}", adapter.kind),
-        address => format!("{address} of machine {machine:08x}"),
-    };
-    Ok(all().iter().map(id).collect())
 }
 
 /// The positions and CubeCL's names of the adapters to use. A software adapter is one only if there is no other.

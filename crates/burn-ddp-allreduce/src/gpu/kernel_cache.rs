@@ -13,12 +13,18 @@ use burn_ddp_launch::internal::say;
 use cubecl::config::cache::CacheConfig;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
-use super::{Gpus, Model};
+use super::Model;
+
+/// Linux's magic numbers of NFS, CIFS, SMB 2, Lustre, GPFS, BeeGFS, Ceph, WEKA, 9P and FUSE.
+const NETWORK_FILE_SYSTEMS: [u32; 10] = [
+    0x6969, 0xff534d42, 0xfe534d42, 0x0bd00bd0, 0x47504653, 0x19830326, 0x00c36400, 0x18031977, 0x01021997,
+    0x65735546,
+];
 
 /// Returns CubeCL's folder, which also has the databases unless it is on a network.
 ///
 /// CubeCL takes its settings once, so a program that has already used a GPU keeps those it had.
-pub(super) fn set(enabled: bool, gpus: Gpus, model: &Model) -> PathBuf {
+pub(crate) fn set(enabled: bool, model: &Model, compiler: &str) -> PathBuf {
     static CLAIM: OnceLock<io::Result<(usize, File)>> = OnceLock::new();
     let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
     let folder = config.environment.path.root();
@@ -46,12 +52,6 @@ pub(super) fn set(enabled: bool, gpus: Gpus, model: &Model) -> PathBuf {
     config.compilation.cache = enabled;
     config.autotune.disable_cache |= !enabled;
     // A tuning's key names neither the GPU nor the compiler, and CubeCL panics on a winner that does not run.
-    let compiler = match gpus {
-        #[cfg(feature = "cuda")]
-        Gpus::Cuda(_) => format!("{:?}", cubecl::cuda::compiler::CudaBackend::default()).to_lowercase(),
-        #[cfg(feature = "wgpu")]
-        Gpus::Wgpu => String::from("wgpu"),
-    };
     config.environment.name =
         format!("{}-{}-{}-{compiler}-{number}", config.environment.name, model.name, model.driver);
     CubeClRuntimeConfig::try_set(config);
@@ -60,22 +60,11 @@ pub(super) fn set(enabled: bool, gpus: Gpus, model: &Model) -> PathBuf {
 
 /// The database maps a file that other machines would change unseen, and its locks are not reliable there.
 fn is_on_a_network(folder: &Path) -> bool {
-    /// As `/proc/mounts` names them.
-    const SHARED: [&str; 10] =
-        ["nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "9p"];
-    let Some(folder) = folder.ancestors().find_map(|folder| folder.canonicalize().ok()) else { return false };
-    let mounts = std::fs::read_to_string("/proc/mounts").unwrap_or_default();
-    file_system(&mounts, &folder).is_some_and(|kind| SHARED.contains(&kind) || kind.starts_with("fuse."))
-}
-
-/// The type of the innermost mount that has `folder`.
-fn file_system<'a>(mounts: &'a str, folder: &Path) -> Option<&'a str> {
-    let mount = |line: &'a str| {
-        let mut fields = line.split(' ').skip(1);
-        Some((fields.next()?.replace("\\040", " "), fields.next()?))
+    let Some(found) = folder.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok()) else {
+        return false;
     };
-    let around = mounts.lines().filter_map(mount).filter(|(point, _)| folder.starts_with(point));
-    around.max_by_key(|(point, _)| point.len()).map(|(_, kind)| kind)
+    #[allow(clippy::unnecessary_cast, reason = "the field's type differs by system")]
+    NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32))
 }
 
 /// A folder on this machine that only this user can write, since its kernels get run.
@@ -101,19 +90,5 @@ fn claim(folder: &Path) -> io::Result<(usize, File)> {
             Err(TryLockError::WouldBlock) => number += 1,
             Err(TryLockError::Error(error)) => return Err(error),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_folder_has_the_file_system_of_its_innermost_mount() {
-        let mounts =
-            "/dev/sda / ext4 rw 0 0\nfiler:/h /home nfs4 rw 0 0\n/dev/sdb /home/a\\040b/fast xfs rw 0 0\n";
-        let kinds = ["/home/a b/.cache", "/home/a b/fast/x", "/homework"]
-            .map(|folder| file_system(mounts, Path::new(folder)));
-        assert_eq!(kinds, [Some("nfs4"), Some("xfs"), Some("ext4")]);
     }
 }

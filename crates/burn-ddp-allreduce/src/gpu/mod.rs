@@ -3,129 +3,81 @@
 #[cfg(feature = "wgpu")]
 mod adapters;
 #[cfg(feature = "gpu")]
-mod kernel_cache;
-#[cfg(feature = "gpu")]
-mod readiness;
-#[cfg(feature = "gpu")]
-mod toolkit;
+pub(crate) mod kernel_cache;
+pub(crate) mod readiness;
 
-use std::time::Duration;
+use std::path::PathBuf;
 
 use burn::tensor::Device;
-use serde::Serialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
 
-#[cfg(feature = "gpu")]
-pub(crate) use self::readiness::{prepare, serve_trial_if_asked};
-use crate::context::Setup;
-use crate::posted::Audience;
 #[cfg(feature = "cuda")]
 use crate::transport::nccl::{cuda::Cuda, platform::Platform};
 use crate::{GroupError, Hardware};
 
-/// How long one process of a trial may take to open its GPU, and again for each dtype.
-const TRIAL_LIMIT: Duration = Duration::from_secs(300);
-/// There are at most this many pairs of a family of kernels and a dtype to try.
-const MOST_SUBJECTS: u32 = 26;
+/// This machine's GPUs of one kind.
+pub(crate) trait Gpus: Sync {
+    /// An id for each GPU that this process sees, which is unique in the job.
+    fn visible(&self) -> Result<Vec<String>, GroupError>;
 
-/// A kind of GPU that this build has.
-#[derive(Clone, Copy)]
-pub(crate) enum Gpus {
+    /// The model of one of them. It does not open that GPU.
+    fn model(&self, index: usize) -> Result<Model, String>;
+
+    /// Burn's device for one of them.
+    fn device(&self, index: usize) -> Device;
+
+    /// Turns the cache of compiled kernels on or off for this process, and returns CubeCL's cache folder.
+    fn set_kernel_cache(&self, enabled: bool, model: &Model) -> PathBuf;
+
+    /// False for a test double, which needs neither a toolkit nor cores.
+    fn is_real(&self) -> bool {
+        true
+    }
+
+    /// What NCCL runs on, if these GPUs are CUDA's.
     #[cfg(feature = "cuda")]
-    Cuda(&'static dyn Platform),
-    #[cfg(feature = "wgpu")]
-    Wgpu,
+    fn platform(&self) -> Option<&dyn Platform> {
+        None
+    }
 }
 
 /// A model of GPU, under its driver.
-#[cfg(feature = "gpu")]
-#[derive(Clone, Serialize, serde::Deserialize)]
-#[allow(missing_docs)]
 pub struct Model {
-    pub name: String,
-    pub driver: String,
+    pub(crate) name: String,
+    pub(crate) driver: String,
     /// In bytes, or 0 if the driver does not tell.
     pub memory: usize,
+    /// Whether it computes on the CPU, as Mesa's llvmpipe does.
+    pub is_software: bool,
 }
 
-#[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
-impl Gpus {
-    /// `None` for the CPU.
-    pub(crate) fn of(hardware: Hardware) -> Result<Option<Self>, GroupError> {
-        match hardware {
-            Hardware::Cpu => Ok(None),
-            #[cfg(feature = "cuda")]
-            Hardware::Cuda => Ok(Some(Self::Cuda(&Cuda))),
-            #[cfg(feature = "wgpu")]
-            Hardware::Wgpu => Ok(Some(Self::Wgpu)),
-            #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
-            missing => {
-                let feature = format!("{missing:?}").to_lowercase();
-                Err(GroupError::Config(format!(
-                    "this program was built without the `{feature}` feature: add `--features {feature}`"
-                )))
-            }
-        }
+impl std::fmt::Display for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, driver {}", self.name, self.driver)
     }
+}
 
-    /// An id for each GPU that this process sees, which is unique in the job.
-    pub(crate) fn visible(self) -> Result<Vec<String>, GroupError> {
-        match self {
-            #[cfg(feature = "cuda")]
-            Self::Cuda(platform) => platform.visible_gpus().map_err(GroupError::Transport),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu => adapters::ids().map_err(GroupError::Config),
-        }
-    }
-
-    pub(crate) fn device(self, index: usize) -> Device {
-        match self {
-            #[cfg(feature = "cuda")]
-            Self::Cuda(platform) => platform.device(index),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu => adapters::all()[index].device(),
-        }
-    }
-
-    /// It does not open that GPU.
-    #[cfg(feature = "gpu")]
-    fn model(self, index: usize) -> Result<Model, String> {
-        match self {
-            #[cfg(feature = "cuda")]
-            Self::Cuda(platform) => platform.model(index),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu => Ok(adapters::all()[index].model()),
+/// `None` for the CPU.
+pub(crate) fn of(hardware: Hardware) -> Result<Option<&'static dyn Gpus>, GroupError> {
+    match hardware {
+        Hardware::Cpu => Ok(None),
+        #[cfg(feature = "cuda")]
+        Hardware::Cuda => Ok(Some(&Cuda)),
+        #[cfg(feature = "wgpu")]
+        Hardware::Wgpu => Ok(Some(&adapters::Wgpu)),
+        #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+        missing => {
+            let feature = format!("{missing:?}").to_lowercase();
+            Err(GroupError::Config(format!(
+                "this program was built without the `{feature}` feature: add `--features {feature}`"
+            )))
         }
     }
 }
 
-/// The two exchanges in which ranks ready their GPUs.
-#[derive(Clone, Copy)]
-enum Round {
-    Survey,
-    Trial,
-}
-
-impl Round {
-    /// Gives each rank's value, or `None` for a rank that has none. Collective.
-    fn exchange<T, R>(self, setup: &Setup, own: Option<&T>) -> Result<Vec<Option<R>>, GroupError>
-    where
-        T: Serialize,
-        R: DeserializeOwned,
-    {
-        let (name, limit) = match self {
-            Self::Survey => ("the GPUs' survey", setup.limit),
-            // The trial holds each of its processes to a deadline, so this one is only for a rank that is stuck
-            // elsewhere.
-            Self::Trial => ("the kernels' trial", setup.limit + 2 * TRIAL_LIMIT * MOST_SUBJECTS),
-        };
-        setup.context.post_list_as(name.into(), &own, Audience::All, limit)?.wait()
-    }
-}
-
-/// For a rank on the CPU, whose build may have no GPUs: waits while the other ranks ready theirs. Collective.
-pub(crate) fn wait_for_others(setup: &Setup) -> Result<(), GroupError> {
-    [Round::Survey, Round::Trial]
-        .into_iter()
-        .try_for_each(|round| round.exchange::<(), IgnoredAny>(setup, None).map(drop))
+/// A GPU's device with no kernel cache, for a process outside any job.
+pub fn uncached_device(hardware: Hardware, index: usize) -> Result<(Device, Model), GroupError> {
+    let gpus = of(hardware)?.ok_or_else(|| GroupError::Config("the CPU is no GPU".into()))?;
+    let model = gpus.model(index).map_err(GroupError::Transport)?;
+    gpus.set_kernel_cache(false, &model);
+    Ok((gpus.device(index), model))
 }

@@ -12,11 +12,12 @@ mod staging;
 mod widening;
 mod worker;
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use burn::tensor::Tensor;
 use burn::tensor::kind::Numeric;
-use burn_ddp_launch::internal::{Call, GpuChoice, Job, Placement};
+use burn_ddp_launch::internal::{Call, GpuChoice, Job, Placement, Session, spawn};
 use serde::{Deserialize, Serialize};
 
 pub use self::environment::on_the_host;
@@ -27,7 +28,7 @@ use self::worker::Worker;
 use crate::context::Setup;
 use crate::gpu::Gpus;
 use crate::op::Op;
-use crate::{GroupError, Pending, Transport};
+use crate::{Fault, GroupError, Pending, Transport};
 
 pub(crate) enum Link {
     /// One rank, for which every collective is the identity.
@@ -56,19 +57,10 @@ pub struct Equipment {
     pub driver: Option<String>,
     /// What carries its tensors.
     pub transport: String,
-    /// What start-up found of the GPU.
-    pub readiness: Readiness,
-}
-
-/// What start-up found of a GPU, a line for each fact.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Readiness {
-    /// Its model and driver.
-    pub driver: Option<String>,
-    /// Whether it is an adapter that computes on the CPU.
+    /// Whether the GPU is an adapter that computes on the CPU.
     pub is_software: bool,
-    /// Its libraries, and then each family of layers' kernels with the reason for them.
-    pub layers: Vec<String>,
+    /// What the start hooks found of the GPU, a line for each fact.
+    pub notes: Vec<String>,
     /// What any rank of the job lacks, each with its cure.
     pub problems: Vec<String>,
 }
@@ -79,14 +71,14 @@ impl Link {
         job: Option<&Job>,
         asked: Transport,
         placements: &[Placement],
-        gpu: Option<(Gpus, GpuChoice)>,
+        gpu: Option<(&dyn Gpus, GpuChoice)>,
         is_all_cuda: bool,
     ) -> Result<Self, GroupError> {
         let Some(job) = job else { return Ok(Self::Alone) };
         match (choose(asked, is_all_cuda, placements)?, gpu) {
             #[cfg(feature = "cuda")]
-            (Transport::Nccl, Some((Gpus::Cuda(platform), choice))) => {
-                nccl::Nccl::connect(setup, platform, choice).map(Self::Nccl)
+            (Transport::Nccl, Some((gpus, choice))) => {
+                nccl::Nccl::connect(setup, gpus, choice).map(Self::Nccl)
             }
             (Transport::Mpi, _) => {
                 let mut machines = Placement::machines(placements);
@@ -134,18 +126,15 @@ impl Link {
         matches!(self, Self::Alone | Self::Host(..))
     }
 
-    pub(crate) fn equipment(&self) -> Equipment {
-        let (driver, transport) = match self {
-            Self::Alone => (None, "none".into()),
-            Self::Host(_, Some(span)) => (None, span.world.version()),
-            Self::Host(_, None) => (None, "shared memory".into()),
+    /// The transport's name and version.
+    pub(crate) fn describe(&self) -> String {
+        match self {
+            Self::Alone => "none".into(),
+            Self::Host(_, Some(span)) => span.world.version(),
+            Self::Host(_, None) => "shared memory".into(),
             #[cfg(feature = "cuda")]
-            Self::Nccl(nccl) => {
-                let (driver, version) = nccl.describe();
-                (Some(driver), format!("NCCL {version}"))
-            }
-        };
-        Equipment { driver, transport, ..Equipment::default() }
+            Self::Nccl(nccl) => format!("NCCL {}", nccl.version()),
+        }
     }
 
     pub(crate) fn start<K: Numeric + 'static>(
@@ -161,11 +150,23 @@ impl Link {
             Self::Nccl(nccl) => nccl.start(call, op, flat),
         }
     }
+}
 
-    /// Ends the transport's threads, once what is in flight has finished or failed.
-    pub(crate) fn close(&mut self) {
-        *self = Self::Alone;
+/// Waits for another thread's `outcome`, for as long as `call` can still finish.
+fn wait_for<T>(session: &Session, call: &Call, outcome: &mpsc::Receiver<T>) -> Result<T, Fault> {
+    loop {
+        match outcome.recv_timeout(Duration::from_millis(100)) {
+            Ok(outcome) => return Ok(outcome),
+            Err(_) => session.watch(call)?,
+        }
     }
+}
+
+/// Runs `work` on a thread that can be left behind.
+fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> mpsc::Receiver<T> {
+    let (sender, receiver) = mpsc::channel();
+    spawn(move || sender.send(work()));
+    receiver
 }
 
 fn choose(asked: Transport, is_all_cuda: bool, placements: &[Placement]) -> Result<Transport, GroupError> {

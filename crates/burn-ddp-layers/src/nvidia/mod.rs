@@ -7,6 +7,7 @@
 pub mod cublas_lt;
 pub mod cudnn;
 mod plans;
+mod toolkit;
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -19,6 +20,7 @@ use cubecl::RuntimeId;
 use self::cublas_lt::CublasLt;
 use self::cudnn::Cudnn;
 pub(crate) use self::plans::refusals;
+pub use self::toolkit::Toolkit;
 
 /// Declares constants of a library's header, and lists them for the test that holds them to it.
 macro_rules! constants {

@@ -1,15 +1,14 @@
 //! An MPI communicator of some ranks of the job.
 
 use std::ffi::c_int;
-use std::sync::{Arc, mpsc};
-
-use burn_ddp_launch::internal::spawn;
+use std::sync::Arc;
 
 use super::fatal;
 use super::library::{Handle, Library};
 use super::world::{self, World};
 use crate::GroupError;
 use crate::context::{Context, Setup};
+use crate::transport::{aside, wait_for};
 
 pub(super) struct Communicator {
     pub(super) handle: Handle,
@@ -31,11 +30,9 @@ impl Communicator {
         if !members.contains(&setup.context.rank) {
             return Ok(None);
         }
-        let (report, reported) = mpsc::channel();
         let members: Vec<_> = members.iter().map(|rank| session.job_rank(*rank) as c_int).collect();
         let library = world.library;
-        spawn(move || report.send(fatal::contain(|| create(library, &members))));
-        let handle = world::wait_for(session, &call, &reported)?;
+        let handle = wait_for(session, &call, &aside(move || fatal::contain(|| create(library, &members))))?;
         let handle =
             handle.map_err(|error| setup.context.abort(format!("MPI failed to connect: {error}")))?;
         Ok(Some(Self { handle, context: setup.context.clone(), world: world.clone() }))

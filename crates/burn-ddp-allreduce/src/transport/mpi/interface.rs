@@ -27,8 +27,7 @@ pub(super) fn choose(
     let name = own
         .and_then(name_of)
         .map_err(|error| format!("could not find the network interface for MPI: {error}"));
-    setup.agree("network interface", name.as_ref().map(drop).map_err(String::clone))?;
-    name.map_err(GroupError::Transport)
+    setup.require("network interface", name)
 }
 
 /// This machine's address on the route to `target`. Connecting a UDP socket sends nothing.

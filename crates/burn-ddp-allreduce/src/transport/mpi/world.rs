@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::Duration;
 
 use burn_ddp_launch::Fault;
-use burn_ddp_launch::internal::{Call, Job, Merger, Session, lock, spawn};
+use burn_ddp_launch::internal::{Job, Merger, Session, lock, spawn};
 
 use super::library::{Family, Library, THREAD_SERIALIZED};
 use super::operators::Operators;
@@ -20,6 +20,7 @@ use crate::context::{Context, Setup};
 use crate::merge::Alike;
 use crate::posted::Audience;
 use crate::transport::environment::{self, Changes};
+use crate::transport::wait_for;
 
 /// Finalising waits for every rank, and by then all are known to be there.
 const FINALIZE_GRACE: Duration = Duration::from_secs(30);
@@ -86,11 +87,10 @@ impl World {
                 tend(library, is_launched, &context, &asked_to_end);
             }
         });
-        let operators = wait_for(session, &call, &reported)?;
-        setup.agree("start MPI", operators.as_ref().map(drop).map_err(String::clone))?;
+        let operators = setup.require("start MPI", wait_for(session, &call, &reported)?)?;
         Ok(Self {
             library,
-            operators: operators.map_err(GroupError::Transport)?,
+            operators,
             context: setup.context.clone(),
             farewell: session.split(&Vec::from_iter(0..setup.context.world_size)),
             end,
@@ -115,16 +115,6 @@ impl Drop for World {
     }
 }
 
-/// Waits for another thread's `outcome`, for as long as `call` can still finish.
-pub(super) fn wait_for<T>(session: &Session, call: &Call, outcome: &mpsc::Receiver<T>) -> Result<T, Fault> {
-    loop {
-        match outcome.recv_timeout(Duration::from_millis(100)) {
-            Ok(outcome) => return Ok(outcome),
-            Err(_) => session.watch(call)?,
-        }
-    }
-}
-
 /// The library, once all ranks are known to have the same. Beside it comes whether the launcher has prepared its start.
 fn load(setup: &Setup, job: &Job) -> Result<(&'static Library, bool), GroupError> {
     static IS_TAKEN: AtomicBool = AtomicBool::new(false);
@@ -132,8 +122,7 @@ fn load(setup: &Setup, job: &Job) -> Result<(&'static Library, bool), GroupError
         true => Err("a process can start MPI only once, and an earlier group of this one has".into()),
         false => signals::kept_around(|| search::find(job.launchers_mpi())),
     };
-    setup.agree("load MPI", found.as_ref().map(drop).map_err(String::clone))?;
-    let (library, is_launched) = found.map_err(GroupError::Transport)?;
+    let (library, is_launched) = setup.require("load MPI", found)?;
     let own = Alike::new(setup.context.rank, library.version());
     let Alike { first: (_, first), other } =
         setup.context.post_merge("MPI version".into(), &own, setup.limit)?.wait()?;
@@ -154,7 +143,8 @@ fn stand_in_for_mpiexec(setup: &Setup, interface: &str) -> Result<Changes, Group
     spawn(move || {
         let share = |own: pmi::Entries| {
             let posted = context.upgrade()?.post_list("MPI addresses".into(), &own, Audience::All, limit);
-            Some(posted.ok()?.wait().ok()?.into_iter().flatten().collect())
+            let all: Vec<pmi::Entries> = posted.ok()?.wait().ok()?;
+            Some(all.into_iter().flatten().collect())
         };
         if let (Err(reason), Some(context)) = (pmi::serve(ours, world_size, share), context.upgrade()) {
             context.abort(reason);

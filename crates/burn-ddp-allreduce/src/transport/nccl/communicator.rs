@@ -16,6 +16,7 @@ use super::platform::Gpu;
 use crate::GroupError;
 use crate::context::Setup;
 use crate::op::Op;
+use crate::transport::{aside, wait_for};
 
 /// Closing may wait for peers that are still running, so it is left behind after this long.
 const CLOSE_GRACE: Duration = Duration::from_secs(5);
@@ -95,13 +96,8 @@ impl Communicator {
         });
         let session = setup.context.transport_session();
         let call = session.begin("connect NCCL".into(), setup.limit);
-        loop {
-            match outcome.recv_timeout(Duration::from_millis(100)) {
-                Ok(Ok(connected)) => return Ok(Arc::new(connected)),
-                Ok(Err(error)) => return Err(session.abort(format!("{error}{hint}")).into()),
-                Err(_) => session.watch(&call)?,
-            }
-        }
+        let connected = wait_for(session, &call, &outcome)?;
+        Ok(Arc::new(connected.map_err(|error| session.abort(format!("{error}{hint}")))?))
     }
 
     /// Returns once `op` is on the GPU's stream for collectives.
@@ -182,11 +178,4 @@ impl Communicator {
         });
         ended.recv_timeout(limit).is_ok()
     }
-}
-
-/// Runs `work` on a thread that can be left behind.
-pub(super) fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> mpsc::Receiver<T> {
-    let (sender, receiver) = mpsc::channel();
-    spawn(move || sender.send(work()));
-    receiver
 }

@@ -1,6 +1,7 @@
 //! The real platform. All use of CUDA's driver is in this file.
 
 use std::any::Any;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
@@ -9,17 +10,19 @@ use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUresult, CUs
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 
 use super::library::Library;
-use super::platform::{Event, Gpu, Model, Platform};
+use super::platform::{Event, Gpu, Platform};
+use crate::GroupError;
+use crate::gpu::{Gpus, Model, kernel_cache};
+
+const NO_DRIVER: &str = "no NVIDIA driver was found (libcuda.so): install one, start the container with `--gpus all`, or use the CPU";
 
 pub(crate) struct Cuda;
 
-impl Platform for Cuda {
-    fn visible_gpus(&self) -> Result<Vec<String>, String> {
+impl Gpus for Cuda {
+    fn visible(&self) -> Result<Vec<String>, GroupError> {
         // SAFETY: it only tries to load the driver's library, which cudarc otherwise panics without.
         if !unsafe { sys::is_culib_present() } {
-            return Err("no NVIDIA driver was found (libcuda.so): install one, start the container with \
-                        `--gpus all`, or use the CPU"
-                .into());
+            return Err(GroupError::Transport(NO_DRIVER.into()));
         }
         let id = |index| {
             let bytes = result::device::get_uuid(result::device::get(index)?)?.bytes;
@@ -27,7 +30,9 @@ impl Platform for Cuda {
         };
         let ids = result::init().and_then(|()| (0..result::device::get_count()?).map(id).collect());
         ids.map_err(|error: DriverError| {
-            format!("could not list the GPUs: {error}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
+            GroupError::Transport(format!(
+                "could not list the GPUs: {error}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+            ))
         })
     }
 
@@ -39,17 +44,29 @@ impl Platform for Cuda {
         let release = std::fs::read_to_string("/sys/module/nvidia/version");
         let driver =
             release.map_or_else(|_| format!("for CUDA {}", cuda_version()), |release| release.trim().into());
-        Ok(Model { name: result::device::get_name(device).map_err(text)?, driver, memory })
-    }
-
-    fn is_real(&self) -> bool {
-        true
+        Ok(Model {
+            name: result::device::get_name(device).map_err(text)?,
+            driver,
+            memory,
+            is_software: false,
+        })
     }
 
     fn device(&self, index: usize) -> Device {
         Device::cuda(index)
     }
 
+    fn set_kernel_cache(&self, enabled: bool, model: &Model) -> PathBuf {
+        let compiler = cubecl::cuda::compiler::CudaBackend::default();
+        kernel_cache::set(enabled, model, &format!("{compiler:?}").to_lowercase())
+    }
+
+    fn platform(&self) -> Option<&dyn Platform> {
+        Some(self)
+    }
+}
+
+impl Platform for Cuda {
     fn open(&self, index: usize) -> Result<Arc<dyn Gpu>, String> {
         let gpu = CudaGpu::open(index).map_err(|error| format!("could not open GPU {index}: {error}"))?;
         Ok(Arc::new(gpu))
@@ -82,10 +99,6 @@ impl CudaGpu {
 }
 
 impl Gpu for CudaGpu {
-    fn describe(&self) -> String {
-        format!("{}, driver for CUDA {}", self.stream.context().name().unwrap_or_default(), cuda_version())
-    }
-
     fn bind(&self) -> Result<(), String> {
         self.stream.context().bind_to_thread().map_err(text)?;
         // Otherwise a call from this thread would fail while another captures a graph, and would spoil that graph.

@@ -27,11 +27,12 @@ use burn_ddp_launch::internal::{Call, GpuChoice, lock, spawn};
 
 use self::collectives::Buffers;
 use self::communicator::Communicator;
-use self::platform::{Event, Gpu, Platform};
+use self::platform::{Event, Gpu};
 use self::shared::Shared;
 use super::environment;
 use super::widening::Widening;
 use crate::context::{Count, Setup};
+use crate::gpu::Gpus;
 use crate::op::Op;
 use crate::trace::{Lane, Stamp};
 use crate::{GroupError, Pending, Reduce};
@@ -71,18 +72,15 @@ struct InFlight {
 }
 
 impl Nccl {
-    pub(super) fn connect(
-        setup: &Setup,
-        platform: &dyn Platform,
-        choice: GpuChoice,
-    ) -> Result<Self, GroupError> {
+    pub(super) fn connect(setup: &Setup, gpus: &dyn Gpus, choice: GpuChoice) -> Result<Self, GroupError> {
         if choice.any_is_shared {
             environment::pose_as_own_machine(setup.context.rank, choice.is_one_machine);
         }
+        let platform = gpus.platform().expect("only ranks on CUDA choose NCCL");
         let gpu = platform.open(choice.index).map_err(|error| setup.context.abort(error))?;
         let hint = if choice.hides_peers { HIDDEN_PEERS } else { "" };
         let communicator = Communicator::connect(setup, platform.nccl(), &gpu, hint)?;
-        Ok(Self::over(setup, communicator, gpu, platform.device(choice.index)))
+        Ok(Self::over(setup, communicator, gpu, gpus.device(choice.index)))
     }
 
     /// A communicator of its own, which any NCCL can make and which is aborted on its own. It shares this one's
@@ -108,9 +106,8 @@ impl Nccl {
         Self { shared, watchdog: Some(spawn(move || watchdog::run(own))) }
     }
 
-    /// The GPU, and NCCL's version.
-    pub(super) fn describe(&self) -> (String, String) {
-        (self.shared.gpu.describe(), self.shared.communicator.library.version())
+    pub(super) fn version(&self) -> String {
+        self.shared.communicator.library.version()
     }
 
     pub(super) fn start<K: Numeric + 'static>(

@@ -3,27 +3,13 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burn::tensor::Device;
 pub use cudarc::driver::sys::CUstream;
 
 use super::library::Library;
-pub use crate::gpu::Model;
 
-/// A machine's GPUs and its NCCL.
-pub trait Platform: Sync {
-    /// The UUIDs of the GPUs that this process sees.
-    fn visible_gpus(&self) -> Result<Vec<String>, String>;
-
-    /// The model of one of them. It does not open that GPU.
-    fn model(&self, index: usize) -> Result<Model, String>;
-
-    /// Whether kernels are CUDA's. Only then do the toolkit, the cores and the layers' trial matter.
-    fn is_real(&self) -> bool;
-
-    /// Burn's device for one of them.
-    fn device(&self, index: usize) -> Device;
-
-    /// Opens one of them.
+/// A machine's CUDA driver and its NCCL.
+pub trait Platform {
+    /// Opens the GPU of this index.
     fn open(&self, index: usize) -> Result<Arc<dyn Gpu>, String>;
 
     /// It is never unloaded, since its threads outlive a communicator.
@@ -32,9 +18,6 @@ pub trait Platform: Sync {
 
 /// One GPU, with a stream for collectives.
 pub trait Gpu: Send + Sync {
-    /// Its model and its driver.
-    fn describe(&self) -> String;
-
     /// Makes this GPU current for the calling thread.
     fn bind(&self) -> Result<(), String>;
 

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use burn_ddp_launch::Fault;
 use burn_ddp_launch::internal::{exit_at_once, lock, say, spawn};
 
-use super::communicator::aside;
 use super::shared::Shared;
+use crate::transport::aside;
 
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 /// How long NCCL's own error waits for the control plane to name the rank that caused it.

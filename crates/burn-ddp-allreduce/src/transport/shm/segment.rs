@@ -17,7 +17,6 @@ use memmap2::MmapRaw;
 
 use crate::GroupError;
 use crate::context::Setup;
-use crate::posted::Audience;
 
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
 const SLOT_BYTES: usize = 128 << 10;
@@ -80,11 +79,9 @@ impl Segment {
                 bytes >> 10
             )
         });
-        setup.agree("create shared memory", created.as_ref().map(drop).map_err(String::clone))?;
-        let created = created.map_err(GroupError::Transport)?;
+        let created = setup.require("create shared memory", created)?;
         let own = created.as_ref().map(|(_, path)| path.clone());
-        let mut paths =
-            setup.context.post_list("find shared memory".into(), &own, Audience::All, setup.limit)?.wait()?;
+        let mut paths = setup.exchange::<Option<PathBuf>>("find shared memory", &own, Duration::ZERO)?;
         let open = |path: PathBuf| {
             let map =
                 File::options().read(true).write(true).open(&path).and_then(|file| MmapRaw::map_raw(&file));
@@ -92,9 +89,7 @@ impl Segment {
                 format!("could not open rank {first}'s shared memory at {}: {error}", path.display())
             })
         };
-        let map = paths.swap_remove(first).map(open).transpose();
-        setup.agree("open shared memory", map.as_ref().map(drop).map_err(String::clone))?;
-        let map = map.map_err(GroupError::Transport)?;
+        let map = setup.require("open shared memory", paths.swap_remove(first).map(open).transpose())?;
         assert!(map.as_ref().is_none_or(|map| map.len() == bytes));
         Ok(map.map(|map| Self { map, world_size }))
     }

@@ -1,16 +1,19 @@
 //! CUDA's part. Burn's stream is the thread that runs its queue.
 
 use std::any::Any;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, mpsc};
 use std::time::Instant;
 
 use burn::tensor::Device;
 
 use super::Quirk;
-use super::stream::launch;
+use crate::GroupError;
+use crate::gpu::{Gpus, Model};
+use crate::transport::nccl::cuda::Cuda;
 use crate::transport::nccl::library::Library;
-use crate::transport::nccl::platform::{CUstream, Event, Gpu, Model, Platform};
+use crate::transport::nccl::platform::{CUstream, Event, Gpu, Platform};
 
 const BURNS_STREAM: CUstream = std::ptr::null_mut();
 
@@ -18,8 +21,8 @@ static ABORT_FLAG: AtomicU8 = AtomicU8::new(0);
 
 pub(crate) struct Machine;
 
-impl Platform for Machine {
-    fn visible_gpus(&self) -> Result<Vec<String>, String> {
+impl Gpus for Machine {
+    fn visible(&self) -> Result<Vec<String>, GroupError> {
         if Quirk::HiddenPeers.is_on() {
             return Ok(vec![format!("double-{}", std::process::id())]);
         }
@@ -27,7 +30,7 @@ impl Platform for Machine {
     }
 
     fn model(&self, _: usize) -> Result<Model, String> {
-        Ok(Model { name: "a test double".into(), driver: "none".into(), memory: 0 })
+        Ok(Model { name: "a test double".into(), driver: "none".into(), memory: 0, is_software: false })
     }
 
     fn is_real(&self) -> bool {
@@ -38,6 +41,16 @@ impl Platform for Machine {
         Device::cpu()
     }
 
+    fn set_kernel_cache(&self, enabled: bool, model: &Model) -> PathBuf {
+        Cuda.set_kernel_cache(enabled, model)
+    }
+
+    fn platform(&self) -> Option<&dyn Platform> {
+        Some(self)
+    }
+}
+
+impl Platform for Machine {
     fn open(&self, _: usize) -> Result<Arc<dyn Gpu>, String> {
         Ok(Arc::new(Self))
     }
@@ -48,10 +61,6 @@ impl Platform for Machine {
 }
 
 impl Gpu for Machine {
-    fn describe(&self) -> String {
-        "a test double".into()
-    }
-
     fn bind(&self) -> Result<(), String> {
         assert!(!Quirk::MissingSymbol.is_on(), "the driver has no cuThreadExchangeStreamCaptureMode");
         Ok(())
@@ -82,6 +91,18 @@ impl Mark {
     fn latest(&self) -> Arc<OnceLock<Instant>> {
         self.0.lock().unwrap().clone()
     }
+}
+
+pub(super) type Job = Box<dyn FnOnce() + Send>;
+
+/// Puts `job` on the stream for collectives, which is a thread.
+pub(super) fn launch(job: Job) {
+    static STREAM: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
+        let (sender, jobs) = mpsc::channel::<Job>();
+        std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
+        sender
+    });
+    STREAM.send(job).unwrap();
 }
 
 fn run_on(stream: CUstream, job: impl FnOnce() + Send + 'static) -> Result<(), String> {

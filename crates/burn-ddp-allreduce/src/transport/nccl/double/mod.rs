@@ -5,7 +5,6 @@
 
 mod gpu;
 mod nccl;
-mod stream;
 mod wires;
 
 use std::sync::Mutex;
@@ -56,5 +55,5 @@ impl Quirk {
 
 /// Joins the job on a make-believe machine of eight GPUs.
 pub fn init(config: GroupConfig) -> Result<Group, GroupError> {
-    config.with_hardware(Hardware::Cuda).init_with(&gpu::Machine)
+    crate::startup::start(&config.with_hardware(Hardware::Cuda), None, Ok(Some(&gpu::Machine)))
 }

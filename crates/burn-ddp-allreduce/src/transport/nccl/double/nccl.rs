@@ -9,7 +9,7 @@ use std::time::Duration;
 use burn::tensor::{DType, TensorData};
 
 use super::Quirk;
-use super::stream::{self, Job};
+use super::gpu::{Job, launch};
 use super::wires::Wires;
 use crate::transport::nccl::library::{
     Config, IN_PROGRESS, Library, ncclDataType_t, ncclRedOp_t, ncclUniqueId,
@@ -142,7 +142,7 @@ extern "C" fn async_error(comm: &'static Comm, code: &mut c_int) -> c_int {
     if Quirk::StuckEnqueue.is_on() && !held.is_empty() {
         *code = IN_PROGRESS;
     } else {
-        held.drain(..).for_each(stream::launch);
+        held.drain(..).for_each(launch);
         *code = comm.error.load(SeqCst);
     }
     0
@@ -189,7 +189,7 @@ fn issue(comm: &Comm) -> c_int {
         comm.aborted.wait();
         return INVALID_USAGE;
     }
-    comm.held.lock().unwrap().drain(..).for_each(stream::launch);
+    comm.held.lock().unwrap().drain(..).for_each(launch);
     0
 }
 
