@@ -1,15 +1,17 @@
 //! The handle on a job: who this rank is, and whether the job is still well.
 
-use std::sync::{Arc, Weak};
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use burn_ddp_launch::internal::Session;
+use burn_ddp_launch::internal::{Session, lock};
 
 use crate::GroupError;
 use crate::context::{Context, Count};
 use crate::trace::{Lane, Stamp};
-use crate::transport::{Equipment, Link, Readiness};
+use crate::transport::{Equipment, Link};
 
 /// The ranks of a job, as one of them sees it. Clones are handles on the same group.
 ///
@@ -27,29 +29,13 @@ pub struct Group {
 /// While one lives, calls get the longer deadline that compiling kernels needs.
 pub struct FirstStepTimeout(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
-/// Tells one group from all others, and does not keep it alive.
-pub struct GroupIdentity(Weak<Inner>);
-
-impl GroupIdentity {
-    /// Whether `group` is a handle on that group.
-    pub fn is_of(&self, group: &Group) -> bool {
-        self.0.as_ptr() == Arc::as_ptr(&group.inner)
-    }
-
-    /// Whether the last handle on that group is gone.
-    pub fn has_ended(&self) -> bool {
-        self.0.strong_count() == 0
-    }
-}
-
 /// What is the same in all groups of a process.
 pub(crate) struct Process {
     pub(crate) local_rank: usize,
     /// The lowest rank of the job on this machine.
     pub(crate) machine: usize,
-    pub(crate) host: String,
-    pub(crate) gpu: Option<(usize, String)>,
-    pub(crate) readiness: Readiness,
+    /// All but the transport, which each group has for itself.
+    pub(crate) equipment: Equipment,
     pub(crate) device: Device,
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
@@ -62,6 +48,7 @@ pub(crate) struct Inner {
     pub(crate) process: Arc<Process>,
     /// What errors add to the name of a sub-group's call.
     pub(crate) suffix: String,
+    pub(crate) extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) link: Link,
     pub(crate) context: Arc<Context>,
     /// Keeps the parent alive, because its transport must outlive this group's.
@@ -189,14 +176,7 @@ impl Group {
 
     /// What this rank runs on.
     pub fn equipment(&self) -> Equipment {
-        let link = self.inner.link.equipment();
-        Equipment {
-            host: self.inner.process.host.clone(),
-            gpu: self.inner.process.gpu.clone(),
-            driver: link.driver.or_else(|| self.inner.process.readiness.driver.clone()),
-            readiness: self.inner.process.readiness.clone(),
-            transport: link.transport,
-        }
+        Equipment { transport: self.inner.link.describe(), ..self.inner.process.equipment.clone() }
     }
 
     pub(crate) fn describe(&self, call: String) -> String {
@@ -206,8 +186,13 @@ impl Group {
         }
     }
 
-    pub fn identity(&self) -> GroupIdentity {
-        GroupIdentity(Arc::downgrade(&self.inner))
+    /// This group's value of type `T`, which is made on first use and dropped with the group.
+    ///
+    /// It must hold no handle on the group, or the group would never end.
+    pub fn extension<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut extensions = lock(&self.inner.extensions);
+        let value = extensions.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(T::default()));
+        value.clone().downcast().expect("a value is stored under its own type")
     }
 
     /// Runs `work`, as a span of the trace if there is one.
@@ -261,11 +246,11 @@ impl Group {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.link.close();
+        // This ends the transport's threads, once what is in flight has finished or failed. They may need the control
+        // plane until then.
+        self.link = Link::Alone;
         if self.parent.is_none() {
             self.context.write_trace();
-            // A transport may still need the control plane as it ends.
-            self.link = Link::Alone;
             self.context.session.iter().for_each(Session::leave_job);
         }
     }

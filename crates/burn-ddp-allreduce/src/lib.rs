@@ -42,18 +42,15 @@ pub use pending::Pending;
 /// What `burn-ddp` builds on, beside the hidden methods of [`Group`]. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::context::is_waiting_for_ranks;
+    pub use crate::context::{Setup, is_waiting_for_ranks};
     pub use crate::exchange::Exchanges;
-    pub use crate::group::{FirstStepTimeout, GroupIdentity};
+    pub use crate::gpu::readiness::{OwnGpu, StartHook};
+    pub use crate::gpu::uncached_device;
+    pub use crate::group::FirstStepTimeout;
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
     pub use crate::posted::Posted;
+    #[cfg(feature = "nccl-double")]
+    pub use crate::transport::nccl::double as nccl_double;
     pub use crate::transport::{Equipment, on_the_host};
-
-    /// What a test double of CUDA and NCCL implements.
-    #[cfg(feature = "cuda")]
-    pub mod nccl {
-        pub use crate::transport::nccl::library::*;
-        pub use crate::transport::nccl::platform::*;
-    }
 }

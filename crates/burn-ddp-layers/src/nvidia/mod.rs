@@ -7,6 +7,7 @@
 pub mod cublas_lt;
 pub mod cudnn;
 mod plans;
+mod toolkit;
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -19,6 +20,7 @@ use cubecl::RuntimeId;
 use self::cublas_lt::CublasLt;
 use self::cudnn::Cudnn;
 pub(crate) use self::plans::refusals;
+pub use self::toolkit::Toolkit;
 
 /// Declares constants of a library's header, and lists them for the test that holds them to it.
 macro_rules! constants {
@@ -54,8 +56,11 @@ fn load(names: &[&str]) -> Result<Loaded, String> {
 
 /// cuDNN compiles attention with NVRTC. NVRTC's wheel does not find its own second library, unless that is loaded.
 fn load_nvrtc_builtins() {
-    let files =
-        burn_ddp_os::python::nvidia_folders().iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
+    let files = burn_ddp_common::python::nvidia_folders()
+        .iter()
+        .flat_map(|folder| folder.read_dir())
+        .flatten()
+        .flatten();
     for file in files.filter(|file| file.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so")) {
         // SAFETY: it holds only data. If it fails to load, the trial finds no kernel for attention.
         let _ = unsafe { Loaded::first_of(&[file.path()]) };

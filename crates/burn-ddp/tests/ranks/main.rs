@@ -56,6 +56,7 @@ mod second_models;
 mod sharding;
 mod stale;
 mod stragglers;
+mod strategy;
 mod streams;
 mod tails;
 mod tiny;

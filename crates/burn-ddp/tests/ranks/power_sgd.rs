@@ -161,12 +161,11 @@ fn the_memory_resumes_exactly_and_on_any_number_of_ranks() {
 }
 
 #[test]
-fn settings_under_which_it_would_do_nothing_or_mislead_are_refused() {
+fn settings_under_which_power_sgd_would_mislead_are_refused() {
     ranks(2, || {
         let (group, _) = join();
         let config = DdpConfig::new().with_power_sgd(4);
         for (config, words) in [
-            (config.clone().with_sharding(Sharding::Optimizer), ["`power_sgd`", "smaller shard size"]),
             (config.clone().with_noise_scale(true), ["`noise_scale`", "`power_sgd`"]),
             (config.with_power_sgd(0), ["`power_sgd`", "at least 1"]),
         ] {

@@ -17,7 +17,6 @@ use memmap2::MmapRaw;
 
 use crate::GroupError;
 use crate::context::Setup;
-use crate::posted::Audience;
 
 /// A slot, and the piece of the buffer that goes with it, fit in a core's second-level cache.
 const SLOT_BYTES: usize = 128 << 10;
@@ -36,7 +35,7 @@ impl Flags {
     /// Sleeps until `meetings` is no longer `seen`, for at most `limit`.
     pub(super) fn sleep_while(&self, seen: u32, limit: Duration) {
         #[cfg(target_os = "linux")]
-        if burn_ddp_os::is_linux() {
+        if burn_ddp_common::is_linux() {
             use rustix::thread::futex;
             self.sleepers.fetch_add(1, SeqCst);
             let _ = futex::wait(&self.meetings, futex::Flags::empty(), seen, limit.try_into().ok().as_ref());
@@ -80,11 +79,9 @@ impl Segment {
                 bytes >> 10
             )
         });
-        setup.agree("create shared memory", created.as_ref().map(drop).map_err(String::clone))?;
-        let created = created.map_err(GroupError::Transport)?;
+        let created = setup.require("create shared memory", created)?;
         let own = created.as_ref().map(|(_, path)| path.clone());
-        let mut paths =
-            setup.context.post_list("find shared memory".into(), &own, Audience::All, setup.limit)?.wait()?;
+        let mut paths = setup.exchange::<Option<PathBuf>>("find shared memory", &own, Duration::ZERO)?;
         let open = |path: PathBuf| {
             let map =
                 File::options().read(true).write(true).open(&path).and_then(|file| MmapRaw::map_raw(&file));
@@ -92,9 +89,7 @@ impl Segment {
                 format!("could not open rank {first}'s shared memory at {}: {error}", path.display())
             })
         };
-        let map = paths.swap_remove(first).map(open).transpose();
-        setup.agree("open shared memory", map.as_ref().map(drop).map_err(String::clone))?;
-        let map = map.map_err(GroupError::Transport)?;
+        let map = setup.require("open shared memory", paths.swap_remove(first).map(open).transpose())?;
         assert!(map.as_ref().is_none_or(|map| map.len() == bytes));
         Ok(map.map(|map| Self { map, world_size }))
     }
@@ -140,7 +135,7 @@ impl Segment {
 ///
 /// Reserving the pages now turns a full `/dev/shm` into an error here, not a SIGBUS later.
 fn create(bytes: usize) -> io::Result<(Box<dyn Any>, PathBuf)> {
-    if !burn_ddp_os::is_linux() {
+    if !burn_ddp_common::is_linux() {
         let mut file = tempfile::NamedTempFile::with_prefix("burn-ddp-memory-")?;
         file.write_all(&vec![0; bytes])?;
         let path = file.path().to_owned();
