@@ -17,6 +17,8 @@
 
 mod config;
 mod context;
+#[doc(hidden)]
+pub mod dead_end;
 mod error;
 mod exchange;
 mod gpu;

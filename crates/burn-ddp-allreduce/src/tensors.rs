@@ -4,10 +4,10 @@ use std::any::Any;
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{Shape, Tensor};
-use burn_ddp_kernels::dead_end::DeadEnd;
 use burn_ddp_launch::internal::{Call, Merger};
 
 use crate::context::Count;
+use crate::dead_end::DeadEnd;
 use crate::op::{Op, even_cuts, part};
 use crate::trace::Lane;
 use crate::{Group, GroupError, Pending, Reduce};

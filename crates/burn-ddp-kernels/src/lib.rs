@@ -12,21 +12,18 @@ pub mod costs;
 mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
-pub mod dead_end;
 mod devices;
 pub mod fixed;
 pub mod graph;
 pub mod pack;
-pub mod provided;
 pub mod reading;
 pub mod rule;
 mod unreadable;
 pub mod update;
 pub mod verdict;
-mod views;
 
 pub use any_tensor::{AnyTensor, overwrite};
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
-pub use cpu::{host_bytes, low_rank, threads};
+pub use cpu::low_rank;
 pub use devices::{arithmetic, has_cube_kernels, is_like_cuda, is_wgpu, lacks_dtype};
 pub use unreadable::{failed, unreadable};

@@ -3,22 +3,12 @@
 use burn::nn::SwiGlu;
 use burn::tensor::{Tensor, activation};
 
+use crate::arguments::Curve;
 use crate::engine::{Choice, Engine, run};
 use crate::family::Family;
 use crate::linear;
 use crate::node::{Input, Node};
 use crate::shapes::require;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Curve {
-    Gelu,
-    /// `x · sigmoid(TANH_LINEAR · x + TANH_CUBIC · x³)`, which is the usual form with its tanh spelled out.
-    TanhGelu,
-    Silu,
-}
-
-pub(crate) const TANH_LINEAR: f32 = (std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::SQRT_2) as f32;
-pub(crate) const TANH_CUBIC: f32 = 0.044715 * TANH_LINEAR;
 
 /// Burn's `activation::gelu`.
 pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {

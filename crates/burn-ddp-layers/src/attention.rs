@@ -4,31 +4,17 @@
 //! online softmax, memory is linear in the sequence. But nothing except the inputs is kept, and on a GPU the products
 //! can be cuBLASLt's. In half precision a GPU prefers cuDNN's fused kernels.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Device, Int, Tensor, TensorData};
 
+use crate::arguments::{Dropping, Weighting, score_scale};
 use crate::cpu;
-use crate::dropout::{self, Dropping};
+use crate::dropout;
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::mask::{AttentionMask, Spans};
 use crate::node::{Input, Node};
 use crate::shapes::require;
-
-static NEEDS_EQUAL_BITS: AtomicBool = AtomicBool::new(false);
-
-/// Whether each attention of this process must give equal bits for equal inputs. cuDNN's backward pass then needs
-/// memory for every score.
-pub fn require_equal_bits(is_required: bool) {
-    NEEDS_EQUAL_BITS.store(is_required, Relaxed);
-}
-
-#[cfg(feature = "cube")]
-pub(crate) fn needs_equal_bits() -> bool {
-    NEEDS_EQUAL_BITS.load(Relaxed)
-}
 
 /// [`attention`] where no query sees a later key, without dropout.
 #[track_caller]
@@ -121,14 +107,6 @@ pub(crate) fn on_gpu<const D: usize>(
     })
 }
 
-/// How one call turns scores into weights.
-///
-/// Dropout takes the weights as rows of `[batch, heads, queries]`, with a column for each key.
-pub(crate) struct Weighting {
-    pub(crate) spans: Spans,
-    pub(crate) dropping: Option<Dropping>,
-}
-
 impl Weighting {
     pub(crate) fn new<const D: usize>(spans: Spans, dropout: f64, input: &Tensor<D>) -> Self {
         Self {
@@ -136,10 +114,6 @@ impl Weighting {
             dropping: dropout::drops(dropout, input).then(|| Dropping::draw(dropout, &input.device())),
         }
     }
-}
-
-pub(crate) fn score_scale(width: usize) -> f64 {
-    (width as f64).sqrt().recip()
 }
 
 /// `[batch, queries, keys]`, which is true where a query does not see a key.

@@ -7,6 +7,7 @@ use burn::tensor::activation::relu;
 use burn::tensor::{DType, Tensor, module as ops};
 use burn_ddp_kernels::AnyTensor;
 
+use crate::arguments::{Backward, Forward, Gradients, Normalized};
 use crate::engine::{Choice, Engine, run};
 use crate::family::Family;
 use crate::node::{Input, Node, Pass};
@@ -146,68 +147,6 @@ enum Mode {
     Running,
     Batch,
     Shared(Box<dyn Peers>),
-}
-
-/// What a forward kernel is given.
-pub(crate) struct Forward {
-    pub(crate) x: AnyTensor,
-    pub(crate) gamma: Tensor<1>,
-    pub(crate) beta: Tensor<1>,
-    pub(crate) residual: Option<AnyTensor>,
-    pub(crate) relu: bool,
-    pub(crate) epsilon: f64,
-    /// In f32, for each channel an origin, the mean's offset from it, and the variance. One f32 would round
-    /// a mean that dwarfs the deviation too coarsely. `None` has the kernel measure `x`.
-    pub(crate) moments: Option<Tensor<2>>,
-    /// The running mean and variance in f32, which a kernel that measures `x` may update by `momentum`.
-    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
-    pub(crate) running: Option<[Tensor<1>; 2]>,
-    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
-    pub(crate) momentum: f64,
-}
-
-/// What a forward kernel gives.
-pub(crate) struct Normalized {
-    pub(crate) y: AnyTensor,
-    /// The moments that it used.
-    pub(crate) moments: Tensor<2>,
-    /// The new running mean and variance, if the kernel has updated them.
-    pub(crate) running: Option<[Tensor<1>; 2]>,
-}
-
-/// What a backward kernel is given.
-#[derive(Clone)]
-pub(crate) struct Backward {
-    pub(crate) dy: AnyTensor,
-    pub(crate) x: AnyTensor,
-    /// The output, if it went through a ReLU.
-    pub(crate) y: Option<AnyTensor>,
-    pub(crate) gamma: Tensor<1>,
-    pub(crate) epsilon: f64,
-    pub(crate) moments: Tensor<2>,
-    /// For each channel, gamma's and beta's gradients over the whole batch, divided by its size. `None` if `x` is
-    /// that batch.
-    pub(crate) means: Option<Tensor<2>>,
-    /// The least precision that gamma's and beta's gradients may have.
-    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
-    pub(crate) sums_dtype: DType,
-    pub(crate) wants_x: bool,
-    pub(crate) wants_residual: bool,
-}
-
-impl Backward {
-    /// Whether the batch has two values a channel. Their gradient is what epsilon leaves of two terms that
-    /// nearly cancel, so the kernels compute that directly.
-    pub(crate) fn is_degenerate(&self) -> bool {
-        self.means.is_none() && self.x.elements() == 2 * self.x.shape()[1]
-    }
-}
-
-pub(crate) struct Gradients {
-    pub(crate) x: Option<AnyTensor>,
-    pub(crate) residual: Option<AnyTensor>,
-    pub(crate) gamma: Tensor<1>,
-    pub(crate) beta: Tensor<1>,
 }
 
 fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mode) -> DispatchTensor {

@@ -7,7 +7,7 @@ use burn_ddp_kernels::AnyTensor;
 use crate::engine::{Choice, Engine, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
-use crate::shapes::require;
+use crate::shapes::{check_linear, require};
 
 /// The mean cross-entropy of `logits`, `[rows, classes]`, over the rows whose target is not negative.
 ///
@@ -75,7 +75,7 @@ pub fn linear_cross_entropy_smoothed(
     let dtype = input.dtype();
     let shape = input.dims();
     let targets = targets.without_autodiff();
-    crate::linear::check(LAYER, &shape, weight.dims(), bias.as_ref());
+    check_linear(LAYER, &shape, weight.dims(), bias.as_ref());
     check_targets(LAYER, ("input", shape), &targets);
     crate::inputs::note_targets(&input, &targets);
     let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];

@@ -7,14 +7,10 @@ use burn::nn::{Dropout, DropoutConfig};
 use burn::tensor::{DType, Device, Distribution, Tensor, TensorData};
 use burn_ddp_kernels::AnyTensor;
 
+use crate::arguments::{Dropping, ROW};
 use crate::engine::{Choice, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
-
-/// For its mask, [`dropout`] takes a tensor as rows of this many values.
-pub(crate) const ROW: usize = 1 << 12;
-/// The odd factors of the hash. The last is 2^32 over the golden ratio, and steps from column to column.
-pub(crate) const FACTORS: [u32; 3] = [0x21f0_aaad, 0x735a_2d97, 0x9e37_79b9];
 
 thread_local!(static IS_SEED_FIXED: Cell<bool> = const { Cell::new(false) });
 
@@ -70,17 +66,6 @@ pub fn with_fixed_dropout<T>(run: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The dropout of one call.
-#[derive(Clone)]
-pub(crate) struct Dropping {
-    /// Two numbers below 2^24. They stay on the device, so that the host does not wait for them.
-    pub(crate) seed: Tensor<1>,
-    /// A value is kept if its hash is at least this.
-    pub(crate) threshold: u32,
-    /// What a kept value is multiplied by.
-    pub(crate) scale: f32,
-}
-
 impl Dropping {
     pub(crate) fn draw(probability: f64, device: &Device) -> Self {
         crate::inputs::note_dropout();
@@ -95,39 +80,4 @@ impl Dropping {
             scale: (1.0 - probability).recip() as f32,
         }
     }
-
-    pub(crate) fn on_host(&self) -> Hash {
-        let seed = crate::cpu::host::Host::new(self.seed.clone());
-        Hash { seed: [seed[0] as u32, seed[1] as u32], threshold: self.threshold, scale: self.scale }
-    }
-}
-
-/// The mask as a function. `cube::dropout` has the same one.
-#[derive(Clone, Copy)]
-pub(crate) struct Hash {
-    seed: [u32; 2],
-    threshold: u32,
-    scale: f32,
-}
-
-impl Hash {
-    /// What all the values of a row start from.
-    #[inline(always)]
-    pub(crate) fn key(self, row: usize) -> u32 {
-        mix(mix(row as u32 ^ self.seed[0]).wrapping_add(self.seed[1]))
-    }
-
-    /// 0 for a value that is dropped.
-    #[inline(always)]
-    pub(crate) fn factor(self, key: u32, column: usize) -> f32 {
-        let hash = mix(key.wrapping_add((column as u32).wrapping_mul(FACTORS[2])));
-        if hash >= self.threshold { self.scale } else { 0.0 }
-    }
-}
-
-#[inline(always)]
-fn mix(x: u32) -> u32 {
-    let x = (x ^ (x >> 16)).wrapping_mul(FACTORS[0]);
-    let x = (x ^ (x >> 15)).wrapping_mul(FACTORS[1]);
-    x ^ (x >> 15)
 }

@@ -6,12 +6,12 @@ use std::sync::{PoisonError, RwLock};
 use burn::module::ParamId;
 use burn::nn::{Embedding, PositionalEncoding};
 use burn::tensor::{DType, Int, Tensor, module as ops};
-use burn_ddp_kernels::provided;
 
-use crate::engine::{Choice, is_half, run};
+use crate::engine::{Choice, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
-use crate::shapes::require;
+use crate::provided;
+use crate::shapes::{is_half, require};
 
 /// The half-precision tables that [`embedding`] has read. A replica refuses to train any other.
 static LOOKED_UP: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());

@@ -1,10 +1,12 @@
 //! Chooses the kernels for one call of a layer.
 
+use burn::nn::Linear;
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::cpu::simd::{Isa, Name};
 use crate::family::{Family, Finding};
 use crate::path::{self, Call, Kernels, Path, Reason};
+use crate::shapes::{check_linear, is_half};
 
 /// Where kernels run. The modules `cpu` and `cube` have functions of the same names, which [`run!`] calls.
 #[derive(Clone, Copy)]
@@ -57,6 +59,14 @@ impl Choice {
             obstacle: None,
         };
         choice.unless(!matches!(dtype, DType::F32 | DType::BF16 | DType::F16), Reason::Dtype)
+    }
+
+    #[track_caller]
+    pub(crate) fn of_linear<const D: usize>(module: &Linear, input: &Tensor<D>) -> Self {
+        check_linear("linear", &input.dims(), module.weight.dims(), module.bias.as_deref());
+        let choice = Self::new(Family::Products, "linear", input).multiplying();
+        let choice = choice.with_matrix(&module.weight).with(module.bias.as_deref());
+        choice.unless_on_cube(input.dims()[D - 1] == 0, Reason::Module)
     }
 
     /// For a layer that has matrix products.
@@ -133,10 +143,6 @@ impl Choice {
             Engine::Cube(_) => Path::CubeCl,
         }
     }
-}
-
-pub(crate) fn is_half(dtype: DType) -> bool {
-    matches!(dtype, DType::BF16 | DType::F16)
 }
 
 #[cfg_attr(not(feature = "cube"), expect(unused_variables))]

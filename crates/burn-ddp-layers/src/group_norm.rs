@@ -3,30 +3,12 @@
 use burn::nn::GroupNorm;
 use burn::tensor::Tensor;
 
+use crate::arguments::{Groups, RowNorm};
 use crate::engine::{Choice, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
-use crate::norm::RowNorm;
 use crate::path::Reason;
 use crate::shapes::require;
-
-/// The sizes of a group norm, of which none is zero.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Groups {
-    /// A group of one sample is normalised as a row.
-    pub(crate) norm: RowNorm,
-    pub(crate) count: usize,
-    /// The channels in a group, and the values in a channel.
-    pub(crate) members: usize,
-    pub(crate) area: usize,
-}
-
-impl Groups {
-    /// The values in a group.
-    pub(crate) fn len(self) -> usize {
-        self.members * self.area
-    }
-}
 
 /// `module.forward(input)`, for an input of `[batch, channels, ..]`.
 #[track_caller]

@@ -26,6 +26,7 @@
 
 mod activation;
 mod adapt;
+mod arguments;
 mod attention;
 mod batch_norm;
 mod conv;
@@ -50,6 +51,7 @@ mod path;
 mod pool;
 #[cfg(feature = "cube")]
 mod projection;
+mod provided;
 mod rotary;
 mod shapes;
 mod shortcut;
@@ -84,12 +86,13 @@ pub use transformer::{
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adapt::Adapt;
-    pub use crate::attention::require_equal_bits;
+    pub use crate::arguments::require_equal_bits;
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
     pub use crate::dropout::with_fixed_dropout;
     pub use crate::embedding::has_looked_up;
     pub use crate::family::{Libraries, Subject, wrong_step};
     pub use crate::inputs::InputWatch;
+    pub use crate::provided::{Provided, Provider, refuse_saving};
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.
     pub fn peak_flops() -> Option<f64> {

@@ -2,13 +2,12 @@
 
 use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
-use burn_ddp_kernels::{AnyTensor, provided};
+use burn_ddp_kernels::AnyTensor;
 
-use crate::engine::{Choice, Engine, is_half, run};
-use crate::family::Family;
+use crate::engine::{Choice, Engine, run};
 use crate::node::{self, Input, Node};
-use crate::path::Reason;
-use crate::shapes::{require, rows};
+use crate::provided;
+use crate::shapes::{is_half, rows};
 
 /// The node's inputs.
 const X: usize = 0;
@@ -23,7 +22,7 @@ const UP: usize = 4;
 /// half precision may meet an input of another type, and is converted as it is used.
 #[track_caller]
 pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
-    let choice = choose(module, &input);
+    let choice = Choice::of_linear(module, &input);
     #[cfg(feature = "cube")]
     if let Some(gpu) = crate::projection::plain_gpu(&choice, module, &input) {
         choice.engine();
@@ -97,23 +96,13 @@ pub(crate) fn linear_add<const D: usize>(
 ) -> Tensor<D> {
     #[cfg(feature = "cube")]
     {
-        let choice = choose(module, &input).with(&residual);
+        let choice = Choice::of_linear(module, &input).with(&residual);
         if let Some(gpu) = crate::projection::plain_gpu(&choice, module, &input) {
             choice.engine();
             return crate::projection::project::<D, 4>(gpu, &[module], input, Some(residual));
         }
     }
     residual + linear(module, input)
-}
-
-#[track_caller]
-pub(crate) fn choose<const D: usize>(module: &Linear, input: &Tensor<D>) -> Choice {
-    check("linear", &input.dims(), module.weight.dims(), module.bias.as_deref());
-    let choice = Choice::new(Family::Products, "linear", input).multiplying();
-    choice
-        .with_matrix(&module.weight)
-        .with(module.bias.as_deref())
-        .unless_on_cube(input.dims()[D - 1] == 0, Reason::Module)
 }
 
 fn transposed(matrix: AnyTensor) -> Tensor<2> {
@@ -143,15 +132,5 @@ impl Products {
             Some(engine) => run!(engine, linear::add_product(Some(total), a, b)),
             None => total + a.matmul(b),
         }
-    }
-}
-
-#[track_caller]
-pub(crate) fn check(layer: &str, input: &[usize], weight: [usize; 2], bias: Option<&Tensor<1>>) {
-    let rule = "the input's last size must be the weight's first";
-    require(input.last() == Some(&weight[0]), layer, [("input", input), ("weight", &weight)], rule);
-    if let Some(bias) = bias.map(Tensor::dims) {
-        let rule = "the bias must be as long as the weight's last size";
-        require(bias[0] == weight[1], layer, [("bias", &bias), ("weight", &weight)], rule);
     }
 }

@@ -11,7 +11,9 @@ use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 use burn_ddp_kernels::graph::{Concrete, Tracked};
-use burn_ddp_kernels::{AnyTensor, first_backend, provided};
+use burn_ddp_kernels::{AnyTensor, first_backend};
+
+use crate::provided;
 
 /// One operand of a layer.
 pub(crate) struct Input {

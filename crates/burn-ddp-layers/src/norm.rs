@@ -4,27 +4,12 @@ use burn::module::{Content, DisplaySettings, ModuleDisplay, Param};
 use burn::nn::{LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
 
+use crate::arguments::RowNorm;
 use crate::engine::{Choice, Engine, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::path::Reason;
 use crate::shapes::require;
-
-/// A norm over the last dimension.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct RowNorm {
-    /// Whether it subtracts the mean.
-    pub(crate) centers: bool,
-    pub(crate) epsilon: f64,
-}
-
-impl RowNorm {
-    /// Whether a row this narrow can differ from its mean in one direction only. Its gradient is then
-    /// what epsilon leaves of two terms that nearly cancel, so the kernels compute that directly.
-    pub(crate) fn is_degenerate(self, width: usize) -> bool {
-        width == 1 + usize::from(self.centers)
-    }
-}
 
 type Vector = Param<Tensor<1>>;
 

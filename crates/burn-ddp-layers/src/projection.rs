@@ -2,17 +2,18 @@
 
 use burn::nn::{Linear, RotaryEncoding, SwiGlu};
 use burn::tensor::{DType, Shape, Tensor};
-use burn_ddp_kernels::{AnyTensor, is_like_cuda, provided};
+use burn_ddp_kernels::{AnyTensor, is_like_cuda};
 
 use crate::AttentionMask;
-use crate::attention::{self, Weighting};
+use crate::arguments::{Pairing, Weighting};
+use crate::attention;
 use crate::cube::attention::Arrangement;
 use crate::cube::linear::{Each, MOST, Wanted};
 use crate::cube::{self, Gpu};
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::node::{Input, Node};
-use crate::rotary::Pairing;
+use crate::provided;
 
 /// The node's inputs. Each layer's weight and bias follow.
 const X: usize = 0;
@@ -99,7 +100,7 @@ fn joining_gpu<const D: usize>(modules: &[&Linear], input: &Tensor<D>) -> Option
     if !is_like_cuda(&input.device()) {
         return None;
     }
-    let choices = Vec::from_iter(modules.iter().map(|module| crate::linear::choose(module, input)));
+    let choices = Vec::from_iter(modules.iter().map(|module| Choice::of_linear(module, input)));
     let gpus = choices.iter().zip(modules).map(|(choice, module)| plain_gpu(choice, module, input));
     let gpu = gpus.reduce(Option::and)??;
     choices.into_iter().for_each(|choice| _ = choice.engine());

@@ -4,19 +4,12 @@ use burn::nn::RotaryEncoding;
 use burn::tensor::{DType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
 
+use crate::arguments::Pairing;
 use crate::engine::{Choice, Engine, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::path::Reason;
 use crate::shapes::require;
-
-/// Which two columns of a head are turned together.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Pairing {
-    Neighbours,
-    /// A column of the first half, and the same one of the second.
-    Halves,
-}
 
 /// `module.apply(input, start)`, for an input of `[.., positions, width]`. `start` is 0 in training.
 ///

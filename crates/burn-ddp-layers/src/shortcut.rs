@@ -2,18 +2,11 @@
 
 use burn::tensor::{Tensor, s};
 
+use crate::arguments::Sizes;
 use crate::engine::{Choice, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::shapes::require;
-
-/// A shortcut's sizes. None of them is zero.
-#[derive(Clone, Copy)]
-pub(crate) struct Sizes {
-    pub(crate) from: [usize; 4],
-    pub(crate) to: [usize; 4],
-    pub(crate) stride: usize,
-}
 
 /// Every `stride`th pixel of `input`, `[batch, channels, height, width]`, with channels of zeros after its
 /// own to make `channels`. This is option A of He et al.'s ResNets.

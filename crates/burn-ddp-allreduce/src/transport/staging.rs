@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use burn::backend::{BackendTensor, DispatchTensor, DispatchTensorKind};
 use burn::tensor::kind::Numeric;
 use burn::tensor::{Bytes, Tensor, TensorData, TensorReadError};
 use burn_ddp_kernels::reading::Reading;
@@ -38,7 +39,7 @@ impl Staged {
         let mut arriving = None;
         if is_on_a_gpu {
             arriving = Some((Reading::start(own), place));
-        } else if let Some(bytes) = burn_ddp_kernels::host_bytes(&own.clone().into_dispatch()) {
+        } else if let Some(bytes) = host_bytes(&own.clone().into_dispatch()) {
             // A shard is shared with its owner, so taking it as data would copy it first.
             whole[place].copy_from_slice(bytes);
         } else if own_len > 0 {
@@ -54,4 +55,13 @@ impl Staged {
         reading.write_to(&mut bytes[place])?;
         Ok(TensorData::from_bytes(bytes, shape, dtype))
     }
+}
+
+/// The bytes of a float tensor that lies in one piece of host memory.
+fn host_bytes(tensor: &DispatchTensor) -> Option<&[u8]> {
+    let DispatchTensorKind::Flex(BackendTensor::Float(flex)) = &tensor.kind else { return None };
+    let layout = flex.layout();
+    let size = flex.dtype().size();
+    let is_one_piece = flex.is_contiguous() && layout.num_elements() > 0;
+    is_one_piece.then(|| &flex.bytes()[layout.start_offset() * size..][..layout.num_elements() * size])
 }

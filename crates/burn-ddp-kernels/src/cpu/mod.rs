@@ -8,7 +8,7 @@ pub(crate) mod update;
 pub(crate) mod verdict;
 
 use burn::backend::flex::FlexTensor;
-use burn::backend::{BackendTensor, DispatchTensor, DispatchTensorKind, Flex};
+use burn::backend::{BackendTensor, DispatchTensorKind, Flex};
 use burn::tensor::{Device, Element, Tensor};
 use rayon::prelude::*;
 
@@ -52,23 +52,9 @@ impl Host {
     }
 }
 
-/// The bytes of a float tensor that lies in one piece of host memory.
-pub fn host_bytes(tensor: &DispatchTensor) -> Option<&[u8]> {
-    let DispatchTensorKind::Flex(BackendTensor::Float(flex)) = &tensor.kind else { return None };
-    let layout = flex.layout();
-    let size = flex.dtype().size();
-    let is_one_piece = flex.is_contiguous() && layout.num_elements() > 0;
-    is_one_piece.then(|| &flex.bytes()[layout.start_offset() * size..][..layout.num_elements() * size])
-}
-
-/// How many threads this rank's kernels run on.
-pub fn threads() -> usize {
-    rayon::current_num_threads()
-}
-
 /// Maps the tasks in order, on Flex's thread pool if it has threads to spare.
 fn spread<T: Send, R: Send>(tasks: Vec<T>, run: impl Fn(T) -> R + Send + Sync) -> Vec<R> {
-    if tasks.len() > 1 && threads() > 1 {
+    if tasks.len() > 1 && rayon::current_num_threads() > 1 {
         return tasks.into_par_iter().map(run).collect();
     }
     tasks.into_iter().map(run).collect()

@@ -6,7 +6,7 @@ use super::buffer::{Slot, Unwritten};
 use super::host::{self, Host};
 use super::simd::{Isa, Vector, math, vectorized};
 use super::threads::{self, TASK_ELEMENTS};
-use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
+use crate::arguments::{Curve, TANH_CUBIC, TANH_LINEAR};
 
 /// `curve(x)`, times `factor` if there is one.
 pub(crate) fn forward(isa: Isa, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {

@@ -11,7 +11,7 @@ use super::matrix::{Mat, MatMut, ranges};
 use super::simd::math::F32_TERMS;
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
-use crate::batch_norm::{Backward, Forward, Gradients, Normalized};
+use crate::arguments::{Backward, Forward, Gradients, Normalized};
 
 /// How a tensor of `[batch, channels, ..]` is read as `[batch, channels, area]`.
 struct Planes {

@@ -6,7 +6,7 @@ use super::buffer::{Slot, Target, Unwritten};
 use super::host::{self, Host};
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
-use crate::dropout::{Dropping, Hash, ROW};
+use crate::arguments::{Dropping, FACTORS, ROW};
 
 pub(crate) fn apply(isa: Isa, dropping: &Dropping, x: AnyTensor) -> AnyTensor {
     let shape = x.shape();
@@ -31,4 +31,41 @@ fn drop_row<V: Vector>(hash: Hash, row: usize, x: &[f32], y: &mut [Slot]) {
     for column in 0..x.len().min(y.len()) {
         y[column].set(x[column] * hash.factor(key, column));
     }
+}
+
+impl Dropping {
+    pub(crate) fn on_host(&self) -> Hash {
+        let seed = Host::new(self.seed.clone());
+        Hash { seed: [seed[0] as u32, seed[1] as u32], threshold: self.threshold, scale: self.scale }
+    }
+}
+
+/// The mask as a function. `cube::dropout` has the same one.
+#[derive(Clone, Copy)]
+pub(crate) struct Hash {
+    seed: [u32; 2],
+    threshold: u32,
+    scale: f32,
+}
+
+impl Hash {
+    /// What all the values of a row start from.
+    #[inline(always)]
+    pub(crate) fn key(self, row: usize) -> u32 {
+        mix(mix(row as u32 ^ self.seed[0]).wrapping_add(self.seed[1]))
+    }
+
+    /// 0 for a value that is dropped.
+    #[inline(always)]
+    pub(crate) fn factor(self, key: u32, column: usize) -> f32 {
+        let hash = mix(key.wrapping_add((column as u32).wrapping_mul(FACTORS[2])));
+        if hash >= self.threshold { self.scale } else { 0.0 }
+    }
+}
+
+#[inline(always)]
+fn mix(x: u32) -> u32 {
+    let x = (x ^ (x >> 16)).wrapping_mul(FACTORS[0]);
+    let x = (x ^ (x >> 15)).wrapping_mul(FACTORS[1]);
+    x ^ (x >> 15)
 }

@@ -8,7 +8,7 @@ use super::norm::add_parts;
 use super::simd::math::F32_TERMS;
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
-use crate::group_norm::Groups;
+use crate::arguments::Groups;
 
 /// `inputs` are the input, gamma and beta.
 pub(crate) fn forward(isa: Isa, groups: Groups, inputs: [AnyTensor; 3]) -> AnyTensor {

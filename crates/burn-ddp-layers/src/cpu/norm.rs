@@ -8,7 +8,7 @@ use super::host::{self, Host};
 use super::simd::math::{self, F32_TERMS};
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
-use crate::norm::RowNorm;
+use crate::arguments::RowNorm;
 
 pub(crate) fn forward(
     isa: Isa,

@@ -6,7 +6,7 @@ use super::buffer::{Slot, Target, Unwritten};
 use super::host::{self, Host};
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
-use crate::rotary::Pairing;
+use crate::arguments::Pairing;
 
 /// Turns the pairs of `x`, `[batch, positions, heads, width]`, by `direction` times the table's angles.
 /// The table is Burn's, `[positions, width, 2]`: a cosine and a sine for each column.

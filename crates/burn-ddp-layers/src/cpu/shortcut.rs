@@ -6,7 +6,7 @@ use super::buffer::{self, Unwritten};
 use super::host::{self, Host};
 use super::simd::Isa;
 use super::threads;
-use crate::shortcut::Sizes;
+use crate::arguments::Sizes;
 
 pub(crate) fn forward(_: Isa, Sizes { from, to, stride }: Sizes, x: AnyTensor) -> AnyTensor {
     by_planes(x, to, |x, y| {

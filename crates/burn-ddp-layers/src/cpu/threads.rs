@@ -20,7 +20,7 @@ static LINGERING: AtomicUsize = AtomicUsize::new(0);
 pub(super) type Chore<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 pub(super) fn count() -> usize {
-    burn_ddp_kernels::threads()
+    rayon::current_num_threads()
 }
 
 /// How many items of `elements` each make one task.

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::Gpu;
 use super::layout::{allocate_like, columns, pitch, place, rows, sizes};
 use super::operation::{like, operation, single};
-use crate::activation::{Curve, TANH_CUBIC, TANH_LINEAR};
+use crate::arguments::{Curve, TANH_CUBIC, TANH_LINEAR};
 use crate::cpu::simd::math::{NORMAL_PEAK, TAIL, TAIL_SCALE};
 
 /// The logistic function, and its derivative.

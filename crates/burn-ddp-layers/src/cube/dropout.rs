@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::Gpu;
 use super::layout::allocate_like;
 use super::operation::{like, single};
-use crate::dropout::{Dropping, FACTORS, ROW};
+use crate::arguments::{Dropping, FACTORS, ROW};
 
 const FIRST: u32 = FACTORS[0];
 const SECOND: u32 = FACTORS[1];

@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 use super::layout::allocate_like;
 use super::operation::{like, operation, single};
 use super::{Gpu, columns};
-use crate::group_norm::Groups;
+use crate::arguments::Groups;
 
 /// As [`Groups`], with the groups of all samples as `rows`.
 #[derive(CubeType, CubeLaunch)]

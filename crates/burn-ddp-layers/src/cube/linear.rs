@@ -9,7 +9,7 @@ use super::layout::{self, allocate_padded, padded_pitch, rows, sizes, transposed
 use super::operation::{Output, like, operation, single};
 use super::product::{Onto, Product};
 use super::{Gpu, columns, join};
-use crate::engine::is_half;
+use crate::shapes::is_half;
 
 /// The most layers that share one input: attention's query, key and value.
 pub(crate) const MOST: usize = 3;

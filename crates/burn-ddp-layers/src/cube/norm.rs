@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 use super::layout::{allocate_like, pitch, rows, sizes};
 use super::operation::{like, operation, single};
 use super::{Gpu, columns};
-use crate::norm::RowNorm;
+use crate::arguments::RowNorm;
 
 /// The most teams in backward. Each sums gamma's and beta's gradients over its own rows.
 const BACKWARD_TEAMS: usize = 1024;

@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 use super::Gpu;
 use super::layout::{allocate_like, pitch, rows, sizes};
 use super::operation::{like, single};
-use crate::rotary::Pairing;
+use crate::arguments::Pairing;
 
 /// `half` is half a head's width, in vectors. Heads from `turned` on are copied.
 #[cube(launch)]

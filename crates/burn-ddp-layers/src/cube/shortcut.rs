@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 use super::Gpu;
 use super::layout::{channels_last, channels_second, pitch, rows};
 use super::operation::single;
-use crate::shortcut::Sizes;
+use crate::arguments::Sizes;
 
 /// An image's sizes. Its channels are in vectors.
 #[derive(CubeType, CubeLaunch)]

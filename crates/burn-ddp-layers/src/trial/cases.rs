@@ -17,7 +17,8 @@ use super::case::Case;
 use crate as layers;
 use crate::AttentionMask;
 use crate::adapt::Adapt;
-use crate::attention::{hidden_keys, require_equal_bits, score_scale};
+use crate::arguments::{require_equal_bits, score_scale};
+use crate::attention::hidden_keys;
 use crate::dropout::with_fixed_dropout;
 
 /// A case's name, and what it computes.

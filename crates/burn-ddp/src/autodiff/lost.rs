@@ -2,7 +2,7 @@
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer};
 use burn::tensor::Tensor;
-use burn_ddp_kernels::provided::refuse_saving;
+use burn_ddp_layers::internal::refuse_saving;
 
 use super::stand_in::unsaveable;
 use crate::params::stateless_module;

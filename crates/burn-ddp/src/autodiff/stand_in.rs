@@ -10,7 +10,7 @@ use burn::module::{LoraAdapter, Module, Param, Reparameterizer};
 use burn::tensor::Tensor;
 use burn_autodiff::NodeId;
 use burn_ddp_kernels::AnyTensor;
-use burn_ddp_kernels::provided::{Provided, Provider};
+use burn_ddp_layers::internal::{Provided, Provider};
 
 use super::recompute::Phase;
 use super::{DepthHints, gather, node_id, takes_gradient, with_rule};

@@ -18,9 +18,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Tensor};
+use burn_ddp_allreduce::dead_end;
 pub(crate) use burn_ddp_allreduce::internal::Merge;
 use burn_ddp_allreduce::{Group, GroupError, Pending, Reduce};
-use burn_ddp_kernels::dead_end;
 use burn_ddp_kernels::verdict::{Contribution, Policy, Verdict};
 use burn_ddp_launch::internal::lock;
 

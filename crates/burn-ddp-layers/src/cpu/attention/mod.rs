@@ -14,8 +14,7 @@ use super::matmul::Multiplier;
 use super::product::Onto;
 use super::simd::{Isa, vectorized};
 use super::threads;
-use crate::attention::{Weighting, score_scale};
-use crate::dropout::Dropping;
+use crate::arguments::{Dropping, Weighting, score_scale};
 use crate::mask::{QueryGroup, Spans};
 
 /// Checks what makes the tasks write all of their results, and reads the query, the key and the value.

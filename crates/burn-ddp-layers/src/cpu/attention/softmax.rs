@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use crate::cpu::buffer::{Scratch, spread_stride};
+use crate::cpu::dropout::Hash;
 use crate::cpu::matmul::Multiplier;
 use crate::cpu::matrix::{Mat, MatMut, ranges};
 use crate::cpu::product::Onto;
 use crate::cpu::simd::{Vector, math};
-use crate::dropout::Hash;
 use crate::mask::{QueryGroup, Spans};
 
 /// The most queries in a block.

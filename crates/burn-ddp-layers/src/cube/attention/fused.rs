@@ -11,12 +11,12 @@ use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
 use super::{Extras, heads_first};
-use crate::attention::{Weighting, needs_equal_bits};
+use crate::arguments::{Weighting, needs_equal_bits};
 use crate::cube::layout::aligned;
-use crate::engine::is_half;
 use crate::mask::Spans;
 use crate::nvidia::cudnn::attention::{Backward, Mask, Problem, packed, table_pitch};
 use crate::nvidia::cudnn::{ALIGNMENT, Cudnn, Plan, Strided};
+use crate::shapes::is_half;
 
 /// In elements. Widths and strides must be multiples of it.
 const VECTOR: usize = ALIGNMENT / 2;

@@ -17,7 +17,7 @@ use self::softmax::Softmax;
 use super::Gpu;
 use super::layout::allocate_like;
 use super::operation::{like, operation};
-use crate::attention::Weighting;
+use crate::arguments::Weighting;
 use crate::nvidia::cudnn::attention::packed;
 
 /// The mask's integers, and the dropout's seed.

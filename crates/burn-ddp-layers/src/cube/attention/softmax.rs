@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 use super::Extras;
 use super::block::Block;
-use crate::attention::{Weighting, score_scale};
+use crate::arguments::{Weighting, score_scale};
 use crate::cube::dropout;
 use crate::mask::Spans;
 

@@ -8,7 +8,7 @@ use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
 use super::*;
-use crate::batch_norm::{Backward, Gradients};
+use crate::arguments::{Backward, Gradients};
 use crate::cube::Gpu;
 use crate::cube::columns::{Columns, Tiling};
 use crate::cube::layout::{allocate_like, channels_last, channels_second, pitch, rows};

@@ -8,7 +8,7 @@ use burn_ddp_kernels::cube::{CubeTensor, element, flat_arg};
 use cubecl::prelude::*;
 
 use super::*;
-use crate::batch_norm::{Forward, Normalized};
+use crate::arguments::{Forward, Normalized};
 use crate::cube::Gpu;
 use crate::cube::columns::{Columns, Part, Tiling};
 use crate::cube::layout::{allocate_like, channels_last, channels_second, pitch, rows, sizes};

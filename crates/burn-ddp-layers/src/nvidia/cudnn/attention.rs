@@ -9,7 +9,7 @@ use burn::tensor::DType;
 
 use super::ffi::*;
 use super::graph::{Graph, Strided, Tensor, data_type};
-use crate::attention::score_scale;
+use crate::arguments::score_scale;
 
 const QUERY_AXIS: usize = 2;
 const KEY_AXIS: usize = 3;

@@ -4,9 +4,8 @@ use std::cell::Cell;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::Tensor;
-
-use crate::AnyTensor;
-use crate::rule::with_rule;
+use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::rule::with_rule;
 
 #[derive(Clone, Copy)]
 enum Watch {
@@ -18,16 +17,16 @@ enum Watch {
 thread_local!(static WATCH: Cell<Watch> = const { Cell::new(Watch::Off) });
 
 /// Makes dead ends for the backend and the autodiff settings of a tracked tensor.
-pub struct DeadEnd(DispatchTensor);
+pub(crate) struct DeadEnd(DispatchTensor);
 
 impl DeadEnd {
     /// It keeps nothing of `tracked` or of its graph alive.
-    pub fn like<const D: usize>(tracked: &Tensor<D>) -> Self {
+    pub(crate) fn like<const D: usize>(tracked: &Tensor<D>) -> Self {
         Self(Tensor::<1>::empty([1], &tracked.device()).require_grad().into_dispatch())
     }
 
     /// `value`, through which a backward pass fails for this `reason`. `None` if the graph cannot be reached.
-    pub fn attach<const D: usize>(self, value: Tensor<D>, reason: &'static str) -> Option<Tensor<D>> {
+    pub(crate) fn attach<const D: usize>(self, value: Tensor<D>, reason: &'static str) -> Option<Tensor<D>> {
         let rule = move |gradient: AnyTensor| {
             assert!(!matches!(WATCH.get(), Watch::Off), "{reason}");
             WATCH.set(Watch::Reached(reason));

@@ -32,7 +32,9 @@ pub struct Provided<const IS_ADAPTED: bool> {
 }
 
 /// The provider and the adapter of `param`, where it has them.
-pub fn parts<const D: usize>(param: &Param<Tensor<D>>) -> (Option<&dyn Provider>, Option<&LoraAdapter>) {
+pub(crate) fn parts<const D: usize>(
+    param: &Param<Tensor<D>>,
+) -> (Option<&dyn Provider>, Option<&LoraAdapter>) {
     match (param.reparameterization::<Provided<false>>(), param.reparameterization::<Provided<true>>()) {
         (Some(plain), _) => (Some(&*plain.provider), None),
         (_, Some(adapted)) => (Some(&*adapted.provider), adapted.adapter.as_ref()),
