@@ -186,9 +186,10 @@ impl Contenders {
 
     /// A label for rows whose ranks outnumber the GPUs or cores.
     pub fn sharing(&self, world_size: usize) -> Option<&'static str> {
-        match self.on_gpus {
-            true => (world_size > self.gpus.len()).then_some("ranks share a GPU: this is not scaling"),
-            false => (world_size > cores()).then_some("ranks share cores: this is not scaling"),
+        if self.on_gpus {
+            (world_size > self.gpus.len()).then_some("ranks share a GPU: this is not scaling")
+        } else {
+            (world_size > cores()).then_some("ranks share cores: this is not scaling")
         }
     }
 

@@ -53,8 +53,11 @@ impl Bench {
 
     /// Shared memory counts what it copies. NCCL's counter is only a formula, so GPUs have no such rows.
     fn traffic(&mut self) -> Result<()> {
+        if self.contenders.on_gpus {
+            return Ok(());
+        }
         let work = Work { model: Model::Mlp, batch: 1 };
-        for ranks in [2, 4, 8, 16].into_iter().filter(|_| !self.contenders.on_gpus) {
+        for ranks in [2, 4, 8, 16] {
             let moved = self.contenders.ours(ranks, None)?.max(Request::Traffic { work })?;
             let twice_the_model = 8.0 * parameter_count(work) as f64;
             self.table.add(

@@ -202,7 +202,10 @@ impl Bench {
 
     /// The kernels are in the cache by now. `None` without Valgrind, and for several ranks, which wait for each other.
     fn instructions(&self, setting: Setting, recorder: &Recorder) -> Result<Option<f64>> {
-        let Some(counter) = instructions::counter(recorder.folder()).filter(|_| setting.ranks == 1) else {
+        if setting.ranks > 1 {
+            return Ok(None);
+        }
+        let Some(counter) = instructions::counter(recorder.folder()) else {
             return Ok(None);
         };
         let mut job = self.start(setting, recorder, Some(counter))?;

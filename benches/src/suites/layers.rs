@@ -41,8 +41,11 @@ impl Bench {
         let mut ours = self.contenders.ours(1, None)?;
         let mut torch = self.contenders.torch(1)?;
         let [own, first, last] = interleave(self.rounds, |turn| {
-            let job =
-                if turn == 0 { Some(&mut ours) } else { torch.as_mut().filter(|_| turn == 1 || has_images) };
+            let job = match turn {
+                0 => Some(&mut ours),
+                2 if !has_images => None,
+                _ => torch.as_mut(),
+            };
             job.map(|job| job.mean(Request::Layer { layer, channels_last: turn == 2 })).transpose()
         })?;
         let (best, layout) =

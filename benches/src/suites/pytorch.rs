@@ -59,7 +59,8 @@ impl Bench {
             let (job, trainer) = match turn {
                 0 => (Some(&mut ours), Trainer::Parallel),
                 1 => (torch.as_mut(), Trainer::Parallel),
-                _ => (torch.as_mut().filter(|_| has_images), Trainer::ChannelsLast),
+                _ if has_images => (torch.as_mut(), Trainer::ChannelsLast),
+                _ => return Ok(None),
             };
             job.map(|job| job.mean(self.step(work, trainer))).transpose()
         })?;

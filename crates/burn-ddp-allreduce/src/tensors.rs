@@ -171,9 +171,10 @@ impl Group {
         let description = self.describe(op.describe(shape, dtype));
         let link = &self.inner.link;
         let needs_match = !link.compares_calls() && !self.is_vouched_for;
-        let call = match needs_match {
-            true => session.post(description, Vec::new(), Merger::CONCAT, self.timeout()),
-            false => session.begin(description, self.timeout()),
+        let call = if needs_match {
+            session.post(description, Vec::new(), Merger::CONCAT, self.timeout())
+        } else {
+            session.begin(description, self.timeout())
         };
         let unmatched = needs_match.then(|| call.clone());
         let started = Started { result: link.start(call, op, flat), unmatched, group: self.clone() };

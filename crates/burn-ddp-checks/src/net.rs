@@ -31,7 +31,7 @@ impl Net {
         Self {
             stem: mlp.then(|| linear(7, 11)),
             block: mlp.then(|| linear(11, 11)),
-            heads: (0..3).filter(|_| mlp).map(|_| linear(11, 5)).collect(),
+            heads: if mlp { (0..3).map(|_| linear(11, 5)).collect() } else { Vec::new() },
             conv: (!mlp).then(|| conv.init(device)),
             norm: (!mlp).then(|| BatchNormConfig::new(3).init(device)),
             head: (!mlp).then(|| linear(3, 5)),

@@ -1,10 +1,13 @@
 //! What every system can say of a process. A process that has gone gives `None` or `false`.
 //!
-//! Linux reads `/proc` itself, because there `sysinfo` would raise the caller's limit on open files.
+//! Linux reads the process's status itself for what `sysinfo` lacks, and for what is asked many times a second:
+//! `sysinfo` reads the whole machine's `/proc/stat` for each answer.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
+use std::sync::Once;
 
+use rustix::process::{Resource, getrlimit, setrlimit};
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 use crate::{is_linux, proc};
@@ -12,6 +15,13 @@ use crate::{is_linux, proc};
 const SIGHUP: i32 = 1;
 
 fn ask<T>(pid: u32, what: ProcessRefreshKind, read: impl FnOnce(&Process) -> T) -> Option<T> {
+    // On Linux, `sysinfo` raises the limit on open files at its first use, and every rank would inherit that.
+    static FIRST_USE: Once = Once::new();
+    FIRST_USE.call_once(|| {
+        let limit = getrlimit(Resource::Nofile);
+        sysinfo::set_open_files_limit(0);
+        let _ = setrlimit(Resource::Nofile, limit);
+    });
     let pid = Pid::from_u32(pid);
     let mut system = System::new();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, what.without_tasks());
@@ -28,21 +38,15 @@ pub fn is_stopped(pid: u32) -> bool {
 
 /// The id of its parent.
 pub fn parent(pid: u32) -> Option<u32> {
-    if is_linux() {
-        return proc::status(pid, "PPid")?.parse().ok();
-    }
     ask(pid, ProcessRefreshKind::nothing(), Process::parent)?.map(Pid::as_u32)
 }
 
 /// Whether it was started with the variable `name`.
 pub fn has_variable(pid: u32, name: &str) -> bool {
     let start = format!("{name}=");
-    let is_it = |variable: &[u8]| variable.starts_with(start.as_bytes());
-    if is_linux() {
-        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        return variables.split(|byte| *byte == 0).any(is_it);
-    }
-    let has_it = |process: &Process| process.environ().iter().any(|entry| is_it(entry.as_encoded_bytes()));
+    let has_it = |process: &Process| {
+        process.environ().iter().any(|entry| entry.as_encoded_bytes().starts_with(start.as_bytes()))
+    };
     ask(pid, ProcessRefreshKind::nothing().with_environ(UpdateKind::Always), has_it) == Some(true)
 }
 
@@ -99,6 +103,14 @@ mod tests {
         assert_eq!(facts, (true, Some(std::process::id()), true, false));
         assert_eq!((is_stopped(pid), parent(pid)), (false, None));
         assert!(!is_stopped(std::process::id()));
+    }
+
+    #[test]
+    fn asking_about_a_process_leaves_the_limit_on_open_files() {
+        let limit = rustix::process::Rlimit { current: Some(200), ..getrlimit(Resource::Nofile) };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        assert!(parent(std::process::id()).is_some());
+        assert_eq!(getrlimit(Resource::Nofile), limit);
     }
 
     #[test]

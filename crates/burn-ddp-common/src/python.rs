@@ -33,7 +33,7 @@ fn paths(list: &str) -> Vec<PathBuf> {
     let ask = |python: &str| {
         // Without `-I`, a `sysconfig.py` in the current folder would be run.
         let output = Command::new(python).args(["-I", "-c", &script]).stderr(Stdio::null()).output().ok()?;
-        String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
+        if output.status.success() { String::from_utf8(output.stdout).ok() } else { None }
     };
     ["python3", "python"].into_iter().find_map(ask).unwrap_or_default().lines().map(PathBuf::from).collect()
 }

@@ -61,8 +61,9 @@ pub fn arithmetic(device: &Device, gpu: Option<&str>) -> String {
             _ => format!("{} on {}", client.name(), gpu.unwrap_or(&client.properties().identity.name)),
         };
     }
-    match *device == Device::flex() {
-        true => format!("the CPU ({}, {})", std::env::consts::ARCH, std::env::consts::OS),
-        false => "another of Burn's backends".into(),
+    if *device == Device::flex() {
+        format!("the CPU ({}, {})", std::env::consts::ARCH, std::env::consts::OS)
+    } else {
+        "another of Burn's backends".into()
     }
 }

@@ -28,10 +28,7 @@ pub enum Fixed {
 impl Fixed {
     /// Zeros, for values that are on `device`.
     pub fn zeros(len: usize, device: &Device) -> Self {
-        match is_like_cuda(device) {
-            true => Self::Device(device_zeros(len, device)),
-            false => Self::Host(vec![0; len]),
-        }
+        if is_like_cuda(device) { Self::Device(device_zeros(len, device)) } else { Self::Host(vec![0; len]) }
     }
 
     /// Adds `weight * values`, each rounded on its own. Also returns the largest absolute value, as one f32.

@@ -165,7 +165,7 @@ impl Vars<'_> {
         let hydra = !step || self.text("MPI_LOCALRANKID").is_some();
         let torchrun = self.first_set(&["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]);
         let open_mpi = self.first_set(&["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"]);
-        let mpich = self.first_set(&["PMI_RANK", "PMI_SIZE"]).filter(|_| hydra);
+        let mpich = if hydra { self.first_set(&["PMI_RANK", "PMI_SIZE"]) } else { None };
         let found = [
             (&TORCHRUN, torchrun.filter(|name| *name == "RANK")),
             (&OPEN_MPI, open_mpi),

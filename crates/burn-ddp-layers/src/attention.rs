@@ -139,11 +139,10 @@ fn composed(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, spans: &Spans, d
     };
     let shape = [batch, heads, queries, keys];
     let device = query.device();
-    let hidden = match spans.is_plain_causal() {
-        true => {
-            Tensor::<2, Bool>::tril_mask([queries, keys], (keys - queries) as i64, &device).unsqueeze::<4>()
-        }
-        false => hidden_keys(spans, &device).unsqueeze_dim(1),
+    let hidden = if spans.is_plain_causal() {
+        Tensor::<2, Bool>::tril_mask([queries, keys], (keys - queries) as i64, &device).unsqueeze::<4>()
+    } else {
+        hidden_keys(spans, &device).unsqueeze_dim(1)
     };
     let scores = query.matmul(spread(key).swap_dims(2, 3)).mul_scalar(score_scale(width));
     let scores = scores.mask_fill(hidden.clone().expand(shape), f32::NEG_INFINITY);

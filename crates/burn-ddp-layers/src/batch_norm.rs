@@ -203,12 +203,13 @@ fn fused(engine: Engine, module: &BatchNorm, node: Node<4>, relu: bool, mode: Mo
             wants_x,
             wants_residual,
         };
-        let backward = |job: Backward| match is_empty {
-            true => {
+        let backward = |job: Backward| {
+            if is_empty {
                 let none = zeros(1).squeeze_dim(1);
                 Gradients { x: Some(job.dy.clone()), residual: Some(job.dy), gamma: none.clone(), beta: none }
+            } else {
+                run!(engine, batch_norm::backward(job))
             }
-            false => run!(engine, batch_norm::backward(job)),
         };
         match (mode, count) {
             (Mode::Running, _) => job.means = Some(zeros(2)),

@@ -30,7 +30,9 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let choice = choice.unless(is_degenerate, Reason::Module).through_cudnn(true);
     let choice = choice.unless_on_cpu(module.groups != 1 && !is_depthwise, Reason::Module);
     #[cfg(feature = "cube")]
-    if let Some(Engine::Cube(gpu)) = choice.peek().filter(|_| sizes.batch > 0) {
+    if sizes.batch > 0
+        && let Some(Engine::Cube(gpu)) = choice.peek()
+    {
         return on_gpu(choice, gpu, sizes, shape, module, input);
     }
     let dtype = input.dtype();

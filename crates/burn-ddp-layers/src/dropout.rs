@@ -70,9 +70,10 @@ impl Dropping {
     pub(crate) fn draw(probability: f64, device: &Device) -> Self {
         crate::inputs::note_dropout();
         let options = (&device.clone().without_autodiff(), DType::F32);
-        let seed = match IS_SEED_FIXED.get() {
-            true => Tensor::from_data([1_234_567.0, 7_654_321.0], options),
-            false => Tensor::random([2], Distribution::Uniform(0.0, 2f64.powi(24)), options),
+        let seed = if IS_SEED_FIXED.get() {
+            Tensor::from_data([1_234_567.0, 7_654_321.0], options)
+        } else {
+            Tensor::random([2], Distribution::Uniform(0.0, 2f64.powi(24)), options)
         };
         Self {
             seed,

@@ -46,9 +46,10 @@ pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
     let choice = Choice::new(Family::Losses, "embedding", &*module.weight);
     let Some(engine) = choice.engine() else {
         let table = module.weight.val();
-        return match is_half && table.is_tracked() {
-            true => ops::embedding(table.cast(DType::F32), tokens).cast(dtype),
-            false => ops::embedding(table, tokens),
+        return if is_half && table.is_tracked() {
+            ops::embedding(table.cast(DType::F32), tokens).cast(dtype)
+        } else {
+            ops::embedding(table, tokens)
         };
     };
     let tokens = tokens.without_autodiff();

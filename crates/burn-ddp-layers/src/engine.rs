@@ -90,10 +90,7 @@ impl Choice {
     /// The right factor of a product. In half precision it may differ from the input, and is converted as it is used.
     pub(crate) fn with_matrix(self, matrix: &Tensor<2>) -> Self {
         let is_elsewhere = matrix.device().without_autodiff() != self.device;
-        match is_half(matrix.dtype()) {
-            true => self.unless(is_elsewhere, Reason::Device),
-            false => self.with(matrix),
-        }
+        if is_half(matrix.dtype()) { self.unless(is_elsewhere, Reason::Device) } else { self.with(matrix) }
     }
 
     pub(crate) fn unless(mut self, is_obstacle: bool, reason: Reason) -> Self {
@@ -113,7 +110,7 @@ impl Choice {
 
     /// What [`engine`](Self::engine) would give, without recording the call.
     pub(crate) fn peek(&self) -> Option<Engine> {
-        self.offer.ok().filter(|_| self.obstacle.is_none())
+        if self.obstacle.is_none() { self.offer.ok() } else { None }
     }
 
     /// Chooses the kernels, and records that for `paths`. `None` stands for Burn's operations.
@@ -155,11 +152,13 @@ fn offer(family: Family, device: &Device, dtype: DType) -> (Result<Engine, Reaso
     if crate::nvidia::runtime(device).is_some() {
         return offer_on_cube(kernels, family, device, dtype);
     }
-    let Some(isa) = instruction_set(kernels).filter(|_| *device == Device::flex()) else {
-        return (Err(Reason::Device), None);
-    };
-    burn_ddp_kernels::keep_freed_memory();
-    (Ok(Engine::Cpu(isa)), None)
+    if *device == Device::flex()
+        && let Some(isa) = instruction_set(kernels)
+    {
+        burn_ddp_kernels::keep_freed_memory();
+        return (Ok(Engine::Cpu(isa)), None);
+    }
+    (Err(Reason::Device), None)
 }
 
 #[cfg(feature = "cube")]

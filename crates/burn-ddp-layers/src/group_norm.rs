@@ -21,7 +21,7 @@ pub fn group_norm<const D: usize>(module: &GroupNorm, input: Tensor<D>) -> Tenso
     let fits =
         D >= 2 && shape[1] == channels && module.num_groups > 0 && channels.is_multiple_of(module.num_groups);
     require(fits, LAYER, shapes, "the input must have those channels, and the groups must divide them");
-    let [gamma, beta] = [&module.gamma, &module.beta].map(|vector| vector.as_ref().filter(|_| module.affine));
+    let [gamma, beta] = if module.affine { [module.gamma.as_ref(), module.beta.as_ref()] } else { [None; 2] };
     let is_complete =
         |vector: Option<&Tensor<1>>| !module.affine || vector.is_some_and(|own| own.dims() == [channels]);
     let [of_gamma, of_beta] = [gamma, beta].map(|vector| vector.map(|vector| &**vector));

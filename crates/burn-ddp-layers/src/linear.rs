@@ -66,8 +66,10 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
     node.finish(AnyTensor::from(y).reshape(&shape), keep, move |dy, pass| {
         let dy = rows(dy.cast(products.dtype(dtype)));
         let x = pass.optional(X).map(|x| rows(x).transpose());
-        if let Some(x) = x.clone().filter(|_| wants[WEIGHT]) {
-            pass.give(WEIGHT, products.of(x, dy.clone(), None));
+        if wants[WEIGHT]
+            && let Some(x) = &x
+        {
+            pass.give(WEIGHT, products.of(x.clone(), dy.clone(), None));
         }
         if wants[BIAS] {
             pass.give(BIAS, dy.clone().sum_dim(0));

@@ -167,11 +167,9 @@ impl<const N: usize> Node<N> {
     fn register<B: Concrete>(&self, output: AnyTensor, keep: [bool; N], rule: Rule<N>) -> Tracked<B> {
         // An operand from outside the graph is a constant, and so are all if none wants a gradient.
         let is_wanted = self.wanted().contains(&true);
-        let track = |input: &Input| {
-            B::tracked(&input.tensor)
-                .filter(|_| is_wanted)
-                .cloned()
-                .unwrap_or_else(|| Tracked::<B>::new(B::primitive(input.value())))
+        let track = |input: &Input| match B::tracked(&input.tensor) {
+            Some(tracked) if is_wanted => tracked.clone(),
+            _ => Tracked::<B>::new(B::primitive(input.value())),
         };
         let inputs = self.0.each_ref().map(|input| input.as_ref().map(track));
         // Burn wants a parent in every place, so the first stands in for a missing one.
@@ -183,7 +181,7 @@ impl<const N: usize> Node<N> {
         match Backward::<B, N>::prepare::<NoCheckpointing>(step, parents).compute_bound().stateful() {
             OpsKind::Tracked(mut prepared) => {
                 let kept = std::array::from_fn(|index| {
-                    inputs[index].as_ref().filter(|_| keep[index]).map(|input| prepared.checkpoint(input))
+                    if keep[index] { Some(prepared.checkpoint(inputs[index].as_ref()?)) } else { None }
                 });
                 prepared.finish(kept, B::primitive(output))
             }

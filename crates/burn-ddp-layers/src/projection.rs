@@ -66,7 +66,7 @@ pub(crate) fn project<const D: usize, const N: usize>(
     let wanted = Wanted {
         x: wants[X].then_some(x_shape),
         weights: std::array::from_fn(|layer| {
-            weights[layer].clone().filter(|_| is_wanted(weight_places[layer]))
+            if is_wanted(weight_places[layer]) { weights[layer].clone() } else { None }
         }),
         biases: bias_places.map(is_wanted),
         widths,

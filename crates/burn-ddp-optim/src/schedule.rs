@@ -169,9 +169,10 @@ impl LrScaling {
         let now = self.plan.moment(step);
         let warmup = self.config.warmup(self.plan);
         let first = if warmup_from_zero || scaled <= base_lr { 0.0 } else { base_lr };
-        let warmed = match now.epochs < warmup.epochs {
-            true => first + (scaled - first) * now.epochs / warmup.epochs,
-            false => scaled,
+        let warmed = if now.epochs < warmup.epochs {
+            first + (scaled - first) * now.epochs / warmup.epochs
+        } else {
+            scaled
         };
         warmed * self.config.decay.share(now, warmup, self.config.final_share)
     }

@@ -34,8 +34,8 @@ impl Network {
             ["cable", "lo"].iter().for_each(|link| ip(&format!("-n {name} link set {link} up")));
         }
         // A link takes a moment to come up, and UCX does not start on one that is down.
-        for node in (0..nodes).filter(|_| nodes > 1) {
-            crate::wait_until(|| network.read(node, "operstate") == "up");
+        if nodes > 1 {
+            crate::wait_until(|| (0..nodes).all(|node| network.read(node, "operstate") == "up"));
         }
         network
     }

@@ -52,12 +52,13 @@ impl Args {
     pub(super) fn common_flags(&self) -> String {
         let flags =
             format!("--epochs 100000 --batch-size {BATCH_SIZE} --heartbeat-timeout 2 --join-timeout 4");
-        match self.resize {
-            true => format!(
+        if self.resize {
+            format!(
                 "{flags} --global-batch {} --exact --balance",
                 BATCH_SIZE * usize::from(self.most_ranks())
-            ),
-            false => flags,
+            )
+        } else {
+            flags
         }
     }
 

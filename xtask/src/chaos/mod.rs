@@ -126,9 +126,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     let calm = Results::read(&stage.path("calm"))?;
     Results::read(&stage.path("disturbed"))?.check_against(&calm)?;
-    for Outcome { begun, repeated_steps, .. } in outcomes.iter().filter(|_| args.rescue) {
+    for Outcome { begun, repeated_steps, .. } in &outcomes {
         ensure!(
-            *repeated_steps <= 1 || calm.has_score(*begun),
+            !args.rescue || *repeated_steps <= 1 || calm.has_score(*begun),
             "a fault in step {begun} repeated {repeated_steps} steps, and no evaluation follows that step"
         );
     }
@@ -138,14 +138,15 @@ pub fn run(args: Args) -> Result<()> {
         "shared memory was left behind"
     );
     let count = |is_so: fn(&Outcome) -> bool| outcomes.iter().filter(|outcome| is_so(outcome)).count();
-    let which = match args.rescue {
-        true => format!(
+    let which = if args.rescue {
+        format!(
             "{} of them with a second fault during the save; {} repeated one step, and {} at an evaluation more",
             count(|outcome| outcome.hit_a_writer),
             count(|outcome| outcome.repeated_steps == 1),
             count(|outcome| outcome.repeated_steps > 1)
-        ),
-        false => format!("{} of them during a save", count(|outcome| outcome.hit_a_save)),
+        )
+    } else {
+        format!("{} of them during a save", count(|outcome| outcome.hit_a_save))
     };
     println!(
         "{} faults, {which}; {} were aimed at an evaluation; every job ended within {:.1} s; after {steps} steps the \

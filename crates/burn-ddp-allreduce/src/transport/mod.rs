@@ -100,9 +100,10 @@ impl Link {
             Self::Host(_, None) => Self::in_shared_memory(setup),
             Self::Host(_, Some(span)) => {
                 let machines: Vec<_> = ranks.iter().map(|rank| span.machines[*rank]).collect();
-                match machines.iter().all(|machine| *machine == machines[0]) {
-                    true => Self::in_shared_memory(setup),
-                    false => Self::across_machines(setup, Span { world: span.world.clone(), machines }),
+                if machines.iter().all(|machine| *machine == machines[0]) {
+                    Self::in_shared_memory(setup)
+                } else {
+                    Self::across_machines(setup, Span { world: span.world.clone(), machines })
                 }
             }
             #[cfg(feature = "cuda")]

@@ -118,9 +118,10 @@ fn register(
         client.sync(|| ());
     }
     let wrap = |fused: burn::backend::fusion::FusionTensor<_>| DispatchTensor {
-        kind: DispatchTensorKind::Cube(match fused.dtype.is_float() {
-            true => BackendTensor::Float(fused),
-            false => BackendTensor::Int(fused),
+        kind: DispatchTensorKind::Cube(if fused.dtype.is_float() {
+            BackendTensor::Float(fused)
+        } else {
+            BackendTensor::Int(fused)
         }),
         autodiff: Default::default(),
     };

@@ -96,9 +96,10 @@ pub(crate) fn run(
     let inputs = [gradient].into_iter().chain(verdict).chain(tensors).map(Flat::into_dispatch).collect();
     let launch = move |mut inputs: Vec<CubeTensor>| {
         let gradient = inputs.remove(0);
-        let verdict = match has_verdict {
-            true => flat_arg(&inputs.remove(0)),
-            false => tables::kept(&gradient, vec![1f32.to_bits(); 2]),
+        let verdict = if has_verdict {
+            flat_arg(&inputs.remove(0))
+        } else {
+            tables::kept(&gradient, vec![1f32.to_bits(); 2])
         };
         let tensors: Vec<_> = inputs.into_iter().map(exclusive).collect();
         // The kernel does not touch a state that the rule lacks.

@@ -21,9 +21,12 @@ pub(crate) fn cut(flat: &Tensor<1>, views: Vec<(usize, Shape)>) -> Vec<AnyTensor
         let unaligned = views.iter().filter(|(offset, _)| !is_aligned(*offset));
         let parts = unaligned.map(|(offset, shape)| ((0, *offset), shape.clone())).collect();
         let mut copies = copy_aligned(inputs, parts).into_iter();
-        let cut = |(offset, shape): &(usize, Shape)| match is_aligned(*offset) {
-            true => view(&flat, *offset, shape, &row_major(shape)),
-            false => copies.next().expect("it was copied"),
+        let cut = |(offset, shape): &(usize, Shape)| {
+            if is_aligned(*offset) {
+                view(&flat, *offset, shape, &row_major(shape))
+            } else {
+                copies.next().expect("it was copied")
+            }
         };
         views.iter().map(cut).collect()
     };

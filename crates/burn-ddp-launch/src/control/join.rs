@@ -107,9 +107,10 @@ pub(super) fn join(
         let attempt = find_hub(&job, entry.as_deref()).and_then(|(port, secret, owner)| {
             let stream = gate::enter(&hub_host, port, &secret).map_err(|error| {
                 let is_refused = error.kind() == ErrorKind::PermissionDenied;
-                match is_refused && first_refusal.get_or_insert_with(Instant::now).elapsed() > STALE_ENTRY {
-                    true => Setback::Final(error.to_string()),
-                    false => error.into(),
+                if is_refused && first_refusal.get_or_insert_with(Instant::now).elapsed() > STALE_ENTRY {
+                    Setback::Final(error.to_string())
+                } else {
+                    error.into()
                 }
             })?;
             let beats = match greet(&stream, &hello, timeouts.heartbeat, traffic)? {
@@ -120,11 +121,11 @@ pub(super) fn join(
             };
             let is_held = beats >= *first_beats.get_or_insert(beats) + BEATS_OF_THE_LIVING;
             // A launcher's store outlives a hub, so there the entry may be stale.
-            Err(match owner.filter(|_| is_held && job.store == StoreHost::RankZero) {
-                Some(owner) => Setback::AnotherJob(
+            Err(match owner {
+                Some(owner) if is_held && job.store == StoreHost::RankZero => Setback::AnotherJob(
                     owner.refusal(&job.meeting, format!("it has a rank {} already", job.rank)),
                 ),
-                None => Setback::Retry(format!("the job there has a rank {} already", job.rank)),
+                _ => Setback::Retry(format!("the job there has a rank {} already", job.rank)),
             })
         });
         match attempt {

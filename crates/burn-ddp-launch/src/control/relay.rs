@@ -71,11 +71,10 @@ impl Plane {
                 format!("ranks {rank} and {} made different collective calls by #{}", odd.rank, call.1);
             return self.report_mismatch(call.0, report);
         }
-        let merged = match children.is_empty() {
-            true => Ok(value),
-            false => (merger.merge)(
-                [value].into_iter().chain(children.into_iter().map(|part| part.value)).collect(),
-            ),
+        let merged = if children.is_empty() {
+            Ok(value)
+        } else {
+            (merger.merge)([value].into_iter().chain(children.into_iter().map(|part| part.value)).collect())
         };
         match (merged, place.parent) {
             (Ok(value), Some(parent)) => self.send(parent, &Head::Up(call, mark.hash), &value),

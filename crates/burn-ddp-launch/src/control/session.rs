@@ -205,7 +205,8 @@ impl Session {
             state.unanswered.keys().filter(|(group, _)| *group == self.group).map(|(_, number)| *number).min()
         };
         // Others' values pass through this rank, unless it is a leaf.
-        let is_needed = |state: &State| first_unanswered(state).filter(|_| !self.place.children.is_empty());
+        let is_leaf = self.place.children.is_empty();
+        let is_needed = |state: &State| if is_leaf { None } else { first_unanswered(state) };
         let mut state = plane.wait(DRAIN, |state| {
             !state.logs.contains_key(&self.group)
                 || is_needed(state).is_none_or(|number| self.is_doomed(state, number))
@@ -225,7 +226,9 @@ impl Session {
 
     /// All ranks are about to return an error of `rank`. If they make no other call, the launcher names it.
     pub fn suspect(&self, rank: usize, reason: &str) {
-        if let Some(notices) = Notices::of_job(&self.plane().job).filter(|_| self.place.parent.is_none()) {
+        if self.place.parent.is_none()
+            && let Some(notices) = Notices::of_job(&self.plane().job)
+        {
             notices.set_suspect(Some((self.members[rank], reason)));
             self.job.has_suspect.store(true, Relaxed);
         }

@@ -161,13 +161,13 @@ fn explain(
     let local = |blamed| ranks.iter().find(|rank| Some(rank.rank) == blamed);
     // If a rank was killed, the error that the ranks were given did not end it.
     let is_killed = ranks.iter().any(RankProcess::was_killed);
-    match (suspect.filter(|_| !is_killed), reported) {
-        (Some((rank, reason)), _) => {
+    match (suspect, reported) {
+        (Some((rank, reason)), _) if !is_killed => {
             let (line, code) =
                 local(Some(rank)).and_then(exit_of).unwrap_or((format!("rank {rank} failed"), 1));
             Some((format!("{line}: {reason}"), code))
         }
-        (None, Some((blamed, line))) => Some(local(blamed).and_then(exit_of).unwrap_or((line, 1))),
-        (None, None) => exit_of(&ranks[first_exit?]),
+        (_, Some((blamed, line))) => Some(local(blamed).and_then(exit_of).unwrap_or((line, 1))),
+        (_, None) => exit_of(&ranks[first_exit?]),
     }
 }

@@ -31,10 +31,7 @@ pub(super) struct RankProcess {
 impl RankProcess {
     pub(super) fn spawn(rank: usize, command: &mut Command) -> io::Result<Self> {
         // Rank 0 keeps a terminal, so that it can draw a progress bar.
-        let output = |terminal: bool| match rank == 0 && terminal {
-            true => Stdio::inherit(),
-            false => Stdio::piped(),
-        };
+        let output = |terminal: bool| if rank == 0 && terminal { Stdio::inherit() } else { Stdio::piped() };
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.stdout(output(io::stdout().is_terminal()));
         let mut child = command.stderr(output(io::stderr().is_terminal())).spawn()?;

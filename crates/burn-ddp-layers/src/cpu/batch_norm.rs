@@ -35,19 +35,19 @@ impl Planes {
     }
 
     fn read(&self, tensor: AnyTensor) -> Host {
-        match self.is_transposed {
-            true => Host::new(tensor.reshape(&self.shape[..2]).typed::<2>().transpose()),
-            false => Host::new(tensor),
+        if self.is_transposed {
+            Host::new(tensor.reshape(&self.shape[..2]).typed::<2>().transpose())
+        } else {
+            Host::new(tensor)
         }
     }
 
     fn restore(&self, tensor: AnyTensor) -> AnyTensor {
-        match self.is_transposed {
-            true => {
-                let transposed = tensor.reshape(&[self.channels, self.area]).typed::<2>().transpose();
-                Host::new(transposed).into_tensor().reshape(&self.shape)
-            }
-            false => tensor.reshape(&self.shape),
+        if self.is_transposed {
+            let transposed = tensor.reshape(&[self.channels, self.area]).typed::<2>().transpose();
+            Host::new(transposed).into_tensor().reshape(&self.shape)
+        } else {
+            tensor.reshape(&self.shape)
         }
     }
 
@@ -163,9 +163,10 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
             if pass.wants_x {
                 let own_means = own.map(|sum| sum / (planes.batch * planes.area) as f64);
                 let [tilt, mean] = means.as_ref().map_or(own_means, |means| means[channel].map(f64::from));
-                let (slope, factor) = match is_degenerate {
-                    true => (0.0, pass.epsilon * inverse.powi(3)),
-                    false => (-tilt * inverse, inverse),
+                let (slope, factor) = if is_degenerate {
+                    (0.0, pass.epsilon * inverse.powi(3))
+                } else {
+                    (-tilt * inverse, inverse)
                 };
                 let line = Line { origin, slope: slope as f32, intercept: (-mean - offset * slope) as f32 };
                 let scale = (f64::from(gamma[channel]) * factor) as f32;

@@ -163,9 +163,10 @@ fn differentiate<V: Vector>(
         mean += f64::from(*gamma) * f64::from(*of_beta) / groups.len() as f64;
         slope -= f64::from(*gamma) * dot * scale / groups.len() as f64;
     }
-    let (slope, scale) = match groups.norm.is_degenerate(groups.len()) {
-        true => (0.0, groups.norm.epsilon * scale.powi(3)),
-        false => (slope, scale),
+    let (slope, scale) = if groups.norm.is_degenerate(groups.len()) {
+        (0.0, groups.norm.epsilon * scale.powi(3))
+    } else {
+        (slope, scale)
     };
     let [shift, slope, scale] = [mean + offset * slope, slope, scale].map(|number| number as f32);
     for ((gradient, x), gamma) in gradient.chunks_mut(groups.area).zip(x.chunks(groups.area)).zip(gamma) {

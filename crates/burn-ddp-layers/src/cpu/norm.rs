@@ -131,9 +131,10 @@ fn differentiate<V: Vector>(norm: RowNorm, gradient: &mut [f32], x: &[f32], gamm
             dot = scaled.mul_add(standard, dot);
         }
         let mean = V::splat(if norm.centers { sum.sum() / width as f32 } else { 0.0 });
-        let (slope, scale) = match norm.is_degenerate(width) {
-            true => (0.0, (norm.epsilon * f64::from(moments.scale).powi(3)) as f32),
-            false => (-dot.sum() / width as f32, moments.scale),
+        let (slope, scale) = if norm.is_degenerate(width) {
+            (0.0, (norm.epsilon * f64::from(moments.scale).powi(3)) as f32)
+        } else {
+            (-dot.sum() / width as f32, moments.scale)
         };
         for at in V::starts(width) {
             let centered = V::read(&gradient[at..]) * V::read(&gamma[at..]) - mean;

@@ -89,7 +89,7 @@ pub(crate) fn backward(
 ) -> [Option<AnyTensor>; 1 + 2 * MOST] {
     let dtype = dy.dtype();
     let of_bias =
-        |index: usize| wanted.widths[index].filter(|_| wanted.biases[index]).map(|len| Shape::new([len]));
+        |index: usize| if wanted.biases[index] { Some(Shape::new([wanted.widths[index]?])) } else { None };
     let [of_w0, of_w1, of_w2] = wanted.weights.clone();
     let shapes = [wanted.x.clone(), of_w0, of_w1, of_w2, of_bias(0), of_bias(1), of_bias(2)];
     let outputs = shapes.map(|shape| Some((shape?, dtype)));

@@ -33,9 +33,10 @@ fn attend(case: &mut Case, positions: &[usize]) {
     // Large queries against keys of deviation 1 would make every weight 0 or 1. The gradients would then
     // be rounding noise, in f64 too. So a large mean goes to the keys, or to queries that meet small keys.
     let shapes = [[batch, shared * group, queries, width], [batch, shared, keys, width]];
-    let (query, key) = match !case.is_offset() || case.flip() {
-        true => (case.weight(shapes[0]), case.activation(shapes[1])),
-        false => (case.activation(shapes[0]), case.weight(shapes[1]) / 1024.0),
+    let (query, key) = if !case.is_offset() || case.flip() {
+        (case.weight(shapes[0]), case.activation(shapes[1]))
+    } else {
+        (case.activation(shapes[0]), case.weight(shapes[1]) / 1024.0)
     };
     let value = case.activation([batch, shared, keys, value_width]);
     let attend = if case.is_reference { composed } else { layers::causal_attention };
@@ -76,9 +77,10 @@ fn a_transformers_block_matches_burn() {
             norm.beta = Some(case.param([width]));
         }
         let mask = generate_autoregressive_mask(2, positions, &case.device);
-        case.finish(match case.is_reference {
-            true => model.forward(TransformerEncoderInput::new(x).mask_attn(mask)),
-            false => layers::causal_transformer(&model, x),
+        case.finish(if case.is_reference {
+            model.forward(TransformerEncoderInput::new(x).mask_attn(mask))
+        } else {
+            layers::causal_transformer(&model, x)
         });
     });
 }
@@ -95,9 +97,10 @@ fn large_scores_keep_their_digits_in_half_precision() {
             let value = case.weight(shape);
             // Burn's own operations in half precision would set the bound far too high.
             let wide = |x: Tensor<4>| if dtype.size() == 2 { x.cast(burn::tensor::DType::F32) } else { x };
-            let y = match case.is_reference {
-                true => composed(wide(query), wide(key), wide(value)).cast(dtype),
-                false => layers::causal_attention(query, key, value),
+            let y = if case.is_reference {
+                composed(wide(query), wide(key), wide(value)).cast(dtype)
+            } else {
+                layers::causal_attention(query, key, value)
             };
             case.compare_also("output", y);
         });

@@ -191,9 +191,10 @@ fn a_frozen_weight_in_half_precision_gives_what_its_widened_copy_gives() {
         // Sixteenths are exact in every type.
         let values = (case.constant(inputs * outputs, false) * 4.0).round() / 16.0;
         let values = values.cast(if case.is_reference { case.dtype } else { half });
-        let weight = match case.flip() {
-            true => values.reshape([inputs, outputs]),
-            false => values.reshape([outputs, inputs]).transpose(),
+        let weight = if case.flip() {
+            values.reshape([inputs, outputs])
+        } else {
+            values.reshape([outputs, inputs]).transpose()
         };
         let adapter = LoraAdapter { a: case.param([inputs, 2]), b: case.param([2, outputs]), scale: 0.5 };
         let mut linear = Linear { weight: Param::initialized(ParamId::new(), weight), bias: None };

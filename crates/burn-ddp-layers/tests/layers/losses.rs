@@ -58,9 +58,10 @@ fn project(case: &mut Case, [rows, width, classes]: [usize; 3]) {
     let targets = case.targets(rows, classes);
     let weight = head.weight.val();
     let bias = head.bias.map(|bias| bias.val());
-    case.finish(match case.is_reference {
-        true => composed(linear(x, weight, bias), targets),
-        false => layers::linear_cross_entropy(x, weight, bias, targets),
+    case.finish(if case.is_reference {
+        composed(linear(x, weight, bias), targets)
+    } else {
+        layers::linear_cross_entropy(x, weight, bias, targets)
     });
 }
 

@@ -118,9 +118,10 @@ impl Drop for World {
 /// The library, once all ranks are known to have the same. Beside it comes whether the launcher has prepared its start.
 fn load(setup: &Setup, job: &Job) -> Result<(&'static Library, bool), GroupError> {
     static IS_TAKEN: AtomicBool = AtomicBool::new(false);
-    let found = match IS_TAKEN.swap(true, Relaxed) {
-        true => Err("a process can start MPI only once, and an earlier group of this one has".into()),
-        false => signals::kept_around(|| search::find(job.launchers_mpi())),
+    let found = if IS_TAKEN.swap(true, Relaxed) {
+        Err("a process can start MPI only once, and an earlier group of this one has".into())
+    } else {
+        signals::kept_around(|| search::find(job.launchers_mpi()))
     };
     let (library, is_launched) = setup.require("load MPI", found)?;
     let own = Alike::new(setup.context.rank, library.version());

@@ -103,9 +103,10 @@ impl Correlation {
         for (block, weights) in ranges(self.channels, WIDEST_PANEL).zip(&self.weights) {
             let shape = [patch.images.len() * summed, block.len()];
             let onto = onto.columns(block.clone());
-            match self.windows.in_strips {
-                true => self.sum_points(shape, &weights[0], onto, space),
-                false => self.sum_phases(shape, weights, onto, space),
+            if self.windows.in_strips {
+                self.sum_points(shape, &weights[0], onto, space)
+            } else {
+                self.sum_phases(shape, weights, onto, space)
             }
             for (image, sums) in space.sums.chunks(summed * block.len()).take(patch.images.len()).enumerate()
             {

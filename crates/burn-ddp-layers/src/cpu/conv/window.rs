@@ -218,9 +218,10 @@ impl Windows {
 
     /// Puts what `patch` reads of `source` into `planes`.
     pub(super) fn stage(&self, isa: Isa, source: &[f32], patch: &Patch, planes: &mut [f32]) {
-        match self.in_strips {
-            true => vectorized!(isa, mix_strips(self, source, patch, planes)),
-            false => vectorized!(isa, copy_rows(self, source, patch, planes)),
+        if self.in_strips {
+            vectorized!(isa, mix_strips(self, source, patch, planes))
+        } else {
+            vectorized!(isa, copy_rows(self, source, patch, planes))
         }
     }
 }

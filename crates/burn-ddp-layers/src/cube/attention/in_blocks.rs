@@ -41,7 +41,7 @@ pub(super) fn differentiate(
     let [q, dy, k, v] =
         heads::split([query, dy, key, value], [false, false, true, !softmax.drops()], key_heads);
     // Where they lie one after the other, the scores and the weights' gradient are one batched product.
-    let both = stacked(&q, &dy).zip(stacked(&k, &v)).filter(|_| gpu.cublas_lt.is_some());
+    let both = if gpu.cublas_lt.is_some() { stacked(&q, &dy).zip(stacked(&k, &v)) } else { None };
     // Sums over several blocks are kept in f32.
     let dtype = if blocks.len() == 1 { q.dtype } else { DType::F32 };
     let (sums, [dq, dk, dv]) =

@@ -191,7 +191,8 @@ crate::cuda::exports! {
 
     fn cudnnBackendGetAttribute(own: &Descriptor, name: c_int, of: c_int, room: i64, count: &mut i64, place: *mut u8) -> c_int {
         let size = size_of_type(of);
-        match own.attributes.get(&name).filter(|_| own.is_final) {
+        let attribute = if own.is_final { own.attributes.get(&name) } else { None };
+        match attribute {
             Some(Attribute::Parts(parts)) if of == DESCRIPTORS => {
                 *count = room.min(parts.len() as i64);
                 for (index, part) in parts[..*count as usize].iter().enumerate() {
