@@ -6,12 +6,12 @@ use std::sync::{PoisonError, RwLock};
 use burn::module::ParamId;
 use burn::nn::{Embedding, PositionalEncoding};
 use burn::tensor::{DType, Int, Tensor, module as ops};
-use burn_ddp_kernels::provided;
 
-use crate::engine::{Choice, is_half, run};
+use crate::engine::{Choice, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
-use crate::shapes::require;
+use crate::provided;
+use crate::shapes::{is_half, require};
 
 /// The half-precision tables that [`embedding`] has read. A replica refuses to train any other.
 static LOOKED_UP: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
@@ -46,9 +46,10 @@ pub fn embedding(module: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
     let choice = Choice::new(Family::Losses, "embedding", &*module.weight);
     let Some(engine) = choice.engine() else {
         let table = module.weight.val();
-        return match is_half && table.is_tracked() {
-            true => ops::embedding(table.cast(DType::F32), tokens).cast(dtype),
-            false => ops::embedding(table, tokens),
+        return if is_half && table.is_tracked() {
+            ops::embedding(table.cast(DType::F32), tokens).cast(dtype)
+        } else {
+            ops::embedding(table, tokens)
         };
     };
     let tokens = tokens.without_autodiff();

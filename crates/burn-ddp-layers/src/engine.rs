@@ -1,10 +1,12 @@
 //! Chooses the kernels for one call of a layer.
 
+use burn::nn::Linear;
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::cpu::simd::{Isa, Name};
 use crate::family::{Family, Finding};
 use crate::path::{self, Call, Kernels, Path, Reason};
+use crate::shapes::{check_linear, is_half};
 
 /// Where kernels run. The modules `cpu` and `cube` have functions of the same names, which [`run!`] calls.
 #[derive(Clone, Copy)]
@@ -59,6 +61,14 @@ impl Choice {
         choice.unless(!matches!(dtype, DType::F32 | DType::BF16 | DType::F16), Reason::Dtype)
     }
 
+    #[track_caller]
+    pub(crate) fn of_linear<const D: usize>(module: &Linear, input: &Tensor<D>) -> Self {
+        check_linear("linear", &input.dims(), module.weight.dims(), module.bias.as_deref());
+        let choice = Self::new(Family::Products, "linear", input).multiplying();
+        let choice = choice.with_matrix(&module.weight).with(module.bias.as_deref());
+        choice.unless_on_cube(input.dims()[D - 1] == 0, Reason::Module)
+    }
+
     /// For a layer that has matrix products.
     pub(crate) fn multiplying(self) -> Self {
         Self { multiplies: true, ..self }
@@ -80,10 +90,7 @@ impl Choice {
     /// The right factor of a product. In half precision it may differ from the input, and is converted as it is used.
     pub(crate) fn with_matrix(self, matrix: &Tensor<2>) -> Self {
         let is_elsewhere = matrix.device().without_autodiff() != self.device;
-        match is_half(matrix.dtype()) {
-            true => self.unless(is_elsewhere, Reason::Device),
-            false => self.with(matrix),
-        }
+        if is_half(matrix.dtype()) { self.unless(is_elsewhere, Reason::Device) } else { self.with(matrix) }
     }
 
     pub(crate) fn unless(mut self, is_obstacle: bool, reason: Reason) -> Self {
@@ -103,7 +110,7 @@ impl Choice {
 
     /// What [`engine`](Self::engine) would give, without recording the call.
     pub(crate) fn peek(&self) -> Option<Engine> {
-        self.offer.ok().filter(|_| self.obstacle.is_none())
+        if self.obstacle.is_none() { self.offer.ok() } else { None }
     }
 
     /// Chooses the kernels, and records that for `paths`. `None` stands for Burn's operations.
@@ -135,10 +142,6 @@ impl Choice {
     }
 }
 
-pub(crate) fn is_half(dtype: DType) -> bool {
-    matches!(dtype, DType::BF16 | DType::F16)
-}
-
 #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
 fn offer(family: Family, device: &Device, dtype: DType) -> (Result<Engine, Reason>, Option<Finding>) {
     let kernels = Kernels::current();
@@ -149,11 +152,13 @@ fn offer(family: Family, device: &Device, dtype: DType) -> (Result<Engine, Reaso
     if crate::nvidia::runtime(device).is_some() {
         return offer_on_cube(kernels, family, device, dtype);
     }
-    let Some(isa) = instruction_set(kernels).filter(|_| *device == Device::flex()) else {
-        return (Err(Reason::Device), None);
-    };
-    burn_ddp_kernels::keep_freed_memory();
-    (Ok(Engine::Cpu(isa)), None)
+    if *device == Device::flex()
+        && let Some(isa) = instruction_set(kernels)
+    {
+        burn_ddp_kernels::keep_freed_memory();
+        return (Ok(Engine::Cpu(isa)), None);
+    }
+    (Err(Reason::Device), None)
 }
 
 #[cfg(feature = "cube")]

@@ -3,30 +3,12 @@
 use burn::nn::GroupNorm;
 use burn::tensor::Tensor;
 
+use crate::arguments::{Groups, RowNorm};
 use crate::engine::{Choice, run};
 use crate::family::Family;
 use crate::node::{Input, Node};
-use crate::norm::RowNorm;
 use crate::path::Reason;
 use crate::shapes::require;
-
-/// The sizes of a group norm, of which none is zero.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Groups {
-    /// A group of one sample is normalised as a row.
-    pub(crate) norm: RowNorm,
-    pub(crate) count: usize,
-    /// The channels in a group, and the values in a channel.
-    pub(crate) members: usize,
-    pub(crate) area: usize,
-}
-
-impl Groups {
-    /// The values in a group.
-    pub(crate) fn len(self) -> usize {
-        self.members * self.area
-    }
-}
 
 /// `module.forward(input)`, for an input of `[batch, channels, ..]`.
 #[track_caller]
@@ -39,7 +21,7 @@ pub fn group_norm<const D: usize>(module: &GroupNorm, input: Tensor<D>) -> Tenso
     let fits =
         D >= 2 && shape[1] == channels && module.num_groups > 0 && channels.is_multiple_of(module.num_groups);
     require(fits, LAYER, shapes, "the input must have those channels, and the groups must divide them");
-    let [gamma, beta] = [&module.gamma, &module.beta].map(|vector| vector.as_ref().filter(|_| module.affine));
+    let [gamma, beta] = if module.affine { [module.gamma.as_ref(), module.beta.as_ref()] } else { [None; 2] };
     let is_complete =
         |vector: Option<&Tensor<1>>| !module.affine || vector.is_some_and(|own| own.dims() == [channels]);
     let [of_gamma, of_beta] = [gamma, beta].map(|vector| vector.map(|vector| &**vector));

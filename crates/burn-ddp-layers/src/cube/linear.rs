@@ -9,7 +9,7 @@ use super::layout::{self, allocate_padded, padded_pitch, rows, sizes, transposed
 use super::operation::{Output, like, operation, single};
 use super::product::{Onto, Product};
 use super::{Gpu, columns, join};
-use crate::engine::is_half;
+use crate::shapes::is_half;
 
 /// The most layers that share one input: attention's query, key and value.
 pub(crate) const MOST: usize = 3;
@@ -89,7 +89,7 @@ pub(crate) fn backward(
 ) -> [Option<AnyTensor>; 1 + 2 * MOST] {
     let dtype = dy.dtype();
     let of_bias =
-        |index: usize| wanted.widths[index].filter(|_| wanted.biases[index]).map(|len| Shape::new([len]));
+        |index: usize| if wanted.biases[index] { Some(Shape::new([wanted.widths[index]?])) } else { None };
     let [of_w0, of_w1, of_w2] = wanted.weights.clone();
     let shapes = [wanted.x.clone(), of_w0, of_w1, of_w2, of_bias(0), of_bias(1), of_bias(2)];
     let outputs = shapes.map(|shape| Some((shape?, dtype)));
