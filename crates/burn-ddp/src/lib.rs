@@ -152,7 +152,6 @@ mod room;
 mod seed;
 mod whole_file;
 
-mod resumable;
 mod shard_size;
 
 mod job;
@@ -176,7 +175,7 @@ pub use data::{
     Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig, Source,
 };
 pub use error::DdpError;
-pub use extra::{Checkpointed, Extra};
+pub use extra::{Checkpointed, Extra, PerRank, Resumable, ResumableSchedule};
 pub use files::{Contents, SafetensorsConfig};
 #[cfg(feature = "clap")]
 pub use flags::Flags;
@@ -186,7 +185,6 @@ pub use params::lora::apply_lora;
 pub use reducer::Reducer;
 pub use replay::{Replay, ReplayInputs};
 pub use replica::{Ema, Replica, Together};
-pub use resumable::{PerRank, Resumable, ResumableSchedule};
 pub use run::{Best, Metric, Reserve, Run, RunConfig, StepMetrics};
 pub use shard_size::ShardSize;
 pub use step::{DeferredStep, MicroBatch, StepMode, StepReport};

@@ -10,9 +10,8 @@ use sha2::{Digest, Sha256};
 use super::manifest::Manifest;
 use super::pieces::{EXTRA, Index, Pieces};
 use crate::error::{DdpError, Result};
-use crate::extra::{Checkpointed, DataPosition};
+use crate::extra::{Checkpointed, DataPosition, PerRank};
 use crate::job::agree;
-use crate::resumable::PerRank;
 
 fn kind(rank: usize) -> String {
     if rank == 0 { EXTRA.into() } else { format!("{EXTRA}.{rank}") }

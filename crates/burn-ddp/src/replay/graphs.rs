@@ -10,7 +10,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
 use burn::tensor::{DType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
-use burn_ddp_kernels::cube::replay::{Graph, watch_draws};
+use burn_ddp_kernels::cube::replay::{Function, Graph, watch_draws};
 use burn_ddp_kernels::pack::SquaredNorm;
 use burn_ddp_launch::internal::say;
 
@@ -36,13 +36,13 @@ type Shapes = Vec<(Shape, DType)>;
 pub(super) struct Graphs {
     /// Freezing gives a replica a new layout, and each thread has its own stream.
     owner: Option<(Weak<Layout>, StreamId)>,
-    known: Vec<(Shapes, State)>,
+    known: Vec<(Shapes, Capture)>,
     has_given_up: bool,
 }
 
-enum State {
-    Ordinary { passes: u32 },
-    Captured(Box<Captured>),
+enum Capture {
+    NotYet { passes: u32 },
+    Done(Box<Captured>),
 }
 
 struct Captured {
@@ -62,15 +62,15 @@ impl Graphs {
         self.forget_unless_owner(replica.layout());
         let (inputs, shapes) = shapes_of(inputs);
         let ordinary = |inputs| Ok((loss(replica.model(), inputs), false));
-        let Some(place) = shapes.filter(|_| !self.has_given_up).and_then(|shapes| self.place_of(shapes))
-        else {
+        if self.has_given_up {
             return ordinary(inputs);
-        };
+        }
+        let Some(index) = shapes.and_then(|shapes| self.index_of(shapes)) else { return ordinary(inputs) };
         let is_full =
-            self.known.iter().filter(|(_, state)| matches!(state, State::Captured(_))).count() == MOST_GRAPHS;
-        match &mut self.known[place].1 {
-            State::Ordinary { .. } if is_full => return ordinary(inputs),
-            State::Ordinary { passes: passes @ ..PASSES_BEFORE_CAPTURE } => {
+            self.known.iter().filter(|(_, state)| matches!(state, Capture::Done(_))).count() == MOST_GRAPHS;
+        match &mut self.known[index].1 {
+            Capture::NotYet { .. } if is_full => return ordinary(inputs),
+            Capture::NotYet { passes: passes @ ..PASSES_BEFORE_CAPTURE } => {
                 *passes += 1;
                 return Ok((self.watched(replica, || loss(replica.model(), inputs)), false));
             }
@@ -79,7 +79,7 @@ impl Graphs {
 
         let (pass, tensors) = Pass::new(replica.model(), &replica.layout().catalog, loss, inputs.clone());
         let function = |tensors| pass.function(tensors);
-        if let State::Captured(captured) = &mut self.known[place].1 {
+        if let Capture::Done(captured) = &mut self.known[index].1 {
             let outputs = captured.run(tensors, &function).map_err(|reason| {
                 DdpError::Step(format!(
                     "{reason}. The loss of a `Replay` must depend only on the model and the inputs"
@@ -94,10 +94,10 @@ impl Graphs {
         });
         match first {
             Ok((graph, outputs)) => {
-                let places = pass.outputs.take().expect("the function has been called");
-                self.known[place].1 =
-                    State::Captured(Box::new(Captured { graph, outputs: places.clone(), replays: 1 }));
-                Ok((pass.finish(places, outputs), true))
+                let layouts = pass.outputs.take().expect("the function has been called");
+                self.known[index].1 =
+                    Capture::Done(Box::new(Captured { graph, outputs: layouts.clone(), replays: 1 }));
+                Ok((pass.finish(layouts, outputs), true))
             }
             Err(reason) => {
                 self.give_up(&reason);
@@ -114,11 +114,11 @@ impl Graphs {
         }
     }
 
-    fn place_of(&mut self, shapes: Shapes) -> Option<usize> {
+    fn index_of(&mut self, shapes: Shapes) -> Option<usize> {
         self.known.iter().position(|(known, _)| *known == shapes).or_else(|| {
-            let place = Some(self.known.len()).filter(|len| *len < MOST_SHAPES)?;
-            self.known.push((shapes, State::Ordinary { passes: 0 }));
-            Some(place)
+            let index = Some(self.known.len()).filter(|len| *len < MOST_SHAPES)?;
+            self.known.push((shapes, Capture::NotYet { passes: 0 }));
+            Some(index)
         })
     }
 
@@ -151,7 +151,7 @@ impl Captured {
     fn run(
         &mut self,
         tensors: Vec<DispatchTensor>,
-        function: burn_ddp_kernels::cube::replay::Function,
+        function: Function,
     ) -> Result<Vec<DispatchTensor>, String> {
         self.replays += 1;
         if self.replays.is_power_of_two() || self.replays.is_multiple_of(CHECK_EVERY) {
@@ -165,7 +165,7 @@ impl Captured {
 fn checked(
     graph: &Graph,
     tensors: Vec<DispatchTensor>,
-    function: burn_ddp_kernels::cube::replay::Function,
+    function: Function,
 ) -> Result<Vec<DispatchTensor>, String> {
     let outputs = graph.run(tensors.clone(), function)?;
     let expected = typed(function(tensors));

@@ -4,17 +4,14 @@
 //! kind of step works with it.
 
 #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
-mod flats;
-#[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
 mod graphs;
-mod inputs;
 #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
 mod pass;
 
+use burn::backend::DispatchTensor;
 use burn::module::Module;
-use burn::tensor::Tensor;
+use burn::tensor::{Int, Tensor};
 
-pub use self::inputs::ReplayInputs;
 use crate::Replica;
 use crate::error::Result;
 
@@ -86,5 +83,42 @@ impl<M: Module, I: ReplayInputs> Replay<M, I> {
     /// How many of its losses have come from a graph.
     pub fn replays(&self) -> u64 {
         self.replays
+    }
+}
+
+/// What a [`Replay`]'s loss takes: a float or int tensor, or a tuple or an array of such.
+pub trait ReplayInputs: Clone {
+    /// Passes each tensor in turn through `change`, which must keep its kind and rank.
+    #[doc(hidden)]
+    fn map_tensors(self, change: &mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self;
+}
+
+impl<const D: usize> ReplayInputs for Tensor<D> {
+    fn map_tensors(self, change: &mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
+        Self::from_dispatch(change(self.into_dispatch()))
+    }
+}
+
+impl<const D: usize> ReplayInputs for Tensor<D, Int> {
+    fn map_tensors(self, change: &mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
+        Self::from_dispatch(change(self.into_dispatch()))
+    }
+}
+
+impl<T: ReplayInputs, const N: usize> ReplayInputs for [T; N] {
+    fn map_tensors(self, change: &mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
+        self.map(|part| part.map_tensors(change))
+    }
+}
+
+impl<A: ReplayInputs, B: ReplayInputs> ReplayInputs for (A, B) {
+    fn map_tensors(self, change: &mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
+        (self.0.map_tensors(change), self.1.map_tensors(change))
+    }
+}
+
+impl<A: ReplayInputs, B: ReplayInputs, C: ReplayInputs> ReplayInputs for (A, B, C) {
+    fn map_tensors(self, change: &mut dyn FnMut(DispatchTensor) -> DispatchTensor) -> Self {
+        (self.0.map_tensors(change), self.1.map_tensors(change), self.2.map_tensors(change))
     }
 }

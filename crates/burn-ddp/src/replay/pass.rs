@@ -4,18 +4,19 @@ use std::cell::RefCell;
 
 use burn::backend::{DispatchAutodiffContext, DispatchTensor, DispatchTensorKind};
 use burn::module::Module;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Shape, Tensor};
 use burn_ddp_kernels::AnyTensor;
+use burn_ddp_kernels::pack::{Pack, Piece};
 
 use super::ReplayInputs;
-use super::flats::Places;
 use crate::autodiff::{self, node_id};
 use crate::params::Catalog;
 use crate::params::buffers::Snapshot;
+use crate::params::layout::CUBE_ALIGNMENT;
 use crate::params::walk::{self, AnyModel, Install, lift};
 
 /// Where the gradients are among a pass's outputs, and then the buffers. The loss comes before both.
-pub(super) type Outputs = [Places; 2];
+pub(super) type Outputs = [FlatLayout; 2];
 
 pub(super) struct Pass<'a, M, I> {
     model: &'a M,
@@ -23,7 +24,7 @@ pub(super) struct Pass<'a, M, I> {
     loss: fn(&M, I) -> Tensor<1>,
     inputs: I,
     /// Where the model's tensors are. They come first among the function's inputs.
-    values: Places,
+    values: FlatLayout,
     /// Known once the function has been called.
     pub(super) outputs: RefCell<Option<Outputs>>,
 }
@@ -36,7 +37,7 @@ impl<'a, M: Module, I: ReplayInputs> Pass<'a, M, I> {
         loss: fn(&M, I) -> Tensor<1>,
         inputs: I,
     ) -> (Self, Vec<DispatchTensor>) {
-        let (values, flats) = Places::pack(&Vec::from_iter(model.values().into_iter().map(Some)));
+        let (values, flats) = FlatLayout::pack(&Vec::from_iter(model.values().into_iter().map(Some)));
         let mut tensors: Vec<_> = flats.into_iter().map(Tensor::into_dispatch).collect();
         let inputs = inputs.map_tensors(&mut |input| {
             tensors.push(outside_autodiff(input.clone()));
@@ -45,7 +46,7 @@ impl<'a, M: Module, I: ReplayInputs> Pass<'a, M, I> {
         (Self { model, catalog, loss, inputs, values, outputs: RefCell::default() }, tensors)
     }
 
-    /// It leaves the model as it is.
+    /// Runs forward and backward, and leaves the model as it is.
     pub(super) fn function(&self, mut tensors: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         let mut given = tensors.split_off(self.values.count()).into_iter();
         let inputs =
@@ -57,15 +58,13 @@ impl<'a, M: Module, I: ReplayInputs> Pass<'a, M, I> {
         let before = Snapshot::take(self.model, self.catalog);
         let model = walk::replace(self.model.clone(), Install::Training(self.catalog), &values);
         let loss = (self.loss)(&model, inputs);
-        let gradients = match loss.is_tracked() {
-            true => model.take_gradients(&mut loss.backward()),
-            false => Vec::new(),
-        };
+        let gradients =
+            if loss.is_tracked() { model.take_gradients(&mut loss.backward()) } else { Vec::new() };
         let after = Snapshot::take(&model, self.catalog);
         before.restore(self.model, self.catalog);
 
         let [(of_gradients, gradients), (of_buffers, buffers)] =
-            [&gradients, &after.0].map(|list| Places::pack(list));
+            [&gradients, &after.0].map(|list| FlatLayout::pack(list));
         self.outputs.replace(Some([of_gradients, of_buffers]));
         [loss.without_autodiff()]
             .into_iter()
@@ -134,4 +133,59 @@ fn like(old: &DispatchTensor, new: DispatchTensor) -> DispatchTensor {
         _ => new,
     };
     DispatchTensor { autodiff: old.autodiff, ..new }
+}
+
+/// Where tensors are in one flat buffer for each dtype. A few launches carry those into a graph and out of it.
+#[derive(Clone, PartialEq)]
+pub(super) struct FlatLayout {
+    len: usize,
+    /// For each buffer, its tensors' positions in the list, with their offsets and shapes.
+    buffers: Vec<Vec<(usize, (usize, Shape))>>,
+}
+
+impl FlatLayout {
+    fn pack(tensors: &[Option<AnyTensor>]) -> (Self, Vec<Tensor<1>>) {
+        let mut dtypes: Vec<DType> = Vec::new();
+        for tensor in tensors.iter().flatten() {
+            if !dtypes.contains(&tensor.dtype()) {
+                dtypes.push(tensor.dtype());
+            }
+        }
+        let pack = |dtype: DType| {
+            let mut pack = Pack { sources: Vec::new(), pieces: Vec::new(), keep: 0.0, scale: 1.0 };
+            let mut places = Vec::new();
+            let mut end = 0;
+            for (index, tensor) in tensors.iter().enumerate() {
+                let Some(tensor) = tensor.as_ref().filter(|tensor| tensor.dtype() == dtype) else { continue };
+                let len = tensor.elements();
+                let room = len.max(1).next_multiple_of(CUBE_ALIGNMENT);
+                pack.pieces.push(Piece { from: Some((pack.sources.len(), 0)), len });
+                pack.pieces.push(Piece { from: None, len: room - len });
+                pack.sources.push(tensor.clone());
+                places.push((index, (end, tensor.shape())));
+                end += room;
+            }
+            let device = pack.sources[0].device();
+            (places, pack.run(None, dtype, &device).0)
+        };
+        let (buffers, flats) = dtypes.into_iter().map(pack).unzip();
+        (Self { len: tensors.len(), buffers }, flats)
+    }
+
+    /// The number of buffers.
+    fn count(&self) -> usize {
+        self.buffers.len()
+    }
+
+    /// The reverse of [`pack`](Self::pack), without a copy.
+    fn unpack(&self, flats: &[Tensor<1>]) -> Vec<Option<AnyTensor>> {
+        let mut tensors = vec![None; self.len];
+        for (places, flat) in self.buffers.iter().zip(flats) {
+            let (indices, views): (Vec<_>, Vec<_>) = places.iter().cloned().unzip();
+            for (index, view) in indices.into_iter().zip(AnyTensor::views(flat, views)) {
+                tensors[index] = Some(view);
+            }
+        }
+        tensors
+    }
 }

@@ -22,8 +22,8 @@ pub struct PackedBatch {
     pub targets: Tensor<1, Int>,
     /// The number of targets that are not -1.
     pub count: usize,
-    /// The places of the predictors, unless all places are kept.
-    places: Option<Tensor<1, Int>>,
+    /// Flat indices of the tokens that have a target. `None` keeps every token.
+    indices: Option<Tensor<1, Int>>,
 }
 
 impl PackedBatch {
@@ -31,8 +31,8 @@ impl PackedBatch {
     /// come before a token of an answer.
     pub fn predictors(&self, features: Tensor<3>) -> Tensor<2> {
         let all = features.flatten(0, 1);
-        match &self.places {
-            Some(places) => all.select(0, places.clone()),
+        match &self.indices {
+            Some(indices) => all.select(0, indices.clone()),
             None => all,
         }
     }
@@ -54,24 +54,24 @@ impl Batcher<Pack, PackedBatch> for PackBatcher {
         let mut targets = vec![-1; len];
         for (row, pack) in packs.iter().enumerate() {
             let all = pack.iter().flat_map(|record| record.tokens.iter().zip(&record.is_trained).enumerate());
-            for (place, (position, (token, is_trained))) in (row * width..).zip(all) {
-                tokens[place] = *token as i32;
-                positions[place] = position as i32;
+            for (index, (position, (token, is_trained))) in (row * width..).zip(all) {
+                tokens[index] = *token as i32;
+                positions[index] = position as i32;
                 if *is_trained && position > 0 {
-                    targets[place - 1] = *token as i32;
+                    targets[index - 1] = *token as i32;
                 }
             }
         }
 
-        let mut places = Vec::from_iter((0..len as i32).filter(|place| targets[*place as usize] >= 0));
-        let count = places.len();
+        let mut indices = Vec::from_iter((0..len as i32).filter(|index| targets[*index as usize] >= 0));
+        let count = indices.len();
         let rounded = count.max(1).next_multiple_of(ROUND);
         // Picking out nearly all rows would cost more than it saves.
         let picks = 8 * rounded < 7 * len;
         if picks {
             targets.retain(|target| *target >= 0);
             targets.resize(rounded, -1);
-            places.resize(rounded, 0);
+            indices.resize(rounded, 0);
         }
         let rows =
             |values: Vec<i32>| Tensor::from_data(TensorData::new(values, [packs.len(), width]), device);
@@ -81,7 +81,7 @@ impl Batcher<Pack, PackedBatch> for PackBatcher {
             mask: AttentionMask::causal().with_documents(lengths),
             targets: Tensor::from_data(&targets[..], device),
             count,
-            places: picks.then(|| Tensor::from_data(&places[..], device)),
+            indices: picks.then(|| Tensor::from_data(&indices[..], device)),
         }
     }
 }

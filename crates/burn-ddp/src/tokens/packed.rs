@@ -11,8 +11,7 @@ use std::sync::Arc;
 
 use burn::data::dataset::{Dataset, DatasetError};
 
-use super::file::{Entry, flatten_ok};
-use super::{TokenDataset, TokenRecord};
+use super::{Entry, TokenDataset, TokenRecord, flatten_ok};
 use crate::DdpError;
 use crate::error::Result;
 
@@ -39,7 +38,7 @@ pub struct PackedDataset {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cuts {
-    /// Texts. They go on in further packs, so nothing of them is lost.
+    /// Texts. They continue in further packs, so nothing of them is lost.
     pub texts: usize,
     /// Chats, which lose their ends.
     pub chats: usize,
@@ -58,7 +57,7 @@ impl TokenDataset {
     /// Packs the records whole, where they fit in `context` tokens.
     pub fn packed(&self, context: usize) -> Result<PackedDataset> {
         if context < 2 {
-            return Err(DdpError::Config(format!("the context is {context}, but must be at least 2")));
+            return Err(DdpError::Config(format!("the context is {context} tokens, but must be at least 2")));
         }
         let records = self.clone();
         let cuts = self.cuts(context)?;

@@ -3,10 +3,8 @@
 //! Files are read and written in chunks, and the `safetensors` crate parses only the header. Mapped pages would count
 //! toward a rank's memory, and converting or transposing a whole tensor, as `burn-store` does, would double it.
 
-mod load;
 mod names;
 mod read;
-mod several;
 mod write;
 
 use std::path::Path;
@@ -148,7 +146,7 @@ impl SafetensorsConfig {
         }
         let loaded = catalog
             .check_scales(&scales)
-            .and_then(|()| load::into(model, &catalog, items, stored, self.frozen_as_stored));
+            .and_then(|()| read::load_into(model, &catalog, items, stored, self.frozen_as_stored));
         loaded.map_err(|reason| DdpError::checkpoint(path, reason))
     }
 
@@ -202,7 +200,7 @@ impl SafetensorsConfig {
         }
         let tensors = write::Tensors::new(self, model, catalog, fetch)?;
         match self.max_file_bytes {
-            Some(most) => several::write(&tensors, items, most, file),
+            Some(most) => write::in_parts(&tensors, items, most, file),
             None => super::replace(file, |draft| tensors.write(items, draft)),
         }
     }

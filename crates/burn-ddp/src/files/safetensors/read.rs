@@ -1,4 +1,4 @@
-//! Opens safetensors files, says what is wrong with one that is not whole, and reads parts of tensors.
+//! Opens and checks safetensors files, and has a model read each of their tensors when it needs it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -8,14 +8,20 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use burn::tensor::{BoolStore, DType, TensorData};
+use burn::module::{Module, ModuleMapper, Param};
+use burn::tensor::{BoolStore, DType, Device, Tensor, TensorData};
+use burn_ddp_kernels::{AnyTensor, lacks_dtype};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::CHUNK;
+use super::names::{Item, Place};
 use crate::error::{DdpError, Result};
-use crate::params::Scales;
+use crate::params::walk::{declare_dtype, lift, without_values};
+use crate::params::{Catalog, Entry, Role, Scales, discrete};
+use crate::room;
 
 /// Room for over 100,000 tensors. Parsing takes up to twenty times a header's size.
 const MOST_HEADER_BYTES: u64 = 16 << 20;
@@ -23,6 +29,8 @@ const MOST_HEADER_BYTES: u64 = 16 << 20;
 const MOST_DIMENSIONS: usize = 64;
 /// The entry of a header's metadata that has the scale of each LoRA adapter, as JSON.
 pub(super) const SCALES: &str = "burn_ddp_lora_scales";
+/// The most names of one kind that an error lists.
+const MOST_LISTED: usize = 20;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// The dtypes that both Burn and the format have.
@@ -46,17 +54,17 @@ pub(super) const DTYPES: [(Dtype, DType); 13] = [
 pub(super) struct Stored {
     file: Arc<(PathBuf, File)>,
     offset: u64,
-    pub(super) format: Dtype,
-    pub(super) shape: Vec<usize>,
+    format: Dtype,
+    shape: Vec<usize>,
 }
 
 impl Stored {
-    pub(super) fn dtype(&self) -> Option<DType> {
+    fn dtype(&self) -> Option<DType> {
         DTYPES.iter().find(|(format, _)| *format == self.format).map(|(_, dtype)| *dtype)
     }
 
     /// The elements in `range`, as `shape`.
-    pub(super) fn read(&self, range: Range<usize>, shape: &[usize]) -> Result<TensorData, String> {
+    fn read(&self, range: Range<usize>, shape: &[usize]) -> Result<TensorData, String> {
         let (path, file) = &*self.file;
         let dtype = self.dtype().expect("the dtype was checked");
         let mut bytes = vec![0; range.len() * dtype.size()];
@@ -104,10 +112,10 @@ fn model_in(folder: &Path) -> Result<PathBuf, String> {
 }
 
 fn refuse_pointer(start: &[u8]) -> Result<(), String> {
-    match start.starts_with(LFS_POINTER) {
-        true => Err("it is a Git LFS pointer, not the file itself: run `git lfs pull`".into()),
-        false => Ok(()),
+    if start.starts_with(LFS_POINTER) {
+        return Err("it is a Git LFS pointer, not the file itself: run `git lfs pull`".into());
     }
+    Ok(())
 }
 
 fn listed_in(index: &Path) -> Result<Vec<PathBuf>, String> {
@@ -188,5 +196,152 @@ fn read_header(file: &File) -> Result<(u64, Metadata), String> {
         end if end > len => Err(cut(end)),
         end if end < len => Err(format!("it is damaged: {} bytes follow its last tensor", len - end)),
         _ => Ok((data_start, header)),
+    }
+}
+
+/// Matches the file's tensors to the model's. Floats are read at their first use.
+pub(super) fn load_into<M: Module>(
+    model: M,
+    catalog: &Catalog,
+    items: Vec<Item>,
+    mut stored: BTreeMap<String, Stored>,
+    keeps_frozen_dtype: bool,
+) -> Result<M, String> {
+    check_fit(&items, &stored)?;
+    if catalog.device == Device::flex()
+        && let Some(largest) = catalog.entries.iter().max_by_key(|entry| entry.bytes())
+    {
+        room::check(largest.bytes() as u64).map_err(|shortage| format!("`{}` {shortage}", largest.path))?;
+    }
+    let mut floats = BTreeMap::new();
+    let mut others = discrete::read(&model);
+    for item in items {
+        let stored = stored.remove(&item.key).expect("none is missing");
+        match item.place {
+            Place::Float(index) => {
+                let entry = &catalog[index];
+                let kept =
+                    stored.dtype().filter(|own| keeps_frozen_dtype && can_stay(entry, *own, &catalog.device));
+                let dtype = kept.unwrap_or(entry.dtype);
+                floats.insert(index, Source { stored, is_transposed: item.is_transposed, dtype });
+            }
+            Place::Discrete(index) => {
+                others[index] =
+                    stored.read(0..item.shape.iter().product(), &item.shape)?.convert_dtype(DType::I64);
+            }
+        }
+    }
+    Ok(discrete::write(model.map(&mut LazyLoad { next: 0, catalog, floats }), others))
+}
+
+/// Whether the fused layers can use this weight in the type that its file has.
+fn can_stay(entry: &Entry, stored: DType, device: &Device) -> bool {
+    let is_served = entry.is_in("Linear") || entry.is_in("Embedding");
+    let is_half = matches!(stored, DType::BF16 | DType::F16);
+    entry.role == Role::Frozen
+        && entry.shape.len() == 2
+        && is_served
+        && is_half
+        && !lacks_dtype(device, stored)
+}
+
+fn check_fit(items: &[Item], stored: &BTreeMap<String, Stored>) -> Result<(), String> {
+    let mut missing = Vec::new();
+    let mut misfits = Vec::new();
+    let mut extra = BTreeMap::from_iter(stored);
+    for Item { place, key, shape, .. } in items {
+        let is_float = matches!(place, Place::Float(_));
+        match extra.remove(key) {
+            None => missing.push(format!("`{key}`")),
+            Some(found) if found.shape != *shape => {
+                misfits.push(format!("`{key}` is {:?} there, and {shape:?} is needed", found.shape));
+            }
+            Some(found) if found.dtype().is_none_or(|dtype| dtype.is_float() != is_float) => {
+                let needed = if is_float { "F64, F32, F16 or BF16" } else { "an integer type" };
+                misfits.push(format!("`{key}` is {} there, and {needed} is needed", found.format));
+            }
+            Some(_) => {}
+        }
+    }
+    let extra = extra.keys().map(|key| format!("`{key}`")).collect();
+    let kinds = [
+        ("missing from the file", missing),
+        ("not in the model", extra),
+        ("of the wrong shape or type", misfits),
+    ];
+    let lines = kinds.into_iter().filter(|(_, names)| !names.is_empty()).map(|(kind, names)| {
+        let more = if names.len() > MOST_LISTED { ", and more" } else { "" };
+        format!("\n  {} {kind}: {}{more}", names.len(), names[..names.len().min(MOST_LISTED)].join(", "))
+    });
+    match lines.collect::<String>() {
+        lines if lines.is_empty() => Ok(()),
+        lines => Err(format!("its tensors do not fit the model:{lines}")),
+    }
+}
+
+struct Source {
+    stored: Stored,
+    is_transposed: bool,
+    /// What the model gets.
+    dtype: DType,
+}
+
+impl Source {
+    /// Converts a few rows at a time, so that there is only one copy of the whole.
+    fn read(&self, device: &Device) -> Result<AnyTensor, String> {
+        let dtype = self.dtype;
+        let rows = self.stored.shape[0];
+        let columns = self.stored.shape[1..].iter().product::<usize>();
+        burn_ddp_kernels::make_room(rows * columns * dtype.size());
+        let shape = if self.is_transposed { [columns, rows] } else { [rows, columns] };
+        let mut whole = Tensor::<2>::empty(shape, (device, dtype));
+        if columns == 0 {
+            return Ok(whole.into());
+        }
+        let step = CHUNK.div_ceil(columns);
+        for start in (0..rows).step_by(step) {
+            let end = rows.min(start + step);
+            let data = self.stored.read(start * columns..end * columns, &[end - start, columns])?;
+            let chunk = Tensor::<2>::from_data(data, (device, dtype));
+            whole = if self.is_transposed {
+                whole.slice_assign([0..columns, start..end], chunk.transpose())
+            } else {
+                whole.slice_assign([start..end, 0..columns], chunk)
+            };
+        }
+        Ok(whole.into())
+    }
+}
+
+struct LazyLoad<'a> {
+    next: usize,
+    catalog: &'a Catalog,
+    floats: BTreeMap<usize, Source>,
+}
+
+impl ModuleMapper for LazyLoad<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let entry = self.catalog[self.next].clone();
+        let source = self.floats.remove(&self.next);
+        self.next += 1;
+        let Some(source) = source else { return param };
+        let device = param.lazy_device();
+        let dtype = source.dtype;
+        let twin = without_values(&param);
+        let read = move |device: &Device, trains: bool| {
+            let read = source.read(&device.clone().without_autodiff());
+            let whole = read.unwrap_or_else(|reason| panic!("{reason}")).reshape(&entry.shape).typed();
+            lift(whole, Tensor::<1>::empty([1], device).into_dispatch().autodiff).set_require_grad(trains)
+        };
+        let zeros = Tensor::<D>::zeros([1; D], &device);
+        // The new parameter keeps the old one's conversions to and from Burn's records, and declares the shape that
+        // it has in a record.
+        let trains = twin.clone().train().is_require_grad();
+        let (id, old, loading) = twin.consume();
+        let saving = loading.clone();
+        let shape = loading.on_save(zeros.expand(old.shape())).shape();
+        Param::uninitialized(id, read, device, trains, shape)
+            .load_mapper(move |tensor| declare_dtype(loading.on_load(tensor), dtype))
+            .save_mapper(move |tensor| saving.on_save(tensor))
     }
 }
