@@ -119,7 +119,6 @@ mod run;
 mod checkpointer;
 pub mod differentiable;
 mod frozen;
-mod loader;
 mod memory;
 mod reducer;
 mod replay;
@@ -133,7 +132,6 @@ mod files;
 
 mod checkpoint;
 mod reduce;
-mod stream;
 mod update;
 
 mod comm;
@@ -172,14 +170,14 @@ pub use checkpoint::{load_checkpoint, load_weights};
 pub use checkpointer::{CheckpointConfig, Checkpointer};
 pub use config::{DdpConfig, NonFinite, Precision, Sharding, Slicing};
 pub use data::{
-    Batches, DistributedSampler, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig, Source,
+    Batches, DistributedSampler, Items, Loader, Remainder, SampleRng, ShardedLoader, ShardedLoaderConfig,
+    Source, Stream, StreamLoader, StreamLoaderConfig, TextLines,
 };
 pub use error::DdpError;
 pub use extra::{Checkpointed, Extra, PerRank, Resumable, ResumableSchedule};
 pub use files::{Contents, SafetensorsConfig};
 #[cfg(feature = "clap")]
 pub use flags::Flags;
-pub use loader::Loader;
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use params::lora::apply_lora;
 pub use reducer::Reducer;
@@ -189,7 +187,6 @@ pub use run::{Best, Metric, Reserve, Run, RunConfig, StepMetrics};
 pub use shard_size::ShardSize;
 pub use step::{DeferredStep, MicroBatch, StepMode, StepReport};
 pub use strategy::WaitReason;
-pub use stream::{Items, Stream, StreamLoader, StreamLoaderConfig, TextLines};
 pub use sync_batch_norm::SyncBatchNorm;
 pub use tokens::{
     Cuts, Pack, PackBatcher, PackedBatch, PackedDataset, TokenDataset, TokenRecord, TokenWriter,

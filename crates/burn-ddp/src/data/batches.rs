@@ -1,22 +1,19 @@
-//! One pass over a loader.
+//! The iterator over one epoch of a dataset.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use burn::tensor::Device;
-
+use super::ShardedLoader;
+use super::assigner::MicroBatchAssigner;
+use super::common::LookAhead;
 use super::loader::Read;
-use super::place::Pass;
-use super::position::Position;
-use super::prefetch::Prefetch;
-use super::{Dealer, LookAhead, Remainder, ShardedLoader};
+use super::position::{Iteration, Position};
+use super::workers::{Fetched, Workers};
 use crate::error::{DdpError, Result};
-use crate::job::Job;
 use crate::job::clock::{self, Activity};
 
-const MOVED: &str = "the loader was moved during this pass, by `set_epoch` or by the `init` of a run or of \
+const MOVED: &str = "the loader was moved during this epoch, by `set_epoch` or by the `init` of a run or of \
     checkpoints: call `iter` after those";
-const PANICKED: &str = "the dataset, the augmentation or the batcher panicked";
 
 /// One epoch of a [`ShardedLoader`]. The loader does not move until a batch is taken.
 ///
@@ -39,7 +36,7 @@ pub struct Batches<'a, I, O> {
     whole: usize,
     /// Set when the first batch is taken. A training loader that is read inside an evaluation has none, and so does
     /// not move.
-    pass: Option<Arc<Pass>>,
+    iteration: Option<Arc<Iteration>>,
     look_ahead: LookAhead,
 }
 
@@ -47,29 +44,19 @@ pub struct Batches<'a, I, O> {
 struct Reading<I, O> {
     read: Read<I>,
     own: Range<usize>,
-    /// The device that the workers batch on, if they do.
-    device: Option<Device>,
-    batches: Prefetch<Result<Fetched<I, O>>>,
-}
-
-enum Fetched<I, O> {
-    Samples(Vec<I>),
-    Batch(O),
-}
-
-/// Burn's `==` looks only at the hardware.
-fn with_context(device: &Device) -> impl PartialEq {
-    (device, device.gradient_checkpointing_strategy())
+    /// The batches that have gone to the workers, counted as if all rounds had `own` numbers.
+    submitted: usize,
+    workers: Workers<I, O>,
 }
 
 impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> {
     pub(super) fn new(loader: &'a ShardedLoader<I, O>) -> Self {
-        let from = loader.place.borrow().next_start();
+        let from = loader.tracker.borrow().next_start();
         let rounds = loader.rounds();
         let whole = rounds.own_after(from.offset);
         let limit =
             from.end.map_or(usize::MAX, |end| end.saturating_sub(from.offset).div_ceil(rounds.stride()));
-        let moves = loader.place.borrow().moves;
+        let moves = loader.tracker.borrow().moves;
         Self {
             loader,
             from,
@@ -80,7 +67,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
             within: 0,
             count: whole.min(limit),
             whole,
-            pass: None,
+            iteration: None,
             look_ahead: LookAhead::default(),
         }
     }
@@ -105,113 +92,86 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
     fn own(&self) -> Range<usize> {
         match &self.reading {
             Some(reading) if self.within > 0 => reading.own.clone(),
-            _ => self.loader.dealer.as_ref().map_or(0..1, Dealer::own),
+            _ => self.loader.core.assigner.as_ref().map_or(0..1, MicroBatchAssigner::own),
         }
-    }
-
-    fn device(&self) -> Device {
-        self.loader.device.clone().unwrap_or_else(|| Job::of(&self.loader.group).training_device())
-    }
-
-    /// The device that the workers may batch on, if any.
-    fn workers_device(&self) -> Option<Device> {
-        let ShardedLoader { config, batching, .. } = self.loader;
-        Some(self.device())
-            .filter(|device| config.batches_on_workers() && batching.may_run_on_workers(device))
     }
 
     /// Starts at the next batch.
-    fn read_ahead(&self, read: Read<I>, own: Range<usize>) -> Reading<I, O> {
-        let device = self.workers_device();
-        let first = self.next * own.len() + self.within;
-        let job = {
-            let (read, own, device) = (read.clone(), own.clone(), device.clone());
-            let batcher = self.loader.batching.batcher.clone();
-            move |batch: usize| {
-                let samples = read(batch / own.len(), own.start + batch % own.len())?;
-                Ok(match &device {
-                    Some(device) => Fetched::Batch(batcher.batch(samples, device)),
-                    None => Fetched::Samples(samples),
-                })
-            }
-        };
-        let batches = Prefetch::start(first..self.count * own.len(), self.loader.config.workers, job);
-        Reading { read, own, device, batches }
+    fn start_reading(&self, read: Read<I>, own: Range<usize>) -> Reading<I, O> {
+        let core = &self.loader.core;
+        let workers = Workers::new(core.settings.workers, &core.batching, core.workers_device());
+        Reading { read, submitted: self.next * own.len() + self.within, own, workers }
     }
 
     fn begin(&mut self) {
-        let loader = self.loader;
-        let is_for_training = loader.config.remainder != Remainder::Exact;
-        self.reading = Some(self.read_ahead(loader.reader(self.from), self.own()));
-        if is_for_training && loader.usage.is_evaluating() {
+        let ShardedLoader { core, tracker, number, .. } = self.loader;
+        self.reading = Some(self.start_reading(self.loader.reader(self.from), self.own()));
+        if core.is_training_data() {
+            core.usage.note_sharded_data();
+            core.usage.note_epoch(*number, self.from.epoch);
+        } else if !core.settings.is_for_evaluation {
             return;
         }
-        self.pass = Some(loader.place.borrow().begin_pass(self.from));
-        if is_for_training {
-            loader.usage.note_sharded_data();
-            loader.usage.note_epoch(loader.number, self.from.epoch);
-        }
+        self.iteration = Some(tracker.borrow().begin_iteration(self.from));
         if self.whole == 0 {
             self.advance_loader();
         }
     }
 
     fn advance_loader(&self) {
-        let (loader, Some(pass)) = (self.loader, &self.pass) else { return };
-        let rounds = loader.rounds();
+        let Some(iteration) = &self.iteration else { return };
         let is_last = self.next == self.count;
-        loader.ends_step.set(is_last || (self.within == 0 && self.next.is_multiple_of(rounds.in_a_step())));
-        loader.ends_epoch.set(is_last);
-        let offset_after = |count: usize| self.from.offset + count * rounds.stride();
+        self.loader.core.note_ends((self.within == 0).then_some(self.next), is_last);
+        let offset_after = |count: usize| self.from.offset + count * self.loader.rounds().stride();
         let end = (self.count < self.whole).then(|| offset_after(self.count));
-        let position = match is_last {
-            true => Position::start_of(self.from.epoch + 1),
-            false => Position { offset: offset_after(self.next), end, ..self.from },
+        let position = if is_last {
+            Position::start_of(self.from.epoch + 1)
+        } else {
+            Position { offset: offset_after(self.next), end, ..self.from }
         };
-        loader.place.borrow_mut().advance(pass, position, self.next == self.whole);
+        self.loader.tracker.borrow_mut().advance(iteration, position, self.next == self.whole);
     }
 
-    /// Moves on to the next batch. `None` means that a worker panicked.
-    fn fetch(&mut self, mut reading: Reading<I, O>, own: Range<usize>) -> Option<Result<Fetched<I, O>>> {
-        let loader = self.loader;
-        let device = self.workers_device();
-        if reading.own != own
-            || reading.device.as_ref().map(with_context) != device.as_ref().map(with_context)
-        {
-            reading = self.read_ahead(reading.read, own.clone());
+    /// Moves on to the next batch, which is one of this rank's `own`.
+    fn fetch(&mut self, mut reading: Reading<I, O>, own: Range<usize>) -> Result<Fetched<I, O>> {
+        let core = &self.loader.core;
+        let is_for_training = self.iteration.is_some() && !core.settings.is_for_evaluation;
+        if is_for_training {
+            core.announce(own.start + self.within, &own);
         }
-        let is_for_training = self.pass.is_some() && loader.config.remainder != Remainder::Exact;
-        if let (Some(dealer), true) = (&loader.dealer, is_for_training) {
-            dealer.hand_out(own.start + self.within, own.clone());
+        while reading.submitted < self.count * own.len() && reading.workers.have_room() {
+            let read = reading.read.clone();
+            let round = reading.submitted / own.len();
+            let number = own.start + reading.submitted % own.len();
+            reading.workers.submit(move || read(round, number));
+            reading.submitted += 1;
         }
-        let fetched = reading.batches.take(self.next * own.len() + self.within);
+        let fetched = reading.workers.take();
         self.reading = Some(reading);
         self.within = (self.within + 1) % own.len();
         self.next += usize::from(self.within == 0);
         self.advance_loader();
         if is_for_training {
-            self.look_ahead.note_batch(&loader.usage, loader.dealer.is_some(), loader.ends_step());
+            self.look_ahead.note_batch(core);
         }
         fetched
     }
 
-    /// Runs the batcher, unless a worker has.
     fn finish(&self, fetched: Fetched<I, O>, is_first: bool) -> O {
-        let ShardedLoader { config, batching, usage, .. } = self.loader;
-        let device = self.device();
-        let is_training = usage.is_training();
-        if let (Fetched::Samples(samples), true) = (&fetched, is_training && config.batches_on_workers()) {
-            batching.try_after_step(usage, samples, &device);
+        let core = &self.loader.core;
+        let device = core.device();
+        let is_training = core.usage.is_training();
+        if is_first && !is_training {
+            return core.batching.finish_and_try(fetched, &device);
         }
-        let batch = || match fetched {
-            Fetched::Samples(samples) => batching.batcher.batch(samples, &device),
-            Fetched::Batch(batch) => batch,
-        };
-        if is_first && !is_training { batching.try_now(&device, batch) } else { batch() }
+        if is_training && let Fetched::Samples(samples) = &fetched {
+            core.batching.try_after_step(&core.usage, &device, || samples.clone());
+        }
+        core.batching.finish(fetched, &device)
     }
 
     fn take_next(&mut self) -> Option<Result<O>> {
-        if self.moves != self.loader.place.borrow().moves {
+        if self.moves != self.loader.tracker.borrow().moves {
             if self.reading.is_some() {
                 let had_more = std::mem::replace(&mut self.next, self.count) < self.count;
                 return had_more.then(|| Err(DdpError::Data(MOVED.into())));
@@ -221,11 +181,16 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         if self.reading.is_none() && (self.count > 0 || self.whole == 0) {
             self.begin();
         }
+        if self.next >= self.count {
+            return None;
+        }
         let own = self.own();
-        let reading = self.reading.take_if(|_| self.next < self.count)?;
+        let mut reading = self.reading.take()?;
+        if reading.own != own || !reading.workers.batch_on(&self.loader.core.workers_device()) {
+            reading = self.start_reading(reading.read, own.clone());
+        }
         let is_first = self.next == 0 && self.within == 0;
-        let fetched = self.fetch(reading, own).unwrap_or_else(|| Err(DdpError::Data(PANICKED.into())));
-        Some(fetched.map(|fetched| self.finish(fetched, is_first)))
+        Some(self.fetch(reading, own).map(|fetched| self.finish(fetched, is_first)))
     }
 }
 
@@ -233,7 +198,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> Iterator for Batches<'
     type Item = Result<O>;
 
     fn next(&mut self) -> Option<Result<O>> {
-        clock::during(&self.loader.group, Activity::Data, || self.take_next())
+        clock::during(&self.loader.core.group, Activity::Data, || self.take_next())
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -3,32 +3,24 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
-use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 use burn_ddp_optim::BatchPlan;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::batching::Batching;
+use super::common::{LoaderCore, StepSize};
 use super::order::Shuffle;
-use super::packing::Packing;
-use super::place::Place;
-use super::position::{Position, Saved};
+use super::packing::TokenBatches;
+use super::position::{Position, PositionTracker, Saved};
 use super::rounds::{Entries, Rounds};
-use super::{
-    Batches, Dealer, DistributedSampler, Remainder, SampleRng, ShardedLoaderConfig, Source, StepSize,
-    check_unchanged,
-};
-use crate::error::Result;
-use crate::extra::{Checkpointed, DataPosition};
-use crate::job::Usage;
+use super::{Batches, Cycle, DistributedSampler, SampleRng, ShardedLoaderConfig, Source};
+use crate::error::{DdpError, Result};
+use crate::extra::{Checkpointed, DataPosition, PerRank, Resumable};
 use crate::job::agree;
-use crate::seed::{self, Purpose};
-use crate::{DdpError, PerRank, Resumable};
 
-type Augment<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
 /// Maps a round, and a micro-batch's number within it, to that micro-batch's augmented samples.
 pub(super) type Read<I> = Arc<dyn Fn(usize, usize) -> Result<Vec<I>> + Send + Sync>;
 
@@ -37,28 +29,19 @@ const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token 
 /// This rank's micro-batches, epoch after epoch.
 #[doc(alias("DataLoader"))]
 pub struct ShardedLoader<I, O> {
-    pub(super) config: ShardedLoaderConfig,
+    config: ShardedLoaderConfig,
+    pub(super) core: LoaderCore<I, O>,
     /// Shares out the samples. With a `packing` it shares out whole batches instead.
     sampler: DistributedSampler,
-    /// It takes the place of the sampler's, because a checkpoint can change it.
+    /// Replaces the sampler's shuffle, because a checkpoint can change it.
     shuffle: Cell<Option<Shuffle>>,
-    packing: Option<Arc<Packing>>,
+    packing: Option<Arc<TokenBatches>>,
     /// Empty without sampling weights.
     weights_digest: String,
-    /// Under a global batch.
-    pub(super) dealer: Option<Dealer>,
     dataset: Arc<dyn Dataset<I>>,
-    pub(super) batching: Batching<I, O>,
-    augment: Option<Augment<I>>,
-    sources: Vec<Source>,
-    pub(super) group: Group,
-    pub(super) usage: Usage,
     /// This loader's number within the group, for error messages.
     pub(super) number: usize,
-    pub(super) device: Option<Device>,
-    pub(super) place: RefCell<Place>,
-    pub(super) ends_step: Cell<bool>,
-    pub(super) ends_epoch: Cell<bool>,
+    pub(super) tracker: RefCell<PositionTracker>,
 }
 
 impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
@@ -67,58 +50,63 @@ impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
     }
 }
 
-impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
-    pub(super) fn new(
-        config: ShardedLoaderConfig,
+impl ShardedLoaderConfig {
+    /// Checks that all ranks have the same settings and as many samples. Collective.
+    ///
+    /// The batcher gets the device that the group's replica trains on, or under
+    /// [`Remainder::Exact`](crate::Remainder::Exact) the group's device without autodiff.
+    pub fn init<I: Send + Sync + Clone + 'static, O: Send + 'static>(
+        &self,
         group: &Group,
-        sampler: DistributedSampler,
-        dealer: Option<Dealer>,
-        dataset: Arc<dyn Dataset<I>>,
-        batching: Batching<I, O>,
-    ) -> Self {
-        let usage = Usage::of(group);
-        Self {
-            device: (config.remainder == Remainder::Exact).then(|| group.device()),
-            config,
+        dataset: impl Dataset<I> + 'static,
+        batcher: impl Batcher<I, O> + 'static,
+    ) -> Result<ShardedLoader<I, O>> {
+        let len = dataset.len();
+        self.agree(group, "dataset length", len.into())?;
+        let mut sampler =
+            DistributedSampler::new(len, group.rank(), group.world_size())?.with_remainder(self.remainder);
+        sampler.shuffle = self.shuffle.map(Shuffle::Listed).or(self.lazy_shuffle.map(Shuffle::Lazy));
+        let core = LoaderCore::new(self.settings(), group, batcher)?;
+        let rounds = Rounds::new(core.settings, &sampler, false);
+        if !core.settings.is_for_evaluation && rounds.steps_after(0) == 0 {
+            let global = rounds.step_entries();
+            return Err(DdpError::Data(format!(
+                "the dataset's {len} samples give no step at a global batch of {global} samples"
+            )));
+        }
+        // Each rank checks that there is memory for its own list and those of the local ranks before it. So a
+        // machine's last rank checks for all.
+        let room = sampler.check_room(group.local_rank() + 1);
+        agree::on_success(group, "sampler memory", room, DdpError::Data)?;
+        Ok(ShardedLoader {
+            config: self.clone(),
             shuffle: Cell::new(sampler.shuffle),
             sampler,
             packing: None,
             weights_digest: String::new(),
-            dealer,
-            dataset,
-            batching,
-            augment: None,
-            group: group.clone(),
-            sources: Vec::new(),
-            number: usage.number_loader(),
-            place: RefCell::new(Place::new(usage.clone())),
-            usage,
-            ends_step: Cell::new(true),
-            ends_epoch: Cell::new(false),
-        }
+            dataset: Arc::new(dataset),
+            number: core.usage.number_loader(),
+            tracker: RefCell::new(PositionTracker::new(core.usage.clone())),
+            core,
+        })
     }
+}
 
-    /// Passes every sample through `augment`, on the loader's threads.
+impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
+    /// Passes every sample through `augment`, on the workers.
     #[must_use]
     pub fn with_augmentation(
         mut self,
         augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static,
     ) -> Self {
-        self.augment = Some(Arc::new(augment));
+        self.core.augmentation = Some(Arc::new(augment));
         self
     }
 
     /// Adds something that the dataset was read from. A resume is refused if that has changed.
     #[must_use]
     pub fn with_source(mut self, source: Source) -> Self {
-        self.sources.push(source);
-        self
-    }
-
-    /// Sets the device that the batcher gets.
-    #[must_use]
-    pub fn with_device(mut self, device: Device) -> Self {
-        self.device = Some(device);
+        self.core.sources.push(source);
         self
     }
 
@@ -130,7 +118,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
         weights.iter().for_each(|weight| digest.update(weight.to_le_bytes()));
         self.weights_digest = format!("{:.12x}", digest.finalize());
         let settings = json!({"digest of the weights": self.weights_digest});
-        agree::on_settings(&self.group, "ShardedLoader", &settings)?;
+        agree::on_settings(&self.core.group, "ShardedLoader", &settings)?;
         if self.packing.is_some() {
             return Err(DdpError::Config(WEIGHTS_AND_BUDGET.into()));
         }
@@ -148,18 +136,18 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
             (None, given) if given != samples => {
                 Err(format!("{samples} samples need as many lengths, not {given}"))
             }
-            _ => Packing::new(lengths, tokens, self.config.batch_size),
+            _ => TokenBatches::new(lengths, tokens, self.core.settings.batch_size),
         };
-        let packing = agree::on_success(&self.group, "token budget", packing, DdpError::Config)?;
+        let packing = agree::on_success(&self.core.group, "token budget", packing, DdpError::Config)?;
         let settings = json!({"digest of the lengths and the budget": packing.digest[..12]});
-        agree::on_settings(&self.group, "ShardedLoader", &settings)?;
+        agree::on_settings(&self.core.group, "ShardedLoader", &settings)?;
         self.sampler.len = packing.batches();
         self.packing = Some(Arc::new(packing));
-        if self.config.remainder != Remainder::Exact && self.steps_after(0) == 0 {
+        if !self.core.settings.is_for_evaluation && self.steps_after(0) == 0 {
             let batches = self.sampler.len;
             let step = self.rounds().step_entries();
             return Err(DdpError::Data(format!(
-                "the budget gives {batches} batches, and a step takes {step}"
+                "the budget gives {batches} batches, and a step takes {step} batches"
             )));
         }
         Ok(self)
@@ -181,23 +169,13 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
 
     /// Makes the next [`iter`](Self::iter) start `epoch`. Training does not need it.
     pub fn set_epoch(&self, epoch: u64) {
-        self.place.borrow_mut().go_to(Position::start_of(epoch));
-    }
-
-    /// Whether the batch just handed out is the last of its step.
-    pub fn ends_step(&self) -> bool {
-        self.ends_step.get()
-    }
-
-    /// Whether the batch just handed out is the last of its epoch.
-    pub fn ends_epoch(&self) -> bool {
-        self.ends_epoch.get()
+        self.tracker.borrow_mut().go_to(Position::start_of(epoch));
     }
 
     /// The next epoch's batches, or after a resume the rest of the interrupted one.
     ///
-    /// Looking does not move the loader. A pass is a look if it is inside [`evaluate`](crate::Replica::evaluate), or
-    /// if it stops early and nothing is trained before the next.
+    /// It starts the same epoch again if you left the last one early without training on it, or read it inside
+    /// [`evaluate`](crate::Replica::evaluate).
     pub fn iter(&self) -> Batches<'_, I, O> {
         Batches::new(self)
     }
@@ -206,19 +184,10 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
     pub(super) fn reader(&self, Position { epoch, offset, .. }: Position) -> Read<I> {
         let members = self.members(epoch, offset);
         let dataset = self.dataset.clone();
-        let augment = self.augment.clone();
-        let seed = self.shuffled().seed();
-        let fetch = move |(index, identity): (usize, usize)| {
-            let item = dataset
-                .get(index)
-                .map_err(|error| DdpError::Data(format!("could not read sample {index}: {error}")))?;
-            Ok(match &augment {
-                Some(augment) => augment(
-                    item,
-                    &mut SampleRng::new(seed::derive(seed, Purpose::Sample, [epoch, identity as u64])),
-                ),
-                None => item,
-            })
+        let augment = self.core.augmenter(self.shuffle.get().map(Shuffle::seed), epoch);
+        let fetch = move |(index, identity): (usize, usize)| match dataset.get(index) {
+            Ok(sample) => Ok(augment(identity as u64, sample)),
+            Err(error) => Err(DdpError::Data(format!("could not read sample {index}: {error}"))),
         };
         Arc::new(move |round, number| match &members {
             Ok(members) => members(round, number).into_iter().map(&fetch).collect(),
@@ -229,18 +198,16 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
     /// The batches of epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
     pub fn cycle(&self) -> impl Iterator<Item = Result<O>> {
         let has_batches = self.rounds().own_after(0) > 0;
-        super::Cycle::new(std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten())
-    }
-
-    fn shuffled(&self) -> DistributedSampler {
-        let mut sampler = self.sampler.clone();
-        sampler.shuffle = self.shuffle.get();
-        sampler
+        let batches = std::iter::from_fn(move || has_batches.then(|| self.iter())).flatten();
+        Cycle { batches, has_batches: false }
     }
 
     /// The samples of each micro-batch.
     fn members(&self, epoch: u64, offset: usize) -> Result<Entries, String> {
-        let entries = self.rounds_of(&self.shuffled()).entries(epoch, offset)?;
+        let mut sampler = self.sampler.clone();
+        sampler.shuffle = self.shuffle.get();
+        let entries =
+            Rounds::new(self.core.settings, &sampler, self.packing.is_some()).entries(epoch, offset)?;
         let Some(packing) = self.packing.clone() else { return Ok(entries) };
         let sorted = packing.sorted(self.shuffle.get().map(Shuffle::seed), epoch);
         Ok(Box::new(move |round, number| {
@@ -255,11 +222,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
 
 impl<I, O> ShardedLoader<I, O> {
     pub(super) fn rounds(&self) -> Rounds<'_> {
-        self.rounds_of(&self.sampler)
-    }
-
-    fn rounds_of<'a>(&self, sampler: &'a DistributedSampler) -> Rounds<'a> {
-        Rounds::new(&self.config, sampler, self.dealer.as_ref(), self.packing.is_some())
+        Rounds::new(self.core.settings, &self.sampler, self.packing.is_some())
     }
 
     fn steps_after(&self, offset: usize) -> usize {
@@ -268,7 +231,7 @@ impl<I, O> ShardedLoader<I, O> {
 
     fn step_size(&self) -> StepSize {
         let entries = self.rounds().step_entries();
-        StepSize { ranks: self.group.world_size(), entries, mean_samples: self.mean_samples(entries) }
+        StepSize { ranks: self.core.group.world_size(), entries, mean_samples: self.mean_samples(entries) }
     }
 
     /// Under a token budget, the mean samples in so many micro-batches.
@@ -277,7 +240,7 @@ impl<I, O> ShardedLoader<I, O> {
     }
 
     fn position(&self) -> Position {
-        self.place.borrow().current()
+        self.tracker.borrow().current()
     }
 
     fn save_at(&self, at: Position) -> Vec<u8> {
@@ -286,11 +249,11 @@ impl<I, O> ShardedLoader<I, O> {
             samples: self.dataset.len(),
             shuffle: self.shuffle.get(),
             packing: self.packing.as_ref().map(|packing| packing.digest.clone()),
-            sources: self.sources.clone(),
+            sources: self.core.sources.clone(),
             step: Some(self.step_size()),
             weights: Some(self.weights_digest.clone()),
         };
-        saved.into_bytes()
+        serde_json::to_vec(&saved).expect("plain data")
     }
 }
 
@@ -312,7 +275,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
 impl<I, O> Checkpointed for ShardedLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
         let Saved { at, samples, shuffle, packing, sources, mut step, weights } = Saved::from_bytes(saved)?;
-        check_unchanged(&sources, &self.sources)?;
+        self.core.check_sources(&sources)?;
         if samples != self.dataset.len() {
             return Err(format!(
                 "its dataset had {samples} samples, and this one has {}",
@@ -328,39 +291,34 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
         if let (Some(step @ StepSize { mean_samples: None, .. }), Some(_)) = (&mut step, &packing) {
             step.mean_samples = self.mean_samples(step.entries);
         }
-        if self.config.remainder != Remainder::Exact {
-            self.step_size().warn_if_resized(step);
-        }
+        self.core.warn_if_resized(step, self.step_size());
         if weights.is_some_and(|weights| weights != self.weights_digest) {
             say::warn_for_job(
-                "the loader's sampling weights differ from the checkpoint's, so the run goes on with other samples: \
+                "the loader's sampling weights differ from the checkpoint's, so the run resumes with other samples: \
                  to keep them, call `with_weights` as before",
             );
         }
         // The checkpoint's shuffle wins, because its position means nothing in another order.
         self.shuffle.set(shuffle);
         let is_used_up = at.offset > 0 && self.steps_after(at.offset) == 0;
-        self.place.borrow_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
+        self.tracker.borrow_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
         Ok(())
     }
 
     fn rewind_if_untrained(&self) {
-        self.place.borrow_mut().rewind_if_untrained();
+        self.tracker.borrow_mut().rewind_if_untrained();
     }
 
     fn save_after_break(&self) -> Option<(u64, Vec<u8>)> {
-        self.place.borrow().after_break().map(|start| (start.epoch, self.save_at(start)))
+        self.tracker.borrow().after_break().map(|start| (start.epoch, self.save_at(start)))
     }
 
-    /// An exact loader's epochs end at different steps on different ranks, so a run cannot count by them.
     fn data_position(&self) -> Option<DataPosition> {
         let Position { epoch, offset, .. } = self.position();
-        let steps = Some((self.steps_after(offset), self.steps_after(0)));
-        (self.config.remainder != Remainder::Exact).then_some(DataPosition {
+        self.core.data_position(
             epoch,
-            steps,
-            global_batch: self.step_size().samples(),
-            has_global_batch: self.dealer.is_some(),
-        })
+            Some((self.steps_after(offset), self.steps_after(0))),
+            self.step_size(),
+        )
     }
 }

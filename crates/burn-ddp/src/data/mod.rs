@@ -1,34 +1,149 @@
-//! Gives each rank its share of a dataset.
+//! Gives each rank its share of a dataset or a stream.
 
+mod assigner;
 mod batches;
-mod batching;
+mod common;
 mod config;
-mod cycle;
-mod dealer;
 mod loader;
-mod look_ahead;
 mod order;
 mod packing;
-mod permutation;
-mod place;
 mod position;
-mod prefetch;
-mod rng;
 mod rounds;
 mod sampler;
-mod source;
-mod step_size;
+mod stream;
+mod workers;
 
-pub use batches::Batches;
-pub use config::ShardedLoaderConfig;
-pub(crate) use cycle::Cycle;
-pub(crate) use dealer::{Dealer, Sizes};
-pub use loader::ShardedLoader;
-pub(crate) use look_ahead::LookAhead;
-pub(crate) use permutation::Permutation;
-pub use rng::SampleRng;
-pub(crate) use rng::below;
-pub use sampler::{DistributedSampler, Remainder};
-pub use source::Source;
-pub(crate) use source::check_unchanged;
-pub(crate) use step_size::{KEEP_BATCH, StepSize};
+use burn::tensor::Device;
+use burn_ddp_optim::BatchPlan;
+
+pub use self::batches::Batches;
+pub(crate) use self::common::KEEP_BATCH;
+pub use self::common::Source;
+pub use self::config::{ShardedLoaderConfig, StreamLoaderConfig};
+pub use self::loader::ShardedLoader;
+pub use self::order::SampleRng;
+pub use self::sampler::{DistributedSampler, Remainder};
+pub use self::stream::{Items, Stream, StreamLoader, TextLines};
+use crate::Checkpointed;
+use crate::error::Result;
+
+/// A [`ShardedLoader`] or a [`StreamLoader`], for a loop that serves both.
+///
+/// ```
+/// use burn_ddp::{DdpError, Loader, MicroBatch, Replica, RunConfig};
+///
+/// fn train<M: burn::module::Module, L: Loader>(
+///     replica: &mut Replica<M>,
+///     loader: &L,
+///     loss: impl Fn(&M, L::Batch) -> MicroBatch,
+/// ) -> Result<(), DdpError> {
+///     let mut run = RunConfig::new("runs/any").with_epochs(3).init(&mut *replica, &[("loader", loader)])?;
+///     for batch in run.batches(loader.cycle()) {
+///         let loss = loss(replica.model(), batch?);
+///         if loader.ends_step() {
+///             run.step(replica, 0.1, loss)?;
+///         } else {
+///             replica.accumulate(loss)?;
+///         }
+///     }
+///     run.finish(replica).map(drop)
+/// }
+/// ```
+pub trait Loader: Checkpointed {
+    /// One micro-batch. A stream's is an `Option`, because a rank's share can run out before the others'.
+    type Batch;
+
+    /// The global batch, and the steps in an epoch if the data has a length.
+    fn plan(&self) -> BatchPlan;
+
+    /// The number of epochs whose last batch has been handed out.
+    fn epoch(&self) -> u64;
+
+    /// Whether the batch just handed out is the last of its step.
+    fn ends_step(&self) -> bool;
+
+    /// Whether the batch just handed out is the last of its epoch.
+    fn ends_epoch(&self) -> bool;
+
+    /// The next epoch's batches, or after a resume the rest of the interrupted one.
+    fn iter(&self) -> impl Iterator<Item = Result<Self::Batch>>;
+
+    /// The batches of epoch after epoch, without end. [`Run::batches`](crate::Run::batches) ends them.
+    fn cycle(&self) -> impl Iterator<Item = Result<Self::Batch>>;
+}
+
+/// Each loader has the trait's methods itself, so that a program which uses only one kind need not import the trait.
+macro_rules! loader_methods {
+    ($loader:ident, $batch:ty, I: $($bounds:tt)+) => {
+        impl<I: $($bounds)+, O: Send + 'static> $loader<I, O> {
+            /// Sets the device that the batcher gets.
+            #[must_use]
+            pub fn with_device(mut self, device: Device) -> Self {
+                self.core.device = Some(device);
+                self
+            }
+
+            /// Whether the batch just handed out is the last of its step.
+            pub fn ends_step(&self) -> bool {
+                self.core.ends_step.get()
+            }
+
+            /// Whether the batch just handed out is the last of its epoch.
+            pub fn ends_epoch(&self) -> bool {
+                self.core.ends_epoch.get()
+            }
+        }
+
+        impl<I: $($bounds)+, O: Send + 'static> Loader for $loader<I, O> {
+            type Batch = $batch;
+
+            fn plan(&self) -> BatchPlan {
+                self.plan()
+            }
+
+            fn epoch(&self) -> u64 {
+                self.epoch()
+            }
+
+            fn ends_step(&self) -> bool {
+                self.ends_step()
+            }
+
+            fn ends_epoch(&self) -> bool {
+                self.ends_epoch()
+            }
+
+            fn iter(&self) -> impl Iterator<Item = Result<Self::Batch>> {
+                self.iter()
+            }
+
+            fn cycle(&self) -> impl Iterator<Item = Result<Self::Batch>> {
+                self.cycle()
+            }
+        }
+    };
+}
+
+loader_methods!(ShardedLoader, O, I: Send + Sync + Clone + 'static);
+loader_methods!(StreamLoader, Option<O>, I: Send + 'static);
+
+/// The batches of epoch after epoch. Once it has given a batch, its size says that there are more. That is how a run tells
+/// it from one epoch's batches.
+struct Cycle<I> {
+    batches: I,
+    has_batches: bool,
+}
+
+impl<I: Iterator> Iterator for Cycle<I> {
+    type Item = I::Item;
+
+    fn next(&mut self) -> Option<I::Item> {
+        let next = self.batches.next();
+        self.has_batches = next.is_some();
+        next
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.has_batches.into(), None)
+    }
+}

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::seed::{self, Purpose};
 
-pub(super) struct Packing {
+pub(super) struct TokenBatches {
     lengths: Vec<usize>,
     /// Batch `b` is `cuts[b]..cuts[b + 1]` of the sorted samples.
     cuts: Vec<usize>,
@@ -15,7 +15,7 @@ pub(super) struct Packing {
     pub(super) digest: String,
 }
 
-impl Packing {
+impl TokenBatches {
     /// Cuts the samples into batches of at most `tokens`. Each sample counts as long as its batch's longest, as it
     /// is after padding.
     pub(super) fn new(lengths: &[usize], tokens: usize, most_samples: usize) -> Result<Self, String> {
@@ -67,7 +67,7 @@ mod tests {
             let tokens = 1 + rng.below(60);
             let most = 1 + rng.below(12);
             let lengths: Vec<_> = (0..rng.below(80)).map(|_| rng.below(tokens.min(20) + 1)).collect();
-            let packing = Packing::new(&lengths, tokens, most).unwrap();
+            let packing = TokenBatches::new(&lengths, tokens, most).unwrap();
             let sorted = packing.sorted(Some(seed), 1);
             let batches: Vec<_> = (0..packing.batches()).map(|batch| packing.batch(&sorted, batch)).collect();
             let fits = |batch: &[usize]| {

@@ -1,10 +1,12 @@
-//! Where a loader stands, and the form in which a checkpoint keeps that.
+//! A dataset loader's position: how it follows the batches that are handed out, and how a checkpoint keeps it.
+
+use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Serialize};
 
+use super::common::{Source, StepSize};
 use super::order::Shuffle;
-use super::source::Source;
-use super::step_size::StepSize;
+use crate::job::Usage;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Position {
@@ -47,10 +49,6 @@ enum Stored {
 }
 
 impl Saved {
-    pub(super) fn into_bytes(self) -> Vec<u8> {
-        serde_json::to_vec(&self).expect("plain data")
-    }
-
     pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
         Ok(match serde_json::from_slice(bytes).map_err(|_| "it is not a loader's position")? {
             Stored::Plain { position, samples, shuffle } => Self {
@@ -64,5 +62,99 @@ impl Saved {
             },
             Stored::Extended(saved) => saved,
         })
+    }
+}
+
+/// Moves the position as batches are handed out, and moves it back if they were only looked at.
+pub(super) struct PositionTracker {
+    usage: Usage,
+    position: Position,
+    /// The iteration that last handed out a batch.
+    last: Option<Weak<Iteration>>,
+    /// Where the last iteration began. `is_whole` says whether it has reached the end of its epoch.
+    last_begun: Iteration,
+    is_whole: bool,
+    /// Where the program or a checkpoint last put the loader, and the group's micro-batches at that time.
+    origin: (Position, u64),
+    /// How often the program or a checkpoint has set the position.
+    pub(super) moves: u64,
+}
+
+/// How one `iter()` began. Its iterator owns it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Iteration {
+    from: Position,
+    /// The loader's position until then.
+    before: Position,
+    /// How many micro-batches this rank had trained on when the iteration began.
+    micro_batches: u64,
+}
+
+impl PositionTracker {
+    pub(super) fn new(usage: Usage) -> Self {
+        let position = Position::default();
+        let origin = (position, usage.micro_batches());
+        Self {
+            usage,
+            position,
+            last: None,
+            last_begun: Iteration::default(),
+            is_whole: false,
+            origin,
+            moves: 0,
+        }
+    }
+
+    /// The position that a checkpoint saves.
+    pub(super) fn current(&self) -> Position {
+        let is_over = self.last.as_ref().is_some_and(|last| last.strong_count() == 0);
+        if is_over && self.was_only_looked_at() { self.last_begun.before } else { self.position }
+    }
+
+    /// Where a new iteration starts. One that was trained on has used up its epoch, even if it stopped early.
+    pub(super) fn next_start(&self) -> Position {
+        match self.last {
+            None => self.position,
+            Some(_) if self.was_only_looked_at() => self.last_begun.from,
+            Some(_) => Position::start_of(self.last_begun.from.epoch + 1),
+        }
+    }
+
+    /// Whether the last iteration stopped early, and nothing has been trained on since it began.
+    fn was_only_looked_at(&self) -> bool {
+        !self.is_whole && self.usage.is_idle_since(self.last_begun.micro_batches)
+    }
+
+    /// The start of an iteration that has yet to be trained on, if the loop has left the epoch before it unfinished.
+    pub(super) fn after_break(&self) -> Option<Position> {
+        let Iteration { from, before, micro_batches } = self.last_begun;
+        (self.last.is_some() && from.epoch != before.epoch && self.usage.is_idle_since(micro_batches))
+            .then_some(from)
+    }
+
+    pub(super) fn begin_iteration(&self, from: Position) -> Arc<Iteration> {
+        Arc::new(Iteration { from, before: self.current(), micro_batches: self.usage.micro_batches() })
+    }
+
+    pub(super) fn advance(&mut self, iteration: &Arc<Iteration>, position: Position, is_whole: bool) {
+        self.position = position;
+        self.last = Some(Arc::downgrade(iteration));
+        self.last_begun = **iteration;
+        self.is_whole = is_whole;
+    }
+
+    pub(super) fn go_to(&mut self, position: Position) {
+        self.position = position;
+        self.last = None;
+        self.moves += 1;
+        self.origin = (position, self.usage.micro_batches());
+    }
+
+    /// Undoes all iterations, if none was trained on.
+    pub(super) fn rewind_if_untrained(&mut self) {
+        let (position, micro_batches) = self.origin;
+        if self.usage.is_idle_since(micro_batches) {
+            self.go_to(position);
+        }
     }
 }

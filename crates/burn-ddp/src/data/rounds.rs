@@ -3,7 +3,8 @@
 //! A round has one micro-batch for each rank. Under a global batch it is a whole step. The sampler's *entries* are
 //! samples, or whole micro-batches under a token budget.
 
-use super::{Dealer, DistributedSampler, Remainder, ShardedLoaderConfig};
+use super::config::Settings;
+use super::{DistributedSampler, Remainder};
 
 /// Maps a round, and a micro-batch's number within it, to that micro-batch's entries. Each has its index, and what
 /// seeds its augmentation.
@@ -24,21 +25,14 @@ enum Cut {
 }
 
 impl<'a> Rounds<'a> {
-    pub(super) fn new(
-        config: &ShardedLoaderConfig,
-        sampler: &'a DistributedSampler,
-        dealer: Option<&Dealer>,
-        has_token_budget: bool,
-    ) -> Self {
-        let cut = match dealer {
-            Some(&Dealer { global_batch, micro_batches, .. }) => Cut::Global {
-                size: if has_token_budget { micro_batches } else { global_batch },
-                micro_batches,
-            },
-            None => Cut::PerRank {
-                size: if has_token_budget { 1 } else { config.batch_size },
-                accumulation: config.accumulation,
-            },
+    pub(super) fn new(settings: Settings, sampler: &'a DistributedSampler, has_token_budget: bool) -> Self {
+        let Settings { batch_size, accumulation, global_batch, .. } = settings;
+        let cut = match global_batch {
+            Some(samples) => {
+                let micro_batches = samples.div_ceil(batch_size);
+                Cut::Global { size: if has_token_budget { micro_batches } else { samples }, micro_batches }
+            }
+            None => Cut::PerRank { size: if has_token_budget { 1 } else { batch_size }, accumulation },
         };
         Self { sampler, cut }
     }
@@ -51,22 +45,18 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    pub(super) fn in_a_step(self) -> usize {
-        match self.cut {
-            Cut::PerRank { accumulation, .. } => accumulation,
-            Cut::Global { .. } => 1,
-        }
-    }
-
     /// Over all ranks, in a full step.
     pub(super) fn step_entries(self) -> usize {
-        self.stride() * self.in_a_step()
+        match self.cut {
+            Cut::PerRank { accumulation, .. } => self.stride() * accumulation,
+            Cut::Global { size, .. } => size,
+        }
     }
 
     /// The entries that all ranks get from `offset` to the end of the epoch, with padding.
     pub(super) fn entries_after(self, offset: usize) -> usize {
         let (size, micro_batches) = match self.cut {
-            Cut::PerRank { size, accumulation } => return self.sampler.dealt(offset, size * accumulation),
+            Cut::PerRank { size, accumulation } => return self.sampler.total(offset, size * accumulation),
             Cut::Global { size, micro_batches } => (size, micro_batches),
         };
         let left = self.sampler.len.saturating_sub(offset);
@@ -136,16 +126,16 @@ mod tests {
             let rounds =
                 Rounds { sampler: &sampler(rng.below(3), 3), cut: Cut::Global { size, micro_batches } };
             let entries = rounds.entries(2, offset).unwrap();
-            let mut dealt = Vec::new();
+            let mut joined = Vec::new();
             for round in 0..rounds.own_after(offset) {
                 let step: Vec<_> = (0..micro_batches).map(|number| entries(round, number)).collect();
                 assert!(step.iter().all(|own| !own.is_empty() && own.len() + 1 >= step[0].len()));
                 let count = step.iter().map(Vec::len).sum();
-                dealt.extend((0..count).map(|at| step[at % micro_batches][at / micro_batches].0));
+                joined.extend((0..count).map(|at| step[at % micro_batches][at / micro_batches].0));
             }
             assert!(match remainder {
-                Remainder::Pad => dealt.starts_with(left) && dealt.len() < left.len() + micro_batches,
-                _ => left.starts_with(&dealt) && dealt.len() == left.len() / size * size,
+                Remainder::Pad => joined.starts_with(left) && joined.len() < left.len() + micro_batches,
+                _ => left.starts_with(&joined) && joined.len() == left.len() / size * size,
             });
         }
     }

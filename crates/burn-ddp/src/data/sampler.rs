@@ -1,12 +1,11 @@
-//! Deals one permutation an epoch to the ranks, like cards.
+//! Shards one permutation an epoch: rank `r` gets every `world_size`-th index, from the `r`-th on.
 //!
 //! Whatever ranks have consumed together is a prefix of the permutation. One number therefore
-//! records the position, and another world size can go on from it.
+//! records the position, and another world size can resume from it.
 
 use serde::{Deserialize, Serialize};
 
-use super::order::{self, Order, Shuffle, Weights};
-use super::permutation::Permutation;
+use super::order::{self, Order, Permutation, Shuffle, Weights};
 use crate::DdpError;
 use crate::error::Result;
 
@@ -126,7 +125,7 @@ impl DistributedSampler {
     }
 
     /// How many samples all ranks together get after `offset`, when a step takes `step` from each.
-    pub(super) fn dealt(&self, offset: usize, step: usize) -> usize {
+    pub(super) fn total(&self, offset: usize, step: usize) -> usize {
         let left = self.len.saturating_sub(offset);
         match self.remainder {
             Remainder::Pad => left.next_multiple_of(self.world_size),
@@ -135,12 +134,12 @@ impl DistributedSampler {
         }
     }
 
-    /// How many of the [`dealt`](Self::dealt) samples this rank gets.
+    /// How many of the [`total`](Self::total) samples this rank gets.
     pub(super) fn own(&self, offset: usize, step: usize) -> usize {
-        (self.rank..self.dealt(offset, step)).step_by(self.world_size).len()
+        (self.rank..self.total(offset, step)).step_by(self.world_size).len()
     }
 
-    pub(super) fn seed(&self) -> u64 {
+    fn seed(&self) -> u64 {
         self.shuffle.map_or(0, Shuffle::seed)
     }
 
@@ -235,13 +234,13 @@ mod tests {
                 };
                 let shares: Vec<_> = (0..size).map(share).collect();
                 let total = shares.iter().map(Vec::len).sum();
-                let dealt: Vec<_> = (0..total).map(|at| shares[at % size][at / size]).collect();
+                let joined: Vec<_> = (0..total).map(|at| shares[at % size][at / size]).collect();
                 let left = &order[offset..];
                 let even = total == size * shares[0].len();
                 assert!(match remainder {
-                    Remainder::Pad => even && dealt.starts_with(left) && total < left.len() + size,
-                    Remainder::Drop => even && left.starts_with(&dealt) && left.len() < total + size * step,
-                    Remainder::Exact => dealt == left,
+                    Remainder::Pad => even && joined.starts_with(left) && total < left.len() + size,
+                    Remainder::Drop => even && left.starts_with(&joined) && left.len() < total + size * step,
+                    Remainder::Exact => joined == left,
                 });
             }
         }

@@ -13,7 +13,7 @@ pub(crate) struct Generator {
     pub(crate) replicas: BTreeMap<usize, SeedPosition>,
     /// The seed of the stream that is running.
     pub(crate) stream: u64,
-    /// While the tail of a run's step draws from a stream of its own, the seed of the one that training goes on with.
+    /// While the tail of a run's step draws from a stream of its own, the seed of the one that training continues with.
     pub(crate) after_tail: Option<u64>,
     /// A seed that depends on the steps so far, and not on the rank. Those of a global batch's micro-batches derive
     /// from it.
@@ -21,7 +21,7 @@ pub(crate) struct Generator {
     /// The seed of such a micro-batch, from when it is handed out until the next step.
     pub(crate) micro_batch: Option<u64>,
     /// The loaders that have handed out such micro-batches since the last step, in the order that they began.
-    dealers: Vec<u64>,
+    loaders: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -42,15 +42,15 @@ impl Generator {
 
     /// The loader's place among those of this step. Unlike its number, that stays the same in a program that builds
     /// new loaders as it goes, and is resumed.
-    pub(crate) fn place_of(&mut self, dealer: u64) -> usize {
-        self.dealers.iter().position(|known| *known == dealer).unwrap_or_else(|| {
-            self.dealers.push(dealer);
-            self.dealers.len() - 1
+    pub(crate) fn place_of(&mut self, loader: u64) -> usize {
+        self.loaders.iter().position(|known| *known == loader).unwrap_or_else(|| {
+            self.loaders.push(loader);
+            self.loaders.len() - 1
         })
     }
 
     pub(crate) fn forget_micro_batches(&mut self) {
         self.micro_batch = None;
-        self.dealers.clear();
+        self.loaders.clear();
     }
 }

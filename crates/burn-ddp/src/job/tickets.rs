@@ -25,7 +25,7 @@ pub(crate) enum Dealing {
 /// Describes one micro-batch of a global batch.
 #[derive(Clone)]
 pub(crate) struct Ticket {
-    /// It rises with each ticket of this rank, from 1.
+    /// Rises with each ticket of this rank, from 1.
     pub(crate) serial: u64,
     /// Which of the group's loaders with a global batch it is from.
     pub(crate) dealer: u64,
@@ -60,12 +60,12 @@ impl Ticket {
 #[derive(Default)]
 pub(super) struct Record {
     newest: Option<Ticket>,
-    /// By the number of micro-batches in a step. Loaders that are read side by side must be dealt alike.
+    /// By the number of micro-batches in a step. Loaders that are read side by side must get the same shares.
     balancers: BTreeMap<usize, Balancer>,
 }
 
 impl Job {
-    /// That of the micro-batch that was last handed out.
+    /// The ticket of the micro-batch that was last handed out.
     pub(crate) fn ticket(&self) -> Option<Ticket> {
         lock(&self.state.tickets).newest.clone()
     }

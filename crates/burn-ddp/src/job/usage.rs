@@ -133,7 +133,7 @@ impl Usage {
     }
 }
 
-/// For each loader that began a pass during a step, the epoch of that pass.
+/// For each loader that began an epoch during a step, that epoch.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct StartedEpochs(BTreeMap<usize, Alike<u64>>);
 
@@ -144,7 +144,7 @@ impl StartedEpochs {
             if let Some((rank, theirs)) = other {
                 return Err(format!(
                     "ranks are at different places of loader {loader}: rank {first} has begun epoch {ours}, and rank \
-                     {rank} epoch {theirs}. Make an extra pass on all ranks, or inside `evaluate`"
+                     {rank} epoch {theirs}. Read an extra epoch on all ranks, or inside `evaluate`"
                 ));
             }
         }

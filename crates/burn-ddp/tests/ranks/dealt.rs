@@ -138,7 +138,8 @@ impl Training {
             Data::Stream => {
                 let config = StreamLoaderConfig::new(BATCH_SIZE).with_global_batch(GLOBAL_BATCH);
                 let config = config.with_shuffle(1).with_buffer(40).with_balance(self.balance);
-                return self.train(group, &config.init(group, Ranges(9), Keep).unwrap());
+                let loader = config.init(group, Ranges(9), Keep).unwrap();
+                return self.train(group, &loader.with_augmentation(|item, rng| item + rng.below(9)));
             }
         };
         self.train(group, &loader.with_augmentation(|sample, rng| sample + rng.below(9)))

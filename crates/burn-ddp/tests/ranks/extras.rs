@@ -101,7 +101,7 @@ fn an_iterator_from_before_a_resume_starts_where_the_checkpoint_does() {
         let mut begun = resumed.iter();
         begun.next();
         open(&group, Sharding::None, "early", &[("data", &resumed)]).unwrap();
-        assert_mentions(begun.next().unwrap().unwrap_err(), &["moved during this pass"]);
+        assert_mentions(begun.next().unwrap().unwrap_err(), &["moved during this epoch"]);
         assert!(begun.next().is_none());
         assert_eq!(Vec::from_iter(unused.flatten().flatten()), [2 + group.rank(), 4 + group.rank()]);
     });

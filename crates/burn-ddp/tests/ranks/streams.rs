@@ -69,9 +69,10 @@ fn train_until(group: &Group, folder: &str, max_steps: Option<u64>) -> (u64, Vec
         let loss = lines.unwrap().map_or(MicroBatch::empty(), |lines| {
             replica.model().micro_batch(Batch { size: lines.len(), ..batch(lines.iter().sum()) })
         });
-        match loader.ends_step() {
-            true => _ = replica.step(LR, loss).unwrap(),
-            false => replica.accumulate(loss).unwrap(),
+        if loader.ends_step() {
+            replica.step(LR, loss).unwrap();
+        } else {
+            replica.accumulate(loss).unwrap();
         }
         run.end_step(&mut replica).unwrap();
     }
@@ -196,4 +197,19 @@ fn a_stream_that_fails_or_is_empty_ends_in_an_error_and_not_in_a_short_epoch() {
         assert_mentions(loader.cycle().take(99).last().unwrap().unwrap_err(), &[cause]);
         assert_mentions(loader.save().unwrap_err(), &[cause]);
     }
+}
+
+#[test]
+fn workers_that_read_ahead_give_every_batch_before_a_streams_error_and_a_panic_is_an_error() {
+    let (group, _) = join();
+    let config = |workers| StreamLoaderConfig::new(2).with_buffer(2).with_workers(workers);
+    let [inline, ahead] = [0, 4].map(|workers| {
+        let loader = config(workers).init(&group, Faulty(9), Keep).unwrap();
+        Vec::from_iter(loader.iter().map(|batch| batch.map_err(|error| error.to_string())))
+    });
+    assert_eq!((ahead.len(), &ahead), (4, &inline));
+
+    let loader = config(1).init(&group, Ranges(3), Keep).unwrap();
+    let loader = loader.with_augmentation(|item, _| if item < 4 { item } else { panic!("on purpose") });
+    assert_mentions(loader.iter().nth(2).unwrap().unwrap_err(), &["augmentation", "panicked"]);
 }

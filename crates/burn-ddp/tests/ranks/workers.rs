@@ -1,6 +1,6 @@
-//! A loader's workers run its batcher, and change no result.
+//! A loader's workers augment and run its batcher, and change no result.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::{ThreadId, current};
 
@@ -10,9 +10,11 @@ use burn::nn::{DropoutConfig, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_ddp::*;
-use burn_ddp_testkit::{assert_mentions, ranks};
+use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
 use crate::common::*;
+use crate::data::Keep;
+use crate::dealt::Ranges;
 
 /// Gives a batch, and the thread that made it.
 struct Stack {
@@ -140,5 +142,103 @@ fn by_default_a_batcher_with_state_is_called_once_for_each_batch_that_the_loop_t
             assert_eq!(calls.unwrap(), step);
             replica.step(LR, replica.model().loss(batch(step))).unwrap();
         }
+    });
+}
+
+#[test]
+fn a_streams_workers_run_the_batcher_unless_it_draws_and_the_weights_stay_the_same_across_resumes() {
+    ranks(2, || {
+        let group = GroupConfig::new().init().unwrap();
+        // Each of the `stops` ends a run, which the next resumes.
+        let train = |folder: String, loading: StreamLoaderConfig, adds_noise, stops: &[u64]| {
+            let mut threads = Vec::new();
+            let mut run_until = |steps: &u64| {
+                let loading = loading.clone().with_shuffle(1).with_buffer(12);
+                let loader = loading.init(&group, Ranges(9), Stack { adds_noise }).unwrap();
+                let loader = loader.with_augmentation(|item, rng| item + rng.below(50));
+                let config = config(Sharding::Parameters).with_seed(3);
+                let model = settled(LinearConfig::new(5, 3).init(&config.device(&group)));
+                let mut replica = config.init(&group, model, sgd()).unwrap();
+                let run = RunConfig::new(scratch().join(&folder)).with_resume(true).with_max_steps(*steps);
+                let mut run = run.init(&mut replica, &[("loader", &loader)]).unwrap();
+                for batch in run.batches(loader.cycle()) {
+                    let loss = batch.unwrap().map(|(x, thread)| {
+                        threads.push(thread);
+                        DropoutConfig::new(0.3).init().forward(replica.model().forward(x)).square().mean()
+                    });
+                    if loader.ends_step() {
+                        run.step(&mut replica, LR, loss).unwrap();
+                    } else {
+                        replica.accumulate(loss).unwrap();
+                    }
+                }
+                run.finish(&mut replica).unwrap();
+                (loader.epoch(), agreed(&mut replica))
+            };
+            let ends = Vec::from_iter(stops.iter().map(&mut run_until));
+            (ends.last().unwrap().clone(), on_workers(threads).0 > 0)
+        };
+        let per_rank = StreamLoaderConfig::new(2).with_accumulation(3);
+        let global = StreamLoaderConfig::new(2).with_global_batch(12);
+        for (name, loading) in [("per-rank", per_rank), ("global", global)] {
+            for adds_noise in [false, true] {
+                let with = |workers, stops| {
+                    let folder = format!("{name}-{adds_noise}-{workers}");
+                    train(folder, loading.clone().with_workers(workers), adds_noise, stops)
+                };
+                let (end, used_workers) = with(0, &[24]);
+                assert!(end.0 > 0 && !used_workers);
+                assert_eq!(with(1, &[4, 24]), (end.clone(), false));
+                assert_eq!(with(3, &[1, 7, 24]), (end, !adds_noise));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_streams_augmentation_depends_on_the_epoch_and_the_item_and_not_on_the_ranks_or_the_workers() {
+    // With two parts, three ranks must share one.
+    for (world_size, workers) in [(1, 0), (3, 1), (2, 4)] {
+        ranks(world_size, || {
+            let (group, _) = join();
+            let config = StreamLoaderConfig::new(2).with_shuffle(1).with_workers(workers);
+            let loader = config.init(&group, Ranges(2).map(|item| (item, 0)), Keep).unwrap();
+            let main = current().id();
+            let loader = loader.with_augmentation(move |(item, _), rng| {
+                assert_eq!(current().id() == main, workers == 0);
+                (item, rng.bits())
+            });
+            let epochs = [(); 2].map(|()| {
+                let own = Vec::from_iter(loader.iter().flat_map(Result::unwrap).flatten());
+                BTreeMap::from_iter(group.exchange(&own).unwrap().concat())
+            });
+            let draws = HashSet::<&u64>::from_iter(epochs.iter().flat_map(BTreeMap::values));
+            assert_eq!(draws.len(), 2 * Ranges(2).items());
+            let file = scratch().join("alone");
+            if world_size == 1 {
+                std::fs::write(&file, format!("{epochs:?}")).unwrap();
+            }
+            assert_eq!(format!("{epochs:?}"), std::fs::read_to_string(file).unwrap());
+        });
+    }
+}
+
+#[test]
+fn batches_that_a_streams_workers_made_follow_a_new_replicas_device() {
+    ranks(1, || {
+        let group = GroupConfig::new().init().unwrap();
+        let loading = StreamLoaderConfig::new(2).with_workers(2);
+        let loader = loading.init(&group, Ranges(9), Stack { adds_noise: false }).unwrap();
+        let mut batches = loader.iter().flat_map(Result::unwrap);
+        let mut first = DdpConfig::new().init(&group, Net::new(&group.device().autodiff()), sgd()).unwrap();
+        batches.next().unwrap();
+        first.step(LR, first.model().loss(batch(0))).unwrap();
+        assert_ne!(batches.nth(9).unwrap().1, current().id());
+        let config = config(Sharding::Parameters);
+        let device = config.device(&group);
+        let _second = config.init(&group, Net::new(&device), sgd()).unwrap();
+        let (x, _) = batches.next().unwrap();
+        assert_eq!(x.device().gradient_checkpointing_strategy(), device.gradient_checkpointing_strategy());
+        assert_eq!(x.into_data(), Stack { adds_noise: false }.batch(vec![22, 23], &device).0.into_data());
     });
 }

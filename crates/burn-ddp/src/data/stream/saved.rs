@@ -1,20 +1,21 @@
-//! A stream's place, as each rank saves it, and how ranks find their lanes among all that were saved.
+//! A stream's position, as each rank saves it, and how ranks find their shards among all that were saved.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::shuffler::Cursor;
-use crate::data::{Source, StepSize};
+use super::buffer::Cursor;
+use crate::data::common::{Source, StepSize};
 use crate::extra::ReadRank;
 
-/// A place within an epoch.
+/// A position within an epoch.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Partway {
-    /// How many lanes the epoch has.
-    pub(super) lanes: usize,
-    /// The places of those that this rank reads.
+pub(super) struct MidEpoch {
+    /// How many shards the epoch has.
+    #[serde(rename = "lanes")]
+    pub(super) shards: usize,
+    /// The cursors of those that this rank reads.
     pub(super) cursors: BTreeMap<usize, Cursor>,
 }
 
@@ -24,14 +25,14 @@ pub(super) struct Saved {
     pub(super) shuffle: Option<u64>,
     pub(super) epoch: u64,
     #[serde(default)]
-    pub(super) within: Option<Partway>,
+    pub(super) within: Option<MidEpoch>,
     #[serde(default)]
     pub(super) sources: Vec<Source>,
     #[serde(default)]
     pub(super) step: Option<StepSize>,
 }
 
-/// Checkpoints up to format 4 have a lane for each rank. Within an epoch, they have their number and the writer's place.
+/// Checkpoints up to format 4 have a shard for each rank. Within an epoch, they have their number and the writer's cursor.
 #[derive(Deserialize)]
 struct Earlier {
     partway: Option<(usize, Cursor)>,
@@ -43,26 +44,26 @@ impl Saved {
         let unknown = |_| "it is not a stream's position";
         let saved: Self = serde_json::from_slice(&bytes).map_err(unknown)?;
         let Earlier { partway } = serde_json::from_slice(&bytes).map_err(unknown)?;
-        let earlier = partway.map(|(lanes, cursor)| Partway { lanes, cursors: [(rank, cursor)].into() });
+        let earlier = partway.map(|(shards, cursor)| MidEpoch { shards, cursors: [(rank, cursor)].into() });
         Ok(Self { within: saved.within.or(earlier), ..saved })
     }
 }
 
-impl Partway {
-    /// The places of the `wanted` lanes. It reads what the other `writers` have saved until it has them all.
-    pub(super) fn of_lanes(
+impl MidEpoch {
+    /// The cursors of the `wanted` shards. It reads what the other `writers` have saved until it has them all.
+    pub(super) fn of_shards(
         mut self,
         wanted: Range<usize>,
         writers: usize,
         read: ReadRank,
     ) -> Result<Self, String> {
-        let mut ranks = 0..writers.max(self.lanes);
-        while !wanted.clone().all(|lane| self.cursors.contains_key(&lane)) {
-            let rank = ranks.next().ok_or("a part of its place in the stream is missing")?;
+        let mut ranks = 0..writers.max(self.shards);
+        while !wanted.clone().all(|shard| self.cursors.contains_key(&shard)) {
+            let rank = ranks.next().ok_or("a part of its position in the stream is missing")?;
             let other = Saved::of_rank(rank, read)?.within.ok_or("its ranks were in different epochs")?;
-            self.cursors.extend(other.cursors.into_iter().filter(|(lane, _)| wanted.contains(lane)));
+            self.cursors.extend(other.cursors.into_iter().filter(|(shard, _)| wanted.contains(shard)));
         }
-        self.cursors.retain(|lane, _| wanted.contains(lane));
+        self.cursors.retain(|shard, _| wanted.contains(shard));
         Ok(self)
     }
 }
@@ -71,20 +72,20 @@ impl Partway {
 mod tests {
     use super::*;
 
-    /// How many items the lanes 1 and 2 had given, if each rank has saved its entry of `places`.
+    /// How many items the shards 1 and 2 had given, if each rank has saved its entry of `places`.
     fn taken(places: &[&str]) -> Vec<u64> {
         let read = |rank: usize| {
             let place = places[rank % places.len()];
             Ok(format!(r#"{{"stream":"3 parts","shuffle":null,"epoch":0,{place}}}"#).into_bytes())
         };
         let first = Saved::of_rank(0, &read).unwrap().within.unwrap();
-        let cursors = first.of_lanes(1..3, places.len(), &read).unwrap().cursors;
+        let cursors = first.of_shards(1..3, places.len(), &read).unwrap().cursors;
         cursors.values().map(|cursor| serde_json::json!(cursor)["taken"].as_u64().unwrap()).collect()
     }
 
     /// These are stored forms, and must never be rewritten.
     #[test]
-    fn lanes_are_found_in_both_forms_also_if_all_ranks_saved_the_same() {
+    fn shards_are_found_in_both_forms_also_if_all_ranks_saved_the_same() {
         let cursor = |taken: u64| format!(r#"{{"buffered":[[0,9]],"next":[0,10],"taken":{taken}}}"#);
         let [a, b, c] = [7, 8, 9].map(|taken| format!(r#""partway":[3,{}]"#, cursor(taken)));
         assert_eq!(taken(&[&a, &b, &c]), [8, 9]);

@@ -1,0 +1,217 @@
+//! What the loaders of datasets and of streams both do: they augment and batch samples, tell the step about each
+//! micro-batch, and check a resume.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::tensor::Device;
+use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::say;
+use serde::{Deserialize, Serialize};
+
+use super::SampleRng;
+use super::assigner::MicroBatchAssigner;
+use super::config::Settings;
+use super::workers::Batching;
+use crate::error::{DdpError, Result};
+use crate::extra::DataPosition;
+use crate::job::{Job, Usage};
+use crate::seed::{self, Purpose};
+
+type Augmentation<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
+
+/// The part of a loader that does not depend on where its samples come from.
+pub(super) struct LoaderCore<I, O> {
+    pub(super) settings: Settings,
+    pub(super) group: Group,
+    pub(super) usage: Usage,
+    /// Under a global batch.
+    pub(super) assigner: Option<MicroBatchAssigner>,
+    pub(super) sources: Vec<Source>,
+    pub(super) augmentation: Option<Augmentation<I>>,
+    pub(super) batching: Batching<I, O>,
+    /// The batcher's device. `None` follows the group's replica.
+    pub(super) device: Option<Device>,
+    pub(super) ends_step: Cell<bool>,
+    pub(super) ends_epoch: Cell<bool>,
+}
+
+impl<I, O> LoaderCore<I, O> {
+    pub(super) fn new(
+        settings: Settings,
+        group: &Group,
+        batcher: impl Batcher<I, O> + 'static,
+    ) -> Result<Self> {
+        Ok(Self {
+            settings,
+            group: group.clone(),
+            usage: Usage::of(group),
+            assigner: MicroBatchAssigner::new(group, settings).map_err(DdpError::Config)?,
+            sources: Vec::new(),
+            augmentation: None,
+            batching: Batching::new(batcher, settings.workers),
+            device: settings.is_for_evaluation.then(|| group.device()),
+            ends_step: Cell::new(true),
+            ends_epoch: Cell::new(false),
+        })
+    }
+
+    pub(super) fn device(&self) -> Device {
+        self.device.clone().unwrap_or_else(|| Job::of(&self.group).training_device())
+    }
+
+    /// The device that the workers may batch on, if any.
+    pub(super) fn workers_device(&self) -> Option<Device> {
+        Some(self.device()).filter(|device| self.batching.may_run_on_workers(device))
+    }
+
+    /// Augments a sample of `epoch`. Its `identity` must not depend on the ranks.
+    pub(super) fn augmenter(&self, shuffle: Option<u64>, epoch: u64) -> impl Fn(u64, I) -> I + use<I, O> {
+        let augmentation = self.augmentation.clone();
+        move |identity, sample| {
+            let Some(augment) = &augmentation else { return sample };
+            let seed = seed::derive(shuffle.unwrap_or(0), Purpose::Sample, [epoch, identity]);
+            augment(sample, &mut SampleRng::new(seed))
+        }
+    }
+
+    /// Whether a batch that is taken now is training data.
+    pub(super) fn is_training_data(&self) -> bool {
+        !self.settings.is_for_evaluation && !self.usage.is_evaluating()
+    }
+
+    /// Under a global batch, tells the step that micro-batch `number` of this rank's `own` comes next.
+    pub(super) fn announce(&self, number: usize, own: &Range<usize>) {
+        if let Some(assigner) = &self.assigner {
+            assigner.announce(number, own.clone());
+        }
+    }
+
+    /// Notes what the batch that is being handed out ends. `whole_rounds` counts from the first batch that was read, and is
+    /// `None` within a round.
+    pub(super) fn note_ends(&self, whole_rounds: Option<usize>, ends_epoch: bool) {
+        let ends_step = whole_rounds.is_some_and(|rounds| rounds.is_multiple_of(self.settings.accumulation));
+        self.ends_step.set(ends_step || ends_epoch);
+        self.ends_epoch.set(ends_epoch);
+    }
+
+    /// An evaluation's epochs may end at different steps on different ranks, so a run cannot count by them.
+    pub(super) fn data_position(
+        &self,
+        epoch: u64,
+        steps: Option<(usize, usize)>,
+        size: StepSize,
+    ) -> Option<DataPosition> {
+        let has_global_batch = self.assigner.is_some();
+        let position = DataPosition { epoch, steps, global_batch: size.samples(), has_global_batch };
+        (!self.settings.is_for_evaluation).then_some(position)
+    }
+
+    /// Names the first source that differs from the one that a checkpoint has in its place.
+    pub(super) fn check_sources(&self, saved: &[Source]) -> Result<(), String> {
+        match saved.iter().zip(&self.sources).find(|(saved, own)| saved.digest != own.digest) {
+            None => Ok(()),
+            Some((_, Source { name, advice, .. })) => Err(format!(
+                "{name} has changed since the checkpoint: restore it, or start a new run from the checkpoint's weights{}",
+                advice.as_ref().map_or(String::new(), |advice| format!(" ({advice})"))
+            )),
+        }
+    }
+
+    /// Tells the user when a resumed run has another global batch. Checkpoints up to format 4 have none `saved`.
+    pub(super) fn warn_if_resized(&self, saved: Option<StepSize>, current: StepSize) {
+        let Some(saved) = saved else { return };
+        let [before, now] = [saved, current].map(StepSize::samples);
+        if before == now || self.settings.is_for_evaluation {
+            return;
+        }
+        let cause = if saved.ranks == current.ranks {
+            "the loader's settings have changed".into()
+        } else {
+            format!("the run had {} ranks and now has {}", saved.ranks, current.ranks)
+        };
+        say::warn_for_job(format!(
+            "the global batch was {before} and is now {now}, which is {:.2} times as large, and a scaled learning rate \
+             follows it ({cause}): {KEEP_BATCH}",
+            now as f64 / before as f64
+        ));
+    }
+}
+
+/// The cure for a global batch that has changed.
+pub(crate) const KEEP_BATCH: &str =
+    "to keep it, use `with_global_batch`, or `--global-batch` in the examples";
+
+/// The global batch, as a checkpoint keeps it.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct StepSize {
+    pub(super) ranks: usize,
+    /// Samples over all ranks, or micro-batches under a token budget.
+    pub(super) entries: usize,
+    /// Under a token budget, the mean samples in a step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) mean_samples: Option<usize>,
+}
+
+impl StepSize {
+    fn samples(self) -> usize {
+        self.mean_samples.unwrap_or(self.entries)
+    }
+}
+
+/// Something that data is read from, such as a file.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    name: String,
+    digest: String,
+    #[serde(skip)]
+    advice: Option<String>,
+}
+
+impl Source {
+    /// `name` is for messages, and may change. `digest` is anything short that changes with the contents.
+    pub fn new(name: impl ToString, digest: impl ToString) -> Self {
+        Self { name: name.to_string(), digest: digest.to_string(), advice: None }
+    }
+
+    /// Adds to the error how this program starts a new run from a checkpoint's weights.
+    #[must_use]
+    pub fn with_advice(self, advice: impl ToString) -> Self {
+        Self { advice: Some(advice.to_string()), ..self }
+    }
+}
+
+/// Notices a loop that takes a batch before it has trained on the one before, as `peekable()` does.
+///
+/// `ends_step` is then about another batch than the one in the loop's hands. Under a global batch, so is the device's seed.
+#[derive(Default)]
+pub(super) struct LookAhead {
+    /// The batches that this iterator has handed out.
+    taken: u64,
+    /// How many micro-batches this rank had trained on when it took the last one.
+    trained: Option<u64>,
+    is_ahead: bool,
+    has_ended_step: bool,
+}
+
+impl LookAhead {
+    /// Tells the next step how many micro-batches this rank must have trained on by then.
+    ///
+    /// Without a global batch, a loop may skip batches, join them, or collect a step's before it trains. So only
+    /// the program's first step is checked there: one that has looked ahead from the start is then short.
+    pub(super) fn note_batch<I, O>(&mut self, loader: &LoaderCore<I, O>) {
+        let has_global_batch = loader.assigner.is_some();
+        let ends_step = loader.ends_step.get();
+        let trained = loader.usage.micro_batches();
+        let is_untrained = self.trained.replace(trained) == Some(trained);
+        self.taken += 1;
+        self.is_ahead |= is_untrained && (has_global_batch || (self.taken == 2 && trained == 0));
+        let ends_first_step = ends_step && !self.has_ended_step;
+        self.has_ended_step |= ends_step;
+        let expected = if has_global_batch { u64::MAX } else { self.taken };
+        let is_checked = self.is_ahead && (has_global_batch || ends_first_step);
+        loader.usage.expect_micro_batches(if is_checked { expected } else { 0 });
+    }
+}
