@@ -47,6 +47,11 @@ impl Ticket {
         self.number + 1 == self.own.end
     }
 
+    /// Whether the step has no micro-batch left for this rank. What the loader handed out must then count as empty.
+    pub(crate) fn is_spare(&self) -> bool {
+        self.number >= self.of
+    }
+
     pub(crate) fn is_balanced(&self) -> bool {
         self.dealing == Dealing::Balanced
     }
