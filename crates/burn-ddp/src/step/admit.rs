@@ -18,6 +18,10 @@ use crate::params::buffers::Rollback;
 use crate::params::walk::AnyModel;
 use crate::params::{Catalog, Role};
 
+const SPARE_ROWS: &str = "`SyncBatchNorm` and differentiable collectives join all ranks' samples, but the job has more \
+    ranks than the global batch has micro-batches, and an idle rank's spare batch would count in them: use fewer ranks, \
+    or a smaller batch size";
+
 /// A micro-batch that has been checked, for one replica.
 pub(crate) struct MicroBatchFor<'a> {
     pub(super) model: &'a dyn AnyModel,
@@ -69,11 +73,13 @@ pub(super) enum Origin<'a> {
 
 impl<'a> MicroBatchFor<'a> {
     /// Checks a loss that trains all of `replicas`, and admits it for the first. It communicates only if the forward
-    /// pass did.
+    /// pass did. The spare micro-batch of an idle rank counts as empty.
     pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Driver)], micro_batch: MicroBatch) -> Result<Self> {
-        let (model, Driver { comm, .. }) = replicas[0];
+        let (model, driver @ Driver { comm, .. }) = replicas[0];
         comm.check()?;
+        let is_spare = driver.ticket().is_some_and(|ticket| ticket.is_spare());
         let count = match (&micro_batch.loss, micro_batch.samples) {
+            _ if is_spare => Count::Empty,
             (None, _) | (_, Some(0)) => Count::Empty,
             (_, None) => Count::Uncounted,
             (_, Some(samples)) => Count::Samples(samples),
@@ -97,7 +103,11 @@ impl<'a> MicroBatchFor<'a> {
         let mut collectives = 0;
         let joined = lock(&comm.forward_collectives).forward.take();
         if let Some(joined) = joined {
-            let (any_is_empty, any_is_not) = comm.job().merge("micro-batch", &(is_empty, !is_empty))?;
+            let own = ((is_empty, !is_empty), is_spare && joined.has_brought_rows);
+            let ((any_is_empty, any_is_not), has_spare_rows) = comm.job().merge("micro-batch", &own)?;
+            if has_spare_rows {
+                return Err(DdpError::Step(SPARE_ROWS.into()));
+            }
             // For a batch of no rows Burn may build a different graph, so the count of collectives cannot be
             // trusted.
             collectives = if any_is_empty { usize::MAX } else { joined.collectives };
