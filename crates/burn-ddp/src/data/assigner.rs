@@ -1,13 +1,15 @@
 //! Assigns the micro-batches of a global batch to whatever ranks there are.
 //!
 //! A step's micro-batches are numbered. Each rank takes a range of the numbers, in rank order, and at least one.
+//! With more ranks than micro-batches, the numbers run on past the last, and those ranks are idle: their micro-batch is
+//! *spare*, and the step counts it as empty.
 
 use std::cell::Cell;
 use std::ops::Range;
 
 use burn_ddp_allreduce::Group;
 use burn_ddp_kernels::costs::{self, Cost};
-use burn_ddp_launch::internal::lock;
+use burn_ddp_launch::internal::{lock, say};
 
 use super::config::Settings;
 use crate::job::clock::Mark;
@@ -27,26 +29,29 @@ pub(super) struct MicroBatchAssigner {
 
 impl MicroBatchAssigner {
     /// `None` without a global batch.
-    pub(super) fn new(group: &Group, settings: Settings) -> Result<Option<Self>, String> {
-        let Settings { batch_size, global_batch: Some(global_batch), balance, .. } = settings else {
-            return Ok(None);
-        };
+    pub(super) fn new(
+        group: &Group,
+        Settings { batch_size, global_batch, balance, .. }: Settings,
+    ) -> Option<Self> {
+        let global_batch = global_batch?;
         let micro_batches = global_batch.div_ceil(batch_size);
         let ranks = group.world_size();
-        if ranks > micro_batches {
-            return Err(format!(
-                "the job has {ranks} ranks, but a global batch of {global_batch} at a batch size of {batch_size} has only \
-                 {micro_batches} micro-batches: use fewer ranks, or a smaller batch size"
+        let job = Job::of(group);
+        if ranks > micro_batches && job.note_idle_ranks() {
+            say::warn_for_job(format!(
+                "{} of the {ranks} ranks are idle, because a global batch of {global_batch} samples at a batch size of \
+                 {batch_size} has only {micro_batches} micro-batches: a smaller batch size would use them",
+                ranks - micro_batches
             ));
         }
-        Ok(Some(Self {
+        Some(Self {
             group: group.clone(),
-            number: Job::of(group).number_dealer(),
+            number: job.number_dealer(),
             dealing: if balance { Dealing::Balanced } else { Dealing::Even },
             global_batch,
             micro_batches,
             began: Cell::new(Mark::now(group)),
-        }))
+        })
     }
 
     /// How many micro-batches each rank takes in the next step. All ranks get the same answer.

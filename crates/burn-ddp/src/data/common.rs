@@ -15,7 +15,7 @@ use super::SampleRng;
 use super::assigner::MicroBatchAssigner;
 use super::config::Settings;
 use super::workers::Batching;
-use crate::error::{DdpError, Result};
+use crate::error::Result;
 use crate::extra::DataPosition;
 use crate::job::{Job, Usage};
 use crate::seed::{self, Purpose};
@@ -39,23 +39,19 @@ pub(super) struct LoaderCore<I, O> {
 }
 
 impl<I, O> LoaderCore<I, O> {
-    pub(super) fn new(
-        settings: Settings,
-        group: &Group,
-        batcher: impl Batcher<I, O> + 'static,
-    ) -> Result<Self> {
-        Ok(Self {
+    pub(super) fn new(settings: Settings, group: &Group, batcher: impl Batcher<I, O> + 'static) -> Self {
+        Self {
             settings,
             group: group.clone(),
             usage: Usage::of(group),
-            assigner: MicroBatchAssigner::new(group, settings).map_err(DdpError::Config)?,
+            assigner: MicroBatchAssigner::new(group, settings),
             sources: Vec::new(),
             augmentation: None,
             batching: Batching::new(batcher, settings.workers),
             device: settings.is_for_evaluation.then(|| group.device()),
             ends_step: Cell::new(true),
             ends_epoch: Cell::new(false),
-        })
+        }
     }
 
     pub(super) fn device(&self) -> Device {

@@ -66,7 +66,7 @@ impl ShardedLoaderConfig {
         let mut sampler =
             DistributedSampler::new(len, group.rank(), group.world_size())?.with_remainder(self.remainder);
         sampler.shuffle = self.shuffle.map(Shuffle::Listed).or(self.lazy_shuffle.map(Shuffle::Lazy));
-        let core = LoaderCore::new(self.settings(), group, batcher)?;
+        let core = LoaderCore::new(self.settings(), group, batcher);
         let rounds = Rounds::new(core.settings, &sampler, false);
         if !core.settings.is_for_evaluation && rounds.steps_after(0) == 0 {
             let global = rounds.step_entries();

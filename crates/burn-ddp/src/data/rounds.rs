@@ -93,6 +93,8 @@ impl<'a> Rounds<'a> {
             Cut::Global { size, micro_batches } => {
                 let all = self.sampler.all_shares(epoch, offset, self.entries_after(offset))?;
                 Ok(Box::new(move |round, number| {
+                    // A spare micro-batch is a copy of a real one.
+                    let number = number % micro_batches;
                     let turns =
                         (round * size + number..all.len.min((round + 1) * size)).step_by(micro_batches);
                     turns.map(|turn| (all.index(turn), all.identity(turn))).collect()

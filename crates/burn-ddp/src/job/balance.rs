@@ -10,9 +10,9 @@ const LEAST_STEPS: usize = WINDOW / 2 + 1;
 /// The share of a step that new shares must save. A change costs the loader what it has read ahead.
 const LEAST_GAIN: f64 = 0.05;
 
-/// The first ranks get what does not divide evenly.
+/// The first ranks get what does not divide evenly. A rank that would get none gets a spare one.
 pub(super) fn even_shares(micro_batches: usize, ranks: usize) -> Vec<usize> {
-    (0..ranks).map(|rank| (micro_batches - rank).div_ceil(ranks)).collect()
+    (0..ranks).map(|rank| (micro_batches.max(ranks) - rank).div_ceil(ranks)).collect()
 }
 
 pub(super) struct Balancer {

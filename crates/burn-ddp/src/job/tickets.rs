@@ -67,6 +67,7 @@ pub(super) struct Record {
     newest: Option<Ticket>,
     /// By the number of micro-batches in a step. Loaders that are read side by side must get the same shares.
     balancers: BTreeMap<usize, Balancer>,
+    has_idle_ranks: bool,
 }
 
 impl Job {
@@ -80,6 +81,11 @@ impl Job {
         let newest = &mut lock(&self.state.tickets).newest;
         let serial = newest.as_ref().map_or(0, |newest| newest.serial) + 1;
         *newest = Some(Ticket { serial, ..ticket });
+    }
+
+    /// Whether this is the first loader that leaves ranks idle.
+    pub(crate) fn note_idle_ranks(&self) -> bool {
+        !std::mem::replace(&mut lock(&self.state.tickets).has_idle_ranks, true)
     }
 
     /// How many of the next step's `micro_batches` each rank takes. All ranks get the same answer.

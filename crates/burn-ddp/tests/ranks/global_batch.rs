@@ -11,7 +11,7 @@ use burn_ddp_testkit::{assert_mentions, ranks, scratch};
 
 use crate::common::*;
 use crate::data::Keep;
-use crate::dealt::{Outcome, Ranges, Training};
+use crate::dealt::{Data, MICRO_BATCHES, Outcome, Ranges, Training};
 
 fn loader(group: &Group, config: ShardedLoaderConfig) -> Result<ShardedLoader<usize, Vec<usize>>, DdpError> {
     config.init(group, InMemDataset::new((0..50).collect()), Keep)
@@ -93,7 +93,6 @@ fn impossible_settings_are_refused_with_their_numbers() {
         let (group, _) = join();
         let refusal = |config| loader(&group, config).unwrap_err();
         let config = || ShardedLoaderConfig::new(8).with_global_batch(24);
-        assert_mentions(refusal(config().with_global_batch(16)), &["3 ranks", "only 2 micro-batches"]);
         assert_mentions(refusal(config().with_global_batch(0)), &["global_batch", "from 1"]);
         assert_mentions(refusal(config().with_accumulation(2)), &["accumulation", "global_batch"]);
         assert_mentions(refusal(config().with_remainder(Remainder::Exact)), &["global_batch", "evaluation"]);
@@ -103,8 +102,8 @@ fn impossible_settings_are_refused_with_their_numbers() {
         );
         let too_large = config().with_global_batch(64).with_remainder(Remainder::Drop);
         assert_mentions(refusal(too_large), &["50 samples", "global batch of 64"]);
-        let stream = StreamLoaderConfig::new(8).with_global_batch(16).init(&group, Ranges(4), Keep);
-        assert_mentions(stream.unwrap_err(), &["3 ranks", "only 2 micro-batches"]);
+        let stream = StreamLoaderConfig::new(8).with_workers(2000).init(&group, Ranges(4), Keep);
+        assert_mentions(stream.unwrap_err(), &["workers", "at most 1024"]);
     });
 }
 
@@ -143,8 +142,65 @@ fn a_layer_that_joins_ranks_needs_one_micro_batch_on_each() {
             if loader.ends_step() { replica.step(LR, loss).map(drop) } else { replica.accumulate(loss) }
         };
         step_on(8).unwrap();
+        assert_mentions(step_on(4).unwrap_err(), &["SyncBatchNorm", "spare batch"]);
         assert_mentions(step_on(12).unwrap_err(), &["SyncBatchNorm", "has 3 and the job 2 ranks"]);
     });
+}
+
+#[test]
+fn an_idle_rank_of_a_stream_brings_no_rows_to_sync_batch_norm() {
+    for world_size in [2, 3] {
+        ranks(world_size, || {
+            let (group, device) = join();
+            let norm = SyncBatchNorm::new(BatchNormConfig::new(5).init(&device), &group);
+            let mut replica = DdpConfig::new().init(&group, norm, sgd()).unwrap();
+            let loader =
+                StreamLoaderConfig::new(4).with_global_batch(8).init(&group, Ranges(4), Keep).unwrap();
+            for items in loader.iter().take(2) {
+                let items = items.unwrap().unwrap_or_default();
+                let x = wave([items.len(), 5], items.iter().sum(), &device);
+                let loss = replica.model().forward(x).powi_scalar(3).sum() / items.len().max(1) as f32;
+                replica.step(LR, (loss, items.len())).unwrap();
+            }
+            let outcome = Outcome { values: agreed(&mut replica), metrics: [None; 3] };
+            if world_size == 2 && group.rank() == 0 {
+                outcome.store("busy");
+            }
+            group.barrier().unwrap();
+            assert_close(&outcome.values, &Outcome::stored("busy").values, 1e-6);
+        });
+    }
+}
+
+#[test]
+fn more_ranks_than_micro_batches_end_on_the_same_bits_across_resumes_and_say_so_once() {
+    let variants = |sharding| {
+        [(Data::Shuffled, "dataset"), (Data::Budgeted, "budget"), (Data::Stream, "stream")]
+            .map(|(data, name)| (name, Training { data, steps: 9, ..Training::new(sharding) }))
+    };
+    ranks(1, || {
+        let (group, _) = join();
+        variants(Sharding::None).iter().for_each(|(name, training)| training.outcome(&group).store(name));
+    });
+    let resume = |world_size: usize, sharding, steps: u64| {
+        outputs(world_size, || {
+            let (group, _) = join();
+            for (name, training) in variants(sharding) {
+                let folder = Some(&*format!("run-{name}").leak());
+                let outcome = Training { steps, folder, balance: true, ..training }.outcome(&group);
+                assert!(steps < 9 || outcome == Outcome::stored(name), "{name}");
+            }
+        })
+    };
+    let jobs = [
+        resume(MICRO_BATCHES + 1, Sharding::None, 1),
+        resume(2, Sharding::Optimizer, 2),
+        resume(MICRO_BATCHES + 2, Sharding::Parameters, 7),
+        resume(MICRO_BATCHES + 1, Sharding::Gradients, 9),
+    ];
+    let Some(jobs) = jobs.into_iter().collect::<Option<Vec<_>>>() else { return };
+    assert_eq!(Vec::from_iter(jobs.iter().map(|output| output.matches("are idle").count())), [1, 0, 1, 1]);
+    assert_mentions(&jobs[2], &["2 of the 8 ranks", "only 6 micro-batches"]);
 }
 
 #[test]

@@ -103,6 +103,5 @@ fn exact_sums_give_one_hash_on_any_number_of_ranks() {
     let alone = hash("alone", "--ranks 1");
     assert!(alone.is_string());
     assert_eq!(hash("three", "--ranks 3 --sharding parameters --balance"), alone);
-    let refusal = start("nine", &format!("{flags} --ranks 9")).finish().failed();
-    burn_ddp_testkit::assert_mentions(refusal, &["9 ranks", "8 micro-batches"]);
+    assert_eq!(hash("one-is-idle", "--ranks 9"), alone);
 }

@@ -99,7 +99,7 @@ impl StreamLoaderConfig {
         if stream.parts() == 0 {
             return Err(DdpError::Data(EMPTY.into()));
         }
-        let mut core = LoaderCore::new(self.settings(), group, batcher)?;
+        let mut core = LoaderCore::new(self.settings(), group, batcher);
         core.sources = stream.sources();
         Ok(StreamLoader {
             config: self.clone(),

@@ -26,7 +26,11 @@ impl ShardMap {
         self.shards.min(self.micro_batches)
     }
 
+    /// A spare micro-batch is in none.
     fn bundles_of(self, numbers: &Range<usize>) -> Range<usize> {
+        if numbers.start >= self.micro_batches {
+            return 0..0;
+        }
         let bundle = |number| number * self.bundles() / self.micro_batches;
         bundle(numbers.start)..bundle(numbers.end - 1) + 1
     }
@@ -122,6 +126,8 @@ impl<I: Send + 'static> Shards<I> {
                 round.extend(self.own.contains(&number).then_some(items));
             }
         }
+        // A spare micro-batch has no items.
+        round.resize_with(self.own.len(), Vec::new);
         Ok(round)
     }
 
