@@ -18,7 +18,7 @@ pub enum Remainder {
     /// only until no micro-batch is empty. For training.
     #[default]
     Pad,
-    /// They are left out. A loader leaves out a whole step that would not be full. For training.
+    /// The samples are left out. A loader leaves out a whole step that would not be full. For training.
     Drop,
     /// Every sample comes exactly once, so some ranks have one fewer. For evaluation.
     Exact,

@@ -27,7 +27,7 @@ pub(crate) struct Generator {
 #[derive(Default)]
 pub(crate) struct SeedPosition {
     pub(crate) seed: u64,
-    /// Its part of the generator's `common`.
+    /// The replica's part of the generator's `common`.
     pub(crate) common: u64,
     /// The replicas that have stepped since this one last did, or was built or restored.
     pub(crate) overtaken_by: Vec<usize>,

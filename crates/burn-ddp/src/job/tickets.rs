@@ -13,12 +13,12 @@ use super::clock::Mark;
 /// How ranks get their micro-batches.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Dealing {
-    /// Each has a batch of its own.
+    /// Each rank has a batch of its own.
     #[default]
     PerRank,
-    /// They share a global batch as evenly as it allows.
+    /// Ranks share a global batch as evenly as it allows.
     Even,
-    /// They share a global batch by their speeds.
+    /// Ranks share a global batch by their speeds.
     Balanced,
 }
 
@@ -56,7 +56,7 @@ impl Ticket {
         self.dealing == Dealing::Balanced
     }
 
-    /// This rank's mean time for a micro-batch of the step, without its waits for other ranks.
+    /// This rank's mean seconds for a micro-batch of the step, without its waits for other ranks.
     pub(crate) fn seconds_each(&self, group: &Group) -> f64 {
         Mark::now(group).since(&self.began).busy() / self.own.len() as f64
     }

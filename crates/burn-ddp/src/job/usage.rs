@@ -26,7 +26,7 @@ pub(super) struct Record {
     /// Whether the group has had a replica or a reducer.
     trains: bool,
     micro_batches: u64,
-    /// How many of those there must be by the end of the next step.
+    /// How many micro-batches this rank must have trained on by the end of the next step.
     expected: u64,
     /// Whether this library has given the rank its own share of some training data.
     has_sharded_data: bool,

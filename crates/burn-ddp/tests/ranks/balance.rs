@@ -1,4 +1,4 @@
-//! Work that is dealt by speed.
+//! Work that is shared out by speed.
 
 use std::time::Duration;
 

@@ -142,7 +142,7 @@ impl<I: Send + 'static> ShuffleBuffer<I> {
     }
 }
 
-/// It must not be called again after the end or an error.
+/// The reader's next item. It must not be called again after the end or an error.
 fn receive<I>(reader: &Receiver<Read<I>>) -> Read<I> {
     reader.recv().map_err(|_| "the stream panicked")?
 }

@@ -72,7 +72,7 @@ pub(super) struct Shards<I> {
 }
 
 impl<I: Send + 'static> Shards<I> {
-    /// It has no shard until it is [assigned](Self::assign) some.
+    /// There is no shard until this rank is [assigned](Self::assign) some.
     pub(super) fn new(map: ShardMap) -> Self {
         Self { map, own: 0..0, buffers: BTreeMap::new(), rounds: 0, ahead: VecDeque::new() }
     }

@@ -18,7 +18,7 @@ const LONGEST_LINE: u64 = 64 << 20;
 /// A file's digest covers 64 evenly spaced blocks of 64 KiB. So it covers all of a file of up to 4 MiB.
 const DIGESTED: (u64, u64) = (64, 64 << 10);
 
-/// Every line of some UTF-8 files, without its line ending. Blank lines count, and none may pass 64 MiB.
+/// Every line of some UTF-8 files, without its line ending. Blank lines count, and none may exceed 64 MiB.
 ///
 /// Ranks get equal shares of the bytes, whatever the files' number and sizes.
 #[derive(Debug, Clone)]
@@ -71,7 +71,7 @@ impl Stream for TextLines {
         Ok(Box::new(lines.map(|line| line.map_err(|error| named(&file.path, error)))))
     }
 
-    /// It covers only the files' sizes, so that the files may be moved or renamed.
+    /// The fingerprint covers only the files' sizes, so that the files may be moved or renamed.
     fn fingerprint(&self) -> String {
         let mut sizes = Sha256::new();
         self.files.iter().for_each(|file| sizes.update(file.bytes.to_le_bytes()));
