@@ -13,19 +13,19 @@ use super::clock::Mark;
 /// How ranks get their micro-batches.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Dealing {
-    /// Each has a batch of its own.
+    /// Each rank has a batch of its own.
     #[default]
     PerRank,
-    /// They share a global batch as evenly as it allows.
+    /// Ranks share a global batch as evenly as it allows.
     Even,
-    /// They share a global batch by their speeds.
+    /// Ranks share a global batch by their speeds.
     Balanced,
 }
 
 /// Describes one micro-batch of a global batch.
 #[derive(Clone)]
 pub(crate) struct Ticket {
-    /// It rises with each ticket of this rank, from 1.
+    /// Rises with each ticket of this rank, from 1.
     pub(crate) serial: u64,
     /// Which of the group's loaders with a global batch it is from.
     pub(crate) dealer: u64,
@@ -47,11 +47,16 @@ impl Ticket {
         self.number + 1 == self.own.end
     }
 
+    /// Whether the step has no micro-batch left for this rank. What the loader handed out must then count as empty.
+    pub(crate) fn is_spare(&self) -> bool {
+        self.number >= self.of
+    }
+
     pub(crate) fn is_balanced(&self) -> bool {
         self.dealing == Dealing::Balanced
     }
 
-    /// This rank's mean time for a micro-batch of the step, without its waits for other ranks.
+    /// This rank's mean seconds for a micro-batch of the step, without its waits for other ranks.
     pub(crate) fn seconds_each(&self, group: &Group) -> f64 {
         Mark::now(group).since(&self.began).busy() / self.own.len() as f64
     }
@@ -60,12 +65,13 @@ impl Ticket {
 #[derive(Default)]
 pub(super) struct Record {
     newest: Option<Ticket>,
-    /// By the number of micro-batches in a step. Loaders that are read side by side must be dealt alike.
+    /// By the number of micro-batches in a step. Loaders that are read side by side must get the same shares.
     balancers: BTreeMap<usize, Balancer>,
+    has_idle_ranks: bool,
 }
 
 impl Job {
-    /// That of the micro-batch that was last handed out.
+    /// The ticket of the micro-batch that was last handed out.
     pub(crate) fn ticket(&self) -> Option<Ticket> {
         lock(&self.state.tickets).newest.clone()
     }
@@ -75,6 +81,11 @@ impl Job {
         let newest = &mut lock(&self.state.tickets).newest;
         let serial = newest.as_ref().map_or(0, |newest| newest.serial) + 1;
         *newest = Some(Ticket { serial, ..ticket });
+    }
+
+    /// Whether this is the first loader that leaves ranks idle.
+    pub(crate) fn note_idle_ranks(&self) -> bool {
+        !std::mem::replace(&mut lock(&self.state.tickets).has_idle_ranks, true)
     }
 
     /// How many of the next step's `micro_batches` each rank takes. All ranks get the same answer.

@@ -16,8 +16,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor};
+use burn_ddp_allreduce::dead_end;
 use burn_ddp_allreduce::internal::Posted;
-use burn_ddp_kernels::{AnyTensor, dead_end};
+use burn_ddp_kernels::AnyTensor;
 use burn_ddp_launch::internal::lock;
 use serde::{Deserialize, Serialize};
 
