@@ -5,7 +5,8 @@ use std::time::Duration;
 use burn::tensor::Tensor;
 use burn_ddp_allreduce::{Group, GroupConfig, Reduce};
 use burn_ddp_testkit::{
-    Running, Signal, assert_mentions, is_alive, scratch, signal, signal_self, this_test, this_test_under,
+    Running, Signal, assert_mentions, free_port, is_alive, scratch, signal, signal_self, this_test,
+    this_test_under,
 };
 
 const ROLE: &str = "BURN_DDP_TEST_ROLE";
@@ -79,13 +80,11 @@ fn a_rank_that_waits_on_leftover_variables_says_so() {
         return;
     }
     let waiting = ["0", "1"].map(|rank| {
-        // Holding the port on another address keeps other tests from being given it.
-        let held = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
-        let port = held.local_addr().unwrap().port().to_string();
+        let port = free_port().to_string();
         let leftovers = [("RANK", rank), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "::1"), ("MASTER_PORT", &port)];
-        (Running::start(this_test().env(ROLE, "wait").envs(leftovers)), held)
+        Running::start(this_test().env(ROLE, "wait").envs(leftovers))
     });
-    for ((mut rank, _held), whom) in waiting.into_iter().zip(["waiting for rank 1", "waiting for rank 0"]) {
+    for (mut rank, whom) in waiting.into_iter().zip(["waiting for rank 1", "waiting for rank 0"]) {
         rank.wait_for("unset them");
         assert_mentions(rank.output(), &[whom, "because RANK is", "WORLD_SIZE is 2"]);
     }

@@ -53,20 +53,20 @@ fn assert_same_bits_in_hybrid_jobs() {
 }
 
 #[test]
-fn so_do_other_shard_sizes_and_buckets() {
+fn other_shard_sizes_and_buckets_give_the_same_bits() {
     store_those_of_one_rank();
     ranks(4, assert_same_bits_in_hybrid_jobs);
 }
 
 #[test]
 #[ignore = "needs MPICH and network namespaces"]
-fn so_do_ranks_on_three_machines() {
+fn ranks_on_three_machines_give_the_same_bits() {
     store_those_of_one_rank();
     ranks_on(&[0, 1, 1, 2], assert_same_bits_in_hybrid_jobs);
 }
 
 #[test]
-fn so_does_a_run_that_resumes_on_other_ranks_within_an_epoch() {
+fn a_run_that_resumes_on_other_ranks_within_an_epoch_gives_the_same_bits() {
     store_those_of_one_rank();
     for (world_size, sharding, steps) in [
         (3, Sharding::Parameters, 1),

@@ -1,13 +1,13 @@
 //! Two ranks whose working folders stand in for machines with their own disks.
 
-use burn_ddp_testkit::{Ended, Running, assert_mentions, scratch};
+use burn_ddp_testkit::{Ended, Running, assert_mentions, free_port, scratch};
 use serde_json::json;
 
 use crate::{command, losses, losses_in, make_model, read, set_up, write};
 
 /// Rank 0 works in the scratch folder, and rank 1 in its folder `second`.
 fn run_apart(flags: &str) -> Vec<Ended> {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let port = free_port().to_string();
     let start = |(rank, folder)| {
         let mut command = command(flags);
         command.envs([
