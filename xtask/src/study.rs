@@ -30,7 +30,7 @@ pub struct Args {
     /// Which runs to make, with commas.
     #[arg(long, value_delimiter = ',', default_values = RUNS, value_parser = RUNS)]
     runs: Vec<String>,
-    /// Where the runs, study.svg and study.md go. The same command goes on with an interrupted study.
+    /// Where the runs, study.svg and study.md go. The same command resumes an interrupted study.
     #[arg(long, default_value = "runs/study")]
     out: PathBuf,
 }
@@ -77,7 +77,7 @@ pub fn run(args: Args) -> Result<()> {
             let mut example = Command::new(&program);
             example.args(common.split(' ')).args((ranks > 1).then_some("--noise-scale"));
             cargo::run(example.arg("--data").arg(&args.data).arg("--download").arg("--out").arg(&out))?;
-            ensure!(out.join("summary.json").exists(), "the run was stopped: repeat the command to go on");
+            ensure!(out.join("summary.json").exists(), "the run was stopped: repeat the command to resume");
         }
         let text = std::fs::read_to_string(out.join("metrics.jsonl"))?;
         let lines = text.lines().map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_ddp::{DdpConfig, FusedSgdConfig, Group, GroupError, Sharding};
-use burn_ddp_allreduce::internal::Exchanges;
+use burn_ddp_allreduce::internal::Exchange;
 
 use super::LR;
 use super::models::{Input, Net};
@@ -22,7 +22,7 @@ pub fn growth_each(counter: impl Fn() -> u64, work: &mut dyn FnMut() -> Result<(
 pub fn merges(group: &Group, count: usize, bytes: usize) -> Result<()> {
     // A number travels with a byte for its type.
     let value = vec![0.5; bytes.div_ceil(9)];
-    Ok((0..count).try_for_each(|_| group.merge("facts", &value).map(drop))?)
+    Ok((0..count).try_for_each(|_| Exchange::new(group, "facts").merge(&value).map(drop))?)
 }
 
 pub fn shared_memory() -> Result<f64> {

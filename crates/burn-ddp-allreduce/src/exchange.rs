@@ -14,18 +14,18 @@ impl Group {
     /// Gives every rank's `value` to every rank, in rank order.
     #[doc(alias("all_gather_object"))]
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, GroupError> {
-        self.exchange_as("exchange", value)
+        Exchange::new(self, "exchange").all_gather(value)
     }
 
     /// The sum of a metric over all ranks.
     pub fn sum(&self, value: f64) -> Result<f64, GroupError> {
-        self.merge("sum", &value)
+        Exchange::new(self, "sum").merge(&value)
     }
 
     /// The mean of a metric over all samples, from each rank's `total` over its `count` samples.
     /// It is NaN if no rank has any.
     pub fn mean(&self, total: f64, count: usize) -> Result<f64, GroupError> {
-        let (total, count) = self.merge("mean", &(total, count))?;
+        let (total, count) = Exchange::new(self, "mean").merge(&(total, count))?;
         Ok(total / count as f64)
     }
 
@@ -37,68 +37,48 @@ impl Group {
     /// A barrier with a deadline of its own, for waiting while one rank prepares data. A rank that
     /// dies meanwhile is still noticed at once.
     pub fn barrier_within(&self, limit: Duration) -> Result<(), GroupError> {
-        self.counted().post_merge(self.describe("barrier".into()), &(), limit)?.wait()
-    }
-
-    fn counted(&self) -> &Arc<Context> {
-        self.inner.context.count(Count::Exchanges, 1);
-        &self.inner.context
+        Exchange { limit, ..Exchange::new(self, "barrier") }.merge(&())
     }
 }
 
-/// A group's exchanges that have a `name`, which errors use. In `burn-ddp` only `job/` calls them.
-pub trait Exchanges {
+/// One exchange on a group. In `burn-ddp` only `job/` makes these.
+pub struct Exchange<'a> {
+    context: &'a Arc<Context>,
+    description: String,
+    limit: Duration,
+}
+
+impl<'a> Exchange<'a> {
+    /// Errors use its `name`.
+    pub fn new(group: &'a Group, name: &str) -> Self {
+        let context = &group.inner.context;
+        context.count(Count::Exchanges, 1);
+        Self { context, description: group.describe(name.into()), limit: group.timeout() }
+    }
+
     /// Starts merging every rank's `value`.
-    fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError>;
+    pub fn post<T: Merge>(self, value: &T) -> Result<Posted<T>, GroupError> {
+        self.context.post_merge(self.description, value, self.limit)
+    }
 
     /// Merges every rank's `value`.
-    fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
-        self.post(name, value)?.wait()
+    pub fn merge<T: Merge>(self, value: &T) -> Result<T, GroupError> {
+        self.post(value)?.wait()
     }
 
     /// Gives every rank's `value` to every rank. Its cost grows with the group, so it is not for every step.
-    fn exchange_as<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-    ) -> Result<Vec<T>, GroupError>;
+    pub fn all_gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Vec<T>, GroupError> {
+        self.context.post_list(self.description, value, Audience::All, self.limit)?.wait()
+    }
 
     /// Every rank's value on rank 0, and none elsewhere.
-    fn gather_on_first<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-    ) -> Result<Vec<T>, GroupError>;
+    pub fn gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Vec<T>, GroupError> {
+        self.context.post_list(self.description, value, Audience::FirstRank, self.limit)?.wait()
+    }
 
-    /// Ring shift: sends `bytes` to `rank + distance`, and returns what `rank - distance` sent.
+    /// Sends `bytes` to `rank + distance`, and returns what `rank - distance` sent.
     /// Only a later merge shows that both are of the same call.
-    fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError>;
-}
-
-impl Exchanges for Group {
-    fn exchange_as<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-    ) -> Result<Vec<T>, GroupError> {
-        self.counted().post_list(self.describe(name.into()), value, Audience::All, self.timeout())?.wait()
-    }
-
-    fn post<T: Merge>(&self, name: &str, value: &T) -> Result<Posted<T>, GroupError> {
-        self.counted().post_merge(self.describe(name.into()), value, self.timeout())
-    }
-
-    fn gather_on_first<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: &T,
-    ) -> Result<Vec<T>, GroupError> {
-        self.counted()
-            .post_list(self.describe(name.into()), value, Audience::FirstRank, self.timeout())?
-            .wait()
-    }
-
-    fn pass_on(&self, name: &str, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
-        self.counted().pass_on(self.describe(name.into()), bytes, distance, self.timeout())
+    pub fn ring_shift(self, bytes: Vec<u8>, distance: usize) -> Result<Vec<u8>, GroupError> {
+        self.context.ring_shift(self.description, bytes, distance, self.limit)
     }
 }

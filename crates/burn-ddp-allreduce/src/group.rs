@@ -17,8 +17,9 @@ use crate::transport::{Equipment, Link};
 ///
 /// All ranks must make the same collective calls in the same order. If they do not, or if a rank
 /// dies or a deadline passes, every rank gets an error that says so, and the group stays failed.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 #[doc(alias("ProcessGroup"))]
+#[debug("Group(rank {} of {})", self.rank(), self.world_size())]
 pub struct Group {
     pub(crate) inner: Arc<Inner>,
     /// What this handle's calls are for. Calls match only if their labels do.
@@ -27,7 +28,7 @@ pub struct Group {
 }
 
 /// While one lives, calls get the longer deadline that compiling kernels needs.
-pub struct FirstStepTimeout(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
+pub struct LongTimeout(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
 /// What is the same in all groups of a process.
 pub(crate) struct Process {
@@ -40,8 +41,8 @@ pub(crate) struct Process {
     pub(crate) timeout: Duration,
     pub(crate) long_timeout: Duration,
     pub(crate) heartbeat_timeout: Duration,
-    /// Each [`FirstStepTimeout`] has a clone.
-    pub(crate) first_step_timeout: Arc<()>,
+    /// Each [`LongTimeout`] has a clone.
+    pub(crate) long_timeout_holders: Arc<()>,
 }
 
 pub(crate) struct Inner {
@@ -66,12 +67,6 @@ pub struct Counters {
     /// Tensor bytes received from other ranks, which over all ranks equals the bytes sent. Shared
     /// memory counts its copies. NCCL and MPI are counted as a ring would move them.
     pub bytes: u64,
-}
-
-impl std::fmt::Debug for Group {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Group(rank {} of {})", self.rank(), self.world_size())
-    }
 }
 
 impl Group {
@@ -127,7 +122,7 @@ impl Group {
 
     /// The deadline that a call made now gets.
     pub fn timeout(&self) -> Duration {
-        if Arc::strong_count(&self.inner.process.first_step_timeout) > 1 {
+        if Arc::strong_count(&self.inner.process.long_timeout_holders) > 1 {
             self.inner.process.long_timeout
         } else {
             self.inner.process.timeout
@@ -139,8 +134,8 @@ impl Group {
         self.inner.process.heartbeat_timeout
     }
 
-    pub fn extend_timeout(&self) -> FirstStepTimeout {
-        FirstStepTimeout(self.inner.process.first_step_timeout.clone())
+    pub fn extend_timeout(&self) -> LongTimeout {
+        LongTimeout(self.inner.process.long_timeout_holders.clone())
     }
 
     /// Has the launcher name `rank`, if the job ends before its next call.
@@ -214,7 +209,7 @@ impl Group {
     }
 
     /// Marks in the trace, if there is one, that `rank` has just been `seconds` behind the others.
-    pub fn trace_delay(&self, rank: usize, cause: &'static str, seconds: f64) {
+    pub fn trace_delay(&self, rank: usize, cause: String, seconds: f64) {
         if let Some(trace) = &self.inner.context.trace {
             trace.record_delay(rank, cause, seconds, self.stamp());
         }

@@ -45,10 +45,10 @@ pub use pending::Pending;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::context::{Setup, is_waiting_for_ranks};
-    pub use crate::exchange::Exchanges;
+    pub use crate::exchange::Exchange;
     pub use crate::gpu::readiness::{OwnGpu, StartHook};
     pub use crate::gpu::uncached_device;
-    pub use crate::group::FirstStepTimeout;
+    pub use crate::group::LongTimeout;
     pub use crate::merge::{Alike, First, Merge};
     pub use crate::op::even_cuts;
     pub use crate::posted::Posted;

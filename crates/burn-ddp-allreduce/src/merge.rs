@@ -1,6 +1,6 @@
 //! Small values of which every rank needs only the combination, so that its cost does not grow with the job.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -15,17 +15,16 @@ impl Merge for () {
     fn merge(self, (): Self) {}
 }
 
-impl Merge for f64 {
-    fn merge(self, later: Self) -> Self {
-        self + later
-    }
+macro_rules! merge_by_adding {
+    ($($number:ty),*) => {$(
+        impl Merge for $number {
+            fn merge(self, later: Self) -> Self {
+                self + later
+            }
+        }
+    )*};
 }
-
-impl Merge for usize {
-    fn merge(self, later: Self) -> Self {
-        self + later
-    }
-}
+merge_by_adding!(f64, usize, u128);
 
 impl Merge for bool {
     fn merge(self, later: Self) -> Self {
@@ -58,6 +57,17 @@ impl<T: Merge> Merge for Vec<T> {
 impl<T: Ord + Serialize + DeserializeOwned> Merge for BTreeSet<T> {
     fn merge(mut self, later: Self) -> Self {
         self.extend(later);
+        self
+    }
+}
+
+/// Merges the values of each key.
+impl<K: Ord + Serialize + DeserializeOwned, V: Merge> Merge for BTreeMap<K, V> {
+    fn merge(mut self, later: Self) -> Self {
+        for (key, theirs) in later {
+            let merged = self.remove(&key).merge(Some(theirs));
+            self.extend(merged.map(|merged| (key, merged)));
+        }
         self
     }
 }

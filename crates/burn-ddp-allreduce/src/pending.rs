@@ -3,14 +3,10 @@
 use crate::GroupError;
 
 /// A collective in flight.
+#[derive(derive_more::Debug)]
 #[must_use = "a collective's result, and its error, come from `wait`"]
+#[debug("Pending")]
 pub struct Pending<T>(Box<dyn FnOnce() -> Result<T, GroupError> + Send>);
-
-impl<T> std::fmt::Debug for Pending<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Pending")
-    }
-}
 
 impl<T: Send + 'static> Pending<T> {
     /// The result. On the host this blocks until it is there. With NCCL it returns once all ranks have

@@ -81,7 +81,7 @@ impl Context {
     }
 
     /// Ring shift: sends `bytes` to `rank + distance`, and returns what `rank - distance` sent.
-    pub(crate) fn pass_on(
+    pub(crate) fn ring_shift(
         &self,
         name: String,
         bytes: Vec<u8>,
@@ -98,7 +98,7 @@ impl Context {
             );
         }
         session.check()?;
-        self.collect(&session.pass_on(name, &bytes, distance, limit))
+        self.collect(&session.ring_shift(name, &bytes, distance, limit))
     }
 
     fn post(

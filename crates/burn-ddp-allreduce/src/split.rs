@@ -9,7 +9,7 @@ use std::sync::Arc;
 use burn_ddp_launch::internal::Session;
 
 use crate::context::{Context, Setup};
-use crate::exchange::Exchanges;
+use crate::exchange::Exchange;
 use crate::group::Inner;
 use crate::{Group, GroupError};
 
@@ -28,7 +28,7 @@ impl Group {
     /// ```
     #[doc(alias("new_group"))]
     pub fn split(&self, color: usize) -> Result<Self, GroupError> {
-        let colors = self.exchange_as("split", &color)?;
+        let colors = Exchange::new(self, "split").all_gather(&color)?;
         let ranks: Vec<_> = (0..colors.len()).filter(|rank| colors[*rank] == color).collect();
         let parent = &self.inner.context;
         let context = Arc::new(Context {
@@ -39,10 +39,8 @@ impl Group {
             trace: parent.trace.clone(),
             parent: Some(parent.clone()),
         });
-        let link = self
-            .inner
-            .link
-            .split(&Setup { limit: self.inner.process.long_timeout, context: &context }, &ranks)?;
+        let setup = Setup { limit: self.inner.process.long_timeout, context: &context };
+        let link = self.inner.link.split(&setup, &ranks)?;
         Ok(Self::new(Inner {
             process: self.inner.process.clone(),
             suffix: format!(" in sub-group {color}{}", self.inner.suffix),

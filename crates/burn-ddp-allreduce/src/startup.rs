@@ -106,9 +106,9 @@ pub(crate) fn start(
         equipment,
         device,
         timeout: seconds(config.timeout),
-        long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
+        long_timeout: seconds(config.long_timeout_holders.max(config.timeout)),
         heartbeat_timeout: seconds(config.heartbeat_timeout),
-        first_step_timeout: Arc::new(()),
+        long_timeout_holders: Arc::new(()),
     });
     Ok(Group::new(Inner {
         process,

@@ -62,7 +62,7 @@ pub(crate) struct Trace {
 }
 
 /// For a rank and a cause, the number of delays and their seconds.
-type Delays = BTreeMap<(usize, &'static str), (usize, f64)>;
+type Delays = BTreeMap<(usize, String), (usize, f64)>;
 
 impl Trace {
     pub(crate) fn new(folder: PathBuf) -> Self {
@@ -76,7 +76,7 @@ impl Trace {
         }
     }
 
-    pub(crate) fn record_delay(&self, rank: usize, cause: &'static str, seconds: f64, at: Stamp) {
+    pub(crate) fn record_delay(&self, rank: usize, cause: String, seconds: f64, at: Stamp) {
         let name = format!("rank {rank} is {:.1} ms behind in {cause}", 1e3 * seconds);
         self.record(Lane::Delays, &name, at.clone(), at);
         let mut delays = lock(&self.delays);

@@ -21,13 +21,9 @@ pub fn with_rule(
     }))
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Rule")]
 struct Rule(Box<dyn FnOnce(AnyTensor) -> AnyTensor + Send>);
-
-impl std::fmt::Debug for Rule {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Rule")
-    }
-}
 
 impl<B: Concrete> Backward<B, 1> for Rule {
     type State = ();

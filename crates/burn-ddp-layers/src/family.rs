@@ -9,26 +9,37 @@ use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 /// Layers whose kernels are tried, and turned on, together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Family {
     /// Convolutions.
+    #[display("convolution")]
     Convolution,
     /// Linear layers.
+    #[display("linear layers")]
     Products,
     /// Our own attention.
+    #[display("attention")]
     Attention,
     /// cuDNN's attention, in half precision.
+    #[display("cuDNN's attention")]
     FusedAttention,
     /// Cross-entropy and embeddings.
+    #[display("losses and embeddings")]
     Losses,
     /// Batch norm, the identity shortcut and global average pooling.
+    #[display("batch norm")]
     BatchNorm,
     /// Layer norm, RMS norm and group norm.
+    #[display("layer, RMS and group norm")]
     Norms,
     /// GELU, SwiGLU's gate, dropout and rotary positions.
+    #[display("activations, dropout and rotary positions")]
     Activations,
     /// The kernels that pack buckets and update weights. They are no layers, and nothing can take their place.
+    #[display("packing and updates")]
     Step,
 }
 
@@ -42,38 +53,30 @@ impl Family {
     }
 }
 
-impl fmt::Display for Family {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Convolution => "convolution",
-            Self::Products => "linear layers",
-            Self::Attention => "attention",
-            Self::FusedAttention => "cuDNN's attention",
-            Self::Losses => "losses and embeddings",
-            Self::BatchNorm => "batch norm",
-            Self::Norms => "layer, RMS and group norm",
-            Self::Activations => "activations, dropout and rotary positions",
-            Self::Step => "packing and updates",
-        })
-    }
-}
-
 /// What the trial of a family of kernels found on a GPU, for one dtype. A worse finding compares as less.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display,
+)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Finding {
     /// A result differed from that of Burn's operations.
+    #[display("the fused kernels gave a wrong result in their trial")]
     Wrong,
     /// The trial's process failed.
+    #[display("the fused kernels crashed in their trial")]
     Crashed,
     /// The trial's process did not end in time.
+    #[display("the fused kernels did not finish their trial")]
     Hung,
     /// cuBLASLt or cuDNN has no kernel for one of the cases on this GPU.
+    #[display("NVIDIA's library had no kernel in the trial")]
     NoKernel,
     /// The trial could not run, through no fault of the kernels. The next job tries again.
+    #[display("the fused kernels could not be tried")]
     Untried,
     /// All results agreed, so the kernels are used.
+    #[display("the fused kernels passed their trial")]
     Agreed,
 }
 
@@ -81,19 +84,6 @@ impl Finding {
     /// Whether the kernels agreed.
     pub fn has_passed(self) -> bool {
         self == Self::Agreed
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Wrong => "the fused kernels gave a wrong result in their trial",
-            Self::Crashed => "the fused kernels crashed in their trial",
-            Self::Hung => "the fused kernels did not finish their trial",
-            Self::NoKernel => "NVIDIA's library had no kernel in the trial",
-            Self::Untried => "the fused kernels could not be tried",
-            Self::Agreed => "the fused kernels passed their trial",
-        })
     }
 }
 

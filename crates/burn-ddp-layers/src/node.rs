@@ -190,15 +190,11 @@ impl<const N: usize> Node<N> {
     }
 }
 
+#[derive(derive_more::Debug)]
+#[debug("FusedLayer")]
 struct Step<const N: usize> {
     rule: Rule<N>,
     inputs: [Option<(Shape, DType)>; N],
-}
-
-impl<const N: usize> std::fmt::Debug for Step<N> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("FusedLayer")
-    }
 }
 
 impl<B: Concrete, const N: usize> Backward<B, N> for Step<N> {

@@ -78,60 +78,54 @@ impl Kernels {
 }
 
 /// The code that ran a layer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum Path {
     /// The CPU kernels, with AVX-512.
+    #[display("fused, AVX-512")]
     Avx512,
     /// The CPU kernels, with AVX2 and FMA.
+    #[display("fused, AVX2")]
     Avx2,
     /// The CPU kernels, with NEON.
+    #[display("fused, NEON")]
     Neon,
     /// The CubeCL kernels.
+    #[display("fused, CubeCL")]
     CubeCl,
     /// cuBLASLt's products, with CubeCL kernels around them.
+    #[display("fused, cuBLASLt")]
     CublasLt,
     /// cuDNN.
+    #[display("fused, cuDNN")]
     Cudnn,
     /// Burn's own operations.
+    #[display("{_0}")]
     Burn(Reason),
 }
 
 /// Why a layer took Burn's operations.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum Reason {
     /// The [`Kernels`] setting excludes this device's kernels.
+    #[display("Burn's operations, unless BURN_DDP_LAYERS=fused")]
     Setting,
     /// The layer has no kernel for this backend or processor.
+    #[display("Burn's operations, on this device")]
     Device,
     /// The tensors are not all of one type out of f32, bf16 and f16. Only a matrix in half precision may differ.
+    #[display("Burn's operations, for these dtypes")]
     Dtype,
     /// The kernel does not cover one of the module's settings, such as a convolution's groups.
+    #[display("Burn's operations, for this module's settings")]
     Module,
     /// The kernel is cuDNN's, which is not installed or is not to be used.
+    #[display("Burn's operations, without cuDNN")]
     Library,
     /// The kernels did not pass their trial on this GPU. [`Call::finding`] says why.
+    #[display("Burn's operations")]
     Trial,
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Avx512 => "fused, AVX-512",
-            Self::Avx2 => "fused, AVX2",
-            Self::Neon => "fused, NEON",
-            Self::CubeCl => "fused, CubeCL",
-            Self::CublasLt => "fused, cuBLASLt",
-            Self::Cudnn => "fused, cuDNN",
-            Self::Burn(Reason::Library) => "Burn's operations, without cuDNN",
-            Self::Burn(Reason::Trial) => "Burn's operations",
-            Self::Burn(Reason::Setting) => "Burn's operations, unless BURN_DDP_LAYERS=fused",
-            Self::Burn(Reason::Device) => "Burn's operations, on this device",
-            Self::Burn(Reason::Dtype) => "Burn's operations, for these dtypes",
-            Self::Burn(Reason::Module) => "Burn's operations, for this module's settings",
-        })
-    }
 }
 
 /// One use of a layer.

@@ -23,7 +23,8 @@ pub trait Provider: Send + Sync + 'static {
 /// A parameter has room for one reparameterization, so this one carries the LoRA adapter too.
 ///
 /// Its name is part of the adapter's paths, and is a constant, which is why there are two types.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Provided")]
 pub struct Provided<const IS_ADAPTED: bool> {
     /// The source of the base.
     pub provider: Arc<dyn Provider>,
@@ -48,12 +49,6 @@ pub fn refuse_saving(visitor: &mut impl ModuleVisitor) {
     let marker = Param::initialized(ParamId::from(0), Tensor::<1, Int>::empty([0], &Device::flex()));
     visitor.visit_int(&marker);
     visitor.visit_int(&marker);
-}
-
-impl<const IS_ADAPTED: bool> std::fmt::Debug for Provided<IS_ADAPTED> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Provided")
-    }
 }
 
 impl<const IS_ADAPTED: bool> Reparameterization for Provided<IS_ADAPTED> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use burn_ddp_allreduce::GroupError;
 use burn_ddp_optim::OptimError;
 
-/// Why training could not start or go on.
+/// Why training could not start or continue.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum DdpError {
@@ -61,7 +61,7 @@ pub enum DdpError {
         step: u64,
     },
     /// The host could not confirm what the device did in a deferred step, so the weights may be wrong. The replica
-    /// cannot go on, and gives this error from then on.
+    /// cannot continue, and gives this error from then on.
     #[error("step {step} was taken, but cannot be confirmed: {reason}")]
     #[non_exhaustive]
     Unconfirmed {

@@ -65,18 +65,13 @@ impl<S: LrScheduler> Resumable for S {
 /// assert_eq!(schedule.step().base(), 0.1);
 /// # Ok::<(), String>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("ResumableSchedule")]
 pub struct ResumableSchedule {
     fresh: ModuleLrScheduler,
     current: ModuleLrScheduler,
     /// Unknown after a checkpoint of format 4 or before, which has Burn's own record.
     steps: Option<u64>,
-}
-
-impl std::fmt::Debug for ResumableSchedule {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("ResumableSchedule")
-    }
 }
 
 impl ResumableSchedule {

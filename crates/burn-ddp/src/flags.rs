@@ -62,7 +62,7 @@ pub struct Flags {
     /// Saves nothing after a fault, which spares each step two exchanges.
     #[arg(long)]
     pub no_rescue: bool,
-    /// Goes on from the newest checkpoint in the run's folder, if there is one.
+    /// Resumes from the newest checkpoint in the run's folder, if there is one.
     #[arg(long)]
     pub resume: bool,
 }

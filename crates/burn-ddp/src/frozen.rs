@@ -45,7 +45,7 @@ impl DdpConfig {
         let catalog = comm.catalog();
         let buffers = walk::buffer_values(&model, catalog);
         let (mut model, weights) = Weights::adopt(&comm, model)?;
-        step::return_to_stream(group, &catalog.device);
+        step::return_to_stream(comm.job(), &catalog.device);
         if let Some(gatherer) = &comm.gatherer {
             weights.leave_to_gatherer();
             gatherer.expect_in_order();

@@ -8,7 +8,6 @@ use burn_ddp_launch::internal::say;
 
 use crate::comm::{drift, start};
 use crate::error::Result;
-use crate::job::Job;
 use crate::params;
 use crate::params::walk::AnyModel;
 use crate::step::{Committed, Driver, Request};
@@ -31,6 +30,8 @@ use crate::{DdpConfig, DdpError, MicroBatch, StepReport};
 /// model = optimizer.step(0.1, model, gradients);
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Reducer({:?}, step {})", self.driver.comm.group(), self.report.step)]
 pub struct Reducer {
     driver: Driver,
     report: StepReport,
@@ -40,18 +41,11 @@ pub struct Reducer {
     measured_from: Option<(u64, Vec<AnyTensor>)>,
 }
 
-impl std::fmt::Debug for Reducer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Reducer({:?}, step {})", self.driver.comm.group(), self.report.step)
-    }
-}
-
 impl DdpConfig {
     /// Like [`init`](Self::init), for a loop that keeps its own model and optimizer. Collective.
     pub fn init_reducer<M: Module>(&self, group: &Group, model: M) -> Result<(M, Reducer)> {
         let (comm, timeout) = start::connect(self, group, &model, UpdatedBy::Program, |_, _| Ok(Vec::new()))?;
         let model = start::broadcast(group, comm.catalog(), model, |_, tensor| tensor)?;
-        Job::of(group).train_on(model.devices());
         let driver = Driver::new(comm, timeout, &model)?;
         let reducer =
             Reducer { driver, report: StepReport::default(), follows_first_rank: false, measured_from: None };
@@ -168,7 +162,8 @@ impl Reducer {
         // Loading a record changes a model's ids, so they are read anew.
         let ids = params::ids(model);
         for bucket in &gradients.plan.clone().buckets {
-            for (index, gradient) in gradients.take_parts(bucket) {
+            gradients.clip(bucket);
+            for (index, gradient) in gradients.take_clipped(bucket) {
                 register(&mut params, ids[index], gradient);
             }
         }

@@ -12,7 +12,7 @@ use crate::job::Job;
 
 /// The ranks that [`Sharding`](crate::Sharding) divides the state among. With fewer than all, it is *hybrid*: each
 /// run of so many ranks holds one copy, and only a rank's shard of the gradient travels between copies.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, derive_more::From)]
 #[serde(rename_all = "snake_case", expecting = "`world`, `machine` or a number of ranks")]
 #[non_exhaustive]
 #[doc(alias("HSDP", "DeviceMesh"))]
@@ -25,13 +25,8 @@ pub enum ShardSize {
     /// So many, which must divide the world size. If an elastic job then has a world size that they do not divide, it
     /// takes the next larger number that does, or else all ranks.
     #[serde(untagged)]
+    #[from]
     Ranks(usize),
-}
-
-impl From<usize> for ShardSize {
-    fn from(ranks: usize) -> Self {
-        Self::Ranks(ranks)
-    }
 }
 
 impl FromStr for ShardSize {
@@ -65,12 +60,14 @@ impl ShardSize {
     /// Collective.
     pub(crate) fn in_group(self, group: &Group) -> Result<usize> {
         match self {
-            Self::Machine => ranks_per_machine(&Job::of(group).exchange("machines", &group.machine())?)
-                .map_err(|problem| {
-                    DdpError::Config(format!(
-                        "the shard size is `machine`, but {problem}: give a number of ranks"
-                    ))
-                }),
+            Self::Machine => {
+                ranks_per_machine(&Job::of(group).exchange("machines")?.all_gather(&group.machine())?)
+                    .map_err(|problem| {
+                        DdpError::Config(format!(
+                            "the shard size is `machine`, but {problem}: give a number of ranks"
+                        ))
+                    })
+            }
             _ => {
                 let world_size = group.world_size();
                 let size = self.among(world_size)?;

@@ -213,27 +213,36 @@ impl fmt::Display for Strategy {
 }
 
 /// Why a step was not deferred.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum WaitReason {
     /// The program did not call [`step_deferred`](crate::Replica::step_deferred).
     #[default]
+    #[display("the program did not call `step_deferred`")]
     NotAsked,
     /// Only a [`FusedOptimizer`](crate::FusedOptimizer) can skip or clip on the device.
+    #[display("the optimizer is one of Burn's, and not a fused one")]
     BurnOptimizer,
     /// [PowerSGD](crate::DdpConfig::with_power_sgd) compresses the gradients on the host.
+    #[display("PowerSGD compresses the gradients on the host")]
     PowerSgd,
     /// The host checks that [exact sums](crate::DdpConfig::with_exact_sums) are in range.
+    #[display("the host checks the range of exact sums")]
     ExactSums,
-    /// A loader [deals by speed](crate::ShardedLoaderConfig::with_balance), and only a wait shows a device's speed.
+    /// A loader [assigns micro-batches by speed](crate::ShardedLoaderConfig::with_balance), and only a wait shows a device's speed.
+    #[display("the ranks' speeds are measured, to balance their work")]
     Balance,
     /// The model has buffers that ranks share after each step. Only the ranks' sample counts tell whose to take.
+    #[display("the model has buffers that ranks share after each step")]
     SharedBuffers,
     /// The first step, and the first after freezing, shows how often each parameter is used.
+    #[display("it is the first")]
     FirstStep,
     /// A signal has asked the job to stop.
+    #[display("a signal has asked the job to stop")]
     Stopping,
     /// Gradients are sharded and no rank had a sample, so there was no gradient to decide on.
+    #[display("no rank had a sample")]
     NoSamples,
 }
 
@@ -244,21 +253,5 @@ impl WaitReason {
             self,
             Self::BurnOptimizer | Self::PowerSgd | Self::ExactSums | Self::Balance | Self::SharedBuffers
         )
-    }
-}
-
-impl fmt::Display for WaitReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NotAsked => "the program did not call `step_deferred`",
-            Self::BurnOptimizer => "the optimizer is one of Burn's, and not a fused one",
-            Self::PowerSgd => "PowerSGD compresses the gradients on the host",
-            Self::ExactSums => "the host checks the range of exact sums",
-            Self::Balance => "the ranks' speeds are measured, to balance their work",
-            Self::SharedBuffers => "the model has buffers that ranks share after each step",
-            Self::FirstStep => "it is the first",
-            Self::Stopping => "a signal has asked the job to stop",
-            Self::NoSamples => "no rank had a sample",
-        })
     }
 }

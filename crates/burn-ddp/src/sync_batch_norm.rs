@@ -31,13 +31,13 @@ use crate::params;
 pub struct SyncBatchNorm {
     norm: BatchNorm,
     group: Group,
-    number: u64,
+    number: usize,
 }
 
 impl SyncBatchNorm {
     /// Wraps `norm`. Its parameters keep their paths, so records of either load into the other.
     pub fn new(norm: BatchNorm, group: &Group) -> Self {
-        Self { norm, group: group.clone(), number: Job::of(group).number_layer() }
+        Self { norm, group: group.clone(), number: Job::of(group).next_number("synchronised layer") }
     }
 
     /// The plain layer, with its running statistics in its weights' dtype, as Burn needs them.

@@ -19,10 +19,10 @@ pub fn record_alphabet(folder: &Path, alphabet: &[char]) -> Result<()> {
 /// The newest checkpoint of the run in `folder`, or its `model.bpk` if that is newer, as a model for `alphabet`.
 pub fn model(folder: &Path, sizes: Sizes, alphabet: &[char], device: &Device) -> Result<Gpt> {
     let file = folder.join(ALPHABET);
-    let old: Vec<char> = match file.exists() {
-        true => serde_json::from_slice(&fs::read(&file)?)
-            .with_context(|| format!("{} is damaged", file.display()))?,
-        false => alphabet.into(),
+    let old: Vec<char> = if file.exists() {
+        serde_json::from_slice(&fs::read(&file)?).with_context(|| format!("{} is damaged", file.display()))?
+    } else {
+        alphabet.into()
     };
     let model = Gpt::new(Sizes { vocabulary: old.len(), ..sizes }, device);
     let checkpoints = folder.join("checkpoints");

@@ -47,7 +47,9 @@ pub(crate) fn main() -> Result<ExitCode> {
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;
     let mut run = args.run().init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
-    if let Some(folder) = args.folder().filter(|_| group.rank() == 0) {
+    if let Some(folder) = args.folder()
+        && group.rank() == 0
+    {
         earlier::record_alphabet(&folder, &alphabet)?;
     }
     run.say(format!("{parameters} parameters, sharding {:?}", args.job.sharding));

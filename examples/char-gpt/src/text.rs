@@ -61,7 +61,10 @@ impl Text {
             for passage in encode(paragraph).chunks(context + 1).filter(|passage| passage.len() > 1) {
                 let place = (train.len() + test.len()) % 10;
                 // No passage slides onto a held-out one, or across it.
-                if let Some(previous) = train.last_mut().filter(|_| place != 1 && place != 2) {
+                if let Some(previous) = train.last_mut()
+                    && place != 1
+                    && place != 2
+                {
                     previous.tokens.extend(passage);
                 }
                 let set = if place == 1 { &mut test } else { &mut train };

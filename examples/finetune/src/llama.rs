@@ -185,15 +185,18 @@ impl Llama {
         // A frozen embedding may have another dtype than the model computes in.
         let mut x =
             layers::embedding(&self.model.embed_tokens, tokens.clone()).cast(self.model.norm.gamma.dtype());
-        if let Some(token) = self.padding_token.filter(|_| x.is_tracked()) {
+        if let Some(token) = self.padding_token
+            && x.is_tracked()
+        {
             let is_padding = tokens.equal_elem(token).unsqueeze_dim::<3>(2).expand(x.dims());
             x = x.clone().mask_where(is_padding, x.detach());
         }
         for block in &self.model.layers {
             let layout = layout.clone();
-            x = match self.recomputes {
-                true => burn_ddp::recompute(block, [x], move |block, [x]| block.forward(x, &layout)),
-                false => block.forward(x, &layout),
+            x = if self.recomputes {
+                burn_ddp::recompute(block, [x], move |block, [x]| block.forward(x, &layout))
+            } else {
+                block.forward(x, &layout)
             };
         }
         layers::rms_norm(&self.model.norm, x)

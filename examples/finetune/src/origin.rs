@@ -45,8 +45,10 @@ impl Resumable for Origin {
                 saved.model, self.model
             ));
         }
-        if let Some(context) = saved.context.filter(|_| saved.context != self.context) {
-            return Err(format!("the run began with --context {context}, and needs that to go on"));
+        if let Some(context) = saved.context
+            && saved.context != self.context
+        {
+            return Err(format!("the run began with --context {context}, and needs that to resume"));
         }
         self.loss = saved.loss;
         Ok(())

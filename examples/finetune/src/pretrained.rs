@@ -63,7 +63,9 @@ impl Pretrained {
             "{model} holds an adapter: give it as --adapter, and its base as --model"
         );
         let remote = (!is_folder).then(|| Remote::new(model, revision)).transpose()?;
-        if let Some(remote) = remote.as_ref().filter(|_| group.local_rank() == 0) {
+        if let Some(remote) = remote.as_ref()
+            && group.local_rank() == 0
+        {
             remote
                 .download()
                 .with_context(|| format!("{model} is not a folder, and could not be had from the Hub"))?;

@@ -22,9 +22,10 @@ pub enum Fall {
 pub fn optimizer(args: &Args) -> Result<FusedOptimizer> {
     let optimizer =
         FusedAdamWConfig::new().with_epsilon(EPSILON).with_weight_decay(args.weight_decay).init()?;
-    Ok(match args.has_lora() {
-        true => optimizer,
-        false => optimizer.without_decay(ParamGroup::from_any_predicates(vec!["norm", "bias"])),
+    Ok(if args.has_lora() {
+        optimizer
+    } else {
+        optimizer.without_decay(ParamGroup::from_any_predicates(vec!["norm", "bias"]))
     })
 }
 

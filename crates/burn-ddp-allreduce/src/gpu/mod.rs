@@ -41,6 +41,8 @@ pub(crate) trait Gpus: Sync {
 }
 
 /// A model of GPU, under its driver.
+#[derive(derive_more::Display)]
+#[display("{}, driver {}", self.name, self.driver)]
 pub struct Model {
     pub(crate) name: String,
     pub(crate) driver: String,
@@ -48,12 +50,6 @@ pub struct Model {
     pub memory: usize,
     /// Whether it computes on the CPU, as Mesa's llvmpipe does.
     pub is_software: bool,
-}
-
-impl std::fmt::Display for Model {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}, driver {}", self.name, self.driver)
-    }
 }
 
 /// `None` for the CPU.

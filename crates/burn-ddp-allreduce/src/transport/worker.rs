@@ -85,7 +85,7 @@ struct Job {
     outcome: Weak<Outcome>,
 }
 
-struct State {
+struct WorkerState {
     queue: VecDeque<Job>,
     /// `None` while a thread is running a job with it.
     transport: Option<Box<dyn HostTransport>>,
@@ -100,7 +100,7 @@ struct State {
 
 struct Shared {
     context: Arc<Context>,
-    state: Mutex<State>,
+    state: Mutex<WorkerState>,
     changed: Condvar,
     waiters: AtomicUsize,
     may_get_stuck: bool,
@@ -114,7 +114,7 @@ pub(crate) struct Worker {
 impl Worker {
     pub(super) fn spawn(transport: Box<dyn HostTransport>, context: Arc<Context>) -> Self {
         let may_get_stuck = transport.may_get_stuck();
-        let state = State {
+        let state = WorkerState {
             queue: VecDeque::new(),
             transport: Some(transport),
             simulated_speed: None,
@@ -251,13 +251,13 @@ impl Shared {
     }
 
     /// Waits for at most `limit` until `condition` holds. A thread that is stuck is not waited for.
-    fn holds_within(&self, limit: Duration, condition: impl Fn(&State) -> bool) -> bool {
-        let must_wait = |state: &mut State| !state.is_stuck && !condition(state);
+    fn holds_within(&self, limit: Duration, condition: impl Fn(&WorkerState) -> bool) -> bool {
+        let must_wait = |state: &mut WorkerState| !state.is_stuck && !condition(state);
         let waited = self.changed.wait_timeout_while(lock(&self.state), limit, must_wait);
         condition(&waited.unwrap_or_else(|poison| poison.into_inner()).0)
     }
 
-    fn run_next(&self, mut state: MutexGuard<State>) -> MutexGuard<'_, State> {
+    fn run_next(&self, mut state: MutexGuard<WorkerState>) -> MutexGuard<'_, WorkerState> {
         let Job { call, op, data, outcome } = state.queue.pop_front().expect("a queued job");
         let mut transport = state.transport.take().expect("an idle transport");
         let speed = state.simulated_speed;

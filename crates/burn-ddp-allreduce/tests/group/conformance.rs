@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn::tensor::kind::{Autodiff, Numeric};
 use burn::tensor::{DType, Float, Int, Tensor, TensorData};
-use burn_ddp_allreduce::internal::Exchanges;
+use burn_ddp_allreduce::internal::Exchange;
 use burn_ddp_allreduce::{Group, GroupConfig, GroupError, Reduce, Transport};
 use burn_ddp_testkit::{MPI_OVER_TCP, Running, assert_mentions, ranks, this_test_under};
 
@@ -174,7 +174,7 @@ fn a_merge_costs_no_rank_more_than_its_three_neighbours() {
         let group = GroupConfig::new().init().unwrap();
         let value = vec![0.5; 100_000];
         let before = group.control_bytes();
-        assert!(group.merge("numbers", &value).unwrap().iter().all(|sum| *sum == 6.0));
+        assert!(Exchange::new(&group, "numbers").merge(&value).unwrap().iter().all(|sum| *sum == 6.0));
         let moved = group.control_bytes() - before;
         let each = 9 * value.len() as u64;
         assert!(moved < 7 * each, "{moved}");

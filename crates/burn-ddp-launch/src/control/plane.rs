@@ -20,7 +20,7 @@ pub(super) const HUB_WAIT: Duration = Duration::from_secs(3);
 pub(super) const STRAGGLING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct PlaneState {
     pub(super) fault: Option<Fault>,
     /// The hub will say no more.
     pub(super) has_hung_up: bool,
@@ -44,7 +44,7 @@ pub(super) struct Plane {
     pub(super) secret: String,
     pub(super) traffic: Traffic,
     hub: Mutex<TcpStream>,
-    state: Mutex<State>,
+    state: Mutex<PlaneState>,
     news: Condvar,
     /// A job that is suspended as a whole misses no deadline.
     clock: Mutex<Stopwatch>,
@@ -61,18 +61,22 @@ impl Plane {
         lock(&self.clock).elapsed()
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, PlaneState> {
         lock(&self.state)
     }
 
     /// Changes the state, and wakes those who wait for that.
-    pub(super) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut PlaneState) -> T) -> T {
         let result = change(&mut self.state());
         self.news.notify_all();
         result
     }
 
-    pub(super) fn wait(&self, limit: Duration, done: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+    pub(super) fn wait(
+        &self,
+        limit: Duration,
+        done: impl Fn(&PlaneState) -> bool,
+    ) -> MutexGuard<'_, PlaneState> {
         let waited = self.news.wait_timeout_while(self.state(), limit, |state| !done(state));
         waited.unwrap_or_else(|poison| poison.into_inner()).0
     }
@@ -105,7 +109,7 @@ impl Plane {
     }
 
     /// Whether a result can still come down to this rank.
-    pub(super) fn has_parent(&self, state: &State) -> bool {
+    pub(super) fn has_parent(&self, state: &PlaneState) -> bool {
         state.links.range(..self.job.rank).next().is_some()
     }
 

@@ -9,7 +9,7 @@ use super::join::{self, Admission, Servers, Timeouts};
 use super::link::Head;
 use super::log::{Log, Mark};
 use super::message::{BEAT, Complaint, Departure, GroupId, ToHub, Traffic, WHOLE_JOB};
-use super::plane::{HUB_WAIT, Plane, STRAGGLING, State};
+use super::plane::{HUB_WAIT, Plane, PlaneState, STRAGGLING};
 use super::tree::{Merger, Own, Part, Place};
 use crate::gate::Gate;
 use crate::job::{Job, StoreHost};
@@ -125,7 +125,7 @@ impl Session {
 
     /// Logs a call that sends `value` to the rank `distance` further on, round the group. Its result is the value
     /// that comes so.
-    pub fn pass_on(&self, description: String, value: &[u8], distance: usize, limit: Duration) -> Call {
+    pub fn ring_shift(&self, description: String, value: &[u8], distance: usize, limit: Duration) -> Call {
         let call = self.begin(description, limit);
         let size = self.members.len();
         let own = self.plane().job.rank;
@@ -145,11 +145,12 @@ impl Session {
     pub fn collect(&self, call: &Call) -> Result<Vec<u8>, Fault> {
         let plane = self.plane();
         let id = (self.group, call.number);
-        let is_ready = |state: &State| state.results.contains_key(&id);
+        let is_ready = |state: &PlaneState| state.results.contains_key(&id);
         let outcome = self.wait_for(call, |state| is_ready(state).then_some(()));
         // After a fault, other ranks may already have had the result. This rank then waits for it too, as long as it
         // can still arrive.
-        let is_lost = |state: &State| !plane.has_parent(state) || self.deserter(state, call.number).is_some();
+        let is_lost =
+            |state: &PlaneState| !plane.has_parent(state) || self.deserter(state, call.number).is_some();
         let result = plane.wait(STRAGGLING, |state| is_ready(state) || is_lost(state)).results.remove(&id);
         result.ok_or_else(|| outcome.expect_err("a call is collected once"))
     }
@@ -201,12 +202,12 @@ impl Session {
     /// Tells the group's other ranks that this one will make no more calls. Doing so again does nothing.
     pub fn leave(&self) {
         let plane = self.plane();
-        let first_unanswered = |state: &State| {
+        let first_unanswered = |state: &PlaneState| {
             state.unanswered.keys().filter(|(group, _)| *group == self.group).map(|(_, number)| *number).min()
         };
         // Others' values pass through this rank, unless it is a leaf.
         let is_leaf = self.place.children.is_empty();
-        let is_needed = |state: &State| if is_leaf { None } else { first_unanswered(state) };
+        let is_needed = |state: &PlaneState| if is_leaf { None } else { first_unanswered(state) };
         let mut state = plane.wait(DRAIN, |state| {
             !state.logs.contains_key(&self.group)
                 || is_needed(state).is_none_or(|number| self.is_doomed(state, number))
@@ -278,9 +279,9 @@ impl Session {
     }
 
     /// Waits until `find` gives something, for as long as `call` can still finish.
-    fn wait_for<T>(&self, call: &Call, find: impl Fn(&State) -> Option<T>) -> Result<T, Fault> {
+    fn wait_for<T>(&self, call: &Call, find: impl Fn(&PlaneState) -> Option<T>) -> Result<T, Fault> {
         loop {
-            let is_over = |state: &State| find(state).is_some() || self.is_doomed(state, call.number);
+            let is_over = |state: &PlaneState| find(state).is_some() || self.is_doomed(state, call.number);
             if let Some(found) = find(&self.plane().wait(BEAT, is_over)) {
                 return Ok(found);
             }
@@ -288,11 +289,11 @@ impl Session {
         }
     }
 
-    fn deserter<'a>(&self, state: &'a State, number: u64) -> Option<&'a Departure> {
+    fn deserter<'a>(&self, state: &'a PlaneState, number: u64) -> Option<&'a Departure> {
         state.departures.get(&self.group).filter(|departure| departure.calls < number)
     }
 
-    fn is_doomed(&self, state: &State, number: u64) -> bool {
+    fn is_doomed(&self, state: &PlaneState, number: u64) -> bool {
         state.fault.is_some() || self.deserter(state, number).is_some()
     }
 }

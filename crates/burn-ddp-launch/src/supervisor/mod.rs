@@ -41,7 +41,7 @@ pub struct Launch {
     pub ranks_per_node: usize,
     /// Machines.
     pub nodes: usize,
-    /// The fewest machines that the job goes on with.
+    /// The fewest machines that the job continues with.
     pub min_nodes: usize,
     /// How long an attempt that has enough machines waits for the rest.
     pub node_wait: Duration,

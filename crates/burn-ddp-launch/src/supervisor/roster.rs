@@ -205,7 +205,7 @@ impl Roster {
         self.attempts.iter().filter(|attempt| attempt.news.stop_signal.is_none()).count()
     }
 
-    /// Whether the job goes on if its last attempt does not finish.
+    /// Whether the job continues if its last attempt does not finish.
     fn may_restart(&self) -> bool {
         match self.attempts.last().and_then(|attempt| attempt.news.stop_signal) {
             Some(_) => self.launch.min_nodes < self.launch.nodes,

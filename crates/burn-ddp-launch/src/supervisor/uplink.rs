@@ -34,7 +34,7 @@ enum Contact {
     Closed(LaunchError),
 }
 
-struct State {
+struct UplinkState {
     report: Report,
     /// The last answer, and the id of the job that gave it.
     status: Option<(Status, String)>,
@@ -44,7 +44,7 @@ struct State {
     sent_version: u64,
 }
 
-impl State {
+impl UplinkState {
     fn next(&self) -> Option<&Next> {
         self.status.as_ref().map(|(status, _)| &status.next)
     }
@@ -62,7 +62,7 @@ pub(super) enum Turn {
 
 #[derive(Clone)]
 pub(super) struct Uplink {
-    shared: Arc<(Mutex<State>, Condvar)>,
+    shared: Arc<(Mutex<UplinkState>, Condvar)>,
     address: String,
 }
 
@@ -71,7 +71,7 @@ impl Uplink {
         let report =
             Report { launcher, activity: Activity::Waiting, attempt: None, code: 0, news: News::default() };
         let contact = Contact::Lost("it has not answered yet".into());
-        let state = State { report, status: None, contact, version: 0, sent_version: 0 };
+        let state = UplinkState { report, status: None, contact, version: 0, sent_version: 0 };
         let uplink = Self { shared: Arc::new((state.into(), Condvar::new())), address: meeting.address() };
         let connection = Connection { meeting: meeting.clone(), store: None, job: None, unanswered: 0 };
         let reporter = uplink.clone();
@@ -102,7 +102,7 @@ impl Uplink {
     }
 
     /// `None` while the launcher should wait. It has been out of contact for `silence`.
-    fn take_turn(&self, state: &mut State, silence: Duration) -> Option<Result<Turn, LaunchError>> {
+    fn take_turn(&self, state: &mut UplinkState, silence: Duration) -> Option<Result<Turn, LaunchError>> {
         let Report { attempt, code, launcher: Launcher { node, .. }, .. } = state.report;
         let may_restart = state.status.as_ref().is_none_or(|(status, _)| status.may_restart);
         let error = match (state.status.clone().map(|(status, job)| (status.next, job)), &state.contact) {
@@ -174,7 +174,7 @@ impl Uplink {
         let version = state.version;
         self.shared.1.notify_all();
         let is_pending =
-            |state: &mut State| state.sent_version < version && matches!(state.contact, Contact::Made);
+            |state: &mut UplinkState| state.sent_version < version && matches!(state.contact, Contact::Made);
         drop(self.shared.1.wait_timeout_while(state, FLUSH_LIMIT, is_pending));
     }
 
@@ -201,7 +201,7 @@ impl Uplink {
             if is_last {
                 return;
             }
-            let may_rest = |state: &mut State| {
+            let may_rest = |state: &mut UplinkState| {
                 state.version == version && !(state.is_over() && matches!(state.contact, Contact::Made))
             };
             let rested = self.shared.1.wait_timeout_while(state, REPORT_EVERY, may_rest);
@@ -225,7 +225,7 @@ impl Uplink {
         LaunchError::FirstMachineLost { address: self.address.clone(), reason: reason.into() }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, UplinkState> {
         lock(&self.shared.0)
     }
 }

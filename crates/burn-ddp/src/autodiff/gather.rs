@@ -58,13 +58,9 @@ impl<B: Concrete> Backward<B, 2> for Gather {
     fn backward(self, _: Ops<(), 2>, _: &mut Gradients, _: &mut Checkpointer) {}
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Again")]
 struct Again<B>(Regather, std::marker::PhantomData<B>);
-
-impl<B> std::fmt::Debug for Again<B> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Again")
-    }
-}
 
 impl<B: Concrete> RetroForward for Again<B> {
     fn forward(&self, states: &mut BackwardStates, node: NodeId) {

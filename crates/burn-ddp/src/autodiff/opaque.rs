@@ -43,13 +43,9 @@ impl<B: Concrete> Backward<B, 2> for Join {
     fn backward(self, _: Ops<(), 2>, _: &mut Gradients, _: &mut Checkpointer) {}
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Opaque")]
 struct Step(Box<dyn FnOnce(AnyTensor) -> Found + Send>);
-
-impl std::fmt::Debug for Step {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Opaque")
-    }
-}
 
 impl<B: Concrete> Backward<B, 1> for Step {
     type State = ();

@@ -110,7 +110,7 @@ pub fn recompute<M: Module + 'static, const D: usize, const N: usize, const E: u
 
 /// The node that takes the tensor's gradient, if any does.
 fn target_of<const D: usize>(tensor: &Tensor<D>) -> Option<NodeId> {
-    node_id(&tensor.clone().into_dispatch()).filter(|_| tensor.is_tracked())
+    if tensor.is_tracked() { node_id(&tensor.clone().into_dispatch()) } else { None }
 }
 
 /// The buffers' values by position, with `None` for weights. Empty if there are no buffers.

@@ -77,15 +77,11 @@ fn run<B: Concrete>(loss: &Tracked<B>, tap: Tap) {
     prepared.compute_bound().stateless(loss.primitive().clone()).backward();
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Tap")]
 struct Tap {
     nodes: HashMap<NodeId, Place>,
     arrive: Box<dyn Fn(Place, AnyTensor) + Send + Sync>,
-}
-
-impl std::fmt::Debug for Tap {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Tap")
-    }
 }
 
 impl<B: Concrete> Backward<B, 1> for Tap {

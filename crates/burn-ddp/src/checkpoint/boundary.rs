@@ -64,12 +64,8 @@ pub(crate) struct AtBoundary<S> {
 
 impl<S> AtBoundary<S> {
     pub(crate) fn map<T>(self, change: impl FnOnce(S) -> T) -> AtBoundary<T> {
-        AtBoundary {
-            serial: self.serial,
-            extras: self.extras,
-            changes: self.changes,
-            state: change(self.state),
-        }
+        let Self { serial, extras, changes, state } = self;
+        AtBoundary { serial, extras, changes, state: change(state) }
     }
 }
 
@@ -102,16 +98,17 @@ pub(crate) struct Boundary {
     /// It rises whenever the boundary moves.
     serial: u64,
     /// How often the loop has moved it by asking.
-    asks: u64,
+    pub(crate) asks: u64,
     /// The run's iterators that may still give a batch.
     iterators: usize,
     has_had_iterator: bool,
-    has_asked: bool,
+    /// Whether the loop lets the run see when it continues, by its iterator or by asking whether the run is over.
+    pub(crate) is_visible: bool,
     has_evaluated: bool,
     /// How often the loop has asked for a batch since the run was over.
     pub(crate) asks_in_vain: u64,
     /// For each extra, whether a tail without an evaluation has ever changed it.
-    changes_quietly: Vec<bool>,
+    pub(super) changes_quietly: Vec<bool>,
     pub(crate) slots: Vec<Slot>,
     pub(crate) is_save_due: bool,
     /// Whether a gradient was not finite or too large, since the last step that ended.
@@ -153,7 +150,7 @@ impl Boundary {
     pub(crate) fn open_iterator(&mut self) {
         self.iterators += 1;
         self.has_had_iterator = true;
-        self.has_asked = true;
+        self.is_visible = true;
     }
 
     pub(crate) fn close_iterator(&mut self) {
@@ -164,14 +161,9 @@ impl Boundary {
         self.iterators > 0
     }
 
-    /// Whether the loop lets the run see when it goes on, by its iterator or by asking whether the run is over.
-    pub(crate) fn is_visible(&self) -> bool {
-        self.has_asked
-    }
-
     /// Whether any step may have a tail. In a loop that shows nothing of itself, only an epoch's last is taken to.
     pub(crate) fn awaits_tails(&self) -> bool {
-        self.has_asked || self.has_evaluated
+        self.is_visible || self.has_evaluated
     }
 
     pub(crate) fn awaits_this_tail(&self) -> bool {
@@ -190,10 +182,6 @@ impl Boundary {
     /// Whether a step has ended, and the loop has not gone on from it.
     pub(crate) fn is_in_tail(&self) -> bool {
         self.tails.last().is_some_and(|tail| tail.phase == Phase::Open)
-    }
-
-    pub(crate) fn asks(&self) -> u64 {
-        self.asks
     }
 
     /// Moves the boundary to now, unless it has been reached. The loop may still move it further.
@@ -235,7 +223,7 @@ impl Boundary {
 
     /// The loop asks whether the run is over. That is how one without the run's iterator goes on.
     pub(crate) fn ask_if_over(&mut self, extras: &Extras, is_over: bool) {
-        self.has_asked = true;
+        self.is_visible = true;
         if self.is_iterating() {
             return;
         }
@@ -292,7 +280,7 @@ impl Boundary {
         let has_moved_on = replica == 0 && steps != tail.step;
         if is_past && !has_moved_on && self.slots[replica].seen != self.serial {
             self.slots[replica].seen = self.serial;
-            self.slots[replica].mark = self.mark(replica, state).filter(|_| is_known);
+            self.slots[replica].mark = if is_known { self.mark(replica, state) } else { None };
             self.slots[replica].copy.take_if(|_| !is_known);
         }
     }
@@ -348,10 +336,6 @@ impl Boundary {
     pub(crate) fn saves_on_drop(&self) -> bool {
         self.notes_all && self.has_exploded
             || self.is_save_due && self.is_loop_done && !std::thread::panicking()
-    }
-
-    pub(super) fn changes_quietly(&self) -> Vec<bool> {
-        self.changes_quietly.clone()
     }
 
     /// Whether a fault may have cut the tail of `step` short.

@@ -1,4 +1,4 @@
-//! Copies what this rank saves to host memory, so that training can go on while it is written.
+//! Copies what this rank saves to host memory, so that training can continue while it is written.
 
 use burn_ddp_kernels::AnyTensor;
 

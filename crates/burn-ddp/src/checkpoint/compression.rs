@@ -62,9 +62,10 @@ pub(super) fn read(
             let part = floats(stored.read(&error_kind(*source), path, own.clone(), &[own.len()])?);
             error.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
         }
-        let right = match stored.has(&right_kind(&own), path) {
-            true => floats(stored.read(&right_kind(&own), path, 0..0, &[])?),
-            false => Vec::new(),
+        let right = if stored.has(&right_kind(&own), path) {
+            floats(stored.read(&right_kind(&own), path, 0..0, &[])?)
+        } else {
+            Vec::new()
         };
         feedback.insert(index, Feedback { error, right });
     }

@@ -78,11 +78,12 @@ impl Folder {
         let mut names = names_in(&self.root).map_err(|error| error.to_string())?;
         // A folder that cannot be read may be a checkpoint, so that is an error.
         let has = |name: &str, file: &str| self.path(name).join(file).try_exists().unwrap_or(true);
-        names.retain(|name| match is_our_name(name) {
-            true => {
+        names.retain(|name| {
+            if is_our_name(name) {
                 self.path(name).is_dir() && (has(name, manifest::NAME) || has(name, &manifest::file_name(0)))
+            } else {
+                parse_name(name).is_some() && is_checkpoint(&self.path(name))
             }
-            false => parse_name(name).is_some() && is_checkpoint(&self.path(name)),
         });
         names.sort_by_key(|name| parse_name(name));
         Ok(names)

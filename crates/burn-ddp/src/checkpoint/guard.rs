@@ -74,7 +74,12 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    pub(crate) fn new(group: &Group, rescue: Rescue, segments: Vec<usize>) -> Result<Self> {
+    pub(crate) fn new(
+        group: &Group,
+        rescue: Rescue,
+        segments: Vec<usize>,
+        boundary: SharedBoundary,
+    ) -> Result<Self> {
         let off = segments.contains(&group.world_size()).then_some(ONE_COPY).or(rescue.obstacle());
         if off.is_none() && group.rank() == 0 {
             rescue.ask_for_time();
@@ -82,7 +87,7 @@ impl Guard {
         Ok(Self {
             group: group.clone(),
             rescue,
-            boundary: SharedBoundary::default(),
+            boundary,
             off,
             extras: None,
             peer_copies: Vec::new(),
@@ -95,11 +100,6 @@ impl Guard {
             segments,
             _signal: StopSignal::listen().map_err(GroupError::from)?,
         })
-    }
-
-    pub(crate) fn following(mut self, boundary: SharedBoundary) -> Self {
-        self.boundary = boundary;
-        self
     }
 
     pub(crate) fn is_on(&self) -> bool {
@@ -123,20 +123,22 @@ impl Guard {
         buffers: &[&Snapshot],
         is_deferred: bool,
     ) -> Result<bool> {
-        let Some(extras) = self.extras.take().filter(|_| buffers.len() == self.marks.len()) else {
-            return Ok(false);
-        };
+        let has_all_replicas = buffers.len() == self.marks.len();
+        let (Some(extras), true) = (self.extras.take(), has_all_replicas) else { return Ok(false) };
         let rank = comm.rank();
-        let dtypes = buffers.iter().filter(|_| rank == 0).map(|own| own.dtypes()).collect();
+        let dtypes = if rank == 0 { buffers.iter().map(|own| own.dtypes()).collect() } else { Vec::new() };
         let share = |own: &&Snapshot| FlatBuffers::of_rank_0(comm, own, is_deferred);
         let buffers = buffers.iter().map(share).collect::<Result<_>>()?;
 
         let own = PeerCopy { rank, step, extras, dtypes };
         let bytes = postcard::to_stdvec(&own).expect("plain data");
-        let bytes = comm.job().pass_on("copy for a peer", bytes, peer_distance(self.group.world_size()))?;
+        let bytes = comm
+            .job()
+            .exchange("copy for a peer")?
+            .ring_shift(bytes, peer_distance(self.group.world_size()))?;
         let theirs =
             postcard::from_bytes(&bytes).map_err(|_| comm.abort("its peer's copy does not parse"))?;
-        let changes = (self.are_extras_steady == Some(false), lock(&self.boundary).changes_quietly());
+        let changes = (self.are_extras_steady == Some(false), lock(&self.boundary).changes_quietly.clone());
         let facts = (own.extras.digests(rank), changes);
         let agreed_step = self.agreed.as_ref().map(|agreed| agreed.step);
         self.peer_copies.retain(|copies| Some(copies[0].step) == agreed_step);
@@ -209,8 +211,7 @@ impl Guard {
         }
         let peer_copies = self.copies_at_the_boundary();
         self.rescue.publish(&Vec::from_iter(&peer_copies)).map_err(|error| error.to_string())?;
-        let Some(agreed @ &Agreed { step, .. }) =
-            self.agreed.as_ref().filter(|_| self.are_extras_steady.is_some())
+        let (Some(agreed @ &Agreed { step, .. }), Some(_)) = (self.agreed.as_ref(), self.are_extras_steady)
         else {
             return Err("no step of all the run's replicas has been guarded".into());
         };
@@ -257,7 +258,9 @@ impl Guard {
     fn write(&mut self, step: u64, turn: Turn) -> Result<bool, String> {
         let shares = self.shares.drain(..).flatten().collect::<Result<_, _>>()?;
         let before_rescue = lock(&self.boundary).before_rescue.take();
-        before_rescue.into_iter().filter(|_| turn.segment == 0).for_each(|prepare| prepare(step));
+        if let (Some(prepare), 0) = (before_rescue, turn.segment) {
+            prepare(step);
+        }
         let agreed = self.agreed.as_ref().expect("a writer has a step");
         self.rescue.take_turn(turn, step, shares, &agreed.differences, &agreed.buffers)
     }
@@ -283,7 +286,7 @@ impl Drop for Guard {
                     "step {step} could not be saved after the fault, and the older checkpoints stay: {reason}"
                 ));
             }
-            _ if speaks => say::info(format!("saved step {step} after the fault: resume to go on")),
+            _ if speaks => say::info(format!("saved step {step} after the fault: resume to continue")),
             _ => {}
         }
     }

@@ -149,9 +149,10 @@ impl Manifest {
             _ => names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", "),
         };
         let is_by_position = saved.is_empty() && *count > 0;
-        let positions = match is_by_position {
-            true => Some((0..names.len()).collect()),
-            false => names.iter().map(|name| saved.iter().position(|saved| saved == name)).collect(),
+        let positions = if is_by_position {
+            Some((0..names.len()).collect())
+        } else {
+            names.iter().map(|name| saved.iter().position(|saved| saved == name)).collect()
         };
         positions.filter(|_| names.len() == *count).ok_or_else(|| {
             let saved = if is_by_position { format!("{count} without names") } else { list(saved) };

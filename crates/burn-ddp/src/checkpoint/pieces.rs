@@ -52,11 +52,10 @@ impl Pieces {
         let read = move || {
             part.clone().into_data().map(|data| data.into_parts().0).map_err(burn_pack::Error::IoError)
         };
-        self.frozen.push(match is_on_host {
-            true => burn_pack::Tensor::deferred(name, dtype, shape, None, len, read),
-            false => {
-                burn_pack::Tensor::new(name, dtype, shape, None, read().map_err(|error| error.to_string())?)
-            }
+        self.frozen.push(if is_on_host {
+            burn_pack::Tensor::deferred(name, dtype, shape, None, len, read)
+        } else {
+            burn_pack::Tensor::new(name, dtype, shape, None, read().map_err(|error| error.to_string())?)
         });
         Ok(())
     }

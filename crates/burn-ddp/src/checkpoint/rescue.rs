@@ -89,7 +89,7 @@ impl Rescue {
             return Ok(Vec::new());
         }
         let own = (own.rank == 0 || differences.contains(&true)).then(|| own.clone());
-        let all = Job::of(&self.group).exchange("copies for the first machine", &own)?;
+        let all = Job::of(&self.group).exchange("copies for the first machine")?.all_gather(&own)?;
         Ok(all.into_iter().flatten().collect())
     }
 

@@ -78,9 +78,10 @@ impl<'a> Saved<'a> {
             if entry.role == Role::Buffer {
                 let exact = read(VALUES, 0..entry.len(), &entry.shape)?;
                 unrounded.keep(position, exact.clone(), precision);
-                buffers[position] = Some(match index.has(WIDE, &entry.path) {
-                    true => read(WIDE, 0..entry.len(), &entry.shape)?,
-                    false => exact.cast(precision.of(entry.dtype)),
+                buffers[position] = Some(if index.has(WIDE, &entry.path) {
+                    read(WIDE, 0..entry.len(), &entry.shape)?
+                } else {
+                    exact.cast(precision.of(entry.dtype))
                 });
             } else if !range.is_empty() {
                 weights.push((position, read(VALUES, range.clone(), &shape)?));
@@ -106,7 +107,7 @@ impl<'a> Saved<'a> {
             uses: described.iter().map(|tensor| tensor.uses.max(1)).collect(),
             weights,
             average: run.averaged.then_some(average),
-            frozen_stamp: run.frozen_stamp.filter(|_| is_frozen_alike),
+            frozen_stamp: if is_frozen_alike { run.frozen_stamp } else { None },
             optimizer,
             updates,
             buffers: Snapshot(buffers),

@@ -1,6 +1,5 @@
 //! Saving and resuming a run.
 
-mod restore;
 mod saver;
 
 use std::path::{Path, PathBuf};
@@ -11,14 +10,16 @@ use burn_ddp_common::{json_config, require, setters};
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use self::restore::restore;
 pub(crate) use self::saver::Saver;
-use crate::checkpoint::{self, Access, Claim, Extras, Folder};
+use crate::checkpoint::{self, Access, Claim, Directory, Extras, Folder, Manifest, Saved};
 use crate::error::Result;
 use crate::job::agree;
 use crate::{Checkpointed, DdpError, Replica, Together};
 
-/// Where checkpoints go, and whether to go on from one.
+const DROPS_AVERAGE: &str = "it has an average of the weights, which the next checkpoints would lose: set \
+    `with_ema_decay`, or start a new run from its weights";
+
+/// Where checkpoints go, and whether to resume from one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -45,7 +46,7 @@ impl CheckpointConfig {
     setters! {
         /// How many of the newest checkpoints are kept. Default: 3.
         with_keep(keep: usize);
-        /// Goes on from the newest whole checkpoint, if the folder has any. Without this, a folder
+        /// Resumes from the newest whole checkpoint, if the folder has any. Without this, a folder
         /// that has checkpoints is an error. Default: no.
         with_resume(resume: bool);
     }
@@ -135,21 +136,17 @@ impl CheckpointConfig {
 }
 
 /// Writes checkpoints in the background. Call [`wait`](Self::wait) before the program ends.
+#[derive(derive_more::Debug)]
+#[debug("Checkpointer({:?}, extras {:?})", self.saver, self.extras.names())]
 pub struct Checkpointer<'a> {
     saver: Saver,
     extras: Extras<'a>,
 }
 
-impl std::fmt::Debug for Checkpointer<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Checkpointer({:?}, extras {:?})", self.saver, self.extras.names())
-    }
-}
-
 impl Checkpointer<'_> {
     /// The checkpoint that the run went on from, if any. It is on rank 0's machine.
     pub fn resumed_from(&self) -> Option<&Path> {
-        self.saver.resumed_from()
+        self.saver.resumed_from.as_deref()
     }
 
     /// Copies the state to host memory, and writes it on another thread. Collective.
@@ -166,4 +163,73 @@ impl Checkpointer<'_> {
     pub fn wait(&mut self) -> Result<()> {
         self.saver.wait()
     }
+}
+
+/// Puts a checkpoint into replicas and extras. Everything is read and checked on all ranks before a weight changes.
+fn restore(
+    replicas: &mut Together,
+    extras: &Extras,
+    access: &Access,
+    manifest: &Manifest,
+    path: &Path,
+) -> Result<()> {
+    let group = replicas.group().clone();
+    let before = replicas.steps();
+    let mut cores = replicas.confirmed()?;
+    let count = cores.len();
+    let fail = |reason| DdpError::checkpoint(path, reason);
+    let whose = |position: usize| {
+        move |reason| if count > 1 { format!("for replica {}, {reason}", position + 1) } else { reason }
+    };
+    let saved = access.read(path, |open| {
+        let open = |position: usize| {
+            let catalog = &cores[position].driver.comm.layout().catalog;
+            Saved::open(open, manifest, position, catalog).map_err(whose(position))
+        };
+        manifest.check_contents(count, &extras.names()).and_then(|()| (0..count).map(open).collect())
+    })?;
+    let saved: Vec<_> = agree::on_success(&group, "checkpoint open", saved, fail)?;
+    let survey = |(first, stride)| Directory::survey(path, manifest, first, stride);
+    let directory = access.share().map_or(Ok(Directory::default()), survey);
+    let directory = agree::on_outcome(&group, "checkpoint survey", directory, fail)?;
+    for (replica, saved) in cores.iter_mut().zip(&saved) {
+        replica.switch(saved.switches())?;
+    }
+    let states = access.read(path, |open| {
+        let read = |position: usize| {
+            let replica = &cores[position];
+            let driver = &replica.driver;
+            let state = |names: Vec<_>| {
+                saved[position].state(
+                    open,
+                    &directory,
+                    driver.comm.layout(),
+                    driver.comm.config().precision,
+                    driver.comm.copy(),
+                    &names,
+                )
+            };
+            let state = replica.updater.state_names().and_then(state).map_err(whose(position))?;
+            if state.average.is_some() && driver.comm.config().ema_decay.is_none() {
+                return Err(whose(position)(DROPS_AVERAGE.into()));
+            }
+            Ok(state)
+        };
+        let states: Result<Vec<_>, _> = (0..count).map(read).collect();
+        states.and_then(|states| saved[0].restore_extras(open, &group, extras).map(|()| states))
+    })?;
+    for (replica, state) in cores.iter_mut().zip(agree::on_success(&group, "checkpoint read", states, fail)?)
+    {
+        replica.set_state(state, fail)?;
+    }
+    let after = replicas.steps();
+    if before != 0 && before != after && group.rank() == 0 {
+        let verb = if after < before { "rewinds" } else { "moves" };
+        say::warn(format!(
+            "resuming from {} {verb} training from step {before} to step {after}: \
+             to save there without restoring, use `CheckpointConfig::open`",
+            path.display()
+        ));
+    }
+    Ok(())
 }

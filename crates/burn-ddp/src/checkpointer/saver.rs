@@ -1,6 +1,6 @@
 //! Takes the state of replicas and extras, and has it written.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -10,21 +10,13 @@ use burn_ddp_launch::internal::say;
 
 use crate::checkpoint::{
     self, Access, Claim, Contribution, Draft, Extras, Folder, FrozenWeights, Guard, OwnExtras, RankState,
-    Rescue,
+    Rescue, SharedBoundary,
 };
 use crate::error::Result;
 use crate::job::clock::{self, Activity};
 use crate::job::{Job, agree};
 use crate::params::ReplicaState;
 use crate::{DdpError, Together};
-
-fn segments(replicas: &Together) -> impl Iterator<Item = usize> {
-    replicas.drivers().map(|driver| driver.comm.layout().segments())
-}
-
-fn most_segments(replicas: &Together) -> usize {
-    segments(replicas).max().expect("there is a replica")
-}
 
 /// Writes the checkpoints of one folder in the background.
 #[derive(Debug)]
@@ -38,7 +30,7 @@ pub(crate) struct Saver {
     run: String,
     saves: u64,
     writing: Option<(Draft, JoinHandle<Contribution>)>,
-    resumed_from: Option<PathBuf>,
+    pub(crate) resumed_from: Option<PathBuf>,
 }
 
 impl Saver {
@@ -63,10 +55,6 @@ impl Saver {
             writing: None,
             resumed_from,
         })
-    }
-
-    pub(crate) fn resumed_from(&self) -> Option<&Path> {
-        self.resumed_from.as_deref()
     }
 
     /// [`Checkpointer::save`](super::Checkpointer::save).
@@ -120,16 +108,17 @@ impl Saver {
     }
 
     /// What lets the survivors of a fault save `replicas` here.
-    pub(crate) fn guard(&self, replicas: &Together, extras: &Extras) -> Result<Guard> {
-        let rescue = Rescue::new(
-            &self.access,
-            &self.folder,
-            &self.run,
-            self.claim.clone(),
-            most_segments(replicas),
-            extras.names(),
-        );
-        Guard::new(&self.group, rescue, segments(replicas).collect())
+    pub(crate) fn guard(
+        &self,
+        replicas: &Together,
+        extras: &Extras,
+        boundary: &SharedBoundary,
+    ) -> Result<Guard> {
+        let segments = Vec::from_iter(replicas.drivers().map(|driver| driver.comm.layout().segments()));
+        let most = *segments.iter().max().expect("there is a replica");
+        let rescue =
+            Rescue::new(&self.access, &self.folder, &self.run, self.claim.clone(), most, extras.names());
+        Guard::new(&self.group, rescue, segments, boundary.clone())
     }
 
     /// Rank 0's stamps and links count. Collective.

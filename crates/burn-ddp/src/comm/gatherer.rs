@@ -16,13 +16,12 @@ use super::Mesh;
 use crate::autodiff::stand_in::{Need, Source};
 use crate::autodiff::tap::Nodes;
 use crate::config::{DdpConfig, Precision};
-use crate::job::{ForwardCollectives, Holder, Job};
-use crate::params::{Catalog, Layout, gather_window};
+use crate::job::{Holder, Job};
+use crate::params::{Layout, gather_window};
 
 struct Inner {
-    group: Group,
+    job: Job,
     replica: usize,
-    catalog: Arc<Catalog>,
     window_bytes: usize,
     shards: Arc<Shards>,
     /// How often each weight has changed.
@@ -41,17 +40,16 @@ pub(crate) struct Gatherer(Arc<Mutex<Inner>>);
 impl Gatherer {
     pub(super) fn new(mesh: &Mesh, replica: usize, layout: Arc<Layout>, config: &DdpConfig) -> Self {
         let catalog = layout.catalog.clone();
-        let group = &mesh.all;
+        let job = Job::of(&mesh.all);
         let holders = mesh.shards.vouched_for();
         let parts = Mutex::new(vec![None; catalog.len()]);
         let shards = Arc::new(Shards { layout, holders, precision: config.precision, parts });
-        Job::of(group).offer(replica, Arc::<Shards>::downgrade(&shards));
+        job.offer(replica, Arc::<Shards>::downgrade(&shards));
         Self(Arc::new(Mutex::new(Inner {
-            group: group.clone(),
+            job,
             replica,
             versions: vec![0; catalog.len()],
             window_bytes: gather_window(&catalog, config.bucket_bytes),
-            catalog,
             shards,
             is_changing: false,
             orders: Default::default(),
@@ -85,7 +83,7 @@ impl Gatherer {
     /// learn the real one.
     pub(crate) fn expect_in_order(&self) {
         let mut state = lock(&self.0);
-        let catalog = state.catalog.clone();
+        let catalog = state.shards.layout.catalog.clone();
         catalog
             .weights()
             .filter(|index| catalog[*index].is_gathered())
@@ -116,7 +114,7 @@ impl Source for Gatherer {
     /// `val()` cannot fail, so a failed group gives zeros here and its error at the next call.
     fn gather(&self, index: usize, version: u64, need: Need) -> AnyTensor {
         let mut state = lock(&self.0);
-        let catalog = state.catalog.clone();
+        let catalog = state.shards.layout.catalog.clone();
         let flat = if version == state.versions[index] {
             state.fetch(index, need).ok()
         } else {
@@ -140,7 +138,7 @@ impl Source for Gatherer {
 
 impl Inner {
     fn fetch(&mut self, index: usize, need: Need) -> Result<Tensor<1>, GroupError> {
-        let catalog = self.catalog.clone();
+        let catalog = self.shards.layout.catalog.clone();
         let order = &mut self.orders[usize::from(need == Need::Backward)];
         if need != Need::Evaluation {
             order.note(index);
@@ -165,8 +163,7 @@ impl Inner {
             }
         }
         if !wanted.is_empty() {
-            for (index, pending) in Job::of(&self.group).gather(self.replica, &wanted)?.into_iter().flatten()
-            {
+            for (index, pending) in self.job.gather(self.replica, &wanted)?.into_iter().flatten() {
                 self.prefetched_bytes += catalog[index].bytes();
                 self.prefetched.insert(index, pending);
             }
@@ -178,10 +175,10 @@ impl Inner {
     /// Reports a request for an earlier version of a weight, which no longer exists. Only in a step's backward pass
     /// can that become an error value.
     fn object_to_stale(&self, index: usize, need: Need) {
-        if self.group.check().is_err() {
+        if self.job.group.check().is_err() {
             return;
         }
-        let path = &self.catalog[index].path;
+        let path = &self.shards.layout.catalog[index].path;
         assert!(
             need == Need::Backward,
             "`{path}` is sharded, and has changed since this copy of the model was made: \
@@ -191,7 +188,7 @@ impl Inner {
             "`{path}` is sharded, and has changed since the forward pass of this loss: step the replicas \
              with `Replica::with`, or set `with_keep_gathered`"
         );
-        match &mut lock(&ForwardCollectives::of(&self.group)).backward {
+        match &mut self.job.forward_collectives().backward {
             Some(pass) => drop(pass.gradient_error.get_or_insert(reason)),
             None => panic!("{reason}"),
         }

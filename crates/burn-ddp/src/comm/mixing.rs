@@ -4,10 +4,9 @@ use burn::module::ParamId;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_allreduce::{Group, GroupError, Reduce};
 use burn_ddp_kernels::AnyTensor;
-use burn_ddp_launch::internal::lock;
 
 use crate::autodiff::with_rule;
-use crate::job::{ForwardCollectives, Job, JoinedForward};
+use crate::job::Job;
 
 type Result<T> = std::result::Result<T, GroupError>;
 
@@ -15,7 +14,7 @@ type Result<T> = std::result::Result<T, GroupError>;
 /// only the same operation's on other ranks.
 #[derive(Clone)]
 pub(crate) struct Mixer {
-    group: Group,
+    job: Job,
     calls: Group,
     holds_buckets: bool,
 }
@@ -23,26 +22,27 @@ pub(crate) struct Mixer {
 impl Mixer {
     /// For a layer with these running `statistics`. It is labelled by its path in a replica, or otherwise by its
     /// `number`.
-    pub(crate) fn for_layer(group: &Group, number: u64, statistics: &[ParamId]) -> Self {
-        let board = ForwardCollectives::of(group);
-        let mut board = lock(&board);
-        if let Some(mixed) = board.mixing() {
+    pub(crate) fn for_layer(group: &Group, number: usize, statistics: &[ParamId]) -> Self {
+        let job = Job::of(group);
+        if let Some(mixed) = job.forward_collectives().mixing() {
             mixed.statistics.extend(statistics.iter().map(|id| (*id, group.id())));
         }
-        let name = board.names.get(&statistics[0]).cloned().unwrap_or_else(|| format!("number {number}"));
+        let name = job.forward_collectives().names.get(&statistics[0]).cloned();
+        let name = name.unwrap_or_else(|| format!("number {number}"));
         let calls = group.labelled(&format!("the SyncBatchNorm {name}"));
-        Self { group: group.clone(), calls, holds_buckets: false }
+        Self { job, calls, holds_buckets: false }
     }
 
     pub(crate) fn for_collective(group: &Group) -> Self {
-        let number = Job::of(group).number_collective();
+        let job = Job::of(group);
+        let number = job.next_number("differentiable collective");
         let calls = group.labelled(&format!("differentiable collective {number}"));
-        Self { group: group.clone(), calls, holds_buckets: true }
+        Self { job, calls, holds_buckets: true }
     }
 
     /// The group to call. It first serves the ranks that are still waiting for a weight.
     pub(crate) fn ranks(&self) -> Result<&Group> {
-        Job::of(&self.group).serve_gathers_around()?;
+        self.job.serve_gathers_around()?;
         Ok(&self.calls)
     }
 
@@ -62,9 +62,9 @@ impl Mixer {
             own.unwrap_or_else(|_| Tensor::full(shape, f32::NAN, place)).into()
         };
         let attached = with_rule(&input.into_dispatch(), output.into(), rule).ok_or_else(|| {
-            self.group.abort("gradients cross ranks only on Flex, or with the `cuda` or `wgpu` feature")
+            self.job.group.abort("gradients cross ranks only on Flex, or with the `cuda` or `wgpu` feature")
         })?;
-        if let Some(mixed) = lock(&ForwardCollectives::of(&self.group)).mixing() {
+        if let Some(mixed) = self.job.forward_collectives().mixing() {
             mixed.collectives += usize::from(self.holds_buckets);
         }
         Ok(Tensor::from_dispatch(attached))
@@ -74,11 +74,9 @@ impl Mixer {
     /// backward.
     pub(crate) fn note_result<const D: usize>(&self, rows: usize, result: &Tensor<D>) {
         let sum = (rows == 0 && result.is_tracked()).then(|| result.clone().sum().cast(DType::F32));
-        if let Some(JoinedForward { has_brought_rows, idle_loss, .. }) =
-            lock(&ForwardCollectives::of(&self.group)).mixing()
-        {
-            *has_brought_rows |= rows > 0;
-            *idle_loss = idle_loss.take().into_iter().chain(sum).reduce(Tensor::add);
+        if let Some(mixed) = self.job.forward_collectives().mixing() {
+            mixed.has_brought_rows |= rows > 0;
+            mixed.idle_loss = mixed.idle_loss.take().into_iter().chain(sum).reduce(Tensor::add);
         }
     }
 
@@ -95,7 +93,7 @@ impl Mixer {
         reduce: impl FnOnce(&Group, Tensor<D>) -> Result<Tensor<D>>,
     ) -> Result<Tensor<D>> {
         let mut scale = 1.0;
-        if let Some(pass) = &mut lock(&ForwardCollectives::of(&self.group)).backward {
+        if let Some(pass) = &mut self.job.forward_collectives().backward {
             pass.collectives_to_come = pass.collectives_to_come.saturating_sub(self.holds_buckets.into());
             scale = pass.scale;
         }

@@ -6,18 +6,18 @@ mod mixing;
 pub(crate) mod start;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use burn::tensor::kind::{Autodiff, Numeric};
 pub(crate) use burn_ddp_allreduce::internal::Merge;
 use burn_ddp_allreduce::{Group, GroupError, Pending, Reduce};
-use burn_ddp_launch::internal::lock;
+use burn_ddp_kernels::AnyTensor;
 
 pub(crate) use self::gatherer::Gatherer;
 pub(crate) use self::mixing::Mixer;
 use crate::config::{DdpConfig, Sharding};
-use crate::job::{ForwardCollectives, Job, Served};
+use crate::job::{Job, Served};
 use crate::params::{Bucket, Catalog, Layout, Role};
 use crate::strategy::Strategy;
 
@@ -57,7 +57,6 @@ pub(crate) struct Comm {
     job: Job,
     /// From 1, in the order that the group's replicas were built.
     pub(crate) replica: usize,
-    pub(crate) forward_collectives: Arc<Mutex<ForwardCollectives>>,
     layout: Arc<Layout>,
     /// Under parameter sharding.
     pub(crate) gatherer: Option<Gatherer>,
@@ -67,10 +66,9 @@ impl Comm {
     fn new(strategy: Arc<Strategy>, mesh: Mesh, replica: usize, layout: Arc<Layout>) -> Self {
         let catalog = &layout.catalog;
         let name = format!("replica {replica}");
-        let forward_collectives = ForwardCollectives::of(&mesh.all);
         for buffer in catalog.with_role(Role::Buffer).map(|index| &catalog[index]) {
             let layer = buffer.path.rsplit_once('.').map_or("", |(layer, _)| layer);
-            lock(&forward_collectives).names.insert(buffer.id, format!("`{layer}` of {name}"));
+            Job::of(&mesh.all).forward_collectives().names.insert(buffer.id, format!("`{layer}` of {name}"));
         }
         let gatherer = (strategy.config.sharding == Sharding::Parameters)
             .then(|| Gatherer::new(&mesh, replica, layout.clone(), &strategy.config));
@@ -82,16 +80,7 @@ impl Comm {
             shards: label(&mesh.shards),
             copies: mesh.copies.as_ref().map(label),
         };
-        Self {
-            strategy,
-            job: Job::of(&calls.all),
-            mesh,
-            calls,
-            replica,
-            forward_collectives,
-            layout,
-            gatherer,
-        }
+        Self { strategy, job: Job::of(&calls.all), mesh, calls, replica, layout, gatherer }
     }
 
     /// For the same replica, after freezing or unfreezing.
@@ -165,6 +154,13 @@ impl Comm {
     /// Starts joining the ranks' segments of `params`.
     pub(crate) fn gather(&self, params: &[usize], own: Tensor<1>) -> Pending<Tensor<1>> {
         self.calls.shards.gather_parts(own, self.layout.cuts(params))
+    }
+
+    /// The same for a bucket, which then comes apart into whole tensors.
+    pub(crate) fn gather_whole(&self, bucket: &Bucket, own: Tensor<1>) -> Pending<Vec<(usize, AnyTensor)>> {
+        let (params, layout) = (bucket.params.clone(), self.layout.clone());
+        self.gather(&params, own)
+            .map(move |flat| params.iter().copied().zip(layout.unpack(&params, flat)).collect())
     }
 
     /// The elements of this rank's segments that it measures for the gradient's norm. Each element is measured by only

@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_ddp_allreduce::Group;
-use burn_ddp_allreduce::internal::{Alike, First, FirstStepTimeout};
+use burn_ddp_allreduce::internal::{Alike, First, LongTimeout};
 use burn_ddp_kernels::{AnyTensor, lacks_dtype};
 use burn_ddp_launch::internal::say;
 use sha2::{Digest, Sha256};
@@ -30,7 +30,7 @@ pub(crate) fn connect<M: Module>(
     model: &M,
     updated_by: UpdatedBy,
     find_sliceable: impl FnOnce(&Strategy, &Catalog) -> Result<Vec<bool>, String>,
-) -> Result<(Comm, FirstStepTimeout)> {
+) -> Result<(Comm, LongTimeout)> {
     config.agree(group)?;
     let timeout = group.extend_timeout();
     let trains = updated_by != UpdatedBy::Nothing;
@@ -56,7 +56,7 @@ pub(crate) fn connect<M: Module>(
     } else {
         Layout::unsharded(catalog)
     };
-    Ok((Comm::new(strategy.into(), mesh, Job::of(group).number_replica(), layout.into()), timeout))
+    Ok((Comm::new(strategy.into(), mesh, Job::of(group).next_number("replica"), layout.into()), timeout))
 }
 
 /// The catalog, once it is known to be the same on every rank, and usable.
@@ -91,7 +91,7 @@ fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M, trains: bool
     let own = digest.map(|digest| (Alike::new(group.rank(), digest), Alike::new(group.rank(), device)));
     let (models, devices) = agree::on_outcome(group, "model check", own, DdpError::Model)?;
     if let Some((rank, _)) = models.other {
-        let own = |wanted| lines.clone().ok().filter(|_| group.rank() == wanted).map(First);
+        let own = |wanted| if group.rank() == wanted { lines.clone().ok().map(First) } else { None };
         let (Some(First(theirs)), Some(First(first))) =
             Job::of(group).merge("model comparison", &(own(rank), own(0)))?
         else {
@@ -115,7 +115,7 @@ fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M, trains: bool
 
 /// A name that ranks share only if an element-wise update gives them the same bits.
 fn arithmetic(group: &Group, device: &Device) -> String {
-    let gpu = group.equipment().driver.filter(|_| *device == group.device());
+    let gpu = if *device == group.device() { group.equipment().driver } else { None };
     burn_ddp_kernels::arithmetic(device, gpu.as_deref())
 }
 
@@ -149,7 +149,7 @@ fn describe(catalog: &Catalog) -> Vec<(String, String)> {
     catalog.entries.iter().map(float).chain(discrete).collect()
 }
 
-/// The parameters that every rank's optimizer allows to be sliced, or the first rank's objection.
+/// The parameters that every rank's optimizer allows to be sliced, or the first rank's error.
 pub(crate) fn sliceable(group: &Group, own: Result<Vec<bool>, String>) -> Result<Vec<bool>> {
     let negate = |answers: Vec<bool>| Vec::from_iter(answers.into_iter().map(|answer| !answer));
     agree::on_outcome(group, "optimizer check", own.map(negate), DdpError::Model).map(negate)

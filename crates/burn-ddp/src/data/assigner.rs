@@ -8,18 +8,18 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use burn_ddp_allreduce::Group;
-use burn_ddp_kernels::costs::{self, Cost};
-use burn_ddp_launch::internal::{lock, say};
+use burn_ddp_launch::internal::say;
 
 use super::config::Settings;
+use crate::job::balance::even_shares;
 use crate::job::clock::Mark;
-use crate::job::{Dealing, Generator, Job, Ticket};
+use crate::job::{Assignment, Job, MicroBatchId};
 use crate::seed::{self, Purpose};
 
 pub(super) struct MicroBatchAssigner {
-    group: Group,
-    number: u64,
-    dealing: Dealing,
+    job: Job,
+    number: usize,
+    assignment: Assignment,
     pub(super) global_batch: usize,
     /// In a step, over all ranks.
     pub(super) micro_batches: usize,
@@ -37,7 +37,7 @@ impl MicroBatchAssigner {
         let micro_batches = global_batch.div_ceil(batch_size);
         let ranks = group.world_size();
         let job = Job::of(group);
-        if ranks > micro_batches && job.note_idle_ranks() {
+        if ranks > micro_batches && job.next_number("loader with idle ranks") == 1 {
             say::warn_for_job(format!(
                 "{} of the {ranks} ranks are idle, because a global batch of {global_batch} samples at a batch size of \
                  {batch_size} has only {micro_batches} micro-batches: a smaller batch size would use them",
@@ -45,9 +45,9 @@ impl MicroBatchAssigner {
             ));
         }
         Some(Self {
-            group: group.clone(),
-            number: job.number_dealer(),
-            dealing: if balance { Dealing::Balanced } else { Dealing::Even },
+            number: job.next_number("loader with a global batch"),
+            job,
+            assignment: if balance { Assignment::Balanced } else { Assignment::Even },
             global_batch,
             micro_batches,
             began: Cell::new(Mark::now(group)),
@@ -56,13 +56,19 @@ impl MicroBatchAssigner {
 
     /// How many micro-batches each rank takes in the next step. All ranks get the same answer.
     pub(super) fn shares(&self) -> Vec<usize> {
-        Job::of(&self.group).shares(self.micro_batches, self.dealing)
+        let ranks = self.job.group.world_size();
+        match self.assignment {
+            Assignment::Balanced => {
+                self.job.assignments().balancer(self.micro_batches, ranks).shares().to_vec()
+            }
+            _ => even_shares(self.micro_batches, ranks),
+        }
     }
 
     /// The numbers of this rank's micro-batches in the next step.
     pub(super) fn own(&self) -> Range<usize> {
         let shares = self.shares();
-        let rank = self.group.rank();
+        let rank = self.job.group.rank();
         let start = shares[..rank].iter().sum();
         start..start + shares[rank]
     }
@@ -70,20 +76,18 @@ impl MicroBatchAssigner {
     /// Tells the step that micro-batch `number` comes next, and gives the device that micro-batch's random stream.
     pub(super) fn announce(&self, number: usize, own: Range<usize>) {
         if number == own.start {
-            self.began.set(Mark::now(&self.group));
+            self.began.set(Mark::now(&self.job.group));
         }
-        let job = Job::of(&self.group);
-        job.issue(Ticket {
-            serial: 0,
-            dealer: self.number,
-            dealing: self.dealing,
+        self.job.assignments().newest = Some(MicroBatchId {
+            serial: self.job.next_number("micro-batch"),
+            loader: self.number,
+            assignment: self.assignment,
             number,
             own,
-            of: self.micro_batches,
+            count: self.micro_batches,
             began: self.began.get(),
         });
-        let generator = Generator::of(&self.group);
-        let mut generator = lock(&generator);
+        let mut generator = self.job.generator();
         // Before there is a replica, the generator is the program's own.
         if generator.replicas.is_empty() {
             return;
@@ -91,9 +95,7 @@ impl MicroBatchAssigner {
         let place = generator.place_of(self.number);
         let seed = seed::derive(generator.common, Purpose::MicroBatch, [place as u64, number as u64]);
         generator.micro_batch = Some(seed);
-        generator.stream = seed;
         generator.after_tail = None;
-        costs::count(Cost::Flush);
-        job.training_device().seed(seed);
+        generator.switch_to(seed, &self.job.training_device());
     }
 }

@@ -107,8 +107,8 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         let ShardedLoader { core, tracker, number, .. } = self.loader;
         self.reading = Some(self.start_reading(self.loader.reader(self.from), self.own()));
         if core.is_training_data() {
-            core.usage.note_sharded_data();
-            core.usage.note_epoch(*number, self.from.epoch);
+            core.job.usage().note_sharded_data();
+            core.job.note_epoch(*number, self.from.epoch);
         } else if !core.settings.is_for_evaluation {
             return;
         }
@@ -160,12 +160,12 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
     fn finish(&self, fetched: Fetched<I, O>, is_first: bool) -> O {
         let core = &self.loader.core;
         let device = core.device();
-        let is_training = core.usage.is_training();
+        let is_training = core.job.usage().is_training();
         if is_first && !is_training {
             return core.batching.finish_and_try(fetched, &device);
         }
         if is_training && let Fetched::Samples(samples) = &fetched {
-            core.batching.try_after_step(&core.usage, &device, || samples.clone());
+            core.batching.try_after_step(&core.job, &device, || samples.clone());
         }
         core.batching.finish(fetched, &device)
     }
@@ -198,7 +198,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> Iterator for Batches<'
     type Item = Result<O>;
 
     fn next(&mut self) -> Option<Result<O>> {
-        clock::during(&self.loader.core.group, Activity::Data, || self.take_next())
+        clock::during(&self.loader.core.job.group, Activity::Data, || self.take_next())
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -17,7 +17,7 @@ use super::config::Settings;
 use super::workers::Batching;
 use crate::error::Result;
 use crate::extra::DataPosition;
-use crate::job::{Job, Usage};
+use crate::job::Job;
 use crate::seed::{self, Purpose};
 
 type Augmentation<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
@@ -25,8 +25,7 @@ type Augmentation<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
 /// The part of a loader that does not depend on where its samples come from.
 pub(super) struct LoaderCore<I, O> {
     pub(super) settings: Settings,
-    pub(super) group: Group,
-    pub(super) usage: Usage,
+    pub(super) job: Job,
     /// Under a global batch.
     pub(super) assigner: Option<MicroBatchAssigner>,
     pub(super) sources: Vec<Source>,
@@ -42,8 +41,7 @@ impl<I, O> LoaderCore<I, O> {
     pub(super) fn new(settings: Settings, group: &Group, batcher: impl Batcher<I, O> + 'static) -> Self {
         Self {
             settings,
-            group: group.clone(),
-            usage: Usage::of(group),
+            job: Job::of(group),
             assigner: MicroBatchAssigner::new(group, settings),
             sources: Vec::new(),
             augmentation: None,
@@ -55,7 +53,7 @@ impl<I, O> LoaderCore<I, O> {
     }
 
     pub(super) fn device(&self) -> Device {
-        self.device.clone().unwrap_or_else(|| Job::of(&self.group).training_device())
+        self.device.clone().unwrap_or_else(|| self.job.training_device())
     }
 
     /// The device that the workers may batch on, if any.
@@ -75,7 +73,7 @@ impl<I, O> LoaderCore<I, O> {
 
     /// Whether a batch that is taken now is training data.
     pub(super) fn is_training_data(&self) -> bool {
-        !self.settings.is_for_evaluation && !self.usage.is_evaluating()
+        !self.settings.is_for_evaluation && !self.job.usage().is_evaluating
     }
 
     /// Under a global batch, tells the step that micro-batch `number` of this rank's `own` comes next.
@@ -200,7 +198,7 @@ impl LookAhead {
     pub(super) fn note_batch<I, O>(&mut self, loader: &LoaderCore<I, O>) {
         let has_global_batch = loader.assigner.is_some();
         let ends_step = loader.ends_step.get();
-        let trained = loader.usage.micro_batches();
+        let trained = loader.job.usage().micro_batches;
         let is_untrained = self.trained.replace(trained) == Some(trained);
         self.taken += 1;
         self.is_ahead |= is_untrained && (has_global_batch || (self.taken == 2 && trained == 0));
@@ -208,6 +206,6 @@ impl LookAhead {
         self.has_ended_step |= ends_step;
         let expected = if has_global_batch { u64::MAX } else { self.taken };
         let is_checked = self.is_ahead && (has_global_batch || ends_first_step);
-        loader.usage.expect_micro_batches(if is_checked { expected } else { 0 });
+        loader.job.usage().expected_micro_batches = if is_checked { expected } else { 0 };
     }
 }

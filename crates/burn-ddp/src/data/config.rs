@@ -12,7 +12,7 @@ use crate::job::agree;
 const MOST_MICRO_BATCHES: usize = 1 << 16;
 
 /// What the two configs have in common, for the code that their loaders share.
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub(super) struct Settings {
     pub(super) batch_size: usize,
     pub(super) accumulation: usize,

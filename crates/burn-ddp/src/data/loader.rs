@@ -27,9 +27,10 @@ pub(super) type Read<I> = Arc<dyn Fn(usize, usize) -> Result<Vec<I>> + Send + Sy
 const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token budget";
 
 /// This rank's micro-batches, epoch after epoch.
+#[derive(derive_more::Debug)]
 #[doc(alias("DataLoader"))]
+#[debug("ShardedLoader({:?}, {:?})", self.core.settings, self.position())]
 pub struct ShardedLoader<I, O> {
-    config: ShardedLoaderConfig,
     pub(super) core: LoaderCore<I, O>,
     /// Shares out the samples. With a `packing` it shares out whole batches instead.
     sampler: DistributedSampler,
@@ -42,12 +43,6 @@ pub struct ShardedLoader<I, O> {
     /// This loader's number within the group, for error messages.
     pub(super) number: usize,
     pub(super) tracker: RefCell<PositionTracker>,
-}
-
-impl<I, O> std::fmt::Debug for ShardedLoader<I, O> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "ShardedLoader({:?}, {:?})", self.config, self.position())
-    }
 }
 
 impl ShardedLoaderConfig {
@@ -79,14 +74,13 @@ impl ShardedLoaderConfig {
         let room = sampler.check_room(group.local_rank() + 1);
         agree::on_success(group, "sampler memory", room, DdpError::Data)?;
         Ok(ShardedLoader {
-            config: self.clone(),
             shuffle: Cell::new(sampler.shuffle),
             sampler,
             packing: None,
             weights_digest: String::new(),
             dataset: Arc::new(dataset),
-            number: core.usage.number_loader(),
-            tracker: RefCell::new(PositionTracker::new(core.usage.clone())),
+            number: core.job.next_number("loader"),
+            tracker: RefCell::new(PositionTracker::new(core.job.clone())),
             core,
         })
     }
@@ -118,7 +112,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
         weights.iter().for_each(|weight| digest.update(weight.to_le_bytes()));
         self.weights_digest = format!("{:.12x}", digest.finalize());
         let settings = json!({"digest of the weights": self.weights_digest});
-        agree::on_settings(&self.core.group, "ShardedLoader", &settings)?;
+        agree::on_settings(&self.core.job.group, "ShardedLoader", &settings)?;
         if self.packing.is_some() {
             return Err(DdpError::Config(WEIGHTS_AND_BUDGET.into()));
         }
@@ -138,9 +132,9 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
             }
             _ => TokenBatches::new(lengths, tokens, self.core.settings.batch_size),
         };
-        let packing = agree::on_success(&self.core.group, "token budget", packing, DdpError::Config)?;
+        let packing = agree::on_success(&self.core.job.group, "token budget", packing, DdpError::Config)?;
         let settings = json!({"digest of the lengths and the budget": packing.digest[..12]});
-        agree::on_settings(&self.core.group, "ShardedLoader", &settings)?;
+        agree::on_settings(&self.core.job.group, "ShardedLoader", &settings)?;
         self.sampler.len = packing.batches();
         self.packing = Some(Arc::new(packing));
         if !self.core.settings.is_for_evaluation && self.steps_after(0) == 0 {
@@ -231,7 +225,11 @@ impl<I, O> ShardedLoader<I, O> {
 
     fn step_size(&self) -> StepSize {
         let entries = self.rounds().step_entries();
-        StepSize { ranks: self.core.group.world_size(), entries, mean_samples: self.mean_samples(entries) }
+        StepSize {
+            ranks: self.core.job.group.world_size(),
+            entries,
+            mean_samples: self.mean_samples(entries),
+        }
     }
 
     /// Under a token budget, the mean samples in so many micro-batches.

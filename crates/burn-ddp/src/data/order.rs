@@ -66,14 +66,9 @@ impl Order {
 }
 
 /// The running sums of the samples' weights, which end at 1.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Weights")]
 pub(super) struct Weights(Arc<[f64]>);
-
-impl std::fmt::Debug for Weights {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Weights")
-    }
-}
 
 impl Weights {
     pub(super) fn new(weights: &[f64], samples: usize) -> Result<Self, String> {

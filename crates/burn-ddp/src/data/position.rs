@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::common::{Source, StepSize};
 use super::order::Shuffle;
-use crate::job::Usage;
+use crate::job::Job;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Position {
@@ -67,7 +67,7 @@ impl Saved {
 
 /// Moves the position as batches are handed out, and moves it back if they were only looked at.
 pub(super) struct PositionTracker {
-    usage: Usage,
+    job: Job,
     position: Position,
     /// The iteration that last handed out a batch.
     last: Option<Weak<Iteration>>,
@@ -91,11 +91,11 @@ pub(super) struct Iteration {
 }
 
 impl PositionTracker {
-    pub(super) fn new(usage: Usage) -> Self {
+    pub(super) fn new(job: Job) -> Self {
         let position = Position::default();
-        let origin = (position, usage.micro_batches());
+        let origin = (position, job.usage().micro_batches);
         Self {
-            usage,
+            job,
             position,
             last: None,
             last_begun: Iteration::default(),
@@ -122,18 +122,18 @@ impl PositionTracker {
 
     /// Whether the last iteration stopped early, and nothing has been trained on since it began.
     fn was_only_looked_at(&self) -> bool {
-        !self.is_whole && self.usage.is_idle_since(self.last_begun.micro_batches)
+        !self.is_whole && self.job.usage().is_idle_since(self.last_begun.micro_batches)
     }
 
     /// The start of an iteration that has yet to be trained on, if the loop has left the epoch before it unfinished.
     pub(super) fn after_break(&self) -> Option<Position> {
         let Iteration { from, before, micro_batches } = self.last_begun;
-        (self.last.is_some() && from.epoch != before.epoch && self.usage.is_idle_since(micro_batches))
+        (self.last.is_some() && from.epoch != before.epoch && self.job.usage().is_idle_since(micro_batches))
             .then_some(from)
     }
 
     pub(super) fn begin_iteration(&self, from: Position) -> Arc<Iteration> {
-        Arc::new(Iteration { from, before: self.current(), micro_batches: self.usage.micro_batches() })
+        Arc::new(Iteration { from, before: self.current(), micro_batches: self.job.usage().micro_batches })
     }
 
     pub(super) fn advance(&mut self, iteration: &Arc<Iteration>, position: Position, is_whole: bool) {
@@ -147,13 +147,13 @@ impl PositionTracker {
         self.position = position;
         self.last = None;
         self.moves += 1;
-        self.origin = (position, self.usage.micro_batches());
+        self.origin = (position, self.job.usage().micro_batches);
     }
 
     /// Undoes all iterations, if none was trained on.
     pub(super) fn rewind_if_untrained(&mut self) {
         let (position, micro_batches) = self.origin;
-        if self.usage.is_idle_since(micro_batches) {
+        if self.job.usage().is_idle_since(micro_batches) {
             self.go_to(position);
         }
     }

@@ -17,7 +17,7 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::tensor::Device;
 
 use crate::error::{DdpError, Result};
-use crate::job::{BeforeSeeding, Usage};
+use crate::job::{BeforeSeeding, Job};
 use crate::seed;
 
 /// The batches that each worker may be ahead of the loop.
@@ -141,7 +141,7 @@ impl<I, O> Batching<I, O> {
     }
 
     /// Has the end of the next step try the batcher on `samples`, unless that has been done.
-    pub(super) fn try_after_step(&self, usage: &Usage, device: &Device, samples: impl FnOnce() -> Vec<I>)
+    pub(super) fn try_after_step(&self, job: &Job, device: &Device, samples: impl FnOnce() -> Vec<I>)
     where
         I: Send + 'static,
         O: 'static,
@@ -152,7 +152,7 @@ impl<I, O> Batching<I, O> {
         self.trial.get_or_init(|| {
             let (batcher, is_safe) = (self.batcher.clone(), self.is_safe.clone());
             let (samples, device) = (samples(), device.clone());
-            usage.before_seeding(move || {
+            job.before_seeding(move || {
                 if !samples.is_empty() {
                     let (_, draws) = seed::watch_draws(&device, || batcher.batch(samples, &device));
                     is_safe.store(!draws, Relaxed);

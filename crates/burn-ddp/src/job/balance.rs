@@ -11,11 +11,11 @@ const LEAST_STEPS: usize = WINDOW / 2 + 1;
 const LEAST_GAIN: f64 = 0.05;
 
 /// The first ranks get what does not divide evenly. A rank that would get none gets a spare one.
-pub(super) fn even_shares(micro_batches: usize, ranks: usize) -> Vec<usize> {
+pub(crate) fn even_shares(micro_batches: usize, ranks: usize) -> Vec<usize> {
     (0..ranks).map(|rank| (micro_batches.max(ranks) - rank).div_ceil(ranks)).collect()
 }
 
-pub(super) struct Balancer {
+pub(crate) struct Balancer {
     shares: Vec<usize>,
     /// For each of the last steps, every rank's seconds for a micro-batch.
     history: VecDeque<Vec<f64>>,
@@ -26,13 +26,13 @@ impl Balancer {
         Self { shares: even_shares(micro_batches, ranks), history: VecDeque::new() }
     }
 
-    pub(super) fn shares(&self) -> &[usize] {
+    pub(crate) fn shares(&self) -> &[usize] {
         &self.shares
     }
 
     /// Takes one step's measurements. `is_lockstep` says that ranks wait for each other after every micro-batch, as they
     /// do with sharded gradients.
-    pub(super) fn observe(&mut self, seconds_each: &[f64], is_lockstep: bool) {
+    pub(crate) fn observe(&mut self, seconds_each: &[f64], is_lockstep: bool) {
         if self.history.len() == WINDOW {
             self.history.pop_front();
         }

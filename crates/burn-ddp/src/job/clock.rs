@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::lock;
+use derive_more::{Add, Mul, Sub};
 use serde::{Deserialize, Serialize};
 
 use super::Job;
 
 /// In seconds of the host's clock.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, Add, Sub, Mul)]
 pub(crate) struct Times {
     pub(crate) data: f64,
     pub(crate) compute: f64,
@@ -25,18 +26,6 @@ impl Times {
 
     pub(crate) fn total(self) -> f64 {
         self.busy() + self.waiting
-    }
-
-    pub(crate) fn plus(self, other: Self) -> Self {
-        Self {
-            data: self.data + other.data,
-            compute: self.compute + other.compute,
-            waiting: self.waiting + other.waiting,
-        }
-    }
-
-    pub(crate) fn times(self, factor: f64) -> Self {
-        Self { data: self.data * factor, compute: self.compute * factor, waiting: self.waiting * factor }
     }
 }
 

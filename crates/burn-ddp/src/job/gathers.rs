@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Weak;
 
 use burn::tensor::Tensor;
-use burn_ddp_allreduce::internal::{Exchanges, Merge};
+use burn_ddp_allreduce::internal::{Exchange, Merge};
 use burn_ddp_allreduce::{GroupError, Pending};
 use burn_ddp_launch::internal::lock;
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,8 @@ impl Job {
     pub(crate) fn gather(&self, replica: usize, wanted: &[usize]) -> Result<Option<Gathering>, GroupError> {
         let wanted = Requests(wanted.iter().map(|index| (replica, *index)).collect());
         // One label for all, since ranks come here from the calls of different replicas and layers.
-        let Requests(all) = self.group.labelled("sharded parameters").merge("gather", &wanted)?;
+        let Requests(all) =
+            Exchange::new(&self.group.labelled("sharded parameters"), "gather").merge(&wanted)?;
         let wanted = HashSet::<_>::from_iter(wanted.0);
         let mut own = Vec::new();
         let mut served = Vec::new();

@@ -1,11 +1,9 @@
 //! Where a group's replicas stand in the device's random streams. A device has one generator, which they share.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
 
-use burn_ddp_allreduce::Group;
-
-use super::Job;
+use burn::tensor::Device;
+use burn_ddp_kernels::costs::{self, Cost};
 
 #[derive(Default)]
 pub(crate) struct Generator {
@@ -21,7 +19,7 @@ pub(crate) struct Generator {
     /// The seed of such a micro-batch, from when it is handed out until the next step.
     pub(crate) micro_batch: Option<u64>,
     /// The loaders that have handed out such micro-batches since the last step, in the order that they began.
-    loaders: Vec<u64>,
+    loaders: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -36,13 +34,17 @@ pub(crate) struct SeedPosition {
 }
 
 impl Generator {
-    pub(crate) fn of(group: &Group) -> Arc<Mutex<Self>> {
-        Job::of(group).state.generator.clone()
+    /// Seeds the device with `stream`.
+    pub(crate) fn switch_to(&mut self, stream: u64, device: &Device) {
+        self.stream = stream;
+        // Burn first runs what it has queued, which may still draw from the old stream.
+        costs::count(Cost::Flush);
+        device.seed(stream);
     }
 
     /// The loader's place among those of this step. Unlike its number, that stays the same in a program that builds
     /// new loaders as it goes, and is resumed.
-    pub(crate) fn place_of(&mut self, loader: u64) -> usize {
+    pub(crate) fn place_of(&mut self, loader: usize) -> usize {
         self.loaders.iter().position(|known| *known == loader).unwrap_or_else(|| {
             self.loaders.push(loader);
             self.loaders.len() - 1

@@ -1,87 +1,95 @@
 //! A group as training sees it: what its replicas, loaders and layers share, and their only way to exchange values.
 
 pub(crate) mod agree;
-mod balance;
-mod board;
+mod assignment;
+pub(crate) mod balance;
 pub(crate) mod clock;
-mod exchange;
+mod forward_collectives;
 mod gathers;
 mod generator;
-mod tickets;
 mod usage;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use burn::tensor::Device;
-use burn_ddp_allreduce::Group;
+use burn_ddp_allreduce::internal::{Exchange, Merge};
+use burn_ddp_allreduce::{Group, GroupError};
 use burn_ddp_launch::internal::lock;
 
-pub(crate) use self::board::{ForwardCollectives, JoinedForward, RunningPass};
+pub(crate) use self::assignment::{Assignment, Assignments, MicroBatchId};
+pub(crate) use self::forward_collectives::{ForwardCollectives, RunningPass};
 pub(crate) use self::gathers::{Holder, Served};
 pub(crate) use self::generator::{Generator, SeedPosition};
-pub(crate) use self::tickets::{Dealing, Ticket};
 pub(crate) use self::usage::{BeforeSeeding, StartedEpochs, Usage};
 
 /// A group, with its training state.
 #[derive(Clone)]
 pub(crate) struct Job {
-    group: Group,
-    state: Arc<State>,
+    pub(crate) group: Group,
+    state: Arc<JobState>,
+    /// A layer may have only a sub-group at hand, so this is the whole job's.
+    forward_collectives: Arc<Mutex<ForwardCollectives>>,
 }
 
 /// It must hold no handle on its group, or the group would never end.
 #[derive(Default)]
-struct State {
+struct JobState {
     ledger: Mutex<clock::Ledger>,
-    usage: Mutex<usage::Record>,
-    /// The device of the newest replica.
-    training_device: Mutex<Option<Device>>,
-    generator: Arc<Mutex<Generator>>,
-    /// Only that of the whole job is used.
-    board: Arc<Mutex<ForwardCollectives>>,
+    usage: Mutex<Usage>,
+    generator: Mutex<Generator>,
     holders: Mutex<gathers::Holders>,
-    tickets: Mutex<tickets::Record>,
-    replicas: AtomicU64,
-    dealers: AtomicU64,
-    layers: AtomicU64,
-    collectives: AtomicU64,
+    assignments: Mutex<Assignments>,
+    counts: Mutex<HashMap<&'static str, usize>>,
 }
 
 impl Job {
     pub(crate) fn of(group: &Group) -> Self {
-        Self { group: group.clone(), state: group.extension() }
+        Self {
+            group: group.clone(),
+            state: group.extension(),
+            forward_collectives: group.whole_job().extension(),
+        }
     }
 
-    /// Notes the devices of a new replica's model. Inputs must have the same checkpointing strategy as the model.
-    pub(crate) fn train_on(&self, devices: Vec<Device>) {
-        *lock(&self.state.training_device) = devices.into_iter().find(Device::is_autodiff);
+    pub(crate) fn usage(&self) -> MutexGuard<'_, Usage> {
+        lock(&self.state.usage)
+    }
+
+    pub(crate) fn generator(&self) -> MutexGuard<'_, Generator> {
+        lock(&self.state.generator)
+    }
+
+    pub(crate) fn assignments(&self) -> MutexGuard<'_, Assignments> {
+        lock(&self.state.assignments)
+    }
+
+    pub(crate) fn forward_collectives(&self) -> MutexGuard<'_, ForwardCollectives> {
+        lock(&self.forward_collectives)
     }
 
     /// The device that loaders put training batches on.
     pub(crate) fn training_device(&self) -> Device {
-        lock(&self.state.training_device).clone().unwrap_or_else(|| self.group.device().autodiff())
-    }
-}
-
-/// Numbers from 1. All ranks build and call these things in the same order, so their numbers agree.
-impl Job {
-    pub(crate) fn number_replica(&self) -> usize {
-        self.state.replicas.fetch_add(1, Relaxed) as usize + 1
+        self.usage().training_device.clone().unwrap_or_else(|| self.group.device().autodiff())
     }
 
-    /// For a loader with a global batch.
-    pub(crate) fn number_dealer(&self) -> u64 {
-        self.state.dealers.fetch_add(1, Relaxed) + 1
+    /// Numbers the things of one `kind`, from 1. All ranks make them in the same order, so their numbers agree.
+    pub(crate) fn next_number(&self, kind: &'static str) -> usize {
+        *lock(&self.state.counts).entry(kind).and_modify(|count| *count += 1).or_insert(1)
     }
 
-    /// For a synchronised layer.
-    pub(crate) fn number_layer(&self) -> u64 {
-        self.state.layers.fetch_add(1, Relaxed) + 1
+    /// An exchange of small values. It first serves the ranks that are still waiting for a sharded weight.
+    pub(crate) fn exchange(&self, name: &str) -> Result<Exchange<'_>, GroupError> {
+        self.serve_gathers()?;
+        Ok(Exchange::new(&self.group, name))
     }
 
-    /// For a differentiable collective.
-    pub(crate) fn number_collective(&self) -> u64 {
-        self.state.collectives.fetch_add(1, Relaxed) + 1
+    pub(crate) fn merge<T: Merge>(&self, name: &str, value: &T) -> Result<T, GroupError> {
+        self.exchange(name)?.merge(value)
+    }
+
+    /// Returns once all ranks have come to the call of this name.
+    pub(crate) fn meet(&self, name: &str) -> Result<(), GroupError> {
+        self.merge(name, &())
     }
 }

@@ -43,7 +43,9 @@ fn check(lora: &Lora, catalog: &Catalog) -> Result<(), String> {
     if lora.rank == 0 {
         return Err("LoRA's rank is 0, but must be at least 1".into());
     }
-    if let Some(Entry { path, .. }) = find(|entry| entry.shape.len() > 2).filter(|_| !is_everything) {
+    if let Some(Entry { path, .. }) = find(|entry| entry.shape.len() > 2)
+        && !is_everything
+    {
         return Err(format!(
             "LoRA's group matches `{path}`, but only matrices take adapters: exclude it, and unfreeze it to train it whole"
         ));

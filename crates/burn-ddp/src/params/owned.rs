@@ -31,7 +31,7 @@ impl OwnedTensors {
     /// bucket alive.
     pub(crate) fn moved_to(&self, layout: &Arc<Layout>) -> Self {
         let mut moved = Self::new(layout);
-        for (index, part) in self.parts(&Vec::from_iter(0..self.parts.len()), None) {
+        for (index, part) in self.parts(&Vec::from_iter(0..self.parts.len())) {
             let leaves = layout.catalog[index].role == Role::Frozen && self.homes[index].is_some();
             moved.parts[index] = Some(if leaves { self.layout.copy_part(index, part) } else { part });
         }
@@ -58,24 +58,28 @@ impl OwnedTensors {
         if let Some(flat) = self.held(bucket) {
             return AnyTensor::from(flat.clone()).cast(dtype).flat();
         }
-        let mut parts: HashMap<_, _> = self.parts(&bucket.params, None).into_iter().collect();
+        let mut parts: HashMap<_, _> = self.parts(&bucket.params).into_iter().collect();
         self.layout.run(self.layout.pack_own(&bucket.params, |index| parts.remove(&index)), dtype)
     }
 
-    /// The parts that exist of `params`, as `dtype` if one is given, leaving everything as it is.
-    pub(crate) fn parts(&self, params: &[usize], dtype: Option<DType>) -> Vec<(usize, AnyTensor)> {
-        let cast = |tensor: AnyTensor| match dtype {
-            Some(dtype) => tensor.cast(dtype),
-            None => tensor,
-        };
+    /// The parts that exist of the bucket, as `dtype`. One that is held as a whole takes one cast.
+    pub(crate) fn cast_parts(&self, bucket: &Bucket, dtype: DType) -> Vec<(usize, AnyTensor)> {
+        if self.held(bucket).is_some() {
+            return self.layout.own_views(&bucket.params, &self.flat(bucket, dtype));
+        }
+        self.parts(&bucket.params).into_iter().map(|(index, part)| (index, part.cast(dtype))).collect()
+    }
+
+    /// The parts that exist of `params`, leaving everything as it is.
+    pub(crate) fn parts(&self, params: &[usize]) -> Vec<(usize, AnyTensor)> {
         let mut views = HashMap::<usize, HashMap<_, _>>::new();
         let mut parts = Vec::new();
         for index in params.iter().copied() {
             let part = match self.homes[index] {
-                None => self.parts[index].clone().map(cast),
+                None => self.parts[index].clone(),
                 Some(home) => {
                     let (bucket, flat) = &self.flats[&home];
-                    let cut = || self.layout.own_views(&bucket.params, &cast(flat.clone().into()).flat());
+                    let cut = || self.layout.own_views(&bucket.params, flat);
                     views.entry(home).or_insert_with(|| cut().into_iter().collect()).remove(&index)
                 }
             };
@@ -96,7 +100,7 @@ impl OwnedTensors {
     }
 
     fn held(&self, bucket: &Bucket) -> Option<&Tensor<1>> {
-        self.flats.get(&bucket.params[0]).filter(|(held, _)| held == bucket).map(|(_, flat)| flat)
+        self.flats.get(bucket.params.first()?).filter(|(held, _)| held == bucket).map(|(_, flat)| flat)
     }
 
     fn remove(&mut self, home: usize) -> (Bucket, Tensor<1>) {

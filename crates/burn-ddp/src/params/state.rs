@@ -1,4 +1,4 @@
-//! Everything that a replica needs to go on, as this rank holds it. A checkpoint stores exactly this.
+//! Everything that a replica needs to resume, as this rank holds it. A checkpoint stores exactly this.
 
 use std::collections::BTreeMap;
 
@@ -68,22 +68,15 @@ pub(crate) struct Compression {
 }
 
 /// Optimizers that keep the same state, and differ in their weight decay.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, derive_more::Display)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Adam {
+    #[display("Adam without weight decay")]
     NoDecay,
+    #[display("Adam with weight decay in the gradient")]
     Coupled,
+    #[display("AdamW")]
     Decoupled,
-}
-
-impl std::fmt::Display for Adam {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::NoDecay => "Adam without weight decay",
-            Self::Coupled => "Adam with weight decay in the gradient",
-            Self::Decoupled => "AdamW",
-        })
-    }
 }
 
 /// Which random streams have been used up since the last step.

@@ -15,7 +15,7 @@ use burn_ddp_kernels::pack::SquaredNorm;
 use serde::{Deserialize, Serialize};
 
 use super::{InFlight, Reduction, StepEnd, Weighting};
-use crate::comm::{Comm, Merge};
+use crate::comm::Comm;
 use crate::error::{DdpError, Result};
 use crate::job::Served;
 use crate::params::Plan;
@@ -44,16 +44,6 @@ struct Terms {
     inverse_samples: Vec<f64>,
     norms_sq: Vec<f64>,
     sizes: Vec<f64>,
-}
-
-/// The sums of [`Squares`], as ranks exchange them.
-#[derive(Serialize, Deserialize)]
-struct SquareSums(Vec<u128>);
-
-impl Merge for SquareSums {
-    fn merge(self, later: Self) -> Self {
-        Self(self.0.iter().zip(later.0).map(|(own, later)| own + later).collect())
-    }
 }
 
 /// What is measured of one pass's gradients, by parameter.
@@ -187,13 +177,13 @@ impl Reduction for ExactSums {
 
     fn finish(&mut self, step: StepEnd) -> Result<Vec<Tensor<1>>> {
         let own = self.terms(&step).map_err(|error| self.comm.abort(DdpError::device(error)))?;
-        let all = self.comm.job().exchange("terms of exact sums", &own)?;
+        let all = self.comm.job().exchange("terms of exact sums")?.all_gather(&own)?;
         let sum = |kind: fn(&Terms) -> &Vec<f64>| {
             let mut sorted: Vec<f64> = all.iter().flat_map(kind).copied().collect();
             sorted.sort_by(f64::total_cmp);
             sorted.iter().sum()
         };
-        step.totals.loss.0 = sum(|terms| &terms.losses);
+        step.totals.loss = sum(|terms| &terms.losses);
         step.totals.inverse_samples = sum(|terms| &terms.inverse_samples);
         step.totals.norms_sq = sum(|terms| &terms.norms_sq);
         self.size = sum(|terms| &terms.sizes);
@@ -211,8 +201,7 @@ impl Reduction for ExactSums {
         for (flat, range) in comm.norm_shares(buckets) {
             own.add(AnyTensor::section(&flat, range).into());
         }
-        let SquareSums(all) = comm.job().merge("gradient norm", &SquareSums(own.0))?;
-        Ok(Squares(all).total())
+        Ok(Squares(comm.job().merge("gradient norm", &own.0)?).total())
     }
 
     fn check(&self, step: u64) -> Result<()> {

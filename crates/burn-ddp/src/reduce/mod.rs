@@ -15,7 +15,7 @@ use burn_ddp_kernels::pack::SquaredNorm;
 use burn_ddp_launch::internal::say;
 use serde::{Deserialize, Serialize};
 
-use crate::comm::{Comm, Merge};
+use crate::comm::Comm;
 use crate::error::Result;
 use crate::job::Served;
 use crate::params::{Compression, Plan};
@@ -118,24 +118,14 @@ pub(crate) struct StepEnd<'a> {
 }
 
 /// Sums over a step's micro-batches.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, derive_more::Add)]
 pub(crate) struct Totals {
     /// Of the ranks that want the loss: its weighted sum, and the sum of the weights.
-    pub(crate) loss: (f64, f64),
+    pub(crate) loss: f64,
+    pub(crate) loss_weight: f64,
     /// Of the micro-batches with sample counts: their number, and the inverses of their counts.
     pub(crate) micro_batches: usize,
     pub(crate) inverse_samples: f64,
     /// Their gradients' squared norms.
     pub(crate) norms_sq: f64,
-}
-
-impl Merge for Totals {
-    fn merge(self, later: Self) -> Self {
-        Self {
-            loss: self.loss.merge(later.loss),
-            micro_batches: self.micro_batches + later.micro_batches,
-            inverse_samples: self.inverse_samples + later.inverse_samples,
-            norms_sq: self.norms_sq + later.norms_sq,
-        }
-    }
 }

@@ -171,12 +171,11 @@ impl PowerSgd {
             let plain: Vec<_> = left.drain(..part.sum.len() - part.rows.len()).collect();
             result[..part.rows.start].copy_from_slice(&plain[..part.rows.start]);
             result[part.rows.end..].copy_from_slice(&plain[part.rows.start..]);
-            own_rights.push(match part.is_compressed() {
-                false => Vec::new(),
-                true => {
-                    low_rank::orthonormalize(left, part.rows.len() / part.columns);
-                    low_rank::times_left(part.matrix(), part.columns, left)
-                }
+            own_rights.push(if part.is_compressed() {
+                low_rank::orthonormalize(left, part.rows.len() / part.columns);
+                low_rank::times_left(part.matrix(), part.columns, left)
+            } else {
+                Vec::new()
             });
         }
         let rights = self.sum_over_copies(&own_rights)?;
@@ -230,14 +229,8 @@ fn cut(layout: &Layout, plan: &Plan, rank: usize) -> Vec<Part> {
             let columns = layout.catalog[index].shape[1..].iter().product();
             if !own.is_empty() {
                 let rows = compressed_rows(own.clone(), columns, rank);
-                parts.push(Part {
-                    index,
-                    bucket,
-                    place: start..start + own.len(),
-                    sum: Vec::new(),
-                    rows,
-                    columns,
-                });
+                let place = start..start + own.len();
+                parts.push(Part { index, bucket, place, sum: Vec::new(), rows, columns });
             }
             start += layout.own_room(index);
         }

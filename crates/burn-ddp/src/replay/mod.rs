@@ -39,17 +39,13 @@ use crate::error::Result;
 ///
 /// It makes an ordinary pass where no graph can serve: on the CPU, with sharded parameters, for inputs that take a
 /// gradient, and for a loss that draws random numbers or calls other ranks.
+#[derive(derive_more::Debug)]
+#[debug("Replay({} replays)", self.replays)]
 pub struct Replay<M, I> {
     loss: fn(&M, I) -> Tensor<1>,
     #[cfg(any(feature = "cuda", feature = "cubecl-cpu"))]
     graphs: graphs::Graphs,
     replays: u64,
-}
-
-impl<M, I> std::fmt::Debug for Replay<M, I> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Replay({} replays)", self.replays)
-    }
 }
 
 impl<M: Module, I: ReplayInputs> Replay<M, I> {

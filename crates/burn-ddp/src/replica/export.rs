@@ -93,7 +93,7 @@ impl<M: Module> Ema<'_, M> {
         let live = core.weights.stand_aside(average);
         let result = core.install_weights().and_then(|()| self.0.run_in_inference(Version::Average, run));
         let core: &mut Core = &mut self.0.core;
-        core.weights.come_back(live);
+        core.weights.own = live;
         core.mark(mark);
         let restored = core.install_weights();
         result.and_then(|result| restored.map(|()| result))

@@ -25,16 +25,12 @@ use crate::{DdpConfig, DeferredStep, MicroBatch, Optimizer, StepMode, StepReport
 ///
 /// All ranks must call the methods marked *collective* together. While a replica lives, the first
 /// SIGTERM or Ctrl-C sets [`StepReport::stop`](crate::StepReport::stop), and the second kills the process.
+#[derive(derive_more::Debug)]
 #[doc(alias("DistributedDataParallel", "DDP"))]
+#[debug("Replica({:?}, step {})", self.group(), self.steps())]
 pub struct Replica<M: Module> {
     /// Whatever changes it, or saves it, goes through [`Self::confirmed`].
     core: CoreWith<Models<M>>,
-}
-
-impl<M: Module> std::fmt::Debug for Replica<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Replica({:?}, step {})", self.group(), self.steps())
-    }
 }
 
 impl DdpConfig {
@@ -128,7 +124,7 @@ impl<M: Module> Replica<M> {
     /// its report is late. The report's `mode` says why.
     ///
     /// [`DdpError::NonFinite`](crate::DdpError::NonFinite) leaves the weights and buffers as they were, though the
-    /// step counts. A mistake of the program's, such as rates that differ by rank, is an error at once, as in `step`.
+    /// step counts. A mistake of the program's, such as learning rates that differ by rank, is an error at once, as in `step`.
     /// Saving, exporting and evaluating all confirm first.
     ///
     /// ```
@@ -216,7 +212,7 @@ impl<M: Module> Replica<M> {
     /// Passes every weight through `mapper`, to clamp or prune it. Optimizer state stays. Collective.
     ///
     /// At every stage the mapper sees whole weights in full precision, in the model's order, under their
-    /// ids. `enter_module` gets each one's whole path. All ranks go on from rank 0's result, so it may draw
+    /// ids. `enter_module` gets each one's whole path. All ranks continue from rank 0's result, so it may draw
     /// random numbers. If it changes a shape or a dtype, that is an error and nothing changes.
     ///
     /// ```

@@ -29,14 +29,10 @@ use crate::{DdpError, MicroBatch, StepReport};
 /// let reports = encoder.with(&mut head).step([0.1, 0.001], loss)?;
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
+#[derive(derive_more::Debug)]
 #[must_use]
+#[debug("Together({} replicas)", self.0.len())]
 pub struct Together<'a>(Vec<&'a mut Core<'a>>);
-
-impl std::fmt::Debug for Together<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Together({} replicas)", self.0.len())
-    }
-}
 
 impl<M: Module> Replica<M> {
     /// This replica and `other`, for a loss that trains both.
@@ -63,7 +59,7 @@ impl<'a> Together<'a> {
         together::accumulate(&mut self.confirmed()?, micro_batch.into())
     }
 
-    /// [`Replica::step`] for all, with a rate and a report for each in their order. Collective.
+    /// [`Replica::step`] for all, with a learning rate and a report for each in their order. Collective.
     pub fn step<L: Into<ModuleLearningRate>>(
         &mut self,
         rates: impl IntoIterator<Item = L>,
@@ -72,7 +68,9 @@ impl<'a> Together<'a> {
         let rates: Vec<_> = rates.into_iter().map(Into::into).collect();
         let (replicas, given) = (self.0.len(), rates.len());
         if given != replicas {
-            return Err(DdpError::Step(format!("{replicas} replicas need as many rates, not {given}")));
+            return Err(DdpError::Step(format!(
+                "{replicas} replicas need as many learning rates, not {given}"
+            )));
         }
         together::step(&mut self.confirmed()?, micro_batch.into(), Some(rates), Box::new(Vec::new))
     }

@@ -3,7 +3,7 @@
 use burn_ddp_optim::NoiseScale;
 
 use crate::comm::Merge;
-use crate::job::Dealing;
+use crate::job::Assignment;
 use crate::job::clock::Times;
 use crate::step::{Cause, Pace, Straggler};
 
@@ -22,7 +22,7 @@ pub(super) struct Diagnosis {
     pub(super) ranks: Vec<Times>,
     /// Each rank's mean number of micro-batches in a step.
     pub(super) micro_batches: Vec<f64>,
-    pub(super) dealing: Dealing,
+    pub(super) assignment: Assignment,
     /// The mean over steps of how far the slowest rank was behind the mean one.
     pub(super) spread: f64,
     pub(super) noise: Option<NoiseScale>,
@@ -56,7 +56,7 @@ impl Diagnosis {
         let mean_each = self.ranks.iter().map(|times| times.busy()).sum::<f64>() / all;
         let is_as_fast = self.ranks[rank].busy() / own < (1.0 + NOTABLE / 2.0) * mean_each;
         let has_more = own > all / self.ranks.len() as f64;
-        if self.dealing != Dealing::PerRank && has_more && is_as_fast {
+        if self.assignment != Assignment::PerRank && has_more && is_as_fast {
             return format!(
                 "{lag}, because it takes {own:.1} of the {all:.0} micro-batches: smaller ones would divide more evenly."
             );
@@ -65,11 +65,11 @@ impl Diagnosis {
             Cause::Data => "check its disk, or add workers",
             Cause::Compute => "check what else uses its cores or its GPU, and whether its batches are larger",
         };
-        let finding = format!("{lag}, in {}: {cure}.", cause.name());
-        match self.dealing {
-            Dealing::PerRank => format!("{finding} {BALANCE} {GLOBAL_BATCH_FIRST}"),
-            Dealing::Even => format!("{finding} {BALANCE}"),
-            Dealing::Balanced => finding,
+        let finding = format!("{lag}, in {cause}: {cure}.");
+        match self.assignment {
+            Assignment::PerRank => format!("{finding} {BALANCE} {GLOBAL_BATCH_FIRST}"),
+            Assignment::Even => format!("{finding} {BALANCE}"),
+            Assignment::Balanced => finding,
         }
     }
 
@@ -111,9 +111,10 @@ fn on_noise(noise: NoiseScale, world_size: usize) -> Option<String> {
     let scale = noise.noise_scale?;
     let share = noise.efficiency()?;
     let ranks = noise.largest_useful_world_size()?;
-    let verdict = match ranks > world_size && share > 0.5 {
-        true => format!("More ranks would pay, up to about {ranks} with one micro-batch each."),
-        false => "A larger global batch would save few steps, so add ranks only to share this one.".into(),
+    let verdict = if ranks > world_size && share > 0.5 {
+        format!("More ranks would pay, up to about {ranks} with one micro-batch each.")
+    } else {
+        "A larger global batch would save few steps, so add ranks only to share this one.".into()
     };
     Some(format!(
         "The noise scale is a batch of {scale:.0}, so {:.0}% of the compute still helps. {verdict}",
@@ -131,12 +132,12 @@ mod tests {
     fn diagnose(ranks: &[[f64; 3]], spread: f64) -> Diagnosis {
         let times =
             |[data, compute, waiting]: &[f64; 3]| Times { data: *data, compute: *compute, waiting: *waiting };
-        let ranks: Vec<_> = ranks.iter().map(|rank| times(rank).times(1e-3)).collect();
+        let ranks: Vec<_> = ranks.iter().map(|rank| times(rank) * 1e-3).collect();
         let micro_batches = vec![1.0; ranks.len()];
         Diagnosis {
             ranks,
             micro_batches,
-            dealing: Dealing::PerRank,
+            assignment: Assignment::PerRank,
             spread: spread / 1e3,
             noise: None,
             could_compress: false,
@@ -145,14 +146,14 @@ mod tests {
 
     #[test]
     fn balancing_is_advised_for_a_slow_rank_but_not_for_one_that_was_dealt_more() {
-        let advise = |micro_batches: [f64; 2], dealing| {
+        let advise = |micro_batches: [f64; 2], assignment| {
             let diagnosis = diagnose(&[[0.0, 90.0, 0.0], [0.0, 60.0, 30.0]], 15.0);
-            Diagnosis { micro_batches: micro_batches.into(), dealing, ..diagnosis }.advice().concat()
+            Diagnosis { micro_batches: micro_batches.into(), assignment, ..diagnosis }.advice().concat()
         };
-        assert!(advise([1.0, 1.0], Dealing::PerRank).contains(GLOBAL_BATCH_FIRST));
-        assert!(advise([4.0, 4.0], Dealing::Even).ends_with(BALANCE));
-        assert!(!advise([4.0, 4.0], Dealing::Balanced).contains(BALANCE));
-        let uneven = advise([3.0, 2.0], Dealing::Even);
+        assert!(advise([1.0, 1.0], Assignment::PerRank).contains(GLOBAL_BATCH_FIRST));
+        assert!(advise([4.0, 4.0], Assignment::Even).ends_with(BALANCE));
+        assert!(!advise([4.0, 4.0], Assignment::Balanced).contains(BALANCE));
+        let uneven = advise([3.0, 2.0], Assignment::Even);
         assert!(uneven.contains("3.0 of the 5 micro-batches") && !uneven.contains(BALANCE), "{uneven}");
     }
 

@@ -2,17 +2,16 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::lock;
 
 use super::Run;
 use crate::checkpoint::SharedBoundary;
-use crate::job::Usage;
+use crate::job::Job;
 use crate::job::clock::{self, Activity};
 use crate::step;
 
 /// Counts an iterator as being at work.
-struct Iterating(SharedBoundary, Group);
+struct Iterating(SharedBoundary, Job);
 
 impl Drop for Iterating {
     fn drop(&mut self) {
@@ -28,22 +27,21 @@ impl<'e> Run<'e> {
     /// [logged](Self::log) by then are on the line of the step before.
     pub fn batches<I: IntoIterator>(&self, batches: I) -> impl Iterator<Item = I::Item> + use<'e, I> {
         let mut batches = batches.into_iter();
-        let group = self.group.clone();
-        let usage = Usage::of(&group);
+        let job = Job::of(&self.group);
         let is_over = self.is_over.clone();
         let extras = self.extras.clone();
         let boundary = self.boundary.clone();
         let epochs = self.config.epochs;
         lock(&boundary).open_iterator();
-        let mut iterating = Some(Iterating(boundary.clone(), group.clone()));
+        let mut iterating = Some(Iterating(boundary.clone(), job.clone()));
         std::iter::from_fn(move || {
-            let is_training = !usage.is_evaluating();
+            let is_training = !job.usage().is_evaluating;
             if is_training {
                 lock(&boundary).assume(&extras);
-                step::leave_tail(&group);
+                step::leave_tail(&job);
             }
             let (least, most) = batches.size_hint();
-            let take = || clock::during(&group, Activity::Data, || batches.next());
+            let take = || clock::during(&job.group, Activity::Data, || batches.next());
             let mut next = (!is_over.load(Relaxed)).then(take).flatten();
             let mut shared = lock(&boundary);
             if is_training && next.is_some() {

@@ -27,7 +27,8 @@ impl Run<'_> {
             self.records.close_tail()?;
             // The save of the run's end must not come after this one, and take its place.
             self.save_if_loop_is_done(replicas)?;
-            self.saving.iter_mut().for_each(Saving::forget_last);
+            // This save is written even if it seems to repeat the last.
+            self.saving.iter_mut().for_each(|saving| saving.last = None);
             self.save_now(replicas, self.extras.own(self.group.rank()))?;
             let Some(saving) = &mut self.saving else { return Ok(()) };
             saving.check()?;
@@ -42,7 +43,7 @@ impl Run<'_> {
 
     /// A run that has saved at all saves at its end, so that a resume cannot go back behind its model.
     pub(super) fn saves_at_the_end(&self) -> bool {
-        self.wants_checkpoints() || self.saving.as_ref().is_some_and(Saving::has_tried)
+        self.wants_checkpoints() || self.saving.as_ref().is_some_and(|saving| saving.has_tried)
     }
 
     /// A save is due after the step that has just ended. Collective.
@@ -52,15 +53,18 @@ impl Run<'_> {
         let is_over = self.is_over.load(Relaxed);
         let boundary = lock(&self.boundary);
         // A loop that shows nothing of itself may make no further call once the run is over.
-        let waits = boundary.is_visible() || (boundary.awaits_this_tail() && !is_over);
+        let waits = boundary.is_visible || (boundary.awaits_this_tail() && !is_over);
         drop(boundary);
         if Job::of(&self.group).merge("kind of loop", &waits)? {
-            replicas.confirmed()?.into_iter().filter(|_| is_over).for_each(|replica| replica.copy_ahead());
+            let replicas = replicas.confirmed()?;
+            if is_over {
+                replicas.iter().for_each(|replica| replica.copy_ahead());
+            }
             return Ok(());
         }
         self.save_now(replicas, self.extras.own(self.group.rank()))?;
         lock(&self.boundary).is_save_due = false;
-        self.saving.iter_mut().filter(|_| is_over).try_for_each(Saving::check)
+        if is_over { self.saving.iter_mut().try_for_each(Saving::check) } else { Ok(()) }
     }
 
     /// Writes the save that was due at the last boundary. It stays due if the ranks have no copy from there. Collective.
@@ -84,7 +88,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Whether a signal has ended the loop. What the program does from there on is no part of the run, which will go on
+    /// Whether a signal has ended the loop. What the program does from there on is no part of the run, which will resume
     /// from before it.
     pub(super) fn is_past_its_stop(&self) -> bool {
         self.signal.is_some() && lock(&self.boundary).is_reached()

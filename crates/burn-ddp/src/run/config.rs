@@ -97,7 +97,7 @@ impl RunConfig {
         with_checkpoint_minutes(checkpoint_minutes: impl Into<Option<f64>>);
         /// How many of the newest checkpoints are kept. Default: 3.
         with_keep(keep: usize);
-        /// Goes on from the newest checkpoint if there is one, and saves at the end. Without this, a folder
+        /// Resumes from the newest checkpoint if there is one, and saves at the end. Without this, a folder
         /// that has checkpoints is an error, unless a finished run saved them only by default. Default: no.
         with_resume(resume: bool);
         /// Whether steps are guarded, so that the last good one is saved after a fault, or after a gradient that is

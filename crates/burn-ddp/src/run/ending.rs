@@ -11,7 +11,6 @@ use super::Run;
 use super::advice::Diagnosis;
 use super::models::{self, Keeper};
 use super::output::{AUTOMATIC, Overview, SUMMARY};
-use super::saving::Saving;
 use crate::error::Result;
 use crate::job::{Job, agree};
 use crate::step::Version;
@@ -68,7 +67,7 @@ impl Run<'_> {
         let Some(folder) = self.config.folder.clone() else { return Ok(()) };
         if self.signal.is_some() {
             unsaved.map_or(Ok(()), Err)?;
-            self.say(format!("stopped and saved at step {step}: resume to go on"));
+            self.say(format!("stopped and saved at step {step}: resume to continue"));
             // Some launchers kill all ranks once one has left with its exit code.
             return Ok(Job::of(&self.group).meet("end of the run")?);
         }
@@ -107,9 +106,11 @@ impl Run<'_> {
         advice.for_each(|sentence| self.say(sentence));
         self.say(format!("finished at step {step}; results are in {}", folder.display()));
         let has_other_scores = self.has_scores && step > self.started;
-        match self.best.as_ref().and_then(Keeper::why_none).filter(|_| has_other_scores) {
-            Some(reason) => Err(DdpError::Config(format!("the run's results are written, but {reason}"))),
-            None => Ok(()),
+        match self.best.as_ref().and_then(Keeper::why_none) {
+            Some(reason) if has_other_scores => {
+                Err(DdpError::Config(format!("the run's results are written, but {reason}")))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -119,7 +120,7 @@ impl Run<'_> {
         let live = models::hold(replicas, &versions)?;
         let Err(error) = models::export(replicas, folder, "model", &live) else { return Ok(()) };
         // A run that has just saved must not add what the program did after its loop.
-        let has_saved = self.saving.as_ref().is_some_and(Saving::has_saved);
+        let has_saved = self.saving.as_ref().is_some_and(|saving| saving.last.is_some());
         if has_saved || self.save_and_wait(replicas).is_ok() {
             self.say(format!("saved step {}: resume to write the model", replicas.steps()));
         }

@@ -66,9 +66,8 @@ impl Sums {
 }
 
 impl Merge for Sums {
-    fn merge(mut self, later: Self) -> Self {
-        later.0.into_iter().for_each(|(name, part)| self.add(name, part));
-        self
+    fn merge(self, later: Self) -> Self {
+        Self(self.0.merge(later.0))
     }
 }
 

@@ -7,7 +7,6 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 
-use crate::job::clock::Times;
 use crate::step::Entry;
 
 /// The names of the fields of [`StepMetrics`]. The first three also appear with a number, such as `loss_2`, for
@@ -83,7 +82,7 @@ impl StepMetrics {
     /// `entries` are one replica's. `None` if there are none.
     pub(super) fn of(entries: &[Entry]) -> Option<Self> {
         let Entry { report, lr, pace, .. } = entries.last()?;
-        let times = entries.iter().map(|entry| entry.pace.mean()).reduce(Times::plus)?;
+        let times = entries.iter().map(|entry| entry.pace.mean()).reduce(std::ops::Add::add)?;
         let losses: Vec<_> = entries.iter().filter_map(|entry| entry.report.loss).collect();
         let samples: Option<usize> = entries.iter().map(|entry| entry.report.samples).sum();
         Some(Self {

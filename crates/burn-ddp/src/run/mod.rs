@@ -66,7 +66,9 @@ use crate::{DdpError, Together};
 /// # assert!(folder.join("report.html").exists());
 /// # Ok::<(), burn_ddp::DdpError>(())
 /// ```
+#[derive(derive_more::Debug)]
 #[doc(alias("SummaryWriter", "tqdm"))]
+#[debug("Run({:?}, step {})", self.config, self.ended)]
 pub struct Run<'e> {
     config: RunConfig,
     group: Group,
@@ -103,12 +105,6 @@ pub struct Run<'e> {
     /// The signal that has ended the run early.
     signal: Option<i32>,
     has_put_off_signal: bool,
-}
-
-impl std::fmt::Debug for Run<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Run({:?}, step {})", self.config, self.ended)
-    }
 }
 
 impl Run<'_> {
@@ -205,11 +201,10 @@ impl Run<'_> {
 
     fn accept<'a>(&self, replicas: impl Into<Together<'a>>) -> Result<Together<'a>> {
         let replicas = replicas.into();
-        match self.records.pipeline.is_for(&replicas) {
-            true => Ok(replicas),
-            false => {
-                Err(DdpError::Config("a run needs the replicas that it started with, in their order".into()))
-            }
+        if self.records.pipeline.is_for(&replicas) {
+            Ok(replicas)
+        } else {
+            Err(DdpError::Config("a run needs the replicas that it started with, in their order".into()))
         }
     }
 

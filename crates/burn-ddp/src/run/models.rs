@@ -43,7 +43,9 @@ pub(super) fn hashes(replicas: &mut Together) -> Result<Vec<String>> {
     for replica in replicas.confirmed()? {
         HeldModel::of(replica, Version::Live)?.hash(&mut hash)?;
     }
-    Ok(Job::of(replicas.group()).gather_on_first("hash of the weights", &format!("{:x}", hash.finalize()))?)
+    Ok(Job::of(replicas.group())
+        .exchange("hash of the weights")?
+        .gather(&format!("{:x}", hash.finalize()))?)
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(file: &Path) -> Option<T> {
@@ -75,18 +77,14 @@ impl Keeper {
     /// A run that starts anew forgets an earlier one's record. Collective.
     pub(super) fn open(group: &Group, folder: &Path, goal: Best, is_resumed: bool) -> Result<Self> {
         let file = folder.join(RECORD);
-        let found = match group.rank() == 0 && file.exists() {
-            false => Ok(None),
-            true if !is_resumed => {
-                std::fs::remove_file(&file).map(|()| None).map_err(|error| error.to_string())
-            }
-            true => match read::<Record>(&file) {
-                Some(record) if record.name == goal.name() => Ok(Some(record)),
-                _ => Err(format!(
-                    "it has no record of `{}`: move it and best.bpk to start a new one",
-                    goal.name()
-                )),
-            },
+        let found = if group.rank() > 0 || !file.exists() {
+            Ok(None)
+        } else if is_resumed {
+            let missing =
+                || format!("it has no record of `{}`: move it and best.bpk to start a new one", goal.name());
+            read::<Record>(&file).filter(|record| record.name == goal.name()).map(Some).ok_or_else(missing)
+        } else {
+            std::fs::remove_file(&file).map(|()| None).map_err(|error| error.to_string())
         };
         let First(record) = agree::on_outcome(group, "best score", found.map(First), |reason| {
             DdpError::checkpoint(file, reason)
@@ -175,7 +173,9 @@ impl Keeper {
     /// Warns once if the program has scored other names, but not the goal. That is no error yet, since the goal may
     /// be scored later.
     pub(super) fn warn_if_unscored(&mut self) {
-        if let Some(reason) = self.why_none().filter(|_| !self.has_warned) {
+        if let Some(reason) = self.why_none()
+            && !self.has_warned
+        {
             self.has_warned = true;
             say::warn_for_job(format!("no best model is kept so far: {reason}"));
         }

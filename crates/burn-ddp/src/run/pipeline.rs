@@ -228,12 +228,13 @@ impl Pipeline {
         let entries = row.entries(&self.journals);
         self.totals.add(&entries[0]);
         entries.iter().flatten().for_each(|entry| self.say_if_it_waits(entry.report.mode));
-        let failed = || DdpError::Step("the step before `end_step` failed, so the run cannot go on".into());
+        let failed =
+            || DdpError::Step("the step before `end_step` failed, so the run cannot continue".into());
         self.recent.push_back(row.metrics(&entries).ok_or_else(failed)?);
         self.recent.drain(..self.recent.len().saturating_sub(RECENT));
         let add = |sums: Sums, part: Arriving| part.wait().map(|part| sums.merge(part));
         let sums = arriving.into_iter().try_fold(Sums::default(), add)?;
-        self.posted = Some(Job::of(&self.group).post("a run's metrics", &(sums, self.own_status))?);
+        self.posted = Some(Job::of(&self.group).exchange("a run's metrics")?.post(&(sums, self.own_status))?);
         Ok(())
     }
 
@@ -266,7 +267,9 @@ impl Pipeline {
 impl Drop for Pipeline {
     /// Rank 0 must stay until the other ranks' last sums have been merged.
     fn drop(&mut self) {
-        if let Some(posted) = self.posted.take().filter(|_| !std::thread::panicking()) {
+        if let Some(posted) = self.posted.take()
+            && !std::thread::panicking()
+        {
             let _ = posted.wait();
         }
     }

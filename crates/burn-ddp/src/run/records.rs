@@ -58,7 +58,7 @@ impl Records {
 
     /// If the loop has asked for a batch since, gives what it logged before that to the last step.
     pub(super) fn sort_logged(&mut self) {
-        self.pipeline.note_asks(lock(&self.boundary).asks());
+        self.pipeline.note_asks(lock(&self.boundary).asks);
     }
 
     /// Runs `work` on the pipeline, and records the steps that become complete, even if it then fails.

@@ -1,4 +1,4 @@
-//! A run's checkpoints. One that cannot be written is reported, and training goes on.
+//! A run's checkpoints. One that cannot be written is reported, and training continues.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::Alike;
 use burn_ddp_launch::internal::{lock, say};
 
-use crate::checkpoint::{Extras, ExtrasCopy, Guard, OwnExtras, RankCopy, SharedBoundary};
+use crate::checkpoint::{Extras, ExtrasCopy, OwnExtras, RankCopy, SharedBoundary};
 use crate::checkpointer::Saver;
 use crate::error::Result;
 use crate::job::Job;
@@ -19,17 +19,17 @@ const RETRY: Duration = Duration::from_secs(60);
 
 pub(super) struct Saving {
     group: Group,
-    saver: Saver,
+    pub(super) saver: Saver,
     boundary: SharedBoundary,
     extra_names: Vec<String>,
     /// What the last save had, unless it failed: how often each replica had changed, and the extras.
-    last: Option<(Vec<u64>, ExtrasCopy)>,
+    pub(super) last: Option<(Vec<u64>, ExtrasCopy)>,
     last_at: Instant,
     /// Whether the ranks have yet to learn how the last save went.
     is_unchecked: bool,
     /// Why the last save that was checked has failed.
     pub(super) failure: Option<DdpError>,
-    has_tried: bool,
+    pub(super) has_tried: bool,
 }
 
 impl Saving {
@@ -47,27 +47,11 @@ impl Saving {
         }
     }
 
-    pub(super) fn guard(&self, replicas: &Together, extras: &Extras) -> Result<Guard> {
-        Ok(self.saver.guard(replicas, extras)?.following(self.boundary.clone()))
-    }
-
     /// By this rank's clock.
     pub(super) fn is_time(&self, minutes: Option<f64>) -> bool {
         let elapsed = self.last_at.elapsed();
         (self.failure.is_some() && elapsed > RETRY)
             || minutes.is_some_and(|minutes| elapsed.as_secs_f64() / 60.0 >= minutes)
-    }
-
-    pub(super) fn has_tried(&self) -> bool {
-        self.has_tried
-    }
-
-    pub(super) fn has_saved(&self) -> bool {
-        self.last.is_some()
-    }
-
-    pub(super) fn is_writing(&self) -> bool {
-        self.saver.is_writing()
     }
 
     /// Starts to write what the ranks copied at the last boundary. It gives false if some have no such copy, as when
@@ -76,8 +60,10 @@ impl Saving {
         let copy = lock(&self.boundary).take_copies();
         let changes = Alike::new(self.group.rank(), copy.as_ref().map(|copy| copy.changes.clone()));
         let is_alike = Job::of(&self.group).merge("state to save", &changes)?.other.is_none();
-        let Some(copy) = copy.filter(|_| is_alike) else { return Ok(false) };
-        self.start(copy).map(|()| true)
+        match copy {
+            Some(copy) if is_alike => self.start(copy).map(|()| true),
+            _ => Ok(false),
+        }
     }
 
     /// Starts to write the replicas as they are now. Collective.
@@ -90,11 +76,6 @@ impl Saving {
         let replicas = replicas.rank_states()?;
         let changes = lock(&self.boundary).slots.iter().map(|slot| slot.changes).collect();
         self.start(RankCopy { replicas, changes, extras: Arc::new(extras) })
-    }
-
-    /// The next save is written even if it seems to repeat the last.
-    pub(super) fn forget_last(&mut self) {
-        self.last = None;
     }
 
     fn start(&mut self, RankCopy { replicas, changes, extras }: RankCopy) -> Result<()> {
@@ -154,7 +135,7 @@ impl Drop for Saving {
         let saved = self.save_boundary().and_then(|is_started| self.check().map(|()| is_started));
         match saved {
             Ok(true) if has_exploded && self.failure.is_none() && self.group.rank() == 0 => {
-                say::info("saved the last good step: resume to go on");
+                say::info("saved the last good step: resume to continue");
             }
             Ok(false) if !has_exploded => say::warn_for_job("the last step is not saved: call `Run::finish`"),
             Err(error) => say::error(format!("the last step is not saved: {error}")),

@@ -59,7 +59,7 @@ impl RunConfig {
             }
         };
         let checkpoints = folder.map(open).transpose()?;
-        let is_resumed = checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumed_from().is_some());
+        let is_resumed = checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.resumed_from.is_some());
         let step = replicas.steps();
         let position = extras.data_position();
         let has_ended = is_resumed && folder.is_some_and(|folder| output::early_end(folder) == Some(step));
@@ -101,11 +101,10 @@ impl RunConfig {
             boundary: boundary.clone(),
             pipeline: Pipeline::new(replicas)?,
             console: (group.rank() == 0).then(|| Console::new(step, planned, &self.unit)),
-            notes: output
-                .as_ref()
-                .filter(|_| is_resumed)
-                .map(|output| output.notes_until(step))
-                .unwrap_or_default(),
+            notes: match &output {
+                Some(output) if is_resumed => output.notes_until(step),
+                _ => Default::default(),
+            },
             output,
             unread: Vec::new(),
         };

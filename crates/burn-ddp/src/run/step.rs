@@ -13,6 +13,7 @@ use super::saving::Saving;
 use super::{Run, StepMetrics};
 use crate::checkpoint::OwnExtras;
 use crate::error::Result;
+use crate::job::Job;
 use crate::job::clock::{self, Activity};
 use crate::step::{RunLink, enter_tail};
 use crate::{DdpError, MicroBatch, Replica, Together};
@@ -66,7 +67,7 @@ impl Run<'_> {
         let replicas = &mut self.accept(replicas)?;
         lock(&self.boundary).go_on();
         if let (None, Some(saving), true) = (&self.guard, &self.saving, self.config.rescue) {
-            let guard = Arc::new(Mutex::new(saving.guard(replicas, &self.extras)?));
+            let guard = Arc::new(Mutex::new(saving.saver.guard(replicas, &self.extras, &self.boundary)?));
             for (position, replica) in replicas.confirmed()?.into_iter().enumerate() {
                 replica.run =
                     Some(RunLink { boundary: self.boundary.clone(), guard: Some(guard.clone()), position });
@@ -121,7 +122,7 @@ impl Run<'_> {
             && (has_cadence || is_time || (self.is_over.load(Relaxed) && self.saves_at_the_end()));
         boundary.end_step(step, ends_epoch, &self.extras);
         if boundary.is_iterating() {
-            enter_tail(&self.group);
+            enter_tail(&Job::of(&self.group));
         }
         let is_save_due = boundary.is_save_due;
         drop(boundary);
@@ -133,7 +134,8 @@ impl Run<'_> {
         }
         clock::during(&self.group.clone(), Activity::Aside, || {
             self.records.flush(replicas)?;
-            self.signal = replicas.drivers().find_map(|driver| driver.stop.reported_signal).filter(|_| stops);
+            self.signal =
+                if stops { replicas.drivers().find_map(|driver| driver.stop.reported_signal) } else { None };
             if is_save_due {
                 self.prepare_save(replicas)?;
             }
@@ -151,12 +153,13 @@ impl Run<'_> {
         closed?;
         let status = self.saving.as_ref().map_or(SaveStatus::default(), |saving| SaveStatus {
             is_time: saving.is_time(self.config.minutes_between_saves()),
-            is_writing: saving.is_writing(),
+            is_writing: saving.saver.is_writing(),
         });
         self.records.advance(|pipeline| pipeline.advance(replicas, status))?;
 
-        let is_written = self.records.pipeline.status.is_some_and(|status| !status.is_writing);
-        self.saving.iter_mut().filter(|_| is_written).try_for_each(Saving::check)?;
+        if self.records.pipeline.status.is_some_and(|status| !status.is_writing) {
+            self.saving.iter_mut().try_for_each(Saving::check)?;
+        }
         self.best.iter_mut().try_for_each(|best| best.retry_if_due(replicas))?;
         let mut boundary = lock(&self.boundary);
         boundary.forget_explosion();

@@ -6,7 +6,7 @@ use burn_ddp_optim::NoiseScale;
 use super::advice::Diagnosis;
 use crate::error::Result;
 use crate::job::clock::Times;
-use crate::job::{Dealing, Job};
+use crate::job::{Assignment, Job};
 use crate::step::{Entry, StepReport};
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(super) struct Totals {
     spread: f64,
     /// This rank's micro-batches in the same steps.
     micro_batches: usize,
-    dealing: Dealing,
+    assignment: Assignment,
     /// The newest estimate, with the batch sizes of a full step.
     pub(super) noise: Option<NoiseScale>,
     previous_samples: Option<usize>,
@@ -28,7 +28,7 @@ pub(super) struct Totals {
 
 impl Totals {
     pub(super) fn add(&mut self, entries: &[Entry]) {
-        for Entry { report, pace, times, load, .. } in entries {
+        for Entry { report, pace, own, .. } in entries {
             if self.steps == 1 {
                 self.own = Times::default();
                 self.spread = 0.0;
@@ -37,10 +37,10 @@ impl Totals {
             self.steps += 1;
             self.samples += report.samples.unwrap_or(0);
             self.seconds += pace.mean().total();
-            self.own = self.own.plus(*times);
+            self.own = self.own + own.times;
             self.spread += pace.spread();
-            self.micro_batches += load.micro_batches;
-            self.dealing = load.dealing;
+            self.micro_batches += own.micro_batches;
+            self.assignment = own.assignment;
             self.note_noise(report);
         }
     }
@@ -67,13 +67,13 @@ impl Totals {
     /// `None` before the first step, and on other ranks than 0. Collective.
     pub(super) fn diagnose(&self, group: &Group, has_plain_copies: bool) -> Result<Option<Diagnosis>> {
         let share = 1.0 / self.steps.saturating_sub(1).max(1) as f64;
-        let own = (self.own.times(share), self.micro_batches as f64 * share, group.machine());
-        let all = Job::of(group).gather_on_first("a run's times", &own)?;
+        let own = (self.own * share, self.micro_batches as f64 * share, group.machine());
+        let all = Job::of(group).exchange("a run's times")?.gather(&own)?;
         let spans_machines = all.iter().any(|(.., machine)| *machine != group.machine());
         Ok((self.steps > 0 && group.rank() == 0).then_some(Diagnosis {
             ranks: all.iter().map(|(times, ..)| *times).collect(),
             micro_batches: all.iter().map(|(_, micro_batches, _)| *micro_batches).collect(),
-            dealing: self.dealing,
+            assignment: self.assignment,
             could_compress: has_plain_copies && spans_machines,
             spread: self.spread * share,
             noise: self.noise,

@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashSet};
 
 use burn::module::ParamId;
 use burn::tensor::Tensor;
-use burn_ddp_launch::internal::lock;
 use burn_ddp_layers::internal::has_looked_up;
 
 use super::pass::OpenStep;
@@ -77,7 +76,7 @@ impl<'a> MicroBatchFor<'a> {
     pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Driver)], micro_batch: MicroBatch) -> Result<Self> {
         let (model, driver @ Driver { comm, .. }) = replicas[0];
         comm.check()?;
-        let is_spare = driver.ticket().is_some_and(|ticket| ticket.is_spare());
+        let is_spare = driver.micro_batch_id().is_some_and(|id| id.is_spare());
         let count = match (&micro_batch.loss, micro_batch.samples) {
             _ if is_spare => Count::Empty,
             (None, _) | (_, Some(0)) => Count::Empty,
@@ -101,7 +100,7 @@ impl<'a> MicroBatchFor<'a> {
 
         let mut loss = micro_batch.loss;
         let mut collectives = 0;
-        let joined = lock(&comm.forward_collectives).forward.take();
+        let joined = comm.job().forward_collectives().forward.take();
         if let Some(joined) = joined {
             let own = ((is_empty, !is_empty), is_spare && joined.has_brought_rows);
             let ((any_is_empty, any_is_not), has_spare_rows) = comm.job().merge("micro-batch", &own)?;
@@ -137,16 +136,9 @@ impl<'a> MicroBatchFor<'a> {
     }
 
     /// The same micro-batch, for a replica that was given to [`Self::check`] after the first.
-    pub(super) fn for_follower<'b>(&self, model: &'b dyn AnyModel) -> MicroBatchFor<'b> {
+    pub(super) fn for_follower(&self, model: &'a dyn AnyModel) -> Self {
         let joined_statistics = self.joined_statistics.clone();
-        MicroBatchFor {
-            model,
-            count: self.count,
-            joins_ranks: self.joins_ranks,
-            joined_statistics,
-            origin: Origin::Nowhere,
-            loss: self.loss.clone(),
-        }
+        Self { model, joined_statistics, origin: Origin::Nowhere, loss: self.loss.clone(), ..*self }
     }
 }
 

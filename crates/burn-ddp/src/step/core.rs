@@ -16,7 +16,7 @@ use crate::checkpoint::{Call, Guard, SharedBoundary};
 use crate::comm::start;
 use crate::error::{DdpError, Result};
 use crate::files::burnpack;
-use crate::job::{Job, agree};
+use crate::job::agree;
 use crate::params::walk::{AnyModel, Held};
 use crate::params::{Bucket, Catalog, Entry, Fetch, OwnedTensors, Switches, discrete};
 use crate::strategy::Strategy;
@@ -122,7 +122,6 @@ impl<M: Module> CoreWith<Models<M>> {
         };
         let (comm, timeout) = start::connect(config, group, &model, optimizer.traits(), find_sliceable)?;
         let (model, weights) = Weights::adopt(&comm, model)?;
-        Job::of(group).train_on(model.devices());
         let driver = Driver::new(comm, timeout, &model)?;
         let comm = &driver.comm;
         if group.rank() == 0
@@ -179,7 +178,7 @@ impl Core<'_> {
         self.begin_change();
         self.weights.change(change)?;
         // The change may have drawn random numbers, which a resumed run would not.
-        self.driver.seeds.settle(&self.driver.comm, &self.driver.progress)?;
+        self.driver.seeds.settle(&self.driver.progress)?;
         self.install_weights()
     }
 

@@ -1,6 +1,6 @@
 //! Decides what becomes of a step. It is a pure function of what all ranks know, so they decide alike.
 
-use burn_ddp_allreduce::internal::Posted;
+use burn_ddp_allreduce::internal::{Alike, Posted};
 use burn_ddp_kernels::update::Scale;
 use burn_ddp_kernels::verdict::Policy;
 use burn_ddp_optim::clip_factor;
@@ -93,7 +93,7 @@ pub(super) fn check(
 ) -> Result<(), String> {
     check_rates(summary, catalog)?;
     check_counts(summary, config)?;
-    summary.epochs.check()?;
+    check_epochs(summary)?;
     if !has_samples {
         return Ok(());
     }
@@ -121,6 +121,19 @@ fn check_rates(summary: &StepSummary, catalog: &Catalog) -> Result<(), String> {
     others.check(*rank, catalog)?;
     let (name, [theirs, ours]) = others.difference(rates, catalog);
     Err(format!("{name} is {theirs} on rank {rank}, but {ours} on rank {first}"))
+}
+
+/// Ranks in different epochs would repeat some samples and miss others.
+fn check_epochs(summary: &StepSummary) -> Result<(), String> {
+    for (loader, Alike { first: (first, ours), other }) in &summary.epochs {
+        if let Some((rank, theirs)) = other {
+            return Err(format!(
+                "ranks are at different places of loader {loader}: rank {first} has begun epoch {ours}, and rank \
+                 {rank} epoch {theirs}. Read an extra epoch on all ranks, or inside `evaluate`"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn check_counts(summary: &StepSummary, config: &DdpConfig) -> Result<(), String> {

@@ -28,15 +28,9 @@ pub(super) struct Unconfirmed {
     /// Whether the verdict itself shows if the step's collectives were sound. It then holds even after a fault.
     is_sealed: bool,
     /// Whether the survivors of a fault may save the step, once it is confirmed.
-    can_be_saved: bool,
+    pub(super) can_be_saved: bool,
     /// The guard's mark from before the step.
-    earlier_mark: Option<ReplicaState>,
-}
-
-impl Unconfirmed {
-    pub(super) fn updated(self, can_be_saved: bool, earlier_mark: Option<ReplicaState>) -> Self {
-        Self { can_be_saved, earlier_mark, ..self }
-    }
+    pub(super) earlier_mark: Option<ReplicaState>,
 }
 
 /// What a deferred step did to the weights and the optimizer's state.
@@ -130,12 +124,11 @@ impl Driver {
             return Ok(None);
         };
         let Measured { summary, weight, norm_sq, .. } = measured;
-        outcome
-            .own_norms_sq
-            .iter()
-            .enumerate()
-            .for_each(|(rank, norms_sq)| summary.note_norms(rank, *norms_sq));
-        summary.totals.loss = (outcome.loss * *weight, *weight);
+        for (rank, norms_sq) in outcome.own_norms_sq.iter().enumerate() {
+            summary.note_norms(rank, *norms_sq);
+        }
+        summary.totals.loss = outcome.loss * *weight;
+        summary.totals.loss_weight = *weight;
         *norm_sq = (*weight > 0.0 && self.needs_norm()).then_some(outcome.norm_sq);
         Ok(Some(outcome.goes))
     }

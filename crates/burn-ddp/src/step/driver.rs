@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
 use burn_ddp_allreduce::GroupError;
-use burn_ddp_allreduce::internal::FirstStepTimeout;
+use burn_ddp_allreduce::internal::LongTimeout;
 use burn_ddp_kernels::ForwardPass;
 use burn_ddp_kernels::costs::{self, Cost};
 use burn_ddp_kernels::pack::SquaredNorm;
@@ -26,11 +27,11 @@ use crate::autodiff::DepthHints;
 use crate::comm::{Comm, drift, start};
 use crate::config::{NonFinite, Sharding};
 use crate::error::{DdpError, Result};
-use crate::job::{Ticket, Usage};
+use crate::job::MicroBatchId;
 use crate::params::buffers::{Rollback, Snapshot};
 use crate::params::walk::AnyModel;
 use crate::params::{Entry, OwnedTensors, Plan, Progress, Role, bucket_cap, gather_window};
-use crate::reduce::{self, SharedReduction};
+use crate::reduce::{self, SharedReduction, Totals};
 use crate::strategy::first_that_holds;
 
 const TOO_EARLY: &str =
@@ -48,19 +49,19 @@ pub(crate) struct Driver {
     pub(crate) progress: Progress,
     pub(super) phase: Phase,
     pub(crate) stop: Stop,
+    signal: StopSignal,
     pub(super) reduction: SharedReduction,
     pub(super) buffers: Rollback,
     pub(crate) seeds: Seeds,
     pub(crate) monitor: Monitor,
     pub(super) half_sums: HalfSums,
     pub(super) same_batches: SameBatches,
-    pub(super) usage: Usage,
-    /// Tickets up to this serial number belong to earlier steps, or came before the replica was built.
-    spent_ticket: u64,
+    /// Micro-batches up to this serial number belong to earlier steps, or came before the replica was built.
+    spent_serial: usize,
     /// Under sharding, measures the memory of the first forward pass.
     pub(super) first_forward: Option<ForwardPass>,
     /// Extends the job's deadlines until the first step has compiled its kernels.
-    pub(super) first_step_timeout: Option<FirstStepTimeout>,
+    pub(super) first_step_timeout: Option<LongTimeout>,
 }
 
 /// Where a replica stands between its calls.
@@ -77,8 +78,8 @@ pub(super) enum Phase {
 }
 
 /// The wishes to stop, from the program or from a signal.
+#[derive(Default)]
 pub(crate) struct Stop {
-    signal: StopSignal,
     /// The program's request is for one step. A signal stays for all later ones.
     pub(crate) is_requested: bool,
     /// The signal that a confirmed step has told all ranks of.
@@ -100,15 +101,15 @@ impl Stop {
 }
 
 impl Driver {
-    pub(crate) fn new(comm: Comm, timeout: FirstStepTimeout, model: &dyn AnyModel) -> Result<Self> {
+    pub(crate) fn new(comm: Comm, timeout: LongTimeout, model: &impl Module) -> Result<Self> {
         let (config, catalog) = (comm.config(), comm.catalog());
         let cap = bucket_cap(catalog, config.bucket_bytes);
         let plan = Arc::new(Plan::new(catalog, cap, None, vec![1; catalog.len()]));
         let noise = NoiseMeter::new(config.noise_smoothing);
         let progress = Progress { step: 0, seed: start::seed(&comm)?, noise, fewer_uses: Default::default() };
-        let usage = Usage::of(comm.group());
-        usage.note_trainer();
-        let signal = StopSignal::listen().map_err(GroupError::from)?;
+        comm.job().usage().trains = true;
+        comm.job().usage().training_device = model.devices().into_iter().find(Device::is_autodiff);
+        let spent_serial = comm.job().assignments().newest.as_ref().map_or(0, |id| id.serial);
         Ok(Self {
             hints: DepthHints::new(catalog),
             reduction: reduce::new(&comm, &plan),
@@ -116,19 +117,13 @@ impl Driver {
             seeds: Seeds::new(&comm, &progress),
             progress,
             phase: Phase::Ready,
-            stop: Stop {
-                signal,
-                is_requested: false,
-                reported_signal: None,
-                report: None,
-                delayed: (false, None),
-            },
+            stop: Stop::default(),
+            signal: StopSignal::listen().map_err(GroupError::from)?,
             buffers: Rollback::new(Snapshot::take(model, catalog)),
             monitor: Monitor::new(comm.group()),
             half_sums: HalfSums::new(catalog, config.precision),
             same_batches: SameBatches::new(config, comm.group().world_size()),
-            usage,
-            spent_ticket: comm.job().ticket().map_or(0, |ticket| ticket.serial),
+            spent_serial,
             first_forward: (config.sharding != Sharding::None).then(ForwardPass::expect),
             first_step_timeout: Some(timeout),
             comm,
@@ -148,7 +143,7 @@ impl Driver {
         let catalog = self.comm.catalog();
         let has_other_buffers = catalog.with_role(Role::Buffer).any(|index| !catalog[index].is_statistic);
         let reason = self.comm.strategy.never_defers.or(first_that_holds([
-            (self.ticket().as_ref().is_some_and(Ticket::is_balanced), WaitReason::Balance),
+            (self.micro_batch_id().as_ref().is_some_and(MicroBatchId::is_balanced), WaitReason::Balance),
             (has_other_buffers && self.comm.group().world_size() > 1, WaitReason::SharedBuffers),
             (self.plan.order.is_none(), WaitReason::FirstStep),
             (self.stop.reported_signal.is_some(), WaitReason::Stopping),
@@ -184,16 +179,16 @@ impl Driver {
     }
 
     /// That of the micro-batch that was last handed out, unless an earlier step has had it.
-    pub(super) fn ticket(&self) -> Option<Ticket> {
-        self.comm.job().ticket().filter(|ticket| ticket.serial > self.spent_ticket)
+    pub(super) fn micro_batch_id(&self) -> Option<MicroBatchId> {
+        self.comm.job().assignments().newest.clone().filter(|id| id.serial > self.spent_serial)
     }
 
     /// Enters a micro-batch in the open step, which it begins if need be.
     pub(super) fn add_to_step(&mut self, micro_batch: &MicroBatchFor, is_last: bool) -> Result<OpenStep> {
         let MicroBatchFor { model, count, joins_ranks, joined_statistics, origin, loss } = micro_batch;
-        let ticket = self.ticket();
+        let id = self.micro_batch_id();
         let ranks = self.comm.group().world_size();
-        if let Some(Ticket { of, .. }) = ticket
+        if let Some(MicroBatchId { count: of, .. }) = id
             && *joins_ranks
             && of > ranks
         {
@@ -215,8 +210,8 @@ impl Driver {
             let largest = catalog.entries.iter().map(Entry::bytes).max().unwrap_or(0);
             forward.end(largest + gather_window(catalog, self.comm.config().bucket_bytes));
         }
-        self.usage.note_micro_batch();
-        self.same_batches.note_micro_batch(self.usage.has_sharded_data());
+        self.comm.job().usage().micro_batches += 1;
+        self.same_batches.note_micro_batch(self.comm.job().usage().has_sharded_data);
         step.local_weight += count.weight();
         step.summary.note_loss(self.comm.rank(), *count);
         step.losses.extend(loss.clone().map(|loss| (loss, count.weight())));
@@ -225,32 +220,34 @@ impl Driver {
         }
         // A forward pass over no samples leaves NaN in the running statistics.
         // Under a global batch, only a rank's first micro-batch moves its buffers. So rank 0's follow micro-batch 0.
-        if *count != Count::Empty && ticket.as_ref().is_none_or(Ticket::is_first) {
+        if *count != Count::Empty && id.as_ref().is_none_or(MicroBatchId::is_first) {
             self.buffers.keep_pass(*model, catalog);
         } else {
             self.buffers.undo_pass(*model, catalog, joined_statistics);
         }
-        if ticket.is_some() && !is_last {
+        if id.is_some() && !is_last {
             self.buffers.hide_step(*model, catalog);
         }
         // Two global batches in one step would draw the same random numbers.
-        if let (Some(earlier), Some(new)) = (&step.ticket, &ticket)
+        if let (Some(earlier), Some(new)) = (&step.id, &id)
             && new.is_first()
-            && new.dealer == earlier.dealer
+            && new.loader == earlier.loader
             && new.serial != earlier.serial
         {
             step.note_gradient_error(Some(TOO_LATE.into()));
         }
-        step.ticket = ticket;
+        step.id = id;
         Ok(step)
     }
 
     /// Checks that the loader, too, takes this micro-batch for the step's last.
     pub(super) fn check_end_of_step(&mut self, step: &mut OpenStep, is_joining: bool) {
-        step.note_gradient_error(self.usage.take_shortfall().then(|| LOOKED_AHEAD.into()));
-        let Some(ticket) = &step.ticket else { return };
-        self.spent_ticket = ticket.serial;
-        step.note_gradient_error((!ticket.is_last() && !is_joining).then(|| TOO_EARLY.into()));
+        let mut usage = self.comm.job().usage();
+        let is_short = usage.micro_batches < std::mem::take(&mut usage.expected_micro_batches);
+        step.note_gradient_error(is_short.then(|| LOOKED_AHEAD.into()));
+        let Some(id) = &step.id else { return };
+        self.spent_serial = id.serial;
+        step.note_gradient_error((!id.is_last() && !is_joining).then(|| TOO_EARLY.into()));
     }
 
     /// What this rank knows of the step after its last pass. Unless the step is deferred, that waits for the device.
@@ -263,18 +260,18 @@ impl Driver {
         let mut summary = StepSummary {
             is_asked_for: !request.is_joining,
             stop: std::mem::take(&mut self.stop.is_requested),
-            signal: self.stop.signal.received(),
-            epochs: self.usage.take_started_epochs(),
+            signal: self.signal.received(),
+            epochs: std::mem::take(&mut self.comm.job().usage().started_epochs),
             rates: request.rates.clone().map(|rates| (rank, rates)),
             changer: request.change.is_some().then_some(rank),
-            has_global_batch: step.ticket.is_some(),
+            has_global_batch: step.id.is_some(),
             is_overused: reduction.measures_in_parts(),
             fingerprints: Vec::from_iter(self.same_batches.fingerprints(|| norm_sq().ok())),
             ..step.summary.clone()
         };
         summary.note_uses(&step.uses, self.comm.catalog(), &self.plan);
         if pass.mode() != StepMode::Deferred {
-            let timed = step.ticket.as_ref().filter(|ticket| ticket.is_balanced());
+            let timed = step.id.as_ref().filter(|id| id.is_balanced());
             // Reading the norms waits for the device, so that its work counts in this rank's time.
             if self.measures() || timed.is_some() {
                 summary.note_norms(rank, norm_sq().map_err(failed)?);
@@ -282,9 +279,10 @@ impl Driver {
             if let Some(loss) = self.wants_loss(request).then(|| step.loss(1.0)).flatten() {
                 costs::count(Cost::Read);
                 let loss: f32 = loss.try_into_scalar().map_err(failed)?;
-                summary.totals.loss = (loss.into(), step.losses.iter().map(|(_, weight)| weight).sum());
+                summary.totals.loss = loss.into();
+                summary.totals.loss_weight = step.losses.iter().map(|(_, weight)| weight).sum();
             }
-            summary.seconds_each.extend(timed.map(|ticket| ticket.seconds_each(self.comm.group())));
+            summary.seconds_each.extend(timed.map(|id| id.seconds_each(self.comm.group())));
         }
         summary.pace = Some(self.monitor.end_lap(step));
         Ok(summary)
@@ -292,14 +290,16 @@ impl Driver {
 
     /// `summary` is that of all ranks, so all come to the same shares of the next global batch.
     pub(super) fn note_speeds(&self, step: &OpenStep, summary: &StepSummary) {
-        if let Some(ticket) = &step.ticket
-            && summary.seconds_each.len() == self.comm.group().world_size()
+        let ranks = self.comm.group().world_size();
+        if let Some(id) = &step.id
+            && summary.seconds_each.len() == ranks
         {
-            self.comm.job().note_speeds(
-                ticket.of,
-                &summary.seconds_each,
-                self.comm.config().shards_gradients(),
-            );
+            let is_lockstep = self.comm.config().shards_gradients();
+            self.comm
+                .job()
+                .assignments()
+                .balancer(id.count, ranks)
+                .observe(&summary.seconds_each, is_lockstep);
         }
     }
 
@@ -319,7 +319,7 @@ impl Driver {
     /// Builds the step's report, and gives the step to the noise meter and the monitor.
     pub(super) fn report(&mut self, measured: &Measured, is_update: bool) -> StepReport {
         let Measured { summary, mode, weight, overlapped, .. } = measured;
-        let (loss, loss_weight) = summary.totals.loss;
+        let Totals { loss, loss_weight, .. } = summary.totals;
         let mut report = StepReport {
             step: self.progress.step,
             skipped: !is_update,
@@ -387,8 +387,10 @@ impl Driver {
 
     /// Runs an evaluation on random numbers of its own. Collective.
     pub(crate) fn evaluate<T>(&mut self, run: impl FnOnce() -> T) -> Result<T> {
-        self.seeds.start_evaluation(&self.comm, &self.progress)?;
-        let result = self.usage.during_evaluation(run);
+        self.seeds.start_evaluation(&self.progress)?;
+        let was_evaluating = std::mem::replace(&mut self.comm.job().usage().is_evaluating, true);
+        let result = run();
+        self.comm.job().usage().is_evaluating = was_evaluating;
         self.seeds.end_evaluation();
         // The program may call the group next, and the other ranks may still be evaluating.
         self.comm.job().serve_gathers()?;

@@ -251,7 +251,7 @@ impl Driver {
         let summary = &measured.summary;
         self.phase = Phase::Ready;
         self.progress.step += 1;
-        self.usage.prepare_seeding();
+        self.comm.job().prepare_seeding();
         self.seeds.start_step(&self.progress);
         let Action::Update(scale) = action else {
             self.learn_plan(summary);
@@ -303,8 +303,10 @@ impl Core<'_> {
             gradients.map_or(Update::Complete, |gradients| self.run_optimizer(lr, gradients, is_guarded));
         let can_be_saved = is_guarded && !matches!(update, Update::Unsound(_));
         match unconfirmed {
-            Some(step) => {
-                self.driver.phase = Phase::Unconfirmed(Box::new(step.updated(can_be_saved, earlier_mark)))
+            Some(mut step) => {
+                step.can_be_saved = can_be_saved;
+                step.earlier_mark = earlier_mark;
+                self.driver.phase = Phase::Unconfirmed(Box::new(step));
             }
             None if can_be_saved => self.mark_this_step(),
             None => {}

@@ -10,7 +10,7 @@ use super::pass::OpenStep;
 use super::report::StepReport;
 use super::summary::StepSummary;
 use crate::comm::Merge;
-use crate::job::Dealing;
+use crate::job::Assignment;
 use crate::job::clock::{Mark, Times};
 
 /// A confirmed step.
@@ -19,16 +19,15 @@ pub(crate) struct Entry {
     pub(crate) report: StepReport,
     pub(crate) lr: Option<f64>,
     pub(crate) pace: Pace,
-    /// This rank's own times.
-    pub(crate) times: Times,
-    pub(crate) load: Load,
+    pub(crate) own: Lap,
 }
 
-/// This rank's work in a step.
+/// This rank's part in a step.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Load {
+pub(crate) struct Lap {
+    pub(crate) times: Times,
     pub(crate) micro_batches: usize,
-    pub(crate) dealing: Dealing,
+    pub(crate) assignment: Assignment,
 }
 
 /// The steps that its owner has not taken out yet, oldest first.
@@ -37,8 +36,7 @@ pub(crate) type Journal = Arc<Mutex<Vec<Entry>>>;
 pub(crate) struct Monitor {
     group: Group,
     lap_began: Mark,
-    last_lap: Times,
-    last_load: Load,
+    last_lap: Lap,
     journal: Weak<Mutex<Vec<Entry>>>,
 }
 
@@ -47,8 +45,7 @@ impl Monitor {
         Self {
             group: group.clone(),
             lap_began: Mark::now(group),
-            last_lap: Times::default(),
-            last_load: Load::default(),
+            last_lap: Lap::default(),
             journal: Weak::new(),
         }
     }
@@ -70,22 +67,22 @@ impl Monitor {
     }
 
     pub(super) fn end_lap(&mut self, step: &OpenStep) -> Pace {
-        let dealing = step.ticket.as_ref().map_or(Dealing::PerRank, |ticket| ticket.dealing);
-        self.last_load = Load { micro_batches: step.losses.len(), dealing };
+        let assignment = step.id.as_ref().map_or(Assignment::PerRank, |id| id.assignment);
         let began = std::mem::replace(&mut self.lap_began, Mark::now(&self.group));
-        self.last_lap = self.lap_began.since(&began);
-        Pace::of_rank(self.group.rank(), self.last_lap)
+        self.last_lap =
+            Lap { times: self.lap_began.since(&began), micro_batches: step.losses.len(), assignment };
+        Pace::of_rank(self.group.rank(), self.last_lap.times)
     }
 
     /// Records the step that the last lap has timed. `summary` is that of all ranks.
     pub(super) fn note(&self, report: StepReport, summary: &StepSummary) {
         let pace = summary.pace.expect("every rank times every step");
         if let Some(straggler) = pace.straggler() {
-            self.group.trace_delay(straggler.rank, straggler.cause.name(), straggler.seconds);
+            self.group.trace_delay(straggler.rank, straggler.cause.to_string(), straggler.seconds);
         }
         if let Some(journal) = self.journal.upgrade() {
             let lr = summary.rates.as_ref().map(|(_, rates)| rates.base);
-            lock(&journal).push(Entry { report, lr, pace, times: self.last_lap, load: self.last_load });
+            lock(&journal).push(Entry { report, lr, pace, own: self.last_lap });
         }
     }
 }
@@ -111,19 +108,12 @@ pub(crate) struct Straggler {
     pub(crate) cause: Cause,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, derive_more::Display)]
 pub(crate) enum Cause {
+    #[display("data loading")]
     Data,
+    #[display("compute")]
     Compute,
-}
-
-impl Cause {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Data => "data loading",
-            Self::Compute => "compute",
-        }
-    }
 }
 
 impl Pace {
@@ -132,7 +122,7 @@ impl Pace {
     }
 
     pub(crate) fn mean(&self) -> Times {
-        self.sum.times(1.0 / self.ranks as f64)
+        self.sum * (1.0 / self.ranks as f64)
     }
 
     /// How long the mean rank would wait for the slowest, were communication free.
@@ -145,16 +135,12 @@ impl Pace {
         if self.ranks == 1 {
             return None;
         }
-        let others = self.sum.plus(own.times(-1.0)).times(1.0 / (self.ranks - 1) as f64);
-        let data = own.data - others.data;
-        let compute = own.compute - others.compute;
+        let others = (self.sum - own) * (1.0 / (self.ranks - 1) as f64);
+        let Times { data, compute, .. } = own - others;
         let seconds = data + compute;
         let cause = if data > compute { Cause::Data } else { Cause::Compute };
-        (seconds >= LEAST_SECONDS.max(LEAST_SHARE * self.mean().total())).then_some(Straggler {
-            rank,
-            seconds,
-            cause,
-        })
+        let is_jitter = seconds < LEAST_SECONDS.max(LEAST_SHARE * self.mean().total());
+        (!is_jitter).then_some(Straggler { rank, seconds, cause })
     }
 }
 
@@ -162,6 +148,6 @@ impl Merge for Pace {
     fn merge(self, later: Self) -> Self {
         let slowest =
             if later.slowest.1.busy() > self.slowest.1.busy() { later.slowest } else { self.slowest };
-        Self { ranks: self.ranks + later.ranks, sum: self.sum.plus(later.sum), slowest }
+        Self { ranks: self.ranks + later.ranks, sum: self.sum + later.sum, slowest }
     }
 }

@@ -30,7 +30,7 @@ use crate::WaitReason;
 use crate::autodiff::tap::{self, Kept, Place, Target};
 use crate::comm::{Comm, Merge};
 use crate::error::Result;
-use crate::job::{RunningPass, Ticket};
+use crate::job::{MicroBatchId, RunningPass};
 use crate::params::Plan;
 use crate::reduce::{InFlight, SharedReduction, StepEnd, Weighting};
 
@@ -54,7 +54,7 @@ pub(super) struct OpenStep {
     /// This rank's losses, outside the graph, with their weights.
     pub(super) losses: Vec<(Tensor<1>, f64)>,
     /// That of this rank's newest micro-batch, if the step has a global batch.
-    pub(super) ticket: Option<Ticket>,
+    pub(super) id: Option<MicroBatchId>,
 }
 
 impl OpenStep {
@@ -71,7 +71,7 @@ impl OpenStep {
             global_weight: 0.0,
             overlapped: 0,
             losses: Vec::new(),
-            ticket: None,
+            id: None,
         }
     }
 
@@ -166,7 +166,7 @@ impl Pass {
         self.header = Header { weight: std::mem::take(local_weight), is_last, deferring_rank };
         *local_divisor = 0.0;
         self.own_header = Some(self.header);
-        self.posted = Some(comm.job().post("step", &self.header)?);
+        self.posted = Some(comm.job().exchange("step")?.post(&self.header)?);
         self.asked = asked;
         // A bucket that is scattered needs less memory than its gradients did.
         self.readiness = Readiness::new(plan.clone(), comm.layout().is_divided());
@@ -178,11 +178,11 @@ impl Pass {
         let comm = self.step.comm.clone();
         self.overlaps = comm.config().overlap;
         self.kept.resize(targets.len() - 1, Kept::new());
-        lock(&comm.forward_collectives).backward =
+        comm.job().forward_collectives().backward =
             Some(RunningPass { scale: self.weight, collectives_to_come: collectives, gradient_error: None });
         let run = || comm.group().traced("backward", || tap::backward(loss, targets, self, Self::arrive));
         let (mut pass, dead_end) = dead_end::catch(run);
-        let error = lock(&comm.forward_collectives).backward.take().and_then(|pass| pass.gradient_error);
+        let error = comm.job().forward_collectives().backward.take().and_then(|pass| pass.gradient_error);
         pass.step.note_gradient_error(error.or(dead_end.map(String::from)));
         pass
     }
@@ -206,7 +206,7 @@ impl Pass {
     }
 
     fn awaits_collectives(&self) -> bool {
-        let collectives = lock(&self.step.comm.forward_collectives);
+        let collectives = self.step.comm.job().forward_collectives();
         self.own_header.is_some()
             && collectives.backward.as_ref().is_some_and(|pass| pass.collectives_to_come > 0)
     }
@@ -319,7 +319,7 @@ impl Pass {
             return late.into_iter().try_for_each(|bucket| self.release(bucket)).map(|()| None);
         }
         self.await_header()?;
-        let trailer = self.step.comm.job().post("end of backward", &(late, own))?;
+        let trailer = self.step.comm.job().exchange("end of backward")?.post(&(late, own))?;
         self.await_buckets()?;
         let (late, summary) = trailer.wait()?;
         late.into_iter().try_for_each(|bucket| self.release(bucket))?;

@@ -20,7 +20,7 @@ use crate::update::Average;
 impl Core<'_> {
     /// Brings ranks to a point that a state can describe, and gives this rank's part of it. Collective.
     pub(crate) fn settled_state(&mut self) -> Result<Result<RankState, String>> {
-        self.driver.seeds.settle(&self.driver.comm, &self.driver.progress)?;
+        self.driver.seeds.settle(&self.driver.progress)?;
         let buffers = self.driver.agree_on_buffers(self.model.get())?;
         if self.driver.is_accumulating() {
             let reason = "micro-batches have been accumulated since the last step, and would be lost: save after a step";
@@ -80,7 +80,7 @@ impl Core<'_> {
             && saved != own
         {
             say::warn_for_job(format!(
-                "the checkpoint's optimizer was {saved}, and its state now goes on under {own}"
+                "the checkpoint's optimizer was {saved}, and its state now continues under {own}"
             ));
         }
         self.weights.unrounded = state.unrounded;

@@ -134,7 +134,7 @@ impl Merge for StepSummary {
             fingerprints: [self.fingerprints, later.fingerprints].concat(),
             gradient_error: self.gradient_error.or(later.gradient_error),
             changer: self.changer.or(later.changer),
-            totals: self.totals.merge(later.totals),
+            totals: self.totals + later.totals,
             pace: self.pace.merge(later.pace),
             has_global_batch: self.has_global_batch || later.has_global_batch,
             seconds_each: [self.seconds_each, later.seconds_each].concat(),

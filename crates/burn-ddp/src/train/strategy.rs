@@ -14,7 +14,7 @@ use burn_ddp_allreduce::internal::even_cuts;
 
 use super::{SharedOutput, catch_loss};
 use crate::error::Result;
-use crate::job::{Job, Usage};
+use crate::job::Job;
 use crate::{DdpConfig, DdpError, Group, Reducer};
 
 pub(super) struct Strategy {
@@ -72,7 +72,7 @@ where
             &serde_json::json!({"loader lengths": totals}),
         )?;
         let device = self.learner.model().devices().swap_remove(0);
-        Usage::of(self.group).note_sharded_data();
+        Job::of(self.group).usage().note_sharded_data();
         let train = self.share(train, &device);
         let valid = self.share(valid, &device.without_autodiff());
         for epoch in first..=self.parts.num_epochs {
@@ -181,8 +181,8 @@ where
     fn gather(&self, own: Vec<(usize, impl SharedOutput)>) -> Result<Option<Vec<Output>>> {
         let own: Vec<Output> =
             own.into_iter().map(|(samples, output)| (samples, output.into_parts())).collect();
-        let any = Job::of(self.group).post("outputs", &!own.is_empty())?;
-        let all = Job::of(self.group).gather_on_first("metrics", &own)?.concat();
+        let any = Job::of(self.group).exchange("outputs")?.post(&!own.is_empty())?;
+        let all = Job::of(self.group).exchange("metrics")?.gather(&own)?.concat();
         Ok(any.wait()?.then_some(all))
     }
 

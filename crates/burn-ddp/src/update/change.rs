@@ -42,8 +42,7 @@ pub(crate) fn apply(
     for bucket in runs.flat_map(|run| Bucket::group(catalog, run, bucket_cap(catalog, None))) {
         let own = values.flat(&bucket, bucket.dtype);
         let mut whole: Vec<_> = if layout.is_divided() {
-            let all = layout.unpack(&bucket.params, comm.gather(&bucket.params, own).wait()?);
-            bucket.params.iter().copied().zip(all).collect()
+            comm.gather_whole(&bucket, own).wait()?
         } else {
             layout.own_views(&bucket.params, &own)
         };
@@ -66,10 +65,8 @@ pub(crate) fn apply(
             layout.own_segment(&bucket.params),
         );
         for (index, part) in layout.own_views(&bucket.params, &own) {
-            changed.put_part(
-                index,
-                Some(if layout.is_divided() { layout.copy_part(index, part) } else { part }),
-            );
+            let part = if layout.is_divided() { layout.copy_part(index, part) } else { part };
+            changed.put_part(index, Some(part));
         }
     }
     agree::on_success(&comm.calls.all, "change", outcome, DdpError::Step)?;

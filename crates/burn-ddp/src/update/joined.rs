@@ -126,12 +126,12 @@ impl Joined {
         let mut alike = BTreeMap::<_, Vec<usize>>::new();
         let mut rest = Vec::new();
         for index in bucket.params.iter().copied() {
-            match self.kinds[index].filter(|_| !self.layout.own_range(index).is_empty()) {
-                Some(kind) => {
+            match self.kinds[index] {
+                Some(kind) if !self.layout.own_range(index).is_empty() => {
                     let counts = self.loose.get(&index).map(|state| format!("{:?}", state.scalars));
                     alike.entry((kind, earlier[index], rate(index), counts)).or_default().push(index);
                 }
-                None => rest.push(index),
+                _ => rest.push(index),
             }
         }
         let of = |params: Vec<usize>| Bucket { params: params.into(), dtype: bucket.dtype };
@@ -174,18 +174,11 @@ impl Joined {
             end += self.layout.own_range(*index).len();
             let cut = |(name, data): (&String, &TensorData)| {
                 let bytes = data.as_bytes()[start * data.dtype().size()..end * data.dtype().size()].to_vec();
-                (
-                    name.clone(),
-                    TensorData::from_bytes(Bytes::from_bytes_vec(bytes), shape.clone(), data.dtype()),
-                )
+                let part = TensorData::from_bytes(Bytes::from_bytes_vec(bytes), shape.clone(), data.dtype());
+                (name.clone(), part)
             };
-            (
-                *index,
-                OptimizerState {
-                    tensors: whole.tensors.iter().map(cut).collect(),
-                    scalars: whole.scalars.clone(),
-                },
-            )
+            let tensors = whole.tensors.iter().map(cut).collect();
+            (*index, OptimizerState { tensors, scalars: whole.scalars.clone() })
         };
         members.params.iter().map(own).collect()
     }

@@ -48,14 +48,8 @@ pub(crate) struct Gradients {
 }
 
 impl Gradients {
-    /// Removes the bucket's clipped gradients, without those that no rank had.
-    pub(crate) fn take_parts(&mut self, bucket: &Bucket) -> Vec<(usize, AnyTensor)> {
-        self.clip(bucket);
-        self.take_clipped(bucket)
-    }
-
     /// Applies the scale to one bucket. Call it once for each of the plan's buckets.
-    fn clip(&mut self, bucket: &Bucket) {
+    pub(crate) fn clip(&mut self, bucket: &Bucket) {
         let Scale::Known(scale) = self.scale else {
             unreachable!("only fused optimizers' steps are deferred")
         };
@@ -65,7 +59,8 @@ impl Gradients {
         }
     }
 
-    fn take_clipped(&mut self, params: &Bucket) -> Vec<(usize, AnyTensor)> {
+    /// Removes the gradients of `params`, without those that no rank had.
+    pub(crate) fn take_clipped(&mut self, params: &Bucket) -> Vec<(usize, AnyTensor)> {
         let mut parts = self.values.take_parts(params);
         parts.retain(|(index, _)| self.present[*index]);
         parts
@@ -73,31 +68,15 @@ impl Gradients {
 }
 
 /// An optimizer that a replica can run. It converts from any of Burn's, and from a [`FusedOptimizer`].
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug, derive_more::From)]
+#[debug("Optimizer")]
+#[from(ModuleOptimizer, FusedOptimizer)]
 pub struct Optimizer(Kind);
 
-#[derive(Clone)]
+#[derive(Clone, derive_more::From)]
 enum Kind {
     Burn(ModuleOptimizer),
     Fused(FusedOptimizer),
-}
-
-impl std::fmt::Debug for Optimizer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Optimizer")
-    }
-}
-
-impl From<ModuleOptimizer> for Optimizer {
-    fn from(optimizer: ModuleOptimizer) -> Self {
-        Self(Kind::Burn(optimizer))
-    }
-}
-
-impl From<FusedOptimizer> for Optimizer {
-    fn from(optimizer: FusedOptimizer) -> Self {
-        Self(Kind::Fused(optimizer))
-    }
 }
 
 impl Optimizer {
@@ -314,8 +293,7 @@ impl Updater {
         let mut states = BTreeMap::<usize, OptimizerState>::new();
         let all = Vec::from_iter(0..catalog.len());
         for (name, tensors) in fused.rule().state_names().iter().zip(&self.moments) {
-            for (index, part) in
-                tensors.parts(&all, None).into_iter().filter(|(index, _)| self.updates[*index] > 0)
+            for (index, part) in tensors.parts(&all).into_iter().filter(|(index, _)| self.updates[*index] > 0)
             {
                 let state = states.entry(index).or_default();
                 state.tensors.insert(name.to_string(), part.into_data()?);

@@ -15,7 +15,7 @@ use crate::config::Precision;
 use crate::error::Result;
 use crate::params::buffers::Unrounded;
 use crate::params::walk::{self, Held, Install};
-use crate::params::{Bucket, Entry, Layout, OwnedTensors, Plan, Role, bucket_cap};
+use crate::params::{Bucket, Entry, OwnedTensors, Plan, Role, bucket_cap};
 
 /// Whole tensors by position, on their way into a model.
 type Tensors = Vec<Option<AnyTensor>>;
@@ -23,8 +23,7 @@ type Tensors = Vec<Option<AnyTensor>>;
 pub(crate) struct Weights {
     comm: Comm,
     precision: Precision,
-    bucket_bytes: usize,
-    own: OwnedTensors,
+    pub(crate) own: OwnedTensors,
     pub(crate) unrounded: Unrounded,
     /// For each weight, a tensor in its shape that takes no memory, and has no values.
     stand_ins: Tensors,
@@ -36,21 +35,7 @@ pub(crate) struct Weights {
 }
 
 /// A bucket's whole weights, as they travel.
-enum Published {
-    Here(Vec<(usize, AnyTensor)>),
-    Gathering(Bucket, Pending<Tensor<1>>),
-}
-
-impl Published {
-    fn wait(self, layout: &Layout) -> Result<Vec<(usize, AnyTensor)>> {
-        Ok(match self {
-            Self::Here(whole) => whole,
-            Self::Gathering(bucket, pending) => {
-                bucket.params.iter().copied().zip(layout.unpack(&bucket.params, pending.wait()?)).collect()
-            }
-        })
-    }
-}
+type Published = Pending<Vec<(usize, AnyTensor)>>;
 
 impl Weights {
     /// Takes over rank 0's weights. Under parameter sharding only one is whole at a time.
@@ -58,32 +43,28 @@ impl Weights {
         let config = comm.config();
         let catalog = comm.catalog();
         let precision = config.precision;
-        let stand_in = |index: usize, entry: &Entry| {
+        let stand_in = |(index, entry): (usize, &Entry)| {
             let dtype = precision.of(entry.dtype);
             let why = format!(
                 "`{}` has no values here, because the model is sharded or its job failed in mid-update: \
                  read or keep `replica.whole_model()`",
                 entry.path
             );
-            match comm.is_resident(index) {
-                _ if entry.len() == 0 => {
+            (entry.role != Role::Buffer).then(|| {
+                if entry.len() == 0 {
                     AnyTensor::from(Tensor::<1>::empty([0], (&catalog.device, dtype))).reshape(&entry.shape)
+                } else if comm.is_resident(index) {
+                    unreadable(&catalog.device, dtype, why).spread(&entry.shape)
+                } else {
+                    failed(&catalog.device, dtype, &entry.shape, why)
                 }
-                true => unreadable(&catalog.device, dtype, why).spread(&entry.shape),
-                false => failed(&catalog.device, dtype, &entry.shape, why),
-            }
+            })
         };
         let mut weights = Self {
             comm: comm.clone(),
             precision,
-            bucket_bytes: bucket_cap(catalog, config.bucket_bytes),
             own: OwnedTensors::new(comm.layout()),
-            stand_ins: catalog
-                .entries
-                .iter()
-                .enumerate()
-                .map(|(index, entry)| (entry.role != Role::Buffer).then(|| stand_in(index, entry)))
-                .collect(),
+            stand_ins: catalog.entries.iter().enumerate().map(stand_in).collect(),
             unrounded: Unrounded::default(),
             frozen_stamp: rand::random(),
             keeps_own_copy: false,
@@ -118,7 +99,7 @@ impl Weights {
     fn lend_shards(&self) {
         if let Some(gatherer) = &self.comm.gatherer {
             let gathered = self.comm.catalog().weights().filter(|index| !self.comm.is_resident(*index));
-            gatherer.lend(self.own.parts(&Vec::from_iter(gathered), None));
+            gatherer.lend(self.own.parts(&Vec::from_iter(gathered)));
         }
     }
 
@@ -148,14 +129,9 @@ impl Weights {
         std::mem::replace(&mut self.own, own)
     }
 
-    /// Undoes [`Self::stand_aside`].
-    pub(crate) fn come_back(&mut self, own: OwnedTensors) {
-        self.own = own;
-    }
-
     /// This rank's elements of every weight.
     pub(crate) fn own_parts(&self) -> Vec<(usize, AnyTensor)> {
-        self.own.parts(&Vec::from_iter(self.comm.catalog().weights()), None)
+        self.own.parts(&Vec::from_iter(self.comm.catalog().weights()))
     }
 
     /// The model keeps its weights until the next [`Self::update`].
@@ -180,9 +156,9 @@ impl Weights {
         let moving: Vec<_> =
             new.catalog.weights().filter(|index| old.has_other_owners_in(new, *index)).collect();
         let mut own = self.own.moved_to(new);
-        for bucket in Bucket::group(&new.catalog, &moving, self.bucket_bytes) {
+        for bucket in self.buckets_of(&moving) {
             bucket.params.iter().for_each(|index| own.put_part(*index, None));
-            for (index, whole) in self.start_whole(&bucket, bucket.dtype).wait(old)? {
+            for (index, whole) in self.start_whole(&bucket, bucket.dtype).wait()? {
                 own.put_part(index, new.own_part(index, whole).map(|part| new.copy_part(index, part)));
             }
         }
@@ -271,49 +247,26 @@ impl Weights {
 
     /// Starts making the model's copy of the bucket's resident weights.
     fn publish(&self, bucket: &Bucket) -> Published {
-        let dtype = self.precision.of(bucket.dtype);
-        if bucket.params.iter().all(|index| self.comm.is_resident(*index)) {
-            return self.start_whole(bucket, dtype);
-        }
-        let resident: Vec<_> =
-            bucket.params.iter().copied().filter(|index| self.comm.is_resident(*index)).collect();
-        let mut parts = self.own.parts(&bucket.params, None);
-        parts.retain(|(index, _)| self.comm.is_resident(*index));
-        self.start_parts(Bucket { params: resident.into(), dtype: bucket.dtype }, parts, dtype)
+        let resident = bucket.params.iter().copied().filter(|index| self.comm.is_resident(*index)).collect();
+        self.start_whole(&Bucket { params: resident, dtype: bucket.dtype }, self.precision.of(bucket.dtype))
     }
 
     fn start_whole(&self, bucket: &Bucket, dtype: DType) -> Published {
-        if !self.comm.layout().is_divided() {
-            return Published::Here(self.own.parts(&bucket.params, Some(dtype)));
-        }
-        let pending = self.comm.gather(&bucket.params, self.own.flat(bucket, dtype));
-        Published::Gathering(bucket.clone(), pending)
-    }
-
-    fn start_parts(&self, bucket: Bucket, parts: Vec<(usize, AnyTensor)>, dtype: DType) -> Published {
         if bucket.params.is_empty() || !self.comm.layout().is_divided() {
-            return Published::Here(
-                parts.into_iter().map(|(index, part)| (index, part.cast(dtype))).collect(),
-            );
+            return Pending::ready(Ok(self.own.cast_parts(bucket, dtype)));
         }
-        let mut parts: std::collections::HashMap<_, _> = parts.into_iter().collect();
-        let own = self
-            .comm
-            .layout()
-            .run(self.comm.layout().pack_own(&bucket.params, |index| parts.remove(&index)), dtype);
-        let pending = self.comm.gather(&bucket.params, own);
-        Published::Gathering(bucket, pending)
+        self.comm.gather_whole(bucket, self.own.flat(bucket, dtype))
     }
 
     /// Waits for a published bucket, and puts it in `tensors`.
     fn receive(&mut self, published: Published, tensors: &mut Tensors) -> Result<()> {
         // The model gets the same values, so a view of them can replace this rank's own copy.
-        let shares_memory = matches!(published, Published::Gathering(..))
+        let shares_memory = self.comm.layout().is_divided()
             && !self.keeps_own_copy
             && self.comm.gatherer.is_none()
             && self.precision == Precision::Full;
         let layout = self.comm.layout();
-        for (index, whole) in published.wait(layout)? {
+        for (index, whole) in published.wait()? {
             if shares_memory {
                 self.own.put_part(index, layout.own_part(index, whole.clone()));
             }
@@ -324,13 +277,12 @@ impl Weights {
 
     /// The plan's buckets, followed by some for the frozen weights.
     pub(crate) fn with_frozen(&self, plan: &Plan) -> Vec<Bucket> {
-        let mut trained = plan.buckets.clone();
+        let frozen = Vec::from_iter(self.comm.catalog().with_role(Role::Frozen));
+        [plan.buckets.clone(), self.buckets_of(&frozen)].concat()
+    }
+
+    fn buckets_of(&self, params: &[usize]) -> Vec<Bucket> {
         let catalog = self.comm.catalog();
-        trained.extend(Bucket::group(
-            catalog,
-            &catalog.with_role(Role::Frozen).collect::<Vec<_>>(),
-            self.bucket_bytes,
-        ));
-        trained
+        Bucket::group(catalog, params, bucket_cap(catalog, self.comm.config().bucket_bytes))
     }
 }

@@ -39,9 +39,10 @@ fn weights_and_reports_equal_a_plain_steps_at_every_stage_and_with_any_optimizer
             assert!(deferred.iter().map(exact).eq(plain.iter().map(exact)), "{deferred:?}");
             assert_eq!(deferred[1].samples, Some(11));
             assert!(plain.iter().all(|report| report.mode == StepMode::Waiting(WaitReason::NotAsked)));
-            let modes = match is_fused {
-                true => [StepMode::Waiting(WaitReason::FirstStep), StepMode::Deferred, StepMode::Deferred],
-                false => [StepMode::Waiting(WaitReason::BurnOptimizer); 3],
+            let modes = if is_fused {
+                [StepMode::Waiting(WaitReason::FirstStep), StepMode::Deferred, StepMode::Deferred]
+            } else {
+                [StepMode::Waiting(WaitReason::BurnOptimizer); 3]
             };
             assert_eq!([0, 1, 4].map(|step| deferred[step].mode), modes, "{sharding:?}");
             let norms = |reports: &[StepReport]| -> Vec<f32> {

@@ -29,7 +29,7 @@ fn names_used_in(file: &Path) -> Vec<String> {
 fn only_the_job_exchanges_values() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let mut files = files_of(&source);
-    let import = Regex::new(r"use [^;]*\bExchanges\b").unwrap();
+    let import = Regex::new(r"use [^;]*\bExchange\b").unwrap();
     files.retain(|file| import.is_match(&fs::read_to_string(file).unwrap()));
     assert!(!files.is_empty() && files.iter().all(|file| file.starts_with(source.join("job"))), "{files:?}");
 }

@@ -52,9 +52,12 @@ impl Stack {
     fn loss(&self, seed: usize, recomputes: bool) -> Tensor<1> {
         let x = wave([6, 5], seed, &self.devices()[0]);
         let side = self.side.forward(x.clone());
-        let run = |x, at: usize| match recomputes {
-            true => recompute(&self.blocks[at], [x, side.clone()], Block::forward),
-            false => self.blocks[at].forward([x, side.clone()]),
+        let run = |x, at: usize| {
+            if recomputes {
+                recompute(&self.blocks[at], [x, side.clone()], Block::forward)
+            } else {
+                self.blocks[at].forward([x, side.clone()])
+            }
         };
         [0, 1, 2, 2].into_iter().fold(x, run).square().mean()
     }

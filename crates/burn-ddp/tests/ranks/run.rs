@@ -75,9 +75,10 @@ fn every_step_yields_its_loss_samples_and_norm_and_training_is_as_without_a_run(
             let mut metrics = Vec::new();
             for ranks in run.batches(schedule.iter().cycle()) {
                 let last = last_micro_batch(&mut watched, ranks);
-                match defers {
-                    true => _ = watched.step_deferred(LR, last).unwrap(),
-                    false => _ = watched.step(LR, last).unwrap(),
+                if defers {
+                    _ = watched.step_deferred(LR, last).unwrap()
+                } else {
+                    _ = watched.step(LR, last).unwrap()
                 }
                 metrics.extend(run.end_step(&mut watched).unwrap());
             }

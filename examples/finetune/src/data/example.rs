@@ -136,11 +136,12 @@ impl Chat {
         let (mut messages, counted, is_plain) = match (field(record, "messages"), pair) {
             (Some(all), _) => (Vec::new(), messages_in(&all, "messages")?, false),
             (None, Some((prompt, completion))) => {
-                let side = |side: &Value, name: &str, role: &str| match is_string(side) {
-                    true => {
+                let side = |side: &Value, name: &str, role: &str| {
+                    if is_string(side) {
                         Ok(vec![Value::from_pairs([("role", Value::from(role)), ("content", side.clone())])])
+                    } else {
+                        messages_in(side, name)
                     }
-                    false => messages_in(side, name),
                 };
                 let is_plain = is_string(&prompt) && is_string(&completion);
                 (side(&prompt, "prompt", "user")?, side(&completion, "completion", "assistant")?, is_plain)

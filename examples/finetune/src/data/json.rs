@@ -69,9 +69,10 @@ pub fn read<'f>(mut reader: impl BufRead, file: &'f Path, emit: Emit<'_, 'f>) ->
     let progress = &Progress::default();
     let mut parser = Deserializer::from_reader(Counted(reader, progress));
     let mut records = Records { file, progress, emit, failure: None };
-    let parsed = match is_array {
-        true => parser.deserialize_seq(&mut records).and_then(|()| parser.end()),
-        false => parser.into_iter().try_for_each(|record| records.take(record?)),
+    let parsed = if is_array {
+        parser.deserialize_seq(&mut records).and_then(|()| parser.end())
+    } else {
+        parser.into_iter().try_for_each(|record| records.take(record?))
     };
     parsed.map_err(|error| {
         let place = progress.place(file);

@@ -151,7 +151,9 @@ pub fn remove_drafts(out: &Path) {
 fn describe_cuts(kind: &str, records: &TokenDataset, packs: &PackedDataset, context: usize) -> Vec<String> {
     let cuts = packs.cuts();
     let mut lines = Vec::new();
-    if let Some(longest) = records.longest_chat().filter(|_| cuts.chats > 0) {
+    if let Some(longest) = records.longest_chat()
+        && cuts.chats > 0
+    {
         let chats = counted((cuts.chats, &format!("{kind}chat")));
         let unanswered = cuts.chats_left_out;
         lines.push(format!(

@@ -4,10 +4,9 @@ use std::fs::Permissions;
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::Edition;
@@ -56,29 +55,11 @@ fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
 
 /// Downloads into memory, so that an interrupted download leaves nothing behind.
 fn receive(url: &str) -> Result<Vec<u8>> {
-    let url = url.to_owned();
-    let (sender, chunks) = channel();
-    // The client has a deadline only for the whole body.
-    std::thread::spawn(move || read_chunks(&url, &sender).or_else(|error| sender.send(Err(error))).is_ok());
+    // The blocking client's deadline is for each read.
+    let client = reqwest::blocking::Client::builder().timeout(LONGEST_SILENCE).build()?;
     let mut archive = Vec::new();
-    loop {
-        match chunks.recv_timeout(LONGEST_SILENCE) {
-            Ok(chunk) => archive.extend(chunk?),
-            Err(RecvTimeoutError::Timeout) => bail!("nothing has arrived for {LONGEST_SILENCE:?}"),
-            Err(RecvTimeoutError::Disconnected) => return Ok(archive),
-        }
-    }
-}
-
-fn read_chunks(url: &str, chunks: &Sender<Result<Vec<u8>>>) -> Result<()> {
-    let mut body = ureq::get(url).call()?.into_body().into_with_config().limit(MOST_BYTES).reader();
-    let mut chunk = [0; 1 << 16];
-    loop {
-        let len = body.read(&mut chunk)?;
-        if len == 0 || chunks.send(Ok(chunk[..len].to_vec())).is_err() {
-            return Ok(());
-        }
-    }
+    client.get(url).send()?.error_for_status()?.take(MOST_BYTES).read_to_end(&mut archive)?;
+    Ok(archive)
 }
 
 #[cfg(test)]
@@ -115,7 +96,7 @@ mod tests {
             (folder.read_dir().unwrap().count(), stream)
         });
         let error = ensure_with_sum(Edition::Cifar10, &scratch(), &mirror, "").unwrap_err();
-        assert_mentions(format!("{error:#}"), &["nothing has arrived"]);
+        assert_mentions(format!("{error:#}"), &["timed out"]);
         assert_eq!(server.join().unwrap().0, 0);
     }
 

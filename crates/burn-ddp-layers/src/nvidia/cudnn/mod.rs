@@ -12,7 +12,6 @@ mod plan;
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
-use std::fmt;
 use std::sync::Arc;
 
 use burn_ddp_kernels::c_library::Find;
@@ -35,7 +34,8 @@ pub struct Cudnn {
 }
 
 /// A call that has failed.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Display)]
+#[display("cuDNN error {}: {}", self.status, self.text)]
 struct Failure {
     status: c_int,
     text: String,
@@ -45,12 +45,6 @@ impl Failure {
     /// Whether the call was valid, and cuDNN only lacks a kernel for it.
     fn is_unsupported(&self) -> bool {
         self.status / 1000 * 1000 == CUDNN_STATUS_NOT_SUPPORTED
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cuDNN error {}: {}", self.status, self.text)
     }
 }
 

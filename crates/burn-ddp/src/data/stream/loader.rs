@@ -24,7 +24,6 @@ use crate::data::workers::{Fetched, Workers};
 use crate::data::{Cycle, SampleRng, StreamLoaderConfig};
 use crate::error::{DdpError, Result};
 use crate::extra::{Checkpointed, DataPosition, PerRank, ReadRank, Resumable};
-use crate::job::Job;
 use crate::job::clock::{self, Activity};
 use crate::seed::{self, Purpose};
 
@@ -65,6 +64,8 @@ impl Merge for Most {
 /// This rank's micro-batches of a stream. In each epoch every item goes to exactly one rank.
 ///
 /// All ranks get equally many steps. A micro-batch whose share has run out is `None`. [`Stream`] has an example.
+#[derive(derive_more::Debug)]
+#[debug("StreamLoader({:?}, epoch {})", self.config, self.epoch.get())]
 pub struct StreamLoader<I, O> {
     config: StreamLoaderConfig,
     pub(in crate::data) core: LoaderCore<I, O>,
@@ -76,12 +77,6 @@ pub struct StreamLoader<I, O> {
     shuffle: Cell<Option<u64>>,
     epoch: Cell<u64>,
     state: RefCell<ReadState<I, O>>,
-}
-
-impl<I, O> std::fmt::Debug for StreamLoader<I, O> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "StreamLoader({:?}, epoch {})", self.config, self.epoch.get())
-    }
 }
 
 impl StreamLoaderConfig {
@@ -101,10 +96,11 @@ impl StreamLoaderConfig {
         }
         let mut core = LoaderCore::new(self.settings(), group, batcher);
         core.sources = stream.sources();
+        let trained = core.job.usage().micro_batches;
         Ok(StreamLoader {
             config: self.clone(),
             stream: Arc::new(Map(stream, |place, item| (seed::derive(0, Purpose::Sample, place), item))),
-            untrained_since: Cell::new(Some(core.usage.micro_batches())),
+            untrained_since: Cell::new(Some(trained)),
             shuffle: Cell::new(self.shuffle),
             epoch: Cell::new(0),
             state: RefCell::new(ReadState::Waiting(None)),
@@ -166,7 +162,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let mut look_ahead = LookAhead::default();
         std::iter::from_fn(move || {
             let next =
-                || clock::during(&self.core.group, Activity::Data, || self.next_batch(&mut look_ahead));
+                || clock::during(&self.core.job.group, Activity::Data, || self.next_batch(&mut look_ahead));
             (!has_failed && has_more()).then(next).inspect(|batch| has_failed = batch.is_err())
         })
     }
@@ -176,7 +172,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let fetched =
             self.fetch().inspect_err(|error| _ = self.state.replace(ReadState::Failed(error.to_string())))?;
         if core.is_training_data() {
-            core.usage.note_sharded_data();
+            core.job.usage().note_sharded_data();
         }
         // A loop may pass over `None`, so that is no look ahead.
         if matches!(&fetched, Fetched::Samples(items) if items.is_empty()) {
@@ -187,8 +183,8 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         }
         let device = core.device();
         // Only a step's end tries the batcher, so that a stream never moves the device's generator.
-        if core.usage.is_training() || core.usage.is_evaluating() {
-            core.batching.try_after_step(&core.usage, &device, || self.first_items());
+        if core.job.usage().is_training() || core.job.usage().is_evaluating {
+            core.batching.try_after_step(&core.job, &device, || self.first_items());
         }
         Ok(Some(core.batching.finish(fetched, &device)))
     }
@@ -256,7 +252,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
     fn start(&self, position: Option<MidEpoch>) -> Result<Reading<I, O>> {
         let new_shards = match &self.core.assigner {
             Some(assigner) => assigner.micro_batches.min(self.stream.parts()).min(MOST_SHARDS),
-            None => self.core.group.world_size(),
+            None => self.core.job.group.world_size(),
         };
         let mut shards =
             Shards::new(self.shard_map(position.as_ref().map_or(new_shards, |position| position.shards)));
@@ -292,7 +288,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
 
     /// Collective.
     fn all_cursors(&self, own: &BTreeMap<usize, Cursor>) -> Result<BTreeMap<usize, Cursor>> {
-        Ok(Job::of(&self.core.group).exchange("cursors of a stream", own)?.into_iter().flatten().collect())
+        Ok(self.core.job.exchange("cursors of a stream")?.all_gather(own)?.into_iter().flatten().collect())
     }
 
     /// Gives this rank the shards of its micro-batches, and new workers for them. A shard that has no cursor starts at its
@@ -307,7 +303,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let count = shards.map.shards;
         let capacity = match core.assigner {
             Some(_) => (buffer / count).max(core.settings.batch_size),
-            None => (buffer.saturating_mul(core.group.world_size()) / count).clamp(1, buffer),
+            None => (buffer.saturating_mul(core.job.group.world_size()) / count).clamp(1, buffer),
         };
         let ahead = (2 * self.step_size().entries).div_ceil(count).min(MOST_AHEAD);
         let start = |shard| {
@@ -323,7 +319,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
     }
 
     fn shard_map(&self, shards: usize) -> ShardMap {
-        let ranks = self.core.group.world_size();
+        let ranks = self.core.job.group.world_size();
         match self.core.assigner {
             Some(MicroBatchAssigner { micro_batches, global_batch, .. }) => {
                 ShardMap { shards, micro_batches, items: global_batch }
@@ -338,23 +334,23 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
 
     /// The numbers of this rank's micro-batches in the next round.
     fn own(&self) -> Range<usize> {
-        let rank = self.core.group.rank();
+        let rank = self.core.job.group.rank();
         self.core.assigner.as_ref().map_or(rank..rank + 1, MicroBatchAssigner::own)
     }
 
     fn step_size(&self) -> StepSize {
         let entries = self.shard_map(1).items * self.core.settings.accumulation;
-        StepSize { ranks: self.core.group.world_size(), entries, mean_samples: None }
+        StepSize { ranks: self.core.job.group.world_size(), entries, mean_samples: None }
     }
 
     /// The most rounds that any rank is sure to have items for. Collective.
     fn most_rounds(&self, own: usize) -> Result<usize> {
-        Ok(Job::of(&self.core.group).merge("next batches of a stream", &Most(own))?.0)
+        Ok(self.core.job.merge("next batches of a stream", &Most(own))?.0)
     }
 
     fn restore_from(&self, writers: usize, read: ReadRank) -> Result<(), String> {
         let Saved { stream, shuffle, epoch, within, sources, step } =
-            Saved::of_rank(self.core.group.rank() % writers, read)?;
+            Saved::of_rank(self.core.job.group.rank() % writers, read)?;
         self.core.check_sources(&sources)?;
         let own = describe(&*self.stream);
         if stream != own {
@@ -404,11 +400,11 @@ impl<I: Send + 'static, O: Send + 'static> Resumable for StreamLoader<I, O> {
 
 impl<I: Send + 'static, O: Send + 'static> Checkpointed for StreamLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
-        let own = self.core.group.rank();
+        let own = self.core.job.group.rank();
         let lacking = "it is partway through an epoch, and this rank now needs positions that other ranks have saved: \
                        give the loader itself to a run or a checkpointer, which has them all";
         let read = |rank| if rank == own { Ok(saved.to_vec()) } else { Err(lacking.into()) };
-        self.restore_from(self.core.group.world_size(), &read)
+        self.restore_from(self.core.job.group.world_size(), &read)
     }
 
     fn restore_from_ranks(&self, writers: usize, read: ReadRank) -> Option<Result<(), String>> {
@@ -420,7 +416,7 @@ impl<I: Send + 'static, O: Send + 'static> Checkpointed for StreamLoader<I, O> {
     }
 
     fn rewind_if_untrained(&self) {
-        if self.untrained_since.get().is_some_and(|since| self.core.usage.is_idle_since(since)) {
+        if self.untrained_since.get().is_some_and(|since| self.core.job.usage().is_idle_since(since)) {
             self.rewind();
         }
     }

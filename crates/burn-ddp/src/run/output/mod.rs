@@ -3,7 +3,6 @@
 //! Once training has begun, a file that cannot be written is named, and catches up later.
 
 mod chart;
-mod curve;
 mod events;
 mod lines;
 mod log_file;
@@ -19,7 +18,7 @@ use burn_ddp_launch::internal::say;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::curve::Curve;
+use self::chart::Curve;
 use self::events::Events;
 use self::lines::{Line, Lines};
 pub(super) use self::page::Overview;

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::Value;
 
-use super::chart::{self, Axis};
-use super::curve::Curve;
+use super::chart::{self, Axis, Curve};
 use crate::run::advice::Diagnosis;
 use crate::run::metrics::OWN_NAMES;
 use crate::run::models::Record;

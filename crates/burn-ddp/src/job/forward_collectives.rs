@@ -1,15 +1,9 @@
 //! What the operations inside a model and the step that runs it tell each other.
-//!
-//! A layer has only the group at hand, and that may be a sub-group. So the whole job has one board.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
 
 use burn::module::ParamId;
 use burn::tensor::Tensor;
-use burn_ddp_allreduce::Group;
-
-use super::Job;
 
 /// Operations *mix* ranks if they communicate in forward, and so again in backward.
 #[derive(Default)]
@@ -22,10 +16,6 @@ pub(crate) struct ForwardCollectives {
 }
 
 impl ForwardCollectives {
-    pub(crate) fn of(group: &Group) -> Arc<Mutex<Self>> {
-        Job::of(group.whole_job()).state.board.clone()
-    }
-
     /// The forward pass's record. There is none for a block that backward runs again.
     pub(crate) fn mixing(&mut self) -> Option<&mut JoinedForward> {
         self.backward.is_none().then(|| self.forward.get_or_insert_default())
