@@ -1,9 +1,9 @@
-//! How the rate falls after warmup.
+//! How the learning rate falls after warmup.
 
 use burn_ddp_common::{require, require_not_negative, require_positive};
 use serde::{Deserialize, Serialize};
 
-/// What happens to the scaled rate over the run. Epochs and steps count from the start, warmup included.
+/// What happens to the scaled learning rate over the run. Epochs and steps count from the start, warmup included.
 ///
 /// A gradual decay ends at zero, or at the config's `final_share`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

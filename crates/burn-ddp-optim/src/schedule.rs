@@ -34,7 +34,7 @@ impl BatchPlan {
     }
 }
 
-/// How the rate follows the global batch.
+/// How the learning rate follows the global batch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -98,9 +98,9 @@ impl LrScalingConfig {
     }
 
     setters! {
-        /// How the rate follows the batch. Default: linearly.
+        /// How the learning rate follows the batch. Default: linearly.
         with_rule(rule: ScalingRule);
-        /// How long the rate takes to rise to the scaled one. Default: 0.
+        /// How long the learning rate takes to rise to the scaled one. Default: 0.
         with_warmup_epochs(warmup_epochs: f64);
         /// The same in steps. Set one of the two.
         with_warmup_steps(warmup_steps: u64);
@@ -161,7 +161,7 @@ pub struct LrScaling {
 }
 
 impl LrScaling {
-    /// The rate of the step with this index, from 0.
+    /// The learning rate of the step with this index, from 0.
     pub fn rate_at(&self, step: u64) -> f64 {
         let LrScalingConfig { base_lr, reference_batch, rule, warmup_from_zero, .. } = self.config;
         let ratio = self.plan.global_batch as f64 / reference_batch as f64;

@@ -25,7 +25,9 @@ pub enum DdpError {
     #[error("{0}")]
     Step(String),
     /// A gradient was NaN or infinite. Weights, buffers and optimizer state are untouched.
-    #[error("rank {rank}'s gradient is not finite at step {step}: lower the rate, or set `NonFinite::Skip`")]
+    #[error(
+        "rank {rank}'s gradient is not finite at step {step}: lower the learning rate, or set `NonFinite::Skip`"
+    )]
     #[non_exhaustive]
     NonFinite {
         /// The lowest rank that had one.
@@ -37,7 +39,7 @@ pub enum DdpError {
     /// state are untouched.
     #[error(
         "at step {step} the gradients times their sample counts add up to as much as {size:.1e}, and exact sums hold \
-         {:.0e}: lower the rate, or scale the loss down",
+         {:.0e}: lower the learning rate, or scale the loss down",
         burn_ddp_kernels::fixed::RANGE
     )]
     #[non_exhaustive]

@@ -46,7 +46,7 @@ impl Console {
         let parts = [
             epoch.map(|epoch| format!("epoch {epoch}")),
             loss.map(|loss| format!("loss {loss:.3}")),
-            lr.map(|lr| format!("rate {lr:.2e}")),
+            lr.map(|lr| format!("lr {lr:.2e}")),
             Some(speed),
             left.map(|left| format!("{} left", HumanDuration(left))),
         ];

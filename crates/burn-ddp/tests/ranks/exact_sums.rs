@@ -100,7 +100,7 @@ fn a_sum_that_could_wrap_is_an_error_whatever_the_policy_and_changes_nothing() {
             // Each rank's own term fits.
             let error = step(7e5).unwrap_err();
             assert!(matches!(error, DdpError::OutOfRange { step: 1, .. }), "{error}");
-            assert_mentions(error, &["1.4e8", "lower the rate"]);
+            assert_mentions(error, &["1.4e8", "lower the learning rate"]);
             match (policy, step([f32::NAN, 1.0][group.rank()])) {
                 (NonFinite::Stop, Err(DdpError::NonFinite { rank: 0, .. })) => {}
                 (NonFinite::Skip, Ok(report)) if report.skipped => {}

@@ -101,8 +101,10 @@ fn figures(curves: &BTreeMap<String, Curve>, last_step: u64, resumes: &[u64], un
     });
     let legend = html! { "Milliseconds:" @for part in PARTS { " " span class=(part) { (part) } } };
     html! {
-                (single("Training loss", "loss", Axis::Fitted))
-        @for name in curves.keys().filter(|name| !OWN_NAMES.contains(&name.as_str())) { (single(name, name, Axis::Fitted)) }
+        (single("Training loss", "loss", Axis::Fitted))
+        @for name in curves.keys().filter(|name| !OWN_NAMES.contains(&name.as_str())) {
+            (single(name, name, Axis::Fitted))
+        }
         (single("Learning rate", "lr", Axis::FromZero))
         (single("Gradient norm", "grad_norm", Axis::FromZero))
         (single(&format!("Speed, in {unit} a second"), "samples_per_second", Axis::FromZero))
