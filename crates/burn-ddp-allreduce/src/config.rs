@@ -50,7 +50,7 @@ pub struct GroupConfig {
     pub(crate) kernel_cache: bool,
     pub(crate) transport: Transport,
     pub(crate) timeout: f64,
-    pub(crate) long_timeout_holders: f64,
+    pub(crate) first_step_timeout: f64,
     pub(crate) join_timeout: f64,
     pub(crate) heartbeat_timeout: f64,
     pub(crate) trace: Option<PathBuf>,
@@ -66,7 +66,7 @@ impl Default for GroupConfig {
             kernel_cache: true,
             transport: Transport::Auto,
             timeout: 600.0,
-            long_timeout_holders: 1800.0,
+            first_step_timeout: 1800.0,
             join_timeout: 300.0,
             heartbeat_timeout: 8.0,
             trace: None,
@@ -95,7 +95,7 @@ impl GroupConfig {
         with_timeout(timeout: f64);
         /// The deadline until a replica's first step has ended, as it compiles kernels.
         /// Default: 1800.
-        with_long_timeout_holders(long_timeout_holders: f64);
+        with_first_step_timeout(first_step_timeout: f64);
         /// How long ranks have to arrive. Default: 300.
         with_join_timeout(join_timeout: f64);
         /// How long a rank's process may be silent before it counts as dead. Default: 8.
@@ -109,7 +109,7 @@ impl GroupConfig {
         require(self.ranks != Some(0), "ranks", 0, "at least 1")?;
         for (key, seconds) in [
             ("timeout", self.timeout),
-            ("long_timeout_holders", self.long_timeout_holders),
+            ("first_step_timeout", self.first_step_timeout),
             ("join_timeout", self.join_timeout),
             ("heartbeat_timeout", self.heartbeat_timeout),
         ] {

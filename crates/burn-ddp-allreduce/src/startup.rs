@@ -106,7 +106,7 @@ pub(crate) fn start(
         equipment,
         device,
         timeout: seconds(config.timeout),
-        long_timeout: seconds(config.long_timeout_holders.max(config.timeout)),
+        long_timeout: seconds(config.first_step_timeout.max(config.timeout)),
         heartbeat_timeout: seconds(config.heartbeat_timeout),
         long_timeout_holders: Arc::new(()),
     });

@@ -18,10 +18,10 @@ fn sum(group: &Group) -> Result<f32, GroupError> {
 /// A group that has worked once. Its deadline is far beyond the test's own, unless one is given.
 fn working(timeout: f64) -> Group {
     let group = init(GroupConfig::new().with_timeout(timeout).with_heartbeat_timeout(3.0)).unwrap();
-    let long_timeout_holders = group.extend_timeout();
+    let first_step_timeout = group.extend_timeout();
     assert_eq!(sum(&group).unwrap(), group.world_size() as f32);
     group.barrier().unwrap();
-    drop(long_timeout_holders);
+    drop(first_step_timeout);
     group
 }
 

@@ -1,6 +1,6 @@
 //! Marks a model whose update broke off, so that it cannot be saved as if it had weights.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer};
+use burn::module::{Module, ModuleVisitor, Param, Reparameterization, Reparameterizer};
 use burn::tensor::Tensor;
 use burn_ddp_layers::internal::refuse_saving;
 
@@ -40,9 +40,5 @@ impl Module for Lost {
         refuse_saving(visitor);
     }
 
-    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
-        self
-    }
-
-    stateless_module!();
+    stateless_module!(marker);
 }

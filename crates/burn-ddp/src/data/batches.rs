@@ -38,6 +38,7 @@ pub struct Batches<'a, I, O> {
     /// not move.
     iteration: Option<Arc<Iteration>>,
     look_ahead: LookAhead,
+    in_hand: Option<Arc<()>>,
 }
 
 /// The batches that are read ahead: those with this rank's `own` numbers, in order.
@@ -69,6 +70,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
             whole,
             iteration: None,
             look_ahead: LookAhead::default(),
+            in_hand: None,
         }
     }
 
@@ -137,7 +139,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         let core = &self.loader.core;
         let is_for_training = self.iteration.is_some() && !core.settings.is_for_evaluation;
         if is_for_training {
-            core.announce(own.start + self.within, &own);
+            self.in_hand = core.announce(own.start + self.within, &own);
         }
         while reading.submitted < self.count * own.len() && reading.workers.have_room() {
             let read = reading.read.clone();

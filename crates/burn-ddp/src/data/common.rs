@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::tensor::Device;
@@ -77,10 +77,13 @@ impl<I, O> LoaderCore<I, O> {
     }
 
     /// Under a global batch, tells the step that micro-batch `number` of this rank's `own` comes next.
-    pub(super) fn announce(&self, number: usize, own: &Range<usize>) {
-        if let Some(assigner) = &self.assigner {
-            assigner.announce(number, own.clone());
-        }
+    /// A spare one counts as empty in every step for as long as the result is held.
+    pub(super) fn announce(&self, number: usize, own: &Range<usize>) -> Option<Arc<()>> {
+        let in_hand = Arc::new(());
+        self.job.assignments().in_hand = Weak::new();
+        self.assigner.as_ref()?.announce(number, own.clone());
+        self.job.assignments().in_hand = Arc::downgrade(&in_hand);
+        Some(in_hand)
     }
 
     /// Notes what the batch that is being handed out ends. `whole_rounds` counts from the first batch that was read, and is

@@ -16,7 +16,7 @@ use super::order::Shuffle;
 use super::packing::TokenBatches;
 use super::position::{Position, PositionTracker, Saved};
 use super::rounds::{Entries, Rounds};
-use super::{Batches, Cycle, DistributedSampler, SampleRng, ShardedLoaderConfig, Source};
+use super::{Batches, Cycle, DistributedSampler, ShardedLoaderConfig, Source};
 use crate::error::{DdpError, Result};
 use crate::extra::{Checkpointed, DataPosition, PerRank, Resumable};
 use crate::job::agree;
@@ -87,16 +87,6 @@ impl ShardedLoaderConfig {
 }
 
 impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
-    /// Passes every sample through `augment`, on the workers.
-    #[must_use]
-    pub fn with_augmentation(
-        mut self,
-        augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static,
-    ) -> Self {
-        self.core.augmentation = Some(Arc::new(augment));
-        self
-    }
-
     /// Adds something that the dataset was read from. A resume is refused if that has changed.
     #[must_use]
     pub fn with_source(mut self, source: Source) -> Self {

@@ -76,6 +76,17 @@ pub trait Loader: Checkpointed {
 macro_rules! loader_methods {
     ($loader:ident, $batch:ty, I: $($bounds:tt)+) => {
         impl<I: $($bounds)+, O: Send + 'static> $loader<I, O> {
+            /// Passes every sample through `augment`, on the workers. Its random numbers depend on neither the ranks
+            /// nor the workers. Call it before you take a batch: those that have been read ahead stay as they are.
+            #[must_use]
+            pub fn with_augmentation(
+                mut self,
+                augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static,
+            ) -> Self {
+                self.core.augmentation = Some(std::sync::Arc::new(augment));
+                self
+            }
+
             /// Sets the device that the batcher gets.
             #[must_use]
             pub fn with_device(mut self, device: Device) -> Self {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Weak;
 
 use burn_ddp_allreduce::Group;
 
@@ -45,11 +46,6 @@ impl MicroBatchId {
         self.number + 1 == self.own.end
     }
 
-    /// Whether the step has no micro-batch left for this rank. What the loader handed out must then count as empty.
-    pub(crate) fn is_spare(&self) -> bool {
-        self.number >= self.count
-    }
-
     pub(crate) fn is_balanced(&self) -> bool {
         self.assignment == Assignment::Balanced
     }
@@ -64,11 +60,19 @@ impl MicroBatchId {
 pub(crate) struct Assignments {
     /// The micro-batch that was last handed out.
     pub(crate) newest: Option<MicroBatchId>,
+    /// Lives until the loop takes another training batch, or leaves its epoch. It may step on `newest` again till then.
+    pub(crate) in_hand: Weak<()>,
     /// By the number of micro-batches in a step. Loaders that are read side by side must get the same shares.
     balancers: BTreeMap<usize, Balancer>,
 }
 
 impl Assignments {
+    /// Whether the step had no micro-batch left for this rank, so that what the loader handed out must count as empty.
+    pub(crate) fn is_spare(&self, spent_serial: usize) -> bool {
+        let is_current = |id: &MicroBatchId| id.serial > spent_serial || self.in_hand.strong_count() > 0;
+        self.newest.as_ref().is_some_and(|id| id.number >= id.count && is_current(id))
+    }
+
     /// The balancer for steps of so many `micro_batches`. All ranks give it the same measurements.
     pub(crate) fn balancer(&mut self, micro_batches: usize, ranks: usize) -> &mut Balancer {
         self.balancers.entry(micro_batches).or_insert_with(|| Balancer::new(micro_batches, ranks))

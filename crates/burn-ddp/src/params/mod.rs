@@ -27,8 +27,15 @@ pub(crate) use state::{
 pub(crate) type Fetch =
     std::sync::Arc<dyn Fn(usize) -> Result<burn_ddp_kernels::AnyTensor, String> + Send + Sync>;
 
-/// The methods of `Module` that have nothing to do when there are no tensors to move.
+/// The methods of `Module` that have nothing to do when there are no tensors to move. A `marker` has none to map either.
 macro_rules! stateless_module {
+    (marker) => {
+        fn map<M: burn::module::ModuleMapper>(self, _: &mut M) -> Self {
+            self
+        }
+
+        stateless_module!();
+    };
     () => {
         fn collect_devices(&self, devices: burn::module::Devices) -> burn::module::Devices {
             devices

@@ -2,7 +2,7 @@
 //!
 //! Whatever lists the model next, such as `DdpConfig::init`, returns the reason as its error.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer};
+use burn::module::{Module, ModuleVisitor, Param, Reparameterization, Reparameterizer};
 use burn::tensor::Tensor;
 
 use super::stateless_module;
@@ -43,9 +43,5 @@ impl Module for Refusal {
         visitor.exit_module(&self.0, REFUSAL);
     }
 
-    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
-        self
-    }
-
-    stateless_module!();
+    stateless_module!(marker);
 }

@@ -76,7 +76,7 @@ impl<'a> MicroBatchFor<'a> {
     pub(super) fn check(replicas: &[(&'a dyn AnyModel, &Driver)], micro_batch: MicroBatch) -> Result<Self> {
         let (model, driver @ Driver { comm, .. }) = replicas[0];
         comm.check()?;
-        let is_spare = driver.micro_batch_id().is_some_and(|id| id.is_spare());
+        let is_spare = comm.job().assignments().is_spare(driver.spent_serial);
         let count = match (&micro_batch.loss, micro_batch.samples) {
             _ if is_spare => Count::Empty,
             (None, _) | (_, Some(0)) => Count::Empty,

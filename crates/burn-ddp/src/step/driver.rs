@@ -57,7 +57,7 @@ pub(crate) struct Driver {
     pub(super) half_sums: HalfSums,
     pub(super) same_batches: SameBatches,
     /// Micro-batches up to this serial number belong to earlier steps, or came before the replica was built.
-    spent_serial: usize,
+    pub(super) spent_serial: usize,
     /// Under sharding, measures the memory of the first forward pass.
     pub(super) first_forward: Option<ForwardPass>,
     /// Extends the job's deadlines until the first step has compiled its kernels.

@@ -148,6 +148,27 @@ fn a_layer_that_joins_ranks_needs_one_micro_batch_on_each() {
 }
 
 #[test]
+fn an_idle_rank_adds_nothing_to_a_second_step_on_its_batch_and_counts_again_after_the_epoch() {
+    ranks(3, || {
+        let (group, device) = join();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+        let mut samples_of_step = |first| {
+            let loss = replica.model().loss(batch(first));
+            replica.step(LR, (loss, 4)).unwrap().samples.unwrap()
+        };
+        let per_rank = loader(&group, ShardedLoaderConfig::new(4)).unwrap();
+        let global = loader(&group, ShardedLoaderConfig::new(4).with_global_batch(8)).unwrap();
+        for (turn, samples) in global.iter().take(2).map(Result::unwrap).enumerate() {
+            assert_eq!([samples_of_step(samples[0]), samples_of_step(samples[0])], [8, 8]);
+            if turn == 0 {
+                assert_eq!(samples_of_step(per_rank.iter().next().unwrap().unwrap()[0]), 12);
+            }
+        }
+        assert_eq!(samples_of_step(group.rank()), 12);
+    });
+}
+
+#[test]
 fn an_idle_rank_of_a_stream_brings_no_rows_to_sync_batch_norm() {
     for world_size in [2, 3] {
         ranks(world_size, || {

@@ -133,6 +133,7 @@ fn configs_load_from_json_and_name_what_is_wrong() {
     check::<DdpConfig>(r#""sharding": "gradients""#, r#""max_grad_norm": -1"#, "max_grad_norm");
     check::<DdpConfig>(r#""seed": 1"#, r#""sharding": "zero3""#, "sharding");
     check::<GroupConfig>(r#""ranks": 2"#, r#""timeout": 0"#, "timeout");
+    check::<GroupConfig>(r#""first_step_timeout": 60"#, r#""first_step_timeout": 0"#, "first_step_timeout");
     check::<ShardedLoaderConfig>(r#""batch_size": 2"#, r#""accumulation": 0"#, "accumulation");
     check::<CheckpointConfig>(r#""folder": "x""#, r#""keep": -1"#, "keep");
     check::<LrScalingConfig>(

@@ -7,6 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use reqwest::Certificate;
+use reqwest::blocking::Client;
 use sha2::{Digest, Sha256};
 
 use super::Edition;
@@ -55,8 +57,11 @@ fn fetch(url: &str, target: &Path, sha256: &str) -> Result<()> {
 
 /// Downloads into memory, so that an interrupted download leaves nothing behind.
 fn receive(url: &str) -> Result<Vec<u8>> {
+    // A slim container has no certificates of its own.
+    let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().map(|root| Certificate::from_der(root));
+    let client = Client::builder().tls_certs_merge(roots.collect::<Result<Vec<_>, _>>()?);
     // The blocking client's deadline is for each read.
-    let client = reqwest::blocking::Client::builder().timeout(LONGEST_SILENCE).build()?;
+    let client = client.timeout(LONGEST_SILENCE).build()?;
     let mut archive = Vec::new();
     client.get(url).send()?.error_for_status()?.take(MOST_BYTES).read_to_end(&mut archive)?;
     Ok(archive)

@@ -21,7 +21,7 @@ use super::{Map, Stream};
 use crate::data::assigner::MicroBatchAssigner;
 use crate::data::common::{LoaderCore, LookAhead, StepSize};
 use crate::data::workers::{Fetched, Workers};
-use crate::data::{Cycle, SampleRng, StreamLoaderConfig};
+use crate::data::{Cycle, StreamLoaderConfig};
 use crate::error::{DdpError, Result};
 use crate::extra::{Checkpointed, DataPosition, PerRank, ReadRank, Resumable};
 use crate::job::clock::{self, Activity};
@@ -114,18 +114,6 @@ fn describe(stream: &(impl Stream + ?Sized)) -> String {
 }
 
 impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
-    /// Passes every item through `augment`, on the workers. Its random numbers depend only on the shuffle's seed, the
-    /// epoch, and the item's place in its part. Call it before you take a batch: those that have been read ahead stay as
-    /// they are.
-    #[must_use]
-    pub fn with_augmentation(
-        mut self,
-        augment: impl Fn(I, &mut SampleRng) -> I + Send + Sync + 'static,
-    ) -> Self {
-        self.core.augmentation = Some(Arc::new(augment));
-        self
-    }
-
     /// The global batch, for a schedule that counts in steps.
     pub fn plan(&self) -> BatchPlan {
         BatchPlan::without_epochs(self.step_size().entries)
