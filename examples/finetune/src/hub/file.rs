@@ -47,6 +47,10 @@ impl Remote {
     fn try_once(&self, name: &str, expected: &FileMetadataInfo) -> Result<PathBuf> {
         let known = self.cache.join("snapshots").join(&expected.commit_hash).join(name);
         let is_new = !known.exists();
+        // The client would remove the file's link and empty `refs/main` for a moment, while another job may read them.
+        if self.commit().as_ref() == Some(&expected.commit_hash) && check(&known, expected, false).is_ok() {
+            return Ok(known);
+        }
         let request = self.repository.download_file().filename(name).maybe_revision(self.revision.clone());
         let file = request.progress(Bar::new(name)?).send().map_err(explain)?;
         let checked = check(&file, expected, is_new);

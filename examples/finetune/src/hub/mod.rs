@@ -56,11 +56,15 @@ impl Remote {
         Ok(Self { name: model.into(), revision, repository, cache })
     }
 
+    /// The commit that was asked for, or else the newest that the cache knows.
+    fn commit(&self) -> Option<String> {
+        let newest = || Some(fs::read_to_string(self.cache.join("refs/main")).ok()?.trim().into());
+        self.revision.clone().or_else(newest)
+    }
+
     /// The folder of its files, if the cache has all that a run needs. It does not use the network.
     pub fn cached(&self) -> Option<PathBuf> {
-        let revision =
-            self.revision.clone().or_else(|| fs::read_to_string(self.cache.join("refs/main")).ok())?;
-        let folder = self.cache.join("snapshots").join(revision.trim());
+        let folder = self.cache.join("snapshots").join(self.commit()?);
         let files =
             weight_files(&folder).ok()?.into_iter().chain([CONFIG, TOKENIZER].map(|name| folder.join(name)));
         files.into_iter().all(|file| file.exists()).then_some(folder)

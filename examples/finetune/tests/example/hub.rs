@@ -169,6 +169,20 @@ fn of_two_machines_with_one_home_one_downloads_and_the_other_waits() {
 }
 
 #[test]
+fn a_second_job_leaves_alone_the_cached_files_that_the_first_may_be_reading() {
+    set_up();
+    let hub = Hub::start(&[]);
+    let cache = scratch().join("cache/hub/models--owner--tiny");
+    let changed_at = |out: &str| {
+        run_against(&hub.address, &format!("--model owner/tiny --out {out}")).succeeded();
+        let newest = cache.join("refs/main");
+        let snapshot = cache.join("snapshots").join(fs::read_to_string(&newest).unwrap());
+        [newest, snapshot].map(|path| path.metadata().unwrap().modified().unwrap())
+    };
+    assert_eq!(changed_at("first"), changed_at("second"));
+}
+
+#[test]
 fn a_run_resumes_on_its_own_revision_after_the_hubs_has_moved() {
     set_up();
     let hub = Hub::start(&[]);
