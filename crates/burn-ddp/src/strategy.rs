@@ -6,6 +6,9 @@ use std::fmt;
 use crate::config::{DdpConfig, Precision, Sharding, Slicing};
 use crate::shard_size::ShardSize;
 
+const ONE_COPY: &str =
+    "no two ranks hold the same weights: it needs several ranks, and hybrid sharding or none";
+
 /// What updates a model's weights.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum UpdatedBy {
@@ -78,7 +81,8 @@ impl Strategy {
         };
 
         let unused = [
-            (asked.power_sgd != config.power_sgd, "power_sgd", "the model has only one copy"),
+            (asked.power_sgd != config.power_sgd, "power_sgd", ONE_COPY),
+            (is_sharded && shard_size == 1 && world_size > 1, "sharding", "the shard size is 1"),
             (asked.bf16_wire != config.bf16_wire, "bf16_wire", "only PowerSGD's factors travel"),
             (asked.shard_size != ShardSize::World && !is_sharded, "shard_size", "nothing is sharded"),
             (asked.slicing == Slicing::Always && !is_sharded, "slicing", "nothing is sharded"),

@@ -75,7 +75,8 @@ impl<'a> Recipe<'a> {
         let has_two_sizes = train.plan().global_batch > self.batch_size;
         ensure!(
             !self.args.noise_scale || has_two_sizes,
-            "--noise-scale needs two ranks, --accumulate 2, or a --global-batch above the batch size"
+            "--noise-scale needs two micro-batches in a step: make --global-batch larger than the batch size, or \
+             without it use two ranks or --accumulate 2"
         );
         Ok((train, test))
     }

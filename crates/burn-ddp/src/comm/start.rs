@@ -1,6 +1,6 @@
 //! Start-up: checks that ranks built the same model, chooses the strategy, and gives the ranks rank 0's values.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
@@ -13,8 +13,7 @@ use sha2::{Digest, Sha256};
 use super::{Comm, Mesh};
 use crate::autodiff::stand_in;
 use crate::error::Result;
-use crate::job::Job;
-use crate::job::agree;
+use crate::job::{Job, agree};
 use crate::params::walk::{self, Install};
 use crate::params::{Catalog, Entry, Layout, Role, difference, discrete};
 use crate::strategy::{Conditions, Strategy, UpdatedBy};
@@ -103,11 +102,8 @@ fn catalog<M: Module>(config: &DdpConfig, group: &Group, model: &M, trains: bool
     let mut catalog = catalog.map_err(DdpError::Model)?;
     if let Alike { first: (_, first), other: Some((rank, theirs)) } = devices {
         catalog.devices_differ = true;
-        static TOLD: Once = Once::new();
-        if group.rank() == 0 {
-            TOLD.call_once(|| {
-                say::info(format!("this job mixes devices: rank 0 has {first}, and rank {rank} {theirs}"))
-            });
+        if group.rank() == 0 && Job::of(group).next_number("model on unlike devices") == 1 {
+            say::info(format!("this job mixes devices: rank 0 has {first}, and rank {rank} {theirs}"));
         }
     }
     Ok(catalog)
@@ -194,7 +190,7 @@ pub(crate) fn broadcast<M: Module>(
 }
 
 /// Unlike a layer's, these kernels have nothing to take their place.
-fn check_step_kernels(device: &burn::tensor::Device) -> Result<(), String> {
+fn check_step_kernels(device: &Device) -> Result<(), String> {
     match burn_ddp_layers::internal::wrong_step() {
         Some(finding) if burn_ddp_kernels::has_cube_kernels(device) => Err(format!(
             "this GPU would train wrongly, so try another driver or GPU. The trial found, for {finding}"

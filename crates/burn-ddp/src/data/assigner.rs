@@ -39,10 +39,12 @@ impl MicroBatchAssigner {
         let job = Job::of(group);
         if ranks > micro_batches && job.next_number("loader with idle ranks") == 1 {
             say::warn_for_job(format!(
-                "{} of the {ranks} ranks are idle, because a global batch of {global_batch} samples at a batch size of \
-                 {batch_size} has only {micro_batches} micro-batches: a smaller batch size would use them",
-                ranks - micro_batches
+                "ranks from {micro_batches} up are idle, because a global batch of {global_batch} samples at a batch \
+                 size of {batch_size} has no micro-batch for them: more micro-batches in a step would use them"
             ));
+        }
+        if balance && (ranks == 1 || ranks >= micro_batches) && job.next_number("needless balance") == 1 {
+            say::warn_for_job("`balance` has no effect: it needs several ranks, and more micro-batches");
         }
         Some(Self {
             number: job.next_number("loader with a global batch"),

@@ -127,7 +127,7 @@ impl<I, O> LoaderCore<I, O> {
         let cause = if saved.ranks == current.ranks {
             "the loader's settings have changed".into()
         } else {
-            format!("the run had {} ranks and now has {}", saved.ranks, current.ranks)
+            format!("the world size was {} and is now {}", saved.ranks, current.ranks)
         };
         say::warn_for_job(format!(
             "the global batch was {before} and is now {now}, which is {:.2} times as large, and a scaled learning rate \
@@ -139,7 +139,7 @@ impl<I, O> LoaderCore<I, O> {
 
 /// The cure for a global batch that has changed.
 pub(crate) const KEEP_BATCH: &str =
-    "to keep it, use `with_global_batch`, or `--global-batch` in the examples";
+    "to keep it, give its old size to `with_global_batch`, or to `--global-batch` in the examples";
 
 /// The global batch, as a checkpoint keeps it.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -51,6 +51,9 @@ impl Diagnosis {
 
     fn on_straggler(&self, Straggler { rank, seconds, cause }: Straggler) -> String {
         let lag = format!("Rank {rank} is {:.0} ms a step behind the others", 1e3 * seconds);
+        if self.assignment != Assignment::PerRank && self.micro_batches.contains(&0.0) {
+            return format!("{lag}, because some are idle: more micro-batches in a step would use them.");
+        }
         let own = self.micro_batches[rank];
         let all: f64 = self.micro_batches.iter().sum();
         let mean_each = self.ranks.iter().map(|times| times.busy()).sum::<f64>() / all;
@@ -94,7 +97,7 @@ impl Diagnosis {
         if let Some(share) = percent(pace.mean().waiting - self.spread) {
             advice.push(format!(
                 "{share} of each step waits for communication: \
-                 give each rank a larger batch, accumulate, or send gradients in bf16."
+                 give each rank more samples in a step, or send gradients in bf16."
             ));
             advice.extend(self.could_compress.then(|| COMPRESS.into()));
         }
@@ -153,6 +156,7 @@ mod tests {
         assert!(advise([1.0, 1.0], Assignment::PerRank).contains(GLOBAL_BATCH_FIRST));
         assert!(advise([4.0, 4.0], Assignment::Even).ends_with(BALANCE));
         assert!(!advise([4.0, 4.0], Assignment::Balanced).contains(BALANCE));
+        assert!(advise([1.0, 0.0], Assignment::Even).contains("some are idle"));
         let uneven = advise([3.0, 2.0], Assignment::Even);
         assert!(uneven.contains("3.0 of the 5 micro-batches") && !uneven.contains(BALANCE), "{uneven}");
     }

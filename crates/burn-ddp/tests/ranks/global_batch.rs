@@ -220,8 +220,10 @@ fn more_ranks_than_micro_batches_end_on_the_same_bits_across_resumes_and_say_so_
         resume(MICRO_BATCHES + 1, Sharding::Gradients, 9),
     ];
     let Some(jobs) = jobs.into_iter().collect::<Option<Vec<_>>>() else { return };
-    assert_eq!(Vec::from_iter(jobs.iter().map(|output| output.matches("are idle").count())), [1, 0, 1, 1]);
-    assert_mentions(&jobs[2], &["2 of the 8 ranks", "only 6 micro-batches"]);
+    assert_eq!(Vec::from_iter(jobs.iter().map(|output| output.matches("up are idle").count())), [1, 0, 1, 1]);
+    let needless = |output: &String| output.matches("`balance` has no effect").count();
+    assert_eq!(Vec::from_iter(jobs.iter().map(needless)), [1, 0, 1, 1]);
+    assert_mentions(&jobs[2], &["ranks from 6 up", "no micro-batch for them"]);
 }
 
 #[test]
@@ -251,7 +253,7 @@ fn a_resume_on_other_ranks_warns_only_if_that_changes_the_global_batch() {
     assert!(!(first + &kept).contains("to keep it"));
     assert_mentions(
         changed,
-        &["had 1 ranks and now has 3", "1.50 times", "began on 2 ranks", "--global-batch"],
+        &["world size was 1 and is now 3", "1.50 times", "began on 2 ranks", "--global-batch"],
     );
 }
 

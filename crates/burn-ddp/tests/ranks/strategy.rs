@@ -128,12 +128,13 @@ fn a_setting_that_has_no_effect_is_reported_once() {
         let plain =
             DdpConfig::new().with_shard_size(3).with_keep_gathered(true).with_slicing(Slicing::Always);
         let plain = plain.with_power_sgd(4).with_bf16_wire(true).with_noise_smoothing(0.5);
-        for config in [plain, config(Sharding::Optimizer).with_power_sgd(4)] {
+        let sharded = config(Sharding::Optimizer);
+        for config in [plain, sharded.clone().with_power_sgd(4), sharded.with_shard_size(1)] {
             weights_after(&group, &config, "burn", &plain_schedule(0..1, 2)).unwrap();
         }
     });
     let Some(output) = output else { return };
-    for name in ["shard_size", "keep_gathered", "slicing", "bf16_wire", "noise_smoothing", "power_sgd"] {
+    for name in "shard_size keep_gathered slicing bf16_wire noise_smoothing power_sgd sharding".split(' ') {
         assert_eq!(output.matches(&format!("`{name}` has no effect")).count(), 1, "{output}");
     }
 }
