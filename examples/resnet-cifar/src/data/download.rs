@@ -75,13 +75,18 @@ mod tests {
 
     use super::*;
 
+    /// The client refuses a reply that comes before its request.
+    fn read_request(stream: &std::net::TcpStream) {
+        BufReader::new(stream).lines().map_while(Result::ok).find(String::is_empty);
+    }
+
     /// Answers one request with each reply, and returns its address.
     fn serve(replies: &'static [&str]) -> String {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || {
             for (reply, mut stream) in replies.iter().zip(listener.incoming().flatten()) {
-                BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+                read_request(&stream);
                 let (status, rest) = reply.split_once('\n').unwrap();
                 write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\n{rest}").unwrap();
             }
@@ -96,6 +101,7 @@ mod tests {
         let folder = scratch();
         let server = std::thread::spawn(move || {
             let (mut stream, _) = listener.accept().unwrap();
+            read_request(&stream);
             write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nima").unwrap();
             std::thread::sleep(LONGEST_SILENCE / 3);
             (folder.read_dir().unwrap().count(), stream)
