@@ -44,6 +44,8 @@ struct Steps {
 
 /// `folder` is for files that jobs leave to each other.
 pub fn serve(hardware: Hardware, folder: &Path) -> Result<()> {
+    // Each replica's start-up line would land between the table's rows.
+    env_logger::Builder::new().parse_filters("burn_ddp=warn").init();
     // Naming NCCL makes even one rank go through it.
     let transport = if hardware == Hardware::Cuda { Transport::Nccl } else { Transport::Auto };
     let group =
