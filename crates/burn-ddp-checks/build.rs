@@ -14,12 +14,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     for page in pages {
         let name =
             page.file_stem().ok_or("a page has no name")?.to_string_lossy().to_lowercase().replace('-', "_");
+        let error = if name == "llm" { "anyhow::Error" } else { "DdpError" };
         let text = fs::read_to_string(&page)?;
         let mut lines = text.lines().zip(1..);
         while let Some((_, number)) = lines.find(|(line, _)| *line == "```rust") {
             let block: Vec<_> =
                 lines.by_ref().map(|(line, _)| line).take_while(|line| *line != "```").collect();
-            writeln!(functions, "fn {name}_line_{number}(scope: Scope) -> Result<(), DdpError> {{")?;
+            writeln!(functions, "fn {name}_line_{number}(scope: Scope) -> Result<(), {error}> {{")?;
             writeln!(functions, "{}", include_str!("src/scope.txt"))?;
             writeln!(functions, "{}\nOk(())\n}}", block.join("\n"))?;
         }

@@ -38,10 +38,10 @@ def agrees(out: Path) -> bool:
         out / "model", dtype=torch.float32, output_loading_info=True
     )
     prompt = next((at for at, label in enumerate(labels[0]) if at > 1 and label != IGNORED), 1)
-    text = AutoTokenizer.from_pretrained(out / "model").decode(tokens[0][:prompt], skip_special_tokens=True)
+    text = AutoTokenizer.from_pretrained(out / "model").decode(tokens[0][:prompt])
     problems = {kind: names for kind, names in loading.items() if names}
     print(f"{out}: the first record starts {text!r}", problems or "")
-    is_right = summary["sample"].startswith(text.rstrip("\ufffd")) and not problems
+    is_right = summary.get("sample prompt", text).startswith(text.rstrip("\ufffd")) and not problems
 
     computed = TOLERANCES["bfloat16" if summary.get("computed in") == "bf16" else "float32"]
     exported = max(computed, TOLERANCES[read(out / "model/config.json")["dtype"]])

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, cargo};
 
-const LIBRARIES: [&str; 8] = [
+const LIBRARIES: [&str; 9] = [
     "burn-ddp-common",
     "burn-ddp-launch",
     "burn-ddp-kernels",
@@ -14,6 +14,7 @@ const LIBRARIES: [&str; 8] = [
     "burn-ddp-optim",
     "burn-ddp-allreduce",
     "burn-ddp",
+    "burn-ddp-llm",
     "burn-ddp-doctor",
 ];
 

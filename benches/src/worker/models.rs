@@ -7,8 +7,8 @@ use burn::prelude::*;
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Distribution};
 use burn_ddp::{PackBatcher, PackedBatch, TokenRecord, layers};
+use burn_ddp_llm::{Llama, LlamaConfig};
 use char_gpt::{Gpt, Sizes};
-use finetune::{Llama, LlamaConfig};
 use resnet_cifar::{Architecture, ResNet};
 
 use crate::request::{Model, Trainer, Work};

@@ -75,11 +75,7 @@ pub fn linear_cross_entropy_smoothed(
     let dtype = input.dtype();
     let shape = input.dims();
     let targets = targets.without_autodiff();
-    check_linear(LAYER, &shape, weight.dims(), bias.as_ref());
-    check_targets(LAYER, ("input", shape), &targets);
-    crate::inputs::note_targets(&input, &targets);
-    let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
-    require(!weight.dims().contains(&0), LAYER, shapes, "the weight must not be empty");
+    check_joined(LAYER, &input, &weight, bias.as_ref(), &targets);
     let choice = Choice::new(Family::Losses, LAYER, &input).multiplying();
     let Some(engine) = choice.with_matrix(&weight).with(bias.as_ref()).engine() else {
         return composed(burn::tensor::module::linear(input, weight.cast(dtype), bias), targets, smoothing);
@@ -95,6 +91,80 @@ pub fn linear_cross_entropy_smoothed(
         let [input, weight, bias] = gradients.map(|gradient| Some(scaled(engine, gradient?, dy.clone())));
         pass.give_all([input, weight.map(|sum| if is_transposed { sum.transpose() } else { sum }), bias]);
     })
+}
+
+/// Each row's cross-entropy of `input · weight`, in f32. It is 0 where the target is negative.
+///
+/// Like [`linear_cross_entropy`], it holds only a few rows' logits at a time. Backward computes them again.
+#[track_caller]
+#[doc(alias("log_probabilities"))]
+pub fn linear_cross_entropies(input: Tensor<2>, weight: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    const LAYER: &str = "linear_cross_entropies";
+    let dtype = input.dtype();
+    let shape = input.dims();
+    let targets = targets.without_autodiff();
+    check_joined(LAYER, &input, &weight, None, &targets);
+    let Some(engine) = Choice::new(Family::Losses, LAYER, &input).multiplying().with_matrix(&weight).engine()
+    else {
+        return composed_rows(input.matmul(weight.cast(dtype)), targets, 0.0);
+    };
+
+    let node = Node::new([Some(Input::new(input)), Some(Input::new(weight))]);
+    if shape[0] == 0 {
+        return node.zeros(&[0], DType::F32);
+    }
+    let (weight, _) = run!(engine, linear::prepare_weight(node.input(1).typed(), dtype));
+    let chunk = chunk_rows(engine, &weight);
+    let chunks = node.input(0).typed::<2>().split(chunk, 0).into_iter().zip(targets.clone().split(chunk, 0));
+    let losses = chunks.map(|(x, targets)| {
+        run!(
+            engine,
+            cross_entropy::losses(run!(engine, linear::product(x, weight.clone(), None)), targets, 0.0)
+        )
+    });
+    let losses = Tensor::cat(losses.collect(), 0);
+    let [wants_input, wants_weight] = node.wanted();
+    node.finish_as(losses.into(), [true; 2], move |dy, pass| {
+        let (weight, is_transposed) = run!(engine, linear::prepare_weight(pass.take(1).typed(), dtype));
+        let one = Tensor::<1>::ones([1], (&dy.device(), DType::F32));
+        let factors = dy.reshape(&[shape[0], 1]).typed::<2>().split(chunk, 0);
+        let chunks = pass.take(0).typed::<2>().split(chunk, 0).into_iter().zip(targets.split(chunk, 0));
+        let mut input_rows = Vec::new();
+        let mut weight_sum = None;
+        for ((x, targets), factors) in chunks.zip(factors) {
+            let logits = run!(engine, linear::product(x.clone(), weight.clone(), None));
+            let (_, slopes) =
+                run!(engine, cross_entropy::losses_and_gradient(logits, targets, 0.0, one.clone()));
+            // A row's factor goes on its narrow side, and not on its logits.
+            let weighted = |rows: Tensor<2>| (rows.cast(DType::F32) * factors.clone()).cast(dtype);
+            if wants_input {
+                let rows = run!(engine, linear::product(slopes.clone(), weight.clone().transpose(), None));
+                input_rows.push(weighted(rows));
+            }
+            if wants_weight {
+                let (left, right) = if is_transposed { (slopes, weighted(x)) } else { (weighted(x), slopes) };
+                weight_sum = Some(run!(engine, linear::add_product(weight_sum, left.transpose(), right)));
+            }
+        }
+        let weight_sum = weight_sum.map(|sum| if is_transposed { sum.transpose() } else { sum });
+        pass.give_all([wants_input.then(|| Tensor::cat(input_rows, 0)), weight_sum]);
+    })
+}
+
+#[track_caller]
+fn check_joined(
+    layer: &'static str,
+    input: &Tensor<2>,
+    weight: &Tensor<2>,
+    bias: Option<&Tensor<1>>,
+    targets: &Tensor<1, Int>,
+) {
+    let shape = input.dims();
+    check_linear(layer, &shape, weight.dims(), bias);
+    check_targets(layer, ("input", shape), targets);
+    crate::inputs::note_targets(input, targets);
+    let shapes = [("input", &shape[..]), ("weight", &weight.dims()[..])];
+    require(!weight.dims().contains(&0), layer, shapes, "the weight must not be empty");
 }
 
 /// On the CPU the factor can be read, and is usually 1, which saves a pass over a weight's worth of memory.
@@ -207,12 +277,17 @@ fn sum(engine: Option<Engine>, values: Tensor<1>) -> Tensor<1> {
 }
 
 fn composed(logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
+    let losses = composed_rows(logits, targets.clone(), smoothing);
+    let count = count(None, &targets, losses.dtype());
+    losses.sum() / count
+}
+
+fn composed_rows(logits: Tensor<2>, targets: Tensor<1, Int>, smoothing: f64) -> Tensor<1> {
     let dtype = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
     let all = log_softmax(logits.cast(dtype), 1);
     let mut picked = all.clone().gather(1, targets.clone().clamp_min(0).unsqueeze_dim(1));
     if smoothing > 0.0 {
         picked = picked * (1.0 - smoothing) + all.mean_dim(1) * smoothing;
     }
-    -picked.squeeze_dim::<1>(1).mask_fill(targets.clone().lower_elem(0), 0.0).sum()
-        / count(None, &targets, dtype)
+    -picked.squeeze_dim::<1>(1).mask_fill(targets.lower_elem(0), 0.0)
 }

@@ -65,7 +65,8 @@ pub use attention::{attention, causal_attention};
 pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm_relu};
 pub use conv::conv2d;
 pub use cross_entropy::{
-    cross_entropy, cross_entropy_smoothed, linear_cross_entropy, linear_cross_entropy_smoothed,
+    cross_entropy, cross_entropy_smoothed, linear_cross_entropies, linear_cross_entropy,
+    linear_cross_entropy_smoothed,
 };
 pub use dropout::dropout;
 pub use embedding::{embedding, positional_encoding};

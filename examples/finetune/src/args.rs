@@ -4,13 +4,21 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use burn::tensor::DType;
 use burn_ddp::{DdpConfig, Flags, RunConfig};
+use burn_ddp_llm::{DataConfig, Format, PretrainedConfig, PublishConfig};
 use clap::Parser;
-use finetune::LlamaConfig;
 
-use crate::data::Format;
-use crate::publish::ExportType;
 use crate::recipe::Fall;
+
+/// The dtype of the exported weights.
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum ExportType {
+    /// Exact.
+    F32,
+    /// Half the size. It rounds away much of what a short run has changed.
+    Bf16,
+}
 
 /// Fine-tunes a Llama, a Mistral or a Qwen across ranks.
 #[derive(Parser)]
@@ -19,14 +27,14 @@ pub struct Args {
     /// A name on the Hugging Face Hub, or a folder with config.json, tokenizer.json and safetensors.
     #[arg(long)]
     pub model: String,
-    /// Files or folders of text, JSON Lines, JSON arrays or Parquet. A record has `messages`, a `prompt` and a
-    /// `completion`, or a `text`.
+    /// Files or folders of text, JSON Lines, JSON arrays or Parquet. A record has `messages`, `conversations`, a
+    /// `prompt` and a `completion`, an `instruction` and an `output`, or a `text`.
     #[arg(long, required = true, num_args = 1..)]
     pub text: Vec<PathBuf>,
     /// Files or folders to evaluate the model on, instead of a held-out share of --text.
     #[arg(long, num_args = 1.., value_name = "FILE")]
     pub validation: Vec<PathBuf>,
-    /// How to read all files but Parquet. [default: by their names]
+    /// How to read all files but Parquet: text or json. [default: by their names]
     #[arg(long)]
     pub format: Option<Format>,
     /// A Jinja file to render chats with, instead of the model's own template.
@@ -35,6 +43,9 @@ pub struct Args {
     /// The folder for the model, the adapter, the metrics, the report and checkpoints.
     #[arg(long, default_value = "runs/finetune")]
     pub out: PathBuf,
+    /// Shows a few records with their trained tokens marked, and the counts. It loads no weights, and trains nothing.
+    #[arg(long)]
+    pub dry_run: bool,
 
     /// Trains only LoRA adapters of this rank.
     #[arg(long, value_name = "RANK")]
@@ -83,10 +94,10 @@ pub struct Args {
 
     /// The dtype of the exported model's weights.
     #[arg(long, default_value = "f32")]
-    pub export_dtype: ExportType,
+    export_dtype: ExportType,
     /// The largest exported file, in GB. A larger model is split into several files, with an index.
     #[arg(long, default_value_t = 5.0, value_name = "GB", allow_negative_numbers = true)]
-    pub export_file_size: f64,
+    export_file_size: f64,
     #[command(flatten)]
     pub job: Flags,
 }
@@ -101,19 +112,23 @@ impl Args {
         Ok(())
     }
 
-    pub fn check_against(&self, model: &LlamaConfig) -> Result<()> {
-        if let Some(context) = self.context {
-            let most = model.longest_context();
-            ensure!(context >= 2, "--context is {context}, but must be at least 2");
-            ensure!(
-                context <= most,
-                "--context is {context}, but the model was made for at most {most} tokens"
-            );
-        }
-        let rank = self.lora.map_or(0, usize::from);
-        let width = model.hidden_size;
-        ensure!(rank <= width, "--lora is {rank}, but the model is only {width} wide");
-        Ok(())
+    pub fn pretrained(&self) -> PretrainedConfig {
+        let config = PretrainedConfig::new(&self.model).with_chat_template(self.chat_template.clone());
+        config.with_lora(self.lora.map(usize::from)).with_adapter(self.adapter.clone())
+    }
+
+    pub fn data(&self) -> DataConfig {
+        let config = DataConfig::new(&self.text, &self.out).with_validation(self.validation.clone());
+        config.with_format(self.format).with_context(self.context)
+    }
+
+    pub fn publishing(&self) -> PublishConfig {
+        let dtype = match self.export_dtype {
+            ExportType::F32 => DType::F32,
+            ExportType::Bf16 => DType::BF16,
+        };
+        let most_bytes = (self.export_file_size * 1e9).ceil() as u64;
+        PublishConfig::new(&self.out).with_dtype(dtype).with_max_file_bytes(most_bytes)
     }
 
     pub fn has_lora(&self) -> bool {

@@ -11,16 +11,15 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use burn::data::dataset::InMemDataset;
 use burn_ddp::{Group, Items, Pack, PackBatcher, Source, Stream, StreamLoaderConfig, TextLines, TokenRecord};
+use burn_ddp_llm::{HeldOut, Pretrained, Tokenizer, on_rank_0};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use crate::Training;
 use crate::args::Args;
-use crate::data::{DEFAULT_CONTEXT, Encoder};
-use crate::judge::HeldOut;
-use crate::pretrained::on_rank_0;
-use crate::start::Start;
-use crate::train::Training;
+use crate::start::{NEW_RUN, Start};
 
+const DEFAULT_CONTEXT: usize = 256;
 /// The bytes of text that are tokenised at a time. Only a part's last passage is short.
 const PART_BYTES: u64 = 256 << 10;
 /// About this many passages are held out.
@@ -35,9 +34,8 @@ pub fn resume(group: &Group, args: &Args, start: &Start) -> Result<ExitCode> {
         "this run began without --validation, --warmup and --decay: leave them out, or start a new run with --weights"
     );
     let batch_size = args.batch_size.get();
-    let corpus = Corpus::open(group, args, Encoder::as_stored(&start.base)?)?;
-    let held_out = HeldOut { packs: Box::new(InMemDataset::new(corpus.held_out()?)), batch_size };
-    let encoder = corpus.encoder.clone();
+    let corpus = Corpus::open(group, args, &start.base)?;
+    let held_out = HeldOut::new(InMemDataset::new(corpus.held_out()?));
     let origin = start.origin(group, corpus.context)?;
     let context = corpus.context + 1;
     let config = StreamLoaderConfig::new(batch_size)
@@ -47,13 +45,14 @@ pub fn resume(group: &Group, args: &Args, start: &Start) -> Result<ExitCode> {
     let loader = config.with_shuffle(args.job.seed).init(group, corpus, PackBatcher)?;
 
     let description = vec!["this run keeps the passages and the schedule that it began with".into()];
-    let training = Training { args, start, origin: &origin, encoder, held_out, context, description };
+    let training = Training { args, start, origin: &origin, held_out, context, description };
     let rate = |steps: u64| args.lr() * ((steps + 1) as f64 / WARMUP_STEPS).min(1.0);
     training.run(group, &loader, &[("loader", &loader), ("origin", &origin)], rate)
 }
 
 struct Corpus {
-    encoder: Encoder,
+    tokenizer: Tokenizer,
+    tokenizer_digest: String,
     context: usize,
     files: Vec<TextFile>,
     /// A file's position, and some parts of its lines.
@@ -77,7 +76,7 @@ fn digest(lines: &TextLines) -> Result<String> {
 
 impl Corpus {
     /// Collective.
-    fn open(group: &Group, args: &Args, encoder: Encoder) -> Result<Self> {
+    fn open(group: &Group, args: &Args, base: &Pretrained) -> Result<Self> {
         let mut files = Vec::new();
         let mut parts = Vec::new();
         for path in &args.text {
@@ -88,7 +87,14 @@ impl Corpus {
             parts.extend((0..count).step_by(each).map(|start| (files.len(), start..count.min(start + each))));
             files.push(TextFile { path: path.clone(), digest: on_rank_0(group, || digest(&lines))?, lines });
         }
-        Ok(Self { encoder, context: args.context.unwrap_or(DEFAULT_CONTEXT), files, parts })
+        let (tokenizer, tokenizer_digest) = Tokenizer::as_stored(base)?;
+        Ok(Self {
+            tokenizer,
+            tokenizer_digest,
+            context: args.context.unwrap_or(DEFAULT_CONTEXT),
+            files,
+            parts,
+        })
     }
 
     fn held_out(&self) -> Result<Vec<Pack>> {
@@ -125,7 +131,7 @@ impl Corpus {
         }
         if !is_json(&file.path) {
             let text: String = lines.iter().flat_map(|line| [line, "\n"]).collect();
-            return self.encoder.text(&text, range.start == 0, range.end == file.lines.parts());
+            return Ok(self.tokenizer.chunk(&text, range.start == 0, range.end == file.lines.parts())?);
         }
         let mut tokens = Vec::new();
         for line in lines.iter().filter(|line| !line.trim().is_empty()) {
@@ -133,7 +139,7 @@ impl Corpus {
             let text = record["text"]
                 .as_str()
                 .with_context(|| format!("a line of {} has no `text`", file.path.display()))?;
-            tokens.extend(self.encoder.text(text, true, true)?);
+            tokens.extend(self.tokenizer.chunk(text, true, true)?);
         }
         Ok(tokens)
     }
@@ -160,15 +166,12 @@ impl Stream for Corpus {
         let sizes = Sha256::digest(String::from_iter(self.files.iter().map(|file| file.lines.fingerprint())));
         format!(
             "of text {sizes:.8x}, with tokenizer {} and --context {}",
-            self.encoder.tokenizer_digest, self.context
+            self.tokenizer_digest, self.context
         )
     }
 
     fn sources(&self) -> Vec<Source> {
         let source = |file: &TextFile| Source::new(file.path.display(), &file.digest);
-        self.files
-            .iter()
-            .map(|file| source(file).with_advice("`--weights RUN_FOLDER/checkpoints` does that"))
-            .collect()
+        self.files.iter().map(|file| source(file).with_advice(NEW_RUN)).collect()
     }
 }

@@ -1,49 +1,116 @@
 //! Fine-tunes a model from the Hugging Face Hub, and writes one that `transformers` loads.
+//!
+//! This file is the whole loop. `burn_ddp_llm` has the model, the data and the export.
 
-mod adapter;
 mod args;
-mod data;
+mod dry_run;
 mod earlier;
-mod hub;
-mod judge;
 mod origin;
-mod pretrained;
-mod publish;
 mod recipe;
+mod results;
 mod start;
-mod train;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use burn_ddp::{Extra, PackBatcher, ShardedLoaderConfig};
+use burn_ddp::{
+    Checkpointed, Extra, Group, Loader, MicroBatch, PackBatcher, PackedBatch, ShardedLoaderConfig,
+};
+use burn_ddp_llm::HeldOut;
 use clap::Parser;
 
 use crate::args::Args;
-use crate::data::{Data, Encoder};
-use crate::start::Start;
-use crate::train::Training;
+use crate::origin::Origin;
+use crate::start::{NEW_RUN, Start};
+
+/// What the loop needs besides its batches.
+struct Training<'a> {
+    args: &'a Args,
+    start: &'a Start,
+    origin: &'a Extra<Origin>,
+    held_out: HeldOut,
+    /// The most tokens in a record.
+    context: usize,
+    /// The lines that describe the data to the user.
+    description: Vec<String>,
+}
 
 fn main() -> Result<ExitCode> {
-    let args = Args::parse();
+    let args = &Args::parse();
     args.check()?;
+    if args.dry_run {
+        return dry_run::show(args);
+    }
     let group = args.job.group().init()?;
-    let start = Start::find(&group, &args)?;
-    if start.resumed.as_ref().is_some_and(|saved| !saved.has_extra("packs")) {
-        return earlier::resume(&group, &args, &start);
+    let start = &Start::find(&group, args)?;
+    if start.streams_its_text() {
+        return earlier::resume(&group, args, start);
     }
 
-    let encoder = Encoder::new(&start.base, args.chat_template.as_deref())?;
-    let Data { packs, held_out, context, sources, description } =
-        Data::prepare(&group, &args, &start.base, &encoder)?;
+    let data = args.data().with_earlier_run(start.has_earlier_tokens).init(&group, &start.base)?;
     let config = ShardedLoaderConfig::new(args.batch_size.get()).with_accumulation(args.accumulate.get());
-    let loader = args.job.loader(config).with_lazy_shuffle(args.job.seed).init(&group, packs, PackBatcher)?;
-    let loader = sources.into_iter().fold(loader, |loader, source| loader.with_source(source));
-    let schedule = Extra::new(recipe::schedule(&args, loader.plan())?);
-    let origin = start.origin(&group, context)?;
+    let config = args.job.loader(config).with_lazy_shuffle(args.job.seed);
+    let mut loader = config.init(&group, data.packs, PackBatcher)?.with_any_length(start.has_earlier_tokens);
+    for source in data.sources {
+        loader = loader.with_source(source.with_advice(NEW_RUN));
+    }
+    let schedule = Extra::new(recipe::schedule(args, loader.plan())?);
+    let origin = &start.origin(&group, data.context)?;
 
-    let training =
-        Training { args: &args, start: &start, origin: &origin, encoder, held_out, context, description };
-    let extras = [("origin", &origin as _), ("packs", &loader as _), ("schedule", &schedule as _)];
+    let (held_out, context, description) = (data.held_out, data.context, data.description);
+    let extras = [("origin", origin as _), ("packs", &loader as _), ("schedule", &schedule as _)];
+    let training = Training { args, start, origin, held_out, context, description };
     training.run(&group, &loader, &extras, |_| schedule.step())
+}
+
+impl Training<'_> {
+    /// `rate` gives each step's learning rate, from the number of steps so far. Collective.
+    fn run<L: Loader<Batch: Into<Option<PackedBatch>>>>(
+        &self,
+        group: &Group,
+        loader: &L,
+        extras: &[(&str, &dyn Checkpointed)],
+        rate: impl Fn(u64) -> f64,
+    ) -> Result<ExitCode> {
+        let Self { args, start, origin, .. } = *self;
+        let config = args.ddp();
+        let model = start.model(group, args, self.context, &config.device(group))?;
+        let estimate = config.estimate_memory(&model, config.shard_count(group)?, 2)?.total() >> 20;
+        let published_bytes = args.publishing().bytes(&start.base, &model);
+        let mut replica = config.init(group, model, recipe::optimizer(args)?)?;
+
+        let mut run = start.open_run(args, &mut replica, extras)?;
+        let reserve = run.reserve(published_bytes)?;
+        run.say(format!("{}: about {estimate} MiB a rank, and the activations", start.base.name()));
+        self.description.iter().for_each(|line| run.say(line));
+        if origin.with(|origin| origin.loss.is_none()) {
+            let before = self.held_out.score(&mut run, &mut replica, args.batch_size.get())?;
+            origin.with(|origin| origin.loss = before);
+        }
+
+        let interval = recipe::steps_between_scores(args, loader.plan());
+        for batch in run.batches(loader.cycle()) {
+            let loss = match batch?.into() {
+                Some(batch) => (replica.model().loss(&batch), batch.count).into(),
+                None => MicroBatch::empty(),
+            };
+            if !loader.ends_step() {
+                replica.accumulate(loss)?;
+                continue;
+            }
+            let rate = rate(replica.steps());
+            run.step(&mut replica, rate, loss)?;
+            // A run's last step is evaluated after the loop.
+            if replica.steps().is_multiple_of(interval) && (!run.is_over() || run.was_stopped()) {
+                self.held_out.score(&mut run, &mut replica, args.batch_size.get())?;
+            }
+        }
+
+        if !run.was_stopped() {
+            drop(reserve);
+            self.publish(&mut run, &mut replica)?;
+            self.judge(&mut run, &mut replica)?;
+        }
+        Ok(run.finish(&mut replica)?)
+    }
 }

@@ -2,16 +2,15 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use burn_ddp::{PerRank, Resumable};
+use burn_ddp_llm::{Pretrained, published_in};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::pretrained::{Pretrained, read_json};
-use crate::publish::write_json;
-
-/// A file in the run's folder. It is read before the model is fetched, and so before any checkpoint.
 const RECORD: &str = "base.json";
+/// The version of the rules by which records become tokens. Runs of release 7d4ca63 note none.
+pub const TOKENS: u32 = 2;
 
 /// What a run began with, as its checkpoints keep it.
 #[derive(Serialize, Deserialize)]
@@ -28,7 +27,7 @@ pub struct Origin {
 
 impl Origin {
     pub fn new(base: &Pretrained, digest: String, context: usize) -> Self {
-        Self { model: base.name.clone(), digest: Some(digest), context: Some(context), loss: None }
+        Self { model: base.name().into(), digest: Some(digest), context: Some(context), loss: None }
     }
 }
 
@@ -59,16 +58,37 @@ impl Resumable for Origin {
     }
 }
 
-pub fn record_revision(out: &Path, base: &Pretrained) -> Result<()> {
-    write_json(&out.join(RECORD), &json!({"model": base.name, "revision": base.revision}))
+/// A file in the run's folder. It is read before the model is fetched, and so before any checkpoint.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Record {
+    pub model: String,
+    /// The commit of the model on the Hub.
+    pub revision: Option<String>,
+    pub tokens: Option<u32>,
+    /// The step at which the model in the folder was published.
+    pub model_step: Option<u64>,
 }
 
-/// The commit of `model` that the run in `out` began from.
-pub fn recorded_revision(out: &Path, model: &str) -> Option<String> {
-    let record =
-        read_json(&out.join(RECORD)).ok().filter(|record| record.get("model") == Some(&model.into()))?;
-    let revision = record.get("revision")?.as_str()?;
-    revision.chars().all(|sign| sign.is_ascii_alphanumeric()).then(|| revision.into())
+impl Record {
+    pub fn read(out: &Path) -> Self {
+        let record =
+            read_json(&out.join(RECORD)).and_then(|json| Self::deserialize(json).ok()).unwrap_or_default();
+        // Earlier releases noted no step. Their summary has that of the last start.
+        let step = record.model_step.or_else(|| read_json(&out.join("summary.json"))?["steps"].as_u64());
+        Self { model_step: published_in(out).and(step), ..record }
+    }
+
+    /// It appears whole, since a resume goes by it.
+    pub fn write(&self, out: &Path) -> Result<()> {
+        let draft = out.join(format!("{RECORD}.draft"));
+        let written = std::fs::write(&draft, serde_json::to_string_pretty(self)? + "\n");
+        let renamed = written.and_then(|()| std::fs::rename(&draft, out.join(RECORD)));
+        renamed.with_context(|| format!("could not write {RECORD} in {}", out.display()))
+    }
+}
+
+fn read_json(file: &Path) -> Option<Value> {
+    serde_json::from_str(std::fs::read_to_string(file).ok()?.trim_start_matches('\u{feff}')).ok()
 }
 
 /// What the manifest of a checkpoint says of how its run was set up.
@@ -78,7 +98,7 @@ pub struct Saved(Value);
 impl Saved {
     /// The set-up of the checkpoint in `folder`, or of any among its folders.
     pub fn find(folder: &Path) -> Option<Self> {
-        let read = |folder: &Path| Some(Self(read_json(&folder.join("manifest.json")).ok()?.remove("run")?));
+        let read = |folder: &Path| Some(Self(read_json(&folder.join("manifest.json"))?.get("run")?.clone()));
         let entries = folder.read_dir().ok()?.flatten();
         let mut steps = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("step-"));
         read(folder).or_else(|| steps.find_map(|entry| read(&entry.path())))

@@ -30,9 +30,13 @@ pub fn optimizer(args: &Args) -> Result<FusedOptimizer> {
 }
 
 /// The steps of a whole run on this many ranks.
-pub fn steps(args: &Args, plan: BatchPlan) -> u64 {
+fn steps(args: &Args, plan: BatchPlan) -> u64 {
     let by_epochs = args.epochs().map(|epochs| epochs.saturating_mul(plan.steps_per_epoch as u64));
     by_epochs.into_iter().chain(args.max_steps).min().unwrap_or(u64::MAX)
+}
+
+pub fn steps_between_scores(args: &Args, plan: BatchPlan) -> u64 {
+    args.eval_every.map_or((steps(args, plan) / 4).clamp(10, 500), u64::from)
 }
 
 /// A run that ends by epochs also decays by epochs, so it resumes at the same learning rate on any world size.

@@ -1,24 +1,23 @@
-//! What a run starts from: its base, its adapters, and any checkpoints.
+//! What a run starts from: its base, and whatever its folder holds.
 
 use anyhow::{Result, bail, ensure};
-use burn::tensor::{DType, Device};
-use burn_ddp::{Extra, Group};
-use finetune::Llama;
+use burn::tensor::Device;
+use burn_ddp::{CheckpointConfig, Checkpointed, Extra, Group, Replica, Run};
+use burn_ddp_llm::{Llama, Pretrained, on_rank_0, published_in};
 
-use crate::adapter::{ADAPTER_WEIGHTS, Adapter};
 use crate::args::Args;
-use crate::origin::{self, Origin, Saved};
-use crate::pretrained::{CONFIG, Pretrained, on_rank_0};
-use crate::publish;
+use crate::origin::{Origin, Record, Saved, TOKENS};
+
+pub const NEW_RUN: &str = "`--weights RUN_FOLDER/checkpoints` does that";
 
 pub struct Start {
-    group: Group,
     pub base: Pretrained,
-    pub adapter: Option<Adapter>,
     /// One of the run's checkpoints, if it resumes.
-    pub resumed: Option<Saved>,
-    /// Whether a frozen base stays in the half precision that its files may have.
-    keeps_dtype: bool,
+    resumed: Option<Saved>,
+    /// Whether it resumes a run whose release tokenised in another way.
+    pub has_earlier_tokens: bool,
+    /// The step of the model that its folder has.
+    pub model_step: Option<u64>,
 }
 
 impl Start {
@@ -26,47 +25,29 @@ impl Start {
     ///
     /// Only rank 0 looks into runs' folders, since other machines may have none, or stale ones.
     pub fn find(group: &Group, args: &Args) -> Result<Self> {
-        let (resumed, revision, weights) = on_rank_0(group, || {
-            let resumed = Self::resumed(args);
-            let revision = resumed.as_ref().and_then(|_| origin::recorded_revision(&args.out, &args.model));
-            publish::protect(&args.out, resumed.is_some())?;
-            Ok((resumed, revision, args.weights.as_deref().and_then(Saved::find)))
+        let ((resumed, record), weights) = on_rank_0(group, || {
+            anyhow::Ok((look_into_folder(args)?, args.weights.as_deref().and_then(Saved::find)))
         })?;
-        let adapter = Adapter::of(args)?;
-        let mut base = Pretrained::find(group, &args.model, revision)?;
-        on_rank_0(group, || publish::protect_base(&args.out, &base))?;
-        // A machine whose download has failed falls back on its own cache, which may have another revision.
-        let configs = group.exchange(&base.json)?;
-        if let Some(rank) = configs.iter().position(|config| *config != configs[0]) {
-            bail!(
-                "rank {rank} has another {CONFIG} for {} than rank 0: give all machines the same revision",
-                args.model
-            );
-        }
-        args.check_against(&base.config)?;
-        // A run resumes with the output layer and the dtypes that its checkpoints have.
-        let has_own_head = || {
-            Ok(resumed
-                .as_ref()
-                .map_or_else(|| Llama::has_own_head(&base.config, &base.folder), Saved::has_own_head))
-        };
-        if base.config.tie_word_embeddings && on_rank_0(group, has_own_head)? {
-            base.untie();
-        }
         let saved = resumed.as_ref().or(weights.as_ref());
         ensure!(
-            adapter.is_some() || !saved.is_some_and(Saved::has_adapters),
+            args.has_lora() || !saved.is_some_and(Saved::has_adapters),
             "the checkpoint is of another model, with adapters: give the --lora or the --adapter that its run had"
         );
-        let all_have_bf16 = !group.exchange(&group.device().supports_dtype(DType::BF16))?.contains(&false);
-        let keeps_dtype = saved.map_or(all_have_bf16, Saved::has_half_precision);
-        let start = Self { group: group.clone(), base, adapter, resumed, keeps_dtype };
-        start.pretrained(args, 1, &Device::flex().autodiff())?;
-        Ok(start)
+        // A run resumes with the revision, the output layer and the dtypes that it began with.
+        let base = args
+            .pretrained()
+            .with_revision(if record.model == args.model { record.revision } else { None })
+            .with_own_head(resumed.as_ref().map(Saved::has_own_head))
+            .with_frozen_as_stored(saved.map(Saved::has_half_precision))
+            .init(group)?;
+        on_rank_0(group, || args.publishing().check(&base))?;
+        let has_earlier_tokens = resumed.is_some() && record.tokens != Some(TOKENS);
+        Ok(Self { base, resumed, has_earlier_tokens, model_step: record.model_step })
     }
 
-    pub fn resumed(args: &Args) -> Option<Saved> {
-        Saved::find(&args.out.join("checkpoints")).filter(|_| args.job.resume)
+    /// Whether it resumes a run of checkpoint format 4.
+    pub fn streams_its_text(&self) -> bool {
+        self.resumed.as_ref().is_some_and(|saved| !saved.has_extra("packs"))
     }
 
     /// Collective.
@@ -74,29 +55,51 @@ impl Start {
         Ok(Extra::new(Origin::new(&self.base, on_rank_0(group, || self.base.digest())?, context)))
     }
 
-    /// The model, for records of up to `context` tokens. Only rank 0 has any `--weights`, until a replica is built.
-    /// Collective.
-    pub fn model(&self, args: &Args, context: usize, device: &Device) -> Result<Llama> {
-        let model = self.pretrained(args, context, device)?;
+    pub fn record(&self) -> Record {
+        Record {
+            model: self.base.name().into(),
+            revision: self.base.revision().map(Into::into),
+            tokens: (!self.has_earlier_tokens).then_some(TOKENS),
+            model_step: self.model_step,
+        }
+    }
+
+    /// Only rank 0 has any `--weights`, until a replica is built. Collective.
+    pub fn model(&self, group: &Group, args: &Args, context: usize, device: &Device) -> Result<Llama> {
+        let model = self.base.model(context, device)?.with_recompute(args.recompute);
         let Some(checkpoint) = &args.weights else { return Ok(model) };
         let mut model = Some(model);
-        on_rank_0(&self.group, || {
+        on_rank_0(group, || {
             model = model.take().map(|model| burn_ddp::load_weights(checkpoint, model)).transpose()?;
-            Ok(())
+            anyhow::Ok(())
         })?;
         Ok(model.expect("rank 0 has put it back"))
     }
 
-    /// Its weights are read when they are first used.
-    fn pretrained(&self, args: &Args, context: usize, device: &Device) -> Result<Llama> {
-        let mut model = Llama::new(&self.base.config, context, device).with_recompute(args.recompute);
-        if let Some(Adapter { rank, alpha, layers }) = &self.adapter {
-            model = model.with_lora(*rank, *alpha, layers);
+    /// Collective.
+    pub fn open_run<'a>(
+        &self,
+        args: &Args,
+        replica: &mut Replica<Llama>,
+        extras: &[(&str, &'a dyn Checkpointed)],
+    ) -> Result<Run<'a>> {
+        let group = replica.group().clone();
+        // Another job may have finished in this folder since the start looked into it. So lock it, and look again.
+        let _claim = CheckpointConfig::new(args.out.join("checkpoints")).open(&group, &[])?;
+        on_rank_0(&group, || look_into_folder(args).map(drop))?;
+        let run = args.run().init(replica, extras)?;
+        on_rank_0(&group, || self.record().write(&args.out))?;
+        Ok(run)
+    }
+}
+
+/// The run that is resumed, if one is. Any other may not replace a finished model.
+fn look_into_folder(args: &Args) -> Result<(Option<Saved>, Record)> {
+    match (Saved::find(&args.out.join("checkpoints")).filter(|_| args.job.resume), published_in(&args.out)) {
+        (Some(saved), _) => Ok((Some(saved), Record::read(&args.out))),
+        (None, Some(folder)) => {
+            bail!("{} already holds a model: move it, or choose another --out", folder.display())
         }
-        model = model.files().with_frozen_as_stored(self.keeps_dtype).load(&self.base.folder, model)?;
-        match &args.adapter {
-            Some(folder) => Ok(Adapter::files(&model).load(folder.join(ADAPTER_WEIGHTS), model)?),
-            None => Ok(model),
-        }
+        (None, None) => Ok((None, Record::default())),
     }
 }

@@ -1,11 +1,11 @@
-"""Holds the example to `transformers`, in the current folder: reference.py families|templates PROGRAM"""
+"""Holds the example to `transformers`, in the current folder: reference.py families|dpo PROGRAM"""
 
-import importlib.util
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import peft
 import tokenizers
 import torch
@@ -14,8 +14,10 @@ import transformers
 STEPS = 4
 RATE = 0.01
 TEMPLATE = (
-    "{% for message in messages %}<s>{{ message.role }}: {% if message.role == 'assistant' %}{% generation %}"
-    "{{ message.content }}</s>{% endgeneration %}{% else %}{{ message.content }}</s>{% endif %}{% endfor %}"
+    "{% for message in messages %}<s>{{ message.role }}:\n{% if message.role == 'assistant' %}"
+    "{% generation %}{{ message.content }}</s>{% endgeneration %}"
+    "{% else %}{{ message.content }}</s>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:\n{% endif %}"
 )
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
@@ -25,13 +27,6 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 12, "tie_word_embeddings": True}),
 }
-# Each template, with the tokens that open a chat and end a turn.
-CHATML = ("<|im_start|>", "<|im_end|>")
-LLAMA3 = ("<|begin_of_text|>", "<|eot_id|>")
-TEMPLATES = dict.fromkeys(["smollm2", "qwen2", "qwen2_5", "qwen3", "qwen3_training"], CHATML)
-TEMPLATES |= dict.fromkeys(["llama3", "llama3_1", "llama3_2"], LLAMA3)
-TEMPLATES |= dict.fromkeys(["mistral", "mistral_v2"], ("<s>", "</s>"))
-WITH_TOOLS = ["qwen2_5", "qwen3", "llama3_1", "llama3_2"]
 
 
 def chat(*turns, system=None):
@@ -40,12 +35,12 @@ def chat(*turns, system=None):
 
 
 def make_tokenizer(opening, ending, template):
-    """Bytes, and a few merges, some of which span the start of an answer."""
+    """Bytes, and a few merges."""
     bytes_ = tokenizers.pre_tokenizers.ByteLevel
     own = tokenizers.Tokenizer(tokenizers.models.BPE())
     own.pre_tokenizer = bytes_(add_prefix_space=False)
     own.decoder = tokenizers.decoders.ByteLevel()
-    special = [opening, ending, "<|start_header_id|>", "<|end_header_id|>"]
+    special = [opening, ending]
     trainer = tokenizers.trainers.BpeTrainer(
         special_tokens=special, initial_alphabet=bytes_.alphabet(), show_progress=False
     )
@@ -156,53 +151,58 @@ def families():
     again = peft.PeftModel.from_pretrained(load("qwen3"), "adapter-3/adapter")
     assert abs(mean_loss(again, tokenizer, validation).item() - expected[1]) < 1e-3
 
+    lora = peft.LoraConfig(
+        r=4, target_modules=r".*\.(v|up)_proj", exclude_modules=["0.mlp.up_proj"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(load("qwen3"), lora)
+    model.save_pretrained("some-blocks")
+    compare("some-blocks", "--model qwen3 --adapter some-blocks", train(model, tokenizer, chats, validation))
+    peft.PeftModel.from_pretrained(load("qwen3"), "some-blocks-3/adapter")
 
-def templates():
-    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-    plain = [
-        chat("Capital of France?", "Paris"),
-        chat("Paris", "Paris", " Größe? 🦀\n", '\nIt is <b>"big"</b>. ', system="Be brief."),
-        chat("Count.", "1", "Go on.", "2", "And?", "3"),
-    ]
-    tool = {
-        "name": "weather",
-        "description": "Is it < 0 °C?",
-        "parameters": {"type": "object", "required": []},
+
+def dpo():
+    """All pairs are alike, so the order of the data does not matter."""
+    import trl
+
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer("<s>", "</s>", TEMPLATE)
+    tokenizer.pad_token = "<s>"
+    model = make_model("base", "llama", tokenizer, {})
+    say = lambda role, content: [{"role": role, "content": content}]  # noqa: E731
+    pair = {
+        "prompt": say("user", "Capital of France?"),
+        "chosen": say("assistant", "Paris is the answer"),
+        "rejected": say("assistant", "Lyon, or Nice"),
     }
-    call = {"type": "function", "function": {"name": "weather", "arguments": {"town": "Köln", "days": 2}}}
-    calling = chat("Cold?", "", "-3", "Yes") | {"tools": [{"type": "function", "function": tool}]}
-    calling["messages"][1]["tool_calls"] = [call]
-    calling["messages"][2]["role"] = "tool"
-    for name, (opening, ending) in TEMPLATES.items():
-        tokenizer = make_tokenizer(opening, ending, (folder / f"{name}.jinja").read_text())
-        make_model(name, "llama", tokenizer, {})
-        chats = plain + [calling] * (name in WITH_TOOLS)
-        write("chats.jsonl", plain)
-        write("valid.jsonl", chats)
-        read = finetune(
-            f"{name}-out",
-            f"--model {name} --text chats.jsonl --validation valid.jsonl --max-steps 0 --context 2000",
-        )
-        labels = dict(zip(map(tuple, read("held-out.json")), read("held-out-labels.json"), strict=True))
-        for record in chats:
-            tokens = tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"))["input_ids"]
-            assert tuple(tokens) in labels, (
-                name,
-                tokenizer.decode(tokens),
-                [tokenizer.decode(own) for own in labels],
-            )
-            trained = tokenizer.decode([label for label in labels[tuple(tokens)] if label >= 0])
-            *turns, rest = trained.replace("<think>\n\n</think>", "").split(ending)
-            answers = [message for message in record["messages"] if message["role"] == "assistant"]
-            for turn, answer in zip(turns, answers, strict=True):
-                is_right = (
-                    '"town": "Köln"' in turn
-                    if "tool_calls" in answer
-                    else turn.strip() == answer["content"].strip()
-                )
-                assert is_right and not rest and "assistant" not in turn, (name, trained)
-        print(f"{name}: {len(chats)} chats agree")
+    pairs = [pair] * 4 * 12
+    write("pairs.jsonl", pairs)
+    output = subprocess.run(
+        [sys.argv[2], "base", "pairs.jsonl", "out", "2"], check=True, stdout=subprocess.PIPE, text=True
+    )
+    ours = [float(line.split()[-1]) for line in output.stdout.splitlines()]
+
+    settings = {
+        "learning_rate": 5e-6,
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": 4,
+        "num_train_epochs": 1,
+    }
+    config = trl.DPOConfig(
+        "trl", logging_steps=1, bf16=False, use_cpu=True, report_to=[], save_strategy="no", **settings
+    )
+    trainer = trl.DPOTrainer(
+        model,
+        load("base"),
+        config,
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+    theirs = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    error = max(abs(own - right) for own, right in zip(ours, theirs, strict=True))
+    print(f"{ours} and {theirs} differ by {error:.1e}")
+    assert error < 1e-3 and theirs[-1] < theirs[0] - 0.02
 
 
 transformers.logging.disable_progress_bar()
-{"families": families, "templates": templates}[sys.argv[1]]()
+{"families": families, "dpo": dpo}[sys.argv[1]]()

@@ -100,3 +100,26 @@ fn cross_entropy_on_burns_path_ignores_negative_targets() {
         assert!(distance(&read(loss), &read(smoothed(logits.clone(), targets, 0.2))) < 1e-6);
     }
 }
+
+#[test]
+fn each_rows_cross_entropy_joined_to_a_projection_matches_burn() {
+    check(24, |case| {
+        let [rows, width, classes] =
+            [case.pick(&[1, 9, 70]), case.pick(&[1, 7, 40]), case.pick(&[1, 10, 97])];
+        let x = case.activation([rows, width]);
+        let is_tied = case.flip();
+        let weight = if is_tied {
+            case.matrix(classes, width).val().transpose()
+        } else {
+            case.matrix(width, classes).val()
+        };
+        let targets = case.targets(rows, classes);
+        case.finish(if case.is_reference {
+            let picked =
+                log_softmax(x.matmul(weight), 1).gather(1, targets.clone().clamp_min(0).unsqueeze_dim(1));
+            -picked.squeeze_dim::<1>(1).mask_fill(targets.lower_elem(0), 0.0)
+        } else {
+            layers::linear_cross_entropies(x, weight, targets)
+        });
+    });
+}

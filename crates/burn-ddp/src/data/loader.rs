@@ -39,6 +39,7 @@ pub struct ShardedLoader<I, O> {
     packing: Option<Arc<TokenBatches>>,
     /// Empty without sampling weights.
     weights_digest: String,
+    resumes_on_any_length: bool,
     dataset: Arc<dyn Dataset<I>>,
     /// This loader's number within the group, for error messages.
     pub(super) number: usize,
@@ -78,6 +79,7 @@ impl ShardedLoaderConfig {
             sampler,
             packing: None,
             weights_digest: String::new(),
+            resumes_on_any_length: false,
             dataset: Arc::new(dataset),
             number: core.job.next_number("loader"),
             tracker: RefCell::new(PositionTracker::new(core.job.clone())),
@@ -91,6 +93,14 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
     #[must_use]
     pub fn with_source(mut self, source: Source) -> Self {
         self.core.sources.push(source);
+        self
+    }
+
+    /// Lets a run resume on a dataset of another length, which is otherwise refused. It continues at the same share of
+    /// its epoch, so some of that epoch's samples come twice and others not at all.
+    #[must_use]
+    pub fn with_any_length(mut self, is_allowed: bool) -> Self {
+        self.resumes_on_any_length = is_allowed;
         self
     }
 
@@ -262,13 +272,20 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
 
 impl<I, O> Checkpointed for ShardedLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
-        let Saved { at, samples, shuffle, packing, sources, mut step, weights } = Saved::from_bytes(saved)?;
+        let Saved { mut at, samples, shuffle, packing, sources, mut step, weights } =
+            Saved::from_bytes(saved)?;
         self.core.check_sources(&sources)?;
         if samples != self.dataset.len() {
-            return Err(format!(
-                "its dataset had {samples} samples, and this one has {}",
-                self.dataset.len()
-            ));
+            let change =
+                format!("its dataset had {samples} samples, and this one has {}", self.dataset.len());
+            if !self.resumes_on_any_length {
+                return Err(change);
+            }
+            say::warn_for_job(format!("the loader continues at the same share of its epoch: {change}"));
+            let scaled = |offset: usize| {
+                (offset as u128 * self.dataset.len() as u128 / samples.max(1) as u128) as usize
+            };
+            at = Position { offset: scaled(at.offset), end: at.end.map(scaled), ..at };
         }
         if at.offset > 0 && packing.as_ref() != self.packing.as_ref().map(|packing| &packing.digest) {
             return Err("it is partway through an epoch of other batches: \

@@ -38,6 +38,9 @@ impl Console {
         let StepMetrics { step, epoch, loss, lr, samples_per_second, .. } = *metrics;
         let seconds = metrics.data_seconds + metrics.compute_seconds + metrics.waiting_seconds;
         let speed = match samples_per_second {
+            Some(speed) if speed < 10.0 => {
+                format!("{speed:.*} {}/s", (1.0 - speed.log10().floor()).clamp(1.0, 6.0) as usize, self.unit)
+            }
             Some(speed) => format!("{speed:.0} {}/s", self.unit),
             None => format!("{:.1} steps/s", seconds.recip()),
         };

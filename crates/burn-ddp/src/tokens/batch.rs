@@ -1,7 +1,7 @@
 //! Turns packs into the tensors that a causal language model trains on.
 
 use burn::data::dataloader::batcher::Batcher;
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::tensor::{Device, IndexingUpdateOp, Int, Tensor, TensorData};
 use burn_ddp_layers::AttentionMask;
 
 use super::Pack;
@@ -24,6 +24,9 @@ pub struct PackedBatch {
     pub count: usize,
     /// Flat indices of the tokens that have a target. `None` keeps every token.
     indices: Option<Tensor<1, Int>>,
+    /// For each of the `targets`, its record's number in the batch. That is `records` where there is no target.
+    owners: Vec<i32>,
+    records: usize,
 }
 
 impl PackedBatch {
@@ -35,6 +38,15 @@ impl PackedBatch {
             Some(indices) => all.select(0, indices.clone()),
             None => all,
         }
+    }
+
+    /// Adds up `values`, one for each of the [`targets`](Self::targets), within each record. The records of the first
+    /// row come first.
+    pub fn sum_by_record(&self, values: Tensor<1>) -> Tensor<1> {
+        let device = values.device();
+        let sums = Tensor::<1>::zeros([self.records + 1], (&device, values.dtype()));
+        let owners = Tensor::from_data(&self.owners[..], &device);
+        sums.select_assign(0, owners, values, IndexingUpdateOp::Add).narrow(0, 0, self.records)
     }
 }
 
@@ -52,7 +64,19 @@ impl Batcher<Pack, PackedBatch> for PackBatcher {
         let mut tokens = vec![0; len];
         let mut positions = vec![0; len];
         let mut targets = vec![-1; len];
+        let records = packs.iter().map(Vec::len).sum();
+        let mut owners = vec![records as i32; len];
+        let mut record = 0;
         for (row, pack) in packs.iter().enumerate() {
+            let mut start = row * width;
+            for own in pack {
+                let predicts = |position: &usize| own.is_trained[*position];
+                (1..own.tokens.len())
+                    .filter(predicts)
+                    .for_each(|position| owners[start + position - 1] = record);
+                start += own.tokens.len();
+                record += 1;
+            }
             let all = pack.iter().flat_map(|record| record.tokens.iter().zip(&record.is_trained).enumerate());
             for (index, (position, (token, is_trained))) in (row * width..).zip(all) {
                 tokens[index] = *token as i32;
@@ -72,6 +96,8 @@ impl Batcher<Pack, PackedBatch> for PackBatcher {
             targets.retain(|target| *target >= 0);
             targets.resize(rounded, -1);
             indices.resize(rounded, 0);
+            owners.retain(|owner| *owner < record);
+            owners.resize(rounded, record);
         }
         let rows =
             |values: Vec<i32>| Tensor::from_data(TensorData::new(values, [packs.len(), width]), device);
@@ -82,6 +108,8 @@ impl Batcher<Pack, PackedBatch> for PackBatcher {
             targets: Tensor::from_data(&targets[..], device),
             count,
             indices: picks.then(|| Tensor::from_data(&indices[..], device)),
+            owners,
+            records,
         }
     }
 }
@@ -100,6 +128,9 @@ mod tests {
         for (packs, expected) in [sparse, dense] {
             let batch = PackBatcher.batch(packs, &Device::flex());
             let before = batch.predictors(batch.tokens.clone().float().unsqueeze_dim(2)).into_data();
+            let sums =
+                Vec::from_iter(batch.sum_by_record(batch.targets.clone().float()).into_data().iter::<i32>());
+            assert_eq!(sums, if expected.len() == 4 { vec![23, 22, 31] } else { vec![120] });
             let targets = batch.targets.into_data();
             let pairs = Vec::from_iter(
                 before.iter::<i32>().zip(targets.iter::<i32>()).filter(|(_, next)| *next >= 0),

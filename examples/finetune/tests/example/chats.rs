@@ -38,7 +38,7 @@ fn the_loss_counts_the_assistants_words_and_the_token_that_ends_its_turn() {
         "_ _ _ _ _ _ _ _ _ _ _ _ _ _ finds </s>",
         "_ _ _ _ _ _ _ _ _ _ _ _ _ _ small </s>",
         "_ _ _ _ _ _ _ sleeps . </s>",
-        "_ _ _ _ _ _ crab </s> _ _ _ _ _ _ old crab </s> _ _ _ _",
+        "_ _ _ _ _ _ crab </s> _ _ _ _ _ _ old crab </s>",
         "_ crab sees </s>",
     ];
     assert_eq!(trained("out", records, ""), expected);
@@ -64,19 +64,31 @@ fn a_template_or_a_chat_that_cannot_be_used_is_named_before_training() {
     for (template, cause) in [
         ("{% for %}", "cannot be rendered"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% for c in range(99999) %}{% endfor %}{% endfor %}{% endfor %}",
+            "too much time",
+        ),
+        (
+            "{% set n = namespace(s='ab') %}{% for a in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "too much time",
+        ),
+        ("{% set n = namespace() %}{% set n.n = n %}{{ n | tojson }}", "contains itself"),
+        ("{{ raise_exception('\u{1b}[2J') }}", "\\u{1b}[2J"),
         ("{{ messages[0].content }} </s>", "cannot be found"),
         ("{% for message in messages %}{{ message.content }} . {% endfor %}", "no special token"),
     ] {
         write("own.jinja", template);
         let output = run("--ranks 2 --text chats.jsonl --chat-template own.jinja");
-        assert_mentions(output.failed(), &["line 1 of chats.jsonl", cause]);
+        let output = output.failed();
+        assert!(!output.contains('\u{1b}'));
+        assert_mentions(output, &["line 1 of chats.jsonl", cause]);
     }
     for (record, cause) in [
-        (json!({"messages": [{"role": "gpt", "content": "a"}]}), "gpt"),
+        (json!({"messages": [{"role": "bot", "content": "a"}]}), "bot"),
         (json!({"messages": [{"role": "user"}]}), "no `content`"),
         (json!({"messages": messages(&["a"])}), "no answer"),
         (json!({"messages": "a"}), "not a list"),
-        (json!({"conversations": []}), "conversations"),
+        (json!({"dialogue": []}), "dialogue"),
         (json!({"prompt": "a", "completion": "a ".repeat(1 << 20)}), "at most 1 MiB"),
     ] {
         write("bad.jsonl", json_lines(chats(2).into_iter().chain([record])));
@@ -92,7 +104,28 @@ fn chats_that_are_too_long_are_cut_and_counted_and_three_chats_are_enough_to_tra
     let turns = [["a", "cat"], ["a", &long], [&long, "cat"]];
     write("chats.jsonl", json_lines(turns.map(|turns| json!({"messages": messages(&turns)}))));
     let output = run("--text chats.jsonl").succeeded();
-    let said = ["--context 12 has cut 2 chats, 1 before any answer", "has 27 tokens", "too little data"];
+    let said = ["context of 12 has cut 2 chats, 1 before any answer", "has 27 tokens", "too little data"];
     assert_mentions(output, &said);
     assert!(scratch().join("runs/finetune/model/model.safetensors").exists());
+}
+
+#[test]
+fn a_dry_run_marks_the_trained_tokens_and_counts_what_is_dropped_with_no_weights_and_no_folder() {
+    set_up_chats();
+    std::fs::remove_file(scratch().join("tiny/model.safetensors")).unwrap();
+    let mut thinking = messages(&["a crab", "sleeps", "and"]);
+    thinking[1]["thinking"] = "old dog".into();
+    write("data/chats.jsonl", json_lines([json!({"messages": thinking, "tools": [{"name": "a"}]})]));
+    write("data/LICENSE", "the red dog");
+    let said = [
+        "<s> cat a crab </s> <s> dog⟦sleeps </s>⟧",
+        "reading 1 file: data/chats.jsonl",
+        "leaving out 1 file: data/LICENSE",
+        "1 record of 9 tokens",
+        "drops thoughts from 1 chat",
+        "drops `tools` from 1 chat",
+        "after the last answer are left out of 1 chat",
+    ];
+    assert_mentions(run("--text data --dry-run").succeeded(), &said);
+    assert!(!scratch().join("runs").exists());
 }

@@ -22,10 +22,14 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 /// Chats of two messages, laid out as Arrow writes them.
 fn parquet(chats: &[Value]) -> Vec<u8> {
+    parquet_under(Compression::SNAPPY, chats)
+}
+
+fn parquet_under(compression: Compression, chats: &[Value]) -> Vec<u8> {
     let schema =
         "message schema { required group messages (LIST) { repeated group list { required group element {
         required binary role (STRING); required binary content (STRING); } } } }";
-    let settings = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+    let settings = WriterProperties::builder().set_compression(compression).build();
     let schema = Arc::new(parse_message_type(schema).unwrap());
     let mut writer = SerializedFileWriter::new(Vec::new(), schema, settings.into()).unwrap();
     for chats in chats.chunks(16) {
@@ -59,11 +63,20 @@ fn every_form_of_a_file_trains_as_the_plain_one_does() {
         ("a.json", format!("\u{feff}{:#}", json!(records)).into()),
         ("a.parquet", parquet(&records)),
         ("a.parquet.gz", gzip(&parquet(&records))),
+        ("b.parquet", parquet_under(Compression::BROTLI(Default::default()), &records)),
+        (
+            "b.jsonl.zst",
+            [b"\x50\x2a\x4d\x18\x04\0\0\0size", &zstd::encode_all(lines.as_bytes(), 3).unwrap()[..]].concat(),
+        ),
+        ("joined.jsonl", halves.each_ref().map(|half| format!("\u{feff}{half}")).concat().into()),
+        ("wide.jsonl", format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("a.txt --format json", lines.into()),
     ];
     write("set/a/1.jsonl", &halves[0]);
     write("set/b.jsonl", &halves[1]);
-    write("set/README.md", "the red dog");
+    for other in ["README.md", "LICENSE", "prepare.py", "b.jsonl.bak", "dataset_infos.json", "sizes.csv"] {
+        write(&format!("set/{other}"), "the red dog");
+    }
     write("set/.gitattributes", "the old dog");
     let train = |number: usize, text: &str| {
         losses(&number.to_string(), &format!("--text {text} --context 32 --max-steps 2"))

@@ -46,7 +46,7 @@ fn a_text_that_cannot_be_used_is_named() {
         ("latin.txt", b"caf\xe9 au lait", &["latin.txt", "not UTF-8"]),
         ("wide.txt", b"t\0h\0e\0", &["wide.txt", "UTF-8"]),
         ("empty.txt", b"", &["too short"]),
-        ("short.txt", b"the cat sleeps .", &["too short", "--context"]),
+        ("short.txt", b"the cat sleeps .", &["too short", "context"]),
         ("chat.jsonl", br#"{"messages": []}"#, &["line 1 of chat.jsonl", "messages", "no answer"]),
         ("list.json", br#"["the cat"]"#, &["list.json", "not a JSON object"]),
     ];
@@ -82,7 +82,7 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         make_model("odd", changes);
         assert_mentions(run("--model odd").failed(), &[words, &["odd/config.json"]].concat());
     }
-    assert_mentions(run("--context 65").failed(), &["--context", "64"]);
+    assert_mentions(run("--context 65").failed(), &["context is 65", "64"]);
     assert_mentions(run("--lr -1").failed(), &["--lr"]);
     assert_mentions(run("--model ./absent").failed(), &["neither a folder nor"]);
 }
@@ -97,6 +97,7 @@ fn config_keys_that_transformers_ignores_change_nothing() {
         config["unsloth_fixed"] = true.into();
         config["max_length"] = 20.into();
         config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 3.0});
+        config["rope_scaling"]["attn_factor"] = 0.8.into();
     });
     assert_eq!(losses("more", "--max-steps 1"), expected);
 }

@@ -1,10 +1,13 @@
 //! The example, run as a user runs it. All but the ignored tests are offline, on a tiny model that they make.
 
 mod chats;
+mod earlier;
 mod formats;
 mod hub;
 mod inputs;
+mod library;
 mod mishaps;
+mod published;
 #[cfg(feature = "cuda")]
 mod recorded;
 mod runs;
@@ -16,8 +19,8 @@ use std::process::Command;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use burn_ddp_llm::{Llama, LlamaConfig};
 use burn_ddp_testkit::{Ended, Running, scratch};
-use finetune::{Llama, LlamaConfig};
 use serde_json::{Value, json};
 
 /// The tokenizer's vocabulary, in the order of its ids.

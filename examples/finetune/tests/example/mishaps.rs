@@ -1,7 +1,6 @@
 //! Ordinary user mistakes, none of which may lose a run or give a wrong model.
 
 use std::fs;
-use std::path::Path;
 
 use burn_ddp_testkit::{Running, assert_mentions, scratch, wait_until};
 use serde_json::json;
@@ -137,47 +136,41 @@ fn adamws_first_update_is_as_large_as_pytorchs() {
     assert!(mean > 0.99 * 0.01, "{mean}");
 }
 
-fn copy_folder(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in from.read_dir().unwrap().flatten() {
-        if entry.path().is_dir() {
-            copy_folder(&entry.path(), &to.join(entry.file_name()))
-        } else {
-            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
-        }
+#[test]
+fn tokens_that_were_damaged_are_made_anew() {
+    set_up();
+    let expected = losses("calm", "--max-steps 6 --decay none --warmup 0");
+    losses("out", "--max-steps 2 --decay none --warmup 0 --resume");
+    let files = scratch().join("out/tokens").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for file in files.filter(|file| file.extension() == Some("bin".as_ref())) {
+        let mut bytes = fs::read(&file).unwrap();
+        bytes[..4096].fill(0);
+        fs::write(file, bytes).unwrap();
     }
+    assert_eq!(losses("out", "--max-steps 6 --decay none --warmup 0 --resume"), expected);
 }
 
-/// The fixture is this run up to step 3, with its model and its text. It must never be rewritten.
-///
-/// Its passages and its schedule are not those of a new run. The losses are those that it reached at step 12 before
-/// records were packed.
 #[test]
-fn a_run_folder_of_format_4_resumes() {
-    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-4"), &scratch());
-    let held_out_then = held_out("run");
-    let flags = "--ranks 2 --lora 2 --resume";
-    assert_mentions(
-        run(&format!("--out run {flags} --decay cosine")).failed(),
-        &["began without", "--decay"],
-    );
-    losses("run", &format!("{flags} --max-steps 7"));
-    let [before, after] = losses("run", &format!("{flags} --max-steps 12"));
-    assert!((before - 3.050180).abs() < 1e-5 && (after - 2.508934).abs() < 1e-4, "{before}, {after}");
-    assert_eq!(held_out("run"), held_out_then);
-    assert_eq!(read("run/metrics.jsonl").iter().filter(|byte| **byte == b'\n').count(), 12);
+fn a_second_job_is_refused_while_the_first_tokenises_and_leaves_its_draft() {
+    set_up();
+    crate::write("out/tokens/first.draft", "tokens");
+    let first = fs::File::create(scratch().join("out/tokens/.lock")).unwrap();
+    first.lock().unwrap();
+    assert_mentions(run("--out out").failed(), &["another job is tokenising"]);
+    assert!(scratch().join("out/tokens/first.draft").exists());
+    drop(first);
+    losses("out", "--max-steps 1");
+    assert!(!scratch().join("out/tokens/first.draft").exists());
 }
 
-/// The fixture's two ranks were partway through an epoch of a stream.
 #[test]
-fn a_run_folder_of_format_4_resumes_on_another_world_size_and_with_a_global_batch() {
-    let resume = |folder: &str, flags: &str| {
-        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-4");
-        copy_folder(&fixture, &scratch());
-        fs::rename(scratch().join("run"), scratch().join(folder)).unwrap();
-        losses(folder, &format!("--lora 2 --resume --max-steps 5 {flags}"))[1]
-    };
-    let as_it_was = resume("two", "--ranks 2");
-    let alone = resume("one", "--ranks 1 --global-batch 4");
-    assert!((alone - as_it_was).abs() < 1e-5, "{alone}, not {as_it_was}");
+fn an_older_checkpoint_does_not_replace_the_finished_model() {
+    set_up();
+    losses("out", "--max-steps 4 --checkpoint-every 2");
+    let finished = read("out/model/model.safetensors");
+    crate::write("out/checkpoints/step-00000004/rank-0.bpk", "damaged");
+    for _ in 0..2 {
+        assert_mentions(run("--out out --resume --max-steps 0").succeeded(), &["model of step 4 stays"]);
+        assert!(read("out/model/model.safetensors") == finished);
+    }
 }

@@ -68,7 +68,7 @@ fn the_learning_rate_warms_up_and_decays_and_a_validation_file_is_evaluated_at_i
         assert!((rate - 0.01 * share).abs() < 1e-9, "step {step}: {rate}");
     }
     let scored = Vec::from_iter(metric("out", "held-out loss").into_iter().map(|(step, _)| step));
-    assert!(scored.ends_with(&[6, 12, 18, 20]), "{scored:?}");
+    assert!(scored == [0, 6, 12, 18, 20], "{scored:?}");
     assert_mentions(run("--text data/valid.jsonl --validation data").failed(), &["valid.jsonl", "both"]);
     assert_mentions(run(&format!("{flags} --warmup 10")).failed(), &["--warmup", "only 10 steps"]);
 }
@@ -85,7 +85,7 @@ fn a_run_resumes_within_an_epoch_on_other_ranks_and_trains_on_each_chat_once() {
     let targets = Vec::from_iter(metric("out", "samples").into_iter().map(|(_, count)| count));
     assert_eq!(targets, [[24.0; 4], [36.0; 4]].concat());
     write("valid.jsonl", json_lines(chats(4)));
-    assert_mentions(run(&format!("--out out {flags}")).failed(), &["--validation has changed"]);
+    assert_mentions(run(&format!("--out out {flags}")).failed(), &["the validation data has changed"]);
 }
 
 #[test]

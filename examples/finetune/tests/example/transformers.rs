@@ -5,9 +5,8 @@ use std::process::Command;
 
 use burn::data::dataloader::batcher::Batcher;
 use burn_ddp::{DdpConfig, FusedAdamWConfig, GroupConfig, PackBatcher, Sharding, TokenRecord};
+use burn_ddp_llm::PretrainedConfig;
 use burn_ddp_testkit::{Running, assert_mentions, ranks, scratch};
-use finetune::{Llama, LlamaConfig};
-use hf_hub::HFClientSync;
 use serde_json::json;
 
 use crate::{losses, make_model, set_up};
@@ -19,8 +18,12 @@ fn check(outs: &[&str]) -> String {
     python("check.py", outs)
 }
 
+pub fn interpreter() -> Command {
+    Command::new(std::env::var_os("BURN_DDP_TEST_TRANSFORMERS").unwrap_or("python3".into()))
+}
+
 fn python(script: &str, arguments: &[&str]) -> String {
-    let mut python = Command::new(std::env::var_os("BURN_DDP_TEST_TRANSFORMERS").unwrap_or("python3".into()));
+    let mut python = interpreter();
     python.arg(format!("{}/{script}", env!("CARGO_MANIFEST_DIR"))).args(arguments).current_dir(scratch());
     Running::start(&mut python).finish().succeeded()
 }
@@ -61,14 +64,36 @@ fn each_setting_that_is_accepted_computes_what_transformers_does() {
 #[ignore = "needs transformers and PEFT"]
 fn each_family_trains_on_packed_chats_as_transformers_does_on_each_alone() {
     let output = python("tests/reference.py", &["families", env!("CARGO_BIN_EXE_finetune")]);
-    assert_mentions(output, &["llama-yarn", "mistral", "qwen2", "qwen3", "adapter"]);
+    assert_mentions(output, &["llama-yarn", "mistral", "qwen2", "qwen3", "adapter", "some-blocks"]);
 }
 
 #[test]
-#[ignore = "needs transformers, and TRL for its copies of real templates"]
-fn real_templates_give_the_tokens_that_transformers_gives() {
-    let output = python("tests/reference.py", &["templates", env!("CARGO_BIN_EXE_finetune")]);
-    assert_mentions(output, &["smollm2", "llama3_1", "qwen2_5", "qwen3", "mistral"]);
+#[ignore = "needs transformers, datasets, and TRL for its copies of real templates"]
+fn real_templates_give_the_tokens_that_the_model_will_see() {
+    let output = python("tests/templates.py", &[env!("CARGO_BIN_EXE_finetune")]);
+    assert_mentions(output, &["smollm2", "llama3_1", "qwen2_5_base", "qwen3_coder", "mistral", "r1_distill"]);
+}
+
+#[test]
+#[ignore = "needs transformers and TRL"]
+fn fully_sharded_dpo_has_trls_losses() {
+    assert_mentions(python("tests/reference.py", &["dpo", env!("CARGO_BIN_EXE_dpo")]), &["differ by"]);
+}
+
+#[test]
+#[ignore = "needs pyarrow"]
+fn a_small_parquet_file_that_would_expand_past_the_limit_is_refused() {
+    if std::env::var_os("RANK").is_none() {
+        set_up();
+        python("tests/huge_rows.py", &[]);
+    }
+    // The limit is that of a process of its own, whose children inherit it.
+    ranks(1, || {
+        burn_ddp_testkit::limit_memory(1 << 30);
+        for name in ["messages.parquet", "cell.parquet", "repeated.parquet"] {
+            assert_mentions(crate::run(&format!("--text {name}")).failed(), &[name, "at most 32 MiB"]);
+        }
+    });
 }
 
 #[test]
@@ -91,19 +116,12 @@ fn a_real_model_learns_and_transformers_and_peft_agree() {
 fn three_sharded_steps_of_a_real_model_have_the_right_values() {
     const TOKENS: [u32; 13] = [8600, 8014, 2933, 260, 1142, 1833, 28, 588, 260, 10379, 2951, 4037, 30];
     const RIGHT: [[f64; 2]; 3] = [[4.52465, 23.463], [4.10057, 21.986], [3.72626, 21.258]];
-    let (owner, name) = hf_hub::split_id(MODEL);
-    let repository = HFClientSync::new().unwrap().model(owner, name);
-    let is_rank = std::env::var_os("RANK").is_some();
-    let fetch = |name| repository.download_file().filename(name).local_files_only(is_rank).send().unwrap();
-    let [config, weights] = ["config.json", "model.safetensors"].map(fetch);
-    let sizes = LlamaConfig::new(&serde_json::from_slice(&fs::read(config).unwrap()).unwrap()).unwrap();
     let world_size = 3;
     ranks(world_size, || {
         let group = GroupConfig::new().init().unwrap();
         let config = DdpConfig::new().with_sharding(Sharding::Parameters).with_max_grad_norm(1e9);
         let device = config.device(&group);
-        let model = Llama::new(&sizes, 13, &device);
-        let model = model.files().load(&weights, model).unwrap();
+        let model = PretrainedConfig::new(MODEL).init(&group).unwrap().model(13, &device).unwrap();
         let optimizer = FusedAdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.0).init().unwrap();
         let mut replica = config.init(&group, model, optimizer).unwrap();
         // Each rank predicts its share of the tokens, so only their average is right.

@@ -81,6 +81,10 @@ impl Lines {
 
     /// Gives the last line these `values`, if it is of `step`, and returns those that are new to it.
     pub(super) fn amend(&mut self, step: u64, values: BTreeMap<String, f64>) -> Option<Line> {
+        // A score from before the first step gets a line of its own.
+        if step == 0 && self.last.is_none() && !values.is_empty() {
+            self.add(&Line { step, time: crate::run::metrics::now(), values: Map::new() });
+        }
         let mut last = self.last.clone().filter(|last| last.step == step)?;
         let new = values.into_iter().filter(|(name, value)| last.values.get(name) != Some(&(*value).into()));
         let values: Map<_, _> = new.map(|(name, value)| (name, value.into())).collect();
