@@ -44,7 +44,7 @@ def step(name: str | int, batch: int, trainer: str, device: torch.device) -> Wor
         plain, loss = torch_llama.build(name, batch, device)
     else:
         plain, loss = build(
-            name, batch, device, trainer in ("channels_last", "compiled", "bf16", "compiled_bf16")
+            name, batch, device, trainer in ("channels_last", "compiled") or trainer.endswith("bf16")
         )
     model: nn.Module = plain
     if trainer == "power_sgd":
@@ -53,6 +53,8 @@ def step(name: str | int, batch: int, trainer: str, device: torch.device) -> Wor
         model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
     if trainer.startswith("compiled"):
         model.compile()
+    elif trainer == "replayed_bf16":
+        model.compile(mode="reduce-overhead")
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     def run() -> None:
@@ -64,8 +66,8 @@ def step(name: str | int, batch: int, trainer: str, device: torch.device) -> Wor
         optimizer.step()
         optimizer.zero_grad()
 
-    # The first steps tune kernels and rebuild the buckets.
-    for _ in range(2):
+    # The first steps tune kernels, rebuild the buckets and capture graphs.
+    for _ in range(5 if trainer == "replayed_bf16" else 2):
         run()
     return run
 

@@ -144,6 +144,8 @@ pub enum Trainer {
     Waiting,
     /// As `Parallel`, with the passes replayed as a graph.
     Replayed,
+    /// As `Replayed`, in bf16. PyTorch gets its graphs from `torch.compile(mode="reduce-overhead")`.
+    ReplayedBf16,
     /// As `Parallel`, in a `Run` that also logs a tensor.
     Recorded,
     /// As `Recorded`, with each step guarded.

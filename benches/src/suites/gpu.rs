@@ -29,10 +29,13 @@ impl Bench {
         drop(jobs);
         for work in [RESNET20, RESNET18, GPT, LLAMA] {
             self.rows(&format!("pytorch/{}/compiled", work.name()), |bench| {
-                bench.compiled(work, 1, [Trainer::Bf16, Trainer::CompiledBf16])
+                bench.compiled("compiled", work, 1, [Trainer::Bf16, Trainer::CompiledBf16])
             })?;
         }
         for work in [RESNET20, RESNET18, GPT] {
+            self.rows(&format!("pytorch/{}/graphs", work.name()), |bench| {
+                bench.compiled("graphs", work, 1, [Trainer::ReplayedBf16; 2])
+            })?;
             self.rows(&format!("layers/{}", work.name()), |bench| bench.against_burn_on_a_gpu(work))?;
         }
         self.rows("sync/resnet18", Self::cost_of_sync)?;
@@ -50,7 +53,7 @@ impl Bench {
         let has_overhead = work != LLAMA && self.wants(&format!("overhead/{name}"));
         let has_full = work != LLAMA && wants("f32");
         let has_half = wants("bf16");
-        let has_replay = work == RESNET20 && wants("replay");
+        let has_replay = work != LLAMA && wants("replay");
         let has_images = [RESNET20, RESNET18].contains(&work);
         let turns = [
             (has_full || has_overhead, 0, Trainer::Parallel),

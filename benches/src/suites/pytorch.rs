@@ -30,7 +30,7 @@ impl Bench {
         }
         for (work, _) in CPU_MODELS {
             self.rows(&format!("pytorch/{}/compiled", work.name()), |bench| {
-                bench.compiled(work, bench.ranks, [Trainer::Parallel, Trainer::Compiled])
+                bench.compiled("compiled", work, bench.ranks, [Trainer::Parallel, Trainer::Compiled])
             })?;
         }
         Ok(())
@@ -73,7 +73,13 @@ impl Bench {
     }
 
     /// `trainers` are ours and PyTorch's.
-    pub(super) fn compiled(&mut self, work: Work, ranks: usize, trainers: [Trainer; 2]) -> Result<()> {
+    pub(super) fn compiled(
+        &mut self,
+        row: &str,
+        work: Work,
+        ranks: usize,
+        trainers: [Trainer; 2],
+    ) -> Result<()> {
         let mut ours = self.contenders.ours(ranks, None)?;
         let torch = self.contenders.torch(ranks)?;
         let request = self.step(work, trainers[1]);
@@ -85,7 +91,7 @@ impl Bench {
             _ => torch.as_mut().map(|job| job.mean(request)).transpose(),
         })?;
         self.table
-            .add(format!("pytorch/{}/compiled", work.name()), Row::speedup(&own, &theirs).or_skipped(reason));
+            .add(format!("pytorch/{}/{row}", work.name()), Row::speedup(&own, &theirs).or_skipped(reason));
         Ok(())
     }
 }

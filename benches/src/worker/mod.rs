@@ -168,7 +168,12 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         trainer,
         Trainer::Sharded | Trainer::Recomputed | Trainer::ShardedBurnAdamW | Trainer::ShardedOnPlainDevice
     );
-    let precision = if trainer == Trainer::Bf16 { Precision::Bf16 } else { Precision::Full };
+    let replays = matches!(trainer, Trainer::Replayed | Trainer::ReplayedBf16);
+    let precision = if matches!(trainer, Trainer::Bf16 | Trainer::ReplayedBf16) {
+        Precision::Bf16
+    } else {
+        Precision::Full
+    };
     let sharding = if shards { Sharding::Parameters } else { Sharding::None };
     let config = DdpConfig::new().with_precision(precision).with_sharding(sharding);
     let config = config.with_power_sgd((trainer == Trainer::PowerSgd).then_some(4));
@@ -212,14 +217,12 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
             recorded = Some((RunConfig::new(folder.path()).init(&mut replica, &[])?, folder));
         }
         Box::new(move || {
-            let loss = match trainer {
-                Trainer::Replayed => replay.loss(&replica, (input.values.clone(), input.labels.clone()))?,
-                _ => replica.model().loss(&input),
+            let loss = if replays {
+                replay.loss(&replica, (input.values.clone(), input.labels.clone()))?
+            } else {
+                replica.model().loss(&input)
             };
-            ensure!(
-                trainer != Trainer::Replayed || replica.steps() < 2 || replay.replays() > 0,
-                "no graph was captured"
-            );
+            ensure!(!replays || replica.steps() < 2 || replay.replays() > 0, "no graph was captured");
             if let Some((run, _)) = &mut recorded {
                 run.log("own", loss.clone())?;
                 if trainer == Trainer::Guarded {
@@ -238,7 +241,7 @@ fn warm_step(group: &Group, work: Work, trainer: Trainer) -> Result<Step> {
         })
     };
     // The first replays are checked against ordinary passes more often than the later ones.
-    let warm_up = if trainer == Trainer::Replayed { 2 + 32 } else { WARM_UP };
+    let warm_up = if replays { 2 + 32 } else { WARM_UP };
     (0..warm_up).try_for_each(|_| step())?;
     Ok(step)
 }
