@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use crate::error::typed;
-use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, weight_files};
+use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, TEMPLATE, read_text, weight_files};
 use crate::hub::{self, Remote};
 use crate::model::Adapter;
 use crate::ranks::first_failure;
@@ -39,6 +39,7 @@ pub struct PretrainedConfig {
     own_head: Option<bool>,
     frozen_as_stored: Option<bool>,
     tokenizer_only: bool,
+    earlier_run: bool,
 }
 
 /// A model's files, on this machine.
@@ -69,7 +70,8 @@ impl PretrainedConfig {
         with_chat_template(chat_template: impl Into<Option<PathBuf>>);
         /// Freezes the model, and gives its blocks' seven matrices LoRA adapters of this rank. Alpha is twice the rank.
         with_lora(lora: impl Into<Option<usize>>);
-        /// Freezes the model, and gives it the LoRA adapter in this folder, as PEFT stores one.
+        /// Freezes the model, and gives it the LoRA adapter in this folder, as PEFT stores one. A chat template
+        /// in that folder replaces the model's own.
         with_adapter(adapter: impl Into<Option<PathBuf>>);
         /// Whether the output layer is kept apart from the embedding, although the config ties them. By default it is
         /// if the files have one that differs.
@@ -78,6 +80,9 @@ impl PretrainedConfig {
         with_frozen_as_stored(frozen_as_stored: impl Into<Option<bool>>);
         /// Neither downloads nor checks the weights.
         with_tokenizer_only(tokenizer_only: bool);
+        /// For resuming a run that `finetune` began in release 7d4ca63, which took no template from its adapter.
+        #[doc(hidden)]
+        with_earlier_run(earlier_run: bool);
     }
 
     /// One rank of each machine downloads. Weights that do not fit the config are refused here. Collective.
@@ -124,12 +129,23 @@ impl PretrainedConfig {
         }
         let all_have_bf16 = !group.exchange(&group.device().supports_dtype(DType::BF16))?.contains(&false);
         let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
+        let mut tokenizer = Tokenizer::new(&folder, &config, self.chat_template.as_deref())?;
+        let mut chat_template = self.chat_template.clone();
+        if let Some(file) = self.adapter.as_ref().map(|adapter| adapter.join(TEMPLATE))
+            && chat_template.is_none()
+            && !self.earlier_run
+            && file.is_file()
+            && !tokenizer.has_template(&read_text(&file)?)
+        {
+            tokenizer = Tokenizer::new(&folder, &config, Some(&file))?;
+            chat_template = Some(file);
+        }
         let base = Pretrained {
             name: if is_folder { folder.display().to_string() } else { model.clone() },
             revision: if is_folder { None } else { commit },
             adapter: Adapter::new(&config, self.lora, self.adapter.as_deref())?,
-            tokenizer: Tokenizer::new(&folder, &config, self.chat_template.as_deref())?,
-            chat_template: self.chat_template.clone(),
+            tokenizer,
+            chat_template,
             frozen_as_stored: self.frozen_as_stored.unwrap_or(all_have_bf16),
             folder,
             json,

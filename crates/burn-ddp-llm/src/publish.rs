@@ -56,6 +56,12 @@ impl PublishConfig {
     pub fn check(&self, base: &Pretrained) -> Result<(), LlmError> {
         typed(LlmError::Publish, || {
             self.dtype_name()?;
+            let adapter = self.folder.join(ADAPTER);
+            ensure!(
+                base.adapter.is_some() || !adapter.join(ADAPTER_WEIGHTS).exists(),
+                "{} is of another model than the one that would be published beside it: choose another folder",
+                adapter.display()
+            );
             let own = base.folder.canonicalize()?;
             let is_base =
                 |name: &str| self.folder.join(name).canonicalize().is_ok_and(|folder| folder == own);

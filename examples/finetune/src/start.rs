@@ -33,15 +33,19 @@ impl Start {
             args.has_lora() || !saved.is_some_and(Saved::has_adapters),
             "the checkpoint is of another model, with adapters: give the --lora or the --adapter that its run had"
         );
+        let has_earlier_tokens = resumed.is_some() && record.tokens != Some(TOKENS);
         // A run resumes with the revision, the output layer and the dtypes that it began with.
         let base = args
             .pretrained()
             .with_revision(if record.model == args.model { record.revision } else { None })
             .with_own_head(resumed.as_ref().map(Saved::has_own_head))
             .with_frozen_as_stored(saved.map(Saved::has_half_precision))
+            .with_earlier_run(has_earlier_tokens)
             .init(group)?;
         on_rank_0(group, || args.publishing().check(&base))?;
-        let has_earlier_tokens = resumed.is_some() && record.tokens != Some(TOKENS);
+        if resumed.is_none() {
+            on_rank_0(group, || check_template_of_weights(args, &base))?;
+        }
         Ok(Self { base, resumed, has_earlier_tokens, model_step: record.model_step })
     }
 
@@ -102,4 +106,18 @@ fn look_into_folder(args: &Args) -> Result<(Option<Saved>, Record)> {
         }
         (None, None) => Ok((None, Record::default())),
     }
+}
+
+/// Checkpoints have no chat template, but the model that their run has published does.
+fn check_template_of_weights(args: &Args, base: &Pretrained) -> Result<()> {
+    let folders =
+        args.weights.iter().filter(|_| args.chat_template.is_none()).flat_map(|own| own.ancestors().take(3));
+    for file in folders.map(|folder| folder.join("model/chat_template.jinja")) {
+        ensure!(
+            std::fs::read_to_string(&file).ok().is_none_or(|source| base.tokenizer().has_template(&source)),
+            "--weights were trained under another chat template than the model's: give --chat-template {}",
+            file.display()
+        );
+    }
+    Ok(())
 }

@@ -130,10 +130,13 @@ def make_model(folder, template, is_base):
     return tokenizer
 
 
-def for_template(name, record):
-    """DeepSeek's templates take a call only as chat APIs send it."""
+def for_template(name, template, record):
+    """Thoughts go where the template looks for them. DeepSeek's takes a call only as chat APIs send it."""
     record = copy.deepcopy(record)
     for message in record["messages"]:
+        inline = re.fullmatch("<think>\n(.*)\n</think>\n\n(.*)", message["content"])
+        if inline and "reasoning_content" in template and "</think>" in template:
+            message["reasoning_content"], message["content"] = inline.groups()
         if "reasoning_content" in message:
             message["reasoning"] = message["thinking"] = message["reasoning_content"]
         if name.startswith("deepseek") and "tool_calls" in message:
@@ -198,15 +201,14 @@ def check(template, tokenizer, expected, outcome):
     sequences, stops, said = outcome
     found = answers_in(tokenizer, sequences)
     for record in expected:
-        for number, (message, prompt, whole) in enumerate(record):
+        for message, prompt, whole in record:
             name = message.get("tool_calls", [{}])[0].get("function", {}).get("name")
             if name and name not in whole[whole.rfind("?") :]:
                 assert prompt not in found and "drops calls of tools" in said, said
                 continue
             assert prompt in found, (prompt, list(found))
             before, answer = found.pop(prompt)
-            # An earlier answer in the same sequence keeps the tokens that the model wrote.
-            assert number > 0 or before == tokenizer.encode(prompt, add_special_tokens=False), prompt
+            assert before == tokenizer.encode(prompt, add_special_tokens=False), prompt
             text = tokenizer.decode(answer)
             assert answer[-1] in stops and not set(answer[:-1]) & set(stops), (text, stops)
             thought = re.search("Add them.|Double it.", str(message))
@@ -235,7 +237,7 @@ def sweep(name, template):
         for kind in ["base", "instruct"]
     }
     for model, tokenizer in models.items():
-        expected = [(record, turns(tokenizer, for_template(name, record))) for record in CHATS]
+        expected = [(record, turns(tokenizer, for_template(name, template, record))) for record in CHATS]
         records = [record for record, own in expected if own]
         Path(f"{model}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         # The first row names the columns.

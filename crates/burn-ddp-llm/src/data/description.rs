@@ -26,12 +26,15 @@ pub fn describe_files(kind: &str, inputs: &[Input]) -> Vec<String> {
         .collect()
 }
 
-pub fn describe_lost(kind: &str, Counts { split: [chats, added], lost }: &Counts) -> Vec<String> {
+pub fn describe_lost(kind: &str, Counts { split: [chats, added], lost, unread }: &Counts) -> Vec<String> {
     let of_chats = |count: usize| counted(count, &format!("{kind}chat"));
     let mut lines = Vec::from_iter(lost.iter().map(|(part, count)| part.describe(&of_chats(*count))));
+    if !unread.is_empty() {
+        lines.push(format!("these fields of the {kind}records are not read: {:?}", Vec::from_iter(unread)));
+    }
     if *chats > 0 {
         lines.push(format!(
-            "the chat template changes earlier turns in later prompts, so {} became {} records",
+            "earlier turns have other tokens in later prompts, so {} became {} records",
             of_chats(*chats),
             chats + added
         ));

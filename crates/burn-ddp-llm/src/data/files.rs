@@ -20,6 +20,15 @@ const PARQUET: &[u8] = b"PAR1";
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 /// `pzstd` starts with a frame that is to be skipped.
 const ZSTD_SKIPPED: &[u8] = b"\x50\x2a\x4d\x18";
+/// Those of the formats that are not read, each with its cure.
+const OTHERS: [(&[u8], &str); 4] = [
+    (b"BZh91AY", "is under bzip2: unpack it"),
+    (b"\xfd7zXZ", "is under xz: unpack it"),
+    (b"PK\x03\x04", "is a zip archive, or a workbook: unpack it, or save it as JSON Lines"),
+    (b"\xff\xff\xff\xff", "is an Arrow stream, as `save_to_disk` writes: use `to_parquet`"),
+];
+/// What Windows leaves in folders.
+const LITTER: [&str; 2] = ["desktop.ini", "Thumbs.db"];
 /// What `datasets` and the Hub keep beside records.
 const DESCRIPTIONS: [&str; 5] =
     ["dataset_infos.json", "dataset_info.json", "dataset_dict.json", "state.json", "croissant.json"];
@@ -68,15 +77,24 @@ pub fn list(paths: &[PathBuf], format: Option<Format>, out: &Path, others: &[Inp
         let files = if path.is_dir() { in_folder(path, is_taken)? } else { vec![path.clone()] };
         ensure!(!files.is_empty(), "{} has no files to read", path.display());
         ensure!(!is_taken(&files[0]), "{} is given both to train on and to evaluate on", path.display());
-        let has_records = path.is_dir() && files.iter().any(|file| holds_records(file));
-        let open = |file: PathBuf| DataFile::new(!has_records || holds_records(&file), file, format);
+        let has_records = files.iter().any(|file| holds_records(file));
+        let is_data = |file: &Path| match (path.is_dir(), has_records) {
+            (true, true) => holds_records(file),
+            (true, false) => !LITTER.iter().chain(&DESCRIPTIONS).any(|name| file.ends_with(name)),
+            (false, _) => true,
+        };
+        let open = |file: PathBuf| DataFile::new(is_data(&file), file, format);
         Ok(Input { path: path.clone(), files: files.into_iter().map(open).collect::<Result<_>>()? })
     };
     paths.iter().map(input).collect()
 }
 
-/// A folder's files by name, without hidden ones. A `README.md` beside records describes them, and is left out too.
+/// A folder's files by name, without hidden ones and those of runs' folders.
+/// A `README.md` beside records describes them, and is left out too.
 fn in_folder(folder: &Path, is_taken: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+    let is_taken = |path: &Path| {
+        is_taken(path) || path.join("base.json").exists() && path.join("metrics.jsonl").exists()
+    };
     let is_wanted = |entry: &DirEntry| {
         entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.') && !is_taken(entry.path())
     };
@@ -160,6 +178,9 @@ impl DataFile {
             let mut copy = tempfile::tempfile()?;
             io::copy(&mut reader, &mut copy).and_then(|_| copy.rewind()).with_context(failed)?;
             return parquet::read(copy, &self.path, &|_| (), emit);
+        }
+        if let Some((_, cure)) = OTHERS.iter().find(|(magic, _)| start.starts_with(magic)) {
+            bail!("{name} {cure}");
         }
         ensure!(
             !start.starts_with(LFS_POINTER),

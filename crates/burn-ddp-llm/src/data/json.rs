@@ -9,7 +9,7 @@ use minijinja::Value;
 use serde::de::{self, Deserializer as _, SeqAccess, Visitor};
 use serde_json::Deserializer;
 
-use crate::record::{self, Emit, Place};
+use crate::record::{Emit, Item, Place};
 
 pub const MOST_RECORD_BYTES: usize = 32 << 20;
 
@@ -100,7 +100,7 @@ struct Records<'a, 'f> {
 
 impl Records<'_, '_> {
     fn take<E: de::Error>(&mut self, record: Value) -> Result<(), E> {
-        self.failure = record::emit(&record, self.progress.place(self.file), self.emit).err();
+        self.failure = (self.emit)(self.progress.place(self.file), Item::Record(record)).err();
         self.progress.next_record();
         if self.failure.is_some() { Err(E::custom("a record was refused")) } else { Ok(()) }
     }

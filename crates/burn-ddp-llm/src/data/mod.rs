@@ -3,6 +3,7 @@
 mod description;
 mod files;
 mod json;
+mod pairs;
 mod parquet;
 mod store;
 mod text;
@@ -157,7 +158,11 @@ impl DataConfig {
         let open = |store: &Store| TokenDataset::open(self.folder().join(&store.name));
         let records = open(training)?;
         let longest_chat = records.longest_chat();
-        let needed = longest_chat.unwrap_or(0).next_multiple_of(DEFAULT_CONTEXT);
+        let of_validation = validation.iter().filter(|_| !self.earlier_run).map(open).next().transpose()?;
+        let needed = longest_chat
+            .max(of_validation.and_then(|records| records.longest_chat()))
+            .unwrap_or(0)
+            .next_multiple_of(DEFAULT_CONTEXT);
         let default =
             needed.clamp(DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT).min(base.config().longest_context());
         let context = self.context.unwrap_or(default);

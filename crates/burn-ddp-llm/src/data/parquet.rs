@@ -14,7 +14,7 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 
 use super::json::MOST_RECORD_BYTES;
-use crate::record::{self, Emit, FIELDS, FORMS, Place};
+use crate::record::{Emit, FIELDS, FORMS, Item, Place, fields};
 
 /// The rows that are decoded at a time.
 const BATCH: usize = 16;
@@ -40,7 +40,13 @@ pub fn read<'f>(contents: File, file: &'f Path, progress: &dyn Fn(f64), emit: Em
     for (row, number) in rows.zip(1..) {
         let place = Place::row(file, number);
         let row = row.with_context(|| format!("could not read {place}"))?;
-        record::emit(&object(&row, schema), place, emit)?;
+        // The other columns are not decoded, and only their names are passed on.
+        let others =
+            names.iter().filter(|name| !FIELDS.contains(name)).map(|name| ((*name).into(), true.into()));
+        emit(
+            place,
+            Item::Record(Value::from_pairs(fields(&object(&row, schema)).into_iter().chain(others))),
+        )?;
         progress(number as f64 / metadata.num_rows() as f64);
     }
     Ok(())
@@ -177,6 +183,11 @@ fn value(field: &Field, schema: &Type) -> Value {
                 |(key, own): &(Field, Field)| (value(key, schema), value(own, inside(inside(schema))));
             Value::from_pairs(map.entries().iter().map(entry))
         }
+        Field::Bytes(bytes) => {
+            bytes.as_utf8().map_or_else(|_| Value::from_bytes(bytes.data().into()), Value::from)
+        }
+        // pandas writes a missing value so.
+        Field::Double(number) if number.is_nan() => Value::from(()),
         // Numbers and booleans print as JSON has them.
         other => serde_json::from_str(&other.to_string()).unwrap_or_else(|_| other.to_string().into()),
     }

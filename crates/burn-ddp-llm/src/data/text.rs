@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::record::{CHUNK_BYTES, Emit, Example, Place, chunk_len};
+use crate::record::{CHUNK_BYTES, Emit, Example, Item, Place, chunk_len};
 
 /// Lines may end as on any system, and the last need not end at all. Files that were joined may have
 /// left byte-order marks.
@@ -33,7 +33,7 @@ pub fn read<'f>(mut reader: impl BufRead, file: &'f Path, emit: Emit<'_, 'f>) ->
         if ends && !text.ends_with('\n') {
             text.push('\n');
         }
-        emit(place(0), Example::Text { text, opens, ends })?;
+        emit(place(0), Item::Chunk(Example::Text { text, opens, ends }))?;
         if ends {
             return Ok(());
         }

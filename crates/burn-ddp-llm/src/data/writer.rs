@@ -1,5 +1,6 @@
 //! Tokenises examples in parallel, and writes them in order.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
@@ -8,18 +9,33 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::Tokenizer;
-use crate::record::{Example, Place};
+use crate::record::{Example, Item, Place, Record};
 use crate::tokenizer::{Answered, Lost, LostCounts};
 
 /// Examples are tokenised in lots of up to this many, or of `LOT_BYTES` of text.
 const LOT_EXAMPLES: usize = 256;
 const LOT_BYTES: usize = 4 << 20;
+const MOST_UNREAD: usize = 20;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Counts {
     /// The chats that have become several sequences, and the sequences that this has added.
     pub split: [usize; 2],
     pub lost: LostCounts,
+    /// The first few names of fields that were not read.
+    pub unread: BTreeSet<String>,
+}
+
+impl Counts {
+    pub fn note_unread(&mut self, record: &Record) {
+        if self.unread.len() < MOST_UNREAD {
+            self.unread.extend(record.unread().take(MOST_UNREAD));
+        }
+    }
+
+    pub fn note_lost(&mut self, lost: impl IntoIterator<Item = Lost>) {
+        lost.into_iter().for_each(|part| *self.lost.entry(part).or_default() += 1);
+    }
 }
 
 pub struct Writer<'a> {
@@ -40,7 +56,17 @@ impl<'a> Writer<'a> {
         Self { tokenizer, file, lot: Vec::new(), lot_bytes: 0, counts: Counts::default() }
     }
 
-    pub fn push(&mut self, place: Place<'a>, example: Example) -> Result<()> {
+    pub fn push(&mut self, place: Place<'a>, item: Item) -> Result<()> {
+        let mut record = match item {
+            Item::Chunk(example) => return self.add(place, example),
+            Item::Record(value) => Record::new(value).with_context(|| place.to_string())?,
+        };
+        let examples = record.examples().with_context(|| place.to_string())?;
+        self.counts.note_unread(&record);
+        examples.into_iter().try_for_each(|example| self.add(place, example))
+    }
+
+    fn add(&mut self, place: Place<'a>, example: Example) -> Result<()> {
         self.lot_bytes += example.bytes();
         self.lot.push((place, example));
         if self.lot.len() >= LOT_EXAMPLES || self.lot_bytes >= LOT_BYTES {
@@ -75,7 +101,7 @@ impl<'a> Writer<'a> {
                     sequences
                         .iter()
                         .try_for_each(|(tokens, answers)| self.file.push_chat(tokens, answers))?;
-                    lost.into_iter().for_each(|part| *self.counts.lost.entry(part).or_default() += 1);
+                    self.counts.note_lost(lost);
                     if sequences.len() > 1 {
                         self.counts.split[0] += 1;
                         self.counts.split[1] += sequences.len() - 1;

@@ -11,7 +11,7 @@ use crate::files::{ADAPTER_CONFIG, read_json};
 use crate::{Llama, LlamaConfig};
 
 /// PEFT's settings that change what an adapter computes, or what it stores.
-const NOT_IMPLEMENTED: [&str; 12] = [
+const NOT_IMPLEMENTED: [&str; 10] = [
     "alora_invocation_tokens",
     "alpha_pattern",
     "bias",
@@ -22,9 +22,9 @@ const NOT_IMPLEMENTED: [&str; 12] = [
     "rank_pattern",
     "target_parameters",
     "trainable_token_indices",
-    "use_dora",
-    "use_qalora",
 ];
+/// Any other setting that starts with `use_` or ends in `_config` turns on a variant of LoRA.
+const HARMLESS: [&str; 4] = ["use_rslora", "eva_config", "megatron_config", "runtime_config"];
 
 #[derive(Debug)]
 pub struct Adapter {
@@ -69,8 +69,17 @@ impl Adapter {
             json["peft_type"]
         );
         let unset = [json!(null), json!(false), json!("none"), json!([]), json!({})];
-        if let Some(key) = NOT_IMPLEMENTED.iter().find(|key| !unset.contains(&json[**key])) {
-            bail!("`{key}` is {}, and that setting is not implemented", json[*key]);
+        let is_variant = |key: &str| {
+            NOT_IMPLEMENTED.contains(&key)
+                || (key.starts_with("use_") || key.ends_with("_config")) && !HARMLESS.contains(&key)
+        };
+        if let Some((key, value)) = json
+            .as_object()
+            .into_iter()
+            .flatten()
+            .find(|(key, value)| is_variant(key) && !unset.contains(value))
+        {
+            bail!("`{key}` is {value}, and that setting is not implemented");
         }
         let start = json["init_lora_weights"].as_str().unwrap_or_default();
         let changes_base = !["", "gaussian", "eva", "orthogonal"].contains(&start);

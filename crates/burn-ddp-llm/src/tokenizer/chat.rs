@@ -8,18 +8,18 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use minijinja::Value;
-use serde::{Deserialize, Serialize};
 
 use super::Tokenizer;
+use super::lost::{Losses, Lost};
 use super::python::dumps;
-use crate::record::{Chat, calls, content, field, with_field};
+use crate::record::{Chat, calls, content, field, with_field, with_thought};
 
 /// A character that Unicode reserves for a program's own use.
 pub(super) const STAND_IN: &str = "\u{fdd0}";
 const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
+pub(super) const END_THINK: &str = "</think>";
 /// Of all the sequences of one chat.
-const MOST_BYTES: usize = 16 << 20;
+pub(super) const MOST_BYTES: usize = 16 << 20;
 /// The characters at the end of a prompt that are searched for, where the template has changed the rest.
 const ANCHOR: usize = 8;
 /// In characters.
@@ -33,35 +33,6 @@ pub struct Sequence {
     pub answers: Vec<Range<usize>>,
 }
 
-/// A part of a chat that is in none of its sequences.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Lost {
-    System,
-    Message,
-    Thought,
-    Call,
-    Tools,
-    Documents,
-    AfterLastAnswer,
-}
-
-impl Lost {
-    pub fn describe(self, chats: &str) -> String {
-        let part = match self {
-            Self::AfterLastAnswer => {
-                return format!("messages after the last answer are left out of {chats}");
-            }
-            Self::Call => "calls of tools, whose answers are then not trained on,",
-            Self::System => "the system prompt",
-            Self::Message => "the text of a message",
-            Self::Thought => "thoughts",
-            Self::Tools => "`tools`",
-            Self::Documents => "`documents`",
-        };
-        format!("the chat template drops {part} from {chats}")
-    }
-}
-
 pub struct Rendered {
     pub sequences: Vec<Sequence>,
     pub lost: BTreeSet<Lost>,
@@ -69,46 +40,56 @@ pub struct Rendered {
 
 impl Tokenizer {
     pub(super) fn render(&self, chat: &Chat) -> Result<Rendered> {
-        let first = self.render_as(chat, &chat.messages);
+        let mut chat = chat.clone();
+        if self.template.mentions("reasoning_content") && self.template.mentions(END_THINK) {
+            chat.messages = chat.messages.iter().map(with_thought_apart).collect();
+        }
+        let first = self.render_as_it_is(&chat);
         let has_calls = chat.messages.iter().any(|message| !calls(message).is_empty());
         let keeps_calls = |rendered: &Rendered| !rendered.lost.contains(&Lost::Call);
         if !has_calls || first.as_ref().is_ok_and(keeps_calls) {
             return first;
         }
-        // DeepSeek's templates want a call as chat APIs send it.
+        // DeepSeek's templates want a call as chat APIs send it. That form has no room for words beside it.
         let messages = chat.messages.iter().map(as_apis_send_it).collect::<Result<Vec<_>>>()?;
-        self.render_as(chat, &messages).ok().filter(keeps_calls).map_or(first, Ok)
+        let had_words =
+            chat.messages.iter().any(|message| !calls(message).is_empty() && !content(message).is_empty());
+        let Some(mut second) = self.render_as_it_is(&Chat { messages, ..chat }).ok().filter(keeps_calls)
+        else {
+            return first;
+        };
+        second.lost.extend(had_words.then_some(Lost::Message));
+        Ok(second)
     }
 
-    fn render_as(&self, chat: &Chat, messages: &[Value]) -> Result<Rendered> {
+    fn render_as_it_is(&self, chat: &Chat) -> Result<Rendered> {
         let mut sequences: Vec<Sequence> = Vec::new();
-        let mut lost = BTreeSet::new();
-        for &number in &chat.answers {
-            let (prompt, answer) = self
-                .turn(chat, &messages[..=number])
-                .with_context(|| format!("the answer in message {}", number + 1))?;
-            if !call_names(&messages[number]).iter().all(|name| answer.contains(name)) {
-                lost.insert(Lost::Call);
-                continue;
-            }
+        let Losses { kinds: mut lost, spoiled } = self.losses(chat)?;
+        for &number in chat.answers.iter().filter(|number| !spoiled.contains(number)) {
+            let (prompt, answer) = self.turn(chat, &chat.messages[..=number])?;
+            let end = self.markers.iter().find(|(_, marker)| answer.ends_with(marker));
+            lost.extend(
+                end.filter(|(_, end)| answer.matches(end).count() > 1).map(|_| Lost::EndWithinAnswer),
+            );
             let continued = sequences.pop_if(|last| prompt.starts_with(&last.text));
             let mut answers = continued.unwrap_or_default().answers;
             answers.push(prompt.len()..prompt.len() + answer.len());
             sequences.push(Sequence { text: prompt + &answer, answers });
             ensure!(
                 sequences.iter().map(|sequence| sequence.text.len()).sum::<usize>() <= MOST_BYTES,
-                "the template gives each answer a prompt of its own, and those may have {} MiB together",
-                MOST_BYTES >> 20
+                too_long()
             );
-        }
-        if !sequences.is_empty() {
-            lost.extend(self.lost_parts(chat, &sequences));
         }
         Ok(Rendered { sequences, lost })
     }
 
     /// The prompt for the last of `messages`, and all that the model would write after it.
-    fn turn(&self, chat: &Chat, messages: &[Value]) -> Result<(String, String)> {
+    pub(super) fn turn(&self, chat: &Chat, messages: &[Value]) -> Result<(String, String)> {
+        self.split_at_answer(chat, messages)
+            .with_context(|| format!("the answer in message {}", messages.len()))
+    }
+
+    fn split_at_answer(&self, chat: &Chat, messages: &[Value]) -> Result<(String, String)> {
         let (message, history) = messages.split_last().expect("the answer is one");
         let whole = self.template.render(chat, messages, false)?;
         let (opening, end) = self.around_an_answer(chat, history)?;
@@ -125,7 +106,7 @@ impl Tokenizer {
                 &whole[self.start_of_marker(&whole, common_bytes(&whole, opening))..]
             }
         };
-        let answer = after_prefill(self.with_thought(message, body), prefill);
+        let answer = after_prefill(self.with_thought_restored(message, body), prefill);
         let answer = self.ended(answer, &end);
         Ok((prompt, answer))
     }
@@ -151,7 +132,7 @@ impl Tokenizer {
     }
 
     /// R1-Distill's template cuts the thoughts from every answer, because it is written for earlier turns.
-    fn with_thought(&self, message: &Value, body: &str) -> String {
+    fn with_thought_restored(&self, message: &Value, body: &str) -> String {
         let text = content(message);
         let block = match (field(message, "reasoning_content"), text.rfind(END_THINK)) {
             _ if body.contains(END_THINK) || !self.template.mentions(END_THINK) => String::new(),
@@ -174,42 +155,6 @@ impl Tokenizer {
             None => answer += end,
         }
         answer
-    }
-
-    fn lost_parts(&self, chat: &Chat, sequences: &[Sequence]) -> BTreeSet<Lost> {
-        let has = |text: &str| sequences.iter().any(|sequence| sequence.text.contains(text));
-        // Some templates write a tool's result as a JSON string.
-        let lacks = |text: &str| {
-            let text = text.trim();
-            !has(text) && !dumps(&text.into()).is_ok_and(|json| has(&json[1..json.len() - 1]))
-        };
-        let last = *chat.answers.last().expect("a chat has an answer");
-        let mut lost = BTreeSet::from_iter((last + 1 < chat.messages.len()).then_some(Lost::AfterLastAnswer));
-        for (number, message) in chat.messages[..=last].iter().enumerate() {
-            let role = field(message, "role").unwrap_or_default().to_string();
-            let text = content(message);
-            let (inline, words) =
-                text.rsplit_once(END_THINK).filter(|_| role == "assistant").unwrap_or(("", &text));
-            let thought = field(message, "reasoning_content").map(|thought| thought.to_string());
-            let thought = thought.as_deref().unwrap_or(inline.trim_start().trim_start_matches(THINK));
-            // A template may drop the thoughts of a turn that is only part of a prompt, as it would in use.
-            if chat.answers.contains(&number) && lacks(thought) {
-                lost.insert(Lost::Thought);
-            }
-            if lacks(words) {
-                lost.insert(if ["system", "developer"].contains(&&*role) {
-                    Lost::System
-                } else {
-                    Lost::Message
-                });
-            }
-        }
-        for (name, part) in [("tools", Lost::Tools), ("documents", Lost::Documents)] {
-            if chat.variable(name).is_some_and(Value::is_true) && !self.template.reads(chat, name) {
-                lost.insert(part);
-            }
-        }
-        lost
     }
 }
 
@@ -248,9 +193,23 @@ fn common_bytes(own: &str, other: &str) -> usize {
         .sum()
 }
 
-fn call_names(message: &Value) -> Vec<String> {
-    let name = |call: &Value| Some(field(&field(call, "function")?, "name")?.to_string());
-    calls(message).iter().filter_map(name).collect()
+pub(super) fn too_long() -> String {
+    format!("each answer needs a prompt of its own, and those may have {} MiB together", MOST_BYTES >> 20)
+}
+
+/// An answer that starts with a thought between tags, with that thought in its own field.
+fn with_thought_apart(message: &Value) -> Value {
+    let text = content(message);
+    let is_inline =
+        field(message, "role") == Some("assistant".into()) && field(message, "reasoning_content").is_none();
+    match text.trim_start().strip_prefix(THINK).and_then(|rest| rest.split_once(END_THINK)) {
+        Some((thought, words)) if is_inline => with_field(
+            &with_thought(message, thought.trim_matches('\n')),
+            "content",
+            words.trim_start_matches('\n').into(),
+        ),
+        _ => message.clone(),
+    }
 }
 
 /// A message whose calls have their arguments as JSON text, and which then has no content.

@@ -2,6 +2,7 @@
 
 mod chat;
 mod loading;
+mod lost;
 pub(crate) mod python;
 mod template;
 
@@ -16,14 +17,14 @@ use burn_ddp_launch::internal::say;
 use serde::Serialize;
 use tokenizers::Encoding;
 
-pub(crate) use self::chat::Lost;
 use self::chat::{STAND_IN, Sequence};
+pub(crate) use self::lost::Lost;
 use self::template::Template;
 use crate::LlmError;
 use crate::data::{Writer, describe_cuts, describe_lost};
 use crate::error::{printable, typed};
 use crate::files::TOKENIZER;
-use crate::record::{self, Chat, Place, content};
+use crate::record::{Chat, Item, Place, content};
 
 /// A model's tokenizer, with its chat template.
 #[derive(Clone)]
@@ -56,6 +57,9 @@ impl Tokenizer {
     ///
     /// A record is anything that serialises as a line of a data file does, such as a chat's `messages`. What the
     /// template drops and what `context` cuts is warned of.
+    ///
+    /// A `serde_json::Value` sorts its keys, and templates write a tool's keys as they come. To keep their order, give a
+    /// struct, a `RawValue` or a file.
     pub fn packs(
         &self,
         records: impl IntoIterator<Item = impl Serialize>,
@@ -91,7 +95,7 @@ impl Tokenizer {
             // JSON text keeps the order of a struct's fields.
             let record = serde_json::to_string(&record).and_then(|text| serde_json::from_str(&text));
             let record = record.with_context(|| place.to_string())?;
-            record::emit(&record, place, &mut |place, example| writer.push(place, example))?;
+            writer.push(place, Item::Record(record))?;
         }
         let (tokens, counts) = writer.finish()?;
         describe_lost("", &counts).iter().for_each(say::warn_for_job);
@@ -124,6 +128,11 @@ impl Tokenizer {
         let around = self.around_an_answer(&chat, &chat.messages).ok();
         let turn_end = around.and_then(|(_, end)| Some(self.marker_at_start(end.trim_start())?.0));
         self.end_token.into_iter().chain(turn_end)
+    }
+
+    /// Whether this is the source of one of its chat templates.
+    pub fn has_template(&self, source: &str) -> bool {
+        self.template.sources.values().any(|own| own == source)
     }
 
     fn marker_at_start(&self, text: &str) -> Option<&(u32, String)> {
@@ -169,35 +178,49 @@ impl Tokenizer {
         if chat.is_plain && self.template.sources.is_empty() {
             let texts = Vec::from_iter(chat.messages.iter().map(content));
             let (completion, prompt) = texts.split_last().expect("it has a completion");
-            return Ok((vec![self.completion(&prompt.join("\n\n"), completion)?], BTreeSet::new()));
+            let given = lost::VARIABLES.into_iter().filter(|(name, _)| chat.variable(name).is_some());
+            return Ok((
+                vec![self.completion(&prompt.join("\n\n"), completion)?],
+                given.map(|(_, part)| part).collect(),
+            ));
         }
         let rendered = self.render(chat)?;
         let sequences = rendered.sequences.iter().map(|sequence| self.sequence(sequence));
-        Ok((sequences.collect::<Result<_>>()?, rendered.lost))
+        Ok((sequences.collect::<Result<Vec<_>>>()?.concat(), rendered.lost))
     }
 
-    /// In use a prompt is tokenised before its answer exists, so the answer must not change the prompt's tokens.
-    fn sequence(&self, Sequence { text, answers }: &Sequence) -> Result<Answered> {
+    /// In use a prompt is tokenised before its answer exists. An answer that would change its prompt's tokens gets a
+    /// sequence of its own, and is only a part of later prompts.
+    fn sequence(&self, Sequence { text, answers }: &Sequence) -> Result<Vec<Answered>> {
         let whole = self.encode(text, false)?;
-        let ending_by = |byte: usize| whole.get_offsets().partition_point(|(_, end)| *end <= byte);
-        let mut tokens = Vec::new();
-        let mut ranges = Vec::new();
-        let mut done = 0;
+        let (tokens, spans) = (whole.get_ids(), whole.get_offsets());
+        let starting_before = |byte: usize| spans.partition_point(|(start, _)| *start < byte);
+        let mut shared = Vec::new();
+        let mut sequences = Vec::new();
+        let (mut done, mut repeated) = (0, 0);
         for answer in answers {
-            let turn_end = tokens.last().and_then(|token| self.inner.id_to_token(*token));
-            tokens.extend(self.after(&turn_end.unwrap_or_default(), &text[done..answer.start])?);
-            let start = tokens.len();
-            let first = ending_by(answer.start);
-            if whole.get_offsets()[..first].last().is_some_and(|(_, end)| *end == answer.start) {
-                let len = whole.get_offsets()[first..].partition_point(|(start, _)| *start < answer.end);
-                tokens.extend(&whole.get_ids()[first..first + len]);
-            } else {
-                tokens.extend(self.after(STAND_IN, &text[answer.clone()])?);
-            }
-            ranges.push(start..tokens.len());
+            // The token that has ended the last turn parts the text, whatever follows it.
+            let settled = starting_before(done);
+            let turn_end = tokens[..settled].last().and_then(|token| self.inner.id_to_token(*token));
+            let rest = self.after(&turn_end.unwrap_or_default(), &text[done..answer.start])?;
+            let own = starting_before(answer.start)..starting_before(answer.end);
             done = answer.end;
+            if tokens[settled..own.start] == rest {
+                shared.push(own);
+                continue;
+            }
+            repeated += answer.end;
+            ensure!(repeated <= chat::MOST_BYTES, chat::too_long());
+            let starts_a_token = spans.get(own.start).is_some_and(|(start, _)| *start == answer.start);
+            let own = if starts_a_token {
+                tokens[own].to_vec()
+            } else {
+                self.after(STAND_IN, &text[answer.clone()])?
+            };
+            sequences.push(answered([&tokens[..settled], &rest].concat(), &own));
         }
-        Ok((tokens, ranges))
+        sequences.extend(shared.last().map(|last| (tokens[..last.end].to_vec(), shared.clone())));
+        Ok(sequences)
     }
 
     /// The tokens of `text` where it follows `lead`. Some tokenizers would put a space before a text that stands alone.
@@ -207,14 +230,23 @@ impl Tokenizer {
         Ok(both.get_ids()[first..].to_vec())
     }
 
-    /// For a model without a template, a prompt and its completion are one document. A token that spans both counts.
+    /// For a model without a template, a prompt and its completion are one document.
     fn completion(&self, prompt: &str, completion: &str) -> Result<Answered> {
-        let tokens = self.text(&[prompt, completion].concat(), true, true)?;
+        let joined = self.text(&[prompt, completion].concat(), true, true)?;
         let alone = self.text(prompt, true, false)?;
-        let answer =
-            alone.iter().zip(&tokens).take_while(|(alone, joined)| alone == joined).count()..tokens.len();
-        Ok((tokens, vec![answer]))
+        if let Some(own) = joined.strip_prefix(&alone[..]) {
+            return Ok(answered(alone, own));
+        }
+        let mut own = self.after(STAND_IN, completion)?;
+        own.extend(self.end_token.filter(|end| own.last() != Some(end)));
+        Ok(answered(alone, &own))
     }
+}
+
+fn answered(mut tokens: Vec<u32>, answer: &[u32]) -> Answered {
+    let range = tokens.len()..tokens.len() + answer.len();
+    tokens.extend(answer);
+    (tokens, vec![range])
 }
 
 /// How many chats have lost each kind of part.

@@ -70,11 +70,6 @@ impl Template {
         self.sources.values().any(|source| source.contains(text))
     }
 
-    /// Whether the template for `chat` has any use for a variable.
-    pub fn reads(&self, chat: &Chat, variable: &str) -> bool {
-        self.sources.get(self.name_for(chat)).is_some_and(|source| source.contains(variable))
-    }
-
     /// Renders `messages`, with the variables of `chat`.
     pub fn render(&self, chat: &Chat, messages: &[Value], adds_generation_prompt: bool) -> Result<String> {
         let name = self.name_for(chat);

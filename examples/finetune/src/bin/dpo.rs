@@ -1,32 +1,26 @@
-//! Direct preference optimisation (Rafailov et al., 2023): dpo MODEL PAIRS.jsonl OUT RANKS
+//! Direct preference optimisation (Rafailov et al., 2023): dpo MODEL PAIRS OUT RANKS
 
 use burn::data::dataset::InMemDataset;
 use burn::tensor::activation::log_sigmoid;
 use burn_ddp::{
     DdpConfig, FusedAdamWConfig, GroupConfig, PackBatcher, ShardedLoaderConfig, Sharding, StepReport,
 };
-use serde_json::{Deserializer, Value, json};
+use burn_ddp_llm::{PretrainedConfig, PublishConfig};
 
 const BETA: f64 = 0.1;
 const LEARNING_RATE: f64 = 5e-6;
 
 fn main() -> anyhow::Result<()> {
     let [_, name, pairs, out, ranks] = &Vec::from_iter(std::env::args())[..] else {
-        anyhow::bail!("usage: dpo MODEL PAIRS.jsonl OUT RANKS");
+        anyhow::bail!("usage: dpo MODEL PAIRS OUT RANKS");
     };
     let group = GroupConfig::new().with_ranks(ranks.parse::<usize>()?).init()?;
-    let base = burn_ddp_llm::PretrainedConfig::new(name).init(&group)?;
+    let base = PretrainedConfig::new(name).init(&group)?;
+    let publishing = PublishConfig::new(out);
+    publishing.check(&base)?;
 
     // A row of a batch is one pair: the chosen answer, and then the rejected one.
-    let mut rows = Vec::new();
-    for pair in Deserializer::from_slice(&std::fs::read(pairs)?).into_iter::<Value>() {
-        let pair = pair?;
-        let records =
-            ["chosen", "rejected"].map(|side| json!({"prompt": pair["prompt"], "completion": pair[side]}));
-        let row = base.tokenizer().sequences(records)?;
-        anyhow::ensure!(row.len() == 2, "each side of a pair must be one answer");
-        rows.push(row);
-    }
+    let rows = base.pairs(pairs)?;
     let context = rows.iter().flatten().map(|record| record.tokens.len()).max().unwrap_or(1);
     let loader =
         ShardedLoaderConfig::new(2).with_shuffle(0).init(&group, InMemDataset::new(rows), PackBatcher)?;
@@ -50,5 +44,5 @@ fn main() -> anyhow::Result<()> {
             println!("step {step}: loss {loss:.6}");
         }
     }
-    Ok(base.publish(&mut policy, out)?)
+    Ok(publishing.publish(&base, &mut policy)?)
 }

@@ -88,6 +88,12 @@ fn a_template_or_a_chat_that_cannot_be_used_is_named_before_training() {
         (json!({"messages": [{"role": "user"}]}), "no `content`"),
         (json!({"messages": messages(&["a"])}), "no answer"),
         (json!({"messages": "a"}), "not a list"),
+        (json!({"prompt": "a", "completion": "a", "label": false}), "`label` is false"),
+        (json!({"prompt": {"0": "a"}, "completion": {"0": "a"}}), "by columns"),
+        (
+            json!({"messages": [{"role": "assistant", "tool_calls": [{"name": "a", "with": {}}]}]}),
+            "no `arguments`",
+        ),
         (json!({"dialogue": []}), "dialogue"),
         (json!({"prompt": "a", "completion": "a ".repeat(1 << 20)}), "at most 1 MiB"),
     ] {
@@ -115,7 +121,10 @@ fn a_dry_run_marks_the_trained_tokens_and_counts_what_is_dropped_with_no_weights
     std::fs::remove_file(scratch().join("tiny/model.safetensors")).unwrap();
     let mut thinking = messages(&["a crab", "sleeps", "and"]);
     thinking[1]["thinking"] = "old dog".into();
-    write("data/chats.jsonl", json_lines([json!({"messages": thinking, "tools": [{"name": "a"}]})]));
+    write(
+        "data/chats.jsonl",
+        json_lines([json!({"messages": thinking, "tools": [{"name": "a"}], "source": "red"})]),
+    );
     write("data/LICENSE", "the red dog");
     let said = [
         "<s> cat a crab </s> <s> dog⟦sleeps </s>⟧",
@@ -124,8 +133,22 @@ fn a_dry_run_marks_the_trained_tokens_and_counts_what_is_dropped_with_no_weights
         "1 record of 9 tokens",
         "drops thoughts from 1 chat",
         "drops `tools` from 1 chat",
+        "not read: [\"source\"]",
         "after the last answer are left out of 1 chat",
     ];
     assert_mentions(run("--text data --dry-run").succeeded(), &said);
     assert!(!scratch().join("runs").exists());
+}
+
+#[test]
+fn an_answer_whose_call_is_dropped_is_not_trained_on_although_it_names_the_tool() {
+    set_up_chats();
+    let mut calling = messages(&["a", "the crab finds", "red", "sees"]);
+    calling[1]["tool_calls"] = json!([{"function": {"name": "finds", "arguments": {}}}]);
+    write("chats.jsonl", json_lines([json!({"messages": calling})]));
+    let output = run("--text chats.jsonl --dry-run --context 32").succeeded();
+    assert_mentions(
+        output,
+        &["dog the crab finds </s> <s> cat red </s> <s> dog⟦sees </s>⟧", "drops calls of tools"],
+    );
 }

@@ -60,7 +60,12 @@ fn each_form_of_a_chat_gives_the_same_tokens() {
                     "finds small",
                 ),
                 (json!({"tool_calls": [function]}), "finds small"),
-                (json!({"function_call": function}), "finds small"),
+                (json!({"function_call": function, "tool_calls": [], "content": ""}), "finds small"),
+                (json!({"tool_calls": [{"name": "finds", "args": {"town": "small"}}]}), "finds small"),
+                (
+                    json!({"content": [{"type": "reasoning", "text": "old"}, {"type": "text", "text": "sees"}]}),
+                    "old sees",
+                ),
             ];
             for (mut answer, words) in answers {
                 answer["role"] = "assistant".into();
@@ -115,6 +120,31 @@ fn each_records_log_probability_in_a_packed_pass_is_that_of_its_logits_alone() {
             assert!(packs.len() < alone.len());
             let packed = model.log_probabilities(&PackBatcher.batch(packs, &device)).into_data();
             packed.assert_approx_eq::<f32>(&alone[..].into(), Tolerance::absolute(1e-4));
+        },
+    );
+}
+
+#[test]
+fn a_pair_keeps_its_system_prompt_and_has_its_question_once() {
+    with_base(
+        TEMPLATE,
+        || (),
+        |base| {
+            let forms = [
+                json!({"system": "old", "prompt": "a", "chosen": "sees", "rejected": "finds"}),
+                json!({"system": "old", "prompt": "a", "chosen": messages(&["a", "sees"]), "rejected": messages(&["a", "finds"])}),
+            ];
+            crate::write("pairs.jsonl", format!("\u{feff}{}", crate::json_lines(forms)));
+            let pairs = base.pairs(scratch().join("pairs.jsonl")).unwrap();
+            let shown =
+                Vec::from_iter(pairs.iter().flatten().map(|side| base.tokenizer().show(side).unwrap()));
+            let side = |words: &str| format!("<s> crab old </s> <s> cat a </s> <s> dog⟦{words} </s>⟧");
+            assert_eq!(shown, ["sees", "finds", "sees", "finds"].map(side));
+            crate::write("pairs.jsonl", json!({"chosen": "a", "rejected": "the"}).to_string());
+            assert_mentions(
+                base.pairs(scratch().join("pairs.jsonl")).unwrap_err(),
+                &["line 1 of", "`prompt`"],
+            );
         },
     );
 }

@@ -50,3 +50,15 @@ fn a_template_that_is_given_replaces_the_one_for_tools_too() {
     assert!(json_in("out/model/tokenizer_config.json")["chat_template"].is_null());
     assert!(!scratch().join("out/model/additional_chat_templates/tool_use.jinja").exists());
 }
+
+#[test]
+fn a_run_from_an_adapter_keeps_its_template_and_one_from_weights_asks_for_it() {
+    set_up_chats();
+    let own = TEMPLATE.replace("'cat'", "'crab'");
+    write("own.jinja", &own);
+    losses("first", "--chat-template own.jinja --lora 2 --max-steps 1 --resume");
+    losses("second", "--adapter first/adapter --max-steps 1");
+    assert_eq!(read("second/model/chat_template.jinja"), own.as_bytes());
+    let output = crate::run("--weights first/checkpoints --lora 2").failed();
+    burn_ddp_testkit::assert_mentions(output, &["--chat-template first/model/chat_template.jinja"]);
+}
