@@ -65,7 +65,7 @@ impl Diagnosis {
             );
         }
         let cure = match cause {
-            Cause::Data => "check its disk, or add workers",
+            Cause::Data => "check its disk, or add workers with the loader's `with_workers`",
             Cause::Compute => "check what else uses its cores or its GPU, and whether its batches are larger",
         };
         let finding = format!("{lag}, in {cause}: {cure}.");
@@ -86,7 +86,7 @@ impl Diagnosis {
         let least_data = self.ranks.iter().map(|times| times.data).fold(f64::INFINITY, f64::min);
         let data = if advice.is_empty() { pace.mean().data } else { least_data };
         advice.extend(percent(data).map(|share| {
-            format!("{share} of each step waits for data: add workers, or make samples cheaper to load. A batcher runs on the workers only if it makes its batch on the CPU.")
+            format!("{share} of each step waits for data: add workers with the loader's `with_workers`, or make samples cheaper to load. A batcher runs on the workers only if it makes its batch on the CPU.")
         }));
         advice.extend(percent(self.spread - pace.spread()).map(|share| {
             format!(
@@ -97,7 +97,7 @@ impl Diagnosis {
         if let Some(share) = percent(pace.mean().waiting - self.spread) {
             advice.push(format!(
                 "{share} of each step waits for communication: \
-                 give each rank more samples in a step, or send gradients in bf16."
+                 give each rank more samples in a step, or send gradients in bf16 with `with_bf16_wire`."
             ));
             advice.extend(self.could_compress.then(|| COMPRESS.into()));
         }

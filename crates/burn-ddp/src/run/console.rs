@@ -38,11 +38,8 @@ impl Console {
         let StepMetrics { step, epoch, loss, lr, samples_per_second, .. } = *metrics;
         let seconds = metrics.data_seconds + metrics.compute_seconds + metrics.waiting_seconds;
         let speed = match samples_per_second {
-            Some(speed) if speed < 10.0 => {
-                format!("{speed:.*} {}/s", (1.0 - speed.log10().floor()).clamp(1.0, 6.0) as usize, self.unit)
-            }
-            Some(speed) => format!("{speed:.0} {}/s", self.unit),
-            None => format!("{:.1} steps/s", seconds.recip()),
+            Some(speed) => format!("{} {}/s", rounded(speed), self.unit),
+            None => format!("{} steps/s", rounded(seconds.recip())),
         };
         self.bar.set_position(step);
         let left = self.bar.length().and_then(|planned| self.pace.time_left(step, planned, Instant::now()));
@@ -87,6 +84,12 @@ impl Pace {
     }
 }
 
+/// A speed with at least two digits that count, so that a slow run does not show 0.
+fn rounded(speed: f64) -> String {
+    let decimals = if speed > 0.0 { (1.0 - speed.log10().floor()).clamp(0.0, 6.0) as usize } else { 0 };
+    format!("{speed:.decimals$}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -108,6 +111,11 @@ mod tests {
     #[test]
     fn a_pause_is_spread_over_all_the_steps() {
         assert_eq!(seconds_left(&[(960, 0), (999, 78), (1000, 90)]), [None, Some(2002), Some(2250)]);
+    }
+
+    #[test]
+    fn a_slow_step_does_not_show_a_speed_of_0() {
+        assert_eq!([5245.4, 12.3, 1.26, 0.0421].map(rounded), ["5245", "12", "1.3", "0.042"]);
     }
 
     #[test]
