@@ -71,7 +71,8 @@ impl AnyTensor {
         if self.dtype() == dtype {
             return self;
         }
-        Self(Dispatch::float_cast(self.0, dtype.into()))
+        crate::cpu::cast::cast(&self, dtype)
+            .unwrap_or_else(|| Self(Dispatch::float_cast(self.0, dtype.into())))
     }
 
     /// The element-wise sum.

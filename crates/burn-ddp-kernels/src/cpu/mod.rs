@@ -1,5 +1,6 @@
 //! The CPU kernels. They work in place on Flex, and on a host copy for any other backend.
 
+pub(crate) mod cast;
 pub(crate) mod fixed;
 pub(crate) mod heap;
 pub mod low_rank;
