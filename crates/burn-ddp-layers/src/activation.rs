@@ -1,9 +1,11 @@
-//! GELU and SwiGLU.
+//! Activations.
 
 use burn::nn::SwiGlu;
+use burn::nn::activation::Activation;
 use burn::tensor::{Tensor, activation};
 
 use crate::arguments::Curve;
+use crate::cpu::{self, activation::Plain};
 use crate::engine::{Choice, Engine, run};
 use crate::family::Family;
 use crate::linear;
@@ -24,6 +26,45 @@ pub fn gelu_approximate<const D: usize>(input: Tensor<D>) -> Tensor<D> {
         Some(engine) => fused(engine, Curve::TanhGelu, input, None),
         None => activation::gelu_approximate(input),
     }
+}
+
+/// Burn's `activation::silu`.
+pub fn silu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    match Choice::new(Family::Activations, "silu", &input).engine() {
+        Some(engine) => fused(engine, Curve::Silu, input, None),
+        None => activation::silu(input),
+    }
+}
+
+/// `module.forward(input)`, through a kernel if there is one.
+pub(crate) fn any<const D: usize>(module: &Activation, input: Tensor<D>) -> Tensor<D> {
+    match module {
+        Activation::Gelu(curve) if curve.approximate => gelu_approximate(input),
+        Activation::Gelu(_) => gelu(input),
+        Activation::SwiGlu(module) => swiglu(module, input),
+        Activation::Sigmoid(_) => plain(Plain::Sigmoid, input),
+        Activation::Tanh(_) => plain(Plain::Tanh, input),
+        Activation::LeakyRelu(curve) => plain(Plain::LeakyRelu(curve.negative_slope as f32), input),
+        other => other.forward(input),
+    }
+}
+
+pub(crate) fn plain<const D: usize>(function: Plain, x: Tensor<D>) -> Tensor<D> {
+    let choice = Choice::new(Family::Activations, "activation", &x);
+    let Some(isa) = choice.unless(x.dims().contains(&0), crate::Reason::Module).cpu() else {
+        return match function {
+            Plain::Sigmoid => activation::sigmoid(x),
+            Plain::Tanh => activation::tanh(x),
+            Plain::LeakyRelu(slope) => activation::leaky_relu(x, slope.into()),
+            Plain::Relu6 => activation::relu6(x),
+        };
+    };
+    let node = Node::new([Some(Input::new(x))]);
+    let y = cpu::activation::forward(isa, function, node.input(0).value(), None);
+    node.finish(y, [true], move |dy, pass| {
+        let (dx, _) = cpu::activation::backward(isa, function, dy, pass.take(0), None);
+        pass.give(0, dx);
+    })
 }
 
 /// `silu(gate) * factor`, for two tensors of one shape: SwiGLU after its two projections.

@@ -1,22 +1,47 @@
-//! 2-D convolution.
+//! 1-D and 2-D convolution.
 
-use burn::nn::PaddingConfig2d;
-use burn::nn::conv::Conv2d;
-use burn::tensor::{DType, Tensor};
+use burn::module::Param;
+use burn::nn::conv::{Conv1d, Conv2d};
+use burn::nn::{PaddingConfig1d, PaddingConfig2d};
+use burn::tensor::Tensor;
 
-use crate::cpu::conv::{self, Extent, Sizes};
-use crate::cpu::depthwise;
+use crate::cpu::channels;
+use crate::cpu::conv::{Extent, Passes, Sizes};
 use crate::cpu::host::{self, Host};
-use crate::cpu::simd::Isa;
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::node::{Input, Node};
 use crate::path::Reason;
 use crate::shapes::require;
 
-/// `module.forward(input)`, for any kernel, stride, dilation and padding.
-///
-/// On the CPU, groups take Burn's operations, unless the convolution is depthwise.
+/// `module.forward(input)`, as a [`conv2d`] of images one row high.
+#[track_caller]
+pub fn conv1d(module: &Conv1d, input: Tensor<3>) -> Tensor<3> {
+    let module = Conv2d {
+        weight: one_row_high(&module.weight),
+        bias: module.bias.clone(),
+        stride: [1, module.stride],
+        kernel_size: [1, module.kernel_size],
+        dilation: [1, module.dilation],
+        groups: module.groups,
+        padding: along_the_row(&module.padding),
+    };
+    conv2d(&module, input.unsqueeze_dim(2)).squeeze_dim(2)
+}
+
+pub(crate) fn one_row_high(weight: &Param<Tensor<3>>) -> Param<Tensor<4>> {
+    Param::initialized(weight.id, weight.val().unsqueeze_dim(2))
+}
+
+pub(crate) fn along_the_row(padding: &PaddingConfig1d) -> PaddingConfig2d {
+    match *padding {
+        PaddingConfig1d::Same => PaddingConfig2d::Same,
+        PaddingConfig1d::Valid => PaddingConfig2d::Valid,
+        PaddingConfig1d::Explicit(left, right) => PaddingConfig2d::Explicit(0, left, 0, right),
+    }
+}
+
+/// `module.forward(input)`, for any kernel, stride, dilation, padding and groups.
 #[track_caller]
 pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let input_shape = input.dims();
@@ -26,9 +51,7 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     let choice =
         Choice::new(Family::Convolution, "conv2d", &input).with(&*module.weight).with(module.bias.as_deref());
     let is_degenerate = input_shape[1..].contains(&0) || weight_shape.contains(&0);
-    let is_depthwise = module.groups > 1 && [sizes.inputs, sizes.outputs] == [module.groups; 2];
     let choice = choice.unless(is_degenerate, Reason::Module).through_cudnn(true);
-    let choice = choice.unless_on_cpu(module.groups != 1 && !is_depthwise, Reason::Module);
     #[cfg(feature = "cube")]
     if sizes.batch > 0
         && let Some(Engine::Cube(gpu)) = choice.peek()
@@ -37,17 +60,19 @@ pub fn conv2d(module: &Conv2d, input: Tensor<4>) -> Tensor<4> {
     }
     let dtype = input.dtype();
     match choice.engine() {
-        Some(Engine::Cpu(isa)) if sizes.batch > 0 => {
-            on_cpu(isa, sizes, is_depthwise, shape, node(module, input))
-        }
-        Some(_) => node(module, input).zeros(&shape, dtype),
+        Some(Engine::Cpu(isa)) if sizes.batch > 0 => on_cpu(
+            Passes { isa, sizes, groups: module.groups },
+            shape,
+            node(input, &module.weight, module.bias.as_ref()),
+        ),
+        Some(_) => node(input, &module.weight, module.bias.as_ref()).zeros(&shape, dtype),
         None => module.forward(input),
     }
 }
 
-fn node(module: &Conv2d, input: Tensor<4>) -> Node<3> {
-    let bias = module.bias.as_ref().map(|bias| Input::new(bias.val()));
-    Node::new([Some(Input::new(input)), Some(Input::without_adapter(&module.weight)), bias])
+pub(crate) fn node(input: Tensor<4>, weight: &Param<Tensor<4>>, bias: Option<&Param<Tensor<1>>>) -> Node<3> {
+    let bias = bias.map(|bias| Input::new(bias.val()));
+    Node::new([Some(Input::new(input)), Some(Input::without_adapter(weight)), bias])
 }
 
 #[cfg(feature = "cube")]
@@ -79,7 +104,7 @@ fn on_gpu(
 
     let input =
         if more == [(0, 0); 2] { input } else { input.pad(more, burn::tensor::ops::PadMode::Constant(0.0)) };
-    let node = node(module, input);
+    let node = node(input, &module.weight, module.bias.as_ref());
     let y = convolution.clone().forward(
         node.input(0).value(),
         node.input(1).value(),
@@ -92,32 +117,17 @@ fn on_gpu(
     })
 }
 
-fn on_cpu(isa: Isa, sizes: Sizes, is_depthwise: bool, shape: [usize; 4], node: Node<3>) -> Tensor<4> {
-    let [input_shape, weight_shape] = [0, 1].map(|index| node.input(index).value().shape());
-    let [x, weight] = [0, 1].map(|index| Host::new(node.input(index).value()));
-    let bias = node.optional(2).map(|bias| Host::new(bias.value()));
-    let forward = if is_depthwise { depthwise::forward } else { conv::forward };
-    let y = host::tensor(forward(isa, sizes, &x, &weight, bias.as_deref()), &shape);
+fn on_cpu(passes: Passes, shape: [usize; 4], node: Node<3>) -> Tensor<4> {
+    let [x, weight] = [0, 1].map(|index| node.input(index).value());
+    let y = host::tensor(passes.forward(x, weight, node.optional(2).map(Input::value)), &shape);
 
     let [wants_x, wants_weight, wants_bias] = node.wanted();
     node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
-        let dy = dy.cast(DType::F32);
-        let [x, weight] = [0, 1].map(|index| pass.optional(index).map(Host::new));
-        let slopes = Host::new(dy.clone());
-        let [of_x, of_weight, of_bias] = if is_depthwise {
-            depthwise::backward(isa, sizes, &slopes, x.as_deref(), weight.as_deref())
-        } else {
-            let [of_x, of_weight] = conv::backward(isa, sizes, &slopes, x.as_deref(), weight.as_deref());
-            [of_x, of_weight, None]
-        };
-        pass.give_all([
-            of_x.map(|gradient| host::tensor(gradient, &input_shape)),
-            of_weight.map(|gradient| host::tensor(gradient, &weight_shape)),
-            wants_bias.then(|| match of_bias {
-                Some(gradient) => host::tensor(gradient, &[sizes.outputs]),
-                None => dy.typed::<4>().flatten::<3>(2, 3).sum_dim(2).sum_dim(0).into(),
-            }),
-        ]);
+        let [x, weight] = [0, 1].map(|index| pass.optional(index));
+        let [of_x, of_weight, of_bias] = passes.backward(dy.clone(), x, weight);
+        let sums = || channels::sums(passes.isa, &Host::new(dy), shape[1], shape[2] * shape[3]);
+        let of_bias = wants_bias.then(|| of_bias.unwrap_or_else(sums));
+        pass.give_all([of_x, of_weight, of_bias].map(|gradient| gradient.map(host::flat)));
     })
 }
 
@@ -151,7 +161,7 @@ fn sizes(module: &Conv2d, input: [usize; 4], weight: [usize; 4]) -> Sizes {
 }
 
 /// The padding before and after the image. Like Burn's, `Same` takes no notice of a dilation.
-fn padding(config: &PaddingConfig2d, axis: usize, extent: &Extent) -> (usize, usize) {
+pub(crate) fn padding(config: &PaddingConfig2d, axis: usize, extent: &Extent) -> (usize, usize) {
     match *config {
         PaddingConfig2d::Valid => (0, 0),
         PaddingConfig2d::Explicit(top, left, bottom, right) => [(top, bottom), (left, right)][axis],

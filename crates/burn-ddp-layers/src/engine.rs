@@ -125,6 +125,15 @@ impl Choice {
         self.peek()
     }
 
+    /// As [`engine`](Self::engine), for a layer that only the CPU has kernels for.
+    pub(crate) fn cpu(self) -> Option<Isa> {
+        match self.unless_on_cube(true, Reason::Device).engine()? {
+            Engine::Cpu(isa) => Some(isa),
+            #[cfg(feature = "cube")]
+            Engine::Cube(_) => None,
+        }
+    }
+
     fn path(&self, engine: Engine) -> Path {
         match engine {
             Engine::Cpu(isa) => match isa.name() {
@@ -156,7 +165,7 @@ fn offer(family: Family, device: &Device, dtype: DType) -> (Result<Engine, Reaso
         && let Some(isa) = instruction_set(kernels)
     {
         burn_ddp_kernels::keep_freed_memory();
-        return (Ok(Engine::Cpu(isa)), None);
+        return (Ok(Engine::Cpu(if dtype == DType::BF16 { isa.for_bf16() } else { isa })), None);
     }
     (Err(Reason::Device), None)
 }

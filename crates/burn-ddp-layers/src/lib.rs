@@ -1,7 +1,7 @@
 //! Fused layers for [Burn](https://burn.dev), forward and backward. They know nothing of ranks.
 //!
-//! Burn's own modules keep holding the weights, so records and checkpoints do not change. A layer is
-//! adopted by changing one line of `forward`:
+//! Import [`nn`] in place of `burn::nn`, and a model uses them. Or call them on Burn's own modules, which also gives the
+//! joined forms. Records and checkpoints are the same either way.
 //!
 //! ```
 //! use burn::nn::{BatchNormConfig, conv::Conv2dConfig};
@@ -30,6 +30,7 @@ mod arguments;
 mod attention;
 mod batch_norm;
 mod conv;
+mod conv_transpose;
 mod cpu;
 mod cross_entropy;
 #[cfg(feature = "cube")]
@@ -42,6 +43,8 @@ mod group_norm;
 mod inputs;
 mod linear;
 mod mask;
+mod mask_tensors;
+pub mod nn;
 mod node;
 mod norm;
 #[cfg(feature = "cube")]
@@ -52,6 +55,7 @@ mod pool;
 #[cfg(feature = "cube")]
 mod projection;
 mod provided;
+mod recurrent;
 mod rotary;
 mod shapes;
 mod shortcut;
@@ -60,10 +64,11 @@ mod transformer;
 #[doc(hidden)]
 pub mod trial;
 
-pub use activation::{gelu, gelu_approximate, silu_mul, swiglu};
+pub use activation::{gelu, gelu_approximate, silu, silu_mul, swiglu};
 pub use attention::{attention, causal_attention};
 pub use batch_norm::{batch_norm, batch_norm_add, batch_norm_add_relu, batch_norm_relu};
-pub use conv::conv2d;
+pub use conv::{conv1d, conv2d};
+pub use conv_transpose::{conv_transpose1d, conv_transpose2d};
 pub use cross_entropy::{
     cross_entropy, cross_entropy_smoothed, linear_cross_entropies, linear_cross_entropy,
     linear_cross_entropy_smoothed,
@@ -76,7 +81,11 @@ pub use linear::linear;
 pub use mask::AttentionMask;
 pub use norm::{layer_norm, rms_norm};
 pub use path::{Call, Kernels, Path, Reason, paths};
-pub use pool::global_average_pool;
+pub use pool::{
+    adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, global_average_pool, max_pool1d,
+    max_pool2d,
+};
+pub use recurrent::{gru, lstm};
 pub use rotary::{rotary, rotary_halves};
 pub use shortcut::identity_shortcut;
 pub use transformer::{
@@ -89,11 +98,20 @@ pub mod internal {
     pub use crate::adapt::Adapt;
     pub use crate::arguments::require_equal_bits;
     pub use crate::batch_norm::{Peers, batch_norm_across, join_moments, update_running};
+    pub use crate::cpu::simd::dot::with_software_bf16;
     pub use crate::dropout::with_fixed_dropout;
     pub use crate::embedding::has_looked_up;
     pub use crate::family::{Libraries, Subject, wrong_step};
     pub use crate::inputs::InputWatch;
+    pub use crate::mask_tensors::masks_read;
+    pub use crate::path::has_called;
     pub use crate::provided::{Provided, Provider, refuse_saving};
+
+    /// Whether this processor's products are faster in bf16.
+    pub fn multiplies_bf16() -> bool {
+        crate::engine::instruction_set(crate::Kernels::current())
+            .is_some_and(|isa| isa.for_bf16().paired().is_some())
+    }
 
     /// One core's floating-point operations a second, in the instruction set that layers would use.
     pub fn peak_flops() -> Option<f64> {

@@ -72,7 +72,7 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
             pass.give(WEIGHT, products.of(x.clone(), dy.clone(), None));
         }
         if wants[BIAS] {
-            pass.give(BIAS, dy.clone().sum_dim(0));
+            pass.give(BIAS, products.column_sums(dy.clone()));
         }
         let mut dx = pass.optional(WEIGHT).map(|weight| products.of(dy.clone(), transposed(weight), None));
         if let Some(narrow) = narrow {
@@ -117,7 +117,14 @@ struct Products(Option<Engine>);
 
 impl Products {
     fn dtype(self, of_input: DType) -> DType {
-        if matches!(self.0, Some(Engine::Cpu(_))) { DType::F32 } else { of_input }
+        if matches!(self.0, Some(Engine::Cpu(isa)) if isa.paired().is_none()) { DType::F32 } else { of_input }
+    }
+
+    fn column_sums(self, matrix: Tensor<2>) -> AnyTensor {
+        match self.0 {
+            Some(Engine::Cpu(isa)) => crate::cpu::channels::column_sums(isa, matrix),
+            _ => matrix.sum_dim(0).into(),
+        }
     }
 
     fn of(self, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {

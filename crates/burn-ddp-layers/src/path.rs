@@ -1,9 +1,10 @@
 //! Which kernels the layers may use, and a record of those that they did use.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, PoisonError, RwLock};
 
 use crate::family::Finding;
 
@@ -41,6 +42,8 @@ impl FromStr for Kernels {
         }
     }
 }
+
+static CALLED: RwLock<BTreeSet<&str>> = RwLock::new(BTreeSet::new());
 
 thread_local! {
     static CHOSEN: Cell<Option<Kernels>> = const { Cell::new(None) };
@@ -175,7 +178,15 @@ pub fn paths<T>(run: impl FnOnce() -> T) -> (T, Vec<Call>) {
     (result, calls)
 }
 
+/// Whether this process has called a layer of this name, on any path.
+pub fn has_called(layer: &str) -> bool {
+    CALLED.read().unwrap_or_else(PoisonError::into_inner).contains(layer)
+}
+
 pub(crate) fn note(call: Call) {
+    if !has_called(call.layer) {
+        CALLED.write().unwrap_or_else(PoisonError::into_inner).insert(call.layer);
+    }
     CALLS.with_borrow_mut(|calls| {
         if let Some(calls) = calls {
             calls.push(call);

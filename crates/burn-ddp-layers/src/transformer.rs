@@ -1,19 +1,18 @@
-//! Burn's attention and encoder modules, and a Llama's attention, put together from the fused layers.
+//! Burn's attention, encoder and decoder modules, and a Llama's attention, put together from the fused layers.
 
-use burn::nn::activation::Activation;
-use burn::nn::attention::{MhaInput, MultiHeadAttention};
-use burn::nn::transformer::{PositionWiseFeedForward, TransformerEncoder, TransformerEncoderLayer};
+use burn::nn::attention::MultiHeadAttention;
+use burn::nn::transformer::{
+    PositionWiseFeedForward, TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer,
+};
 use burn::nn::{Dropout, LayerNorm, Linear, RmsNorm, RotaryEncoding};
 use burn::tensor::{Shape, Tensor};
 
-use crate::attention::hidden_keys;
 use crate::dropout::{drops, probability};
 use crate::linear::linear_add;
+use crate::mask_tensors::Hidden;
 use crate::path::{self, Call, Path, Reason};
 use crate::shapes::require;
-use crate::{
-    AttentionMask, attention, dropout, gelu, gelu_approximate, layer_norm, linear, rms_norm, rotary_halves,
-};
+use crate::{AttentionMask, activation, attention, dropout, layer_norm, linear, rms_norm, rotary_halves};
 
 /// [`self_attention`] under Burn's autoregressive mask.
 #[track_caller]
@@ -26,10 +25,7 @@ pub fn causal_self_attention(module: &MultiHeadAttention, input: Tensor<3>) -> T
 /// `quiet_softmax` takes Burn's operations.
 #[track_caller]
 pub fn self_attention(module: &MultiHeadAttention, input: Tensor<3>, mask: &AttentionMask) -> Tensor<3> {
-    match attend(module, input, mask) {
-        Branch::Done(output) => output,
-        Branch::Before(last, input) => linear(last, input),
-    }
+    attend(module, input, None, &Hidden::Spans(mask.clone())).finish()
 }
 
 /// The attention of a Llama, a Mistral or a Qwen, up to its output layer. It gives `[batch, positions, heads * width]`.
@@ -95,13 +91,20 @@ pub fn rotary_attention(
 }
 
 /// A residual branch whose last linear layer may not have run yet.
-enum Branch<'a> {
+pub(crate) enum Branch<'a> {
     Done(Tensor<3>),
     /// Its last layer has yet to take this input.
     Before(&'a Linear, Tensor<3>),
 }
 
 impl Branch<'_> {
+    pub(crate) fn finish(self) -> Tensor<3> {
+        match self {
+            Self::Done(output) => output,
+            Self::Before(last, input) => linear(last, input),
+        }
+    }
+
     /// `residual + dropout(branch)`.
     fn add_to(self, residual: Tensor<3>, module: &Dropout) -> Tensor<3> {
         match self {
@@ -114,25 +117,33 @@ impl Branch<'_> {
     }
 }
 
+/// `sources` are what the keys and the values come from, if that is not `input`.
 #[track_caller]
-fn attend<'a>(module: &'a MultiHeadAttention, input: Tensor<3>, mask: &AttentionMask) -> Branch<'a> {
+pub(crate) fn attend<'a>(
+    module: &'a MultiHeadAttention,
+    input: Tensor<3>,
+    sources: Option<[Tensor<3>; 2]>,
+    hidden: &Hidden,
+) -> Branch<'a> {
     let [batch, positions, _] = input.dims();
-    if module.quiet_softmax {
-        path::note(Call::new(mask.layer(), Path::Burn(Reason::Module)));
-        let hidden = hidden_keys(&mask.spans(batch, positions, positions), &input.device());
-        return Branch::Done(module.forward(MhaInput::self_attn(input).mask_attn(hidden)).context);
-    }
     let projections = [&module.query, &module.key, &module.value];
     let dropout = probability(&module.dropout);
+    let mask = hidden.spans_for(module);
     #[cfg(feature = "cube")]
-    if let Some(context) = crate::projection::attend(projections, module.d_k, None, &input, mask, dropout) {
+    if let (Some(mask), None) = (mask, &sources)
+        && let Some(context) = crate::projection::attend(projections, module.d_k, None, &input, mask, dropout)
+    {
         return Branch::Before(&module.output, context);
     }
-    let project = |projection: &Linear| {
-        let heads = Shape::new([batch, positions, module.n_heads, module.d_k]);
-        linear(projection, input.clone()).reshape::<4, _>(heads).swap_dims(1, 2)
+    let [keys, values] = sources.unwrap_or_else(|| [input.clone(), input.clone()]);
+    let Some(mask) = mask else {
+        path::note(Call::new(hidden.layer(), Path::Burn(Reason::Module)));
+        return Branch::Done(module.forward(hidden.for_burn([input, keys, values])).context);
     };
-    let [query, key, value] = projections.map(project);
+    let [query, key, value] = [(0, input), (1, keys), (2, values)].map(|(index, x)| {
+        let heads = Shape::new([x.dims()[0], x.dims()[1], module.n_heads, module.d_k]);
+        linear(projections[index], x).reshape::<4, _>(heads).swap_dims(1, 2)
+    });
     let context = attention(query, key, value, mask, dropout);
     Branch::Before(
         &module.output,
@@ -149,30 +160,62 @@ pub fn causal_transformer(module: &TransformerEncoder, input: Tensor<3>) -> Tens
 /// `module.forward(..)` of `input`, `[batch, positions, width]`, under `mask`.
 #[track_caller]
 pub fn transformer(module: &TransformerEncoder, input: Tensor<3>, mask: &AttentionMask) -> Tensor<3> {
-    module.layers.iter().fold(input, |x, layer| block(layer, x, mask))
+    let hidden = Hidden::Spans(mask.clone());
+    module.layers.iter().fold(input, |x, layer| encode(layer, x, &hidden))
 }
 
-fn block<'a>(layer: &'a TransformerEncoderLayer, x: Tensor<3>, mask: &AttentionMask) -> Tensor<3> {
-    let residual = |x: Tensor<3>, norm: &LayerNorm, branch: &dyn Fn(Tensor<3>) -> Branch<'a>| {
-        if layer.norm_first {
-            branch(layer_norm(norm, x.clone())).add_to(x, &layer.dropout)
-        } else {
-            layer_norm(norm, branch(x.clone()).add_to(x, &layer.dropout))
-        }
-    };
+pub(crate) fn encode(layer: &TransformerEncoderLayer, x: Tensor<3>, hidden: &Hidden) -> Tensor<3> {
+    let residual = Residual { norm_first: layer.norm_first, dropout: &layer.dropout };
     // Burn numbers the two norms the other way round when they come first.
     let [first, second] =
         if layer.norm_first { [&layer.norm_2, &layer.norm_1] } else { [&layer.norm_1, &layer.norm_2] };
-    let x = residual(x, first, &|x| attend(&layer.mha, x, mask));
-    residual(x, second, &|x| feed_forward(&layer.pwff, x))
+    let x = residual.around(x, first, |x| attend(&layer.mha, x, None, hidden));
+    residual.around(x, second, |x| feed_forward(&layer.pwff, x))
+}
+
+/// `hidden` are the masks of the target and of the memory.
+pub(crate) fn decode(
+    layer: &TransformerDecoderLayer,
+    x: Tensor<3>,
+    memory: &Tensor<3>,
+    hidden: &[Hidden; 2],
+) -> Tensor<3> {
+    let residual = Residual { norm_first: layer.norm_first, dropout: &layer.dropout };
+    let mut norms = [&layer.norm_1, &layer.norm_2, &layer.norm_3];
+    // When the norms come first, Burn starts with the last.
+    norms.rotate_right(usize::from(layer.norm_first));
+    let sources = Some([memory.clone(), memory.clone()]);
+    let x = residual.around(x, norms[0], |x| attend(&layer.self_attn, x, None, &hidden[0]));
+    let x = residual.around(x, norms[1], |x| attend(&layer.cross_attn, x, sources, &hidden[1]));
+    residual.around(x, norms[2], |x| feed_forward(&layer.pwff, x))
+}
+
+/// How a layer adds its branches.
+struct Residual<'a> {
+    norm_first: bool,
+    dropout: &'a Dropout,
+}
+
+impl<'a> Residual<'a> {
+    fn around(
+        &self,
+        x: Tensor<3>,
+        norm: &LayerNorm,
+        branch: impl FnOnce(Tensor<3>) -> Branch<'a>,
+    ) -> Tensor<3> {
+        if self.norm_first {
+            branch(layer_norm(norm, x.clone())).add_to(x, self.dropout)
+        } else {
+            layer_norm(norm, branch(x.clone()).add_to(x, self.dropout))
+        }
+    }
 }
 
 fn feed_forward(module: &PositionWiseFeedForward, x: Tensor<3>) -> Branch<'_> {
-    let x = linear(&module.linear_inner, x);
-    let x = match &module.activation {
-        Activation::Gelu(curve) if curve.approximate => gelu_approximate(x),
-        Activation::Gelu(_) => gelu(x),
-        other => other.forward(x),
-    };
-    Branch::Before(&module.linear_outer, dropout(&module.dropout, x))
+    Branch::Before(&module.linear_outer, inner_half(module, x))
+}
+
+/// All of `module` but its last layer.
+pub(crate) fn inner_half<const D: usize>(module: &PositionWiseFeedForward, x: Tensor<D>) -> Tensor<D> {
+    dropout(&module.dropout, activation::any(&module.activation, linear(&module.linear_inner, x)))
 }

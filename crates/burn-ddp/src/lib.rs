@@ -3,7 +3,8 @@
 //! takes the same step.
 //!
 //! ```
-//! use burn::{nn::LinearConfig, optim::SgdConfig, tensor::{Distribution, Tensor}};
+//! use burn::{optim::SgdConfig, tensor::{Distribution, Tensor}};
+//! use burn_ddp::nn::LinearConfig; // in place of burn::nn, for the fused layers
 //! use burn_ddp::{DdpConfig, GroupConfig};
 //!
 //! // Joins a launcher's job. With `.with_ranks(2)` it starts the ranks itself.
@@ -37,7 +38,7 @@
 //! | train several replicas from one loss | [`Together`] |
 //! | evaluate or export an EMA of the weights | [`Ema`] |
 //! | keep your own loop and optimizer | [`Reducer`] |
-//! | make a step faster with fused kernels | [`layers`] |
+//! | make a step faster with fused kernels | [`nn`], or [`layers`] for the joined forms |
 //! | replay forward and backward as one CUDA graph | [`Replay`], [`ReplayInputs`] |
 //!
 //! # Optimizers and learning rates
@@ -163,6 +164,8 @@ pub use burn_ddp_allreduce::{
 };
 #[doc(inline)]
 pub use burn_ddp_layers as layers;
+#[doc(inline)]
+pub use burn_ddp_layers::nn;
 pub use burn_ddp_optim::{
     BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig,
     NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,

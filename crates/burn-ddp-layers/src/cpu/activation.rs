@@ -1,4 +1,4 @@
-//! GELU, and SiLU as a gate. Backward works in the memory of the gradient that it is given.
+//! Activations. Backward works in the memory of the gradient that it is given.
 
 use burn_ddp_kernels::AnyTensor;
 
@@ -9,7 +9,7 @@ use super::threads::{self, TASK_ELEMENTS};
 use crate::arguments::{Curve, TANH_CUBIC, TANH_LINEAR};
 
 /// `curve(x)`, times `factor` if there is one.
-pub(crate) fn forward(isa: Isa, curve: Curve, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
+pub(crate) fn forward(isa: Isa, curve: impl Function, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
     let shape = x.shape();
     let x = Host::new(x);
     let factor = factor.map(Host::new);
@@ -26,7 +26,7 @@ pub(crate) fn forward(isa: Isa, curve: Curve, x: AnyTensor, factor: Option<AnyTe
 /// The gradients of `x` and of `factor`.
 pub(crate) fn backward(
     isa: Isa,
-    curve: Curve,
+    curve: impl Function,
     dy: AnyTensor,
     x: AnyTensor,
     factor: Option<AnyTensor>,
@@ -50,6 +50,48 @@ pub(crate) fn backward(
     (gradient.into_tensor(), factor.is_some().then(|| host::tensor(factor_gradient, &shape)))
 }
 
+pub(crate) trait Function: Copy + Sync {
+    /// Its value and its derivative.
+    fn at<V: Vector>(self, x: V) -> (V, V);
+}
+
+impl Function for Curve {
+    #[inline(always)]
+    fn at<V: Vector>(self, x: V) -> (V, V) {
+        let (gate, slope) = gate(self, x);
+        (x * gate, x.mul_add(slope, gate))
+    }
+}
+
+/// The activations that need a kernel only on the CPU, since on a GPU Burn fuses them.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Plain {
+    Sigmoid,
+    Tanh,
+    /// With the slope below zero.
+    LeakyRelu(f32),
+    Relu6,
+}
+
+impl Function for Plain {
+    #[inline(always)]
+    fn at<V: Vector>(self, x: V) -> (V, V) {
+        let [zero, one, six] = [V::zero(), V::splat(1.0), V::splat(6.0)];
+        match self {
+            Self::Sigmoid => math::sigmoid(x),
+            Self::Tanh => math::tanh(x),
+            Self::LeakyRelu(slope) => {
+                let slope = x.if_below(zero, V::splat(slope), one);
+                (x * slope, slope)
+            }
+            Self::Relu6 => (
+                x.if_below(zero, zero, six.if_below(x, six, x)),
+                x.if_below(zero, zero, six.if_below(x, zero, one)),
+            ),
+        }
+    }
+}
+
 /// Each curve is `x` times a gate. This gives the gate and its derivative.
 #[inline(always)]
 fn gate<V: Vector>(curve: Curve, x: V) -> (V, V) {
@@ -66,10 +108,10 @@ fn gate<V: Vector>(curve: Curve, x: V) -> (V, V) {
 }
 
 #[inline(always)]
-fn apply<V: Vector>(curve: Curve, x: &[f32], factor: Option<&[f32]>, y: &mut [Slot]) {
+fn apply<V: Vector>(curve: impl Function, x: &[f32], factor: Option<&[f32]>, y: &mut [Slot]) {
     for at in V::starts(x.len()) {
         let x = V::read(&x[at..]);
-        let mut value = x * gate(curve, x).0;
+        let mut value = curve.at(x).0;
         if let Some(factor) = factor {
             value = value * V::read(&factor[at..]);
         }
@@ -79,7 +121,7 @@ fn apply<V: Vector>(curve: Curve, x: &[f32], factor: Option<&[f32]>, y: &mut [Sl
 
 #[inline(always)]
 fn differentiate<V: Vector>(
-    curve: Curve,
+    curve: impl Function,
     gradient: &mut [f32],
     x: &[f32],
     mut factor: Option<(&[f32], &mut [Slot])>,
@@ -87,11 +129,11 @@ fn differentiate<V: Vector>(
     for at in V::starts(x.len()) {
         let x = V::read(&x[at..]);
         let mut dy = V::read(&gradient[at..]);
-        let (gate, slope) = gate(curve, x);
+        let (value, slope) = curve.at(x);
         if let Some((factor, factor_gradient)) = &mut factor {
-            (dy * x * gate).write(&mut factor_gradient[at..]);
+            (dy * value).write(&mut factor_gradient[at..]);
             dy = dy * V::read(&factor[at..]);
         }
-        (dy * x.mul_add(slope, gate)).write(&mut gradient[at..]);
+        (dy * slope).write(&mut gradient[at..]);
     }
 }

@@ -1,5 +1,6 @@
 //! Flex's tensors as slices of f32, and back.
 
+use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
 use burn::backend::Flex;
@@ -11,12 +12,18 @@ use bytemuck::Pod;
 
 use super::matrix::Mat;
 
-/// A tensor's values in row-major order. It copies only what is not f32 and contiguous already.
-pub(crate) struct Host(FlexTensor);
+/// A tensor's values in row-major order. It copies only what is not of that type and contiguous already.
+pub(crate) struct Host<T = f32>(FlexTensor, PhantomData<T>);
+
+impl<T: Element> Host<T> {
+    pub(super) fn of(tensor: AnyTensor) -> Self {
+        Self(packed(Flex::primitive(tensor.cast(T::dtype()))), PhantomData)
+    }
+}
 
 impl Host {
     pub(crate) fn new(tensor: impl Into<AnyTensor>) -> Self {
-        Self(packed(Flex::primitive(tensor.into().cast(DType::F32))))
+        Self::of(tensor.into())
     }
 
     /// Its values to overwrite, which are copied first if another tensor shares them.
@@ -33,10 +40,10 @@ impl Host {
     }
 }
 
-impl Deref for Host {
-    type Target = [f32];
+impl<T: Element + Pod> Deref for Host<T> {
+    type Target = [T];
 
-    fn deref(&self) -> &[f32] {
+    fn deref(&self) -> &[T] {
         values(&self.0)
     }
 }
@@ -50,7 +57,7 @@ pub(super) struct HostMatrix {
 impl HostMatrix {
     /// In f32.
     pub(super) fn new(tensor: Tensor<2>) -> Self {
-        Self::as_stored(tensor.cast(DType::F32))
+        Self::as_stored(AnyTensor::from(tensor).cast(DType::F32).typed())
     }
 
     /// In the type that it has.
@@ -64,6 +71,11 @@ impl HostMatrix {
     pub(super) fn into_tensor(self) -> Tensor<2> {
         let stored = Flex::any(self.stored).typed();
         if self.is_transposed { stored.transpose() } else { stored }
+    }
+
+    /// As it lies in memory.
+    pub(super) fn storage(&self) -> AnyTensor {
+        Flex::any(self.stored.clone())
     }
 
     /// `T` must be its type.
@@ -89,4 +101,10 @@ fn values<T: Element + Pod>(tensor: &FlexTensor) -> &[T] {
 
 pub(crate) fn tensor(values: Vec<f32>, shape: &[usize]) -> AnyTensor {
     Flex::any(FlexTensor::from_data(TensorData::new(values, shape.to_vec())))
+}
+
+/// For a gradient, which takes its input's shape anyway.
+pub(crate) fn flat(values: Vec<f32>) -> AnyTensor {
+    let len = values.len();
+    tensor(values, &[len])
 }

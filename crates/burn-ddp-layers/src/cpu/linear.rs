@@ -7,6 +7,7 @@ use super::buffer::Unwritten;
 use super::host::{self, Host, HostMatrix};
 use super::matmul::matmul;
 use super::matrix::MatMut;
+use super::pairs::Paired;
 use super::product::Onto;
 use super::simd::Isa;
 
@@ -33,6 +34,12 @@ pub(crate) fn add_product(isa: Isa, total: Option<Tensor<2>>, a: Tensor<2>, b: T
 }
 
 fn multiply(isa: Isa, a: Tensor<2>, b: Tensor<2>, onto: Onto, c: MatMut) {
+    if let Some(paired) =
+        isa.paired().filter(|_| b.dtype() != DType::F16 && !(a.dims().contains(&0) || b.dims().contains(&0)))
+    {
+        let [a, b] = [a, b.transpose()].map(|factor| Paired::new(isa, factor));
+        return matmul::<f32>(paired, a.view(), b.view().transposed(), onto, c);
+    }
     let a = HostMatrix::new(a);
     match b.dtype() {
         DType::BF16 => matmul::<bf16>(isa, a.view(), HostMatrix::as_stored(b).view(), onto, c),

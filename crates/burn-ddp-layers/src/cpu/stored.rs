@@ -8,6 +8,25 @@ use super::buffer::Scratch;
 use super::matrix::Mat;
 use super::product::Panels;
 
+pub(super) trait Widen: Copy + Sync {
+    fn widen(self) -> f32;
+}
+
+impl Widen for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+}
+
+impl Widen for bf16 {
+    /// Unlike the crate's conversion, this one has no branch for NaN.
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}
+
 pub(super) trait Stored: Copy + Sync {
     /// Fills `panels`, which have the shape of `block`.
     fn pack(block: Mat<Self>, panels: &mut Panels);
@@ -21,11 +40,8 @@ impl Stored for f32 {
 
 impl Stored for bf16 {
     fn pack(block: Mat<Self>, panels: &mut Panels) {
-        // Unlike the crate's conversion, this one has no branch for NaN.
         pack_widened(block, panels, |from, to| {
-            to.iter_mut()
-                .zip(from)
-                .for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = from.widen())
         });
     }
 }

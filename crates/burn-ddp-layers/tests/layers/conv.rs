@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_ddp_layers::internal::Adapt;
 use burn_ddp_layers::{self as layers, Kernels};
 
-use crate::harness::{Case, check, check_on_the_cpu, cube_device, has_cudnn};
+use crate::harness::{Case, check, check_bf16, check_on_the_cpu, cube_device, has_cudnn};
 
 const STRIDES: [[usize; 2]; 6] = [[1, 1], [1, 1], [2, 2], [2, 2], [1, 2], [3, 1]];
 
@@ -98,6 +98,11 @@ fn convolutions_by_winograds_method_match_burn() {
 }
 
 #[test]
+fn wide_convolutions_by_winograds_method_match_burn() {
+    check_on_the_cpu(4, |case| convolve(case, [33, 260, 4, 4], 140, [3, 3], 1, &[[1, 1]]));
+}
+
+#[test]
 fn depthwise_convolutions_match_burn() {
     check_on_the_cpu(150, |case| {
         let batch = case.pick(&[1, 3]);
@@ -116,8 +121,8 @@ fn depthwise_convolutions_match_burn() {
 }
 
 #[test]
-fn grouped_convolutions_in_cudnn_match_burn() {
-    check(if has_cudnn() { 12 } else { 0 }, |case| {
+fn grouped_convolutions_match_burn() {
+    check_convolutions(24, |case| {
         let groups = case.pick(&[2, 8]);
         let [inputs, outputs] = case.pick(&[[1, 1], [3, 2], [4, 8]]);
         let x = case.activation([2, groups * inputs, 7, 6]);
@@ -127,6 +132,27 @@ fn grouped_convolutions_in_cudnn_match_burn() {
         let conv =
             Conv2d { weight, bias: None, stride, kernel_size: [3; 2], dilation: [1; 2], groups, padding };
         case.finish(if case.is_reference { conv.forward(x) } else { layers::conv2d(&conv, x) });
+    });
+}
+
+#[test]
+fn products_of_bf16_pairs_match_burn() {
+    check_bf16(40, |case| {
+        let [batch, inputs, outputs] =
+            [&[1, 2, 5][..], &[1, 3, 16, 33], &[1, 16, 24, 47, 70]].map(|sizes| case.pick(sizes));
+        match case.pick(&[0, 0, 1, 1, 2]) {
+            0 => {
+                let (side, kernel) = (case.pick(&[4, 8, 11]), case.pick(&[1, 3, 3]));
+                convolve(case, [batch, inputs, side, side], outputs, [kernel; 2], 1, &STRIDES);
+            }
+            1 => {
+                let inputs = case.pick(&[inputs, 300, 1601]);
+                let x = case.weight([batch, 7, inputs]);
+                let linear = case.linear(inputs, outputs);
+                case.finish(if case.is_reference { linear.forward(x) } else { layers::linear(&linear, x) });
+            }
+            _ => crate::imported::convolve_transposed(case),
+        }
     });
 }
 

@@ -224,6 +224,16 @@ pub fn check_fused(cases: u64, body: impl Fn(&mut Case)) {
     check_seeds((0..cases).map(|case| 6 * case + 5), Some(Path::Cudnn), body);
 }
 
+/// Every case runs in bf16: with the processor's own instruction if the layers use it, and with its software form.
+pub fn check_bf16(cases: u64, body: impl Fn(&mut Case)) {
+    if cube_device().is_some() {
+        return burn_ddp_testkit::say_skipped("only the CPU has these kernels");
+    }
+    let run = || check_seeds((0..cases).map(|case| 12 * case + 5), None, &body);
+    run();
+    burn_ddp_layers::internal::with_software_bf16(run);
+}
+
 fn check_seeds(seeds: impl Iterator<Item = u64>, only: Option<Path>, body: impl Fn(&mut Case)) {
     let mut failures = Vec::new();
     for seed in seeds {

@@ -9,6 +9,7 @@ mod behaviour;
 mod conv;
 mod dropout;
 mod harness;
+mod imported;
 mod losses;
 mod masks;
 mod norms;

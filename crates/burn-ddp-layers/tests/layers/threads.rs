@@ -2,10 +2,11 @@
 
 use burn::module::{LoraAdapter, Module, ModuleMapper, Param};
 use burn::nn::conv::{Conv2dConfig, ConvTranspose2dConfig};
+use burn::nn::pool::{AvgPool2dConfig, MaxPool2dConfig};
 use burn::nn::transformer::TransformerEncoderConfig;
 use burn::nn::{
-    BatchNormConfig, DropoutConfig, EmbeddingConfig, GroupNormConfig, LayerNormConfig, PaddingConfig2d,
-    PositionalEncodingConfig, RmsNormConfig, RotaryEncodingConfig, SwiGluConfig,
+    BatchNormConfig, DropoutConfig, EmbeddingConfig, GroupNormConfig, GruConfig, LayerNormConfig, LstmConfig,
+    PaddingConfig2d, PositionalEncodingConfig, RmsNormConfig, RotaryEncodingConfig, SwiGluConfig,
 };
 use burn::tensor::{DType, Device, Distribution, Int, Tensor};
 use burn_ddp_layers::internal::{Adapt, with_fixed_dropout};
@@ -13,6 +14,7 @@ use burn_ddp_layers::{self as layers, AttentionMask, Kernels};
 use rayon::ThreadPoolBuilder;
 
 use crate::harness::{Case, cube_device, subjects};
+use crate::imported::Scaled;
 
 /// A name, and a forward and backward pass that is large enough to have several tasks.
 type Pass = (&'static str, fn(&mut Case));
@@ -47,6 +49,20 @@ const PASSES: &[Pass] = &[
     ("a convolution with several blocks of outputs", |case| convolve(case, [19, 5, 8, 8], 150, [1, 1, 1])),
     ("a convolution with a large weight", |case| convolve(case, [9, 80, 16, 16], 70, [5, 1, 1])),
     ("a depthwise convolution", |case| convolve(case, [5, 40, 14, 14], 40, [3, 1, 40])),
+    ("a grouped convolution", |case| convolve(case, [9, 12, 16, 16], 18, [3, 1, 3])),
+    ("a transposed convolution and pooling", |case| {
+        let conv =
+            ConvTranspose2dConfig::new([9, 20], [4, 4]).with_stride([2, 2]).init(&case.device).map(case);
+        let x = layers::conv_transpose2d(&conv, case.weight([7, 9, 12, 12]));
+        let x = layers::max_pool2d(&MaxPool2dConfig::new([3, 3]).with_strides([2, 2]).init(), x);
+        case.finish(layers::avg_pool2d(&AvgPool2dConfig::new([2, 2]).init(), x));
+    }),
+    ("an LSTM and a GRU", |case| {
+        let lstm = LstmConfig::new(10, 40, true).init(&case.device).map(&mut Scaled(case));
+        let gru = GruConfig::new(40, 21, true).init(&case.device).map(&mut Scaled(case));
+        let (x, _) = layers::lstm(&lstm, case.weight([29, 5, 10]), None);
+        case.finish(layers::gru(&gru, x, None));
+    }),
     ("a wide product", |case| multiply(case, [70, 801, 400])),
     ("a tall product", |case| multiply(case, [3001, 130, 37])),
     ("a product with an adapter", |case| {
@@ -119,12 +135,12 @@ fn on_threads<T: Send>(threads: usize, run: impl FnOnce() -> T + Send) -> T {
     ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(run)
 }
 
-fn assert_equal_bits(kernels: Kernels, counts: &[usize]) {
+fn assert_equal_bits(kernels: Kernels, dtype: DType, counts: &[usize]) {
     let mut failures = Vec::new();
     for (name, pass) in PASSES {
         let results = |threads| {
             on_threads(threads, || {
-                let mut case = Case::new(0, &Device::flex(), DType::F32);
+                let mut case = Case::new(0, &Device::flex(), dtype);
                 kernels.scope(|| with_fixed_dropout(|| pass(&mut case)));
                 case.results().to_vec()
             })
@@ -152,7 +168,8 @@ fn every_layer_gives_the_same_bits_on_any_number_of_threads() {
         return burn_ddp_testkit::say_skipped("only the CPU has these threads");
     }
     for (kernels, ..) in subjects() {
-        assert_equal_bits(kernels, &[2, 3, 4, 7, 40]);
+        assert_equal_bits(kernels, DType::F32, &[2, 3, 4, 7, 40]);
+        assert_equal_bits(kernels, DType::BF16, &[3]);
     }
 }
 
@@ -162,7 +179,7 @@ fn burns_operations_in_the_layers_give_the_same_bits_on_any_number_of_threads() 
     if cube_device().is_some() {
         return burn_ddp_testkit::say_skipped("only the CPU has these threads");
     }
-    assert_equal_bits(Kernels::Burn, &[2, 7]);
+    assert_equal_bits(Kernels::Burn, DType::F32, &[2, 7]);
 }
 
 /// From 2^22 values on, Flex's `sum` adds in an order that depends on its threads.

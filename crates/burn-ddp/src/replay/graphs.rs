@@ -13,6 +13,7 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::cube::replay::{Function, Graph, watch_draws};
 use burn_ddp_kernels::pack::SquaredNorm;
 use burn_ddp_launch::internal::say;
+use burn_ddp_layers::internal::masks_read;
 
 use super::ReplayInputs;
 use super::pass::{Outputs, Pass, typed};
@@ -129,11 +130,14 @@ impl Graphs {
             counters.collectives + counters.exchanges
         };
         let before = calls();
+        let masks = masks_read();
         let (loss, draws) = watch_draws(&replica.layout().catalog.device, pass);
         if replica.gathers_weights() {
             self.give_up("its weights are sharded");
         } else if calls() != before {
             self.give_up("it calls other ranks");
+        } else if masks_read() != masks {
+            self.give_up("its attention reads a mask on the host");
         } else if draws {
             self.give_up("it draws random numbers, as dropout does");
         }

@@ -38,7 +38,7 @@ use crate::error::Result;
 /// against ordinary passes from time to time. Gradients arrive all at once, so buckets do not overlap with backward.
 ///
 /// It makes an ordinary pass where no graph can serve: on the CPU, with sharded parameters, for inputs that take a
-/// gradient, and for a loss that draws random numbers or calls other ranks.
+/// gradient, and for a loss that draws random numbers, gives an attention mask tensors, or calls other ranks.
 #[derive(derive_more::Debug)]
 #[debug("Replay({} replays)", self.replays)]
 pub struct Replay<M, I> {

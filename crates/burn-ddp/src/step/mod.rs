@@ -14,6 +14,7 @@ mod readiness;
 mod report;
 mod same_batches;
 mod seeds;
+mod slow_layers;
 mod state;
 mod summary;
 pub(crate) mod together;
@@ -188,6 +189,9 @@ impl Driver {
         if has_gradients && pass.step.summary.gradient_error.is_none() {
             let error = self.half_sums.check(self.comm.catalog(), &pass.step, &self.buffers);
             pass.step.note_gradient_error(error);
+            if self.comm.rank() == 0 {
+                slow_layers::note(self.comm.catalog(), pass.step.uses.iter().map(|(used, _)| *used));
+            }
         }
         Ok(pass)
     }

@@ -26,6 +26,7 @@ mod global_batch;
 mod groups;
 mod half_sums;
 mod hybrid;
+mod import;
 mod late_gradients;
 mod layers;
 mod learner;

@@ -7,6 +7,7 @@
 //! passes. Tensors stay NCHW, which Flex's other operations need for their speed.
 
 mod correlation;
+mod passes;
 mod weight_gradient;
 mod window;
 mod winograd;
@@ -14,6 +15,7 @@ mod winograd;
 use std::ops::Range;
 
 use self::correlation::Correlation;
+pub(crate) use self::passes::Passes;
 use self::weight_gradient::weight_gradient;
 pub(crate) use self::window::Extent;
 use self::window::{Axis, Windows};
@@ -40,20 +42,20 @@ impl Sizes {
         self.extents[0].kernel * self.extents[1].kernel
     }
 
-    fn forward_windows(self) -> Windows {
-        Windows::new(self.batch, self.inputs, self.extents.map(Axis::forward), winograd::pays(self))
+    fn forward_windows(self, isa: Isa) -> Windows {
+        Windows::new(self.batch, self.inputs, self.extents.map(Axis::forward), winograd::pays(isa, self))
     }
 
-    fn backward_windows(self) -> Windows {
-        Windows::new(self.batch, self.outputs, self.extents.map(Axis::backward), winograd::pays(self))
+    fn backward_windows(self, isa: Isa) -> Windows {
+        Windows::new(self.batch, self.outputs, self.extents.map(Axis::backward), winograd::pays(isa, self))
     }
 }
 
-pub(crate) fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
     let depth = sizes.inputs * sizes.taps();
     let weight = Mat::new(weight, [sizes.outputs, depth], depth).transposed();
     let pack = |_: &[usize], outputs, panels: &mut Panels| panels.put(0, weight.block(0..depth, outputs));
-    Correlation::new(isa, sizes, sizes.forward_windows(), sizes.outputs, pack, winograd::Kernel).run(
+    Correlation::new(isa, sizes, sizes.forward_windows(isa), sizes.outputs, pack, winograd::Kernel).run(
         x,
         bias.map_or(Onto::Zero, Onto::Bias),
         Vec::new(),
@@ -64,7 +66,7 @@ pub(crate) fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: O
 ///
 /// Each thread has a fixed share of the weight's gradient. Threads that finish early take patches of the input's
 /// gradient.
-pub(crate) fn backward(
+fn backward(
     isa: Isa,
     sizes: Sizes,
     dy: &[f32],
@@ -97,11 +99,8 @@ fn input_gradient(isa: Isa, sizes: Sizes, dy: &[f32], weight: &[f32], chores: Ve
             }
         }
     };
-    Correlation::new(isa, sizes, sizes.backward_windows(), sizes.inputs, pack, winograd::UpturnedKernel).run(
-        dy,
-        Onto::Zero,
-        chores,
-    )
+    Correlation::new(isa, sizes, sizes.backward_windows(isa), sizes.inputs, pack, winograd::UpturnedKernel)
+        .run(dy, Onto::Zero, chores)
 }
 
 /// Sets `result` to `onto` plus `left` times the rows of `right` from `first` on.

@@ -107,7 +107,7 @@ struct Sum<'a> {
 
 impl<'a> Sum<'a> {
     fn new(isa: Isa, sizes: Sizes, x: &'a [f32], dy: &'a [f32]) -> Self {
-        let windows = sizes.forward_windows();
+        let windows = sizes.forward_windows(isa);
         let phase = windows.phases(sizes.extents[1].kernel).remove(0);
         let patches = windows.patches(sizes.batch);
         let is_cached = windows.points() * phase.steps.len() * sizes.outputs <= CACHED_SUMS;

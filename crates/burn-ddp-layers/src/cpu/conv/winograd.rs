@@ -11,7 +11,7 @@
 use super::Sizes;
 use crate::cpu::matrix::Mat;
 use crate::cpu::product::Panels;
-use crate::cpu::simd::Vector;
+use crate::cpu::simd::{Isa, Vector};
 
 pub(super) const STRIP: usize = 4;
 pub(super) const POINTS: usize = 6;
@@ -21,17 +21,21 @@ pub(super) const KERNEL: usize = 3;
 pub(super) const PLAIN_POINT: usize = 1;
 
 /// Whether the saving is worth the mixing.
-pub(super) fn pays(sizes: Sizes) -> bool {
+pub(super) fn pays(isa: Isa, sizes: Sizes) -> bool {
     /// With fewer channels, mixing a value costs more than its multiplications.
     const FEWEST_CHANNELS: usize = 16;
-    /// The mixed weights are twice as large, and must stay in the second-level cache.
-    const MOST_WEIGHTS: usize = 128 * 128 * 9;
+    /// The output pixels that repay mixing a weight that does not stay in the second-level cache.
+    const MANY_PIXELS: usize = 512;
     let [down, across] = sizes.extents;
+    let has_many_pixels = sizes.batch * down.output * across.output >= MANY_PIXELS;
+    let most_weights = if has_many_pixels { 512 * 512 * 9 } else { 128 * 128 * 9 };
     let fills_its_strips = |rows: usize| 4 * rows > 3 * rows.next_multiple_of(STRIP);
     (down.kernel, down.stride, down.dilation, across.stride) == (KERNEL, 1, 1, 1)
+        // Pairs of bf16 cannot be mixed.
+        && isa.dot().is_none()
         && fills_its_strips(down.output)
         && sizes.inputs.min(sizes.outputs) >= FEWEST_CHANNELS
-        && sizes.inputs * sizes.outputs * sizes.taps() <= MOST_WEIGHTS
+        && sizes.inputs * sizes.outputs * sizes.taps() <= most_weights
 }
 
 /// A constant matrix that mixes `FROM` rows into `TO` rows. It is a type, so that the compiler removes its zeros and

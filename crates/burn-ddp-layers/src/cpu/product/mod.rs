@@ -16,7 +16,12 @@ use std::ops::Range;
 pub(super) use self::ahead::Ahead;
 use super::buffer::{Scratch, fill};
 use super::matrix::{self, Mat, MatMut, ranges};
+use super::simd::dot::Dot;
 use super::simd::{self, Isa, Vector, vectorized};
+
+/// What the factors hold.
+const FLOATS: bool = false;
+const PAIRS: bool = true;
 
 /// The left factor.
 #[derive(Clone, Copy)]
@@ -120,7 +125,24 @@ impl Panels {
     /// Sets `c` to `onto` plus `a` times these panels' rows from `first` on.
     pub(super) fn multiply(&self, a: Gathered, first: usize, onto: Onto, c: MatMut, ahead: &mut Ahead) {
         assert!([a.rows.len(), self.cols] == c.shape() && first + a.steps.len() <= self.depth);
-        vectorized!(self.isa, multiply(a, self, first, onto, c, ahead));
+        match self.isa.dot() {
+            None => vectorized!(self.isa, multiply::<FLOATS>(a, self, first, onto, c, ahead)),
+            Some(Dot::Software) => vectorized!(self.isa, multiply::<PAIRS>(a, self, first, onto, c, ahead)),
+            #[cfg(target_arch = "x86_64")]
+            Some(Dot::Native) => {
+                #[derive(Clone, Copy)]
+                struct Proof;
+                // SAFETY: an `Isa` has this `Dot` only where the processor has AVX-512 with BF16.
+                unsafe impl simd::Detected for Proof {
+                    const HAS_BF16: bool = true;
+                }
+                type V = simd::x86::Avx512<Proof>;
+                V::enable(
+                    #[inline(always)]
+                    || multiply::<V, PAIRS>(a, self, first, onto, c, ahead),
+                );
+            }
+        }
     }
 
     /// Where the panel of these columns holds its rows from `first` on, and the length of one.
@@ -149,7 +171,14 @@ fn put<V: Vector>(panels: &mut Panels, first: usize, from: Mat) {
 }
 
 #[inline(always)]
-fn multiply<V: Vector>(a: Gathered, b: &Panels, first: usize, onto: Onto, mut c: MatMut, ahead: &mut Ahead) {
+fn multiply<V: Vector, const IS_PAIRED: bool>(
+    a: Gathered,
+    b: &Panels,
+    first: usize,
+    onto: Onto,
+    mut c: MatMut,
+    ahead: &mut Ahead,
+) {
     if a.rows.is_empty() || a.steps.is_empty() {
         return write_onto::<V>(onto, c);
     }
@@ -160,7 +189,7 @@ fn multiply<V: Vector>(a: Gathered, b: &Panels, first: usize, onto: Onto, mut c:
         let onto = onto.columns(cols.clone());
         let c = c.block(0..a.rows.len(), cols);
         // SAFETY: every offset into `a` was checked above.
-        unsafe { tile::multiply::<V>(a, panel, onto, c, ahead) };
+        unsafe { tile::multiply::<V, IS_PAIRED>(a, panel, onto, c, ahead) };
     }
 }
 

@@ -16,7 +16,7 @@ use crate::cpu::simd::Vector;
 /// # Safety
 /// Every row's offset plus every step's must lie within `a.values`.
 #[inline(always)]
-pub(super) unsafe fn multiply<V: Vector>(
+pub(super) unsafe fn multiply<V: Vector, const IS_PAIRED: bool>(
     a: Gathered,
     panel: &[f32],
     onto: Onto,
@@ -29,18 +29,18 @@ pub(super) unsafe fn multiply<V: Vector>(
     // SAFETY: the caller vouches for the offsets, and the rest was checked here.
     unsafe {
         match (vectors, V::REGISTERS) {
-            (4, 32) => Tile::<4, 6, 1, 1>::run::<V>(a, panel, onto, c, ahead),
-            (3, 32) => Tile::<3, 8, 1, 1>::run::<V>(a, panel, onto, c, ahead),
-            (2, 32) if runs(4, 3) => Tile::<2, 3, 4, 3>::run::<V>(a, panel, onto, c, ahead),
-            (2, 32) if runs(4, -3) => Tile::<2, 3, 4, -3>::run::<V>(a, panel, onto, c, ahead),
-            (2, 32) if runs(3, 1) => Tile::<2, 4, 3, 1>::run::<V>(a, panel, onto, c, ahead),
-            (2, 32) => Tile::<2, 8, 1, 1>::run::<V>(a, panel, onto, c, ahead),
-            (2, _) => Tile::<2, 6, 1, 1>::run::<V>(a, panel, onto, c, ahead),
-            (1, 32) if runs(8, 3) => Tile::<1, 2, 8, 3>::run::<V>(a, panel, onto, c, ahead),
-            (1, 32) if runs(8, -3) => Tile::<1, 2, 8, -3>::run::<V>(a, panel, onto, c, ahead),
-            (1, 32) if runs(3, 8) => Tile::<1, 4, 3, 8>::run::<V>(a, panel, onto, c, ahead),
-            (1, 32) if runs(8, 1) => Tile::<1, 2, 8, 1>::run::<V>(a, panel, onto, c, ahead),
-            (1, _) => Tile::<1, 8, 1, 1>::run::<V>(a, panel, onto, c, ahead),
+            (4, 32) => Tile::<4, 6, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (3, 32) => Tile::<3, 8, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (2, 32) if runs(4, 3) => Tile::<2, 3, 4, 3>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (2, 32) if runs(4, -3) => Tile::<2, 3, 4, -3>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (2, 32) if runs(3, 1) => Tile::<2, 4, 3, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (2, 32) => Tile::<2, 8, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (2, _) => Tile::<2, 6, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (1, 32) if runs(8, 3) => Tile::<1, 2, 8, 3>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (1, 32) if runs(8, -3) => Tile::<1, 2, 8, -3>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (1, 32) if runs(3, 8) => Tile::<1, 4, 3, 8>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (1, 32) if runs(8, 1) => Tile::<1, 2, 8, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (1, _) => Tile::<1, 8, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
             _ => unreachable!("no panel is that wide"),
         }
     }
@@ -66,7 +66,13 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
     /// As for [`multiply`]. The runs must be as the tile says, the panel must hold `VECTORS` vectors for
     /// each step, and `c` must end within the last of them.
     #[inline(always)]
-    unsafe fn run<V: Vector>(a: Gathered, panel: &[f32], onto: Onto, mut c: MatMut, ahead: &mut Ahead) {
+    unsafe fn run<V: Vector, const IS_PAIRED: bool>(
+        a: Gathered,
+        panel: &[f32],
+        onto: Onto,
+        mut c: MatMut,
+        ahead: &mut Ahead,
+    ) {
         let [height, cols] = c.shape();
         let (result, stride) = c.raw();
         for top in (0..height).step_by(RUNS * ROWS) {
@@ -85,7 +91,7 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
             for steps in a.steps.chunks(STEPS_PER_FETCH) {
                 ahead.fetch::<V>();
                 // SAFETY: the caller vouches for the offsets and the panel.
-                panel = unsafe { Self::add::<V>(&mut sums, starts, steps, panel) };
+                panel = unsafe { Self::add::<V, IS_PAIRED>(&mut sums, starts, steps, panel) };
             }
             for (row, sums) in (top..height).zip(sums.as_flattened()) {
                 // SAFETY: this is a row of `c`.
@@ -101,7 +107,7 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
     /// # Safety
     /// Each run's rows must be readable at every step, and so must `VECTORS` vectors of `panel` a step.
     #[inline(always)]
-    unsafe fn add<V: Vector>(
+    unsafe fn add<V: Vector, const IS_PAIRED: bool>(
         sums: &mut [[[V; VECTORS]; ROWS]; RUNS],
         starts: [*const f32; RUNS],
         steps: &[usize],
@@ -126,8 +132,12 @@ impl<const VECTORS: usize, const RUNS: usize, const ROWS: usize, const STEPS: is
                         // SAFETY: the caller vouches for this row at this step.
                         let left = V::splat(unsafe { *starts[run].add(lowest).add(row + step) });
                         for vector in 0..VECTORS {
-                            sums[run][row][vector] =
-                                left.mul_add(right[step][vector], sums[run][row][vector]);
+                            let (right, sum) = (right[step][vector], &mut sums[run][row][vector]);
+                            *sum = if IS_PAIRED {
+                                left.dot_pairs(right, *sum)
+                            } else {
+                                left.mul_add(right, *sum)
+                            };
                         }
                     }
                 }

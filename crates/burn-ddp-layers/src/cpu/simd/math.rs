@@ -56,6 +56,16 @@ pub(crate) fn sigmoid<V: Vector>(x: V) -> (V, V) {
     (x.if_below(V::zero(), lower, upper), lower * upper)
 }
 
+/// The hyperbolic tangent, and its derivative.
+#[inline(always)]
+pub(crate) fn tanh<V: Vector>(x: V) -> (V, V) {
+    const TAYLOR: [f32; 5] = [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0];
+    let (gate, slope) = sigmoid(x + x);
+    // Near zero the logistic function has lost the digits that matter.
+    let value = abs(x).if_below(V::splat(0.25), x * polynomial(x * x, TAYLOR), gate + gate - V::splat(1.0));
+    (value, slope * V::splat(4.0))
+}
+
 /// The standard normal distribution function, and its density.
 #[inline(always)]
 pub(crate) fn normal<V: Vector>(x: V) -> (V, V) {

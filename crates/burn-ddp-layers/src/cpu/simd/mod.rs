@@ -7,6 +7,7 @@
 //! We do not use `pulp` or `macerator`, because neither can transpose in registers.
 #![allow(unsafe_code, reason = "vector instructions have no safe interface")]
 
+pub(crate) mod dot;
 pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
@@ -15,11 +16,18 @@ pub(crate) mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use self::dot::Dot;
 use super::buffer::Target;
 
 /// An instruction set that this processor has. Only [`Isa::available`] makes one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Isa(Name);
+pub(crate) struct Isa {
+    name: Name,
+    /// How it multiplies pairs of bf16, if a layer's products are to use them.
+    dot: Option<Dot>,
+    /// Whether the factors that products get hold pairs.
+    is_paired: bool,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(dead_code, reason = "each architecture makes only its own")]
@@ -40,11 +48,26 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             std::arch::is_aarch64_feature_detected!("neon").then_some(Name::Neon),
         ];
-        sets.into_iter().flatten().map(Self)
+        sets.into_iter().flatten().map(|name| Self { name, dot: None, is_paired: false })
     }
 
     pub(crate) fn name(self) -> Name {
-        self.0
+        self.name
+    }
+
+    /// For a layer in bf16.
+    pub(crate) fn for_bf16(self) -> Self {
+        Self { dot: Dot::of(self.name), ..self }
+    }
+
+    /// The same for factors that hold pairs, if the layer is to use them.
+    pub(crate) fn paired(self) -> Option<Self> {
+        self.dot.map(|_| Self { is_paired: true, ..self })
+    }
+
+    /// `None` if the factors hold f32.
+    pub(crate) fn dot(self) -> Option<Dot> {
+        self.dot.filter(|_| self.is_paired)
     }
 }
 
@@ -81,8 +104,12 @@ pub(crate) use vectorized;
 /// The parameter of every vector type, so that safe code cannot name one whose instructions the processor lacks.
 ///
 /// # Safety
-/// A type may be the parameter only of vectors whose instruction set this processor has.
-pub(crate) unsafe trait Detected: Copy {}
+/// A type may be the parameter only of vectors whose instruction set this processor has. It may claim AVX512-BF16 only
+/// if the processor has that too.
+pub(crate) unsafe trait Detected: Copy {
+    #[cfg(target_arch = "x86_64")]
+    const HAS_BF16: bool = false;
+}
 
 /// A register of f32 values.
 pub(crate) trait Vector:
@@ -112,6 +139,12 @@ pub(crate) trait Vector:
 
     /// `self * factor + term`, rounded once.
     fn mul_add(self, factor: Self, term: Self) -> Self;
+
+    /// As `mul_add`, where each lane of `self` and `factor` holds a pair of bf16, and both products are added.
+    #[inline(always)]
+    fn dot_pairs(self, factor: Self, term: Self) -> Self {
+        dot::of_vectors([self, factor, term])
+    }
 
     /// `then` where `self < bound`, and `otherwise` elsewhere, as where either is NaN.
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;

@@ -5,12 +5,19 @@
 )]
 
 use std::arch::x86_64::*;
+use std::sync::LazyLock;
 
 use super::{Detected, Vector, vector};
 use crate::cpu::buffer::Target;
 
 pub(super) fn has_avx512() -> bool {
     has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl")
+}
+
+/// AMD's cores multiply twice as many bf16 as f32 values a cycle. Intel's have the instruction on fewer ports.
+pub(super) fn has_fast_bf16() -> bool {
+    static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+    is_x86_feature_detected!("avx512bf16") && *IS_AMD
 }
 
 pub(super) fn has_avx2() -> bool {
@@ -37,7 +44,22 @@ impl<P: Detected> Vector for Avx512<P> {
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        unsafe { enabled(kernel) }
+        #[inline(never)]
+        #[target_feature(enable = "avx512bf16,avx512f,avx512vl,avx2,fma")]
+        fn with_bf16<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { if P::HAS_BF16 { with_bf16(kernel) } else { enabled(kernel) } }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, factor: Self, term: Self) -> Self {
+        if !P::HAS_BF16 {
+            return super::dot::of_vectors([self, factor, term]);
+        }
+        // SAFETY: both types are 512 bits of any value.
+        let [left, right] = unsafe { std::mem::transmute::<[__m512; 2], [__m512bh; 2]>([self.0, factor.0]) };
+        Self::new(unsafe { _mm512_dpbf16_ps(term.0, left, right) })
     }
 
     #[inline(always)]

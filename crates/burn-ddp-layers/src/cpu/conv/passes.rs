@@ -1,0 +1,134 @@
+//! The three passes of any convolution. It chooses the kernel, and takes groups one at a time.
+
+use burn_ddp_kernels::AnyTensor;
+
+use super::Sizes;
+use crate::cpu::host::Host;
+use crate::cpu::simd::Isa;
+use crate::cpu::{depthwise, pairs};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Passes {
+    pub(crate) isa: Isa,
+    /// With the channels of all groups.
+    pub(crate) sizes: Sizes,
+    pub(crate) groups: usize,
+}
+
+impl Passes {
+    pub(crate) fn forward(self, x: AnyTensor, weight: AnyTensor, bias: Option<AnyTensor>) -> Vec<f32> {
+        let bias = bias.map(Host::new);
+        let Some(isa) = self.paired() else {
+            return self.forward_f32(&Host::new(x), &Host::new(weight), bias.as_deref());
+        };
+        let Sizes { inputs, .. } = self.sizes;
+        let x = pairs::across(isa, x, inputs, self.areas()[0]);
+        let weight = pairs::across(isa, weight, inputs, self.sizes.taps());
+        super::forward(isa, Sizes { inputs: inputs.div_ceil(2), ..self.sizes }, &x, &weight, bias.as_deref())
+    }
+
+    /// The input's gradient if `weight` is given, and the weight's if `x` is. The bias's comes if it is free.
+    pub(crate) fn backward(
+        self,
+        dy: AnyTensor,
+        x: Option<AnyTensor>,
+        weight: Option<AnyTensor>,
+    ) -> [Option<Vec<f32>>; 3] {
+        let Some(isa) = self.paired() else {
+            let [x, weight] = [x, weight].map(|tensor| tensor.map(Host::new));
+            return self.backward_f32(&Host::new(dy), x.as_deref(), weight.as_deref());
+        };
+        // The input's gradient sums over the output channels, and the weight's over the batch.
+        let Sizes { batch, inputs, outputs, .. } = self.sizes;
+        let [of_input, of_output] = self.areas();
+        let of_x = weight.map(|weight| {
+            let weight = pairs::across(isa, weight, outputs, inputs * self.sizes.taps());
+            let dy = pairs::across(isa, dy.clone(), outputs, of_output);
+            super::input_gradient(
+                isa,
+                Sizes { outputs: outputs.div_ceil(2), ..self.sizes },
+                &dy,
+                &weight,
+                Vec::new(),
+            )
+        });
+        let of_weight = x.and_then(|x| {
+            let x = pairs::across(isa, x, batch, inputs * of_input);
+            let dy = pairs::across(isa, dy, batch, outputs * of_output);
+            super::backward(isa, Sizes { batch: batch.div_ceil(2), ..self.sizes }, &dy, Some(&x), None)[1]
+                .take()
+        });
+        [of_x, of_weight, None]
+    }
+
+    fn paired(self) -> Option<Isa> {
+        self.isa.paired().filter(|_| self.groups == 1)
+    }
+
+    /// Those of an input and an output plane.
+    fn areas(self) -> [usize; 2] {
+        let [down, across] = self.sizes.extents;
+        [down.input * across.input, down.output * across.output]
+    }
+
+    fn forward_f32(self, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+        if self.is_depthwise() {
+            return depthwise::forward(self.isa, self.sizes, x, weight, bias);
+        }
+        if self.groups == 1 {
+            return super::forward(self.isa, self.sizes, x, weight, bias);
+        }
+        let batch = self.sizes.batch;
+        let results = (0..self.groups).map(|group| {
+            let bias = bias.map(|bias| self.part(bias, 1, group));
+            let [x, weight] = [self.part(x, batch, group), self.part(weight, 1, group)];
+            self.of_one_group().forward_f32(&x, &weight, bias.as_deref())
+        });
+        join(results.collect(), batch)
+    }
+
+    fn backward_f32(self, dy: &[f32], x: Option<&[f32]>, weight: Option<&[f32]>) -> [Option<Vec<f32>>; 3] {
+        if self.is_depthwise() {
+            return depthwise::backward(self.isa, self.sizes, dy, x, weight);
+        }
+        if self.groups == 1 {
+            let [of_x, of_weight] = super::backward(self.isa, self.sizes, dy, x, weight);
+            return [of_x, of_weight, None];
+        }
+        let batch = self.sizes.batch;
+        let results = (0..self.groups).map(|group| {
+            let x = x.map(|x| self.part(x, batch, group));
+            let weight = weight.map(|weight| self.part(weight, 1, group));
+            let [of_x, of_weight, _] = self.of_one_group().backward_f32(
+                &self.part(dy, batch, group),
+                x.as_deref(),
+                weight.as_deref(),
+            );
+            (of_x, of_weight)
+        });
+        let (of_x, of_weight): (Vec<_>, Vec<_>) = results.unzip();
+        let join = |parts: Vec<Option<_>>, rows| Some(join(parts.into_iter().collect::<Option<_>>()?, rows));
+        [join(of_x, batch), join(of_weight, 1), None]
+    }
+
+    fn is_depthwise(self) -> bool {
+        self.groups > 1 && [self.sizes.inputs, self.sizes.outputs] == [self.groups; 2]
+    }
+
+    fn of_one_group(self) -> Self {
+        let [inputs, outputs] = [self.sizes.inputs, self.sizes.outputs].map(|all| all / self.groups);
+        Self { sizes: Sizes { inputs, outputs, ..self.sizes }, groups: 1, ..self }
+    }
+
+    /// A group's share of each of the `rows` of `values`.
+    fn part(self, values: &[f32], rows: usize, group: usize) -> Vec<f32> {
+        let shares = values.chunks(values.len() / rows / self.groups);
+        Vec::from_iter(shares.skip(group).step_by(self.groups)).concat()
+    }
+}
+
+/// Undoes [`Passes::part`].
+fn join(parts: Vec<Vec<f32>>, rows: usize) -> Vec<f32> {
+    let len = parts[0].len() / rows;
+    Vec::from_iter((0..rows).flat_map(|row| parts.iter().map(move |part| &part[row * len..][..len]))).concat()
+}
