@@ -15,10 +15,11 @@ import torch.distributed as dist
 import torch_chats
 import torch_layers
 import torch_llama
+import torch_models
+import torch_ordinary
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
 from torch.nn.parallel import DistributedDataParallel
-from torch_models import build
 
 Work = Callable[[], object]
 
@@ -43,6 +44,7 @@ def step(name: str | int, batch: int, trainer: str, device: torch.device) -> Wor
     if isinstance(name, int):
         plain, loss = torch_llama.build(name, batch, device)
     else:
+        build = torch_ordinary.build if name in torch_ordinary.MODELS else torch_models.build
         plain, loss = build(
             name, batch, device, trainer in ("channels_last", "compiled") or trainer.endswith("bf16")
         )

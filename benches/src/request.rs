@@ -107,6 +107,28 @@ pub enum Model {
     Matrices(usize),
     /// This many linear layers of width 4 in a chain, each with two parameters.
     Chain(usize),
+    #[serde(untagged)]
+    Ordinary(Ordinary),
+}
+
+/// `worker/ordinary.rs` and `torch_ordinary.py` have their layers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ordinary {
+    Vgg,
+    /// With each batch norm and its ReLU joined by hand.
+    JoinedVgg,
+    ImportedResnet20,
+    Resnext,
+    Mobilenet,
+    Vit,
+    Unet,
+    Dcgan,
+    Conv1d,
+    Lstm,
+    Gru,
+    Encoder,
+    Seq2seq,
 }
 
 /// `worker/layers.rs` and `torch_layers.py` have their sizes.
@@ -125,6 +147,8 @@ impl Work {
     pub fn name(self) -> String {
         match self.model {
             Model::Llama(_) => "llama".into(),
+            Model::Ordinary(Ordinary::JoinedVgg) => "vgg".into(),
+            Model::Ordinary(model) => format!("{model:?}").to_lowercase(),
             other => format!("{other:?}").to_lowercase(),
         }
     }

@@ -8,6 +8,7 @@ mod launches;
 mod layers;
 mod memory;
 mod network;
+mod ordinary;
 mod overlap;
 mod pytorch;
 mod scale;
@@ -66,6 +67,7 @@ impl Bench {
             Model::Llama(_) if self.contenders.on_gpus => 5,
             _ if self.contenders.on_gpus => 20,
             Model::Resnet18 | Model::Gpt | Model::Llama(_) | Model::Chats => 1,
+            Model::Ordinary(_) if work.batch > 32 => 1,
             _ => 3,
         };
         Request::Step { work, trainer, count }

@@ -17,6 +17,7 @@ impl Bench {
             self.on_gpus()?;
         } else {
             self.against_pytorch()?;
+            self.ordinary_models()?;
             self.layers()?;
             self.single_layers()?;
             self.rows("scaling/resnet20", |bench| bench.scaling(bench.resnet20(), 0.95))?;

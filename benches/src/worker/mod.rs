@@ -7,6 +7,7 @@ mod global_batch;
 mod layers;
 mod memory;
 mod models;
+mod ordinary;
 mod scale;
 
 use std::collections::HashSet;

@@ -11,6 +11,7 @@ use burn_ddp_llm::{Llama, LlamaConfig};
 use char_gpt::{Gpt, Sizes};
 use resnet_cifar::{Architecture, ResNet};
 
+use super::ordinary::{CLASSES, OrdinaryNet};
 use crate::request::{Model, Trainer, Work};
 
 const GPT: Sizes = Sizes { vocabulary: 96, context: 256, width: 768, heads: 12, layers: 12, dropout: 0.0 };
@@ -41,6 +42,13 @@ pub enum Net {
     Tensors(Vec<Param<Tensor<1>>>),
     Matrices(Vec<Param<Tensor<2>>>),
     Chain(Vec<Linear>),
+    Ordinary(Imported),
+}
+
+#[derive(Module, Debug)]
+pub struct Imported {
+    net: OrdinaryNet,
+    image: [usize; 3],
 }
 
 pub fn parameter_count(work: Work) -> usize {
@@ -77,6 +85,7 @@ impl Input {
             Model::Llama(_) | Model::Chats => (1, 1, 1),
             Model::Mlp | Model::Tensors(_) | Model::Matrices(_) => (1024, 1, 1),
             Model::Chain(_) => (4, 1, 1),
+            Model::Ordinary(model) => (model.sample().0.iter().product(), model.sample().1, CLASSES),
         };
         let pack = match model {
             Model::Llama(tokens) => Some(vec![TokenRecord::text(scattered(tokens))]),
@@ -124,6 +133,9 @@ impl Net {
                 let llama = Llama::new(&llama(), CHAT_CONTEXT, device);
                 Self::Llama(llama.with_lora(LORA_RANK, 2.0 * LORA_RANK as f64, &Llama::ADAPTED))
             }
+            Model::Ordinary(model) => {
+                Self::Ordinary(Imported { net: OrdinaryNet::new(model, device), image: model.sample().0 })
+            }
             Model::Chain(count) => {
                 Self::Chain((0..count).map(|_| LinearConfig::new(4, 4).init(device)).collect())
             }
@@ -160,6 +172,9 @@ impl Net {
             Self::Llama(llama) => llama.loss(input.packed.as_ref().expect("a Llama's input is packed")),
             Self::Chain(chain) => {
                 chain.iter().fold(values, |x, layer| x.clone() + layer.forward(x) * 1e-3).square().mean()
+            }
+            Self::Ordinary(Imported { net, image: [channels, height, width] }) => {
+                net.loss(values.reshape([labels.dims()[0], *channels, *height, *width]), labels)
             }
             Self::Matrices(params) => mean_of(params) * values.mean(),
             Self::Tensors(params) => mean_of(params) * values.mean(),
