@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,11 +85,11 @@ def conv1d() -> nn.Module:
 class Parts(nn.ModuleList):
     """Modules, and a function that runs an input through them."""
 
-    def __init__(self, run: Callable[..., Any], *parts: nn.Module) -> None:
+    def __init__(self, run: Callable[..., Tensor], *parts: nn.Module) -> None:
         super().__init__(parts)
         self.run = run
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.run(x, *self)
 
 
@@ -107,11 +106,14 @@ def padding(tokens: Tensor) -> Tensor:
     return torch.arange(length, device=tokens.device) >= lengths[:, None]
 
 
-def translate(tokens: Tensor, embed: nn.Module, encode: nn.Module, decode: nn.Module, head: nn.Module) -> Any:
+def translate(
+    tokens: Tensor, embed: nn.Module, encode: nn.Module, decode: nn.Module, head: nn.Module
+) -> Tensor:
     words, padded = embed(tokens), padding(tokens)
     later = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
     memory = encode(words, src_key_padding_mask=padded)
-    return head(decode(words, memory, later, memory_key_padding_mask=padded, tgt_is_causal=True))
+    logits: Tensor = head(decode(words, memory, later, memory_key_padding_mask=padded, tgt_is_causal=True))
+    return logits
 
 
 def seq2seq() -> nn.Module:

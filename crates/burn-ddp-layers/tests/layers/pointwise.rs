@@ -27,6 +27,14 @@ fn both_gelus_match_burn() {
 }
 
 #[test]
+fn silu_matches_burn() {
+    check(12, |case| {
+        let x = input(case);
+        case.finish(if case.is_reference { activation::silu(x) } else { layers::silu(x) });
+    });
+}
+
+#[test]
 fn a_gate_matches_burn() {
     check(40, |case| {
         let gate = input(case);
