@@ -22,15 +22,15 @@ fn classes(targets: &[i32], device: &Device) -> Tensor<1, Int> {
 fn what_no_kernel_covers_takes_burns_path_and_says_why() {
     let device = Device::flex();
     let x = Tensor::<4>::random([2, 4, 5, 5], Distribution::Default, &device);
-    let plain = Conv2dConfig::new([4, 6], [3, 3]);
-    let grouped = Conv2dConfig::new([4, 6], [3, 3]).with_groups(2);
+    let pool = burn::nn::pool::MaxPool2dConfig::new([2, 2]);
+    let rounding_up = pool.clone().with_ceil_mode(true);
     for (config, kernels, reason) in
-        [(grouped, Kernels::Auto, Reason::Module), (plain, Kernels::Burn, Reason::Setting)]
+        [(rounding_up, Kernels::Auto, Reason::Module), (pool, Kernels::Burn, Reason::Setting)]
     {
-        let conv = config.init(&device);
-        let (y, calls) = kernels.scope(|| paths(|| layers::conv2d(&conv, x.clone())));
-        assert_eq!((calls[0].layer, calls[0].path), ("conv2d", Path::Burn(reason)));
-        assert_eq!(read(y), read(conv.forward(x.clone())));
+        let pool = config.init();
+        let (y, calls) = kernels.scope(|| paths(|| layers::max_pool2d(&pool, x.clone())));
+        assert_eq!((calls[0].layer, calls[0].path), ("max_pool2d", Path::Burn(reason)));
+        assert_eq!(read(y), read(pool.forward(x.clone())));
     }
     let ((_, inner), outer) = paths(|| paths(|| layers::gelu(x.cast(DType::F64))));
     assert_eq!((inner[0].path, &inner), (Path::Burn(Reason::Dtype), &outer));

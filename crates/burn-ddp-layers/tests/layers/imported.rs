@@ -126,6 +126,8 @@ fn recurrent_layers_match_burn() {
     check_on_the_cpu(90, |case| {
         let [batch, steps, inputs] = [case.pick(&[1, 3, 14]), case.pick(&[1, 2, 6]), case.pick(&[1, 9])];
         let (width, has_bias, has_state) = (case.pick(&[1, 7, 16, 35]), case.flip(), case.flip());
+        // One unit's gradient is a single sum. In half precision it can cancel to less than its terms' rounding.
+        let width = if case.is_coarse { width.max(7) } else { width };
         let (kind, batch_first, reverse) = (case.pick(&[0, 1, 2, 3]), case.flip(), case.flip());
         let device = case.device.clone();
         let mut small = Scaled(case);
