@@ -140,7 +140,8 @@ fn run(
             Tensor::stack::<3>(start.map(|state| state.expand([batch, width])).into(), 0)
         }
     };
-    let inputs = linear(&joined(gates.iter().map(|gate| &gate.input_transform)), input);
+    // Flattening here puts the input in the order of steps once, for forward and backward.
+    let inputs = linear(&joined(gates.iter().map(|gate| &gate.input_transform)), input.flatten::<2>(0, 1));
     let Linear { weight, bias } = joined(gates.iter().map(|gate| &gate.hidden_transform));
     let node = Node::new([
         Some(Input::new(inputs)),

@@ -20,7 +20,7 @@ pub(super) unsafe fn multiply<V: Vector, const IS_PAIRED: bool>(
     a: Gathered,
     panel: &[f32],
     onto: Onto,
-    c: MatMut,
+    mut c: MatMut,
     ahead: &mut Ahead,
 ) {
     let vectors = c.shape()[1].div_ceil(V::LANES);
@@ -29,7 +29,26 @@ pub(super) unsafe fn multiply<V: Vector, const IS_PAIRED: bool>(
     // SAFETY: the caller vouches for the offsets, and the rest was checked here.
     unsafe {
         match (vectors, V::REGISTERS) {
-            (4, 32) => Tile::<4, 6, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
+            (4, 32) => {
+                // One or two last rows get a lower tile, as the 32 samples of a recurrent step would waste four.
+                let [height, cols] = c.shape();
+                let split = if height % 6 <= 2 { height / 6 * 6 } else { height };
+                let [upper, lower] = [&a.rows[..split], &a.rows[split..]].map(|rows| Gathered { rows, ..a });
+                Tile::<4, 6, 1, 1>::run::<V, IS_PAIRED>(
+                    upper,
+                    panel,
+                    onto,
+                    c.block(0..split, 0..cols),
+                    ahead,
+                );
+                Tile::<4, 2, 1, 1>::run::<V, IS_PAIRED>(
+                    lower,
+                    panel,
+                    onto,
+                    c.block(split..height, 0..cols),
+                    ahead,
+                );
+            }
             (3, 32) => Tile::<3, 8, 1, 1>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
             (2, 32) if runs(4, 3) => Tile::<2, 3, 4, 3>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
             (2, 32) if runs(4, -3) => Tile::<2, 3, 4, -3>::run::<V, IS_PAIRED>(a, panel, onto, c, ahead),
