@@ -23,6 +23,7 @@ pub mod update;
 pub mod verdict;
 
 pub use any_tensor::{AnyTensor, overwrite};
+pub use cpu::cast::{narrow, widen};
 pub use cpu::heap::{ForwardPass, keep_freed_memory, make_room, return_freed_memory};
 pub use cpu::low_rank;
 pub use devices::{arithmetic, has_cube_kernels, is_like_cuda, is_wgpu, lacks_dtype};

@@ -7,7 +7,6 @@ use burn::tensor::Tensor;
 
 use crate::cpu::channels;
 use crate::cpu::conv::{Extent, Passes, Sizes};
-use crate::cpu::host::{self, Host};
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::node::{Input, Node};
@@ -119,15 +118,15 @@ fn on_gpu(
 
 fn on_cpu(passes: Passes, shape: [usize; 4], node: Node<3>) -> Tensor<4> {
     let [x, weight] = [0, 1].map(|index| node.input(index).value());
-    let y = host::tensor(passes.forward(x, weight, node.optional(2).map(Input::value)), &shape);
+    let y = passes.forward(x, weight, node.optional(2).map(Input::value)).reshape(&shape);
 
     let [wants_x, wants_weight, wants_bias] = node.wanted();
     node.finish(y, [wants_weight, wants_x, false], move |dy, pass| {
         let [x, weight] = [0, 1].map(|index| pass.optional(index));
         let [of_x, of_weight, of_bias] = passes.backward(dy.clone(), x, weight);
-        let sums = || channels::sums(passes.isa, &Host::new(dy), shape[1], shape[2] * shape[3]);
+        let sums = || channels::sums(passes.isa, dy, shape[1], shape[2] * shape[3]);
         let of_bias = wants_bias.then(|| of_bias.unwrap_or_else(sums));
-        pass.give_all([of_x, of_weight, of_bias].map(|gradient| gradient.map(host::flat)));
+        pass.give_all([of_x, of_weight, of_bias]);
     })
 }
 

@@ -6,7 +6,6 @@ use burn::tensor::Tensor;
 use crate::conv::one_row_high;
 use crate::cpu::channels;
 use crate::cpu::conv::{Extent, Passes, Sizes};
-use crate::cpu::host::{self, Host};
 use crate::engine::{Choice, Engine};
 use crate::family::Family;
 use crate::path::Reason;
@@ -70,17 +69,16 @@ fn on_cpu(passes: Passes, shape: [usize; 4], module: &ConvTranspose2d, input: Te
     let [y, ..] = passes.backward(x, None, Some(weight));
     let mut y = y.expect("there is a weight");
     if let Some(bias) = node.optional(2) {
-        channels::add(&mut y, &Host::new(bias.value()), area);
+        y = channels::add(y, bias.value(), area);
     }
     let [wants_x, wants_weight, wants_bias] = node.wanted();
-    node.finish(host::tensor(y, &shape), [wants_weight, wants_x, false], move |dy, pass| {
+    node.finish(y.reshape(&shape), [wants_weight, wants_x, false], move |dy, pass| {
         let [x, weight] = [0, 1].map(|index| pass.optional(index));
-        let gradients = [
+        pass.give_all([
             weight.map(|weight| passes.forward(dy.clone(), weight, None)),
             x.and_then(|x| passes.backward(x, Some(dy.clone()), None)[1].take()),
-            wants_bias.then(|| channels::sums(passes.isa, &Host::new(dy), shape[1], area)),
-        ];
-        pass.give_all(gradients.map(|gradient| gradient.map(host::flat)));
+            wants_bias.then(|| channels::sums(passes.isa, dy, shape[1], area)),
+        ]);
     })
 }
 

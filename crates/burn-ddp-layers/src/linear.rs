@@ -3,6 +3,7 @@
 use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
 use burn_ddp_kernels::AnyTensor;
+use half::bf16;
 
 use crate::engine::{Choice, Engine, run};
 use crate::node::{self, Input, Node};
@@ -30,7 +31,7 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
     }
     let mut shape = input.dims();
     let dtype = input.dtype();
-    let products = Products(choice.engine());
+    let engine = choice.engine();
     let (provider, adapter) = provided::parts(&module.weight);
     let is_frozen_elsewhere = provider.is_some() && !module.weight.is_require_grad();
     let needs_node = match module.weight.dtype() {
@@ -38,10 +39,12 @@ pub fn linear<const D: usize>(module: &Linear, input: Tensor<D>) -> Tensor<D> {
         other => is_half(other),
     };
     let has_odd_adapter = adapter.is_some_and(|adapter| adapter.a.dtype() != dtype);
-    if has_odd_adapter || products.0.is_none() && !(needs_node && node::can_attach(&input)) {
+    if has_odd_adapter || engine.is_none() && !(needs_node && node::can_attach(&input)) {
         return module.forward(input);
     }
 
+    let is_in_bf16 = [dtype, module.weight.dtype()] == [DType::BF16; 2];
+    let products = Products { engine, rounds: is_in_bf16 && adapter.is_none() };
     shape[D - 1] = module.weight.dims()[1];
     let node = Node::new([
         Some(Input::new(input)),
@@ -111,17 +114,25 @@ fn transposed(matrix: AnyTensor) -> Tensor<2> {
     matrix.typed().transpose()
 }
 
-/// An engine's matrix products, or with `None` Burn's.
 #[derive(Clone, Copy)]
-struct Products(Option<Engine>);
+struct Products {
+    /// `None` stands for Burn's products.
+    engine: Option<Engine>,
+    /// Whether results are wanted in bf16, with nothing to be added to them first.
+    rounds: bool,
+}
 
 impl Products {
     fn dtype(self, of_input: DType) -> DType {
-        if matches!(self.0, Some(Engine::Cpu(isa)) if isa.paired().is_none()) { DType::F32 } else { of_input }
+        if matches!(self.engine, Some(Engine::Cpu(isa)) if isa.paired().is_none()) {
+            DType::F32
+        } else {
+            of_input
+        }
     }
 
     fn column_sums(self, matrix: Tensor<2>) -> AnyTensor {
-        match self.0 {
+        match self.engine {
             Some(Engine::Cpu(isa)) => crate::cpu::channels::column_sums(isa, matrix),
             _ => matrix.sum_dim(0).into(),
         }
@@ -129,15 +140,16 @@ impl Products {
 
     fn of(self, a: Tensor<2>, b: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
         // The CPU's kernels convert a block at a time.
-        let b = if matches!(self.0, Some(Engine::Cpu(_))) { b } else { b.cast(a.dtype()) };
-        match self.0 {
+        let b = if matches!(self.engine, Some(Engine::Cpu(_))) { b } else { b.cast(a.dtype()) };
+        match self.engine {
+            Some(Engine::Cpu(isa)) if self.rounds => crate::cpu::linear::product_in::<bf16>(isa, a, b, bias),
             Some(engine) => run!(engine, linear::product(a, b, bias)),
             None => burn::tensor::module::linear(a, b, bias),
         }
     }
 
     fn add(self, total: Tensor<2>, a: Tensor<2>, b: Tensor<2>) -> Tensor<2> {
-        match self.0 {
+        match self.engine {
             Some(engine) => run!(engine, linear::add_product(Some(total), a, b)),
             None => total + a.matmul(b),
         }

@@ -6,6 +6,7 @@ use burn::tensor::Tensor;
 
 use crate::conv::{along_the_row, padding};
 use crate::cpu::conv::Extent;
+use crate::cpu::float::with_float;
 use crate::cpu::host::{self, Host};
 use crate::cpu::pool::{self, Pooling, Window};
 use crate::engine::Choice;
@@ -110,9 +111,12 @@ fn apply(
     let shape = [batch, channels, windows[0].len(), windows[1].len()];
     let pooling = Pooling { takes_largest, image: [height, width], windows };
     let node = Node::new([Some(Input::new(input))]);
-    let (y, winners) = pool::forward(isa, &pooling, &Host::new(node.input(0).value()));
-    node.finish(host::tensor(y, &shape), [false], move |dy, pass| {
-        pass.give(0, host::flat(pool::backward(isa, &pooling, &Host::new(dy), &winners)));
+    let x = node.input(0).value();
+    with_float!(x.dtype(), |T| {
+        let (y, winners) = pool::forward(isa, &pooling, &Host::<T>::of(x));
+        node.finish(host::tensor(y, &shape), [false], move |dy, pass| {
+            pass.give(0, host::flat(pool::backward(isa, &pooling, &Host::<T>::of(dy), &winners)));
+        })
     })
 }
 

@@ -15,9 +15,7 @@ pub(crate) fn cast(tensor: &AnyTensor, dtype: DType) -> Option<AnyTensor> {
     #[allow(irrefutable_let_patterns, reason = "other features add backends")]
     let DispatchTensorKind::Flex(BackendTensor::Float(flex)) = &tensor.0.kind else { return None };
     let values = match (flex.dtype(), dtype) {
-        (DType::BF16, DType::F32) => {
-            convert(flex, |value: bf16| f32::from_bits(u32::from(value.to_bits()) << 16))
-        }
+        (DType::BF16, DType::F32) => convert(flex, widen),
         (DType::F32, DType::BF16) => convert(flex, narrow),
         _ => None,
     }?;
@@ -25,9 +23,15 @@ pub(crate) fn cast(tensor: &AnyTensor, dtype: DType) -> Option<AnyTensor> {
     Some(Flex::any(FlexTensor::from_data(values).with_layout(layout)))
 }
 
+/// `bf16::to_f32`, without a branch.
+#[inline(always)]
+pub fn widen(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
 /// `bf16::from_f32`, without a branch.
 #[inline(always)]
-fn narrow(value: f32) -> bf16 {
+pub fn narrow(value: f32) -> bf16 {
     const QUIET: u32 = 1 << 22;
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));

@@ -3,6 +3,7 @@
 use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::{Slot, Unwritten};
+use super::float::{Float, with_float};
 use super::host::{self, Host};
 use super::simd::{Isa, Vector, math, vectorized};
 use super::threads::{self, TASK_ELEMENTS};
@@ -10,10 +11,19 @@ use crate::arguments::{Curve, TANH_CUBIC, TANH_LINEAR};
 
 /// `curve(x)`, times `factor` if there is one.
 pub(crate) fn forward(isa: Isa, curve: impl Function, x: AnyTensor, factor: Option<AnyTensor>) -> AnyTensor {
+    with_float!(x.dtype(), |T| forward_in::<T>(isa, curve, x, factor))
+}
+
+fn forward_in<T: Float>(
+    isa: Isa,
+    curve: impl Function,
+    x: AnyTensor,
+    factor: Option<AnyTensor>,
+) -> AnyTensor {
     let shape = x.shape();
-    let x = Host::new(x);
-    let factor = factor.map(Host::new);
-    let mut y = Unwritten::new(x.len());
+    let x = Host::<T>::of(x);
+    let factor = factor.map(Host::<T>::of);
+    let mut y = Unwritten::<T>::of(x.len());
     threads::for_each(y.chunks_mut(TASK_ELEMENTS).enumerate(), |(task, y)| {
         let range = task * TASK_ELEMENTS..task * TASK_ELEMENTS + y.len();
         let factor = factor.as_deref().map(|factor| &factor[range.clone()]);
@@ -31,12 +41,22 @@ pub(crate) fn backward(
     x: AnyTensor,
     factor: Option<AnyTensor>,
 ) -> (AnyTensor, Option<AnyTensor>) {
+    with_float!(x.dtype(), |T| backward_in::<T>(isa, curve, dy, x, factor))
+}
+
+fn backward_in<T: Float>(
+    isa: Isa,
+    curve: impl Function,
+    dy: AnyTensor,
+    x: AnyTensor,
+    factor: Option<AnyTensor>,
+) -> (AnyTensor, Option<AnyTensor>) {
     let shape = x.shape();
-    let mut gradient = Host::new(dy);
-    let x = Host::new(x);
-    let factor = factor.map(Host::new);
+    let mut gradient = Host::<T>::of(dy);
+    let x = Host::<T>::of(x);
+    let factor = factor.map(Host::<T>::of);
     assert!(gradient.len() == x.len() && factor.as_ref().is_none_or(|factor| factor.len() == x.len()));
-    let mut factor_gradient = Unwritten::new(factor.as_deref().map_or(0, <[f32]>::len));
+    let mut factor_gradient = Unwritten::<T>::of(factor.as_deref().map_or(0, <[T]>::len));
     let mut factor_parts = factor
         .iter()
         .flat_map(|factor| factor.chunks(TASK_ELEMENTS))
@@ -108,7 +128,12 @@ fn gate<V: Vector>(curve: Curve, x: V) -> (V, V) {
 }
 
 #[inline(always)]
-fn apply<V: Vector>(curve: impl Function, x: &[f32], factor: Option<&[f32]>, y: &mut [Slot]) {
+fn apply<V: Vector>(
+    curve: impl Function,
+    x: &[impl Float],
+    factor: Option<&[impl Float]>,
+    y: &mut [Slot<impl Float>],
+) {
     for at in V::starts(x.len()) {
         let x = V::read(&x[at..]);
         let mut value = curve.at(x).0;
@@ -122,9 +147,9 @@ fn apply<V: Vector>(curve: impl Function, x: &[f32], factor: Option<&[f32]>, y: 
 #[inline(always)]
 fn differentiate<V: Vector>(
     curve: impl Function,
-    gradient: &mut [f32],
-    x: &[f32],
-    mut factor: Option<(&[f32], &mut [Slot])>,
+    gradient: &mut [impl Float],
+    x: &[impl Float],
+    mut factor: Option<(&[impl Float], &mut [Slot<impl Float>])>,
 ) {
     for at in V::starts(x.len()) {
         let x = V::read(&x[at..]);

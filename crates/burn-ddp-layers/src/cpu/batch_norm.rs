@@ -6,6 +6,7 @@ use burn::tensor::Tensor;
 use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::{Slot, Target, Unwritten};
+use super::float::{Float, with_float};
 use super::host::{self, Host};
 use super::matrix::{Mat, MatMut, ranges};
 use super::simd::math::F32_TERMS;
@@ -34,25 +35,25 @@ impl Planes {
         Self { shape, batch, channels, area, is_transposed }
     }
 
-    fn read(&self, tensor: AnyTensor) -> Host {
+    fn read<T: Float>(&self, tensor: AnyTensor) -> Host<T> {
         if self.is_transposed {
-            Host::new(tensor.reshape(&self.shape[..2]).typed::<2>().transpose())
+            Host::of(tensor.reshape(&self.shape[..2]).typed::<2>().transpose())
         } else {
-            Host::new(tensor)
+            Host::of(tensor)
         }
     }
 
-    fn restore(&self, tensor: AnyTensor) -> AnyTensor {
+    fn restore<T: Float>(&self, tensor: AnyTensor) -> AnyTensor {
         if self.is_transposed {
             let transposed = tensor.reshape(&[self.channels, self.area]).typed::<2>().transpose();
-            Host::new(transposed).into_tensor().reshape(&self.shape)
+            Host::<T>::of(transposed).into_tensor().reshape(&self.shape)
         } else {
             tensor.reshape(&self.shape)
         }
     }
 
     /// A row for each sample.
-    fn channel<'a>(&self, values: &'a [f32], channel: usize) -> Mat<'a> {
+    fn channel<'a, T>(&self, values: &'a [T], channel: usize) -> Mat<'a, T> {
         Mat::new(&values[channel * self.area..], [self.batch, self.area], self.channels * self.area)
     }
 
@@ -95,8 +96,21 @@ fn rows<const N: usize>(table: Tensor<2>) -> Vec<[f32; N]> {
 }
 
 pub(crate) fn moments(isa: Isa, x: AnyTensor) -> Tensor<2> {
+    with_float!(x.dtype(), |T| moments_in::<T>(isa, x))
+}
+
+/// It leaves the running statistics to its caller.
+pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
+    with_float!(pass.x.dtype(), |T| forward_in::<T>(isa, pass))
+}
+
+pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
+    with_float!(pass.x.dtype(), |T| backward_in::<T>(isa, pass))
+}
+
+fn moments_in<T: Float>(isa: Isa, x: AnyTensor) -> Tensor<2> {
     let planes = Planes::of(&x);
-    let x = planes.read(x);
+    let x = planes.read::<T>(x);
     let mut moments = vec![Moments::default(); planes.channels];
     threads::for_each(planes.tasks().zip(planes.shares(&mut moments)), |(channels, moments)| {
         for (channel, moments) in channels.zip(moments) {
@@ -106,16 +120,15 @@ pub(crate) fn moments(isa: Isa, x: AnyTensor) -> Tensor<2> {
     table(moments)
 }
 
-/// It leaves the running statistics to its caller.
-pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
+fn forward_in<T: Float>(isa: Isa, pass: Forward) -> Normalized {
     let planes = Planes::of(&pass.x);
-    let x = planes.read(pass.x);
-    let residual = pass.residual.map(|residual| planes.read(residual));
+    let x = planes.read::<T>(pass.x);
+    let residual = pass.residual.map(|residual| planes.read::<T>(residual));
     let gamma = Host::new(pass.gamma);
     let beta = Host::new(pass.beta);
     let measures = pass.moments.is_none();
     let mut moments = pass.moments.map_or_else(|| vec![Moments::default(); planes.channels], rows);
-    let mut y = Unwritten::new(x.len());
+    let mut y = Unwritten::<T>::of(x.len());
     let tasks = planes.tasks().zip(planes.shares(&mut moments)).zip(planes.parts(&mut y));
     threads::for_each(tasks, |((channels, moments), mut y)| {
         for (index, (channel, moments)) in channels.zip(moments).enumerate() {
@@ -133,21 +146,25 @@ pub(crate) fn forward(isa: Isa, pass: Forward) -> Normalized {
     });
     // SAFETY: the tasks cover every channel, and each channel is written whole.
     let y = unsafe { y.assume_written() };
-    Normalized { y: planes.restore(host::tensor(y, &planes.shape)), moments: table(moments), running: None }
+    Normalized {
+        y: planes.restore::<T>(host::tensor(y, &planes.shape)),
+        moments: table(moments),
+        running: None,
+    }
 }
 
-pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
+fn backward_in<T: Float>(isa: Isa, pass: Backward) -> Gradients {
     let planes = Planes::of(&pass.x);
     let is_degenerate = pass.is_degenerate();
-    let mut dy = planes.read(pass.dy);
-    let x = planes.read(pass.x);
-    let y = pass.y.map(|y| planes.read(y));
+    let mut dy = planes.read::<T>(pass.dy);
+    let x = planes.read::<T>(pass.x);
+    let y = pass.y.map(|y| planes.read::<T>(y));
     let gamma = Host::new(pass.gamma);
     let moments = rows::<3>(pass.moments);
     let means = pass.means.map(rows::<2>);
     let mut sums = vec![[0.0; 2]; planes.channels];
     // The input's gradient replaces the output's, unless the residual needs that.
-    let mut apart = (pass.wants_x && pass.wants_residual).then(|| Unwritten::new(x.len()));
+    let mut apart = (pass.wants_x && pass.wants_residual).then(|| Unwritten::<T>::of(x.len()));
     let mut parts = apart.iter_mut().flat_map(|dx| planes.parts(dx));
     let tasks = planes.tasks().zip(planes.shares(&mut sums)).zip(planes.parts(dy.make_mut()));
     threads::for_each(tasks.map(move |task| (task, parts.next())), |(((channels, sums), mut dy), mut dx)| {
@@ -175,12 +192,12 @@ pub(crate) fn backward(isa: Isa, pass: Backward) -> Gradients {
             }
         }
     });
-    let dy = planes.restore(dy.into_tensor());
+    let dy = planes.restore::<T>(dy.into_tensor());
     let (x, residual) = match apart {
         Some(dx) => {
             // SAFETY: the tasks cover every channel, and with `wants_x` each channel is written whole.
             let dx = unsafe { dx.assume_written() };
-            (Some(planes.restore(host::tensor(dx, &planes.shape))), Some(dy))
+            (Some(planes.restore::<T>(host::tensor(dx, &planes.shape))), Some(dy))
         }
         None if pass.wants_x => (Some(dy), None),
         None => (None, Some(dy)),
@@ -212,8 +229,8 @@ impl Line {
 /// How far ahead to prefetch: the distance to the channel's values one page later. Its planes lie too far
 /// apart for the hardware's prefetcher.
 #[inline(always)]
-fn distance_ahead(channel: Mat) -> usize {
-    1024usize.div_ceil(channel.cols) * channel.row_stride
+fn distance_ahead<T>(channel: Mat<T>) -> usize {
+    (4096 / size_of::<T>()).div_ceil(channel.cols) * channel.row_stride
 }
 
 #[inline(always)]
@@ -251,19 +268,19 @@ impl<V: Vector> Sums<V> {
 }
 
 #[inline(always)]
-fn measure<V: Vector>(x: Mat) -> Moments {
+fn measure<V: Vector>(x: Mat<impl Float>) -> Moments {
     let around = |origin: f32, [square, sum]: [f64; 2]| {
         let count = (x.rows * x.cols) as f64;
         [origin, (sum / count) as f32, (square / count - (sum / count).powi(2)) as f32]
     };
-    let first = x.row(0)[0];
+    let first = x.row(0)[0].widen();
     let [_, offset, _] = around(first, sum_around::<V>(x, first));
     around(first + offset, sum_around::<V>(x, first + offset))
 }
 
 /// The sums of the squared and the plain distances from `origin`.
 #[inline(always)]
-fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
+fn sum_around<V: Vector>(x: Mat<impl Float>, origin: f32) -> [f64; 2] {
     let mut sums = Sums::<V>::new();
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {
@@ -278,7 +295,13 @@ fn sum_around<V: Vector>(x: Mat, origin: f32) -> [f64; 2] {
 }
 
 #[inline(always)]
-fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, mut y: MatMut) {
+fn normalize<V: Vector>(
+    x: Mat<impl Float>,
+    line: Line,
+    residual: Option<Mat<impl Float>>,
+    relu: bool,
+    mut y: MatMut<Slot<impl Float>>,
+) {
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {
         let x = x.row(sample);
@@ -301,7 +324,12 @@ fn normalize<V: Vector>(x: Mat, line: Line, residual: Option<Mat>, relu: bool, m
 
 /// Clears the gradient where the ReLU's output `y` was 0. Returns the sums of `dy * (x - origin)` and `dy`.
 #[inline(always)]
-fn mask_and_sum<V: Vector>(mut dy: MatMut<f32>, x: Mat, y: Option<Mat>, origin: f32) -> [f64; 2] {
+fn mask_and_sum<V: Vector>(
+    mut dy: MatMut<impl Float>,
+    x: Mat<impl Float>,
+    y: Option<Mat<impl Float>>,
+    origin: f32,
+) -> [f64; 2] {
     let mut sums = Sums::<V>::new();
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {
@@ -326,11 +354,11 @@ fn mask_and_sum<V: Vector>(mut dy: MatMut<f32>, x: Mat, y: Option<Mat>, origin: 
 /// Writes `(dy + line(x)) * scale` to `dx`, or else over `dy`.
 #[inline(always)]
 fn differentiate<V: Vector>(
-    mut dy: MatMut<f32>,
-    x: Mat,
+    mut dy: MatMut<impl Float>,
+    x: Mat<impl Float>,
     line: Line,
     scale: f32,
-    mut dx: Option<MatMut<Slot>>,
+    mut dx: Option<MatMut<Slot<impl Float>>>,
 ) {
     let ahead = distance_ahead(x);
     for sample in 0..x.rows {

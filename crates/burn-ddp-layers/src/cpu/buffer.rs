@@ -8,53 +8,73 @@ use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 
+use super::float::Float;
+
 /// The f32 values in a cache line.
 pub(super) const LINE: usize = 16;
 /// The most values of scratch memory that a thread keeps for its next kernel.
 const MOST_KEPT: usize = 1 << 20;
 
-/// The place of an f32 that may not have been written yet. It can be written, and not read.
+/// The place of a value that may not have been written yet. It can be written, and not read.
 #[repr(transparent)]
-pub(crate) struct Slot(MaybeUninit<f32>);
+pub(crate) struct Slot<T = f32>(MaybeUninit<T>);
 
 /// What a kernel writes to.
 ///
 /// # Safety
-/// It has the layout of an f32, and any f32 is a valid value of it.
+/// It has the layout of its `Value`, and any of those is a valid value of it.
 pub(crate) unsafe trait Target: Sized {
-    fn set(&mut self, value: f32);
+    type Value: Float;
+
+    fn set(&mut self, value: Self::Value);
 }
 
 // SAFETY: it is one.
-unsafe impl Target for f32 {
+unsafe impl<T: Float> Target for T {
+    type Value = T;
+
     #[inline(always)]
-    fn set(&mut self, value: f32) {
+    fn set(&mut self, value: T) {
         *self = value;
     }
 }
 
 // SAFETY: it is transparent, and so is `MaybeUninit`.
-unsafe impl Target for Slot {
+unsafe impl<T: Float> Target for Slot<T> {
+    type Value = T;
+
     #[inline(always)]
-    fn set(&mut self, value: f32) {
+    fn set(&mut self, value: T) {
         self.0.write(value);
     }
 }
 
+#[inline(always)]
+pub(super) fn as_slots<T: Target>(values: &mut [T]) -> &mut [Slot<T::Value>] {
+    // SAFETY: the layouts are the same, and no slot can be made that is unwritten.
+    unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), values.len()) }
+}
+
 /// Writes `value` everywhere, after which all can be read.
 #[inline(always)]
-pub(super) fn fill(slots: &mut [Slot], value: f32) -> &mut [f32] {
-    slots.iter_mut().for_each(|slot| slot.set(value));
+pub(super) fn fill<T: Float>(slots: &mut [Slot<T>], value: f32) -> &mut [T] {
+    slots.iter_mut().for_each(|slot| slot.set(T::narrow(value)));
     // SAFETY: each slot has just been written.
     unsafe { std::slice::from_raw_parts_mut(slots.as_mut_ptr().cast(), slots.len()) }
 }
 
 /// A result that has yet to be written. Debug builds fill it with NaN, so that the tests notice a kernel that leaves
 /// a value out.
-pub(super) struct Unwritten(Box<[MaybeUninit<f32>]>);
+pub(super) struct Unwritten<T = f32>(Box<[MaybeUninit<T>]>);
 
 impl Unwritten {
     pub(super) fn new(len: usize) -> Self {
+        Self::of(len)
+    }
+}
+
+impl<T: Float> Unwritten<T> {
+    pub(super) fn of(len: usize) -> Self {
         let mut values = Self(Box::new_uninit_slice(len));
         if cfg!(debug_assertions) {
             fill(&mut values, f32::NAN);
@@ -64,25 +84,25 @@ impl Unwritten {
 
     /// # Safety
     /// Every slot must have been written.
-    pub(super) unsafe fn assume_written(self) -> Vec<f32> {
+    pub(super) unsafe fn assume_written(self) -> Vec<T> {
         // SAFETY: the caller vouches for each value.
         unsafe { self.0.assume_init() }.into_vec()
     }
 }
 
-impl Deref for Unwritten {
-    type Target = [Slot];
+impl<T> Deref for Unwritten<T> {
+    type Target = [Slot<T>];
 
     #[inline(always)]
-    fn deref(&self) -> &[Slot] {
+    fn deref(&self) -> &[Slot<T>] {
         // SAFETY: a slot is transparent.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len()) }
     }
 }
 
-impl DerefMut for Unwritten {
+impl<T> DerefMut for Unwritten<T> {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [Slot] {
+    fn deref_mut(&mut self) -> &mut [Slot<T>] {
         // SAFETY: a slot is transparent.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), self.0.len()) }
     }
@@ -119,6 +139,14 @@ impl Scratch {
         }
         let start = values.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE);
         Self { values, start, len }
+    }
+
+    /// Its first `len` values, in other memory if it has fewer.
+    pub(super) fn room(&mut self, len: usize) -> &mut [f32] {
+        if self.len < len {
+            *self = Self::stale(len);
+        }
+        &mut self[..len]
     }
 
     pub(super) fn zeros(len: usize) -> Self {

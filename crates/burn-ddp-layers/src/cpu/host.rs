@@ -10,24 +10,25 @@ use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::graph::Concrete;
 use bytemuck::Pod;
 
+use super::float::Float;
 use super::matrix::Mat;
 
 /// A tensor's values in row-major order. It copies only what is not of that type and contiguous already.
 pub(crate) struct Host<T = f32>(FlexTensor, PhantomData<T>);
 
-impl<T: Element> Host<T> {
-    pub(super) fn of(tensor: AnyTensor) -> Self {
-        Self(packed(Flex::primitive(tensor.cast(T::dtype()))), PhantomData)
+impl Host {
+    pub(crate) fn new(tensor: impl Into<AnyTensor>) -> Self {
+        Self::of(tensor)
     }
 }
 
-impl Host {
-    pub(crate) fn new(tensor: impl Into<AnyTensor>) -> Self {
-        Self::of(tensor.into())
+impl<T: Float> Host<T> {
+    pub(crate) fn of(tensor: impl Into<AnyTensor>) -> Self {
+        Self(packed(Flex::primitive(tensor.into().cast(T::dtype()))), PhantomData)
     }
 
     /// Its values to overwrite, which are copied first if another tensor shares them.
-    pub(super) fn make_mut(&mut self) -> &mut [f32] {
+    pub(super) fn make_mut(&mut self) -> &mut [T] {
         if !self.0.is_unique() {
             self.0 = FlexTensor::from_data(TensorData::new(self.to_vec(), self.0.layout().shape().clone()));
         }
@@ -99,12 +100,12 @@ fn values<T: Element + Pod>(tensor: &FlexTensor) -> &[T] {
     if range(tensor).is_empty() { &[] } else { &tensor.storage()[range(tensor)] }
 }
 
-pub(crate) fn tensor(values: Vec<f32>, shape: &[usize]) -> AnyTensor {
+pub(crate) fn tensor(values: Vec<impl Float>, shape: &[usize]) -> AnyTensor {
     Flex::any(FlexTensor::from_data(TensorData::new(values, shape.to_vec())))
 }
 
 /// For a gradient, which takes its input's shape anyway.
-pub(crate) fn flat(values: Vec<f32>) -> AnyTensor {
+pub(crate) fn flat(values: Vec<impl Float>) -> AnyTensor {
     let len = values.len();
     tensor(values, &[len])
 }

@@ -4,7 +4,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use burn::tensor::DType;
+
 use super::buffer::{Slot, Target};
+use super::float::Float;
 use super::simd::{self, Vector};
 
 #[derive(Debug, Clone, Copy)]
@@ -46,7 +49,7 @@ impl<'a, T> Mat<'a, T> {
 
 /// A writable matrix whose columns are adjacent. Its blocks can go to different threads.
 ///
-/// It can also be read if `T` is f32.
+/// It can also be read unless `T` is a slot.
 pub(super) struct MatMut<'a, T: Target = Slot> {
     start: *mut T,
     rows: usize,
@@ -58,12 +61,25 @@ pub(super) struct MatMut<'a, T: Target = Slot> {
 // SAFETY: like the slice that it was made from, it is the only way to its elements.
 unsafe impl<T: Target + Send> Send for MatMut<'_, T> {}
 
-impl<'a> MatMut<'a> {
+impl<'a, T: Float> MatMut<'a, Slot<T>> {
     /// A view of `values`, which need not have been written yet.
     #[inline(always)]
-    pub(super) fn new(values: &'a mut [impl Target], shape: [usize; 2], stride: usize) -> Self {
+    pub(super) fn new(values: &'a mut [impl Target<Value = T>], shape: [usize; 2], stride: usize) -> Self {
         let MatMut { start, rows, cols, stride, .. } = MatMut::of(values, shape, stride);
         Self { start: start.cast(), rows, cols, stride, borrow: PhantomData }
+    }
+
+    /// Itself, if it is of f32.
+    #[inline(always)]
+    pub(super) fn in_f32(&mut self) -> Option<MatMut<'_>> {
+        let Self { start, rows, cols, stride, .. } = *self;
+        (T::dtype() == DType::F32).then_some(MatMut {
+            start: start.cast(),
+            rows,
+            cols,
+            stride,
+            borrow: PhantomData,
+        })
     }
 }
 
@@ -81,7 +97,7 @@ impl<'a, T: Target> MatMut<'a, T> {
 
     /// Its first element, and the distance between rows.
     #[inline(always)]
-    pub(super) fn raw(&mut self) -> (*mut f32, usize) {
+    pub(super) fn raw(&mut self) -> (*mut T::Value, usize) {
         (self.start.cast(), self.stride)
     }
 
@@ -132,20 +148,20 @@ pub(super) fn even_size(len: usize, most: usize, unit: usize) -> usize {
     len.div_ceil(len.div_ceil(most.max(1)).max(1)).max(1).next_multiple_of(unit)
 }
 
-/// Copies between matrices of one shape, whatever the strides of `from`.
+/// Copies between matrices of one shape, whatever their types and the strides of `from`.
 #[inline(always)]
-pub(super) fn copy<V: Vector>(from: Mat, mut to: MatMut) {
+pub(super) fn copy<V: Vector>(from: Mat<impl Float>, mut to: MatMut<Slot<impl Float>>) {
     assert_eq!([from.rows, from.cols], to.shape());
     if from.col_stride == 1 {
         for row in 0..from.rows {
             simd::copy::<V>(from.row(row), to.row(row));
         }
     } else if from.row_stride == 1 && from.rows > 1 {
-        transpose::<V>(from.transposed(), to);
+        transpose::<V, _, _>(from.transposed(), to);
     } else {
         for row in 0..from.rows {
             for (col, value) in to.row(row).iter_mut().enumerate() {
-                value.set(from.values[row * from.row_stride + col * from.col_stride]);
+                value.set(Float::narrow(from.values[row * from.row_stride + col * from.col_stride].widen()));
             }
         }
     }
@@ -153,15 +169,20 @@ pub(super) fn copy<V: Vector>(from: Mat, mut to: MatMut) {
 
 /// Works in squares of one vector's width, which are turned in registers.
 #[inline(always)]
-fn transpose<V: Vector>(from: Mat, mut to: MatMut) {
+fn transpose<V: Vector, A: Float, B: Float>(from: Mat<A>, mut to: MatMut<Slot<B>>) {
     if from.rows == 0 || from.cols == 0 {
         return;
     }
     assert!((from.rows - 1) * from.row_stride + from.cols <= from.values.len());
     assert_eq!([from.cols, from.rows], to.shape());
     let (start, stride) = to.raw();
-    for top in V::starts(from.rows) {
-        for left in V::starts(from.cols) {
+    let is_in_f32 = [A::dtype(), B::dtype()] == [DType::F32; 2];
+    // Rows that lie far apart compete for a few cache sets, so those are finished before the next ones start.
+    let follows_target = stride * size_of::<B>() > from.row_stride * size_of::<A>();
+    let [slow, fast] = if follows_target { [from.cols, from.rows] } else { [from.rows, from.cols] };
+    for outer in V::starts(slow) {
+        for inner in V::starts(fast) {
+            let [top, left] = if follows_target { [inner, outer] } else { [outer, inner] };
             // A last square overlaps the one before it if it can, since whole ones are much quicker.
             let top = top.min(from.rows.saturating_sub(V::LANES));
             let left = left.min(from.cols.saturating_sub(V::LANES));
@@ -170,10 +191,12 @@ fn transpose<V: Vector>(from: Mat, mut to: MatMut) {
             // SAFETY: the square's corners lie within both matrices, whose extents were checked above.
             unsafe {
                 let source = (from.values.as_ptr().add(top * from.row_stride + left), from.row_stride);
-                let target = (start.add(left * stride + top), stride);
+                let target = (start.add(left * stride + top).cast::<Slot<B>>(), stride);
                 if height < V::LANES || width < V::LANES {
                     transpose_square::<V>(source, target, height, width);
-                } else if !V::transpose_square(source, target) {
+                } else if !(is_in_f32
+                    && V::transpose_square((source.0.cast(), source.1), (target.0.cast(), stride)))
+                {
                     // With constants for sizes, this call compiles without a branch.
                     transpose_square::<V>(source, target, V::LANES, V::LANES);
                 }
@@ -188,8 +211,8 @@ fn transpose<V: Vector>(from: Mat, mut to: MatMut) {
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant bounds keep the square in registers")]
 unsafe fn transpose_square<V: Vector>(
-    (from, from_stride): (*const f32, usize),
-    (to, to_stride): (*mut f32, usize),
+    (from, from_stride): (*const impl Float, usize),
+    (to, to_stride): (*mut Slot<impl Float>, usize),
     height: usize,
     width: usize,
 ) {

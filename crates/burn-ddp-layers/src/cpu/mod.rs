@@ -1,4 +1,4 @@
-//! The CPU kernels, for Flex. They compute in f32, whatever float type they are given, and return f32.
+//! The CPU kernels, for Flex. They compute in f32, whatever float type they are given, and return f32 or bf16.
 #![allow(unsafe_code, reason = "a kernel vouches that it has written all of its result")]
 
 pub(crate) mod activation;
@@ -11,6 +11,7 @@ pub(crate) mod cross_entropy;
 pub(crate) mod depthwise;
 pub(crate) mod dropout;
 pub(crate) mod embedding;
+pub(crate) mod float;
 pub(crate) mod group_norm;
 pub(crate) mod host;
 pub(crate) mod linear;

@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 use burn_ddp_kernels::AnyTensor;
 
 use super::buffer::{Slot, Unwritten};
+use super::float::{Float, with_float};
 use super::host::{self, Host};
 use super::simd::math::{self, F32_TERMS};
 use super::simd::{Isa, Vector, vectorized};
@@ -18,16 +19,18 @@ pub(crate) fn forward(
     beta: Option<Tensor<1>>,
 ) -> AnyTensor {
     let shape = x.shape();
-    let x = Host::new(x);
     let gamma = Host::new(gamma);
     let beta = beta.map(Host::new);
-    let mut y = Unwritten::new(x.len());
     let task = threads::items_per_task(gamma.len()) * gamma.len();
-    threads::for_each(x.chunks(task).zip(y.chunks_mut(task)), |(x, y)| {
-        vectorized!(isa, normalize(norm, x, &gamma, beta.as_deref(), y));
-    });
-    // SAFETY: the tasks cover every row, and each row is written whole.
-    host::tensor(unsafe { y.assume_written() }, &shape)
+    with_float!(x.dtype(), |T| {
+        let x = Host::<T>::of(x);
+        let mut y = Unwritten::<T>::of(x.len());
+        threads::for_each(x.chunks(task).zip(y.chunks_mut(task)), |(x, y)| {
+            vectorized!(isa, normalize(norm, x, &gamma, beta.as_deref(), y));
+        });
+        // SAFETY: the tasks cover every row, and each row is written whole.
+        host::tensor(unsafe { y.assume_written() }, &shape)
+    })
 }
 
 /// The gradients of the input, of gamma and of beta.
@@ -38,18 +41,21 @@ pub(crate) fn backward(
     x: AnyTensor,
     gamma: Tensor<1>,
 ) -> [Option<AnyTensor>; 3] {
-    let mut gradient = Host::new(dy);
-    let x = Host::new(x);
     let gamma = Host::new(gamma);
     let width = gamma.len();
     let task = threads::items_per_task(width).max(32) * width;
-    let mut parts = vec![0.0; x.len().div_ceil(task) * 2 * width];
-    let tasks = gradient.make_mut().chunks_mut(task).zip(x.chunks(task)).zip(parts.chunks_mut(2 * width));
-    threads::for_each(tasks, |((gradient, x), sums)| {
-        vectorized!(isa, differentiate(norm, gradient, x, &gamma, sums));
+    let mut parts = vec![0.0; x.elements().div_ceil(task) * 2 * width];
+    let of_x = with_float!(x.dtype(), |T| {
+        let mut gradient = Host::<T>::of(dy);
+        let x = Host::<T>::of(x);
+        let tasks = gradient.make_mut().chunks_mut(task).zip(x.chunks(task)).zip(parts.chunks_mut(2 * width));
+        threads::for_each(tasks, |((gradient, x), sums)| {
+            vectorized!(isa, differentiate(norm, gradient, x, &gamma, sums));
+        });
+        gradient.into_tensor()
     });
     let [of_gamma, of_beta] = add_parts(&parts, width);
-    [gradient.into_tensor(), of_gamma, of_beta].map(Some)
+    [of_x, of_gamma, of_beta].map(Some)
 }
 
 /// The gradients of gamma and of beta, from parts that each have one of either.
@@ -71,7 +77,7 @@ struct Moments {
 
 impl Moments {
     #[inline(always)]
-    fn of<V: Vector>(norm: RowNorm, row: &[f32]) -> Self {
+    fn of<V: Vector>(norm: RowNorm, row: &[impl Float]) -> Self {
         let count = row.len() as f64;
         let origin = if norm.centers { (math::sum::<V>(row) / count) as f32 } else { 0.0 };
         let mut total = 0.0;
@@ -93,14 +99,20 @@ impl Moments {
     }
 
     #[inline(always)]
-    fn standardize<V: Vector>(&self, values: &[f32]) -> V {
+    fn standardize<V: Vector>(&self, values: &[impl Float]) -> V {
         (V::read_or(values, self.origin) - V::splat(self.origin) - V::splat(self.offset))
             * V::splat(self.scale)
     }
 }
 
 #[inline(always)]
-fn normalize<V: Vector>(norm: RowNorm, x: &[f32], gamma: &[f32], beta: Option<&[f32]>, y: &mut [Slot]) {
+fn normalize<V: Vector>(
+    norm: RowNorm,
+    x: &[impl Float],
+    gamma: &[f32],
+    beta: Option<&[f32]>,
+    y: &mut [Slot<impl Float>],
+) {
     for (x, y) in x.chunks(gamma.len()).zip(y.chunks_mut(gamma.len())) {
         let moments = Moments::of::<V>(norm, x);
         for at in V::starts(x.len()) {
@@ -114,7 +126,13 @@ fn normalize<V: Vector>(norm: RowNorm, x: &[f32], gamma: &[f32], beta: Option<&[
 }
 
 #[inline(always)]
-fn differentiate<V: Vector>(norm: RowNorm, gradient: &mut [f32], x: &[f32], gamma: &[f32], sums: &mut [f32]) {
+fn differentiate<V: Vector>(
+    norm: RowNorm,
+    gradient: &mut [impl Float],
+    x: &[impl Float],
+    gamma: &[f32],
+    sums: &mut [f32],
+) {
     let width = gamma.len();
     let (gamma_sums, beta_sums) = sums.split_at_mut(width);
     for (gradient, x) in gradient.chunks_mut(width).zip(x.chunks(width)) {

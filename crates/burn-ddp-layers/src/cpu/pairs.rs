@@ -3,47 +3,109 @@
 //! A *pair* is two neighbouring terms of a sum, in the place of one f32. So packing, tables and tiles treat pairs as
 //! they treat f32, over half the depth, and only the innermost instruction differs.
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor};
 use burn_ddp_kernels::AnyTensor;
 use half::bf16;
 
-use super::buffer::{Slot, Target, Unwritten};
+use super::buffer::{Scratch, Unwritten};
+use super::float::Float;
 use super::host::{Host, HostMatrix};
-use super::matrix::Mat;
+use super::matrix::{Mat, MatMut, copy};
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
 
-/// Takes `tensor` as `[.., terms, inner]`, and gives `[.., terms / 2, inner]` pairs. An odd last term is paired with 0.
+/// Rows that are read two at a time, as one row of pairs. They are numbered as `[.., terms, run]`, and the rows of pairs
+/// as `[.., terms / 2, run]`. An odd last term is paired with 0.
+#[derive(Clone, Copy)]
+pub(super) struct RowPairs<'a, T = bf16> {
+    pub(super) rows: Mat<'a, T>,
+    pub(super) terms: usize,
+    pub(super) run: usize,
+}
+
+impl<'a, T: Float> RowPairs<'a, T> {
+    /// The row that has the first halves of a row of pairs, and its term.
+    #[inline(always)]
+    fn locate(&self, row: usize) -> (usize, usize) {
+        let pairs = self.terms.div_ceil(2);
+        let term = row / self.run % pairs * 2;
+        ((row / self.run / pairs * self.terms + term) * self.run + row % self.run, term)
+    }
+
+    /// A block that has all that these rows of pairs are made of.
+    pub(super) fn source_of(&self, rows: Range<usize>, cols: Range<usize>) -> Mat<'a, T> {
+        let end = self.locate(rows.end - 1).0 + self.run + 1;
+        self.rows.block(self.locate(rows.start).0..end.min(self.rows.rows), cols)
+    }
+
+    /// These rows of pairs, written to `scratch`.
+    pub(super) fn block<'s>(
+        &self,
+        isa: Isa,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        scratch: &'s mut Scratch,
+    ) -> Mat<'s> {
+        let shape = [rows.len(), cols.len()];
+        let values = scratch.room(shape[0] * shape[1]);
+        let part = Self { rows: self.rows.block(0..self.rows.rows, cols), ..*self };
+        vectorized!(isa, interleave(part, rows.start, MatMut::new(values, shape, shape[1])));
+        Mat::new(values, shape, shape[1])
+    }
+}
+
+/// Writes the rows of pairs from `first` on.
+#[inline(always)]
+fn interleave<V: Vector>(from: RowPairs<impl Float>, first: usize, mut result: MatMut) {
+    let RowPairs { rows, terms, run } = from;
+    let (mut row, mut term) = from.locate(first);
+    let mut place = first % run;
+    for index in 0..result.shape()[0] {
+        let (low, result) = (rows.row(row), result.row(index));
+        let high = (term + 1 < terms).then(|| rows.row(row + run));
+        for at in V::starts(low.len()) {
+            let high = if let Some(high) = high { V::read(&high[at..]) } else { V::zero() };
+            V::read(&low[at..]).pair(high).write(&mut result[at..]);
+        }
+        // Counting on is quicker than `locate`, for the short rows of a kernel's taps.
+        (row, place) = (row + 1, place + 1);
+        if place == run {
+            row += if high.is_some() { run } else { 0 };
+            (place, term) = (0, if term + 2 < terms { term + 2 } else { 0 });
+        }
+    }
+}
+
+/// Takes `tensor` as `[.., terms, inner]`, and gives `[.., terms / 2, inner]` pairs.
 pub(super) fn across(isa: Isa, tensor: AnyTensor, terms: usize, inner: usize) -> Vec<f32> {
     let tensor = Host::<bf16>::of(tensor);
-    let pairs = terms.div_ceil(2);
-    let mut result = Unwritten::new(tensor.len() / terms * pairs);
+    let from = RowPairs { rows: Mat::new(&tensor, [tensor.len() / inner, inner], inner), terms, run: 1 };
+    let mut result = Unwritten::new(tensor.len() / terms * terms.div_ceil(2));
     let share = threads::items_per_task(inner);
     threads::for_each(result.chunks_mut(share * inner).enumerate(), |(task, result)| {
-        vectorized!(isa, interleave(&tensor, [terms, inner], task * share, result));
+        let shape = [result.len() / inner, inner];
+        vectorized!(isa, interleave(from, task * share, MatMut::new(result, shape, inner)));
     });
     // SAFETY: each task has written all of its chunk.
     unsafe { result.assume_written() }
 }
 
-/// Writes rows of pairs, from row `first` on. The compiler vectorises it.
-#[inline(always)]
-#[allow(clippy::extra_unused_type_parameters)]
-fn interleave<V: Vector>(values: &[bf16], [terms, inner]: [usize; 2], first: usize, result: &mut [Slot]) {
+/// Rounds a matrix to bf16 and pairs its columns, in `scratch`. It must be stored by rows or by columns.
+pub(super) fn of_columns<'s>(isa: Isa, matrix: Mat, scratch: &'s mut Scratch) -> Mat<'s> {
+    let [rows, terms] = [matrix.rows, matrix.cols];
     let pairs = terms.div_ceil(2);
-    let (mut block, mut term) = (first / pairs, first % pairs * 2);
-    let bits = |value: &bf16| u32::from(value.to_bits());
-    for row in result.chunks_mut(inner) {
-        let (low, rest) = values[(block * terms + term) * inner..].split_at(inner);
-        if term + 1 < terms {
-            for ((pair, low), high) in row.iter_mut().zip(low).zip(rest) {
-                pair.set(f32::from_bits(bits(low) | bits(high) << 16));
-            }
-        } else {
-            row.iter_mut().zip(low).for_each(|(pair, low)| pair.set(f32::from_bits(bits(low))));
-        }
-        (block, term) = if term + 2 < terms { (block, term + 2) } else { (block + 1, 0) };
+    if matrix.col_stride != 1 {
+        let columns = RowPairs { rows: matrix.transposed(), terms, run: 1 };
+        return columns.block(isa, 0..pairs, 0..rows, scratch).transposed();
     }
+    let values = scratch.room(rows * pairs);
+    // An odd last term is paired with 0.
+    values.iter_mut().skip(pairs - 1).step_by(pairs).for_each(|last| *last = 0.0);
+    let halves = MatMut::new(bytemuck::cast_slice_mut::<_, bf16>(values), [rows, terms], 2 * pairs);
+    vectorized!(isa, copy(matrix, halves));
+    Mat::new(values, [rows, pairs], pairs)
 }
 
 /// A matrix whose columns have been paired.

@@ -1,6 +1,7 @@
 //! Max and average pooling, with vectors across planes, so that no lane is wasted on a small image.
 
 use super::buffer::{LINE, Scratch, Slot, Unwritten};
+use super::float::Float;
 use super::matrix::{Mat, MatMut, copy};
 use super::simd::{Isa, Vector, vectorized};
 use super::threads;
@@ -28,10 +29,10 @@ impl Pooling {
 }
 
 /// The result, and for max pooling each winner's place in its window, in a layout that only [`backward`] reads.
-pub(crate) fn forward(isa: Isa, pooling: &Pooling, x: &[f32]) -> (Vec<f32>, Vec<f32>) {
+pub(crate) fn forward<T: Float>(isa: Isa, pooling: &Pooling, x: &[T]) -> (Vec<T>, Vec<f32>) {
     let [from, to] = pooling.areas();
     let planes = x.len() / from;
-    let mut y = Unwritten::new(planes * to);
+    let mut y = Unwritten::<T>::of(planes * to);
     let mut winners = vec![0.0; if pooling.takes_largest { planes.next_multiple_of(LINE) * to } else { 0 }];
     let mut parts = winners.chunks_mut(LINE * to);
     let tasks = x.chunks(LINE * from).zip(y.chunks_mut(LINE * to));
@@ -44,9 +45,9 @@ pub(crate) fn forward(isa: Isa, pooling: &Pooling, x: &[f32]) -> (Vec<f32>, Vec<
     (unsafe { y.assume_written() }, winners)
 }
 
-pub(crate) fn backward(isa: Isa, pooling: &Pooling, dy: &[f32], winners: &[f32]) -> Vec<f32> {
+pub(crate) fn backward<T: Float>(isa: Isa, pooling: &Pooling, dy: &[T], winners: &[f32]) -> Vec<T> {
     let [from, to] = pooling.areas();
-    let mut dx = Unwritten::new(dy.len() / to * from);
+    let mut dx = Unwritten::<T>::of(dy.len() / to * from);
     let mut parts = winners.chunks(LINE * to);
     let tasks = dy.chunks(LINE * to).zip(dx.chunks_mut(LINE * from));
     threads::for_each_with(
@@ -60,14 +61,14 @@ pub(crate) fn backward(isa: Isa, pooling: &Pooling, dy: &[f32], winners: &[f32])
 
 /// Gives `pixels` a line for each pixel, with a value for each of the `planes`.
 #[inline(always)]
-fn to_pixels<V: Vector>(planes: &[f32], pixels: &mut [f32]) {
+fn to_pixels<V: Vector>(planes: &[impl Float], pixels: &mut [f32]) {
     let area = pixels.len() / LINE;
     let count = planes.len() / area;
     copy::<V>(Mat::new(planes, [count, area], area).transposed(), MatMut::new(pixels, [area, count], LINE));
 }
 
 #[inline(always)]
-fn to_planes<V: Vector>(pixels: &[f32], planes: &mut [Slot]) {
+fn to_planes<V: Vector>(pixels: &[f32], planes: &mut [Slot<impl Float>]) {
     let area = pixels.len() / LINE;
     let count = planes.len() / area;
     copy::<V>(Mat::new(pixels, [area, count], LINE).transposed(), MatMut::new(planes, [count, area], area));
@@ -97,8 +98,8 @@ fn if_wins<V: Vector>(value: V, largest: V, then: V, otherwise: V) -> V {
 #[inline(always)]
 fn pool<V: Vector>(
     pooling: &Pooling,
-    x: &[f32],
-    y: &mut [Slot],
+    x: &[impl Float],
+    y: &mut [Slot<impl Float>],
     winners: &mut [f32],
     [inputs, outputs]: &mut [Scratch; 2],
 ) {
@@ -133,8 +134,8 @@ fn pool<V: Vector>(
 #[inline(always)]
 fn spread<V: Vector>(
     pooling: &Pooling,
-    dy: &[f32],
-    dx: &mut [Slot],
+    dy: &[impl Float],
+    dx: &mut [Slot<impl Float>],
     winners: &[f32],
     [inputs, outputs]: &mut [Scratch; 2],
 ) {

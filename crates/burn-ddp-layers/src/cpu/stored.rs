@@ -1,29 +1,48 @@
-//! The types that a product's right factor can be stored in. One in half precision is widened a block at a time, so
-//! no f32 copy of a whole weight is ever made.
+//! The forms that a product's right factor can have. It is converted a block at a time, so no copy of a whole weight is
+//! ever made.
+
+use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::buffer::Scratch;
-use super::matrix::Mat;
+use super::float::Float;
+use super::matrix::{Mat, ranges};
+use super::pairs::RowPairs;
 use super::product::Panels;
+use super::simd::Isa;
 
-pub(super) trait Widen: Copy + Sync {
-    fn widen(self) -> f32;
+pub(super) trait Factor: Copy + Sync {
+    fn shape(self) -> [usize; 2];
+
+    /// Fills `panels`, which have the shape of this block.
+    fn pack(self, isa: Isa, rows: Range<usize>, cols: Range<usize>, panels: &mut Panels);
 }
 
-impl Widen for f32 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self
+impl<T: Stored> Factor for Mat<'_, T> {
+    fn shape(self) -> [usize; 2] {
+        [self.rows, self.cols]
+    }
+
+    fn pack(self, _: Isa, rows: Range<usize>, cols: Range<usize>, panels: &mut Panels) {
+        T::pack(self.block(rows, cols), panels);
     }
 }
 
-impl Widen for bf16 {
-    /// Unlike the crate's conversion, this one has no branch for NaN.
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
+impl Factor for RowPairs<'_> {
+    fn shape(self) -> [usize; 2] {
+        [self.terms.div_ceil(2), self.rows.cols]
+    }
+
+    fn pack(self, isa: Isa, rows: Range<usize>, cols: Range<usize>, panels: &mut Panels) {
+        /// So many rows of pairs stay in the first-level cache.
+        const AT_ONCE: usize = 8;
+        let mut scratch = Scratch::stale(0);
+        for part in ranges(rows.len(), AT_ONCE) {
+            let own = rows.start + part.start..rows.start + part.end;
+            panels.put(part.start, self.block(isa, own, cols.clone(), &mut scratch));
+        }
     }
 }
 

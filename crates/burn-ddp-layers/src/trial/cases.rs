@@ -2,7 +2,7 @@
 
 use burn::module::{LoraAdapter, Module, ModuleMapper, Param, ParamId};
 use burn::nn::attention::MultiHeadAttentionConfig;
-use burn::nn::conv::Conv2dConfig;
+use burn::nn::conv::{Conv2dConfig, ConvTranspose2dConfig};
 use burn::nn::{
     BatchNormConfig, DropoutConfig, EmbeddingConfig, GroupNormConfig, LayerNormConfig, Linear, LinearConfig,
     PaddingConfig2d, RmsNormConfig, RotaryEncodingConfig, SwiGluConfig,
@@ -32,6 +32,13 @@ pub(super) fn odd(family: Family) -> Vec<Named> {
             }),
             ("a dilated convolution in groups", |case| {
                 convolution(case, [2, 6, 9, 7], kernel([6, 4], 3, 1).with_dilation([2, 1]).with_groups(2));
+            }),
+            ("a transposed convolution", |case| {
+                let config =
+                    ConvTranspose2dConfig::new([5, 3], [4, 3]).with_stride([2; 2]).with_padding([1; 2]);
+                let conv = config.init(&case.device).map(case);
+                let x = case.image([3, 5, 4, 7]);
+                case.finish(layers::conv_transpose2d(&conv, x));
             }),
         ],
         Family::Products => vec![

@@ -8,7 +8,7 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Device, Distribution, Int, Tensor};
 use burn_ddp_layers::{self as layers, AttentionMask, Kernels};
 
-use crate::harness::{Case, check, check_fused, distance, read};
+use crate::harness::{Case, check, check_bf16, check_fused, distance, read};
 
 fn composed(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
     let [batch, heads, queries, width] = query.dims();
@@ -46,6 +46,11 @@ fn attend(case: &mut Case, positions: &[usize]) {
 #[test]
 fn attention_matches_burn() {
     check(90, |case| attend(case, &[1, 2, 7, 33, 64, 65]));
+}
+
+#[test]
+fn attention_in_bf16_pairs_matches_burn() {
+    check_bf16(16, |case| attend(case, &[1, 2, 7, 33, 65]));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 
 use crate::cpu::buffer::{Scratch, Unwritten};
 use crate::cpu::host::{self, Host};
-use crate::cpu::matmul::Multiplier;
+use crate::cpu::matmul::Rounding;
 use crate::cpu::matrix::{Mat, MatMut};
 use crate::mask::QueryGroup;
 
@@ -85,13 +85,13 @@ impl Output {
 /// A head is a short piece of each of many rows, which no hardware prefetcher follows. Only a short one
 /// fits in the cache beside the current head, and a long one has enough arithmetic not to care.
 pub(super) fn fetch_next_head(
-    multiplier: &mut Multiplier,
+    products: &mut Rounding,
     inputs: &[Mat],
     outputs: &mut [&mut MatMut],
     work: usize,
 ) {
     const SHORT: usize = 1 << 15;
-    let ahead = &mut multiplier.ahead;
+    let ahead = &mut products.multiplier.ahead;
     ahead.clear();
     if inputs[0].rows * inputs[0].cols <= SHORT {
         inputs.iter().for_each(|input| ahead.add(*input));

@@ -10,7 +10,7 @@ use burn::tensor::Tensor;
 use self::heads::{Heads, Output, fetch_next_head};
 use self::softmax::{Block, Scores, differentiate, weigh};
 use super::buffer::fill;
-use super::matmul::Multiplier;
+use super::matmul::Rounding;
 use super::product::Onto;
 use super::simd::{Isa, vectorized};
 use super::threads;
@@ -41,7 +41,7 @@ pub(crate) fn forward(
     let mut output = Output::new([batch, heads, queries, value_width]);
     threads::for_each_with(
         output.groups(1).enumerate(),
-        || (Multiplier::new(isa), Scores::new(keys), key.scratch()),
+        || (Rounding::new(isa), Scores::new(keys), key.scratch()),
         |(multiplier, weights, centered), (task, mut output)| {
             let sample = task / heads;
             let head = task % heads;
@@ -81,7 +81,7 @@ pub(crate) fn backward(
     let [mut dq, mut dk, mut dv] = [query.shape, key.shape, value.shape].map(Output::new);
     threads::for_each_with(
         dq.groups(members).zip(dk.groups(1).zip(dv.groups(1))).enumerate(),
-        || (Multiplier::new(isa), [Scores::new(keys), Scores::new(keys)], [key.scratch(), value.scratch()]),
+        || (Rounding::new(isa), [Scores::new(keys), Scores::new(keys)], [key.scratch(), value.scratch()]),
         |(multiplier, [weights, slopes], [centered_keys, centered_values]),
          (task, (mut dq, (mut dk, mut dv)))| {
             let sample = task / key_heads;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::buffer::{Scratch, spread_stride};
 use crate::cpu::dropout::Hash;
-use crate::cpu::matmul::Multiplier;
+use crate::cpu::matmul::Rounding;
 use crate::cpu::matrix::{Mat, MatMut, ranges};
 use crate::cpu::product::Onto;
 use crate::cpu::simd::{Vector, math};
@@ -64,7 +64,7 @@ impl Scores {
     }
 
     /// Sets the scores to `queries · keysᵀ`.
-    pub(super) fn set(&mut self, multiplier: &mut Multiplier, queries: Mat, keys: Mat) {
+    pub(super) fn set(&mut self, multiplier: &mut Rounding, queries: Mat, keys: Mat) {
         self.shape = [queries.rows, keys.rows];
         let scores = MatMut::new(&mut self.values, self.shape, self.stride);
         multiplier.run(queries, keys.transposed(), Onto::Zero, scores);

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use super::source::Source;
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, Mixture, PLAIN_POINT, POINTS, STRIP, from_points, panels_to_points};
 use super::{Sizes, multiply};
-use crate::cpu::buffer::{Scratch, Unwritten};
+use crate::cpu::buffer::{Scratch, Slot, Unwritten};
+use crate::cpu::float::Float;
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{self, Isa, Vector, vectorized};
@@ -63,11 +65,11 @@ impl Correlation {
         Self { isa, batch: sizes.batch, channels, windows, phases, weights }
     }
 
-    pub(super) fn run(&self, source: &[f32], onto: Onto, chores: Vec<Chore>) -> Vec<f32> {
+    pub(super) fn run<T: Float>(&self, source: Source, onto: Onto, chores: Vec<Chore>) -> Vec<T> {
         let windows = &self.windows;
         let channels = self.channels;
         let area = windows.down.target * windows.across.target;
-        let mut target = Unwritten::new(self.batch * channels * area);
+        let mut target = Unwritten::<T>::of(self.batch * channels * area);
         let patches = windows.patches(self.batch);
         let parts = MatMut::new(&mut target, [self.batch * channels, area], area)
             .into_blocks([windows.images * channels, windows.rows * windows.across.target]);
@@ -86,7 +88,7 @@ impl Correlation {
                 space.ahead.clear();
                 space.ahead.add_mut(target.block(0..patch.images.len() * channels, 0..pixels.len()));
                 if let Some((next, _)) = lot.peek() {
-                    space.ahead.add(windows.source_of(next, source));
+                    source.prefetch(windows.region_of(next), &mut space.ahead);
                 }
                 space.ahead.pace(windows.points() * terms * channels);
                 self.sum_patch(patch, onto, space, target);
@@ -97,7 +99,13 @@ impl Correlation {
     }
 
     /// `target` has a row for each of the patch's planes.
-    fn sum_patch(&self, patch: &Patch, onto: Onto, space: &mut Workspace, mut target: MatMut) {
+    fn sum_patch(
+        &self,
+        patch: &Patch,
+        onto: Onto,
+        space: &mut Workspace,
+        mut target: MatMut<Slot<impl Float>>,
+    ) {
         let area = target.shape()[1];
         let summed = self.windows.summed_pixels(patch.rows.len());
         for (block, weights) in ranges(self.channels, WIDEST_PANEL).zip(&self.weights) {

@@ -8,6 +8,7 @@
 
 mod correlation;
 mod passes;
+mod source;
 mod weight_gradient;
 mod window;
 mod winograd;
@@ -16,9 +17,11 @@ use std::ops::Range;
 
 use self::correlation::Correlation;
 pub(crate) use self::passes::Passes;
+use self::source::Source;
 use self::weight_gradient::weight_gradient;
 pub(crate) use self::window::Extent;
 use self::window::{Axis, Windows};
+use super::float::Float;
 use super::matrix::{Mat, MatMut, even_size, ranges};
 use super::product::{Ahead, Gathered, Onto, Panels};
 use super::simd::Isa;
@@ -51,7 +54,7 @@ impl Sizes {
     }
 }
 
-fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+fn forward<T: Float>(isa: Isa, sizes: Sizes, x: Source, weight: &[f32], bias: Option<&[f32]>) -> Vec<T> {
     let depth = sizes.inputs * sizes.taps();
     let weight = Mat::new(weight, [sizes.outputs, depth], depth).transposed();
     let pack = |_: &[usize], outputs, panels: &mut Panels| panels.put(0, weight.block(0..depth, outputs));
@@ -66,13 +69,13 @@ fn forward(isa: Isa, sizes: Sizes, x: &[f32], weight: &[f32], bias: Option<&[f32
 ///
 /// Each thread has a fixed share of the weight's gradient. Threads that finish early take patches of the input's
 /// gradient.
-fn backward(
+fn backward<T: Float>(
     isa: Isa,
     sizes: Sizes,
-    dy: &[f32],
-    x: Option<&[f32]>,
+    dy: Source,
+    x: Option<Source>,
     weight: Option<&[f32]>,
-) -> [Option<Vec<f32>>; 2] {
+) -> [Option<Vec<T>>; 2] {
     let mut of_input = None;
     let mut run = |chores: Vec<Chore>| match weight {
         Some(weight) => of_input = Some(input_gradient(isa, sizes, dy, weight, chores)),
@@ -85,7 +88,13 @@ fn backward(
     [of_input, of_weight]
 }
 
-fn input_gradient(isa: Isa, sizes: Sizes, dy: &[f32], weight: &[f32], chores: Vec<Chore>) -> Vec<f32> {
+fn input_gradient<T: Float>(
+    isa: Isa,
+    sizes: Sizes,
+    dy: Source,
+    weight: &[f32],
+    chores: Vec<Chore>,
+) -> Vec<T> {
     let all = sizes.taps();
     let pack = |taps: &[usize], inputs: Range<usize>, panels: &mut Panels| {
         for (output, filter) in weight.chunks(sizes.inputs * all).enumerate() {

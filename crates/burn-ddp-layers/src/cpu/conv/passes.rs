@@ -1,9 +1,12 @@
 //! The three passes of any convolution. It chooses the kernel, and takes groups one at a time.
 
 use burn_ddp_kernels::AnyTensor;
+use half::bf16;
 
 use super::Sizes;
-use crate::cpu::host::Host;
+use super::source::{Source, planes};
+use crate::cpu::host::{Host, flat};
+use crate::cpu::pairs::RowPairs;
 use crate::cpu::simd::Isa;
 use crate::cpu::{depthwise, pairs};
 
@@ -16,15 +19,18 @@ pub(crate) struct Passes {
 }
 
 impl Passes {
-    pub(crate) fn forward(self, x: AnyTensor, weight: AnyTensor, bias: Option<AnyTensor>) -> Vec<f32> {
+    /// The result is flat.
+    pub(crate) fn forward(self, x: AnyTensor, weight: AnyTensor, bias: Option<AnyTensor>) -> AnyTensor {
         let bias = bias.map(Host::new);
         let Some(isa) = self.paired() else {
-            return self.forward_f32(&Host::new(x), &Host::new(weight), bias.as_deref());
+            return flat(self.forward_f32(&Host::new(x), &Host::new(weight), bias.as_deref()));
         };
         let Sizes { inputs, .. } = self.sizes;
-        let x = pairs::across(isa, x, inputs, self.areas()[0]);
+        let x = Host::of(x);
+        let x = in_pairs(&x, [inputs, 1, self.areas()[0]]);
         let weight = pairs::across(isa, weight, inputs, self.sizes.taps());
-        super::forward(isa, Sizes { inputs: inputs.div_ceil(2), ..self.sizes }, &x, &weight, bias.as_deref())
+        let sizes = Sizes { inputs: inputs.div_ceil(2), ..self.sizes };
+        flat(super::forward::<bf16>(isa, sizes, x, &weight, bias.as_deref()))
     }
 
     /// The input's gradient if `weight` is given, and the weight's if `x` is. The bias's comes if it is free.
@@ -33,30 +39,27 @@ impl Passes {
         dy: AnyTensor,
         x: Option<AnyTensor>,
         weight: Option<AnyTensor>,
-    ) -> [Option<Vec<f32>>; 3] {
+    ) -> [Option<AnyTensor>; 3] {
         let Some(isa) = self.paired() else {
             let [x, weight] = [x, weight].map(|tensor| tensor.map(Host::new));
-            return self.backward_f32(&Host::new(dy), x.as_deref(), weight.as_deref());
+            let gradients = self.backward_f32(&Host::new(dy), x.as_deref(), weight.as_deref());
+            return gradients.map(|gradient| gradient.map(flat));
         };
         // The input's gradient sums over the output channels, and the weight's over the batch.
         let Sizes { batch, inputs, outputs, .. } = self.sizes;
         let [of_input, of_output] = self.areas();
+        let dy = Host::of(dy);
         let of_x = weight.map(|weight| {
             let weight = pairs::across(isa, weight, outputs, inputs * self.sizes.taps());
-            let dy = pairs::across(isa, dy.clone(), outputs, of_output);
-            super::input_gradient(
-                isa,
-                Sizes { outputs: outputs.div_ceil(2), ..self.sizes },
-                &dy,
-                &weight,
-                Vec::new(),
-            )
+            let sizes = Sizes { outputs: outputs.div_ceil(2), ..self.sizes };
+            let dy = in_pairs(&dy, [outputs, 1, of_output]);
+            flat(super::input_gradient::<bf16>(isa, sizes, dy, &weight, Vec::new()))
         });
-        let of_weight = x.and_then(|x| {
-            let x = pairs::across(isa, x, batch, inputs * of_input);
-            let dy = pairs::across(isa, dy, batch, outputs * of_output);
-            super::backward(isa, Sizes { batch: batch.div_ceil(2), ..self.sizes }, &dy, Some(&x), None)[1]
-                .take()
+        let of_weight = x.map(Host::of).and_then(|x| {
+            let sizes = Sizes { batch: batch.div_ceil(2), ..self.sizes };
+            let x = in_pairs(&x, [batch, inputs, of_input]);
+            let dy = in_pairs(&dy, [batch, outputs, of_output]);
+            super::backward::<bf16>(isa, sizes, dy, Some(x), None)[1].take().map(flat)
         });
         [of_x, of_weight, None]
     }
@@ -76,6 +79,7 @@ impl Passes {
             return depthwise::forward(self.isa, self.sizes, x, weight, bias);
         }
         if self.groups == 1 {
+            let x = Source::Floats(planes(x, self.areas()[0]));
             return super::forward(self.isa, self.sizes, x, weight, bias);
         }
         let batch = self.sizes.batch;
@@ -92,6 +96,9 @@ impl Passes {
             return depthwise::backward(self.isa, self.sizes, dy, x, weight);
         }
         if self.groups == 1 {
+            let [of_input, of_output] = self.areas();
+            let x = x.map(|x| Source::Floats(planes(x, of_input)));
+            let dy = Source::Floats(planes(dy, of_output));
             let [of_x, of_weight] = super::backward(self.isa, self.sizes, dy, x, weight);
             return [of_x, of_weight, None];
         }
@@ -125,6 +132,11 @@ impl Passes {
         let shares = values.chunks(values.len() / rows / self.groups);
         Vec::from_iter(shares.skip(group).step_by(self.groups)).concat()
     }
+}
+
+/// Takes `values` as `[.., terms, run, area]`.
+fn in_pairs(values: &[bf16], [terms, run, area]: [usize; 3]) -> Source<'_> {
+    Source::Pairs(RowPairs { rows: planes(values, area), terms, run })
 }
 
 /// Undoes [`Passes::part`].

@@ -7,10 +7,12 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use super::source::{Region, Source};
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, STRIP, Transposed, from_points, panels_to_points};
 use super::{Sizes, multiply};
-use crate::cpu::buffer::{Scratch, Unwritten};
+use crate::cpu::buffer::{Scratch, Slot, Unwritten};
+use crate::cpu::float::Float;
 use crate::cpu::matrix::{Mat, MatMut, copy, ranges};
 use crate::cpu::product::{Ahead, Gathered, Onto, Panels, WIDEST_PANEL};
 use crate::cpu::simd::{Isa, Vector, vectorized};
@@ -27,16 +29,16 @@ const PATCHES_PER_LARGE_LOT: usize = 4;
 type Sums = Vec<Scratch>;
 
 /// `run` must run all the chores that it is given, or this panics.
-pub(super) fn weight_gradient(
+pub(super) fn weight_gradient<T: Float>(
     isa: Isa,
     sizes: Sizes,
-    x: &[f32],
-    dy: &[f32],
+    x: Source,
+    dy: Source,
     run: impl FnOnce(Vec<Chore>),
-) -> Vec<f32> {
+) -> Vec<T> {
     let sum = &Sum::new(isa, sizes, x, dy);
     let depth = sizes.inputs * sizes.taps();
-    let mut gradient = Unwritten::new(sizes.outputs * depth);
+    let mut gradient = Unwritten::<T>::of(sizes.outputs * depth);
 
     // Threads take different output channels. Any that are left over split the lots.
     let share = sizes.outputs.div_ceil(threads::count()).next_multiple_of(WIDEST_PANEL);
@@ -100,13 +102,12 @@ struct Sum<'a> {
     patches: Vec<Patch>,
     /// A power of two, and no more than the patches.
     lots: usize,
-    x: &'a [f32],
-    /// A row for each plane.
-    dy: Mat<'a>,
+    x: Source<'a>,
+    dy: Source<'a>,
 }
 
 impl<'a> Sum<'a> {
-    fn new(isa: Isa, sizes: Sizes, x: &'a [f32], dy: &'a [f32]) -> Self {
+    fn new(isa: Isa, sizes: Sizes, x: Source<'a>, dy: Source<'a>) -> Self {
         let windows = sizes.forward_windows(isa);
         let phase = windows.phases(sizes.extents[1].kernel).remove(0);
         let patches = windows.patches(sizes.batch);
@@ -114,8 +115,6 @@ impl<'a> Sum<'a> {
         let affordable = if is_cached { patches.len() } else { patches.len() / PATCHES_PER_LARGE_LOT };
         let useful = MOST_CHORES / sizes.outputs.div_ceil(WIDEST_PANEL);
         let lots = 1 << affordable.min(useful).max(1).ilog2();
-        let area = windows.down.target * windows.across.target;
-        let dy = Mat::new(dy, [sizes.batch * sizes.outputs, area], area);
         Self { isa, sizes, windows, phase, patches, lots, x, dy }
     }
 
@@ -140,8 +139,10 @@ impl<'a> Sum<'a> {
                 let count = if windows.in_strips { pixels / STRIP } else { pixels };
                 ahead.clear();
                 if let Some(next) = own_patches.get(index + 1) {
-                    ahead.add(windows.source_of(next, self.x));
-                    next.images.clone().for_each(|image| ahead.add(self.dy_of(next, image, outputs.clone())));
+                    self.x.prefetch(windows.region_of(next), &mut ahead);
+                    for image in next.images.clone() {
+                        self.dy.prefetch(self.region_of_dy(next, image, outputs.clone()), &mut ahead);
+                    }
                 }
                 ahead.pace(windows.points() * count * depth * outputs.len());
                 for (block, sums) in blocks.clone().zip(&mut sums) {
@@ -161,13 +162,10 @@ impl<'a> Sum<'a> {
         })
     }
 
-    fn dy_of(&self, patch: &Patch, image: usize, outputs: Range<usize>) -> Mat<'_> {
+    fn region_of_dy(&self, patch: &Patch, image: usize, outputs: Range<usize>) -> Region {
         let first = image * self.sizes.outputs;
         let width = self.windows.across.target;
-        self.dy.block(
-            first + outputs.start..first + outputs.end,
-            patch.rows.start * width..patch.rows.end * width,
-        )
+        (first + outputs.start..first + outputs.end, patch.rows.start * width..patch.rows.end * width)
     }
 
     /// The patch's `dy` as a right factor, with a row for each pixel, or for each point of each.
@@ -179,8 +177,9 @@ impl<'a> Sum<'a> {
     ) -> &'p Panels {
         let summed = self.windows.summed_pixels(patch.rows.len());
         rows.reshape([patch.images.len() * summed, block.len()]);
+        let mut scratch = Scratch::stale(0);
         for (place, image) in patch.images.clone().enumerate() {
-            let dy = self.dy_of(patch, image, block.clone());
+            let dy = self.dy.read(self.isa, self.region_of_dy(patch, image, block.clone()), &mut scratch);
             rows.put(place * summed, dy.transposed());
             let rest_of_strip = Mat::new(&[0.0; WIDEST_PANEL], [summed - dy.cols, block.len()], 0);
             rows.put(place * summed + dy.cols, rest_of_strip);
@@ -195,7 +194,7 @@ impl<'a> Sum<'a> {
     }
 
     /// Turns one block's sums into its part of the gradient.
-    fn write(&self, mut sums: Scratch, gradient: MatMut) {
+    fn write(&self, mut sums: Scratch, gradient: MatMut<Slot<impl Float>>) {
         let [cols, depth] = gradient.shape();
         if self.windows.in_strips {
             let points = std::mem::replace(&mut sums, Scratch::stale(depth * cols));

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::source::{Region, Source};
 use super::winograd::{self, POINTS, STRIP, mix_rows};
 use crate::cpu::buffer::{LINE, Scratch, spread_stride};
 use crate::cpu::matrix::{Mat, even_size, ranges};
@@ -190,15 +191,14 @@ impl Windows {
         ranges(batch, self.images).flat_map(bands).collect()
     }
 
-    /// The source rows that `patch` reads, with a row of the matrix for each plane.
-    pub(super) fn source_of<'a>(&self, patch: &Patch, source: &'a [f32]) -> Mat<'a> {
+    /// What `patch` reads of the source.
+    pub(super) fn region_of(&self, patch: &Patch) -> Region {
         let down = &self.down;
         let width = self.across.source;
         let top = down.start(patch.rows.start).clamp(0, down.source as isize) as usize;
         let rows = down.inside(patch.rows.start, self.height).len();
-        let area = down.source * width;
         let planes = patch.images.start * self.channels..patch.images.end * self.channels;
-        Mat::new(source, [planes.end, area], area).block(planes, top * width..(top + rows) * width)
+        (planes, top * width..(top + rows) * width)
     }
 
     /// Planes for [`Self::stage`], which leaves their side margins at zero.
@@ -217,7 +217,9 @@ impl Windows {
     }
 
     /// Puts what `patch` reads of `source` into `planes`.
-    pub(super) fn stage(&self, isa: Isa, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+    pub(super) fn stage(&self, isa: Isa, source: Source, patch: &Patch, planes: &mut [f32]) {
+        let mut scratch = Scratch::stale(0);
+        let source = source.read(isa, self.region_of(patch), &mut scratch);
         if self.in_strips {
             vectorized!(isa, mix_strips(self, source, patch, planes))
         } else {
@@ -227,14 +229,13 @@ impl Windows {
 }
 
 #[inline(always)]
-fn copy_rows<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+fn copy_rows<V: Vector>(windows: &Windows, source: Mat, patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
     let rows = down.inside(patch.rows.start, *height);
     let cols = across.inside(0, *width);
     if cols.is_empty() {
         return;
     }
-    let source = windows.source_of(patch, source);
     let left = across.first.max(0) as usize;
     let is_banded = windows.rows < down.target;
     for index in 0..source.rows {
@@ -253,11 +254,10 @@ fn copy_rows<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes
 }
 
 #[inline(always)]
-fn mix_strips<V: Vector>(windows: &Windows, source: &[f32], patch: &Patch, planes: &mut [f32]) {
+fn mix_strips<V: Vector>(windows: &Windows, source: Mat, patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
     let inside = down.inside(patch.rows.start, *height);
     let cols = across.inside(0, *width);
-    let source = windows.source_of(patch, source);
     let left = across.first.max(0) as usize;
     let padding = Mat::new(&[0.0; LINE], [source.rows, LINE], 0);
     // One vector's width of a strip goes through all the planes, since a row has few vectors.

@@ -2,7 +2,7 @@
 //!
 //! Packing and transposing otherwise wait for memory while the multipliers idle, and the other way round.
 
-use crate::cpu::buffer::LINE;
+use crate::cpu::buffer::{LINE, Target};
 use crate::cpu::matrix::{Mat, MatMut};
 use crate::cpu::simd::Vector;
 
@@ -40,11 +40,11 @@ impl Ahead {
     }
 
     /// Only for a matrix whose columns are adjacent.
-    pub(in crate::cpu) fn add(&mut self, matrix: Mat) {
+    pub(in crate::cpu) fn add<T>(&mut self, matrix: Mat<T>) {
         self.add_rows(matrix.values.as_ptr(), [matrix.rows, matrix.cols], matrix.row_stride);
     }
 
-    pub(in crate::cpu) fn add_mut(&mut self, mut matrix: MatMut) {
+    pub(in crate::cpu) fn add_mut(&mut self, mut matrix: MatMut<impl Target>) {
         let (start, stride) = matrix.raw();
         self.add_rows(start, matrix.shape(), stride);
     }
@@ -57,9 +57,9 @@ impl Ahead {
         }
     }
 
-    fn add_rows(&mut self, start: *const f32, [rows, cols]: [usize; 2], stride: usize) {
+    fn add_rows<T>(&mut self, start: *const T, [rows, cols]: [usize; 2], stride: usize) {
         let (rows, cols) = if cols == stride { (rows.min(1), rows * cols) } else { (rows, cols) };
-        let [len, stride] = [cols, stride].map(|values| values * size_of::<f32>());
+        let [len, stride] = [cols, stride].map(|values| values * size_of::<T>());
         if let Some(rows) = rows.checked_sub(1) {
             let at = start.addr() / LINE_BYTES * LINE_BYTES;
             let end = start.addr() + len;

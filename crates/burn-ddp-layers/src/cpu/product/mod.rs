@@ -94,9 +94,7 @@ impl Panels {
 
     /// Takes another shape, with stale rows, in the same memory if that is enough.
     pub(super) fn reshape(&mut self, shape: [usize; 2]) {
-        if Self::room(shape) > self.values.len() {
-            self.values = Scratch::stale(Self::room(shape));
-        }
+        self.values.room(Self::room(shape));
         [self.depth, self.cols] = shape;
     }
 

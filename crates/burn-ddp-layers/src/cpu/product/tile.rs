@@ -175,7 +175,7 @@ fn write<V: Vector, const VECTORS: usize>(sums: &[V; VECTORS], onto: Onto, to: &
             Onto::Bias(bias) => sums[vector] + V::read(&bias[at..]),
             Onto::Result(_) => {
                 // SAFETY: whoever made this `Onto` vouches that the result has been written.
-                let earlier = unsafe { std::slice::from_raw_parts(to.as_ptr().cast(), to.len()) };
+                let earlier = unsafe { std::slice::from_raw_parts(to.as_ptr().cast::<f32>(), to.len()) };
                 sums[vector] + V::read(&earlier[at..])
             }
         };

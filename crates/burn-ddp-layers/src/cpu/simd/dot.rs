@@ -37,10 +37,7 @@ impl Dot {
 
 #[inline(always)]
 pub(super) fn of_vectors<V: super::Vector>(vectors: [V; 3]) -> V {
-    let [mut left, mut right, mut sums] = [[0.0; crate::cpu::buffer::LINE]; 3];
-    vectors[0].write(&mut left);
-    vectors[1].write(&mut right);
-    vectors[2].write(&mut sums);
+    let [left, right, mut sums] = [vectors[0].lanes(), vectors[1].lanes(), vectors[2].lanes()];
     in_software(&mut sums[..V::LANES], &left, &right);
     V::read(&sums)
 }

@@ -1,6 +1,7 @@
 //! Functions of whole vectors. Each passes NaN on.
 
 use super::Vector;
+use crate::cpu::float::Float;
 
 /// Below this, `exp` gives 0. Its subnormal results would slow down every product that they entered.
 const SMALLEST_EXPONENT: f32 = -80.0;
@@ -90,13 +91,13 @@ pub(crate) fn largest<V: Vector>(values: &[f32]) -> f32 {
 pub(crate) const F32_TERMS: usize = 64;
 
 #[inline(always)]
-pub(crate) fn sum<V: Vector>(values: &[f32]) -> f64 {
+pub(crate) fn sum<V: Vector>(values: &[impl Float]) -> f64 {
     sum_around::<V>(values, 0.0)
 }
 
 /// The sum of each value less `origin`.
 #[inline(always)]
-pub(crate) fn sum_around<V: Vector>(values: &[f32], origin: f32) -> f64 {
+pub(crate) fn sum_around<V: Vector>(values: &[impl Float], origin: f32) -> f64 {
     let mut total = 0.0;
     for part in values.chunks(F32_TERMS * V::LANES) {
         let mut sum = V::zero();

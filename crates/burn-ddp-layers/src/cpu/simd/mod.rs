@@ -16,8 +16,11 @@ pub(crate) mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use half::bf16;
+
 use self::dot::Dot;
-use super::buffer::Target;
+use super::buffer::{LINE, Slot, Target, as_slots};
+use super::float::Float;
 
 /// An instruction set that this processor has. Only [`Isa::available`] makes one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -135,7 +138,31 @@ pub(crate) trait Vector:
     fn read_few(values: &[f32], fill: f32) -> Self;
 
     /// Fills `values`, which are fewer than `LANES`.
-    fn write_few(self, values: &mut [impl Target]);
+    fn write_few(self, values: &mut [Slot]);
+
+    /// `values`, which are at most `LANES`, and then `fill`.
+    #[inline(always)]
+    fn read_bf16(values: &[bf16], fill: f32) -> Self {
+        let mut lanes = [fill; LINE];
+        lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane = value.widen());
+        Self::read(&lanes)
+    }
+
+    /// Fills `values`, which are at most `LANES`.
+    #[inline(always)]
+    fn write_bf16(self, values: &mut [Slot<bf16>]) {
+        values.iter_mut().zip(self.lanes()).for_each(|(value, lane)| value.set(bf16::narrow(lane)));
+    }
+
+    /// Rounds both to bf16, and gives each lane the [pair](super::pairs) of them.
+    #[inline(always)]
+    fn pair(self, next: Self) -> Self {
+        let bits = |value| u32::from(bf16::narrow(value).to_bits());
+        let [low, high] = [self.lanes(), next.lanes()];
+        Self::read(&std::array::from_fn::<_, LINE, _>(|at| {
+            f32::from_bits(bits(low[at]) | bits(high[at]) << 16)
+        }))
+    }
 
     /// `self * factor + term`, rounded once.
     fn mul_add(self, factor: Self, term: Self) -> Self;
@@ -180,29 +207,29 @@ pub(crate) trait Vector:
         Self::splat(0.0)
     }
 
+    /// Its lanes, and then zeros.
+    #[inline(always)]
+    fn lanes(self) -> [f32; LINE] {
+        let mut lanes = [0.0; LINE];
+        self.write(&mut lanes);
+        lanes
+    }
+
     /// The first `LANES` of `values`, or all of them and then `fill`.
     #[inline(always)]
-    fn read_or(values: &[f32], fill: f32) -> Self {
-        if values.len() < Self::LANES {
-            return Self::read_few(values, fill);
-        }
-        // SAFETY: the slice is long enough.
-        unsafe { Self::load(values.as_ptr()) }
+    fn read_or(values: &[impl Float], fill: f32) -> Self {
+        Float::read(values, fill)
     }
 
     #[inline(always)]
-    fn read(values: &[f32]) -> Self {
+    fn read(values: &[impl Float]) -> Self {
         Self::read_or(values, 0.0)
     }
 
     /// Writes as many lanes as fit.
     #[inline(always)]
     fn write(self, values: &mut [impl Target]) {
-        if values.len() < Self::LANES {
-            return self.write_few(values);
-        }
-        // SAFETY: the slice is long enough.
-        unsafe { self.store(values.as_mut_ptr().cast()) }
+        Float::write(self, as_slots(values));
     }
 
     /// Where each vector of `len` values starts.
@@ -243,7 +270,7 @@ use vector;
 
 /// A copy that is quick for a few values, where a call to `memcpy` is not.
 #[inline(always)]
-pub(crate) fn copy<V: Vector>(from: &[f32], to: &mut [impl Target]) {
+pub(crate) fn copy<V: Vector>(from: &[impl Float], to: &mut [impl Target]) {
     let to = &mut to[..from.len()];
     for at in V::starts(from.len()) {
         V::read(&from[at..]).write(&mut to[at..]);

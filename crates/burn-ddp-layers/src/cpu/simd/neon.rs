@@ -7,7 +7,7 @@
 use std::arch::aarch64::*;
 
 use super::{Detected, Vector, vector};
-use crate::cpu::buffer::Target;
+use crate::cpu::buffer::{Slot, Target};
 
 vector!(Neon(float32x4_t): vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
 
@@ -48,7 +48,7 @@ impl<P: Detected> Vector for Neon<P> {
     }
 
     #[inline(always)]
-    fn write_few(self, values: &mut [impl Target]) {
+    fn write_few(self, values: &mut [Slot]) {
         let mut lanes = [0.0; 4];
         // SAFETY: the array is one vector long.
         unsafe { self.store(lanes.as_mut_ptr()) };

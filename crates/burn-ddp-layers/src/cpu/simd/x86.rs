@@ -7,11 +7,14 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
+use half::bf16;
+
 use super::{Detected, Vector, vector};
-use crate::cpu::buffer::Target;
+use crate::cpu::buffer::Slot;
 
 pub(super) fn has_avx512() -> bool {
-    has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl")
+    // Each of these implies AVX512-F.
+    has_avx2() && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl")
 }
 
 /// AMD's cores multiply twice as many bf16 as f32 values a cycle. Intel's have the instruction on fewer ports.
@@ -31,6 +34,18 @@ impl<P: Detected> Avx512<P> {
     fn mask(lanes: usize) -> __mmask16 {
         ((1u32 << lanes.min(16)) - 1) as __mmask16
     }
+
+    /// Each lane's upper half is its value in bf16, as `narrow` rounds it.
+    #[inline(always)]
+    fn rounded(self) -> __m512i {
+        unsafe {
+            let bits = _mm512_castps_si512(self.0);
+            let is_odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+            let rounded = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), is_odd);
+            let is_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, self.0);
+            _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(1 << 22))
+        }
+    }
 }
 
 impl<P: Detected> Vector for Avx512<P> {
@@ -40,12 +55,12 @@ impl<P: Detected> Vector for Avx512<P> {
     #[inline(always)]
     fn enable<R>(kernel: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512vl,avx2,fma")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx2,fma")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
         #[inline(never)]
-        #[target_feature(enable = "avx512bf16,avx512f,avx512vl,avx2,fma")]
+        #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512vl,avx2,fma")]
         fn with_bf16<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -86,9 +101,38 @@ impl<P: Detected> Vector for Avx512<P> {
     }
 
     #[inline(always)]
-    fn write_few(self, values: &mut [impl Target]) {
+    fn write_few(self, values: &mut [Slot]) {
         // SAFETY: the mask keeps it within the slice.
         unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr().cast(), Self::mask(values.len()), self.0) }
+    }
+
+    #[inline(always)]
+    fn read_bf16(values: &[bf16], fill: f32) -> Self {
+        let mask = Self::mask(values.len());
+        // SAFETY: the mask keeps it within the slice.
+        unsafe {
+            let read = _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, values.as_ptr().cast()));
+            let fill = _mm512_castps_si512(_mm512_set1_ps(fill));
+            Self::new(_mm512_castsi512_ps(_mm512_mask_slli_epi32::<16>(fill, mask, read)))
+        }
+    }
+
+    #[inline(always)]
+    fn write_bf16(self, values: &mut [Slot<bf16>]) {
+        // SAFETY: the mask keeps it within the slice.
+        unsafe {
+            let halves = _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(self.rounded()));
+            _mm256_mask_storeu_epi16(values.as_mut_ptr().cast(), Self::mask(values.len()), halves);
+        }
+    }
+
+    #[inline(always)]
+    fn pair(self, next: Self) -> Self {
+        const UPPER_HALVES: __mmask32 = 0xaaaa_aaaa;
+        unsafe {
+            let low = _mm512_srli_epi32::<16>(self.rounded());
+            Self::new(_mm512_castsi512_ps(_mm512_mask_blend_epi16(UPPER_HALVES, low, next.rounded())))
+        }
     }
 
     #[inline(always)]
@@ -193,7 +237,7 @@ impl<P: Detected> Vector for Avx2<P> {
     }
 
     #[inline(always)]
-    fn write_few(self, values: &mut [impl Target]) {
+    fn write_few(self, values: &mut [Slot]) {
         // SAFETY: the mask keeps it within the slice.
         unsafe { _mm256_maskstore_ps(values.as_mut_ptr().cast(), Self::mask(values.len()), self.0) }
     }
