@@ -104,7 +104,7 @@ pub mod internal {
     pub use crate::family::{Libraries, Subject, wrong_step};
     pub use crate::inputs::InputWatch;
     pub use crate::mask_tensors::masks_read;
-    pub use crate::path::has_called;
+    pub use crate::path::times_called;
     pub use crate::provided::{Provided, Provider, refuse_saving};
 
     /// Whether this processor's products are faster in bf16.

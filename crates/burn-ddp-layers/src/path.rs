@@ -1,10 +1,10 @@
 //! Which kernels the layers may use, and a record of those that they did use.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{LazyLock, PoisonError, RwLock};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use crate::family::Finding;
 
@@ -43,7 +43,7 @@ impl FromStr for Kernels {
     }
 }
 
-static CALLED: RwLock<BTreeSet<&str>> = RwLock::new(BTreeSet::new());
+static CALLED: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     static CHOSEN: Cell<Option<Kernels>> = const { Cell::new(None) };
@@ -178,15 +178,17 @@ pub fn paths<T>(run: impl FnOnce() -> T) -> (T, Vec<Call>) {
     (result, calls)
 }
 
-/// Whether this process has called a layer of this name, on any path.
-pub fn has_called(layer: &str) -> bool {
-    CALLED.read().unwrap_or_else(PoisonError::into_inner).contains(layer)
+/// How often this process has called a layer of this name, on any path.
+pub fn times_called(layer: &str) -> usize {
+    CALLED.lock().unwrap_or_else(PoisonError::into_inner).get(layer).copied().unwrap_or(0)
+}
+
+pub(crate) fn count(layer: &'static str, calls: usize) {
+    *CALLED.lock().unwrap_or_else(PoisonError::into_inner).entry(layer).or_default() += calls;
 }
 
 pub(crate) fn note(call: Call) {
-    if !has_called(call.layer) {
-        CALLED.write().unwrap_or_else(PoisonError::into_inner).insert(call.layer);
-    }
+    count(call.layer, 1);
     CALLS.with_borrow_mut(|calls| {
         if let Some(calls) = calls {
             calls.push(call);

@@ -138,6 +138,7 @@ pub(crate) fn attend<'a>(
     let [keys, values] = sources.unwrap_or_else(|| [input.clone(), input.clone()]);
     let Some(mask) = mask else {
         path::note(Call::new(hidden.layer(), Path::Burn(Reason::Module)));
+        path::count("linear", 4);
         return Branch::Done(module.forward(hidden.for_burn([input, keys, values])).context);
     };
     let [query, key, value] = [(0, input), (1, keys), (2, values)].map(|(index, x)| {

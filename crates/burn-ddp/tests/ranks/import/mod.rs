@@ -3,10 +3,12 @@
 use burn::module::Lora;
 use burn::prelude::*;
 use burn_ddp::layers::{self, Path};
-use burn_ddp::{DdpConfig, Group, Precision, Sharding};
+use burn_ddp::{DdpConfig, Group, Precision, SafetensorsConfig, Sharding};
 use burn_ddp_testkit::{ranks, scratch};
 
 use crate::common::*;
+
+mod learner;
 
 mod burns {
     use burn::nn;
@@ -20,14 +22,19 @@ mod ours {
 
 type Loss<M> = fn(&M, Tensor<4>, Tensor<2, Int>) -> Tensor<1>;
 
-/// The model after three steps. Its images are in f32 at any precision.
+/// Its images are in f32 at any precision.
+fn inputs(seed: usize, device: &Device) -> (Tensor<4>, Tensor<2, Int>) {
+    let tokens = (Tensor::<1, Int>::arange(0..12, device) * 3 + seed as i64) % 7;
+    (wave([3, 2, 4, 6], seed, device), tokens.reshape([3, 4]))
+}
+
+/// The model after three steps.
 fn trained<M: Module>(model: M, loss: Loss<M>, config: &DdpConfig, group: &Group) -> M {
     let device = config.device(group);
     let mut replica = config.init(group, model, sgd()).unwrap();
     for step in 0..3 {
-        let seed = 10 * step + group.rank();
-        let tokens = (Tensor::<1, Int>::arange(0..12, &device) * 3 + seed as i64) % 7;
-        let loss = loss(replica.model(), wave([3, 2, 4, 6], seed, &device), tokens.reshape([3, 4]));
+        let (images, tokens) = inputs(10 * step + group.rank(), &device);
+        let loss = loss(replica.model(), images, tokens);
         replica.step(LR, loss).unwrap();
     }
     replica.whole_model().unwrap()
@@ -81,6 +88,19 @@ fn both_imports_train_the_same_adapters() {
     });
 }
 
+#[test]
+fn both_imports_write_the_same_safetensors_and_load_them() {
+    let device = Device::flex();
+    let files = SafetensorsConfig::new();
+    let [first, second] = ["burns", "ours"].map(|name| scratch().join(format!("{name}.safetensors")));
+    let start = settled(burns::Model::new(&device));
+    files.save(&start, &first).unwrap();
+    let model = files.load(&first, ours::Model::new(&device)).unwrap();
+    assert_eq!(values(&model), values(&start));
+    files.save(&model, &second).unwrap();
+    assert!(std::fs::read(first).unwrap() == std::fs::read(second).unwrap());
+}
+
 fn advice_of<M: Module>(new: fn(&Device) -> M, loss: Loss<M>) -> Option<Vec<String>> {
     let output = outputs(2, || {
         let (group, device) = join();
@@ -100,6 +120,22 @@ fn a_model_on_burns_layers_is_told_of_the_import_once() {
 }
 
 #[test]
-fn a_model_on_the_fused_layers_is_not() {
+fn a_model_that_mixes_both_imports_for_one_kind_of_layer_is_told_of_that_kind() {
+    #[derive(Module, Debug)]
+    struct Mixed {
+        fused: burn_ddp::nn::Linear,
+        slow: burn::nn::Linear,
+    }
+    let new = |device: &Device| Mixed {
+        fused: burn_ddp::nn::LinearConfig::new(6, 6).init(device),
+        slow: burn::nn::LinearConfig::new(6, 1).init(device),
+    };
+    if let Some(advice) = advice_of(new, |model, x, _| model.slow.forward(model.fused.forward(x)).mean()) {
+        assert!(matches!(&advice[..], [line] if line.contains("own Linear:")), "{advice:?}");
+    }
+}
+
+#[test]
+fn a_model_on_the_fused_layers_is_not_told_of_the_import() {
     assert_eq!(advice_of(ours::Model::new, ours::Model::loss).unwrap_or_default(), [""; 0]);
 }
