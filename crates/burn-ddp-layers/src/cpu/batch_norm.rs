@@ -226,11 +226,15 @@ impl Line {
     }
 }
 
-/// How far ahead to prefetch: the distance to the channel's values one page later. Its planes lie too far
-/// apart for the hardware's prefetcher.
+/// How far ahead to prefetch. A channel's planes lie too far apart for the hardware's prefetcher.
 #[inline(always)]
 fn distance_ahead<T>(channel: Mat<T>) -> usize {
-    (4096 / size_of::<T>()).div_ceil(channel.cols) * channel.row_stride
+    const PAGE_BYTES: usize = 4096;
+    /// Two such channels of each operand fit in the second-level cache.
+    const SMALL_BYTES: usize = 128 << 10;
+    let to_next_channel = channel.cols;
+    let to_next_page = (PAGE_BYTES / size_of::<T>()).div_ceil(channel.cols) * channel.row_stride;
+    if channel.rows * channel.cols * size_of::<T>() <= SMALL_BYTES { to_next_channel } else { to_next_page }
 }
 
 #[inline(always)]

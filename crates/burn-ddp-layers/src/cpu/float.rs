@@ -92,3 +92,35 @@ macro_rules! with_float {
     };
 }
 pub(crate) use with_float;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::simd::{self, Isa, vectorized};
+
+    #[inline(always)]
+    fn there_and_back<V: Vector>(values: &[f32], halves: &mut [bf16], widened: &mut [f32]) {
+        simd::copy::<V>(values, halves);
+        simd::copy::<V>(halves, widened);
+    }
+
+    #[test]
+    fn vectors_of_any_length_round_as_the_half_crate_does() {
+        let lowers = [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff];
+        let all = (0..=0xffff).flat_map(|upper: u32| lowers.map(|lower| f32::from_bits(upper << 16 | lower)));
+        let all = Vec::from_iter(all);
+        for isa in Isa::available() {
+            for values in all.chunks(37) {
+                let (mut halves, mut widened) = ([bf16::ZERO; 37], [0.0; 37]);
+                vectorized!(isa, there_and_back(values, &mut halves, &mut widened));
+                for (value, widened) in values.iter().zip(widened) {
+                    assert_eq!(
+                        widened.to_bits(),
+                        u32::from(bf16::from_f32(*value).to_bits()) << 16,
+                        "{isa:?}"
+                    );
+                }
+            }
+        }
+    }
+}

@@ -46,11 +46,17 @@ impl Sizes {
     }
 
     fn forward_windows(self, isa: Isa) -> Windows {
-        Windows::new(self.batch, self.inputs, self.extents.map(Axis::forward), winograd::pays(isa, self))
+        Windows::new(self.batch, self.inputs, self.extents.map(Axis::forward), winograd::pays(isa, self), isa)
     }
 
     fn backward_windows(self, isa: Isa) -> Windows {
-        Windows::new(self.batch, self.outputs, self.extents.map(Axis::backward), winograd::pays(isa, self))
+        Windows::new(
+            self.batch,
+            self.outputs,
+            self.extents.map(Axis::backward),
+            winograd::pays(isa, self),
+            isa,
+        )
     }
 }
 

@@ -123,9 +123,16 @@ pub(super) struct Windows {
 
 impl Windows {
     /// For a target that is not empty, and a source of `channels`.
-    pub(super) fn new(batch: usize, channels: usize, [down, across]: [Axis; 2], in_strips: bool) -> Self {
-        // A patch's pixels are divided among its products.
-        let pixels = PATCH_PIXELS * if in_strips { 2 } else { down.phases.len() * across.phases.len() };
+    pub(super) fn new(
+        batch: usize,
+        channels: usize,
+        [down, across]: [Axis; 2],
+        in_strips: bool,
+        isa: Isa,
+    ) -> Self {
+        // A patch's pixels are divided among its products. In pairs they take half the room.
+        let shares = if in_strips { 2 } else { down.phases.len() * across.phases.len() };
+        let pixels = PATCH_PIXELS * shares * if isa.dot().is_some() { 2 } else { 1 };
         let unit = if in_strips { STRIP } else { down.phases.len() };
         let rows = even_size(down.target, pixels.div_ceil(across.target), unit);
         let images = even_size(batch, pixels / (down.target * across.target), 1);

@@ -143,15 +143,13 @@ pub(crate) trait Vector:
     /// `values`, which are at most `LANES`, and then `fill`.
     #[inline(always)]
     fn read_bf16(values: &[bf16], fill: f32) -> Self {
-        let mut lanes = [fill; LINE];
-        lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane = value.widen());
-        Self::read(&lanes)
+        read_each(values, fill)
     }
 
     /// Fills `values`, which are at most `LANES`.
     #[inline(always)]
     fn write_bf16(self, values: &mut [Slot<bf16>]) {
-        values.iter_mut().zip(self.lanes()).for_each(|(value, lane)| value.set(bf16::narrow(lane)));
+        write_each(self, values);
     }
 
     /// Rounds both to bf16, and gives each lane the [pair](super::pairs) of them.
@@ -237,6 +235,20 @@ pub(crate) trait Vector:
     fn starts(len: usize) -> std::iter::StepBy<std::ops::Range<usize>> {
         (0..len).step_by(Self::LANES)
     }
+}
+
+/// [`Vector::read_bf16`], a lane at a time.
+#[inline(always)]
+fn read_each<V: Vector>(values: &[bf16], fill: f32) -> V {
+    let mut lanes = [fill; LINE];
+    lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane = value.widen());
+    V::read(&lanes)
+}
+
+/// [`Vector::write_bf16`], a lane at a time.
+#[inline(always)]
+fn write_each<V: Vector>(vector: V, values: &mut [Slot<bf16>]) {
+    values.iter_mut().zip(vector.lanes()).for_each(|(value, lane)| value.set(bf16::narrow(lane)));
 }
 
 /// Declares a vector type, and implements the four operators with the given intrinsics.

@@ -243,6 +243,35 @@ impl<P: Detected> Vector for Avx2<P> {
     }
 
     #[inline(always)]
+    fn read_bf16(values: &[bf16], fill: f32) -> Self {
+        if values.len() < Self::LANES {
+            return super::read_each(values, fill);
+        }
+        // SAFETY: the slice is long enough.
+        let read = unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(values.as_ptr().cast())) };
+        Self::new(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(read)) })
+    }
+
+    #[inline(always)]
+    fn write_bf16(self, values: &mut [Slot<bf16>]) {
+        if values.len() < Self::LANES {
+            return super::write_each(self, values);
+        }
+        // SAFETY: the slice is long enough.
+        unsafe {
+            let bits = _mm256_castps_si256(self.0);
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), is_odd);
+            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0));
+            let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(1 << 22));
+            let halves = _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, is_nan));
+            let halves =
+                _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+            _mm_storeu_si128(values.as_mut_ptr().cast(), halves);
+        }
+    }
+
+    #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
         Self::new(unsafe { _mm256_fmadd_ps(self.0, factor.0, term.0) })
     }
