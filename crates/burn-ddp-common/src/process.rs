@@ -63,6 +63,11 @@ pub fn peak_resident_bytes() -> Option<usize> {
     is_linux().then(|| status_bytes("VmHWM"))?
 }
 
+/// The memory limits of this process's own control group, which a batch system or systemd sets.
+pub fn cgroup_limits() -> Option<sysinfo::CGroupLimits> {
+    ask(std::process::id(), ProcessRefreshKind::nothing(), Process::cgroup_limits)?
+}
+
 fn status_bytes(name: &str) -> Option<usize> {
     let kibibytes: usize = proc::status("self", name)?.strip_suffix(" kB")?.parse().ok()?;
     Some(kibibytes << 10)

@@ -79,6 +79,11 @@ impl Verdict {
         AnyTensor::from(before.cast(dtype).flat().mask_where(goes, after.flat())).reshape(&shape)
     }
 
+    /// `gradient` times the verdict's factor.
+    pub fn scale(&self, gradient: Tensor<1>) -> Tensor<1> {
+        gradient * AnyTensor::section(&self.0, SCALE..SCALE + 1)
+    }
+
     /// The same verdict if the seal holds. Otherwise a void one, which lets no update go ahead and has no [`Outcome`].
     pub fn under(self, seal: Seal) -> Self {
         let seal = Seal { sum: seal.sum.to_device(&self.0.device()), ..seal };

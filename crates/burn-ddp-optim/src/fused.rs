@@ -6,7 +6,7 @@ use burn_ddp_common::{require, require_not_negative, require_positive};
 use burn_ddp_kernels::update::Rule;
 use serde::{Deserialize, Serialize};
 
-use crate::OptimError;
+use crate::{Muon, OptimError};
 
 /// An optimizer that a replica runs over its flat buckets, in place of one of Burn's.
 ///
@@ -14,9 +14,11 @@ use crate::OptimError;
 /// each other.
 #[derive(Debug, Clone)]
 pub struct FusedOptimizer {
-    rule: Rule,
-    weight_decay: f64,
-    exempt: Vec<ParamGroup>,
+    pub(crate) rule: Rule,
+    pub(crate) weight_decay: f64,
+    /// The groups that have a weight decay of their own.
+    pub(crate) decays: Vec<(ParamGroup, f64)>,
+    pub(crate) muon: Option<(ParamGroup, Muon)>,
 }
 
 impl FusedOptimizer {
@@ -24,13 +26,25 @@ impl FusedOptimizer {
     /// group that matches none of its parameters.
     #[must_use]
     pub fn without_decay(mut self, group: ParamGroup) -> Self {
-        self.exempt.push(group);
+        self.decays.push((group, 0.0));
         self
     }
 
+    /// Gives `group` a weight decay of its own. Of several groups that have a parameter, the last counts.
+    pub fn with_group_decay(mut self, group: ParamGroup, weight_decay: f64) -> Result<Self, OptimError> {
+        require_not_negative("weight_decay", weight_decay).map_err(OptimError::Config)?;
+        self.decays.push((group, weight_decay));
+        Ok(self)
+    }
+
     #[doc(hidden)]
-    pub fn exempt_groups(&self) -> &[ParamGroup] {
-        &self.exempt
+    pub fn decay_groups(&self) -> &[(ParamGroup, f64)] {
+        &self.decays
+    }
+
+    #[doc(hidden)]
+    pub fn muon(&self) -> Option<&(ParamGroup, Muon)> {
+        self.muon.as_ref()
     }
 
     #[doc(hidden)]
@@ -40,13 +54,16 @@ impl FusedOptimizer {
 
     #[doc(hidden)]
     pub fn weight_decay(&self, id: ParamId, path: &str) -> f32 {
-        let exempt = self.exempt.iter().any(|group| group.matches(&id, Some(path)));
-        if exempt { 0.0 } else { self.weight_decay as f32 }
+        let own = self.decays.iter().rfind(|(group, _)| group.matches(&id, Some(path)));
+        own.map_or(self.weight_decay, |(_, decay)| *decay) as f32
     }
 }
 
 impl std::fmt::Display for FusedOptimizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if let Some((_, muon)) = &self.muon {
+            write!(f, "{muon}; beside ")?;
+        }
         match self.rule {
             Rule::Sgd { momentum, nesterov: false } => write!(f, "SGD, momentum {momentum}"),
             Rule::Sgd { momentum, nesterov: true } => write!(f, "SGD, Nesterov momentum {momentum}"),
@@ -54,11 +71,11 @@ impl std::fmt::Display for FusedOptimizer {
                 write!(f, "AdamW, betas {beta_1} and {beta_2}, epsilon {epsilon:e}")
             }
         }?;
-        write!(f, ", weight decay {}", self.weight_decay)
+        write!(f, ", weight decay {}", self.weight_decay as f32)
     }
 }
 
-fn require_fraction(key: &str, value: f64) -> Result<(), String> {
+pub(crate) fn require_fraction(key: &str, value: f64) -> Result<(), String> {
     require((0.0..1.0).contains(&(value as f32)), key, value, "at least 0 and below 1")
 }
 
@@ -92,7 +109,7 @@ impl FusedSgdConfig {
     pub fn init(&self) -> Result<FusedOptimizer, OptimError> {
         self.validate().map_err(OptimError::Config)?;
         let rule = Rule::Sgd { momentum: self.momentum as f32, nesterov: self.nesterov };
-        Ok(FusedOptimizer { rule, weight_decay: self.weight_decay, exempt: Vec::new() })
+        Ok(FusedOptimizer { rule, weight_decay: self.weight_decay, decays: Vec::new(), muon: None })
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -141,7 +158,7 @@ impl FusedAdamWConfig {
         self.validate().map_err(OptimError::Config)?;
         let [beta_1, beta_2, epsilon] = [self.beta_1, self.beta_2, self.epsilon].map(|x| x as f32);
         let rule = Rule::AdamW { beta_1, beta_2, epsilon };
-        Ok(FusedOptimizer { rule, weight_decay: self.weight_decay, exempt: Vec::new() })
+        Ok(FusedOptimizer { rule, weight_decay: self.weight_decay, decays: Vec::new(), muon: None })
     }
 
     fn validate(&self) -> Result<(), String> {

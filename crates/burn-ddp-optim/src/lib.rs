@@ -6,12 +6,16 @@
 mod clip;
 mod decay;
 mod fused;
+mod growth;
+mod muon;
 mod noise;
 mod schedule;
 
 pub use clip::{clip_factor, clip_global_norm};
 pub use decay::Decay;
 pub use fused::{FusedAdamWConfig, FusedOptimizer, FusedSgdConfig};
+pub use growth::BatchGrowth;
+pub use muon::{FusedMuonConfig, Muon};
 pub use noise::{NoiseMeter, NoiseScale};
 pub use schedule::{BatchPlan, LrScaling, LrScalingConfig, ScalingRule};
 

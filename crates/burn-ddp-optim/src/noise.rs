@@ -8,7 +8,14 @@ pub struct NoiseMeter {
     smoothing: f64,
     signal: f64,
     noise: f64,
+    /// The same average of ones. It shows how much of the other two comes from readings, and not from their start at 0.
+    /// A checkpoint does not keep it.
+    #[serde(skip)]
+    filled: f64,
 }
+
+/// The averages have settled when this much of them comes from readings.
+const SETTLED: f64 = 0.9;
 
 /// One step's squared norms, and the estimate so far.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -21,6 +28,8 @@ pub struct NoiseScale {
     /// The critical batch size, in samples. `None` until the gradient stands out from the noise,
     /// and always for a step of one micro-batch on one rank.
     pub noise_scale: Option<f64>,
+    /// Whether the averages have had enough steps to be trusted: 114 since the last start or resume, by default.
+    pub is_settled: bool,
     micro_batch: f64,
     global_batch: f64,
 }
@@ -28,7 +37,7 @@ pub struct NoiseScale {
 impl NoiseMeter {
     /// A meter whose averages keep the share `smoothing` of their past at each step.
     pub fn new(smoothing: f64) -> Self {
-        Self { smoothing, signal: 0.0, noise: 0.0 }
+        Self { smoothing, signal: 0.0, noise: 0.0, filled: 0.0 }
     }
 
     /// The same averages, with another smoothing from now on.
@@ -48,9 +57,11 @@ impl NoiseMeter {
             // Both averages start at 0, so their bias cancels in the ratio.
             self.signal += (1.0 - self.smoothing) * (signal - self.signal);
             self.noise += (1.0 - self.smoothing) * (noise - self.noise);
+            self.filled += (1.0 - self.smoothing) * (1.0 - self.filled);
         }
         let noise_scale = (self.signal > 0.0).then(|| self.noise.max(0.0) / self.signal);
-        NoiseScale { local_norm_sq, global_norm_sq, noise_scale, micro_batch, global_batch }
+        let is_settled = self.filled >= SETTLED;
+        NoiseScale { local_norm_sq, global_norm_sq, noise_scale, is_settled, micro_batch, global_batch }
     }
 }
 
@@ -77,6 +88,12 @@ mod tests {
         assert!((scale.noise_scale.unwrap() - 256.0).abs() < 1e-9);
         assert!((scale.efficiency().unwrap() - 0.5).abs() < 1e-9);
         assert_eq!(scale.largest_useful_world_size(), Some(16));
+    }
+
+    #[test]
+    fn the_averages_settle_after_some_of_their_spans() {
+        let mut meter = NoiseMeter::new(0.98);
+        assert_eq!((1..).find(|_| meter.observe((8.0, 2.0), (16.0, 1.5)).is_settled), Some(114));
     }
 
     #[test]

@@ -6,7 +6,8 @@ use burn_ddp_common::{require, require_not_negative, require_positive};
 use serde::{Deserialize, Serialize};
 
 use crate::decay::Moment;
-use crate::{Decay, OptimError};
+use crate::growth::Multiples;
+use crate::{BatchGrowth, Decay, OptimError};
 
 /// How an epoch is cut into steps. A loader's `plan()` gives it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,7 +116,20 @@ impl LrScalingConfig {
     /// Builds the schedule.
     pub fn init(&self, plan: BatchPlan) -> Result<LrScaling, OptimError> {
         self.validate().and_then(|()| self.check_plan(plan)).map_err(OptimError::Config)?;
-        Ok(LrScaling { config: self.clone(), plan, step: 0 })
+        Ok(LrScaling { config: self.clone(), plan, multiples: None, step: 0 })
+    }
+
+    /// For a loader's `grow_batch`, which keeps the two in step.
+    #[doc(hidden)]
+    pub fn init_growing(&self, plan: BatchPlan, growth: &BatchGrowth) -> Result<LrScaling, OptimError> {
+        let schedule = self.init(plan)?;
+        let multiples = Multiples::new(growth, plan).map_err(OptimError::Config)?;
+        if matches!(growth, BatchGrowth::UpTo(_)) && self.decay == Decay::Constant {
+            let reason =
+                "the learning rate never falls, so the batch would never grow: give the schedule a `decay`";
+            return Err(OptimError::Config(reason.into()));
+        }
+        Ok(LrScaling { multiples: Some(multiples), ..schedule })
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -157,14 +171,17 @@ impl LrScalingConfig {
 pub struct LrScaling {
     config: LrScalingConfig,
     plan: BatchPlan,
+    multiples: Option<Multiples>,
+    /// In base steps.
     step: u64,
 }
 
 impl LrScaling {
-    /// The learning rate of the step with this index, from 0.
+    /// The learning rate of the step with this index, from 0. Under a batch that grows, the index counts steps of its
+    /// first size, as the schedule's own settings do.
     pub fn rate_at(&self, step: u64) -> f64 {
         let LrScalingConfig { base_lr, reference_batch, rule, warmup_from_zero, .. } = self.config;
-        let ratio = self.plan.global_batch as f64 / reference_batch as f64;
+        let ratio = self.plan.global_batch as f64 * self.multiple_at(step) as f64 / reference_batch as f64;
         let scaled = base_lr * if rule == ScalingRule::Linear { ratio } else { ratio.sqrt() };
         let now = self.plan.moment(step);
         let warmup = self.config.warmup(self.plan);
@@ -174,14 +191,58 @@ impl LrScaling {
         } else {
             scaled
         };
-        warmed * self.config.decay.share(now, warmup, self.config.final_share)
+        warmed * self.share_at(step)
+    }
+
+    /// How many steps have as many samples as `steps` of the first batch's size. That is `steps`, unless the batch grows.
+    pub fn steps_for(&self, steps: u64) -> u64 {
+        if self.multiples.is_none() {
+            return steps;
+        }
+        let take = |left: &mut u64, multiple: usize| {
+            (*left > 0).then(|| *left = left.saturating_sub(multiple as u64))
+        };
+        self.multiples(0).scan(steps, take).count() as u64
+    }
+
+    /// How many base steps each step stands for, from this base step on.
+    #[doc(hidden)]
+    pub fn multiples(&self, mut base_step: u64) -> impl Iterator<Item = usize> + Clone + Send + Sync + use<> {
+        let schedule = self.clone();
+        std::iter::repeat_with(move || {
+            let multiple = schedule.multiple_at(base_step);
+            base_step = base_step.saturating_add(multiple as u64);
+            multiple
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn multiple_at(&self, base_step: u64) -> usize {
+        self.multiples
+            .as_ref()
+            .map_or(1, |multiples| multiples.at(base_step, self.share_at(base_step), self.plan))
+    }
+
+    #[doc(hidden)]
+    pub fn largest_multiple(&self) -> usize {
+        self.multiples.as_ref().map_or(1, Multiples::largest).min(self.plan.steps_per_epoch)
+    }
+
+    /// What the decay has left of the scaled rate.
+    fn share_at(&self, step: u64) -> f64 {
+        self.config.decay.share(
+            self.plan.moment(step),
+            self.config.warmup(self.plan),
+            self.config.final_share,
+        )
     }
 }
 
 impl LrScheduler for LrScaling {
     fn step(&mut self) -> f64 {
-        self.step += 1;
-        self.rate_at(self.step - 1)
+        let rate = self.rate_at(self.step);
+        self.step += self.multiple_at(self.step) as u64;
+        rate
     }
 
     fn to_record(&self) -> LrSchedulerRecord {

@@ -144,6 +144,12 @@ pub trait Checkpointed: Resumable {
         None
     }
 
+    /// If a loader's batch grows, each coming step's size as a multiple of the first.
+    #[doc(hidden)]
+    fn coming_steps(&self) -> Option<ComingSteps> {
+        None
+    }
+
     /// If the loop has left an epoch with `break` and just begun another, that epoch and the state at its start.
     #[doc(hidden)]
     fn save_after_break(&self) -> Option<(u64, Vec<u8>)> {
@@ -154,6 +160,8 @@ pub trait Checkpointed: Resumable {
     #[doc(hidden)]
     fn rewind_if_untrained(&self) {}
 }
+
+pub(crate) type ComingSteps = Box<dyn Iterator<Item = usize> + Send + Sync>;
 
 /// Gives what a rank has saved.
 pub(crate) type ReadRank<'a> = &'a dyn Fn(usize) -> Result<Vec<u8>, String>;
@@ -166,6 +174,8 @@ pub struct DataPosition {
     pub(crate) steps: Option<(usize, usize)>,
     /// The samples in a step, over all ranks.
     pub(crate) global_batch: usize,
+    /// If that size grows, the size of the last step. `steps` then counts steps of the first size.
+    pub(crate) grown_batch: Option<usize>,
     pub(crate) has_global_batch: bool,
 }
 

@@ -6,6 +6,33 @@ use burn_ddp_allreduce::{GroupConfig, Hardware};
 
 use crate::{DdpConfig, Precision, RunConfig, ShardSize, ShardedLoaderConfig, Sharding};
 
+/// The value of a `--batch-size` flag: a number, or `auto`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BatchSize {
+    /// So many samples in a micro-batch.
+    Fixed(NonZeroUsize),
+    /// The loader's [`fit_batch_size`](crate::ShardedLoader::fit_batch_size) is to choose.
+    Auto,
+}
+
+impl BatchSize {
+    /// The size to build the loader with.
+    pub fn initial(self) -> usize {
+        if let Self::Fixed(size) = self { size.get() } else { 1 }
+    }
+}
+
+impl std::str::FromStr for BatchSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "auto" {
+            return Ok(Self::Auto);
+        }
+        text.parse().map(Self::Fixed).map_err(|_| "it must be auto, or a whole number of at least 1")
+    }
+}
+
 /// Flags for the ranks, the sharding, the global batch and the checkpoints. Add them to a `clap` parser with `#[command(flatten)]`.
 #[derive(Debug, Clone, clap::Args)]
 #[non_exhaustive]

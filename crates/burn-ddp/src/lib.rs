@@ -117,6 +117,7 @@ mod flags;
 
 mod run;
 
+mod batch_size;
 mod checkpointer;
 pub mod differentiable;
 mod frozen;
@@ -167,8 +168,8 @@ pub use burn_ddp_layers as layers;
 #[doc(inline)]
 pub use burn_ddp_layers::nn;
 pub use burn_ddp_optim::{
-    BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig, LrScaling, LrScalingConfig,
-    NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
+    BatchGrowth, BatchPlan, Decay, FusedAdamWConfig, FusedMuonConfig, FusedOptimizer, FusedSgdConfig,
+    LrScaling, LrScalingConfig, NoiseMeter, NoiseScale, OptimError, ScalingRule, clip_global_norm,
 };
 pub use checkpoint::{load_checkpoint, load_weights};
 pub use checkpointer::{CheckpointConfig, Checkpointer};
@@ -181,7 +182,7 @@ pub use error::DdpError;
 pub use extra::{Checkpointed, Extra, PerRank, Resumable, ResumableSchedule};
 pub use files::{Contents, SafetensorsConfig};
 #[cfg(feature = "clap")]
-pub use flags::Flags;
+pub use flags::{BatchSize, Flags};
 pub use memory::{MemoryEstimate, activation_bytes, peak_bytes};
 pub use params::lora::apply_lora;
 pub use reducer::Reducer;

@@ -1,4 +1,4 @@
-//! The most memory that this process could ever get. Asking for more would abort it, or have it killed.
+//! The memory that this process can get. Asking for more would abort it, or have it killed.
 
 use rustix::process::{Resource, getrlimit};
 use sysinfo::System;
@@ -28,4 +28,13 @@ pub(crate) fn check(bytes: u64) -> Result<(), String> {
         )),
         _ => Ok(()),
     }
+}
+
+/// What all processes of this machine, or of this container, can still take without swapping.
+pub(crate) fn free_bytes() -> usize {
+    let mut system = System::new();
+    system.refresh_memory();
+    let limits = [system.cgroup_limits(), burn_ddp_common::process::cgroup_limits()];
+    let free = limits.into_iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    free.fold(system.available_memory(), u64::min) as usize
 }

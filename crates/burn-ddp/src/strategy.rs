@@ -12,7 +12,9 @@ const ONE_COPY: &str =
 /// What updates a model's weights.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum UpdatedBy {
-    FusedOptimizer,
+    FusedOptimizer {
+        has_muon: bool,
+    },
     BurnOptimizer {
         clips: bool,
         has_state: bool,
@@ -65,7 +67,7 @@ impl Strategy {
         }
         let Conditions { updated_by, world_size, shard_size, devices_differ, .. } = conditions;
         let is_sharded = asked.sharding != Sharding::None;
-        let is_fused = updated_by == UpdatedBy::FusedOptimizer;
+        let is_fused = matches!(updated_by, UpdatedBy::FusedOptimizer { .. });
         let clips = matches!(updated_by, UpdatedBy::BurnOptimizer { clips: true, .. });
 
         let mut config = asked.clone();
@@ -166,6 +168,13 @@ fn refusal(config: &DdpConfig, conditions: Conditions) -> Option<&'static str> {
              PowerSGD's saving: use a fused optimizer",
         ),
         (
+            updated_by == UpdatedBy::FusedOptimizer { has_muon: true }
+                && compresses
+                && shard_size < world_size,
+            "under Muon ranks send each other weights in each step, which would undo PowerSGD's saving: leave \
+             `power_sgd` unset",
+        ),
+        (
             has_state && is_sharded,
             "the optimizer already has state, which `sharding` cannot divide: pass a new one, and resume from a \
              checkpoint",
@@ -210,8 +219,8 @@ impl fmt::Display for Strategy {
         f.write_str(match (conditions.updated_by, self.update_on) {
             (UpdatedBy::Program | UpdatedBy::Nothing, _) => ", the program's own update",
             (UpdatedBy::BurnOptimizer { .. }, _) => ", one of Burn's optimizers",
-            (UpdatedBy::FusedOptimizer, UpdateOn::Host) => ", a fused optimizer on the host",
-            (UpdatedBy::FusedOptimizer, _) => ", a fused optimizer",
+            (UpdatedBy::FusedOptimizer { .. }, UpdateOn::Host) => ", a fused optimizer on the host",
+            (UpdatedBy::FusedOptimizer { .. }, _) => ", a fused optimizer",
         })
     }
 }

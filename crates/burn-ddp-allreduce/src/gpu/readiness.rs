@@ -49,6 +49,7 @@ pub(crate) fn prepare(
     if let Some((gpus, GpuChoice { index, .. })) = gpu {
         let model = gpus.model(index).map_err(|error| setup.abort(error))?;
         equipment.driver = Some(model.to_string());
+        equipment.gpu_bytes = model.memory;
         let cache_folder = gpus.set_kernel_cache(config.kernel_cache, &model);
         if gpus.is_real() {
             let hardware = config.hardware;

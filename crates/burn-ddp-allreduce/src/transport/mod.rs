@@ -53,6 +53,8 @@ pub struct Equipment {
     pub host: String,
     /// The GPU's index, and an id that is unique in the job.
     pub gpu: Option<(usize, String)>,
+    /// The GPU's memory, or 0 if that is not known.
+    pub gpu_bytes: usize,
     /// The GPU's model and driver.
     pub driver: Option<String>,
     /// What carries its tensors.

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::manifest::Manifest;
 use super::pieces::{EXTRA, Index, Pieces};
 use crate::error::{DdpError, Result};
-use crate::extra::{Checkpointed, DataPosition, PerRank};
+use crate::extra::{Checkpointed, ComingSteps, DataPosition, PerRank};
 use crate::job::agree;
 
 fn kind(rank: usize) -> String {
@@ -52,6 +52,11 @@ impl<'a> Extras<'a> {
     /// Asks the first training loader.
     pub(crate) fn save_after_break(&self) -> Option<(u64, Vec<u8>)> {
         self.0.iter().find(|(_, extra)| extra.data_position().is_some())?.1.save_after_break()
+    }
+
+    /// Asks the first training loader.
+    pub(crate) fn coming_steps(&self) -> Option<ComingSteps> {
+        self.0.iter().find(|(_, extra)| extra.data_position().is_some())?.1.coming_steps()
     }
 
     pub(crate) fn rewind_if_untrained(&self) {

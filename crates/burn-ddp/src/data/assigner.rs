@@ -21,8 +21,8 @@ pub(super) struct MicroBatchAssigner {
     number: usize,
     assignment: Assignment,
     pub(super) global_batch: usize,
-    /// In a step, over all ranks.
-    pub(super) micro_batches: usize,
+    /// In a step of that size, over all ranks.
+    pub(super) micro_batches: Cell<usize>,
     /// When this rank's first micro-batch of the step was handed out.
     began: Cell<Mark>,
 }
@@ -51,32 +51,37 @@ impl MicroBatchAssigner {
             job,
             assignment: if balance { Assignment::Balanced } else { Assignment::Even },
             global_batch,
-            micro_batches,
+            micro_batches: Cell::new(micro_batches),
             began: Cell::new(Mark::now(group)),
         })
     }
 
-    /// How many micro-batches each rank takes in the next step. All ranks get the same answer.
-    pub(super) fn shares(&self) -> Vec<usize> {
+    /// How many micro-batches each rank takes in the next step, which has this `multiple` of the global batch. All ranks
+    /// get the same answer.
+    pub(super) fn shares(&self, multiple: usize) -> Vec<usize> {
+        let micro_batches = multiple * self.micro_batches.get();
         let ranks = self.job.group.world_size();
         match self.assignment {
-            Assignment::Balanced => {
-                self.job.assignments().balancer(self.micro_batches, ranks).shares().to_vec()
-            }
-            _ => even_shares(self.micro_batches, ranks),
+            Assignment::Balanced => self.job.assignments().balancer(micro_batches, ranks).shares().to_vec(),
+            _ => even_shares(micro_batches, ranks),
         }
     }
 
+    /// This rank's number of micro-batches in such a step, if ranks are equally fast.
+    pub(super) fn even_share(&self, multiple: usize) -> usize {
+        even_shares(multiple * self.micro_batches.get(), self.job.group.world_size())[self.job.group.rank()]
+    }
+
     /// The numbers of this rank's micro-batches in the next step.
-    pub(super) fn own(&self) -> Range<usize> {
-        let shares = self.shares();
+    pub(super) fn own(&self, multiple: usize) -> Range<usize> {
+        let shares = self.shares(multiple);
         let rank = self.job.group.rank();
         let start = shares[..rank].iter().sum();
         start..start + shares[rank]
     }
 
     /// Tells the step that micro-batch `number` comes next, and gives the device that micro-batch's random stream.
-    pub(super) fn announce(&self, number: usize, own: Range<usize>) {
+    pub(super) fn announce(&self, number: usize, own: Range<usize>, multiple: usize) {
         if number == own.start {
             self.began.set(Mark::now(&self.job.group));
         }
@@ -86,7 +91,7 @@ impl MicroBatchAssigner {
             assignment: self.assignment,
             number,
             own,
-            count: self.micro_batches,
+            count: multiple * self.micro_batches.get(),
             began: self.began.get(),
         });
         let mut generator = self.job.generator();

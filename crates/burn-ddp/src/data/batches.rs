@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::ShardedLoader;
-use super::assigner::MicroBatchAssigner;
 use super::common::LookAhead;
 use super::loader::Read;
 use super::position::{Iteration, Position};
@@ -24,11 +23,17 @@ pub struct Batches<'a, I, O> {
     from: Position,
     /// The loader's count of moves when `from` was read.
     moves: u64,
-    /// The most rounds that the program has asked for.
+    /// The most steps, or without a global batch rounds, that the program has asked for.
     most: usize,
+    /// How many of those have been handed out.
+    taken: usize,
+    /// Under a batch that grows, the batches that are left if ranks share them evenly.
+    left: Option<usize>,
+    /// As in [`Position`], before the next batch.
+    base_steps: u64,
     /// Reading starts when the first batch is taken.
     reading: Option<Reading<I, O>>,
-    /// The round of the next batch, and how many batches that round has given.
+    /// The first round of the next batch's step, and how many batches that step has given.
     next: usize,
     within: usize,
     count: usize,
@@ -45,7 +50,11 @@ pub struct Batches<'a, I, O> {
 struct Reading<I, O> {
     read: Read<I>,
     own: Range<usize>,
-    /// The batches that have gone to the workers, counted as if all rounds had `own` numbers.
+    /// The rounds in a step.
+    multiple: usize,
+    /// The round that it began with, and the batches that have gone to the workers since. Those are counted as if all
+    /// steps were like that round's.
+    first: usize,
     submitted: usize,
     workers: Workers<I, O>,
 }
@@ -58,11 +67,14 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         let limit =
             from.end.map_or(usize::MAX, |end| end.saturating_sub(from.offset).div_ceil(rounds.stride()));
         let moves = loader.tracker.borrow().moves;
-        Self {
+        let batches = Self {
             loader,
             from,
             moves,
             most: usize::MAX,
+            taken: 0,
+            left: None,
+            base_steps: from.base_steps,
             reading: None,
             next: 0,
             within: 0,
@@ -71,7 +83,8 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
             iteration: None,
             look_ahead: LookAhead::default(),
             in_hand: None,
-        }
+        };
+        batches.take(usize::MAX)
     }
 
     /// Ends the epoch after `batches` more, or under a global batch after so many steps. A checkpoint knows of that
@@ -80,8 +93,23 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
     /// To stop within an epoch and resume there, leave the loop with `break`.
     #[must_use]
     pub fn take(mut self, batches: usize) -> Self {
-        self.most = self.most.min(self.next.saturating_add(batches));
-        self.count = self.count.min(self.most);
+        self.most = self.most.min(self.taken.saturating_add(batches));
+        let core = &self.loader.core;
+        let Some((schedule, assigner)) = core.growth.as_ref().zip(core.assigner.as_ref()) else {
+            self.count = self.count.min(self.most);
+            return self;
+        };
+        let (mut end, mut left) = (self.next, 0);
+        for multiple in schedule.multiples(self.base_steps).take(self.most - self.taken) {
+            let multiple = multiple.min(self.count.saturating_sub(end));
+            if multiple == 0 {
+                break;
+            }
+            end += multiple;
+            left += assigner.even_share(multiple);
+        }
+        self.count = end;
+        self.left = Some(left.saturating_sub(self.within));
         self
     }
 
@@ -90,19 +118,24 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         self.len()
     }
 
-    /// The numbers of this rank's batches in the round of the next batch.
+    /// The rounds in the step of the next batch.
+    fn multiple(&self) -> usize {
+        self.loader.core.multiple_at(self.base_steps).min(self.count.saturating_sub(self.next)).max(1)
+    }
+
+    /// The numbers of this rank's batches in that step.
     fn own(&self) -> Range<usize> {
         match &self.reading {
             Some(reading) if self.within > 0 => reading.own.clone(),
-            _ => self.loader.core.assigner.as_ref().map_or(0..1, MicroBatchAssigner::own),
+            _ => self.loader.core.assigner.as_ref().map_or(0..1, |assigner| assigner.own(self.multiple())),
         }
     }
 
     /// Starts at the next batch.
     fn start_reading(&self, read: Read<I>, own: Range<usize>) -> Reading<I, O> {
         let core = &self.loader.core;
-        let workers = Workers::new(core.settings.workers, &core.batching, core.workers_device());
-        Reading { read, submitted: self.next * own.len() + self.within, own, workers }
+        let workers = Workers::new(core.settings.get().workers, &core.batching, core.workers_device());
+        Reading { read, multiple: self.multiple(), first: self.next, submitted: self.within, own, workers }
     }
 
     fn begin(&mut self) {
@@ -111,7 +144,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         if core.is_training_data() {
             core.job.usage().note_sharded_data();
             core.job.note_epoch(*number, self.from.epoch);
-        } else if !core.settings.is_for_evaluation {
+        } else if !core.settings.get().is_for_evaluation {
             return;
         }
         self.iteration = Some(tracker.borrow().begin_iteration(self.from));
@@ -126,32 +159,38 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         self.loader.core.note_ends((self.within == 0).then_some(self.next), is_last);
         let offset_after = |count: usize| self.from.offset + count * self.loader.rounds().stride();
         let end = (self.count < self.whole).then(|| offset_after(self.count));
-        let position = if is_last {
-            Position::start_of(self.from.epoch + 1)
-        } else {
-            Position { offset: offset_after(self.next), end, ..self.from }
-        };
+        let position =
+            Position { offset: offset_after(self.next), end, base_steps: self.base_steps, ..self.from };
+        let position = if is_last { position.at_start_of(self.from.epoch + 1) } else { position };
         self.loader.tracker.borrow_mut().advance(iteration, position, self.next == self.whole);
     }
 
     /// Moves on to the next batch, which is one of this rank's `own`.
     fn fetch(&mut self, mut reading: Reading<I, O>, own: Range<usize>) -> Result<Fetched<I, O>> {
         let core = &self.loader.core;
-        let is_for_training = self.iteration.is_some() && !core.settings.is_for_evaluation;
+        let is_for_training = self.iteration.is_some() && !core.settings.get().is_for_evaluation;
         if is_for_training {
-            self.in_hand = core.announce(own.start + self.within, &own);
+            self.in_hand = core.announce(own.start + self.within, &own, reading.multiple);
         }
-        while reading.submitted < self.count * own.len() && reading.workers.have_room() {
+        let Reading { multiple, first, .. } = reading;
+        let in_round = core.assigner.as_ref().map_or(1, |assigner| assigner.micro_batches.get());
+        while reading.submitted < (self.count - first) / multiple * own.len() && reading.workers.have_room() {
             let read = reading.read.clone();
-            let round = reading.submitted / own.len();
-            let number = own.start + reading.submitted % own.len();
-            reading.workers.submit(move || read(round, number));
+            // A spare micro-batch is a copy of a real one.
+            let number = (own.start + reading.submitted % own.len()) % (multiple * in_round);
+            let round = first + reading.submitted / own.len() * multiple + number / in_round;
+            reading.workers.submit(move || read(round, number % in_round));
             reading.submitted += 1;
         }
         let fetched = reading.workers.take();
         self.reading = Some(reading);
+        self.left = self.left.map(|left| left.saturating_sub(1));
         self.within = (self.within + 1) % own.len();
-        self.next += usize::from(self.within == 0);
+        if self.within == 0 {
+            self.next += multiple;
+            self.taken += 1;
+            self.base_steps += core.multiple_at(self.base_steps) as u64;
+        }
         self.advance_loader();
         if is_for_training {
             self.look_ahead.note_batch(core);
@@ -188,7 +227,9 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         }
         let own = self.own();
         let mut reading = self.reading.take()?;
-        if reading.own != own || !reading.workers.batch_on(&self.loader.core.workers_device()) {
+        if (&reading.own, reading.multiple) != (&own, self.multiple())
+            || !reading.workers.batch_on(&self.loader.core.workers_device())
+        {
             reading = self.start_reading(reading.read, own.clone());
         }
         let is_first = self.next == 0 && self.within == 0;
@@ -204,7 +245,10 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> Iterator for Batches<'
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = ((self.count - self.next) * self.own().len()).saturating_sub(self.within);
+        let left = match self.left {
+            Some(left) if self.next < self.count => left.max(1),
+            _ => ((self.count - self.next) * self.own().len()).saturating_sub(self.within),
+        };
         (left, Some(left))
     }
 }

@@ -9,25 +9,34 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::tensor::Device;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
+use burn_ddp_optim::{BatchGrowth, BatchPlan, LrScaling, LrScalingConfig};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::SampleRng;
 use super::assigner::MicroBatchAssigner;
-use super::config::Settings;
+use super::config::{MOST_MICRO_BATCHES, Settings};
 use super::workers::Batching;
-use crate::error::Result;
+use crate::error::{DdpError, Result};
 use crate::extra::DataPosition;
-use crate::job::Job;
+use crate::job::{Job, agree};
 use crate::seed::{self, Purpose};
 
 type Augmentation<I> = Arc<dyn Fn(I, &mut SampleRng) -> I + Send + Sync>;
 
 /// The part of a loader that does not depend on where its samples come from.
 pub(super) struct LoaderCore<I, O> {
-    pub(super) settings: Settings,
+    /// Fitting the batch size to the memory changes them, and so does a resume after that.
+    pub(super) settings: Cell<Settings>,
+    /// If it has been fitted, the largest batch size that a resume may keep.
+    pub(super) most_that_fits: Option<usize>,
     pub(super) job: Job,
     /// Under a global batch.
     pub(super) assigner: Option<MicroBatchAssigner>,
+    /// Under a batch that grows, the schedule that says when.
+    pub(super) growth: Option<LrScaling>,
+    /// How many global batches the step that was last handed out has.
+    pub(super) multiple: Cell<usize>,
     pub(super) sources: Vec<Source>,
     pub(super) augmentation: Option<Augmentation<I>>,
     pub(super) batching: Batching<I, O>,
@@ -40,15 +49,83 @@ pub(super) struct LoaderCore<I, O> {
 impl<I, O> LoaderCore<I, O> {
     pub(super) fn new(settings: Settings, group: &Group, batcher: impl Batcher<I, O> + 'static) -> Self {
         Self {
-            settings,
+            settings: Cell::new(settings),
+            most_that_fits: None,
             job: Job::of(group),
             assigner: MicroBatchAssigner::new(group, settings),
+            growth: None,
+            multiple: Cell::new(1),
             sources: Vec::new(),
             augmentation: None,
             batching: Batching::new(batcher, settings.workers),
             device: settings.is_for_evaluation.then(|| group.device()),
             ends_step: Cell::new(true),
             ends_epoch: Cell::new(false),
+        }
+    }
+
+    /// Collective.
+    pub(super) fn grow(
+        &mut self,
+        growth: &BatchGrowth,
+        config: &LrScalingConfig,
+        plan: BatchPlan,
+    ) -> Result<LrScaling> {
+        agree::on_settings(&self.job.group, "grow_batch", &json!({"growth": growth, "schedule": config}))?;
+        let Some(assigner) = &self.assigner else {
+            return Err(DdpError::Config(
+                "a batch that grows needs a first size: set `with_global_batch`".into(),
+            ));
+        };
+        let schedule = config.init_growing(plan, growth)?;
+        if schedule.largest_multiple() > MOST_MICRO_BATCHES / assigner.micro_batches.get() {
+            return Err(DdpError::Config(format!(
+                "the largest batch must have at most {MOST_MICRO_BATCHES} micro-batches"
+            )));
+        }
+        Ok(self.growth.insert(schedule).clone())
+    }
+
+    /// How many global batches the step has that starts at this base step.
+    pub(super) fn multiple_at(&self, base_step: u64) -> usize {
+        self.growth.as_ref().map_or(1, |schedule| schedule.multiple_at(base_step))
+    }
+
+    pub(super) fn set_batch_size(&self, batch_size: usize) {
+        self.settings.set(Settings { batch_size, ..self.settings.get() });
+        self.assigner
+            .iter()
+            .for_each(|assigner| assigner.micro_batches.set(assigner.global_batch.div_ceil(batch_size)));
+    }
+
+    /// The batch size, if it has been fitted to the memory.
+    pub(super) fn fitted_size(&self) -> Option<usize> {
+        self.most_that_fits.map(|_| self.settings.get().batch_size)
+    }
+
+    /// Goes back to the batch size that a checkpoint's run had fitted, if that still fits.
+    pub(super) fn keep_fitted_size(&self, saved: Option<StepSize>) {
+        let Some((before, most)) = saved.and_then(|saved| saved.fitted_size).zip(self.most_that_fits) else {
+            return;
+        };
+        if (1..=most).contains(&before) {
+            return self.set_batch_size(before);
+        }
+        say::warn_for_job(format!(
+            "the batch size was {before}, which no longer fits in memory: the run resumes with {}, and so with other \
+             micro-batches",
+            self.settings.get().batch_size
+        ));
+    }
+
+    /// A schedule counts steps of the first size, so the loader's count must be of the same steps.
+    pub(super) fn check_first_size(&self, saved: Option<StepSize>, current: StepSize) -> Result<(), String> {
+        match saved.map(StepSize::samples) {
+            Some(before) if self.growth.is_some() && before != current.samples() => Err(format!(
+                "its global batch began at {before}, and this one grows from {}: {KEEP_BATCH}",
+                current.samples()
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -67,21 +144,24 @@ impl<I, O> LoaderCore<I, O> {
         move |identity, sample| {
             let Some(augment) = &augmentation else { return sample };
             let seed = seed::derive(shuffle.unwrap_or(0), Purpose::Sample, [epoch, identity]);
-            augment(sample, &mut SampleRng::new(seed))
+            let mut rng = SampleRng::new(seed);
+            rng.epoch = epoch;
+            augment(sample, &mut rng)
         }
     }
 
     /// Whether a batch that is taken now is training data.
     pub(super) fn is_training_data(&self) -> bool {
-        !self.settings.is_for_evaluation && !self.job.usage().is_evaluating
+        !self.settings.get().is_for_evaluation && !self.job.usage().is_evaluating
     }
 
     /// Under a global batch, tells the step that micro-batch `number` of this rank's `own` comes next.
     /// A spare one counts as empty in every step for as long as the result is held.
-    pub(super) fn announce(&self, number: usize, own: &Range<usize>) -> Option<Arc<()>> {
+    pub(super) fn announce(&self, number: usize, own: &Range<usize>, multiple: usize) -> Option<Arc<()>> {
+        self.multiple.set(multiple);
         let in_hand = Arc::new(());
         self.job.assignments().in_hand = Weak::new();
-        self.assigner.as_ref()?.announce(number, own.clone());
+        self.assigner.as_ref()?.announce(number, own.clone(), multiple);
         self.job.assignments().in_hand = Arc::downgrade(&in_hand);
         Some(in_hand)
     }
@@ -89,7 +169,8 @@ impl<I, O> LoaderCore<I, O> {
     /// Notes what the batch that is being handed out ends. `whole_rounds` counts from the first batch that was read, and is
     /// `None` within a round.
     pub(super) fn note_ends(&self, whole_rounds: Option<usize>, ends_epoch: bool) {
-        let ends_step = whole_rounds.is_some_and(|rounds| rounds.is_multiple_of(self.settings.accumulation));
+        let ends_step =
+            whole_rounds.is_some_and(|rounds| rounds.is_multiple_of(self.settings.get().accumulation));
         self.ends_step.set(ends_step || ends_epoch);
         self.ends_epoch.set(ends_epoch);
     }
@@ -102,8 +183,10 @@ impl<I, O> LoaderCore<I, O> {
         size: StepSize,
     ) -> Option<DataPosition> {
         let has_global_batch = self.assigner.is_some();
-        let position = DataPosition { epoch, steps, global_batch: size.samples(), has_global_batch };
-        (!self.settings.is_for_evaluation).then_some(position)
+        let grown_batch = self.growth.as_ref().map(|_| self.multiple.get() * size.samples());
+        let position =
+            DataPosition { epoch, steps, global_batch: size.samples(), grown_batch, has_global_batch };
+        (!self.settings.get().is_for_evaluation).then_some(position)
     }
 
     /// Names the first source that differs from the one that a checkpoint has in its place.
@@ -121,7 +204,7 @@ impl<I, O> LoaderCore<I, O> {
     pub(super) fn warn_if_resized(&self, saved: Option<StepSize>, current: StepSize) {
         let Some(saved) = saved else { return };
         let [before, now] = [saved, current].map(StepSize::samples);
-        if before == now || self.settings.is_for_evaluation {
+        if before == now || self.settings.get().is_for_evaluation {
             return;
         }
         let cause = if saved.ranks == current.ranks {
@@ -150,6 +233,9 @@ pub(super) struct StepSize {
     /// Under a token budget, the mean samples in a step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) mean_samples: Option<usize>,
+    /// The batch size, if it was fitted to the memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) fitted_size: Option<usize>,
 }
 
 impl StepSize {

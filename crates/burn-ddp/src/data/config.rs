@@ -9,7 +9,7 @@ use super::Remainder;
 use crate::error::{DdpError, Result};
 use crate::job::agree;
 
-const MOST_MICRO_BATCHES: usize = 1 << 16;
+pub(super) const MOST_MICRO_BATCHES: usize = 1 << 16;
 
 /// What the two configs have in common, for the code that their loaders share.
 #[derive(Debug, Clone, Copy)]

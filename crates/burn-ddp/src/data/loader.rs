@@ -18,7 +18,7 @@ use super::position::{Position, PositionTracker, Saved};
 use super::rounds::{Entries, Rounds};
 use super::{Batches, Cycle, DistributedSampler, ShardedLoaderConfig, Source};
 use crate::error::{DdpError, Result};
-use crate::extra::{Checkpointed, DataPosition, PerRank, Resumable};
+use crate::extra::{Checkpointed, ComingSteps, DataPosition, PerRank, Resumable};
 use crate::job::agree;
 
 /// Maps a round, and a micro-batch's number within it, to that micro-batch's augmented samples.
@@ -29,7 +29,7 @@ const WEIGHTS_AND_BUDGET: &str = "a loader cannot have both weights and a token 
 /// This rank's micro-batches, epoch after epoch.
 #[derive(derive_more::Debug)]
 #[doc(alias("DataLoader"))]
-#[debug("ShardedLoader({:?}, {:?})", self.core.settings, self.position())]
+#[debug("ShardedLoader({:?}, {:?})", self.core.settings.get(), self.position())]
 pub struct ShardedLoader<I, O> {
     pub(super) core: LoaderCore<I, O>,
     /// Shares out the samples. With a `packing` it shares out whole batches instead.
@@ -63,8 +63,8 @@ impl ShardedLoaderConfig {
             DistributedSampler::new(len, group.rank(), group.world_size())?.with_remainder(self.remainder);
         sampler.shuffle = self.shuffle.map(Shuffle::Listed).or(self.lazy_shuffle.map(Shuffle::Lazy));
         let core = LoaderCore::new(self.settings(), group, batcher);
-        let rounds = Rounds::new(core.settings, &sampler, false);
-        if !core.settings.is_for_evaluation && rounds.steps_after(0) == 0 {
+        let rounds = Rounds::new(core.settings.get(), &sampler, false);
+        if !core.settings.get().is_for_evaluation && rounds.steps_after(0) == 0 {
             let global = rounds.step_entries();
             return Err(DdpError::Data(format!(
                 "the dataset's {len} samples give no step at a global batch of {global} samples"
@@ -130,14 +130,14 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
             (None, given) if given != samples => {
                 Err(format!("{samples} samples need as many lengths, not {given}"))
             }
-            _ => TokenBatches::new(lengths, tokens, self.core.settings.batch_size),
+            _ => TokenBatches::new(lengths, tokens, self.core.settings.get().batch_size),
         };
         let packing = agree::on_success(&self.core.job.group, "token budget", packing, DdpError::Config)?;
         let settings = json!({"digest of the lengths and the budget": packing.digest[..12]});
         agree::on_settings(&self.core.job.group, "ShardedLoader", &settings)?;
         self.sampler.len = packing.batches();
         self.packing = Some(Arc::new(packing));
-        if !self.core.settings.is_for_evaluation && self.steps_after(0) == 0 {
+        if !self.core.settings.get().is_for_evaluation && self.steps_after(0) == 0 {
             let batches = self.sampler.len;
             let step = self.rounds().step_entries();
             return Err(DdpError::Data(format!(
@@ -163,7 +163,8 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
 
     /// Makes the next [`iter`](Self::iter) start `epoch`. Training does not need it.
     pub fn set_epoch(&self, epoch: u64) {
-        self.tracker.borrow_mut().go_to(Position::start_of(epoch));
+        let start = self.position().at_start_of(epoch);
+        self.tracker.borrow_mut().go_to(start);
     }
 
     /// The next epoch's batches, or after a resume the rest of the interrupted one.
@@ -172,6 +173,23 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
     /// [`evaluate`](crate::Replica::evaluate).
     pub fn iter(&self) -> Batches<'_, I, O> {
         Batches::new(self)
+    }
+
+    /// So many samples from all over the dataset, as training would get them.
+    pub(super) fn trial_samples(&self, count: usize) -> Result<Vec<I>> {
+        if self.packing.is_some() {
+            return Err(DdpError::Config(
+                "under a token budget, that budget sets a micro-batch's size".into(),
+            ));
+        }
+        let augment = self.core.augmenter(None, 0);
+        let read = |index| match self.dataset.get(index) {
+            Ok(sample) => Ok(augment(index as u64, sample)),
+            Err(error) => Err(DdpError::Data(format!("could not read sample {index}: {error}"))),
+        };
+        (0..count)
+            .map(|turn| read((turn as u128 * self.dataset.len() as u128 / count as u128) as usize))
+            .collect()
     }
 
     /// Reads the rounds that follow a position.
@@ -201,7 +219,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
         let mut sampler = self.sampler.clone();
         sampler.shuffle = self.shuffle.get();
         let entries =
-            Rounds::new(self.core.settings, &sampler, self.packing.is_some()).entries(epoch, offset)?;
+            Rounds::new(self.core.settings.get(), &sampler, self.packing.is_some()).entries(epoch, offset)?;
         let Some(packing) = self.packing.clone() else { return Ok(entries) };
         let sorted = packing.sorted(self.shuffle.get().map(Shuffle::seed), epoch);
         Ok(Box::new(move |round, number| {
@@ -216,7 +234,7 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
 
 impl<I, O> ShardedLoader<I, O> {
     pub(super) fn rounds(&self) -> Rounds<'_> {
-        Rounds::new(self.core.settings, &self.sampler, self.packing.is_some())
+        Rounds::new(self.core.settings.get(), &self.sampler, self.packing.is_some())
     }
 
     fn steps_after(&self, offset: usize) -> usize {
@@ -229,6 +247,7 @@ impl<I, O> ShardedLoader<I, O> {
             ranks: self.core.job.group.world_size(),
             entries,
             mean_samples: self.mean_samples(entries),
+            fitted_size: self.core.fitted_size(),
         }
     }
 
@@ -250,6 +269,7 @@ impl<I, O> ShardedLoader<I, O> {
             sources: self.core.sources.clone(),
             step: Some(self.step_size()),
             weights: Some(self.weights_digest.clone()),
+            base_steps: self.core.growth.as_ref().map(|_| at.base_steps),
         };
         serde_json::to_vec(&saved).expect("plain data")
     }
@@ -272,7 +292,7 @@ impl<I, O> Resumable for ShardedLoader<I, O> {
 
 impl<I, O> Checkpointed for ShardedLoader<I, O> {
     fn restore_in_place(&self, saved: &[u8]) -> Result<(), String> {
-        let Saved { mut at, samples, shuffle, packing, sources, mut step, weights } =
+        let Saved { mut at, samples, shuffle, packing, sources, mut step, weights, base_steps } =
             Saved::from_bytes(saved)?;
         self.core.check_sources(&sources)?;
         if samples != self.dataset.len() {
@@ -296,6 +316,11 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
         if let (Some(step @ StepSize { mean_samples: None, .. }), Some(_)) = (&mut step, &packing) {
             step.mean_samples = self.mean_samples(step.entries);
         }
+        self.core.keep_fitted_size(step);
+        self.core.check_first_size(step, self.step_size())?;
+        let in_whole_epochs = at.epoch.saturating_mul(self.steps_after(0) as u64);
+        at.base_steps =
+            base_steps.unwrap_or(in_whole_epochs.saturating_add((at.offset / self.rounds().stride()) as u64));
         self.core.warn_if_resized(step, self.step_size());
         if weights.is_some_and(|weights| weights != self.weights_digest) {
             say::warn_for_job(
@@ -306,8 +331,12 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
         // The checkpoint's shuffle wins, because its position means nothing in another order.
         self.shuffle.set(shuffle);
         let is_used_up = at.offset > 0 && self.steps_after(at.offset) == 0;
-        self.tracker.borrow_mut().go_to(if is_used_up { Position::start_of(at.epoch + 1) } else { at });
+        self.tracker.borrow_mut().go_to(if is_used_up { at.at_start_of(at.epoch + 1) } else { at });
         Ok(())
+    }
+
+    fn coming_steps(&self) -> Option<ComingSteps> {
+        Some(Box::new(self.core.growth.as_ref()?.multiples(self.position().base_steps)))
     }
 
     fn rewind_if_untrained(&self) {

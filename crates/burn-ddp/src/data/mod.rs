@@ -14,7 +14,7 @@ mod stream;
 mod workers;
 
 use burn::tensor::Device;
-use burn_ddp_optim::BatchPlan;
+use burn_ddp_optim::{BatchGrowth, BatchPlan, LrScaling, LrScalingConfig};
 
 pub use self::batches::Batches;
 pub(crate) use self::common::KEEP_BATCH;
@@ -25,7 +25,7 @@ pub use self::order::SampleRng;
 pub use self::sampler::{DistributedSampler, Remainder};
 pub use self::stream::{Items, Stream, StreamLoader, TextLines};
 use crate::Checkpointed;
-use crate::error::Result;
+use crate::error::{DdpError, Result};
 
 /// A [`ShardedLoader`] or a [`StreamLoader`], for a loop that serves both.
 ///
@@ -72,6 +72,21 @@ pub trait Loader: Checkpointed {
     fn cycle(&self) -> impl Iterator<Item = Result<Self::Batch>>;
 }
 
+/// What fitting a batch size to the memory needs of a loader.
+pub(crate) trait Resizable {
+    type Batch;
+
+    fn global_batch(&self) -> Result<usize>;
+
+    /// How many batches it holds besides the one in use.
+    fn batches_ahead(&self) -> usize;
+
+    /// A batch of this size. It does not move the loader.
+    fn trial_batch(&self, size: usize) -> Result<Self::Batch>;
+
+    fn resize(&mut self, batch_size: usize, most_that_fits: usize);
+}
+
 /// Each loader has the trait's methods itself, so that a program which uses only one kind need not import the trait.
 macro_rules! loader_methods {
     ($loader:ident, $batch:ty, I: $($bounds:tt)+) => {
@@ -87,11 +102,25 @@ macro_rules! loader_methods {
                 self
             }
 
+            /// Makes the global batch grow, and gives the learning rate schedule that goes with that. Use it in place of
+            /// `schedule.init(loader.plan())`, before the run's `init`. Collective.
+            ///
+            /// The learning rate follows each size by the schedule's [rule](crate::ScalingRule). The schedule's own steps
+            /// are steps of the first size, and [`LrScaling::steps_for`] converts them.
+            pub fn grow_batch(&mut self, growth: BatchGrowth, schedule: &LrScalingConfig) -> Result<LrScaling> {
+                self.core.grow(&growth, schedule, self.plan())
+            }
+
             /// Sets the device that the batcher gets.
             #[must_use]
             pub fn with_device(mut self, device: Device) -> Self {
                 self.core.device = Some(device);
                 self
+            }
+
+            /// The most samples in a micro-batch.
+            pub fn batch_size(&self) -> usize {
+                self.core.settings.get().batch_size
             }
 
             /// Whether the batch just handed out is the last of its step.
@@ -102,6 +131,29 @@ macro_rules! loader_methods {
             /// Whether the batch just handed out is the last of its epoch.
             pub fn ends_epoch(&self) -> bool {
                 self.core.ends_epoch.get()
+            }
+        }
+
+        impl<I: $($bounds)+, O: Send + 'static> Resizable for $loader<I, O> {
+            type Batch = O;
+
+            fn global_batch(&self) -> Result<usize> {
+                let lacking = || DdpError::Config("only a global batch's micro-batches can be fitted: set `with_global_batch`".into());
+                self.core.settings.get().global_batch.ok_or_else(lacking)
+            }
+
+            fn batches_ahead(&self) -> usize {
+                workers::BATCHES_AHEAD * self.core.settings.get().workers
+            }
+
+            fn trial_batch(&self, size: usize) -> Result<O> {
+                let samples = workers::Fetched::Samples(self.trial_samples(size)?);
+                Ok(self.core.batching.finish(samples, &self.core.device()))
+            }
+
+            fn resize(&mut self, batch_size: usize, most_that_fits: usize) {
+                self.core.set_batch_size(batch_size);
+                self.core.most_that_fits = Some(most_that_fits);
             }
         }
 

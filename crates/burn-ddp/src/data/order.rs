@@ -129,18 +129,26 @@ pub(super) fn reserve(indices: usize) -> Result<Vec<usize>, String> {
 /// Random numbers that depend only on the seed, the epoch and the sample, so that neither the
 /// world size nor a restart changes them.
 #[derive(Debug)]
-pub struct SampleRng(ChaCha8Rng);
+pub struct SampleRng {
+    generator: ChaCha8Rng,
+    pub(super) epoch: u64,
+}
 
 impl SampleRng {
     pub(crate) fn new(seed: u64) -> Self {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
-        Self(ChaCha8Rng::from_seed(key))
+        Self { generator: ChaCha8Rng::from_seed(key), epoch: 0 }
+    }
+
+    /// The sample's epoch, from 0, for an augmentation that alternates or changes as training goes on.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
     }
 
     /// 64 random bits, which can also seed a generator of your own.
     pub fn bits(&mut self) -> u64 {
-        self.0.next_u64()
+        self.generator.next_u64()
     }
 
     /// An integer in `0..bound`, or 0 if that is empty.

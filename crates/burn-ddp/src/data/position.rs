@@ -16,11 +16,14 @@ pub(super) struct Position {
     /// The offset at which this epoch ends early, if the program has asked for only its first batches.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) end: Option<usize>,
+    /// The steps so far, in all epochs. Under a batch that grows, a step counts as several of the first size.
+    #[serde(skip)]
+    pub(super) base_steps: u64,
 }
 
 impl Position {
-    pub(super) fn start_of(epoch: u64) -> Self {
-        Self { epoch, offset: 0, end: None }
+    pub(super) fn at_start_of(self, epoch: u64) -> Self {
+        Self { epoch, offset: 0, end: None, ..self }
     }
 }
 
@@ -38,6 +41,9 @@ pub(super) struct Saved {
     /// The digest of the sampling weights, which is empty without any. Earlier releases did not save it.
     #[serde(default)]
     pub(super) weights: Option<String>,
+    /// Only under a batch that grows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) base_steps: Option<u64>,
 }
 
 /// Checkpoints up to format 4 can have the first form.
@@ -59,6 +65,7 @@ impl Saved {
                 sources: Vec::new(),
                 step: None,
                 weights: None,
+                base_steps: None,
             },
             Stored::Extended(saved) => saved,
         })
@@ -116,7 +123,7 @@ impl PositionTracker {
         match self.last {
             None => self.position,
             Some(_) if self.was_only_looked_at() => self.last_begun.from,
-            Some(_) => Position::start_of(self.last_begun.from.epoch + 1),
+            Some(_) => self.position.at_start_of(self.last_begun.from.epoch + 1),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Cuts an epoch into rounds, each of which moves a loader's position once.
 //!
-//! A round has one micro-batch for each rank. Under a global batch it is a whole step. The sampler's *entries* are
+//! A round has one micro-batch for each rank. Under a global batch it is a whole step, until that grows to several rounds. The sampler's *entries* are
 //! samples, or whole micro-batches under a token budget.
 
 use super::config::Settings;
@@ -93,8 +93,6 @@ impl<'a> Rounds<'a> {
             Cut::Global { size, micro_batches } => {
                 let all = self.sampler.all_shares(epoch, offset, self.entries_after(offset))?;
                 Ok(Box::new(move |round, number| {
-                    // A spare micro-batch is a copy of a real one.
-                    let number = number % micro_batches;
                     let turns =
                         (round * size + number..all.len.min((round + 1) * size)).step_by(micro_batches);
                     turns.map(|turn| (all.index(turn), all.identity(turn))).collect()

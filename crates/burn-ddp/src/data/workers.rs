@@ -21,7 +21,7 @@ use crate::job::{BeforeSeeding, Job};
 use crate::seed;
 
 /// The batches that each worker may be ahead of the loop.
-const BATCHES_AHEAD: usize = 3;
+pub(super) const BATCHES_AHEAD: usize = 3;
 const PANICKED: &str = "the dataset, the augmentation or the batcher panicked";
 
 pub(super) enum Fetched<I, O> {

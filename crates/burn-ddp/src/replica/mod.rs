@@ -254,6 +254,40 @@ impl<M: Module> Replica<M> {
         self.core.driver.comm.calls.copies.as_ref().map_or(0, |copies| copies.counters().bytes)
     }
 
+    pub(crate) fn config(&self) -> &DdpConfig {
+        self.core.driver.comm.config()
+    }
+
+    /// Accumulates so many micro-batches, and then undoes all that they did. Collective.
+    pub(crate) fn rehearse(
+        &mut self,
+        count: usize,
+        mut micro_batch: impl FnMut(&M) -> Result<MicroBatch>,
+    ) -> Result<()> {
+        let rehearsal = self.confirmed()?.driver.begin_rehearsal()?;
+        let outcome = (0..count).try_for_each(|_| self.accumulate(micro_batch(self.model())?));
+        self.core.driver.end_rehearsal(rehearsal, self.core.model.training.get());
+        outcome
+    }
+
+    /// What this rank will hold besides its weights and a micro-batch: its optimizer state, and the host's copy of both
+    /// for a checkpoint.
+    pub(crate) fn bytes_to_come(&self) -> Result<usize> {
+        let layout = self.layout();
+        let names = self.core.updater.state_names().map_err(crate::DdpError::Model)?;
+        let is_on_host = layout.catalog.device == burn::tensor::Device::flex();
+        let of_weight = |index: usize| {
+            let entry = &layout.catalog[index];
+            let tensors = names[index]
+                .iter()
+                .filter(|name| entry.role == Role::Trainable && !name.ends_with("time"))
+                .count();
+            let copied = if is_on_host { 1 + tensors } else { 0 };
+            layout.own_range(index).len() * entry.dtype.size() * (tensors + copied)
+        };
+        Ok(layout.catalog.weights().map(of_weight).sum())
+    }
+
     pub(crate) fn layout(&self) -> &Arc<Layout> {
         self.core.driver.comm.layout()
     }

@@ -111,6 +111,9 @@ impl Diagnosis {
 }
 
 fn on_noise(noise: NoiseScale, world_size: usize) -> Option<String> {
+    if !noise.is_settled {
+        return Some("The noise scale has yet to settle: it needs more steps than this run has had.".into());
+    }
     let scale = noise.noise_scale?;
     let share = noise.efficiency()?;
     let ranks = noise.largest_useful_world_size()?;
@@ -187,5 +190,7 @@ mod tests {
         let advice = |global| on_noise(NoiseMeter::new(0.0).observe(at(16.0), at(global)), 2).unwrap();
         assert!(advice(32.0).contains("a batch of 512") && advice(32.0).contains("More ranks would pay"));
         assert!(advice(2048.0).contains("20% of the compute") && advice(2048.0).contains("few steps"));
+        let early = on_noise(NoiseMeter::new(0.98).observe(at(16.0), at(32.0)), 2).unwrap();
+        assert!(early.contains("yet to settle") && !early.contains("ranks"), "{early}");
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 use super::StepMetrics;
+use super::work::{GROWN_BATCH, Work};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
 
@@ -14,11 +15,12 @@ pub(super) struct Console {
     bar: ProgressBar,
     unit: String,
     pace: Pace,
+    work: Option<Work>,
     last_line: Option<Instant>,
 }
 
 impl Console {
-    pub(super) fn new(done: u64, planned: Option<u64>, unit: &str) -> Self {
+    pub(super) fn new(done: u64, planned: Option<u64>, work: Option<Work>, unit: &str) -> Self {
         let (bar, template) = match planned {
             Some(planned) => (ProgressBar::new(planned), "{wide_bar} {pos}/{len} {msg}"),
             None => (ProgressBar::no_length(), "{spinner} step {pos} {msg}"),
@@ -26,7 +28,7 @@ impl Console {
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
         let bar = bar.with_style(style).with_position(done).with_message("starting");
         bar.tick();
-        Self { bar, unit: unit.into(), pace: Pace::default(), last_line: None }
+        Self { bar, unit: unit.into(), pace: Pace::default(), work, last_line: None }
     }
 
     /// Unlike `println!`, it survives a closed pipe, so that the run can still save.
@@ -42,11 +44,16 @@ impl Console {
             None => format!("{} steps/s", rounded(seconds.recip())),
         };
         self.bar.set_position(step);
-        let left = self.bar.length().and_then(|planned| self.pace.time_left(step, planned, Instant::now()));
+        let left = self.bar.length().and_then(|planned| {
+            let (done, planned) =
+                self.work.as_mut().map_or((step, planned), |work| (work.done_after(step), work.total));
+            self.pace.time_left(done, planned, Instant::now())
+        });
         let parts = [
             epoch.map(|epoch| format!("epoch {epoch}")),
             loss.map(|loss| format!("loss {loss:.3}")),
             lr.map(|lr| format!("lr {lr:.2e}")),
+            metrics.scalars.get(GROWN_BATCH).map(|size| format!("batch {size}")),
             Some(speed),
             left.map(|left| format!("{} left", HumanDuration(left))),
         ];

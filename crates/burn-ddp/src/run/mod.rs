@@ -18,6 +18,7 @@ mod saving;
 mod start;
 mod step;
 mod totals;
+mod work;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;

@@ -13,6 +13,7 @@ use super::output::{self, Output};
 use super::pipeline::Pipeline;
 use super::records::Records;
 use super::saving::Saving;
+use super::work::Work;
 use super::{Reserve, Run, RunConfig};
 use crate::checkpoint::{Boundary, Extras};
 use crate::error::Result;
@@ -64,7 +65,8 @@ impl RunConfig {
         let position = extras.data_position();
         let has_ended = is_resumed && folder.is_some_and(|folder| output::early_end(folder) == Some(step));
         let has_ended = agree::on_first(&group, "early end", has_ended)?;
-        let left = if has_ended { Some(0) } else { self.steps_left(step, position) };
+        let (work, left) = Work::left(self, &extras, step).unzip();
+        let left = if has_ended { Some(0) } else { left.unwrap_or_else(|| self.steps_left(step, position)) };
         let planned = left.map(|left| step.saturating_add(left));
 
         let mut best = None;
@@ -100,7 +102,7 @@ impl RunConfig {
             folder: self.folder.clone(),
             boundary: boundary.clone(),
             pipeline: Pipeline::new(replicas)?,
-            console: (group.rank() == 0).then(|| Console::new(step, planned, &self.unit)),
+            console: (group.rank() == 0).then(|| Console::new(step, planned, work, &self.unit)),
             notes: match &output {
                 Some(output) if is_resumed => output.notes_until(step),
                 _ => Default::default(),

@@ -10,6 +10,7 @@ use burn_ddp_launch::internal::lock;
 use super::models::Keeper;
 use super::pipeline::SaveStatus;
 use super::saving::Saving;
+use super::work::GROWN_BATCH;
 use super::{Run, StepMetrics};
 use crate::checkpoint::OwnExtras;
 use crate::error::Result;
@@ -103,6 +104,9 @@ impl Run<'_> {
         }
         self.check_guarded_extras(step)?;
         let position = self.extras.data_position();
+        if let Some(size) = position.and_then(|position| position.grown_batch) {
+            self.records.pipeline.open.scores.insert(GROWN_BATCH.into(), size as f64);
+        }
         let earlier = std::mem::replace(&mut self.position, position).map(|position| position.epoch);
         let epoch = lock(&self.boundary).epoch_after_break().or(earlier).map(|epoch| epoch + 1);
         let ends_epoch = epoch.is_some() && epoch == position.map(|position| position.epoch);

@@ -53,7 +53,9 @@ impl Totals {
             // Noise can drown the gradient for a few steps, and then the last estimate stands.
             Some(_) if newest.noise_scale.is_none() => {}
             // Most runs end on an epoch's remainder, whose small batches would overstate how many ranks pay.
-            Some(kept) if is_short => kept.noise_scale = newest.noise_scale,
+            Some(kept) if is_short => {
+                (kept.noise_scale, kept.is_settled) = (newest.noise_scale, newest.is_settled)
+            }
             kept => *kept = Some(newest),
         }
     }

@@ -218,7 +218,7 @@ impl Core<'_> {
         let comm = old.with_layout(layout.clone());
         self.begin_change();
         self.weights.switch_to(&comm)?;
-        self.updater.switch_to(&layout);
+        self.updater.switch_to(&comm);
         if let Some(average) = &mut self.average {
             average.switch_to(&layout, self.weights.own_parts());
         }

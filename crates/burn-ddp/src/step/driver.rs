@@ -316,6 +316,26 @@ impl Driver {
         self.phase = Phase::Ready;
     }
 
+    /// Comes before micro-batches that are only measured. It gives this rank's count of those that were trained on.
+    pub(crate) fn begin_rehearsal(&mut self) -> Result<u64> {
+        if !matches!(self.phase, Phase::Ready) || self.monitor.is_watched() {
+            return Err(DdpError::Step(
+                "fit the batch size between steps, and before the run's `init`".into(),
+            ));
+        }
+        self.comm.job().usage().note_sharded_data();
+        // A trial's forward pass says nothing of the real ones'.
+        self.first_forward = None;
+        Ok(self.comm.job().usage().micro_batches)
+    }
+
+    pub(crate) fn end_rehearsal(&mut self, micro_batches: u64, model: &dyn AnyModel) {
+        self.abandon(model);
+        self.comm.job().usage().micro_batches = micro_batches;
+        self.first_forward = (self.comm.config().sharding != Sharding::None).then(ForwardPass::expect);
+        super::return_to_stream(self.comm.job(), &self.comm.catalog().device);
+    }
+
     /// Builds the step's report, and gives the step to the noise meter and the monitor.
     pub(super) fn report(&mut self, measured: &Measured, is_update: bool) -> StepReport {
         let Measured { summary, mode, weight, overlapped, .. } = measured;

@@ -352,6 +352,7 @@ impl Core<'_> {
         let mut has_received = false;
         self.weights.keeps_own_copy = is_in_doubt;
         let outcome = comm.group().traced("optimizer", || {
+            has_received = self.updater.prepare(lr, &self.weights.own, &gradients);
             self.model.update(&mut self.weights, &plan.buckets, &mut |bucket, weights| {
                 self.updater.update(bucket, lr, weights, &mut gradients);
                 if let Some(copies) = &comm.calls.copies
@@ -365,6 +366,7 @@ impl Core<'_> {
                 Ok(())
             })
         });
+        let outcome = self.updater.finish().map_err(DdpError::from).and(outcome);
         let is_sound =
             !(is_in_doubt && has_received) || (catalog.device.sync().is_ok() && comm.check().is_ok());
         let is_complete = updated == plan.buckets.len();

@@ -3,6 +3,7 @@
 mod average;
 pub(crate) mod change;
 mod joined;
+mod muon;
 mod parts;
 mod probe;
 mod rates;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device, Tensor};
+use burn_ddp_allreduce::GroupError;
 use burn_ddp_kernels::AnyTensor;
 use burn_ddp_kernels::update::{Rule, Scale, Span, SpanStep};
 use burn_ddp_optim::FusedOptimizer;
@@ -23,6 +25,7 @@ use burn_pack::Scalar;
 pub(crate) use self::average::Average;
 pub(crate) use self::change::Change;
 use self::joined::Joined;
+use self::muon::Matrices;
 pub(crate) use self::parts::register;
 pub(crate) use self::rates::Rates;
 pub(crate) use self::weights::Weights;
@@ -84,16 +87,24 @@ impl Optimizer {
     pub(crate) fn check_groups(&self, catalog: &Catalog) -> Result<(), String> {
         match &self.0 {
             Kind::Burn(burn) => probe::check_groups(burn, catalog),
-            Kind::Fused(fused) => fused
-                .exempt_groups()
-                .iter()
-                .try_for_each(|group| catalog.check_matches(group, "a group without decay")),
+            Kind::Fused(fused) => {
+                if fused.muon().is_some()
+                    && !catalog.weights().any(|index| muon::takes(fused, &catalog[index]))
+                {
+                    return Err("Muon's group matches no parameter of two dimensions or more".into());
+                }
+                fused.decay_groups().iter().try_for_each(|(group, decay)| {
+                    let name =
+                        if *decay == 0.0 { "a group without decay" } else { "a group with its own decay" };
+                    catalog.check_matches(group, name)
+                })
+            }
         }
     }
 
     pub(crate) fn traits(&self) -> UpdatedBy {
         match &self.0 {
-            Kind::Fused(_) => UpdatedBy::FusedOptimizer,
+            Kind::Fused(fused) => UpdatedBy::FusedOptimizer { has_muon: fused.muon().is_some() },
             Kind::Burn(burn) => UpdatedBy::BurnOptimizer {
                 clips: burn.has_gradient_clipping(),
                 has_state: !burn.to_record().is_empty(),
@@ -111,6 +122,9 @@ impl Optimizer {
                 entry.dtype.name()
             )),
             (Kind::Burn(burn), Slicing::Probe, _) => Ok(probe::sliceable(burn, catalog)),
+            (Kind::Fused(fused), Slicing::Always, _) => {
+                Ok(catalog.entries.iter().map(|entry| !muon::takes(fused, entry)).collect())
+            }
             (_, slicing, _) => Ok(vec![slicing == Slicing::Always; catalog.len()]),
         }
     }
@@ -125,6 +139,11 @@ impl Optimizer {
                 if decays { Adam::Decoupled } else { Adam::NoDecay }
             }),
         }
+    }
+
+    fn matrices(&self, comm: &Comm) -> Option<Matrices> {
+        let Kind::Fused(fused) = &self.0 else { return None };
+        Matrices::new(fused, comm.layout(), comm.calls.copies.clone())
     }
 
     /// For each parameter, whether its update may differ between copies. Each rank of a GPU job tunes its own
@@ -148,6 +167,7 @@ pub(crate) struct Updater {
     layout: Arc<Layout>,
     /// A fused optimizer's state tensors.
     moments: Vec<OwnedTensors>,
+    matrices: Option<Matrices>,
     /// The state of a Burn optimizer's tiny weights.
     joined: Option<Joined>,
     /// How many updates each parameter has had.
@@ -173,6 +193,7 @@ impl Updater {
         Self {
             layout: layout.clone(),
             moments: (0..moments).map(|_| OwnedTensors::new(layout)).collect(),
+            matrices: optimizer.matrices(comm),
             joined,
             updates: vec![0; catalog.len()],
             update_on,
@@ -197,9 +218,17 @@ impl Updater {
     }
 
     /// Moves to a new layout, in which the weights that have state must keep their owners.
-    pub(crate) fn switch_to(&mut self, layout: &Arc<Layout>) {
+    pub(crate) fn switch_to(&mut self, comm: &Comm) {
+        let layout = comm.layout();
+        let velocity = self.matrices.take().map(|matrices| matrices.velocity);
+        self.matrices = self.optimizer.matrices(comm);
+        if let Some((matrices, velocity)) = self.matrices.as_mut().zip(velocity) {
+            matrices.velocity = velocity;
+        }
         let has_state = |index: &usize| self.updates[*index] > 0;
-        for tensors in &mut self.moments {
+        for tensors in
+            self.moments.iter_mut().chain(self.matrices.iter_mut().map(|matrices| &mut matrices.velocity))
+        {
             *tensors = tensors.moved_to(layout);
             (0..self.updates.len())
                 .filter(|index| !has_state(index))
@@ -213,6 +242,22 @@ impl Updater {
     /// Notes that these parameters have had an update, once that is known.
     pub(crate) fn count(&mut self, updated: &[bool]) {
         self.updates.iter_mut().zip(updated).for_each(|(count, is_updated)| *count += u64::from(*is_updated));
+    }
+
+    /// Comes before a step's first [`update`](Self::update). It says whether those will receive weights from other ranks.
+    pub(crate) fn prepare(
+        &mut self,
+        lr: &ModuleLearningRate,
+        weights: &OwnedTensors,
+        gradients: &Gradients,
+    ) -> bool {
+        self.matrices.iter_mut().for_each(|matrices| matrices.prepare(lr, weights, gradients));
+        self.matrices.as_ref().is_some_and(Matrices::are_shared)
+    }
+
+    /// Comes after a step's last update. The weights are complete even if this gives a fault.
+    pub(crate) fn finish(&mut self) -> Result<(), GroupError> {
+        self.matrices.as_mut().and_then(|matrices| matrices.fault.take()).map_or(Ok(()), Err)
     }
 
     pub(crate) fn update(
@@ -240,6 +285,13 @@ impl Updater {
                 updated.into_iter().for_each(|(index, part)| weights.put_part(index, Some(part)));
             }
             Kind::Fused(fused) => {
+                let bucket = &match &mut self.matrices {
+                    Some(matrices) => matrices.update(bucket, lr, weights, gradients),
+                    None => bucket.clone(),
+                };
+                if bucket.params.is_empty() {
+                    return;
+                }
                 let span = |index: &usize| {
                     let entry = &catalog[*index];
                     let step = gradients.present[*index].then(|| SpanStep {
@@ -274,7 +326,11 @@ impl Updater {
             Kind::Fused(fused) => {
                 let time = matches!(fused.rule(), Rule::AdamW { .. }).then_some(&TIME);
                 let names = fused.rule().state_names().iter().chain(time).map(|name| name.to_string());
-                Ok(vec![names.collect(); catalog.len()])
+                let names = BTreeSet::from_iter(names);
+                let of = |entry| {
+                    if muon::takes(fused, entry) { [muon::VELOCITY.into()].into() } else { names.clone() }
+                };
+                Ok(catalog.entries.iter().map(of).collect())
             }
         }
     }
@@ -302,6 +358,10 @@ impl Updater {
                 }
             }
         }
+        let velocity = self.matrices.iter().flat_map(|matrices| matrices.velocity.parts(&all));
+        for (index, part) in velocity.filter(|(index, _)| self.updates[*index] > 0) {
+            states.entry(index).or_default().tensors.insert(muon::VELOCITY.into(), part.into_data()?);
+        }
         Ok(states)
     }
 
@@ -317,10 +377,18 @@ impl Updater {
             Kind::Burn(burn) => *burn = record::write(burn, catalog, states)?,
             Kind::Fused(fused) => {
                 self.moments.fill_with(|| OwnedTensors::new(&self.layout));
+                let load = |data| AnyTensor::from_data(data, &catalog.device);
+                if let Some(Matrices { velocity, .. }) = &mut self.matrices {
+                    *velocity = OwnedTensors::new(&self.layout);
+                    for (index, mut state) in
+                        states.extract_if(.., |index, _| muon::takes(fused, &catalog[*index]))
+                    {
+                        velocity.put_part(index, state.tensors.remove(muon::VELOCITY).map(load));
+                    }
+                }
                 for (index, mut state) in states {
                     for (name, tensors) in fused.rule().state_names().iter().zip(&mut self.moments) {
-                        let data = state.tensors.remove(*name);
-                        tensors.put_part(index, data.map(|data| AnyTensor::from_data(data, &catalog.device)));
+                        tensors.put_part(index, state.tensors.remove(*name).map(load));
                     }
                 }
             }

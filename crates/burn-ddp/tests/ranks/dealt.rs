@@ -80,6 +80,7 @@ pub struct Training {
     /// It resumes from this folder, and saves there.
     pub folder: Option<&'static str>,
     pub balance: bool,
+    pub growth: Option<BatchGrowth>,
     /// What this rank adds to each micro-batch after so many steps.
     pub delay: fn(usize, u64) -> Duration,
 }
@@ -115,6 +116,7 @@ impl Training {
             steps: 6,
             folder: None,
             balance: false,
+            growth: None,
             delay: |_, _| Duration::ZERO,
         }
     }
@@ -129,7 +131,8 @@ impl Training {
         let config = config.with_shuffle(1).with_balance(self.balance);
         let dataset = || config.init(group, InMemDataset::new((0..SAMPLES).collect()), Keep).unwrap();
         let lengths: Vec<_> = (0..SAMPLES).map(|sample| 1 + sample % 5).collect();
-        let loader = match self.data {
+        let rates = LrScalingConfig::new(LR, GLOBAL_BATCH).with_decay(Decay::LinearBySteps { steps: 8 });
+        let mut loader = match self.data {
             Data::Shuffled => dataset(),
             Data::Weighted => {
                 dataset().with_weights(&Vec::from_iter(lengths.iter().map(|length| *length as f64))).unwrap()
@@ -138,10 +141,12 @@ impl Training {
             Data::Stream => {
                 let config = StreamLoaderConfig::new(BATCH_SIZE).with_global_batch(GLOBAL_BATCH);
                 let config = config.with_shuffle(1).with_buffer(40).with_balance(self.balance);
-                let loader = config.init(group, Ranges(9), Keep).unwrap();
+                let mut loader = config.init(group, Ranges(9), Keep).unwrap();
+                self.growth.iter().for_each(|growth| _ = loader.grow_batch(growth.clone(), &rates).unwrap());
                 return self.train(group, &loader.with_augmentation(|item, rng| item + rng.below(9)));
             }
         };
+        self.growth.iter().for_each(|growth| _ = loader.grow_batch(growth.clone(), &rates).unwrap());
         self.train(group, &loader.with_augmentation(|sample, rng| sample + rng.below(9)))
     }
 

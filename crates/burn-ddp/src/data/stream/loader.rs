@@ -11,19 +11,18 @@ use std::sync::Arc;
 use burn::data::dataloader::batcher::Batcher;
 use burn_ddp_allreduce::Group;
 use burn_ddp_allreduce::internal::Merge;
-use burn_ddp_optim::BatchPlan;
+use burn_ddp_optim::{BatchPlan, LrScaling};
 use serde::{Deserialize, Serialize};
 
 use super::buffer::{Cursor, ShardId, ShuffleBuffer};
 use super::saved::{MidEpoch, Saved};
 use super::shards::{ShardMap, Shards};
 use super::{Map, Stream};
-use crate::data::assigner::MicroBatchAssigner;
 use crate::data::common::{LoaderCore, LookAhead, StepSize};
 use crate::data::workers::{Fetched, Workers};
 use crate::data::{Cycle, StreamLoaderConfig};
 use crate::error::{DdpError, Result};
-use crate::extra::{Checkpointed, DataPosition, PerRank, ReadRank, Resumable};
+use crate::extra::{Checkpointed, ComingSteps, DataPosition, PerRank, ReadRank, Resumable};
 use crate::job::clock::{self, Activity};
 use crate::seed::{self, Purpose};
 
@@ -76,6 +75,8 @@ pub struct StreamLoader<I, O> {
     /// Replaces the config's shuffle, because a checkpoint can change it.
     shuffle: Cell<Option<u64>>,
     epoch: Cell<u64>,
+    /// The steps so far, in all epochs. Under a batch that grows, a step counts as several of the first size.
+    base_steps: Cell<u64>,
     state: RefCell<ReadState<I, O>>,
 }
 
@@ -103,6 +104,7 @@ impl StreamLoaderConfig {
             untrained_since: Cell::new(Some(trained)),
             shuffle: Cell::new(self.shuffle),
             epoch: Cell::new(0),
+            base_steps: Cell::new(0),
             state: RefCell::new(ReadState::Waiting(None)),
             core,
         })
@@ -141,6 +143,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
 
     fn rewind(&self) {
         self.epoch.set(0);
+        self.base_steps.set(0);
         self.state.replace(ReadState::Waiting(None));
     }
 
@@ -172,17 +175,24 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let device = core.device();
         // Only a step's end tries the batcher, so that a stream never moves the device's generator.
         if core.job.usage().is_training() || core.job.usage().is_evaluating {
-            core.batching.try_after_step(&core.job, &device, || self.first_items());
+            core.batching
+                .try_after_step(&core.job, &device, || self.first_items(core.settings.get().batch_size));
         }
         Ok(Some(core.batching.finish(fetched, &device)))
     }
 
-    /// A batch's worth, read anew because items need not be `Clone`. The shards' own readers report any error.
-    fn first_items(&self) -> Vec<I> {
+    /// So many items, read anew because items need not be `Clone`. The shards' own readers report any error.
+    fn first_items(&self, count: usize) -> Vec<I> {
         let id = ShardId { shard: 0, shards: 1, seed: None, epoch: 0 };
         let mut buffer = ShuffleBuffer::start(self.stream.clone(), id, Cursor::default(), 1, 1).ok();
-        let items = std::iter::from_fn(|| buffer.as_mut()?.take(0).ok()?).take(self.core.settings.batch_size);
+        let items = std::iter::from_fn(|| buffer.as_mut()?.take(0).ok()?).take(count);
         self.augmenting(items.collect())()
+    }
+
+    pub(in crate::data) fn trial_samples(&self, count: usize) -> Result<Vec<I>> {
+        let once = || Some(self.first_items(count)).filter(|items| !items.is_empty());
+        let items = Vec::from_iter(std::iter::from_fn(once).flatten().take(count));
+        if items.is_empty() { Err(DdpError::Data(EMPTY.into())) } else { Ok(items) }
     }
 
     /// The work that turns a micro-batch's items into what the batcher gets.
@@ -206,7 +216,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let number = reading.round.next().expect("every rank has a micro-batch in a round");
         // This starts the rank's clock, which must cover the wait for the round's items.
         if self.core.is_training_data() {
-            self.core.announce(number, &reading.shards.own);
+            self.core.announce(number, &reading.shards.own, self.multiple());
         }
         self.read_ahead(&mut reading);
         if begins_round {
@@ -218,6 +228,9 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let ends_round = reading.round.is_empty();
         let ends_epoch = ends_round && reading.assured == 0;
         self.core.note_ends(ends_round.then_some(reading.shards.rounds), ends_epoch);
+        if ends_round {
+            self.base_steps.set(self.base_steps.get() + self.multiple() as u64);
+        }
         if ends_epoch {
             self.epoch.set(self.epoch() + 1);
         } else {
@@ -239,14 +252,17 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
     /// Collective.
     fn start(&self, position: Option<MidEpoch>) -> Result<Reading<I, O>> {
         let new_shards = match &self.core.assigner {
-            Some(assigner) => assigner.micro_batches.min(self.stream.parts()).min(MOST_SHARDS),
+            Some(assigner) => {
+                let largest = self.core.growth.as_ref().map_or(1, LrScaling::largest_multiple);
+                (largest * assigner.micro_batches.get()).min(self.stream.parts()).min(MOST_SHARDS)
+            }
             None => self.core.job.group.world_size(),
         };
         let mut shards =
             Shards::new(self.shard_map(position.as_ref().map_or(new_shards, |position| position.shards)));
         let cursors = match position {
             // The shares may have changed since the cursors were restored.
-            Some(position) if self.core.settings.balance => self.all_cursors(&position.cursors)?,
+            Some(position) if self.core.settings.get().balance => self.all_cursors(&position.cursors)?,
             Some(position) => position.cursors,
             None => BTreeMap::new(),
         };
@@ -257,12 +273,17 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         }
     }
 
-    /// If the ranks' shares have changed, moves shards to the ranks that now need them. Batches that were made for other
+    /// If the ranks' shares or the batch have changed, moves shards to the ranks that now need them. Batches that were made for other
     /// shares or another device are read again. Collective.
     fn follow_changes(&self, reading: &mut Reading<I, O>) -> Result<()> {
         let shares = self.shares();
         let device = self.core.workers_device();
-        if shares != reading.shares {
+        let map = self.shard_map(reading.shards.map.shards);
+        if shares != reading.shares || map.items != reading.shards.map.items {
+            if std::mem::replace(&mut reading.shards.map, map).items != map.items {
+                // Larger rounds use up the items sooner.
+                reading.assured = 0;
+            }
             reading.shares = shares;
             let cursors = self.all_cursors(&reading.shards.cursors())?;
             reading.workers = self.assign(&mut reading.shards, cursors)?;
@@ -290,10 +311,10 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let buffer = self.config.buffer;
         let count = shards.map.shards;
         let capacity = match core.assigner {
-            Some(_) => (buffer / count).max(core.settings.batch_size),
+            Some(_) => (buffer / count).max(core.settings.get().batch_size),
             None => (buffer.saturating_mul(core.job.group.world_size()) / count).clamp(1, buffer),
         };
-        let ahead = (2 * self.step_size().entries).div_ceil(count).min(MOST_AHEAD);
+        let ahead = (2 * self.multiple() * self.step_size().entries).div_ceil(count).min(MOST_AHEAD);
         let start = |shard| {
             let id = ShardId { shard, shards: count, seed: self.shuffle.get(), epoch: self.epoch() };
             let cursor = cursors.remove(&shard).unwrap_or_default();
@@ -301,34 +322,51 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         };
         shards.assign(self.own(), start).map_err(DdpError::Data)?;
         // The shards have their own readers, so one worker would have nothing to do without an augmentation.
-        let has_work = core.augmentation.is_some() || core.settings.workers > 1;
-        let workers = if has_work { core.settings.workers } else { 0 };
+        let has_work = core.augmentation.is_some() || core.settings.get().workers > 1;
+        let workers = if has_work { core.settings.get().workers } else { 0 };
         Ok(Workers::new(workers, &core.batching, core.workers_device()))
     }
 
     fn shard_map(&self, shards: usize) -> ShardMap {
         let ranks = self.core.job.group.world_size();
-        match self.core.assigner {
-            Some(MicroBatchAssigner { micro_batches, global_batch, .. }) => {
-                ShardMap { shards, micro_batches, items: global_batch }
+        match &self.core.assigner {
+            Some(assigner) => {
+                let multiple = self.multiple();
+                ShardMap {
+                    shards,
+                    micro_batches: multiple * assigner.micro_batches.get(),
+                    items: multiple * assigner.global_batch,
+                }
             }
-            None => ShardMap { shards, micro_batches: ranks, items: ranks * self.core.settings.batch_size },
+            None => {
+                ShardMap { shards, micro_batches: ranks, items: ranks * self.core.settings.get().batch_size }
+            }
         }
     }
 
+    /// How many global batches the next round has.
+    fn multiple(&self) -> usize {
+        self.core.multiple_at(self.base_steps.get())
+    }
+
     fn shares(&self) -> Option<Vec<usize>> {
-        self.core.assigner.as_ref().map(MicroBatchAssigner::shares)
+        self.core.assigner.as_ref().map(|assigner| assigner.shares(self.multiple()))
     }
 
     /// The numbers of this rank's micro-batches in the next round.
     fn own(&self) -> Range<usize> {
         let rank = self.core.job.group.rank();
-        self.core.assigner.as_ref().map_or(rank..rank + 1, MicroBatchAssigner::own)
+        self.core.assigner.as_ref().map_or(rank..rank + 1, |assigner| assigner.own(self.multiple()))
     }
 
     fn step_size(&self) -> StepSize {
-        let entries = self.shard_map(1).items * self.core.settings.accumulation;
-        StepSize { ranks: self.core.job.group.world_size(), entries, mean_samples: None }
+        let entries = self.shard_map(1).items / self.multiple() * self.core.settings.get().accumulation;
+        StepSize {
+            ranks: self.core.job.group.world_size(),
+            entries,
+            mean_samples: None,
+            fitted_size: self.core.fitted_size(),
+        }
     }
 
     /// The most rounds that any rank is sure to have items for. Collective.
@@ -337,13 +375,21 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
     }
 
     fn restore_from(&self, writers: usize, read: ReadRank) -> Result<(), String> {
-        let Saved { stream, shuffle, epoch, within, sources, step } =
+        let Saved { stream, shuffle, epoch, within, sources, step, base_steps } =
             Saved::of_rank(self.core.job.group.rank() % writers, read)?;
         self.core.check_sources(&sources)?;
         let own = describe(&*self.stream);
         if stream != own {
             return Err(format!("its stream had {stream}, and this one has {own}"));
         }
+        self.core.keep_fitted_size(step);
+        self.core.check_first_size(step, self.step_size())?;
+        if self.core.growth.is_some() && base_steps.is_none() {
+            return Err(
+                "its batch did not grow, and a stream's can do so only from the start of a run".into()
+            );
+        }
+        self.base_steps.set(base_steps.unwrap_or(0));
         let own_shards = |position: MidEpoch| {
             let wanted = self.shard_map(position.shards).shards_for(&self.own());
             position.of_shards(wanted, writers, read)
@@ -373,6 +419,7 @@ impl<I: Send + 'static, O: Send + 'static> Resumable for StreamLoader<I, O> {
             within,
             sources: self.core.sources.clone(),
             step: Some(self.step_size()),
+            base_steps: self.core.growth.as_ref().map(|_| self.base_steps.get()),
         };
         serde_json::to_vec(&saved).map_err(|error| error.to_string())
     }
@@ -401,6 +448,10 @@ impl<I: Send + 'static, O: Send + 'static> Checkpointed for StreamLoader<I, O> {
 
     fn data_position(&self) -> Option<DataPosition> {
         self.core.data_position(self.epoch(), None, self.step_size())
+    }
+
+    fn coming_steps(&self) -> Option<ComingSteps> {
+        Some(Box::new(self.core.growth.as_ref()?.multiples(self.base_steps.get())))
     }
 
     fn rewind_if_untrained(&self) {

@@ -30,6 +30,9 @@ pub(super) struct Saved {
     pub(super) sources: Vec<Source>,
     #[serde(default)]
     pub(super) step: Option<StepSize>,
+    /// Under a batch that grows, the steps of its first size that have been handed out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) base_steps: Option<u64>,
 }
 
 /// Checkpoints up to format 4 have a shard for each rank. Within an epoch, they have their number and the writer's cursor.

@@ -1,0 +1,252 @@
+//! Fits a loader's batch size to the memory of the tightest rank.
+//!
+//! Ranks rehearse micro-batches of sizes that double, through the real backward pass, and undo them. A size is tried only
+//! if the sizes before it say that it fits.
+
+use burn::module::Module;
+use burn::tensor::Device;
+use burn_ddp_allreduce::Group;
+use burn_ddp_launch::internal::say;
+
+use crate::data::Resizable;
+use crate::error::{DdpError, Result};
+use crate::job::{Job, agree};
+use crate::{MicroBatch, Precision, Replica, ShardedLoader, Sharding, StreamLoader, peak_bytes, room};
+
+/// The share of the room that a new choice fills. The rest is for larger batches than the trial's, and for a heap's holes.
+const CHOSEN_SHARE: f64 = 0.85;
+/// The share up to which a resume keeps an earlier choice.
+const KEPT_SHARE: f64 = 0.93;
+/// What a GPU's driver and NVIDIA's libraries take, besides Burn's pool.
+const GPU_OVERHEAD: usize = 2 << 30;
+
+macro_rules! fit_batch_size {
+    ($loader:ident, I: $($bounds:tt)+) => {
+        impl<I: $($bounds)+, O: Send + 'static> $loader<I, O> {
+            /// Sets the batch size to the largest that fits every rank's memory and leaves no rank idle. It needs a global
+            /// batch, and comes before the run's `init`. Collective.
+            ///
+            /// `limit` is the most bytes that this rank may hold, if that is less than its share of the machine, the
+            /// container or the GPU. `loss` is that of the training loop. Measuring changes no weight, buffer or random draw.
+            /// A checkpoint keeps the choice.
+            pub fn fit_batch_size<M: Module, L: Into<MicroBatch>>(
+                &mut self,
+                replica: &mut Replica<M>,
+                limit: Option<usize>,
+                loss: impl Fn(&M, O) -> L,
+            ) -> Result<()> {
+                fit(self, replica, limit, |model, batch| loss(model, batch).into())
+            }
+        }
+    };
+}
+
+fit_batch_size!(ShardedLoader, I: Send + Sync + Clone + 'static);
+fit_batch_size!(StreamLoader, I: Send + 'static);
+
+fn fit<M: Module, L: Resizable>(
+    loader: &mut L,
+    replica: &mut Replica<M>,
+    limit: Option<usize>,
+    loss: impl Fn(&M, L::Batch) -> MicroBatch,
+) -> Result<()> {
+    let global_batch = loader.global_batch()?;
+    let group = replica.group().clone();
+    let job = Job::of(&group);
+    let gauge = Gauge::start(&group);
+    let room = room_of(&group, &gauge, limit)?.saturating_sub(replica.bytes_to_come()?);
+    let largest_useful = evenly(global_batch, usize::MAX, group.world_size());
+
+    let mut line = Line::default();
+    let mut size = 1;
+    let [chosen, kept] = loop {
+        let mut peak = gauge.watch();
+        let mut of_batch = 0;
+        let mut of_forward = 0;
+        // The second micro-batch of a step has the first one's gradients beside it.
+        replica.rehearse(2, |model| {
+            let before = gauge.in_use();
+            let batch = agree::on_success(
+                &group,
+                "a trial batch",
+                loader.trial_batch(size).map_err(|error| error.to_string()),
+                DdpError::Data,
+            )?;
+            of_batch = of_batch.max(gauge.in_use().saturating_sub(before));
+            let micro_batch = loss(model, batch);
+            of_forward = of_forward.max(gauge.in_use().saturating_sub(before));
+            peak.look();
+            Ok(micro_batch)
+        })?;
+        let ahead = if gauge.is_of_host() { of_batch * loader.batches_ahead() } else { 0 };
+        line = line.through(size, peak.end() + ahead, of_forward);
+        let own = [CHOSEN_SHARE, KEPT_SHARE].map(|share| line.largest_within(share * room as f64));
+        let all = job.exchange("the batch sizes that fit")?.all_gather(&(own, line.bytes, room))?;
+        let (rank, (_, needed, room)) =
+            all.iter().enumerate().min_by_key(|(_, (own, ..))| own[1]).expect("a rank");
+        let [chosen, kept] = [0, 1].map(|kind| all.iter().map(|(own, ..)| own[kind]).min().unwrap_or(0));
+        if kept == 0 {
+            return Err(DdpError::Config(format!(
+                "one sample needs {} MiB on rank {rank}, where {} MiB are left beside the model's state: {}",
+                needed >> 20,
+                room >> 20,
+                cure(replica)
+            )));
+        }
+        let next = largest_useful.min(2 * size);
+        if size == next || chosen < next {
+            break [chosen.max(1), kept];
+        }
+        size = next;
+    };
+    let batch_size = evenly(global_batch, chosen, group.world_size());
+    loader.resize(batch_size, kept);
+    if group.rank() == 0 {
+        let reason = if batch_size == largest_useful { "keeps every rank busy" } else { "fits in memory" };
+        say::info(format!("a batch size of {batch_size} is the largest that {reason}"));
+    }
+    Ok(())
+}
+
+/// The size of the fewest equal micro-batches of at most `most` samples that give every rank one.
+fn evenly(global_batch: usize, most: usize, ranks: usize) -> usize {
+    let size = global_batch.div_ceil(global_batch.div_ceil(most).max(ranks));
+    if global_batch.div_ceil(size) < ranks { (size - 1).max(1) } else { size }
+}
+
+/// The settings that would make room.
+fn cure<M: Module>(replica: &Replica<M>) -> String {
+    let config = replica.config();
+    let has_peers = replica.group().world_size() > 1;
+    let cures = [
+        (has_peers && config.sharding != Sharding::Parameters, "shard the state with `Sharding::Parameters`"),
+        (!has_peers || config.sharding == Sharding::Parameters, "shard the state over more machines or GPUs"),
+        (config.precision == Precision::Full, "halve the activations with `Precision::Bf16`"),
+        (true, "keep fewer of them with `recompute`"),
+    ];
+    Vec::from_iter(cures.into_iter().filter_map(|(helps, cure)| helps.then_some(cure))).join(", or ")
+}
+
+/// The bytes that this rank may add to what it holds. Ranks share a machine's or a GPU's evenly. Collective.
+fn room_of(group: &Group, gauge: &Gauge, limit: Option<usize>) -> Result<usize> {
+    let equipment = group.equipment();
+    let place = (group.machine(), equipment.gpu.map(|(_, id)| id));
+    let all =
+        Job::of(group).exchange("the ranks that share memory")?.all_gather(&(place.clone(), gauge.start))?;
+    let held = Vec::from_iter(all.iter().filter(|(other, _)| *other == place).map(|(_, held)| *held));
+    let free = match equipment.gpu_bytes {
+        _ if gauge.is_of_host() => Some(room::free_bytes()),
+        0 => None,
+        total => Some(total.saturating_sub(held.iter().map(|held| held + GPU_OVERHEAD).sum())),
+    };
+    let own = [free.map(|free| free / held.len()), limit.map(|limit| limit.saturating_sub(gauge.start))];
+    let own = own
+        .into_iter()
+        .flatten()
+        .min()
+        .ok_or("this device does not say how much memory it has: give a limit".into());
+    agree::on_success(group, "the free memory", own, DdpError::Config)
+}
+
+/// A micro-batch's bytes as a straight line through its last two sizes.
+#[derive(Clone, Copy, Default)]
+struct Line {
+    size: usize,
+    bytes: usize,
+    for_each_sample: f64,
+}
+
+impl Line {
+    /// Backward takes less than `of_forward` again, which bounds the slope at the first size.
+    fn through(self, size: usize, bytes: usize, of_forward: usize) -> Self {
+        let growth = if self.size == 0 { 2 * of_forward } else { bytes.saturating_sub(self.bytes) };
+        Self { size, bytes, for_each_sample: growth.max(1) as f64 / (size - self.size) as f64 }
+    }
+
+    fn largest_within(self, room: f64) -> usize {
+        (self.size as f64 + (room - self.bytes as f64) / self.for_each_sample) as usize
+    }
+}
+
+/// Reads this rank's memory: a GPU's pool, or else the resident size.
+struct Gauge {
+    device: Device,
+    start: usize,
+}
+
+impl Gauge {
+    fn start(group: &Group) -> Self {
+        let gauge = Self { device: group.device(), start: 0 };
+        gauge.release();
+        Self { start: gauge.held(), ..gauge }
+    }
+
+    fn is_of_host(&self) -> bool {
+        self.device == Device::flex()
+    }
+
+    /// Gives back what the allocator has kept.
+    fn release(&self) {
+        burn_ddp_kernels::return_freed_memory();
+        self.device.memory_cleanup();
+    }
+
+    /// With what the allocator has kept.
+    fn held(&self) -> usize {
+        _ = self.device.sync();
+        let reserved = self
+            .device
+            .memory_pool_usage()
+            .filter(|_| !self.is_of_host())
+            .map(|pool| pool.bytes_reserved as usize);
+        reserved.or_else(burn_ddp_common::process::resident_bytes).unwrap_or(0)
+    }
+
+    fn in_use(&self) -> usize {
+        self.held().saturating_sub(self.start)
+    }
+
+    fn watch(&self) -> Peak<'_> {
+        self.release();
+        Peak { gauge: self, record: peak_bytes(&self.device), most: 0 }
+    }
+}
+
+/// The most that a trial has added.
+struct Peak<'a> {
+    gauge: &'a Gauge,
+    /// The process's own peak before it. That says something only if the trial passes it.
+    record: Option<usize>,
+    most: usize,
+}
+
+impl Peak<'_> {
+    fn look(&mut self) {
+        self.most = self.most.max(self.gauge.in_use());
+    }
+
+    fn end(mut self) -> usize {
+        self.look();
+        let record = peak_bytes(&self.gauge.device).filter(|record| Some(*record) > self.record);
+        self.gauge.release();
+        self.most.max(record.unwrap_or(0).saturating_sub(self.gauge.start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_chosen_size_is_within_the_most_leaves_no_rank_idle_and_has_the_fewest_micro_batches() {
+        for (global_batch, most, ranks) in (1..60usize)
+            .flat_map(|all| (1..40).flat_map(move |most| (1..9).map(move |ranks| (all, most, ranks))))
+        {
+            let count = |size: usize| global_batch.div_ceil(size);
+            let serves = |size: &usize| count(*size) >= ranks.min(global_batch);
+            let size = evenly(global_batch, most, ranks);
+            assert!(size <= most && serves(&size), "{global_batch} {most} {ranks}");
+            assert_eq!((1..=most).filter(serves).map(count).min(), Some(count(size)));
+        }
+    }
+}
