@@ -147,6 +147,19 @@ rows() {
         --json "$results/rows-$1.json" ${python:+--python "$python"}
 }
 
+# The fast recipe, on the CIFAR-10 that CIFAR names, or else for a few steps on noise in that format.
+fast_recipe() {
+    if [ -n "${CIFAR:-}" ]; then
+        example recipe resnet-cifar --recipe fast --precision "$1" --data "$CIFAR"
+        return
+    fi
+    mkdir -p "$work/noise"
+    for file in data_batch_1 data_batch_2 data_batch_3 data_batch_4 data_batch_5 test_batch; do
+        LC_ALL=C tr -dc '\000-\011' </dev/urandom | head -c $((3073 * 400)) >"$work/noise/$file.bin"
+    done
+    example recipe resnet-cifar --recipe fast --precision "$1" --data "$work/noise"
+}
+
 quick_checks() {
     deadline=180
     doctor
@@ -174,6 +187,7 @@ all_checks() {
     example resnet resnet-cifar
     example resnet-replay resnet-cifar --replay
     example char-gpt char-gpt --max-steps 40
+    if [ "$device" = wgpu ]; then fast_recipe full; else fast_recipe bf16; fi
     if [ "$device" = wgpu ]; then
         # Many of the other rank tests need bf16, and the host's costs are those over NCCL.
         check devices test-ranks --test-threads $threads --include-ignored devices:: batch_norm:: --skip a_steady_step
@@ -183,7 +197,7 @@ all_checks() {
     check ranks test-ranks --test-threads $threads --skip format_version --skip module_order
     [ "$device" = cuda ] || return
     check devices test-ranks --test-threads $threads --ignored devices:: replay::
-    rows pytorch pytorch/
+    rows pytorch pytorch/,recipe/
 }
 
 if [ -n "$quick" ]; then quick_checks; else all_checks; fi

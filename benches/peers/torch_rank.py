@@ -17,6 +17,7 @@ import torch_layers
 import torch_llama
 import torch_models
 import torch_ordinary
+import torch_recipe
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
 from torch.nn.parallel import DistributedDataParallel
@@ -126,6 +127,9 @@ def answer(request: dict[str, Any], device: torch.device) -> float:
     if request["task"] == "layer":
         work = torch_layers.one_pass(request["layer"], request["channels_last"])
         return seconds_each(work, torch_layers.PASSES, device)
+    if request["task"] == "recipe":
+        work = torch_recipe.step(request["batch"], request["in_bf16"], device)
+        return seconds_each(work, 20 if device.type == "cuda" else 1, device)
     if request["task"] == "all_reduce":
         work = all_reduce(request["bytes"], device)
     elif request["model"] == "chats":

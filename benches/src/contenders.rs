@@ -11,11 +11,12 @@ use tempfile::TempDir;
 
 use crate::job::{self, Job};
 
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 8] = [
     ("torch_rank.py", include_str!("../peers/torch_rank.py")),
     ("torch_models.py", include_str!("../peers/torch_models.py")),
     ("torch_llama.py", include_str!("../peers/torch_llama.py")),
     ("torch_ordinary.py", include_str!("../peers/torch_ordinary.py")),
+    ("torch_recipe.py", include_str!("../peers/torch_recipe.py")),
     ("torch_layers.py", include_str!("../peers/torch_layers.py")),
     ("torch_chats.py", include_str!("../peers/torch_chats.py")),
     ("all_reduce.c", include_str!("../peers/all_reduce.c")),

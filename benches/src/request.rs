@@ -19,6 +19,8 @@ pub enum Request {
     },
     /// Seconds of a step on a global batch.
     GlobalStep(GlobalStep),
+    /// Seconds of a step of the fast CIFAR-10 recipe, in micro-batches of `batch`.
+    Recipe { batch: usize, in_bf16: bool },
     /// Seconds of a plain backward pass.
     Backward { work: Work },
     /// How many different GPUs the ranks have.

@@ -1,11 +1,12 @@
 //! Whole steps on the CPU, against PyTorch DDP at its best.
 
 use anyhow::Result;
+use resnet_cifar::airbench::GLOBAL_BATCH;
 
 use super::{Bench, CPU_MODELS};
 use crate::contenders::{KEEP_FREED_MEMORY, NO_TORCH, Variable};
 use crate::job::Job;
-use crate::request::{Model, Trainer, Work};
+use crate::request::{Model, Request, Trainer, Work};
 use crate::table::{Row, Samples, interleave};
 
 /// Keeps ATen, oneDNN and MKL from AVX-512.
@@ -33,6 +34,27 @@ impl Bench {
                 bench.compiled("compiled", work, bench.ranks, [Trainer::Parallel, Trainer::Compiled])
             })?;
         }
+        Ok(())
+    }
+
+    /// Each side takes turns in both precisions, and its faster one counts.
+    pub(super) fn fast_recipe(&mut self) -> Result<()> {
+        let batch = if self.contenders.on_gpus { GLOBAL_BATCH / self.ranks } else { 125 };
+        let mut jobs = [Some(self.contenders.ours(self.ranks, None)?), self.contenders.torch(self.ranks)?];
+        let [own_f32, own_bf16, their_f32, their_bf16] = interleave(self.rounds, |turn| {
+            jobs[turn / 2]
+                .as_mut()
+                .map(|job| job.mean(Request::Recipe { batch, in_bf16: turn % 2 == 1 }))
+                .transpose()
+        })?;
+        let best = |f32: Samples, bf16: Samples| {
+            if bf16.median() < f32.median() { (bf16, "bf16") } else { (f32, "f32") }
+        };
+        let [(own, ours), (other, theirs)] = [best(own_f32, own_bf16), best(their_f32, their_bf16)];
+        let row =
+            Row::speedup(&own, &other).or_skipped(NO_TORCH).note(Some(&format!("{ours} against {theirs}")));
+        self.table
+            .add("recipe/fast", row.note(self.contenders.sharing(self.ranks)).at_least(self.cpu_target(1.1)));
         Ok(())
     }
 

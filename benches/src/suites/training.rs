@@ -25,6 +25,7 @@ impl Bench {
             self.rows("overhead/resnet20", |bench| bench.overhead(bench.resnet20(), 1.02))?;
             self.rows("overlap/mlp", Self::overlap)?;
         }
+        self.rows("recipe/fast", Self::fast_recipe)?;
         self.rows("pytorch/llama/f32", Self::against_fsdp)?;
         self.rows("pytorch/chats/lora", Self::against_peft)?;
         self.rows("run/resnet20", |bench| bench.recording("resnet20", Trainer::Recorded, Some(1.01)))?;

@@ -8,6 +8,7 @@ mod layers;
 mod memory;
 mod models;
 mod ordinary;
+mod recipe;
 mod scale;
 
 use std::collections::HashSet;
@@ -40,6 +41,7 @@ type Step = Box<dyn FnMut() -> Result<()>>;
 #[derive(Default)]
 struct Steps {
     per_rank: HashMap<(Work, Trainer), Step>,
+    recipe: HashMap<(usize, bool), Step>,
     global: HashMap<GlobalStep, Step>,
 }
 
@@ -82,6 +84,18 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
                 Entry::Vacant(place) => place.insert(global_batch::warm_step(group, request)?),
             };
             seconds_each(group, 1, step)
+        }
+        Request::Recipe { batch, in_bf16 } => {
+            let step = match steps.recipe.entry((batch, in_bf16)) {
+                Entry::Occupied(step) => step.into_mut(),
+                Entry::Vacant(place) => {
+                    let mut step =
+                        recipe::step(group, batch, if in_bf16 { Precision::Bf16 } else { Precision::Full })?;
+                    (0..WARM_UP).try_for_each(|_| step())?;
+                    place.insert(step)
+                }
+            };
+            seconds_each(group, if group.equipment().gpu.is_some() { 20 } else { 1 }, step)
         }
         Request::Backward { work } => {
             let net = Net::new(work, &device);

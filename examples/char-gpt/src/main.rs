@@ -10,7 +10,9 @@ use anyhow::Result;
 use burn::data::dataset::InMemDataset;
 use burn::module::ParamGroup;
 use burn::prelude::*;
-use burn_ddp::{Extra, FusedAdamWConfig, LrScalingConfig, ScalingRule, ShardedLoaderConfig};
+use burn_ddp::{
+    BatchGrowth, BatchSize, Extra, FusedAdamWConfig, LrScalingConfig, ScalingRule, ShardedLoaderConfig,
+};
 use char_gpt::Gpt;
 use clap::Parser;
 
@@ -23,17 +25,20 @@ pub(crate) fn main() -> Result<ExitCode> {
 
     let Text { alphabet, train, test, prompt, source } = Text::read(args.text.as_deref(), args.context)?;
     let loader = args.loader().init(&group, InMemDataset::new(train), Pad)?;
-    let loader = loader.with_source(source).with_augmentation(Passage::slide);
-    let test = ShardedLoaderConfig::evaluation(args.batch_size).init(&group, InMemDataset::new(test), Pad)?;
-    let schedule = LrScalingConfig::new(2e-3, 16)
+    let mut loader = loader.with_source(source).with_augmentation(Passage::slide);
+    let schedule = LrScalingConfig::new(args.lr, 16)
         .with_rule(ScalingRule::SquareRoot)
-        .with_warmup_steps(10)
+        .with_warmup_steps(args::WARMUP_STEPS)
         .with_warmup_from_zero(true)
-        .with_decay(args.decay())
-        .init(loader.plan())?;
+        .with_decay(args.decay());
+    let schedule = match args.grow_batch {
+        Some(most) => loader.grow_batch(BatchGrowth::UpTo(most), &schedule)?,
+        None => schedule.init(loader.plan())?,
+    };
+    let run = args.run().with_max_steps(schedule.steps_for(args.max_steps));
     let schedule = Extra::new(schedule);
 
-    let config = args.job.ddp().with_max_grad_norm(1.0);
+    let config = args.job.ddp().with_max_grad_norm(1.0).with_noise_scale(args.noise_scale);
     let sizes = args.sizes(alphabet.len());
     let device = config.device(&group);
     let model = match &args.weights {
@@ -46,7 +51,12 @@ pub(crate) fn main() -> Result<ExitCode> {
     let vectors = ParamGroup::from_any_predicates(vec!["bias", "gamma", "beta"]);
     let optimizer = FusedAdamWConfig::new().with_weight_decay(0.1).init()?.without_decay(vectors);
     let mut replica = config.init(&group, model, optimizer)?;
-    let mut run = args.run().init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
+    if args.batch_size == BatchSize::Auto {
+        loader.fit_batch_size(&mut replica, None, |model, batch| model.loss(batch.tokens, batch.targets))?;
+    }
+    let test =
+        ShardedLoaderConfig::evaluation(loader.batch_size()).init(&group, InMemDataset::new(test), Pad)?;
+    let mut run = run.init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
     if let Some(folder) = args.folder()
         && group.rank() == 0
     {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use burn_ddp::{Best, DdpConfig, Flags, RunConfig};
+use burn_ddp::{BatchSize, Best, DdpConfig, Flags, RunConfig};
 use clap::builder::RangedU64ValueParser;
 use resnet_cifar::Architecture;
 
@@ -19,6 +19,14 @@ fn rate(text: &str) -> Result<f64> {
     Ok(rate)
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum RecipeName {
+    /// A ResNet under SGD, as He et al. (2015) train it.
+    Resnet,
+    /// Keller Jordan's network under Muon: 94% on CIFAR-10 in 8 epochs, at a global batch of 2,000.
+    Fast,
+}
+
 /// Trains a ResNet on CIFAR, or without --data on the built-in 8x8 digits, across ranks.
 #[derive(clap::Parser)]
 #[command(name = "resnet-cifar")]
@@ -32,28 +40,32 @@ pub struct Args {
     /// Where --download finds the archives.
     #[arg(long, default_value = "https://www.cs.toronto.edu/~kriz")]
     pub mirror: String,
+    /// What to train, and how.
+    #[arg(long, default_value = "resnet")]
+    pub recipe: RecipeName,
     /// The network to train. [default: resnet20 for CIFAR, resnet8 for the digits]
     #[arg(long)]
     pub model: Option<Architecture>,
     /// Starts from a saved model, such as a run's model.bpk. With --resume, a checkpoint replaces it.
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
-    /// Samples in a micro-batch. [default: 128 for CIFAR, 32 for the digits]
-    #[arg(long, value_parser = positive::<usize>())]
-    pub batch_size: Option<usize>,
+    /// Samples in a micro-batch, or under a global batch `auto` for the most that fit in memory.
+    /// [default: 128 for CIFAR, 32 for the digits; in the fast recipe 125 on the CPU, and on GPUs a rank's whole share]
+    #[arg(long)]
+    pub batch_size: Option<BatchSize>,
     /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value_t = 1, conflicts_with = "global_batch", value_parser = positive::<usize>())]
     pub accumulate: usize,
     /// Epochs to train for. The learning rate drops tenfold after half and three quarters of them.
-    /// [default: 164 for CIFAR, 12 for the digits]
+    /// [default: 164 for CIFAR, 12 for the digits, 8 in the fast recipe]
     #[arg(long, value_parser = positive::<u64>())]
     pub epochs: Option<u64>,
     /// Stops at this step, without changing the schedule. 0 only evaluates.
     #[arg(long)]
     pub max_steps: Option<u64>,
-    /// The learning rate at a global batch of 128 samples.
-    #[arg(long, default_value_t = 0.1, value_parser = rate, allow_negative_numbers = true)]
-    pub lr: f64,
+    /// The learning rate at a global batch of 128 samples. [default: 0.1]
+    #[arg(long, value_parser = rate, allow_negative_numbers = true)]
+    pub lr: Option<f64>,
     /// Epochs over which the learning rate rises to its scaled value.
     /// [default: 5, or a fifth of a shorter run; 0 unless the learning rate is scaled up]
     #[arg(long)]
@@ -61,6 +73,9 @@ pub struct Args {
     /// Does not scale the learning rate, whatever the global batch.
     #[arg(long)]
     pub no_lr_scaling: bool,
+    /// Multiplies the global batch where the learning rate would drop, up to this many samples.
+    #[arg(long, value_name = "MAX", requires = "global_batch")]
+    pub grow_batch: Option<usize>,
     /// On a GPU, launches each forward and backward pass as one CUDA graph.
     #[arg(long)]
     pub replay: bool,
@@ -76,6 +91,27 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn check(&self) -> Result<()> {
+        let only_for_resnets = [
+            ("--model", self.model.is_some()),
+            ("--accumulate", self.accumulate > 1),
+            ("--lr", self.lr.is_some()),
+            ("--warmup-epochs", self.warmup_epochs.is_some()),
+            ("--grow-batch", self.grow_batch.is_some()),
+            ("--no-lr-scaling", self.no_lr_scaling),
+        ];
+        for (flag, is_given) in only_for_resnets {
+            ensure!(!is_given || self.recipe == RecipeName::Resnet, "--recipe fast takes no {flag}");
+        }
+        let has_global_batch = self.job.global_batch.is_some() || self.recipe == RecipeName::Fast;
+        ensure!(!self.fits_batch_size() || has_global_batch, "--batch-size auto needs --global-batch");
+        Ok(())
+    }
+
+    pub fn fits_batch_size(&self) -> bool {
+        self.batch_size == Some(BatchSize::Auto)
+    }
+
     pub fn ddp(&self) -> DdpConfig {
         self.job.ddp().with_noise_scale(self.noise_scale)
     }

@@ -1,5 +1,7 @@
 //! The CIFAR ResNets of He et al. (2015), and ResNet-18 with a 3×3 stem. Nothing here knows of ranks.
 
+pub mod airbench;
+
 use burn::module::Initializer;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};

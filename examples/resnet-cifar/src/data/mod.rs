@@ -30,6 +30,7 @@ pub struct Images {
 pub struct Image {
     pixels: Vec<f32>,
     label: i32,
+    index: usize,
 }
 
 pub struct Batch {
@@ -95,7 +96,7 @@ impl Dataset<Image> for Images {
         for (plane, (mean, deviation)) in self.planes().skip(index * self.shape[0]).zip(&self.moments) {
             pixels.extend(plane.iter().map(|pixel| (f32::from(*pixel) - mean) / deviation));
         }
-        Ok(Image { pixels, label: self.labels[index].into() })
+        Ok(Image { pixels, label: self.labels[index].into(), index })
     }
 
     fn len(&self) -> usize {
@@ -120,7 +121,23 @@ pub fn crop_and_flip(image: Image, rng: &mut SampleRng) -> Image {
             }
         }
     }
-    Image { pixels, label: image.label }
+    Image { pixels, ..image }
+}
+
+/// Augmentation: shifts a 32×32 image by up to 2 pixels, with its borders reflected, and flips it in every other epoch.
+pub fn shift_and_alternate(image: Image, rng: &mut SampleRng) -> Image {
+    let [rows, mut cols] = [(); 2].map(|()| {
+        let shift = rng.below(5);
+        std::array::from_fn::<_, 32, _>(|at| 31 - (at + shift).abs_diff(2).abs_diff(31))
+    });
+    if (image.index as u64 + rng.epoch()) % 2 == 1 {
+        cols.reverse();
+    }
+    let mut pixels = Vec::with_capacity(image.pixels.len());
+    for plane in image.pixels.chunks(32 * 32) {
+        rows.iter().for_each(|row| pixels.extend(cols.map(|col| plane[32 * row + col])));
+    }
+    Image { pixels, ..image }
 }
 
 /// Stacks images into a batch of the dtype that the model computes in.

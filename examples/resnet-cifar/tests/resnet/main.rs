@@ -4,6 +4,7 @@ mod data;
 mod events;
 mod launchers;
 mod mishaps;
+mod recipes;
 #[cfg(feature = "cuda")]
 mod recorded;
 mod runs;
