@@ -27,7 +27,7 @@ enum Task {
     Parity(parity::Args),
     /// Packages the crates, and runs the README's program from a new crate outside the checkout.
     ReleaseCheck,
-    /// Trains on CIFAR-10 with and without the large-batch rules, and plots the curves.
+    /// Measures two models' critical batch sizes, holds the noise meter against them, and tries a batch that grows.
     Study(study::Args),
 }
 
