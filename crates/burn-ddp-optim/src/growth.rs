@@ -127,7 +127,6 @@ mod tests {
             let config = config.clone().with_rule(rule);
             let mut schedule = config.init_growing(BatchPlan::new(8, 8), &BatchGrowth::UpTo(70)).unwrap();
             assert_eq!(Vec::from_iter(schedule.multiples(0).take(11)), [1, 1, 1, 1, 1, 1, 1, 1, 4, 4, 8]);
-            assert_eq!(schedule.steps_for(24), 11);
             let all = Vec::from_iter((0..11).map(|_| schedule.step()));
             assert_eq!([all[7], all[9], all[10]], rates);
         }

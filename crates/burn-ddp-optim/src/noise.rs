@@ -9,7 +9,7 @@ pub struct NoiseMeter {
     signal: f64,
     noise: f64,
     /// The same average of ones. It shows how much of the other two comes from readings, and not from their start at 0.
-    /// A checkpoint does not keep it.
+    /// A checkpoint does not keep it, since it follows from the steps.
     #[serde(skip)]
     filled: f64,
 }
@@ -28,7 +28,7 @@ pub struct NoiseScale {
     /// The critical batch size, in samples. `None` until the gradient stands out from the noise,
     /// and always for a step of one micro-batch on one rank.
     pub noise_scale: Option<f64>,
-    /// Whether the averages have had enough steps to be trusted: 114 since the last start or resume, by default.
+    /// Whether the averages have had enough steps to be trusted: 114 at the default smoothing.
     pub is_settled: bool,
     micro_batch: f64,
     global_batch: f64,
@@ -44,6 +44,14 @@ impl NoiseMeter {
     #[must_use]
     pub fn with_smoothing(self, smoothing: f64) -> Self {
         Self { smoothing, ..self }
+    }
+
+    /// For a meter that was read from a checkpoint of this step.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn resumed_at(self, step: u64) -> Self {
+        let filled = if self.noise == 0.0 { 0.0 } else { 1.0 - self.smoothing.powf(step as f64) };
+        Self { filled, ..self }
     }
 
     /// Takes in the squared gradient norms at two batch sizes, as `(batch, squared norm)`.
@@ -66,6 +74,12 @@ impl NoiseMeter {
 }
 
 impl NoiseScale {
+    /// Whether the step had more than one micro-batch, without which there is no estimate.
+    #[doc(hidden)]
+    pub fn has_two_sizes(&self) -> bool {
+        self.global_batch > self.micro_batch
+    }
+
     /// The share of compute that still helps at this global batch, from 0 to 1.
     pub fn efficiency(&self) -> Option<f64> {
         self.noise_scale.map(|scale| scale / (scale + self.global_batch))
@@ -94,6 +108,12 @@ mod tests {
     fn the_averages_settle_after_some_of_their_spans() {
         let mut meter = NoiseMeter::new(0.98);
         assert_eq!((1..).find(|_| meter.observe((8.0, 2.0), (16.0, 1.5)).is_settled), Some(114));
+        for (step, is_settled) in [(100, false), (120, true)] {
+            assert_eq!(
+                meter.clone().resumed_at(step).observe((8.0, 2.0), (16.0, 1.5)).is_settled,
+                is_settled
+            );
+        }
     }
 
     #[test]

@@ -194,17 +194,6 @@ impl LrScaling {
         warmed * self.share_at(step)
     }
 
-    /// How many steps have as many samples as `steps` of the first batch's size. That is `steps`, unless the batch grows.
-    pub fn steps_for(&self, steps: u64) -> u64 {
-        if self.multiples.is_none() {
-            return steps;
-        }
-        let take = |left: &mut u64, multiple: usize| {
-            (*left > 0).then(|| *left = left.saturating_sub(multiple as u64))
-        };
-        self.multiples(0).scan(steps, take).count() as u64
-    }
-
     /// How many base steps each step stands for, from this base step on.
     #[doc(hidden)]
     pub fn multiples(&self, mut base_step: u64) -> impl Iterator<Item = usize> + Clone + Send + Sync + use<> {

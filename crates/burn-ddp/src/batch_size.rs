@@ -55,7 +55,9 @@ fn fit<M: Module, L: Resizable>(
     let job = Job::of(&group);
     let gauge = Gauge::start(&group);
     let room = room_of(&group, &gauge, limit)?.saturating_sub(replica.bytes_to_come()?);
-    let largest_useful = evenly(global_batch, usize::MAX, group.world_size());
+    // The noise meter compares a micro-batch with the step.
+    let fewest = group.world_size().max(if replica.config().noise_scale { 2 } else { 1 });
+    let largest_useful = evenly(global_batch, usize::MAX, fewest);
 
     let mut line = Line::default();
     let mut size = 1;
@@ -99,10 +101,10 @@ fn fit<M: Module, L: Resizable>(
         }
         size = next;
     };
-    let batch_size = evenly(global_batch, chosen, group.world_size());
+    let batch_size = evenly(global_batch, chosen, fewest);
     loader.resize(batch_size, kept);
     if group.rank() == 0 {
-        let reason = if batch_size == largest_useful { "keeps every rank busy" } else { "fits in memory" };
+        let reason = if batch_size == largest_useful { "the global batch allows" } else { "fits in memory" };
         say::info(format!("a batch size of {batch_size} is the largest that {reason}"));
     }
     Ok(())

@@ -174,9 +174,17 @@ pub struct DataPosition {
     pub(crate) steps: Option<(usize, usize)>,
     /// The samples in a step, over all ranks.
     pub(crate) global_batch: usize,
-    /// If that size grows, the size of the last step. `steps` then counts steps of the first size.
-    pub(crate) grown_batch: Option<usize>,
+    /// If that size grows. `steps` then counts steps of the first size.
+    pub(crate) grown: Option<Grown>,
     pub(crate) has_global_batch: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Grown {
+    /// That of the last step.
+    pub(crate) global_batch: usize,
+    /// How many steps of the first size all steps so far stand for.
+    pub(crate) base_steps: u64,
 }
 
 impl DataPosition {

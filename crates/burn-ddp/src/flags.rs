@@ -69,7 +69,7 @@ pub struct Flags {
     /// own]
     #[arg(long, value_name = "N")]
     pub global_batch: Option<NonZeroUsize>,
-    /// Sums gradients exactly. With --global-batch, any number of ranks then gives the same bits.
+    /// Sums gradients exactly. With --global-batch and one batch size, any number of ranks then gives the same bits.
     #[arg(long, conflicts_with = "power_sgd")]
     pub exact: bool,
     /// Gives faster ranks more of each global batch.

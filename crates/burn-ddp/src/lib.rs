@@ -45,9 +45,10 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | choose an optimizer | [`Optimizer`], [`FusedOptimizer`], [`FusedSgdConfig`], [`FusedAdamWConfig`] |
+//! | choose an optimizer | [`Optimizer`], [`FusedOptimizer`], [`FusedSgdConfig`], [`FusedAdamWConfig`], [`FusedMuonConfig`] |
 //! | clip gradients in your own loop | [`clip_global_norm`] |
 //! | scale, warm up and decay the learning rate | [`LrScalingConfig`], [`LrScaling`], [`ScalingRule`], [`Decay`], [`BatchPlan`] |
+//! | grow the batch in place of that decay | [`BatchGrowth`], [`ShardedLoader::grow_batch`] |
 //! | estimate the critical batch size | [`NoiseScale`], [`NoiseMeter`] |
 //!
 //! # Sharding and memory
@@ -56,6 +57,7 @@
 //! |---|---|
 //! | shard state, as ZeRO, FSDP and HSDP do | [`Sharding`], [`ShardSize`], [`Slicing`] |
 //! | recompute activations in backward | [`recompute`] |
+//! | take the largest micro-batch that fits | [`ShardedLoader::fit_batch_size`] |
 //! | estimate and measure memory | [`MemoryEstimate`], [`activation_bytes`], [`peak_bytes`] |
 //!
 //! # Data

@@ -20,7 +20,7 @@ pub struct Args {
     /// Starts from the weights of the run in this folder, on any text. With --resume, a checkpoint replaces them.
     #[arg(long, value_name = "FOLDER")]
     pub weights: Option<PathBuf>,
-    /// Stops at this step. With --grow-batch, it stops after as many passages as these steps would have had.
+    /// Stops at this step. With --grow-batch, it counts steps of the first size.
     #[arg(long, default_value_t = DEFAULT_STEPS)]
     pub max_steps: u64,
     /// Passages in a micro-batch, or under a global batch `auto` for the most that fit in memory.
@@ -114,5 +114,6 @@ impl Args {
             .run(self.folder().map_or_else(RunConfig::default, RunConfig::new))
             .with_reuse_folder(false)
             .with_unit("characters")
+            .with_max_steps(self.max_steps)
     }
 }

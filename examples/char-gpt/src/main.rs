@@ -35,7 +35,6 @@ pub(crate) fn main() -> Result<ExitCode> {
         Some(most) => loader.grow_batch(BatchGrowth::UpTo(most), &schedule)?,
         None => schedule.init(loader.plan())?,
     };
-    let run = args.run().with_max_steps(schedule.steps_for(args.max_steps));
     let schedule = Extra::new(schedule);
 
     let config = args.job.ddp().with_max_grad_norm(1.0).with_noise_scale(args.noise_scale);
@@ -56,7 +55,7 @@ pub(crate) fn main() -> Result<ExitCode> {
     }
     let test =
         ShardedLoaderConfig::evaluation(loader.batch_size()).init(&group, InMemDataset::new(test), Pad)?;
-    let mut run = run.init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
+    let mut run = args.run().init(&mut replica, &[("loader", &loader), ("schedule", &schedule)])?;
     if let Some(folder) = args.folder()
         && group.rank() == 0
     {

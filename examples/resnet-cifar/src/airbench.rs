@@ -99,8 +99,12 @@ fn max_pool(x: Tensor<4>, side: usize) -> Tensor<4> {
 fn partial_identity(from: usize, to: usize, padding: PaddingConfig2d, device: &Device) -> Conv2d {
     let config = Conv2dConfig::new([from, to], [3, 3]).with_padding(padding).with_bias(false);
     let mut conv = config.init(device);
-    let copies = Tensor::<2>::eye(from, device).reshape([from, from, 1, 1]).pad([(1, 1); 2], 0.0);
-    conv.weight = Param::from_tensor(conv.weight.val().slice_assign(s![..from], copies).detach());
+    // The weight stays lazy, so that it is drawn after the replica has seeded the device.
+    conv.weight = conv.weight.clone().init_mapper(move |random| {
+        let copies =
+            Tensor::<2>::eye(from, &random.device()).reshape([from, from, 1, 1]).pad([(1, 1); 2], 0.0);
+        random.slice_assign(s![..from], copies).detach().require_grad()
+    });
     conv
 }
 

@@ -56,11 +56,12 @@ pub struct Args {
     /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value_t = 1, conflicts_with = "global_batch", value_parser = positive::<usize>())]
     pub accumulate: usize,
-    /// Epochs to train for. The learning rate drops tenfold after half and three quarters of them.
+    /// Epochs to train for. A ResNet's learning rate drops tenfold after half and three quarters of them.
     /// [default: 164 for CIFAR, 12 for the digits, 8 in the fast recipe]
     #[arg(long, value_parser = positive::<u64>())]
     pub epochs: Option<u64>,
-    /// Stops at this step, without changing the schedule. 0 only evaluates.
+    /// Stops at this step, without changing the schedule. 0 only evaluates. With --grow-batch, it counts steps of the
+    /// first size.
     #[arg(long)]
     pub max_steps: Option<u64>,
     /// The learning rate at a global batch of 128 samples. [default: 0.1]

@@ -101,7 +101,12 @@ impl<'a> Saved<'a> {
         let is_frozen_alike =
             catalog.weights().all(|index| described[index].frozen == (catalog[index].role == Role::Frozen));
         Ok(ReplicaState {
-            progress: Progress { step: run.step, seed: run.seed, noise: run.noise.clone(), fewer_uses },
+            progress: Progress {
+                step: run.step,
+                seed: run.seed,
+                noise: run.noise.clone().resumed_at(run.step),
+                fewer_uses,
+            },
             draws: self.notes.draws,
             order: run.order_in(catalog),
             uses: described.iter().map(|tensor| tensor.uses.max(1)).collect(),

@@ -34,26 +34,34 @@ impl MicroBatchAssigner {
         Settings { batch_size, global_batch, balance, .. }: Settings,
     ) -> Option<Self> {
         let global_batch = global_batch?;
-        let micro_batches = global_batch.div_ceil(batch_size);
-        let ranks = group.world_size();
         let job = Job::of(group);
+        let assigner = Self {
+            number: job.next_number("loader with a global batch"),
+            job,
+            assignment: if balance { Assignment::Balanced } else { Assignment::Even },
+            global_batch,
+            micro_batches: Cell::default(),
+            began: Cell::new(Mark::now(group)),
+        };
+        assigner.set_batch_size(batch_size);
+        Some(assigner)
+    }
+
+    pub(super) fn set_batch_size(&self, batch_size: usize) {
+        let Self { job, global_batch, .. } = self;
+        let micro_batches = global_batch.div_ceil(batch_size);
+        let ranks = job.group.world_size();
+        self.micro_batches.set(micro_batches);
         if ranks > micro_batches && job.next_number("loader with idle ranks") == 1 {
             say::warn_for_job(format!(
                 "ranks from {micro_batches} up are idle, because a global batch of {global_batch} samples at a batch \
                  size of {batch_size} has no micro-batch for them: more micro-batches in a step would use them"
             ));
         }
-        if balance && (ranks == 1 || ranks >= micro_batches) && job.next_number("needless balance") == 1 {
+        let is_needless = self.assignment == Assignment::Balanced && (ranks == 1 || ranks >= micro_batches);
+        if is_needless && job.next_number("needless balance") == 1 {
             say::warn_for_job("`balance` has no effect: it needs several ranks, and more micro-batches");
         }
-        Some(Self {
-            number: job.next_number("loader with a global batch"),
-            job,
-            assignment: if balance { Assignment::Balanced } else { Assignment::Even },
-            global_batch,
-            micro_batches: Cell::new(micro_batches),
-            began: Cell::new(Mark::now(group)),
-        })
     }
 
     /// How many micro-batches each rank takes in the next step, which has this `multiple` of the global batch. All ranks

@@ -18,7 +18,7 @@ use super::assigner::MicroBatchAssigner;
 use super::config::{MOST_MICRO_BATCHES, Settings};
 use super::workers::Batching;
 use crate::error::{DdpError, Result};
-use crate::extra::DataPosition;
+use crate::extra::{DataPosition, Grown};
 use crate::job::{Job, agree};
 use crate::seed::{self, Purpose};
 
@@ -93,9 +93,7 @@ impl<I, O> LoaderCore<I, O> {
 
     pub(super) fn set_batch_size(&self, batch_size: usize) {
         self.settings.set(Settings { batch_size, ..self.settings.get() });
-        self.assigner
-            .iter()
-            .for_each(|assigner| assigner.micro_batches.set(assigner.global_batch.div_ceil(batch_size)));
+        self.assigner.iter().for_each(|assigner| assigner.set_batch_size(batch_size));
     }
 
     /// The batch size, if it has been fitted to the memory.
@@ -109,6 +107,9 @@ impl<I, O> LoaderCore<I, O> {
             return;
         };
         if (1..=most).contains(&before) {
+            if before != self.settings.get().batch_size && self.job.group.rank() == 0 {
+                say::info(format!("the run resumes with its batch size of {before}"));
+            }
             return self.set_batch_size(before);
         }
         say::warn_for_job(format!(
@@ -119,7 +120,17 @@ impl<I, O> LoaderCore<I, O> {
     }
 
     /// A schedule counts steps of the first size, so the loader's count must be of the same steps.
-    pub(super) fn check_first_size(&self, saved: Option<StepSize>, current: StepSize) -> Result<(), String> {
+    pub(super) fn check_growth(
+        &self,
+        has_grown: bool,
+        saved: Option<StepSize>,
+        current: StepSize,
+    ) -> Result<(), String> {
+        if has_grown && self.growth.is_none() {
+            return Err(
+                "its batch grows: call `grow_batch` as before, or give the examples `--grow-batch`".into()
+            );
+        }
         match saved.map(StepSize::samples) {
             Some(before) if self.growth.is_some() && before != current.samples() => Err(format!(
                 "its global batch began at {before}, and this one grows from {}: {KEEP_BATCH}",
@@ -179,13 +190,14 @@ impl<I, O> LoaderCore<I, O> {
     pub(super) fn data_position(
         &self,
         epoch: u64,
+        base_steps: u64,
         steps: Option<(usize, usize)>,
         size: StepSize,
     ) -> Option<DataPosition> {
         let has_global_batch = self.assigner.is_some();
-        let grown_batch = self.growth.as_ref().map(|_| self.multiple.get() * size.samples());
-        let position =
-            DataPosition { epoch, steps, global_batch: size.samples(), grown_batch, has_global_batch };
+        let grown = Grown { global_batch: self.multiple.get() * size.samples(), base_steps };
+        let grown = self.growth.is_some().then_some(grown);
+        let position = DataPosition { epoch, steps, global_batch: size.samples(), grown, has_global_batch };
         (!self.settings.get().is_for_evaluation).then_some(position)
     }
 

@@ -317,7 +317,7 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
             step.mean_samples = self.mean_samples(step.entries);
         }
         self.core.keep_fitted_size(step);
-        self.core.check_first_size(step, self.step_size())?;
+        self.core.check_growth(base_steps.is_some(), step, self.step_size())?;
         let in_whole_epochs = at.epoch.saturating_mul(self.steps_after(0) as u64);
         at.base_steps =
             base_steps.unwrap_or(in_whole_epochs.saturating_add((at.offset / self.rounds().stride()) as u64));
@@ -348,9 +348,10 @@ impl<I, O> Checkpointed for ShardedLoader<I, O> {
     }
 
     fn data_position(&self) -> Option<DataPosition> {
-        let Position { epoch, offset, .. } = self.position();
+        let Position { epoch, offset, base_steps, .. } = self.position();
         self.core.data_position(
             epoch,
+            base_steps,
             Some((self.steps_after(offset), self.steps_after(0))),
             self.step_size(),
         )

@@ -105,8 +105,8 @@ macro_rules! loader_methods {
             /// Makes the global batch grow, and gives the learning rate schedule that goes with that. Use it in place of
             /// `schedule.init(loader.plan())`, before the run's `init`. Collective.
             ///
-            /// The learning rate follows each size by the schedule's [rule](crate::ScalingRule). The schedule's own steps
-            /// are steps of the first size, and [`LrScaling::steps_for`] converts them.
+            /// The learning rate follows each size by the schedule's [rule](crate::ScalingRule). The schedule's steps, and a
+            /// run's [`max_steps`](crate::RunConfig::with_max_steps), count steps of the first size.
             pub fn grow_batch(&mut self, growth: BatchGrowth, schedule: &LrScalingConfig) -> Result<LrScaling> {
                 self.core.grow(&growth, schedule, self.plan())
             }

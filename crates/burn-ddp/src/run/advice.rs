@@ -111,6 +111,9 @@ impl Diagnosis {
 }
 
 fn on_noise(noise: NoiseScale, world_size: usize) -> Option<String> {
+    if noise.noise_scale.is_none() && !noise.has_two_sizes() {
+        return Some("The noise meter needs two micro-batches in a step: lower the batch size.".into());
+    }
     if !noise.is_settled {
         return Some("The noise scale has yet to settle: it needs more steps than this run has had.".into());
     }

@@ -86,7 +86,7 @@ impl RunConfig {
     }
 
     setters! {
-        /// Ends the run at this step. Default: no limit.
+        /// Ends the run at this step. Under a batch that grows, it counts steps of the first size. Default: no limit.
         with_max_steps(max_steps: impl Into<Option<u64>>);
         /// Ends the run after so many epochs of the first training loader among its extras. Default: no limit.
         with_epochs(epochs: impl Into<Option<u64>>);

@@ -65,8 +65,8 @@ impl RunConfig {
         let position = extras.data_position();
         let has_ended = is_resumed && folder.is_some_and(|folder| output::early_end(folder) == Some(step));
         let has_ended = agree::on_first(&group, "early end", has_ended)?;
-        let (work, left) = Work::left(self, &extras, step).unzip();
-        let left = if has_ended { Some(0) } else { left.unwrap_or_else(|| self.steps_left(step, position)) };
+        let left = if has_ended { Some(0) } else { self.steps_left(step, position) };
+        let (work, left) = Work::new(&extras, step, left);
         let planned = left.map(|left| step.saturating_add(left));
 
         let mut best = None;
@@ -147,8 +147,9 @@ impl RunConfig {
         Ok(run)
     }
 
-    /// `None` if the end is not known.
+    /// `None` if the end is not known. Under a batch that grows, they are steps of its first size.
     pub(super) fn steps_left(&self, step: u64, position: Option<DataPosition>) -> Option<u64> {
+        let step = position.and_then(|position| position.grown).map_or(step, |grown| grown.base_steps);
         let by_epochs = self.epochs.zip(position).and_then(|(epochs, position)| position.steps_until(epochs));
         by_epochs.into_iter().chain(self.max_steps.map(|most| most.saturating_sub(step))).min()
     }

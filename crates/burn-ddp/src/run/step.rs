@@ -104,8 +104,8 @@ impl Run<'_> {
         }
         self.check_guarded_extras(step)?;
         let position = self.extras.data_position();
-        if let Some(size) = position.and_then(|position| position.grown_batch) {
-            self.records.pipeline.open.scores.insert(GROWN_BATCH.into(), size as f64);
+        if let Some(grown) = position.and_then(|position| position.grown) {
+            self.records.pipeline.open.scores.insert(GROWN_BATCH.into(), grown.global_batch as f64);
         }
         let earlier = std::mem::replace(&mut self.position, position).map(|position| position.epoch);
         let epoch = lock(&self.boundary).epoch_after_break().or(earlier).map(|epoch| epoch + 1);

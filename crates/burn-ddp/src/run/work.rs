@@ -1,6 +1,5 @@
 //! How far a run has come if its batch grows. Its later steps then take longer.
 
-use super::RunConfig;
 use crate::checkpoint::Extras;
 use crate::extra::ComingSteps;
 
@@ -18,22 +17,21 @@ pub(super) struct Work {
 }
 
 impl Work {
-    /// `None` if the batch does not grow. Otherwise also the steps that are left after `step`, if the end is known.
-    pub(super) fn left(config: &RunConfig, extras: &Extras, step: u64) -> Option<(Self, Option<u64>)> {
-        let until_last_epoch =
-            config.epochs.zip(extras.data_position()).and_then(|(epochs, at)| at.steps_until(epochs));
-        let most_steps = config.max_steps.map(|most| most.saturating_sub(step));
-        let mut work = Self { coming: extras.coming_steps()?, step, done: 0, total: 0 };
-        if until_last_epoch.or(most_steps).is_none() {
-            return Some((work, None));
-        }
-        for (steps, multiple) in (0..MOST_STEPS).zip(extras.coming_steps()?) {
-            if most_steps == Some(steps) || until_last_epoch.is_some_and(|end| work.total >= end) {
-                return Some((work, Some(steps)));
+    /// Also gives the real steps that are left after `step`, if `base_steps` are.
+    pub(super) fn new(extras: &Extras, step: u64, base_steps: Option<u64>) -> (Option<Self>, Option<u64>) {
+        let (Some(coming), Some(walked), Some(end)) =
+            (extras.coming_steps(), extras.coming_steps(), base_steps)
+        else {
+            return (None, base_steps);
+        };
+        let mut total = 0;
+        for (steps, multiple) in (0..MOST_STEPS).zip(walked) {
+            if total >= end {
+                return (Some(Self { coming, step, done: 0, total }), Some(steps));
             }
-            work.total += multiple as u64;
+            total += multiple as u64;
         }
-        Some((work, None))
+        (None, None)
     }
 
     /// What has been done of it after `step`.

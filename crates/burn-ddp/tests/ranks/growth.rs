@@ -50,6 +50,31 @@ fn a_run_grows_its_batch_where_the_learning_rate_would_fall_and_records_and_plan
     output.iter().for_each(|output| assert_mentions(output, &["step 1/10", "batch 4"]));
 }
 
+#[test]
+fn max_steps_counts_steps_of_the_first_size_also_when_a_resume_raises_it() {
+    ranks(1, || {
+        let (group, device) = join();
+        let steps_until = |base_steps| {
+            let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+            let mut loader = dataset(&group, first_size());
+            loader.grow_batch(BatchGrowth::UpTo(16), &halving()).unwrap();
+            let run = RunConfig::new(scratch().join("run")).with_resume(true).with_max_steps(base_steps);
+            let mut run = run.init(&mut replica, &[("loader", &loader)]).unwrap();
+            for _ in run.batches(loader.cycle()) {
+                let loss = replica.model().micro_batch(batch(0));
+                if loader.ends_step() {
+                    _ = run.step(&mut replica, LR, loss).unwrap()
+                } else {
+                    replica.accumulate(loss).unwrap()
+                }
+            }
+            run.finish(&mut replica).unwrap();
+            replica.steps()
+        };
+        assert_eq!([8, 8, 14].map(steps_until), [6, 6, 8]);
+    });
+}
+
 /// All ranks' items in each step of an epoch.
 fn steps_of(group: &Group, loader: &impl Loader<Batch: Into<Option<Vec<usize>>>>) -> Vec<Vec<usize>> {
     let mut steps = Vec::new();
@@ -96,7 +121,7 @@ fn a_batch_that_grows_gives_the_same_bits_across_resumes_on_other_ranks() {
                     name,
                     Training {
                         data,
-                        steps: 9,
+                        steps: 16,
                         growth: Some(BatchGrowth::UpTo(70)),
                         ..Training::new(sharding)
                     },
@@ -113,14 +138,14 @@ fn a_batch_that_grows_gives_the_same_bits_across_resumes_on_other_ranks() {
         }
     });
     for (world_size, sharding, steps) in
-        [(2, Sharding::None, 3), (7, Sharding::Parameters, 5), (3, Sharding::Gradients, 9)]
+        [(2, Sharding::None, 3), (7, Sharding::Parameters, 8), (3, Sharding::Gradients, 16)]
     {
         ranks(world_size, || {
             let (group, _) = join();
             for (name, training) in variants(sharding) {
                 let folder = Some(&*format!("run-{name}").leak());
                 let outcome = Training { steps, folder, balance: true, ..training }.outcome(&group);
-                assert!(steps < 9 || outcome == Outcome::stored(name), "{name}");
+                assert!(steps < 16 || outcome == Outcome::stored(name), "{name}");
             }
         });
     }
@@ -138,6 +163,10 @@ fn growth_needs_a_global_batch_and_resumes_only_from_the_same_first_size() {
         let saved = grown(first_size()).unwrap().save().unwrap();
         let error = grown(first_size().with_global_batch(8)).unwrap().restore(&saved).unwrap_err();
         assert_mentions(error, &["began at 4", "grows from 8"]);
+        assert_mentions(
+            dataset(&group, first_size()).restore(&saved).unwrap_err(),
+            &["`grow_batch` as before"],
+        );
 
         // A dataset's batch can start to grow at a resume.
         let fixed = dataset(&group, first_size());

@@ -228,7 +228,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         let ends_round = reading.round.is_empty();
         let ends_epoch = ends_round && reading.assured == 0;
         self.core.note_ends(ends_round.then_some(reading.shards.rounds), ends_epoch);
-        if ends_round {
+        if ends_round && self.core.is_training_data() {
             self.base_steps.set(self.base_steps.get() + self.multiple() as u64);
         }
         if ends_epoch {
@@ -383,7 +383,7 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
             return Err(format!("its stream had {stream}, and this one has {own}"));
         }
         self.core.keep_fitted_size(step);
-        self.core.check_first_size(step, self.step_size())?;
+        self.core.check_growth(base_steps.is_some(), step, self.step_size())?;
         if self.core.growth.is_some() && base_steps.is_none() {
             return Err(
                 "its batch did not grow, and a stream's can do so only from the start of a run".into()
@@ -447,7 +447,7 @@ impl<I: Send + 'static, O: Send + 'static> Checkpointed for StreamLoader<I, O> {
     }
 
     fn data_position(&self) -> Option<DataPosition> {
-        self.core.data_position(self.epoch(), None, self.step_size())
+        self.core.data_position(self.epoch(), self.base_steps.get(), None, self.step_size())
     }
 
     fn coming_steps(&self) -> Option<ComingSteps> {
