@@ -1,5 +1,6 @@
 //! The three passes of any convolution. It chooses the kernel, and takes groups one at a time.
 
+use burn::tensor::DType;
 use burn_ddp_kernels::AnyTensor;
 use half::bf16;
 
@@ -22,11 +23,21 @@ impl Passes {
     /// The result is flat.
     pub(crate) fn forward(self, x: AnyTensor, weight: AnyTensor, bias: Option<AnyTensor>) -> AnyTensor {
         let bias = bias.map(Host::new);
-        let Some(isa) = self.paired() else {
+        if !self.reads_bf16(&x) {
             return flat(self.forward_f32(&Host::new(x), &Host::new(weight), bias.as_deref()));
+        }
+        let x = Host::of(x);
+        let Some(isa) = self.isa.paired() else {
+            let x = Source::Halves(planes(&x, self.areas()[0]));
+            return flat(super::forward::<bf16>(
+                self.isa,
+                self.sizes,
+                x,
+                &Host::new(weight),
+                bias.as_deref(),
+            ));
         };
         let Sizes { inputs, .. } = self.sizes;
-        let x = Host::of(x);
         let x = in_pairs(&x, [inputs, 1, self.areas()[0]]);
         let weight = pairs::across(isa, weight, inputs, self.sizes.taps());
         let sizes = Sizes { inputs: inputs.div_ceil(2), ..self.sizes };
@@ -40,22 +51,29 @@ impl Passes {
         x: Option<AnyTensor>,
         weight: Option<AnyTensor>,
     ) -> [Option<AnyTensor>; 3] {
-        let Some(isa) = self.paired() else {
+        if !self.reads_bf16(&dy) {
             let [x, weight] = [x, weight].map(|tensor| tensor.map(Host::new));
             let gradients = self.backward_f32(&Host::new(dy), x.as_deref(), weight.as_deref());
             return gradients.map(|gradient| gradient.map(flat));
+        }
+        let [of_input, of_output] = self.areas();
+        let (dy, x) = (Host::of(dy), x.map(Host::of));
+        let Some(isa) = self.isa.paired() else {
+            let dy = Source::Halves(planes(&dy, of_output));
+            let x = x.as_deref().map(|x| Source::Halves(planes(x, of_input)));
+            let [of_x, of_weight] =
+                super::backward::<bf16>(self.isa, self.sizes, dy, x, weight.map(Host::new).as_deref());
+            return [of_x.map(flat), of_weight.map(flat), None];
         };
         // The input's gradient sums over the output channels, and the weight's over the batch.
         let Sizes { batch, inputs, outputs, .. } = self.sizes;
-        let [of_input, of_output] = self.areas();
-        let dy = Host::of(dy);
         let of_x = weight.map(|weight| {
             let weight = pairs::across(isa, weight, outputs, inputs * self.sizes.taps());
             let sizes = Sizes { outputs: outputs.div_ceil(2), ..self.sizes };
             let dy = in_pairs(&dy, [outputs, 1, of_output]);
             flat(super::input_gradient::<bf16>(isa, sizes, dy, &weight, Vec::new()))
         });
-        let of_weight = x.map(Host::of).and_then(|x| {
+        let of_weight = x.and_then(|x| {
             let sizes = Sizes { batch: batch.div_ceil(2), ..self.sizes };
             let x = in_pairs(&x, [batch, inputs, of_input]);
             let dy = in_pairs(&dy, [batch, outputs, of_output]);
@@ -64,8 +82,9 @@ impl Passes {
         [of_x, of_weight, None]
     }
 
-    fn paired(self) -> Option<Isa> {
-        self.isa.paired().filter(|_| self.groups == 1)
+    /// Other tensors are widened whole.
+    fn reads_bf16(self, tensor: &AnyTensor) -> bool {
+        tensor.dtype() == DType::BF16 && self.groups == 1
     }
 
     /// Those of an input and an output plane.
