@@ -29,7 +29,13 @@ def network() -> nn.Module:
 
     layers: list[nn.Module] = [nn.Conv2d(3, 24, 2).requires_grad_(False), nn.GELU()]
     for inputs, width in pairwise([24, 64, 256, 256]):
-        layers += [*before_pooling(inputs, width), nn.MaxPool2d(2), *norm(width), conv(width, width), *norm(width)]
+        layers += [
+            *before_pooling(inputs, width),
+            nn.MaxPool2d(2),
+            *norm(width),
+            conv(width, width),
+            *norm(width),
+        ]
     return nn.Sequential(*layers, nn.MaxPool2d(3), nn.Flatten(), nn.Linear(256, 10, bias=False))
 
 

@@ -79,7 +79,7 @@ fn interleave<V: Vector>(from: RowPairs<impl Float>, first: usize, mut result: M
 }
 
 /// Takes `tensor` as `[.., terms, inner]`, and gives `[.., terms / 2, inner]` pairs.
-pub(super) fn across(isa: Isa, tensor: AnyTensor, terms: usize, inner: usize) -> Vec<f32> {
+fn across(isa: Isa, tensor: AnyTensor, terms: usize, inner: usize) -> Vec<f32> {
     let tensor = Host::<bf16>::of(tensor);
     let from = RowPairs { rows: Mat::new(&tensor, [tensor.len() / inner, inner], inner), terms, run: 1 };
     let mut result = Unwritten::new(tensor.len() / terms * terms.div_ceil(2));

@@ -5,6 +5,7 @@ python record.py
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -14,12 +15,12 @@ LR = 0.05
 SHAPES = {"filter": (4, 2, 3, 3), "tall": (3, 7), "bias": (7,), "table": (5, 3)}
 
 
-def wave(shape, seed):
+def wave(shape: Sequence[int], seed: int) -> torch.Tensor:
     at = torch.arange(math.prod(shape))
     return torch.sin((at * at * 7 + at * 3 + seed * 101).float() * 0.37).reshape(shape)
 
 
-def orthogonalised(matrix):
+def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
     """Through the singular values, and so without the iteration's own products."""
     u, values, vt = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
     for _ in range(5):
@@ -27,7 +28,7 @@ def orthogonalised(matrix):
     return (u * values @ vt).float()
 
 
-def train(nesterov, rescale):
+def train(nesterov: bool, rescale: bool) -> list[float]:
     weights = {name: wave(shape, seed).requires_grad_() for seed, (name, shape) in enumerate(SHAPES.items())}
     groups = [{"params": [weights["bias"]]}, {"params": [weights["table"]], "weight_decay": 0.5}]
     adamw = torch.optim.AdamW(groups, LR, eps=1e-3, weight_decay=0.1)

@@ -21,6 +21,7 @@ use self::source::Source;
 use self::weight_gradient::weight_gradient;
 pub(crate) use self::window::Extent;
 use self::window::{Axis, Windows};
+use super::buffer::Scratch;
 use super::float::Float;
 use super::matrix::{Mat, MatMut, even_size, ranges};
 use super::product::{Ahead, Gathered, Onto, Panels};
@@ -60,10 +61,15 @@ impl Sizes {
     }
 }
 
-fn forward<T: Float>(isa: Isa, sizes: Sizes, x: Source, weight: &[f32], bias: Option<&[f32]>) -> Vec<T> {
+/// `weight` has a row for each pair of an output and an input channel.
+fn forward<T: Float>(isa: Isa, sizes: Sizes, x: Source, weight: Source, bias: Option<&[f32]>) -> Vec<T> {
     let depth = sizes.inputs * sizes.taps();
-    let weight = Mat::new(weight, [sizes.outputs, depth], depth).transposed();
-    let pack = |_: &[usize], outputs, panels: &mut Panels| panels.put(0, weight.block(0..depth, outputs));
+    let pack = |_: &[usize], outputs: Range<usize>, panels: &mut Panels| {
+        let mut scratch = Scratch::stale(0);
+        let rows = outputs.start * sizes.inputs..outputs.end * sizes.inputs;
+        let filters = weight.read(isa, (rows, 0..sizes.taps()), &mut scratch);
+        panels.put(0, Mat::new(filters.values, [outputs.len(), depth], depth).transposed());
+    };
     Correlation::new(isa, sizes, sizes.forward_windows(isa), sizes.outputs, pack, winograd::Kernel).run(
         x,
         bias.map_or(Onto::Zero, Onto::Bias),
@@ -71,7 +77,7 @@ fn forward<T: Float>(isa: Isa, sizes: Sizes, x: Source, weight: &[f32], bias: Op
     )
 }
 
-/// The input's gradient if `weight` is given, and the weight's if `x` is.
+/// The input's gradient if `weight` is given, and the weight's if `x` is. `weight` has a row for each output channel.
 ///
 /// Each thread has a fixed share of the weight's gradient. Threads that finish early take patches of the input's
 /// gradient.
@@ -80,7 +86,7 @@ fn backward<T: Float>(
     sizes: Sizes,
     dy: Source,
     x: Option<Source>,
-    weight: Option<&[f32]>,
+    weight: Option<Source>,
 ) -> [Option<Vec<T>>; 2] {
     let mut of_input = None;
     let mut run = |chores: Vec<Chore>| match weight {
@@ -98,19 +104,22 @@ fn input_gradient<T: Float>(
     isa: Isa,
     sizes: Sizes,
     dy: Source,
-    weight: &[f32],
+    weight: Source,
     chores: Vec<Chore>,
 ) -> Vec<T> {
     let all = sizes.taps();
     let pack = |taps: &[usize], inputs: Range<usize>, panels: &mut Panels| {
-        for (output, filter) in weight.chunks(sizes.inputs * all).enumerate() {
-            let filter = Mat::new(filter, [sizes.inputs, all], all).transposed();
+        let mut scratch = Scratch::stale(0);
+        let filters =
+            weight.read(isa, (0..sizes.outputs, inputs.start * all..inputs.end * all), &mut scratch);
+        for output in 0..sizes.outputs {
+            let filter = Mat::new(filters.row(output), [inputs.len(), all], all).transposed();
             if taps.len() == all {
-                panels.put(output * all, filter.block(0..all, inputs.clone()));
+                panels.put(output * all, filter);
                 continue;
             }
             for (row, tap) in taps.iter().enumerate() {
-                panels.put(output * taps.len() + row, filter.block(*tap..tap + 1, inputs.clone()));
+                panels.put(output * taps.len() + row, filter.block(*tap..tap + 1, 0..inputs.len()));
             }
         }
     };

@@ -6,10 +6,10 @@ use half::bf16;
 
 use super::Sizes;
 use super::source::{Source, planes};
+use crate::cpu::depthwise;
 use crate::cpu::host::{Host, flat};
 use crate::cpu::pairs::RowPairs;
 use crate::cpu::simd::Isa;
-use crate::cpu::{depthwise, pairs};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Passes {
@@ -26,22 +26,12 @@ impl Passes {
         if !self.reads_bf16(&x) {
             return flat(self.forward_f32(&Host::new(x), &Host::new(weight), bias.as_deref()));
         }
-        let x = Host::of(x);
-        let Some(isa) = self.isa.paired() else {
-            let x = Source::Halves(planes(&x, self.areas()[0]));
-            return flat(super::forward::<bf16>(
-                self.isa,
-                self.sizes,
-                x,
-                &Host::new(weight),
-                bias.as_deref(),
-            ));
-        };
+        let (x, weight) = (Host::of(x), Host::of(weight));
         let Sizes { inputs, .. } = self.sizes;
-        let x = in_pairs(&x, [inputs, 1, self.areas()[0]]);
-        let weight = pairs::across(isa, weight, inputs, self.sizes.taps());
-        let sizes = Sizes { inputs: inputs.div_ceil(2), ..self.sizes };
-        flat(super::forward::<bf16>(isa, sizes, x, &weight, bias.as_deref()))
+        let [x, weight] = [(&x, self.areas()[0]), (&weight, self.sizes.taps())]
+            .map(|(values, area)| self.halves(values, [inputs, 1, area]));
+        let sizes = Sizes { inputs: self.terms(inputs), ..self.sizes };
+        flat(super::forward::<bf16>(self.isa.paired().unwrap_or(self.isa), sizes, x, weight, bias.as_deref()))
     }
 
     /// The input's gradient if `weight` is given, and the weight's if `x` is. The bias's comes if it is free.
@@ -56,30 +46,39 @@ impl Passes {
             let gradients = self.backward_f32(&Host::new(dy), x.as_deref(), weight.as_deref());
             return gradients.map(|gradient| gradient.map(flat));
         }
-        let [of_input, of_output] = self.areas();
-        let (dy, x) = (Host::of(dy), x.map(Host::of));
-        let Some(isa) = self.isa.paired() else {
-            let dy = Source::Halves(planes(&dy, of_output));
-            let x = x.as_deref().map(|x| Source::Halves(planes(x, of_input)));
-            let [of_x, of_weight] =
-                super::backward::<bf16>(self.isa, self.sizes, dy, x, weight.map(Host::new).as_deref());
-            return [of_x.map(flat), of_weight.map(flat), None];
-        };
         // The input's gradient sums over the output channels, and the weight's over the batch.
+        let isa = self.isa.paired().unwrap_or(self.isa);
         let Sizes { batch, inputs, outputs, .. } = self.sizes;
-        let of_x = weight.map(|weight| {
-            let weight = pairs::across(isa, weight, outputs, inputs * self.sizes.taps());
-            let sizes = Sizes { outputs: outputs.div_ceil(2), ..self.sizes };
-            let dy = in_pairs(&dy, [outputs, 1, of_output]);
-            flat(super::input_gradient::<bf16>(isa, sizes, dy, &weight, Vec::new()))
+        let [of_input, of_output] = self.areas();
+        let dy = Host::of(dy);
+        let of_x = weight.map(Host::of).map(|weight| {
+            let sizes = Sizes { outputs: self.terms(outputs), ..self.sizes };
+            let weight = self.halves(&weight, [outputs, 1, inputs * sizes.taps()]);
+            let dy = self.halves(&dy, [outputs, 1, of_output]);
+            flat(super::input_gradient::<bf16>(isa, sizes, dy, weight, Vec::new()))
         });
-        let of_weight = x.and_then(|x| {
-            let sizes = Sizes { batch: batch.div_ceil(2), ..self.sizes };
-            let x = in_pairs(&x, [batch, inputs, of_input]);
-            let dy = in_pairs(&dy, [batch, outputs, of_output]);
+        let of_weight = x.map(Host::of).and_then(|x| {
+            let sizes = Sizes { batch: self.terms(batch), ..self.sizes };
+            let x = self.halves(&x, [batch, inputs, of_input]);
+            let dy = self.halves(&dy, [batch, outputs, of_output]);
             super::backward::<bf16>(isa, sizes, dy, Some(x), None)[1].take().map(flat)
         });
         [of_x, of_weight, None]
+    }
+
+    /// Takes `values` as `[.., terms, run, area]`, and pairs their terms if the products use pairs.
+    fn halves(self, values: &[bf16], [terms, run, area]: [usize; 3]) -> Source<'_> {
+        let rows = planes(values, area);
+        if self.isa.paired().is_some() {
+            Source::Pairs(RowPairs { rows, terms, run })
+        } else {
+            Source::Halves(rows)
+        }
+    }
+
+    /// How many terms are left after that.
+    fn terms(self, terms: usize) -> usize {
+        if self.isa.paired().is_some() { terms.div_ceil(2) } else { terms }
     }
 
     /// Other tensors are widened whole.
@@ -99,6 +98,7 @@ impl Passes {
         }
         if self.groups == 1 {
             let x = Source::Floats(planes(x, self.areas()[0]));
+            let weight = Source::Floats(planes(weight, self.sizes.taps()));
             return super::forward(self.isa, self.sizes, x, weight, bias);
         }
         let batch = self.sizes.batch;
@@ -118,6 +118,8 @@ impl Passes {
             let [of_input, of_output] = self.areas();
             let x = x.map(|x| Source::Floats(planes(x, of_input)));
             let dy = Source::Floats(planes(dy, of_output));
+            let weight =
+                weight.map(|weight| Source::Floats(planes(weight, self.sizes.inputs * self.sizes.taps())));
             let [of_x, of_weight] = super::backward(self.isa, self.sizes, dy, x, weight);
             return [of_x, of_weight, None];
         }
@@ -151,11 +153,6 @@ impl Passes {
         let shares = values.chunks(values.len() / rows / self.groups);
         Vec::from_iter(shares.skip(group).step_by(self.groups)).concat()
     }
-}
-
-/// Takes `values` as `[.., terms, run, area]`.
-fn in_pairs(values: &[bf16], [terms, run, area]: [usize; 3]) -> Source<'_> {
-    Source::Pairs(RowPairs { rows: planes(values, area), terms, run })
 }
 
 /// Undoes [`Passes::part`].

@@ -1,4 +1,4 @@
-//! The images that a convolution reads. Those in bf16 are paired or widened a patch at a time, while that is in cache.
+//! The images and weights that a convolution reads. Those in bf16 are paired or widened a patch at a time, while that is in cache.
 
 use std::ops::Range;
 
