@@ -117,9 +117,9 @@ pub mod train;
 #[cfg(feature = "clap")]
 mod flags;
 
+mod batch_size;
 mod run;
 
-mod batch_size;
 mod checkpointer;
 pub mod differentiable;
 mod frozen;
