@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::source::{Region, Source};
 use super::winograd::{self, POINTS, STRIP, mix_rows};
 use crate::cpu::buffer::{LINE, Scratch, spread_stride};
+use crate::cpu::float::Float;
 use crate::cpu::matrix::{Mat, even_size, ranges};
 use crate::cpu::simd::{self, Isa, Vector, vectorized};
 
@@ -225,8 +226,14 @@ impl Windows {
 
     /// Puts what `patch` reads of `source` into `planes`.
     pub(super) fn stage(&self, isa: Isa, source: Source, patch: &Patch, planes: &mut [f32]) {
-        let mut scratch = Scratch::stale(0);
-        let source = source.read(isa, self.region_of(patch), &mut scratch);
+        let region = self.region_of(patch);
+        match source {
+            Source::Halves(values) => self.stage_from(isa, values.block(region.0, region.1), patch, planes),
+            _ => self.stage_from(isa, source.read(isa, region, &mut Scratch::stale(0)), patch, planes),
+        }
+    }
+
+    fn stage_from<T: Float>(&self, isa: Isa, source: Mat<T>, patch: &Patch, planes: &mut [f32]) {
         if self.in_strips {
             vectorized!(isa, mix_strips(self, source, patch, planes))
         } else {
@@ -236,7 +243,7 @@ impl Windows {
 }
 
 #[inline(always)]
-fn copy_rows<V: Vector>(windows: &Windows, source: Mat, patch: &Patch, planes: &mut [f32]) {
+fn copy_rows<V: Vector>(windows: &Windows, source: Mat<impl Float>, patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
     let rows = down.inside(patch.rows.start, *height);
     let cols = across.inside(0, *width);
@@ -261,12 +268,13 @@ fn copy_rows<V: Vector>(windows: &Windows, source: Mat, patch: &Patch, planes: &
 }
 
 #[inline(always)]
-fn mix_strips<V: Vector>(windows: &Windows, source: Mat, patch: &Patch, planes: &mut [f32]) {
+fn mix_strips<V: Vector>(windows: &Windows, source: Mat<impl Float>, patch: &Patch, planes: &mut [f32]) {
     let Windows { down, across, height, width, plane, .. } = windows;
     let inside = down.inside(patch.rows.start, *height);
     let cols = across.inside(0, *width);
     let left = across.first.max(0) as usize;
-    let padding = Mat::new(&[0.0; LINE], [source.rows, LINE], 0);
+    let zeros = [Float::narrow(0.0); LINE];
+    let padding = Mat::new(&zeros, [source.rows, LINE], 0);
     // One vector's width of a strip goes through all the planes, since a row has few vectors.
     for strip in 0..patch.rows.len().div_ceil(STRIP) {
         for at in V::starts(cols.len()) {

@@ -9,6 +9,7 @@
 #![allow(clippy::needless_range_loop, reason = "constant bounds keep the rows in registers")]
 
 use super::Sizes;
+use crate::cpu::float::Float;
 use crate::cpu::matrix::Mat;
 use crate::cpu::product::Panels;
 use crate::cpu::simd::{Isa, Vector};
@@ -159,7 +160,7 @@ pub(super) fn from_points<V: Vector, const N: usize>(
 #[inline(always)]
 pub(super) fn mix_rows<V: Vector, const FROM: usize, const TO: usize>(
     mixture: &impl Mixture<FROM, TO>,
-    from: [Mat; FROM],
+    from: [Mat<impl Float>; FROM],
     len: usize,
     to: &mut [f32],
     [row_stride, result_stride]: [usize; 2],
