@@ -138,8 +138,8 @@ macro_rules! loader_methods {
             type Batch = O;
 
             fn global_batch(&self) -> Result<usize> {
-                let lacking = || DdpError::Config("only a global batch's micro-batches can be fitted: set `with_global_batch`".into());
-                self.core.settings.get().global_batch.ok_or_else(lacking)
+                let lacking = "only a global batch's micro-batches can be fitted: set `with_global_batch`";
+                self.core.settings.get().global_batch.ok_or(DdpError::Config(lacking.into()))
             }
 
             fn batches_ahead(&self) -> usize {

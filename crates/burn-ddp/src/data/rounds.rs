@@ -1,7 +1,7 @@
 //! Cuts an epoch into rounds, each of which moves a loader's position once.
 //!
-//! A round has one micro-batch for each rank. Under a global batch it is a whole step, until that grows to several rounds. The sampler's *entries* are
-//! samples, or whole micro-batches under a token budget.
+//! A round has one micro-batch for each rank. Under a global batch it is a whole step, until that grows to several rounds.
+//! The sampler's *entries* are samples, or whole micro-batches under a token budget.
 
 use super::config::Settings;
 use super::{DistributedSampler, Remainder};

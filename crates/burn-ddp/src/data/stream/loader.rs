@@ -273,8 +273,8 @@ impl<I: Send + 'static, O: Send + 'static> StreamLoader<I, O> {
         }
     }
 
-    /// If the ranks' shares or the batch have changed, moves shards to the ranks that now need them. Batches that were made for other
-    /// shares or another device are read again. Collective.
+    /// If the ranks' shares or the batch have changed, moves shards to the ranks that now need them. Batches that were made
+    /// for other shares or another device are read again. Collective.
     fn follow_changes(&self, reading: &mut Reading<I, O>) -> Result<()> {
         let shares = self.shares();
         let device = self.core.workers_device();
