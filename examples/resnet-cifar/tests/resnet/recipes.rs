@@ -13,8 +13,8 @@ fn the_fast_recipe_ends_on_the_same_bits_on_any_ranks_and_across_a_resume() {
     let alone = run("alone", flags);
     run("resumed", &format!("{flags} --ranks 2 --sharding parameters --max-steps 3"));
     let resumed = run("resumed", &format!("{flags} --ranks 2 --resume"));
-    assert_eq!((&resumed["steps"], &resumed["weights_sha256"]), (&4.into(), &alone["weights_sha256"]));
-    assert!(alone["weights_sha256"].is_string());
+    assert_eq!((&resumed["steps"], &resumed["weights_sha256"][0]), (&4.into(), &alone["weights_sha256"][0]));
+    assert!(alone["weights_sha256"][0].is_string());
     assert!(["test_accuracy", "test_accuracy_one_view"].iter().all(|name| alone[name].is_f64()));
 }
 
