@@ -11,8 +11,7 @@ pub(crate) fn check(bytes: u64) -> Result<(), String> {
     if bytes <= SMALL_BYTES {
         return Ok(());
     }
-    let mut system = System::new();
-    system.refresh_memory();
+    let system = memory();
     let with_swap = |memory: u64| memory.saturating_add(system.total_swap());
     let limits = [
         (getrlimit(Resource::As).current, "`ulimit -v`"),
@@ -30,11 +29,28 @@ pub(crate) fn check(bytes: u64) -> Result<(), String> {
     }
 }
 
+/// Refuses what does not fit beside all that is in use now, even with swap.
+pub(crate) fn check_free(bytes: usize) -> Result<(), String> {
+    if bytes as u64 <= SMALL_BYTES {
+        return Ok(());
+    }
+    let free = free_bytes() + memory().free_swap() as usize;
+    if bytes > free {
+        return Err(format!("that takes {} MiB where {} MiB are free", bytes >> 20, free >> 20));
+    }
+    Ok(())
+}
+
 /// What all processes of this machine, or of this container, can still take without swapping.
 pub(crate) fn free_bytes() -> usize {
-    let mut system = System::new();
-    system.refresh_memory();
+    let system = memory();
     let limits = [system.cgroup_limits(), burn_ddp_common::process::cgroup_limits()];
     let free = limits.into_iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss));
     free.fold(system.available_memory(), u64::min) as usize
+}
+
+fn memory() -> System {
+    let mut system = System::new();
+    system.refresh_memory();
+    system
 }

@@ -182,25 +182,25 @@ impl<I: Send + Sync + Clone + 'static, O: Send + 'static> ShardedLoader<I, O> {
                 "under a token budget, that budget sets a micro-batch's size".into(),
             ));
         }
-        let augment = self.core.augmenter(None, 0);
-        let read = |index| match self.dataset.get(index) {
-            Ok(sample) => Ok(augment(index as u64, sample)),
+        let fetch = self.fetcher(0);
+        let index = |turn: usize| (turn as u128 * self.dataset.len() as u128 / count as u128) as usize;
+        (0..count).map(|turn| fetch((index(turn), index(turn)))).collect()
+    }
+
+    /// Reads and augments a sample of `epoch`, given its index and the identity that seeds its augmentation.
+    fn fetcher(&self, epoch: u64) -> impl Fn((usize, usize)) -> Result<I> + use<I, O> {
+        let dataset = self.dataset.clone();
+        let augment = self.core.augmenter(self.shuffle.get().map(Shuffle::seed), epoch);
+        move |(index, identity)| match dataset.get(index) {
+            Ok(sample) => Ok(augment(identity as u64, sample)),
             Err(error) => Err(DdpError::Data(format!("could not read sample {index}: {error}"))),
-        };
-        (0..count)
-            .map(|turn| read((turn as u128 * self.dataset.len() as u128 / count as u128) as usize))
-            .collect()
+        }
     }
 
     /// Reads the rounds that follow a position.
     pub(super) fn reader(&self, Position { epoch, offset, .. }: Position) -> Read<I> {
         let members = self.members(epoch, offset);
-        let dataset = self.dataset.clone();
-        let augment = self.core.augmenter(self.shuffle.get().map(Shuffle::seed), epoch);
-        let fetch = move |(index, identity): (usize, usize)| match dataset.get(index) {
-            Ok(sample) => Ok(augment(identity as u64, sample)),
-            Err(error) => Err(DdpError::Data(format!("could not read sample {index}: {error}"))),
-        };
+        let fetch = self.fetcher(epoch);
         Arc::new(move |round, number| match &members {
             Ok(members) => members(round, number).into_iter().map(&fetch).collect(),
             Err(reason) => Err(DdpError::Data(reason.clone())),

@@ -7,12 +7,9 @@ use std::sync::Arc;
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
-use sysinfo::System;
 
+use crate::room;
 use crate::seed::{self, Purpose};
-
-/// The free memory is checked only for a list that is larger than this.
-const SMALL_BYTES: usize = 64 << 20;
 
 /// The kind of shuffle, with its seed.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -102,19 +99,7 @@ pub(super) fn too_long_to_shuffle(len: usize, shortage: &str) -> String {
 
 /// Refuses a list that does not fit in memory. Linux would allocate it, and then kill the process that fills it.
 pub(super) fn check_room(indices: usize) -> Result<(), String> {
-    let bytes = indices.saturating_mul(size_of::<usize>());
-    if bytes <= SMALL_BYTES {
-        return Ok(());
-    }
-    let mut system = System::new();
-    system.refresh_memory();
-    let machine = system.available_memory() + system.free_swap();
-    let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    let free = container.map_or(machine, |container| machine.min(container + system.free_swap()));
-    if bytes as u64 > free {
-        return Err(format!("that takes {} MiB where {} MiB are free", bytes >> 20, free >> 20));
-    }
-    Ok(())
+    room::check_free(indices.saturating_mul(size_of::<usize>()))
 }
 
 /// An empty list with room for `indices`.

@@ -4,6 +4,7 @@
 //! An unsharded one has a single such segment, which every rank owns. Under hybrid sharding, rank `r` owns segment
 //! `r % segments`.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -41,18 +42,13 @@ impl Layout {
         Self { owners: vec![Owner::Segment(0); catalog.len()], catalog, segments: 1, own: 0, alignment }
     }
 
-    /// Parameters that may not be sliced go, largest first, to the rank that has least so far.
+    /// Parameters that may not be sliced are [assigned](assign_evenly) whole.
     /// Nothing is padded, since padding for every rank would add to the traffic.
     pub(crate) fn sharded(catalog: Arc<Catalog>, own: usize, segments: usize, sliceable: &[bool]) -> Self {
-        let mut whole: Vec<_> =
-            catalog.with_role(Role::Trainable).filter(|index| !sliceable[*index]).collect();
-        whole.sort_by_key(|index| std::cmp::Reverse(catalog[*index].bytes()));
+        let whole = catalog.with_role(Role::Trainable).filter(|index| !sliceable[*index]);
         let mut owners = vec![Owner::Sliced; catalog.len()];
-        let mut loads = vec![0; segments];
-        for index in whole {
-            let lightest = (0..segments).min_by_key(|segment| loads[*segment]).expect("at least one rank");
-            loads[lightest] += catalog[index].bytes();
-            owners[index] = Owner::Segment(lightest);
+        for (index, segment) in assign_evenly(whole, |index| catalog[index].bytes(), segments) {
+            owners[index] = Owner::Segment(segment);
         }
         Self { catalog, owners, segments, own, alignment: 1 }
     }
@@ -244,6 +240,23 @@ impl Layout {
 /// `[1, .., 1, len]`.
 pub(crate) fn slice_shape(dimensions: usize, len: usize) -> Vec<usize> {
     std::iter::repeat_n(1, dimensions - 1).chain([len]).collect()
+}
+
+/// A rank for each of the `params`. They go, costliest first, to the rank that has least so far.
+pub(crate) fn assign_evenly(
+    params: impl Iterator<Item = usize>,
+    cost: impl Fn(usize) -> usize,
+    ranks: usize,
+) -> BTreeMap<usize, usize> {
+    let mut params = Vec::from_iter(params);
+    params.sort_by_key(|index| std::cmp::Reverse(cost(*index)));
+    let mut loads = vec![0; ranks];
+    let assign = |index| {
+        let lightest = (0..ranks).min_by_key(|rank| loads[*rank]).expect("at least one rank");
+        loads[lightest] += cost(index);
+        (index, lightest)
+    };
+    params.into_iter().map(assign).collect()
 }
 
 #[cfg(test)]

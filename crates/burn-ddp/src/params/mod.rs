@@ -16,7 +16,7 @@ pub(crate) use catalog::{
     Catalog, DEPTH_HINT, Entry, Role, Scales, Switches, buffers_among, difference, ids,
 };
 pub(crate) use groups::{misnamed, note_file_name};
-pub(crate) use layout::{Layout, slice_shape};
+pub(crate) use layout::{Layout, assign_evenly, slice_shape};
 pub(crate) use owned::OwnedTensors;
 pub(crate) use plan::{Bucket, Plan, bucket_cap, gather_window};
 pub(crate) use state::{

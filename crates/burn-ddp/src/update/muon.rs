@@ -15,7 +15,7 @@ use burn_ddp_kernels::update::Scale;
 use burn_ddp_optim::{FusedOptimizer, Muon};
 
 use super::Gradients;
-use crate::params::{Bucket, Entry, Layout, OwnedTensors};
+use crate::params::{Bucket, Entry, Layout, OwnedTensors, assign_evenly};
 
 /// As in Burn's Muon.
 pub(super) const VELOCITY: &str = "momentum.velocity";
@@ -41,25 +41,19 @@ pub(super) struct Matrices {
 impl Matrices {
     /// `None` if the optimizer has no Muon.
     pub(super) fn new(fused: &FusedOptimizer, layout: &Arc<Layout>, copies: Option<Group>) -> Option<Self> {
+        let muon = fused.muon()?.1;
         let catalog = &layout.catalog;
         let is_own = |index: &usize| takes(fused, &catalog[*index]) && !layout.own_range(*index).is_empty();
         let cost = |index: usize| {
             let entry = &catalog[index];
             entry.len() * entry.shape[0].min(entry.len() / entry.shape[0])
         };
-        let mut own = Vec::from_iter(catalog.optimized().filter(is_own));
-        own.sort_by_key(|index| std::cmp::Reverse(cost(*index)));
-        let mut loads = vec![0; copies.as_ref().map_or(1, Group::world_size)];
-        let assign = |index: usize| {
-            let lightest = (0..loads.len()).min_by_key(|copy| loads[*copy]).expect("there is a copy");
-            loads[lightest] += cost(index);
-            (index, lightest)
-        };
+        let ranks = copies.as_ref().map_or(1, Group::world_size);
         Some(Self {
-            muon: fused.muon()?.1,
+            muon,
             layout: layout.clone(),
             copies,
-            workers: own.into_iter().map(assign).collect(),
+            workers: assign_evenly(catalog.optimized().filter(is_own), cost, ranks),
             velocity: OwnedTensors::new(layout),
             prepared: HashMap::new(),
             fault: None,
