@@ -1,5 +1,7 @@
 //! The learning-rate rules of Goyal et al. (2017): scale with the global batch, and warm up to it.
 
+use std::sync::{Arc, Mutex, PoisonError};
+
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn_ddp_common::{json_config, setters};
 use burn_ddp_common::{require, require_not_negative, require_positive};
@@ -116,7 +118,7 @@ impl LrScalingConfig {
     /// Builds the schedule.
     pub fn init(&self, plan: BatchPlan) -> Result<LrScaling, OptimError> {
         self.validate().and_then(|()| self.check_plan(plan)).map_err(OptimError::Config)?;
-        Ok(LrScaling { config: self.clone(), plan, multiples: None, step: 0 })
+        Ok(LrScaling { config: self.clone(), plan, multiples: None, handed_out: Arc::default(), step: 0 })
     }
 
     /// For a loader's `grow_batch`, which keeps the two in step.
@@ -172,6 +174,8 @@ pub struct LrScaling {
     config: LrScalingConfig,
     plan: BatchPlan,
     multiples: Option<Multiples>,
+    /// The base step and the multiple of the loader's last step. The loader's clone of the schedule writes it.
+    handed_out: Arc<Mutex<Option<(u64, usize)>>>,
     /// In base steps.
     step: u64,
 }
@@ -180,8 +184,12 @@ impl LrScaling {
     /// The learning rate of the step with this index, from 0. Under a batch that grows, the index counts steps of its
     /// first size, as the schedule's own settings do.
     pub fn rate_at(&self, step: u64) -> f64 {
+        self.rate_for(step, self.multiple_at(step))
+    }
+
+    fn rate_for(&self, step: u64, multiple: usize) -> f64 {
         let LrScalingConfig { base_lr, reference_batch, rule, warmup_from_zero, .. } = self.config;
-        let ratio = self.plan.global_batch as f64 * self.multiple_at(step) as f64 / reference_batch as f64;
+        let ratio = self.plan.global_batch as f64 * multiple as f64 / reference_batch as f64;
         let scaled = base_lr * if rule == ScalingRule::Linear { ratio } else { ratio.sqrt() };
         let now = self.plan.moment(step);
         let warmup = self.config.warmup(self.plan);
@@ -212,6 +220,13 @@ impl LrScaling {
             .map_or(1, |multiples| multiples.at(base_step, self.share_at(base_step), self.plan))
     }
 
+    /// Gives this base step the learning rate of the multiple that it really has. Once a loop has left an epoch early,
+    /// later epochs end where the schedule does not expect it, and so cut their last steps short.
+    #[doc(hidden)]
+    pub fn note_step(&self, base_step: u64, multiple: usize) {
+        *self.handed_out.lock().unwrap_or_else(PoisonError::into_inner) = Some((base_step, multiple));
+    }
+
     #[doc(hidden)]
     pub fn largest_multiple(&self) -> usize {
         self.multiples.as_ref().map_or(1, Multiples::largest).min(self.plan.steps_per_epoch)
@@ -229,7 +244,10 @@ impl LrScaling {
 
 impl LrScheduler for LrScaling {
     fn step(&mut self) -> f64 {
-        let rate = self.rate_at(self.step);
+        let rate = match *self.handed_out.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some((step, multiple)) if step == self.step => self.rate_for(step, multiple),
+            _ => self.rate_at(self.step),
+        };
         self.step += self.multiple_at(self.step) as u64;
         rate
     }

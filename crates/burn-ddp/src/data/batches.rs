@@ -171,6 +171,7 @@ impl<'a, I: Send + Sync + Clone + 'static, O: Send + 'static> Batches<'a, I, O> 
         let is_for_training = self.iteration.is_some() && !core.settings.get().is_for_evaluation;
         if is_for_training {
             self.in_hand = core.announce(own.start + self.within, &own, reading.multiple);
+            core.growth.iter().for_each(|schedule| schedule.note_step(self.base_steps, reading.multiple));
         }
         let Reading { multiple, first, .. } = reading;
         let in_round = core.assigner.as_ref().map_or(1, |assigner| assigner.micro_batches.get());

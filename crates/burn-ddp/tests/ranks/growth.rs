@@ -75,6 +75,30 @@ fn max_steps_counts_steps_of_the_first_size_also_when_a_resume_raises_it() {
     });
 }
 
+#[test]
+fn every_step_has_the_learning_rate_of_its_own_size_after_epochs_were_left_early() {
+    ranks(1, || {
+        let (group, device) = join();
+        let mut replica = DdpConfig::new().init(&group, Net::new(&device), sgd()).unwrap();
+        let mut loader = dataset(&group, first_size());
+        let sizes = BatchGrowth::ByStep(vec![(1, 16)]);
+        let schedule = Extra::new(loader.grow_batch(sizes, &LrScalingConfig::new(4.0, 4)).unwrap());
+        for most_steps in [1, 9, 2, 9, 9] {
+            let mut samples = 0;
+            for items in loader.iter().take(most_steps) {
+                samples += items.unwrap().len();
+                let loss = replica.model().micro_batch(batch(0));
+                if loader.ends_step() {
+                    assert_eq!(schedule.step(), std::mem::take(&mut samples) as f64);
+                    replica.step(0.0, loss).unwrap();
+                } else {
+                    replica.accumulate(loss).unwrap();
+                }
+            }
+        }
+    });
+}
+
 /// All ranks' items in each step of an epoch.
 fn steps_of(group: &Group, loader: &impl Loader<Batch: Into<Option<Vec<usize>>>>) -> Vec<Vec<usize>> {
     let mut steps = Vec::new();
