@@ -270,22 +270,19 @@ impl<M: Module> Replica<M> {
         outcome
     }
 
-    /// What this rank will hold besides its weights and a micro-batch: its optimizer state, and the host's copy of both
-    /// for a checkpoint.
+    /// What this rank will hold besides its weights and a micro-batch: its optimizer state, and on the host a
+    /// checkpoint's copy of all that a step changes.
     pub(crate) fn bytes_to_come(&self) -> Result<usize> {
         let layout = self.layout();
         let names = self.core.updater.state_names().map_err(crate::DdpError::Model)?;
         let is_on_host = layout.catalog.device == burn::tensor::Device::flex();
+        let averages = usize::from(self.core.average.is_some());
         let of_weight = |index: usize| {
-            let entry = &layout.catalog[index];
-            let tensors = names[index]
-                .iter()
-                .filter(|name| entry.role == Role::Trainable && !name.ends_with("time"))
-                .count();
-            let copied = if is_on_host { 1 + tensors } else { 0 };
-            layout.own_range(index).len() * entry.dtype.size() * (tensors + copied)
+            let states = names[index].iter().filter(|name| !name.ends_with("time")).count();
+            let copies = if is_on_host { 1 + states + averages } else { 0 };
+            layout.own_range(index).len() * layout.catalog[index].dtype.size() * (states + copies)
         };
-        Ok(layout.catalog.weights().map(of_weight).sum())
+        Ok(layout.catalog.with_role(Role::Trainable).map(of_weight).sum())
     }
 
     pub(crate) fn layout(&self) -> &Arc<Layout> {

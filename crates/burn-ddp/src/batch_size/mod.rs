@@ -3,15 +3,18 @@
 //! Ranks rehearse micro-batches of sizes that double, through the real backward pass, and undo them. A size is tried only
 //! if the sizes before it say that it fits.
 
+mod gauge;
+
 use burn::module::Module;
-use burn::tensor::Device;
+use burn::tensor::Tensor;
 use burn_ddp_allreduce::Group;
 use burn_ddp_launch::internal::say;
 
+use self::gauge::Gauge;
 use crate::data::Resizable;
 use crate::error::{DdpError, Result};
 use crate::job::{Job, agree};
-use crate::{MicroBatch, Precision, Replica, ShardedLoader, Sharding, StreamLoader, peak_bytes, room};
+use crate::{MicroBatch, Precision, Replica, ShardedLoader, Sharding, StreamLoader, room};
 
 /// The share of the room that a new choice fills. The rest is for larger batches than the trial's, and for a heap's holes.
 const CHOSEN_SHARE: f64 = 0.85;
@@ -53,35 +56,27 @@ fn fit<M: Module, L: Resizable>(
     let global_batch = loader.global_batch()?;
     let group = replica.group().clone();
     let job = Job::of(&group);
-    let gauge = Gauge::start(&group);
+    let gauge = Gauge::start(group.device());
     let room = room_of(&group, &gauge, limit)?.saturating_sub(replica.bytes_to_come()?);
     // The noise meter compares a micro-batch with the step.
     let fewest = group.world_size().max(if replica.config().noise_scale { 2 } else { 1 });
     let largest_useful = evenly(global_batch, usize::MAX, fewest);
 
+    let cure = cure(replica);
+    let (rank, left) = (group.rank(), room >> 20);
+    let warn = || {
+        say::warn(format!("one sample is about to fill the {left} MiB that are left on rank {rank}: {cure}"))
+    };
+
     let mut line = Line::default();
     let mut size = 1;
     let [chosen, kept] = loop {
-        let mut peak = gauge.watch();
-        let mut of_batch = 0;
-        let mut of_forward = 0;
-        // The second micro-batch of a step has the first one's gradients beside it.
-        replica.rehearse(2, |model| {
-            let before = gauge.in_use();
-            let batch = agree::on_success(
-                &group,
-                "a trial batch",
-                loader.trial_batch(size).map_err(|error| error.to_string()),
-                DdpError::Data,
-            )?;
-            of_batch = of_batch.max(gauge.in_use().saturating_sub(before));
-            let micro_batch = loss(model, batch);
-            of_forward = of_forward.max(gauge.in_use().saturating_sub(before));
-            peak.look();
-            Ok(micro_batch)
-        })?;
-        let ahead = if gauge.is_of_host() { of_batch * loader.batches_ahead() } else { 0 };
-        line = line.through(size, peak.end() + ahead, of_forward);
+        let mut trial = || measure(loader, replica, &gauge, size, &loss);
+        let [bytes, of_forward] = match size {
+            1 => gauge.warn_past((KEPT_SHARE * room as f64) as usize, warn, trial)?,
+            _ => trial()?,
+        };
+        line = line.through(size, bytes, of_forward);
         let own = [CHOSEN_SHARE, KEPT_SHARE].map(|share| line.largest_within(share * room as f64));
         let all = job.exchange("the batch sizes that fit")?.all_gather(&(own, line.bytes, room))?;
         let (rank, (_, needed, room)) =
@@ -89,10 +84,9 @@ fn fit<M: Module, L: Resizable>(
         let [chosen, kept] = [0, 1].map(|kind| all.iter().map(|(own, ..)| own[kind]).min().unwrap_or(0));
         if kept == 0 {
             return Err(DdpError::Config(format!(
-                "one sample needs {} MiB on rank {rank}, where {} MiB are left beside the model's state: {}",
+                "one sample needs {} MiB on rank {rank}, where {} MiB are left beside the model's state: {cure}",
                 needed >> 20,
                 room >> 20,
-                cure(replica)
             )));
         }
         let next = largest_useful.min(2 * size);
@@ -108,6 +102,38 @@ fn fit<M: Module, L: Resizable>(
         say::info(format!("a batch size of {batch_size} is the largest that {reason}"));
     }
     Ok(())
+}
+
+/// The most bytes that micro-batches of this size add, and those of their forward pass alone. Collective.
+fn measure<M: Module, L: Resizable>(
+    loader: &L,
+    replica: &mut Replica<M>,
+    gauge: &Gauge,
+    size: usize,
+    loss: impl Fn(&M, L::Batch) -> MicroBatch,
+) -> Result<[usize; 2]> {
+    let group = replica.group().clone();
+    let failed = format!("in a micro-batch of {size}. If it has run out of memory, {}", cure(replica));
+    let mut peak = gauge.watch();
+    let mut of_batch = 0;
+    let mut of_forward = 0;
+    // The second micro-batch of a step has the first one's gradients beside it.
+    replica.rehearse(2, |model| {
+        let before = gauge.in_use();
+        let batch = loader.trial_batch(size).map_err(|error| error.to_string());
+        let batch = agree::on_success(&group, "a trial batch", batch, DdpError::Data)?;
+        of_batch = of_batch.max(gauge.in_use().saturating_sub(before));
+        let micro_batch = loss(model, batch);
+        // CubeCL reports a buffer that it could not allocate only when a result of it is read.
+        let read = micro_batch.loss.clone().map(Tensor::try_into_data).transpose();
+        let read = read.map_err(|error| format!("{error}, {failed}"));
+        agree::on_success(&group, "a trial's loss", read, DdpError::Device)?;
+        of_forward = of_forward.max(gauge.in_use().saturating_sub(before));
+        peak.look();
+        Ok(micro_batch)
+    })?;
+    let ahead = if gauge.is_of_host() { of_batch * loader.batches_ahead() } else { 0 };
+    Ok([peak.end() + ahead, of_forward])
 }
 
 /// The size of the fewest equal micro-batches of at most `most` samples that give every rank one.
@@ -167,71 +193,6 @@ impl Line {
 
     fn largest_within(self, room: f64) -> usize {
         (self.size as f64 + (room - self.bytes as f64) / self.for_each_sample) as usize
-    }
-}
-
-/// Reads this rank's memory: a GPU's pool, or else the resident size.
-struct Gauge {
-    device: Device,
-    start: usize,
-}
-
-impl Gauge {
-    fn start(group: &Group) -> Self {
-        let gauge = Self { device: group.device(), start: 0 };
-        gauge.release();
-        Self { start: gauge.held(), ..gauge }
-    }
-
-    fn is_of_host(&self) -> bool {
-        self.device == Device::flex()
-    }
-
-    /// Gives back what the allocator has kept.
-    fn release(&self) {
-        burn_ddp_kernels::return_freed_memory();
-        self.device.memory_cleanup();
-    }
-
-    /// With what the allocator has kept.
-    fn held(&self) -> usize {
-        _ = self.device.sync();
-        let reserved = self
-            .device
-            .memory_pool_usage()
-            .filter(|_| !self.is_of_host())
-            .map(|pool| pool.bytes_reserved as usize);
-        reserved.or_else(burn_ddp_common::process::resident_bytes).unwrap_or(0)
-    }
-
-    fn in_use(&self) -> usize {
-        self.held().saturating_sub(self.start)
-    }
-
-    fn watch(&self) -> Peak<'_> {
-        self.release();
-        Peak { gauge: self, record: peak_bytes(&self.device), most: 0 }
-    }
-}
-
-/// The most that a trial has added.
-struct Peak<'a> {
-    gauge: &'a Gauge,
-    /// The process's own peak before it. That says something only if the trial passes it.
-    record: Option<usize>,
-    most: usize,
-}
-
-impl Peak<'_> {
-    fn look(&mut self) {
-        self.most = self.most.max(self.gauge.in_use());
-    }
-
-    fn end(mut self) -> usize {
-        self.look();
-        let record = peak_bytes(&self.gauge.device).filter(|record| Some(*record) > self.record);
-        self.gauge.release();
-        self.most.max(record.unwrap_or(0).saturating_sub(self.gauge.start))
     }
 }
 
