@@ -13,7 +13,7 @@ use crate::params::{Catalog, Role, difference};
 
 pub(super) const NAME: &str = "manifest.json";
 /// The one that is written. All earlier ones are read.
-const FORMAT_VERSION: u64 = 5;
+const FORMAT_VERSION: u64 = 6;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

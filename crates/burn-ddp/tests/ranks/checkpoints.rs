@@ -271,7 +271,7 @@ fn format_version_1_still_resumes() {
         assert_eq!(first, 2);
         assert_close(&resumed, &run(None).1, 1e-4);
         let manifest = std::fs::read_to_string(scratch().join("step-00000005/manifest.json")).unwrap();
-        assert_mentions(manifest, &[r#""format_version": 5"#]);
+        assert_mentions(manifest, &[r#""format_version": 6"#]);
     });
 }
 
@@ -392,5 +392,54 @@ fn format_version_5_still_resumes() {
             &run_of_version_5(&group, &scratch().join("undisturbed"), 4.0, 5).unwrap().1,
             1e-4,
         );
+    });
+}
+
+/// A run that writes what version 6 added: a fitted batch size, a batch that grows, and the fused Muon's velocity. It gives the
+/// step that it began at, its batch size and its weights.
+fn run_of_version_6(group: &Group, folder: &Path, steps: u64) -> (u64, usize, Vec<f32>) {
+    let muon = FusedMuonConfig::new()
+        .init(burn::module::ParamGroup::from_predicate("weight"), FusedAdamWConfig::new().init().unwrap())
+        .unwrap();
+    let model = Net::new(&group.device().autodiff());
+    let mut replica = config(Sharding::Optimizer).with_seed(3).init(group, model, muon).unwrap();
+    let dataset = burn::data::dataset::InMemDataset::new((0..48).collect::<Vec<usize>>());
+    let loader = ShardedLoaderConfig::new(1).with_global_batch(4).with_shuffle(1);
+    let mut loader = loader.init(group, dataset, crate::data::Keep).unwrap();
+    let loss = |model: &Net, samples: Vec<usize>| model.loss(batch(samples.iter().sum()));
+    loader.fit_batch_size(&mut replica, Some(usize::MAX), loss).unwrap();
+    let sizes = BatchGrowth::ByStep(vec![(1, 8), (3, 12)]);
+    let schedule = Extra::new(loader.grow_batch(sizes, &LrScalingConfig::new(0.01, 4)).unwrap());
+    let config = CheckpointConfig::new(folder).with_resume(true);
+    let mut checkpoints = config.init(&mut replica, &[("loader", &loader), ("schedule", &schedule)]).unwrap();
+    let first = replica.steps();
+    let mut batches = loader.cycle();
+    while replica.steps() < steps {
+        let loss = loss(replica.model(), batches.next().unwrap().unwrap());
+        if loader.ends_step() {
+            _ = replica.step(schedule.step(), loss).unwrap()
+        } else {
+            replica.accumulate(loss).unwrap()
+        }
+    }
+    checkpoints.save(&mut replica).and_then(|()| checkpoints.wait()).unwrap();
+    (first, loader.batch_size(), agreed(&mut replica))
+}
+
+/// The fixture is the first two steps of that run, on two ranks. It must never be rewritten.
+#[test]
+fn format_version_6_still_resumes() {
+    ranks(2, || {
+        let group = GroupConfig::new().init().unwrap();
+        copy_fixture(&group, "format-6", "step-00000002");
+        let (first, _, resumed) = run_of_version_6(&group, &scratch(), 5);
+        assert_eq!(first, 2);
+        assert_close(&resumed, &run_of_version_6(&group, &scratch().join("undisturbed"), 5).2, 1e-4);
+    });
+    // A new choice on one rank would be the whole global batch.
+    ranks(1, || {
+        let group = GroupConfig::new().init().unwrap();
+        copy_fixture(&group, "format-6", "alone/step-00000002");
+        assert_eq!(run_of_version_6(&group, &scratch().join("alone"), 3).1, 2);
     });
 }
