@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use burn::tensor::DType;
-use burn_ddp::{DdpConfig, Flags, RunConfig};
+use burn_ddp::{BatchSize, DdpConfig, Flags, RunConfig};
 use burn_ddp_llm::{DataConfig, Format, PretrainedConfig, PublishConfig};
 use clap::Parser;
 
@@ -69,13 +69,16 @@ pub struct Args {
     /// How the learning rate decays to zero after warmup. [default: linear]
     #[arg(long)]
     pub decay: Option<Fall>,
+    /// Multiplies the global batch as the learning rate decays, up to this many packs.
+    #[arg(long, value_name = "MAX", requires = "global_batch")]
+    pub grow_batch: Option<usize>,
     /// AdamW's weight decay. Norms and biases have none.
     #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
     pub weight_decay: f64,
     /// Epochs to train for. [default: 1, unless --max-steps is given]
     #[arg(long)]
     epochs: Option<NonZeroU64>,
-    /// Stops at this step.
+    /// Stops at this step. With --grow-batch, it counts steps of the first size.
     #[arg(long)]
     pub max_steps: Option<u64>,
     /// Steps between evaluations on the held-out data. [default: a quarter of the run, from 10 to 500 steps]
@@ -85,9 +88,9 @@ pub struct Args {
     /// The tokens in a pack. [default: 256, or as many up to 2048 as the longest chat needs]
     #[arg(long)]
     pub context: Option<usize>,
-    /// Packs in a micro-batch.
+    /// Packs in a micro-batch, or under a global batch `auto` for the most that fit in memory.
     #[arg(long, default_value = "2")]
-    pub batch_size: NonZeroUsize,
+    pub batch_size: BatchSize,
     /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value = "1", conflicts_with = "global_batch")]
     pub accumulate: NonZeroUsize,
@@ -109,6 +112,10 @@ impl Args {
         }
         let decay = self.weight_decay;
         ensure!(decay.is_finite() && decay >= 0.0, "--weight-decay is {decay}, but must be at least 0");
+        ensure!(
+            self.batch_size != BatchSize::Auto || self.job.global_batch.is_some(),
+            "--batch-size auto needs --global-batch"
+        );
         Ok(())
     }
 

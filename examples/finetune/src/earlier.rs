@@ -10,7 +10,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use burn::data::dataset::InMemDataset;
-use burn_ddp::{Group, Items, Pack, PackBatcher, Source, Stream, StreamLoaderConfig, TextLines, TokenRecord};
+use burn_ddp::{
+    BatchSize, Group, Items, Pack, PackBatcher, Source, Stream, StreamLoaderConfig, TextLines, TokenRecord,
+};
 use burn_ddp_llm::{HeldOut, Pretrained, Tokenizer, on_rank_0};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -33,7 +35,11 @@ pub fn resume(group: &Group, args: &Args, start: &Start) -> Result<ExitCode> {
         args.validation.is_empty() && args.warmup.is_none() && args.decay.is_none(),
         "this run began without --validation, --warmup and --decay: leave them out, or start a new run with --weights"
     );
-    let batch_size = args.batch_size.get();
+    ensure!(
+        args.batch_size != BatchSize::Auto && args.grow_batch.is_none(),
+        "this run began without --batch-size auto and --grow-batch: leave them out, or start a new run with --weights"
+    );
+    let batch_size = args.batch_size.initial();
     let corpus = Corpus::open(group, args, &start.base)?;
     let held_out = HeldOut::new(InMemDataset::new(corpus.held_out()?));
     let origin = start.origin(group, corpus.context)?;
@@ -45,9 +51,10 @@ pub fn resume(group: &Group, args: &Args, start: &Start) -> Result<ExitCode> {
     let loader = config.with_shuffle(args.job.seed).init(group, corpus, PackBatcher)?;
 
     let description = vec!["this run keeps the passages and the schedule that it began with".into()];
-    let training = Training { args, start, origin: &origin, held_out, context, description };
+    let training = Training { args, start, origin: &origin, held_out, context, batch_size, description };
+    let built = start.build(group, args, context)?;
     let rate = |steps: u64| args.lr() * ((steps + 1) as f64 / WARMUP_STEPS).min(1.0);
-    training.run(group, &loader, &[("loader", &loader), ("origin", &origin)], rate)
+    training.run(built, &loader, &[("loader", &loader), ("origin", &origin)], rate)
 }
 
 struct Corpus {

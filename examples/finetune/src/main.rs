@@ -14,14 +14,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use burn_ddp::{
-    Checkpointed, Extra, Group, Loader, MicroBatch, PackBatcher, PackedBatch, ShardedLoaderConfig,
+    BatchSize, Checkpointed, Extra, Loader, MicroBatch, PackBatcher, PackedBatch, ShardedLoaderConfig,
 };
 use burn_ddp_llm::HeldOut;
 use clap::Parser;
 
 use crate::args::Args;
 use crate::origin::Origin;
-use crate::start::{NEW_RUN, Start};
+use crate::start::{Built, NEW_RUN, Start};
 
 /// What the loop needs besides its batches.
 struct Training<'a> {
@@ -31,6 +31,7 @@ struct Training<'a> {
     held_out: HeldOut,
     /// The most tokens in a record.
     context: usize,
+    batch_size: usize,
     /// The lines that describe the data to the user.
     description: Vec<String>,
 }
@@ -48,43 +49,46 @@ fn main() -> Result<ExitCode> {
     }
 
     let data = args.data().with_earlier_run(start.has_earlier_tokens).init(&group, &start.base)?;
-    let config = ShardedLoaderConfig::new(args.batch_size.get()).with_accumulation(args.accumulate.get());
+    let config = ShardedLoaderConfig::new(args.batch_size.initial()).with_accumulation(args.accumulate.get());
     let config = args.job.loader(config).with_lazy_shuffle(args.job.seed);
     let mut loader = config.init(&group, data.packs, PackBatcher)?.with_any_length(start.has_earlier_tokens);
     for source in data.sources {
         loader = loader.with_source(source.with_advice(NEW_RUN));
     }
-    let schedule = Extra::new(recipe::schedule(args, loader.plan())?);
+    let schedule = Extra::new(recipe::schedule(args, &mut loader)?);
     let origin = &start.origin(&group, data.context)?;
+    let mut built = start.build(&group, args, data.context)?;
+    if args.batch_size == BatchSize::Auto {
+        loader.fit_batch_size(&mut built.replica, None, |model, batch| (model.loss(&batch), batch.count))?;
+    }
 
+    let batch_size = loader.batch_size();
     let (held_out, context, description) = (data.held_out, data.context, data.description);
     let extras = [("origin", origin as _), ("packs", &loader as _), ("schedule", &schedule as _)];
-    let training = Training { args, start, origin, held_out, context, description };
-    training.run(&group, &loader, &extras, |_| schedule.step())
+    let training = Training { args, start, origin, held_out, context, batch_size, description };
+    training.run(built, &loader, &extras, |_| schedule.step())
 }
 
 impl Training<'_> {
     /// `rate` gives each step's learning rate, from the number of steps so far. Collective.
     fn run<L: Loader<Batch: Into<Option<PackedBatch>>>>(
         &self,
-        group: &Group,
+        Built { mut replica, state_bytes, published_bytes }: Built,
         loader: &L,
         extras: &[(&str, &dyn Checkpointed)],
         rate: impl Fn(u64) -> f64,
     ) -> Result<ExitCode> {
         let Self { args, start, origin, .. } = *self;
-        let config = args.ddp();
-        let model = start.model(group, args, self.context, &config.device(group))?;
-        let estimate = config.estimate_memory(&model, config.shard_count(group)?, 2)?.total() >> 20;
-        let published_bytes = args.publishing().bytes(&start.base, &model);
-        let mut replica = config.init(group, model, recipe::optimizer(args)?)?;
-
         let mut run = start.open_run(args, &mut replica, extras)?;
         let reserve = run.reserve(published_bytes)?;
-        run.say(format!("{}: about {estimate} MiB a rank, and the activations", start.base.name()));
+        run.say(format!(
+            "{}: about {} MiB a rank, and the activations",
+            start.base.name(),
+            state_bytes >> 20
+        ));
         self.description.iter().for_each(|line| run.say(line));
         if origin.with(|origin| origin.loss.is_none()) {
-            let before = self.held_out.score(&mut run, &mut replica, args.batch_size.get())?;
+            let before = self.held_out.score(&mut run, &mut replica, self.batch_size)?;
             origin.with(|origin| origin.loss = before);
         }
 
@@ -102,7 +106,7 @@ impl Training<'_> {
             run.step(&mut replica, rate, loss)?;
             // A run's last step is evaluated after the loop.
             if replica.steps().is_multiple_of(interval) && (!run.is_over() || run.was_stopped()) {
-                self.held_out.score(&mut run, &mut replica, args.batch_size.get())?;
+                self.held_out.score(&mut run, &mut replica, self.batch_size)?;
             }
         }
 

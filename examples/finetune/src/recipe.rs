@@ -2,7 +2,10 @@
 
 use anyhow::{Result, ensure};
 use burn::module::ParamGroup;
-use burn_ddp::{BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, LrScaling, LrScalingConfig};
+use burn_ddp::{
+    BatchGrowth, BatchPlan, Decay, FusedAdamWConfig, FusedOptimizer, LrScaling, LrScalingConfig, Pack,
+    PackedBatch, ScalingRule, ShardedLoader,
+};
 
 use crate::args::Args;
 
@@ -40,7 +43,8 @@ pub fn steps_between_scores(args: &Args, plan: BatchPlan) -> u64 {
 }
 
 /// A run that ends by epochs also decays by epochs, so it resumes at the same learning rate on any world size.
-pub fn schedule(args: &Args, plan: BatchPlan) -> Result<LrScaling> {
+pub fn schedule(args: &Args, loader: &mut ShardedLoader<Pack, PackedBatch>) -> Result<LrScaling> {
+    let plan = loader.plan();
     let total = steps(args, plan);
     let steps = total.max(1);
     let warmup = args.warmup.unwrap_or((WARMUP_SHARE * steps as f64) as u64);
@@ -57,5 +61,9 @@ pub fn schedule(args: &Args, plan: BatchPlan) -> Result<LrScaling> {
         "--warmup is {warmup}, but the run has only {total} steps"
     );
     let config = LrScalingConfig::new(args.lr(), plan.global_batch).with_warmup_steps(warmup);
-    Ok(config.with_decay(decay).init(plan)?)
+    let config = config.with_rule(ScalingRule::SquareRoot).with_decay(decay);
+    Ok(match args.grow_batch {
+        Some(most) => loader.grow_batch(BatchGrowth::UpTo(most), &config)?,
+        None => config.init(plan)?,
+    })
 }

@@ -32,7 +32,7 @@ impl Training<'_> {
     /// Collective.
     pub fn judge(&self, run: &mut Run, replica: &mut Replica<Llama>) -> Result<()> {
         let before = self.origin.with(|origin| origin.loss);
-        let after = self.held_out.score(run, replica, self.args.batch_size.get())?;
+        let after = self.held_out.score(run, replica, self.batch_size)?;
         let Some((before, after)) = before.zip(after) else { return Ok(()) };
         let [prompt, sample] = self.held_out.sample(replica, self.start.base.tokenizer(), self.context)?;
         on_rank_0(replica.group(), || self.held_out.write(&self.args.out))?;

@@ -7,6 +7,7 @@ use burn_ddp_llm::{Llama, Pretrained, on_rank_0, published_in};
 
 use crate::args::Args;
 use crate::origin::{Origin, Record, Saved, TOKENS};
+use crate::recipe;
 
 pub const NEW_RUN: &str = "`--weights RUN_FOLDER/checkpoints` does that";
 
@@ -18,6 +19,14 @@ pub struct Start {
     pub has_earlier_tokens: bool,
     /// The step of the model that its folder has.
     pub model_step: Option<u64>,
+}
+
+/// A replica, and what was worked out from its model.
+pub struct Built {
+    pub replica: Replica<Llama>,
+    /// On a rank, without the activations.
+    pub state_bytes: usize,
+    pub published_bytes: u64,
 }
 
 impl Start {
@@ -68,8 +77,18 @@ impl Start {
         }
     }
 
+    /// Collective.
+    pub fn build(&self, group: &Group, args: &Args, context: usize) -> Result<Built> {
+        let config = args.ddp();
+        let model = self.model(group, args, context, &config.device(group))?;
+        let state_bytes = config.estimate_memory(&model, config.shard_count(group)?, 2)?.total();
+        let published_bytes = args.publishing().bytes(&self.base, &model);
+        let replica = config.init(group, model, recipe::optimizer(args)?)?;
+        Ok(Built { replica, state_bytes, published_bytes })
+    }
+
     /// Only rank 0 has any `--weights`, until a replica is built. Collective.
-    pub fn model(&self, group: &Group, args: &Args, context: usize, device: &Device) -> Result<Llama> {
+    fn model(&self, group: &Group, args: &Args, context: usize, device: &Device) -> Result<Llama> {
         let model = self.base.model(context, device)?.with_recompute(args.recompute);
         let Some(checkpoint) = &args.weights else { return Ok(model) };
         let mut model = Some(model);

@@ -134,3 +134,21 @@ fn exact_sums_give_the_same_adapter_on_any_number_of_ranks() {
     };
     assert!(adapter("one", "--ranks 1 --sharding none") == adapter("three", "--ranks 3"));
 }
+
+#[test]
+fn a_fitted_batch_grows_as_the_learning_rate_decays_and_resumes_on_other_ranks() {
+    set_up();
+    assert_mentions(run("--batch-size auto").failed(), &["needs --global-batch"]);
+    let flags = "--out out --global-batch 4 --batch-size auto --grow-batch 16 --max-steps 20 --resume";
+    assert_mentions(
+        run(&format!("{flags} --ranks 2 --checkpoint-every 11")).succeeded(),
+        &["a batch size of 2"],
+    );
+    let sizes = Vec::from_iter(metric("out", "global_batch").into_iter().map(|(_, size)| size));
+    assert_eq!(sizes[9..], [4.0, 8.0, 8.0, 12.0, 16.0]);
+    let rates = metric("out", "lr");
+    assert!((rates[10].1 - 0.01 * 0.5 * 2f64.sqrt()).abs() < 1e-9, "{rates:?}");
+
+    std::fs::remove_dir_all(scratch().join("out/checkpoints/step-00000014")).unwrap();
+    assert_mentions(run(flags).succeeded(), &["resumes with its batch size of 2", "finished at step 14"]);
+}
