@@ -128,7 +128,7 @@ def answer(request: dict[str, Any], device: torch.device) -> float:
         work = torch_layers.one_pass(request["layer"], request["channels_last"])
         return seconds_each(work, torch_layers.PASSES, device)
     if request["task"] == "recipe":
-        work = torch_recipe.step(request["batch"], request["in_bf16"], device)
+        work = torch_recipe.step(request["batch"], request["in_bf16"], request["trains_whitening"], device)
         return seconds_each(work, 20 if device.type == "cuda" else 1, device)
     if request["task"] == "all_reduce":
         work = all_reduce(request["bytes"], device)

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 GLOBAL_BATCH = 2000
 
 
-def network() -> nn.Module:
+def network(trains_whitening: bool) -> nn.Module:
     def conv(inputs: int, outputs: int) -> nn.Module:
         return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
 
@@ -27,7 +27,9 @@ def network() -> nn.Module:
         layer.weight.requires_grad_(False)
         return [layer, nn.GELU()]
 
-    layers: list[nn.Module] = [nn.Conv2d(3, 24, 2).requires_grad_(False), nn.GELU()]
+    whitening = nn.Conv2d(3, 24, 2).requires_grad_(trains_whitening)
+    whitening.weight.requires_grad_(False)
+    layers: list[nn.Module] = [whitening, nn.GELU()]
     for inputs, width in pairwise([24, 64, 256, 256]):
         layers += [
             *before_pooling(inputs, width),
@@ -48,8 +50,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 @functools.cache
-def step(batch: int, in_bf16: bool, device: torch.device) -> Callable[[], None]:
-    plain = network().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def step(batch: int, in_bf16: bool, trains_whitening: bool, device: torch.device) -> Callable[[], None]:
+    plain = network(trains_whitening).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = DistributedDataParallel(plain, gradient_as_bucket_view=True, broadcast_buffers=False)
     trained = [weight for weight in plain.parameters() if weight.requires_grad]
     filters = sorted((weight for weight in trained if weight.dim() == 4), key=Tensor.numel)

@@ -19,8 +19,8 @@ pub enum Request {
     },
     /// Seconds of a step on a global batch.
     GlobalStep(GlobalStep),
-    /// Seconds of a step of the fast CIFAR-10 recipe, in micro-batches of `batch`.
-    Recipe { batch: usize, in_bf16: bool },
+    /// Seconds of a step of the fast CIFAR-10 recipe.
+    Recipe(RecipeStep),
     /// Seconds of a plain backward pass.
     Backward { work: Work },
     /// How many different GPUs the ranks have.
@@ -66,6 +66,15 @@ pub enum Request {
     Culprit,
     /// Bytes that a step brings from the ranks that hold copies of this rank's shard.
     AcrossCopies { work: Work, shard_size: usize },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RecipeStep {
+    /// That of one micro-batch.
+    pub batch: usize,
+    pub in_bf16: bool,
+    /// Whether the whitening layer's bias trains, as it does early in a run.
+    pub trains_whitening: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,12 +1,12 @@
 //! Whole steps on the CPU, against PyTorch DDP at its best.
 
 use anyhow::Result;
-use resnet_cifar::airbench::GLOBAL_BATCH;
+use resnet_cifar::airbench::{self, GLOBAL_BATCH, WHITENING_SHARE};
 
 use super::{Bench, CPU_MODELS};
 use crate::contenders::{KEEP_FREED_MEMORY, NO_TORCH, Variable};
 use crate::job::Job;
-use crate::request::{Model, Request, Trainer, Work};
+use crate::request::{Model, RecipeStep, Request, Trainer, Work};
 use crate::table::{Row, Samples, interleave};
 
 /// Keeps ATen, oneDNN and MKL from AVX-512.
@@ -37,22 +37,30 @@ impl Bench {
         Ok(())
     }
 
-    /// Each side takes turns in both precisions, and its faster one counts.
+    /// A run's mean step, of which some train the whitening layer and others do not. Each side takes turns in both
+    /// precisions, and on the CPU PyTorch also with a micro-batch that suits the cache. A side's fastest counts.
     pub(super) fn fast_recipe(&mut self) -> Result<()> {
-        let batch = if self.contenders.on_gpus { GLOBAL_BATCH / self.ranks } else { 125 };
+        let batch = airbench::batch_size(GLOBAL_BATCH, self.ranks, self.contenders.hardware);
+        let small = if self.contenders.on_gpus { batch } else { batch.min(125) };
         let mut jobs = [Some(self.contenders.ours(self.ranks, None)?), self.contenders.torch(self.ranks)?];
-        let [own_f32, own_bf16, their_f32, their_bf16] = interleave(self.rounds, |turn| {
-            jobs[turn / 2]
-                .as_mut()
-                .map(|job| job.mean(Request::Recipe { batch, in_bf16: turn % 2 == 1 }))
-                .transpose()
+        let turns =
+            [(0, batch, false), (0, batch, true), (1, small, false), (1, small, true), (1, batch, true)];
+        let samples: [_; 5] = interleave(self.rounds, |turn| {
+            let (side, batch, in_bf16) = turns[turn];
+            let Some(job) = &mut jobs[side] else { return Ok(None) };
+            let mut step =
+                |trains_whitening| job.mean(Request::Recipe(RecipeStep { batch, in_bf16, trains_whitening }));
+            Ok(Some(WHITENING_SHARE * step(true)? + (1.0 - WHITENING_SHARE) * step(false)?))
         })?;
-        let best = |f32: Samples, bf16: Samples| {
-            if bf16.median() < f32.median() { (bf16, "bf16") } else { (f32, "f32") }
-        };
-        let [(own, ours), (other, theirs)] = [best(own_f32, own_bf16), best(their_f32, their_bf16)];
+        let [(own, ours), (other, theirs)] = [0, 1].map(|side| {
+            let of_side = samples.iter().zip(turns).filter(|(_, turn)| turn.0 == side);
+            let (samples, (_, batch, in_bf16)) = of_side
+                .min_by(|one, other| one.0.median().total_cmp(&other.0.median()))
+                .expect("it has turns");
+            (samples, format!("{} at {batch}", if in_bf16 { "bf16" } else { "f32" }))
+        });
         let row =
-            Row::speedup(&own, &other).or_skipped(NO_TORCH).note(Some(&format!("{ours} against {theirs}")));
+            Row::speedup(own, other).or_skipped(NO_TORCH).note(Some(&format!("{ours} against {theirs}")));
         self.table
             .add("recipe/fast", row.note(self.contenders.sharing(self.ranks)).at_least(self.cpu_target(1.1)));
         Ok(())

@@ -29,7 +29,7 @@ pub use memory::estimate;
 pub use models::{parameter_count, tensor_bytes};
 
 use self::models::{Input, Net};
-use crate::request::{ANSWER, GlobalStep, Model, Request, Trainer, Work};
+use crate::request::{ANSWER, GlobalStep, Model, RecipeStep, Request, Trainer, Work};
 
 const LR: f64 = 1e-4;
 /// Steps before the first timing, which compile kernels and learn the bucket plan.
@@ -41,7 +41,7 @@ type Step = Box<dyn FnMut() -> Result<()>>;
 #[derive(Default)]
 struct Steps {
     per_rank: HashMap<(Work, Trainer), Step>,
-    recipe: HashMap<(usize, bool), Step>,
+    recipe: HashMap<RecipeStep, Step>,
     global: HashMap<GlobalStep, Step>,
 }
 
@@ -85,12 +85,11 @@ fn answer(group: &Group, folder: &Path, steps: &mut Steps, request: Request) -> 
             };
             seconds_each(group, 1, step)
         }
-        Request::Recipe { batch, in_bf16 } => {
-            let step = match steps.recipe.entry((batch, in_bf16)) {
+        Request::Recipe(kind) => {
+            let step = match steps.recipe.entry(kind) {
                 Entry::Occupied(step) => step.into_mut(),
                 Entry::Vacant(place) => {
-                    let mut step =
-                        recipe::step(group, batch, if in_bf16 { Precision::Bf16 } else { Precision::Full })?;
+                    let mut step = recipe::step(group, kind)?;
                     (0..WARM_UP).try_for_each(|_| step())?;
                     place.insert(step)
                 }

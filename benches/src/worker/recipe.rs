@@ -7,14 +7,15 @@ use burn_ddp::{DdpConfig, Group, Precision};
 use resnet_cifar::airbench::{self, Airbench, GLOBAL_BATCH, MUON_LR};
 
 use super::Step;
+use crate::request::RecipeStep;
 
-/// Each rank takes its share of the global batch in micro-batches of `batch`. As in most of a run, the whitening
-/// layer is frozen.
-pub fn step(group: &Group, batch: usize, precision: Precision) -> Result<Step> {
-    let config = DdpConfig::new().with_precision(precision);
+/// Each rank takes its share of the global batch in micro-batches of `batch`.
+pub fn step(group: &Group, RecipeStep { batch, in_bf16, trains_whitening }: RecipeStep) -> Result<Step> {
+    let config = DdpConfig::new().with_precision(if in_bf16 { Precision::Bf16 } else { Precision::Full });
     let device = config.device(group);
     let images = || Tensor::<4>::random([batch, 3, 32, 32], Distribution::Normal(0.0, 1.0), &device);
-    let model = Airbench::new(images(), 10, &device)?.freeze_group(airbench::whitening_bias());
+    let model = Airbench::new(images(), 10, &device)?;
+    let model = if trains_whitening { model } else { model.freeze_group(airbench::whitening_bias()) };
     let mut replica = config.init(group, model, airbench::optimizer()?)?;
     let images = images().cast(replica.dtype());
     let labels = Tensor::<1, Int>::random([batch], Distribution::Uniform(0.0, 10.0), &device);

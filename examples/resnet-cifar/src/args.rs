@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use burn_ddp::{BatchSize, Best, DdpConfig, Flags, RunConfig};
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{RangedU64ValueParser, Resettable};
 use resnet_cifar::Architecture;
 
 use super::data::Edition;
@@ -30,6 +30,8 @@ pub enum RecipeName {
 /// Trains a ResNet on CIFAR, or without --data on the built-in 8x8 digits, across ranks.
 #[derive(clap::Parser)]
 #[command(name = "resnet-cifar")]
+// The fast recipe has a global batch without the flag, so `check` has this rule.
+#[command(mut_arg("balance", |flag| flag.requires(Resettable::Reset)))]
 pub struct Args {
     /// CIFAR-10 or CIFAR-100 in the binary format: its folder, that folder's parent, or its .tar.gz.
     #[arg(long)]
@@ -50,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
     /// Samples in a micro-batch, or under a global batch `auto` for the most that fit in memory.
-    /// [default: 128 for CIFAR, 32 for the digits; in the fast recipe 125 on the CPU, and on GPUs a rank's whole share]
+    /// [default: 128 for CIFAR, 32 for the digits; in the fast recipe a rank's whole share, but at most 500 on the CPU]
     #[arg(long)]
     pub batch_size: Option<BatchSize>,
     /// Gradient accumulation: each rank's micro-batches in a step.
@@ -105,7 +107,11 @@ impl Args {
             ensure!(!is_given || self.recipe == RecipeName::Resnet, "--recipe fast takes no {flag}");
         }
         let has_global_batch = self.job.global_batch.is_some() || self.recipe == RecipeName::Fast;
-        ensure!(!self.fits_batch_size() || has_global_batch, "--batch-size auto needs --global-batch");
+        for (flag, is_given) in
+            [("--batch-size auto", self.fits_batch_size()), ("--balance", self.job.balance)]
+        {
+            ensure!(!is_given || has_global_batch, "{flag} needs --global-batch");
+        }
         Ok(())
     }
 

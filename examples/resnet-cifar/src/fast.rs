@@ -9,7 +9,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::ops::PadMode;
 use burn_ddp::{
-    BatchSize, Decay, Extra, Group, Hardware, LrScalingConfig, Remainder, Replica, Run, ShardedLoader,
+    BatchSize, Decay, Extra, Group, LrScalingConfig, Remainder, Replica, Run, ShardedLoader,
     ShardedLoaderConfig,
 };
 use resnet_cifar::airbench::{self, Airbench};
@@ -20,8 +20,6 @@ use super::objective::{Objective, count_right};
 use super::recipe;
 
 const EPOCHS: u64 = 8;
-/// It gives up to 16 ranks a micro-batch each.
-const CPU_BATCH_SIZE: usize = 125;
 /// The images whose patches the first layer whitens.
 const WHITENED: usize = 5000;
 
@@ -29,8 +27,7 @@ pub fn train(args: &Args, group: &Group, train: Images, test: Images) -> Result<
     ensure!(train.shape == [3, 32, 32], "--recipe fast needs CIFAR: give --data or --download");
     let epochs = args.epochs.unwrap_or(EPOCHS);
     let global_batch = args.job.global_batch.map_or(airbench::GLOBAL_BATCH, usize::from);
-    let largest_share = global_batch.div_ceil(group.world_size());
-    let usual = if args.job.device == Hardware::Cpu { CPU_BATCH_SIZE } else { largest_share };
+    let usual = airbench::batch_size(global_batch, group.world_size(), args.job.device);
     let batch_size = args.batch_size.map_or(usual, BatchSize::initial);
 
     let config = args.ddp();

@@ -24,6 +24,8 @@ fn flags_that_a_recipe_cannot_follow_are_named() {
         ("--recipe fast", "needs CIFAR"),
         ("--recipe fast --lr 0.3", "takes no --lr"),
         ("--batch-size auto", "needs --global-batch"),
+        ("--balance", "needs --global-batch"),
+        ("--recipe fast --balance", "needs CIFAR"),
         ("--grow-batch 256", "--global-batch"),
         ("--global-batch 64 --grow-batch 100", "at least twice"),
     ] {
