@@ -23,17 +23,18 @@ pub fn draw(file: &Path, subjects: &[Subject], sweeps: &[Sweep]) -> Result<()> {
         let batches = subject.model.batches();
         let low = sweep.noise_scale().min(batches[0] as f64) / 1.5;
         let high = sweep.critical_batch.max(batches[batches.len() - 1] as f64) * 1.5;
-        let [(_, most_steps), (most_samples, fewest_steps)] = [low, high].map(on_fit);
+        let [(_, most_steps), (most_samples, _)] = [low, high].map(on_fit);
         let mut chart = ChartBuilder::on(area)
             .caption(subject.model.title(), ("sans-serif", 20))
             .margin(14)
             .x_label_area_size(44)
             .y_label_area_size(70)
-            .build_cartesian_2d(0.0..most_samples, (fewest_steps / 1.3..most_steps).log_scale())?;
+            .build_cartesian_2d(0.0..most_samples, 0.0..most_steps)?;
         chart
             .configure_mesh()
             .max_light_lines(0)
             .x_labels(6)
+            .y_labels(7)
             .bold_line_style(BLACK.mix(0.1))
             .label_style(("sans-serif", 14))
             .x_label_formatter(&|samples| format!("{:.0}k", samples / 1e3))
@@ -59,6 +60,8 @@ pub fn draw(file: &Path, subjects: &[Subject], sweeps: &[Sweep]) -> Result<()> {
         chart
             .configure_series_labels()
             .position(SeriesLabelPosition::UpperRight)
+            .background_style(WHITE)
+            .border_style(BLACK.mix(0.3))
             .label_font(("sans-serif", 16))
             .draw()?;
     }
