@@ -103,6 +103,19 @@ fn wide_convolutions_by_winograds_method_match_burn() {
 }
 
 #[test]
+fn convolutions_that_are_largely_padding_match_burn() {
+    let body = |case: &mut Case| {
+        let batch = case.pick(&[7, 13, 20]);
+        let [inputs, outputs] = case.pick(&[[64, 64], [130, 64], [64, 70], [5, 128]]);
+        let image = case.pick(&[[1, 1], [2, 2], [3, 3], [4, 4], [7, 6], [1, 5], [37, 2]]);
+        let (kernel, dilation) = case.pick(&[([3, 3], 1), ([3, 3], 1), ([3, 3], 2), ([2, 5], 1)]);
+        convolve(case, [batch, inputs, image[0], image[1]], outputs, kernel, dilation, &STRIDES);
+    };
+    check_on_the_cpu(30, body);
+    check_bf16(30, body);
+}
+
+#[test]
 fn depthwise_convolutions_match_burn() {
     check_on_the_cpu(150, |case| {
         let batch = case.pick(&[1, 3]);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::padding::Trimmed;
 use super::source::Source;
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, Mixture, PLAIN_POINT, POINTS, STRIP, from_points, panels_to_points};
@@ -20,6 +21,8 @@ pub(super) struct Correlation {
     channels: usize,
     windows: Windows,
     phases: Vec<Phase>,
+    /// Each phase's product without the padding, if that pays.
+    trimmed: Vec<Option<Trimmed>>,
     /// For each block of target channels, each phase's weights. In strips, they hold one point after another.
     weights: Vec<Vec<Panels>>,
 }
@@ -62,7 +65,12 @@ impl Correlation {
         threads::for_each(ranges(channels, WIDEST_PANEL).zip(&mut weights), |(block, weights)| {
             weights.extend(phases.iter().map(|phase| weights_of(phase, block.clone())));
         });
-        Self { isa, batch: sizes.batch, channels, windows, phases, weights }
+        let trim = |phase| {
+            let [pixels, steps] = windows.tables(phase, channels)?;
+            Trimmed::new(&windows, pixels, steps)
+        };
+        let trimmed = phases.iter().map(trim).collect();
+        Self { isa, batch: sizes.batch, channels, windows, phases, trimmed, weights }
     }
 
     pub(super) fn run<T: Float>(&self, source: Source, onto: Onto, chores: Vec<Chore>) -> Vec<T> {
@@ -127,12 +135,20 @@ impl Correlation {
 
     fn sum_phases(&self, [pixels, cols]: [usize; 2], weights: &[Panels], onto: Onto, space: &mut Workspace) {
         let Workspace { planes, sums, parts, ahead } = space;
-        for (phase, weights) in self.phases.iter().zip(weights) {
+        for ((phase, trimmed), weights) in self.phases.iter().zip(&self.trimmed).zip(weights) {
             let count = phase.places.partition_point(|place| *place < pixels);
             let left = Gathered { values: planes, rows: &phase.pixels[..count], steps: &phase.steps };
             let is_whole = self.phases.len() == 1;
             let result = if is_whole { &mut *sums } else { &mut *parts };
-            multiply(left, weights, 0, onto, MatMut::new(result, [count, cols], cols), ahead);
+            multiply(
+                left,
+                trimmed.as_ref(),
+                weights,
+                0,
+                onto,
+                MatMut::new(result, [count, cols], cols),
+                ahead,
+            );
             if !is_whole {
                 vectorized!(self.isa, scatter(parts, &phase.places[..count], cols, sums));
             }
@@ -149,6 +165,7 @@ impl Correlation {
             let onto = if point == PLAIN_POINT { onto } else { Onto::Zero };
             multiply(
                 left,
+                None,
                 weights,
                 point * steps.len(),
                 onto,

@@ -7,6 +7,7 @@
 //! passes. Tensors stay NCHW, which Flex's other operations need for their speed.
 
 mod correlation;
+mod padding;
 mod passes;
 mod source;
 mod weight_gradient;
@@ -16,6 +17,7 @@ mod winograd;
 use std::ops::Range;
 
 use self::correlation::Correlation;
+use self::padding::Trimmed;
 pub(crate) use self::passes::Passes;
 use self::source::Source;
 use self::weight_gradient::weight_gradient;
@@ -127,16 +129,36 @@ fn input_gradient<T: Float>(
         .run(dy, Onto::Zero, chores)
 }
 
-/// Sets `result` to `onto` plus `left` times the rows of `right` from `first` on.
-fn multiply(left: Gathered, right: &Panels, first: usize, onto: Onto, mut result: MatMut, ahead: &mut Ahead) {
+/// Sets `result` to `onto` plus `left` times the rows of `right` from `first` on. `trimmed` is of tables that begin as
+/// those of `left` do.
+fn multiply(
+    left: Gathered,
+    trimmed: Option<&Trimmed>,
+    right: &Panels,
+    first: usize,
+    onto: Onto,
+    mut result: MatMut,
+    ahead: &mut Ahead,
+) {
     let [rows, cols] = result.shape();
     let depth = left.steps.len();
     // A phase that no tap reaches still has to be written.
     for steps in ranges(depth, even_size(depth, DEPTH, 1)).chain((depth == 0).then_some(0..0)) {
         let done = steps.start;
-        let part = Gathered { steps: &left.steps[steps], ..left };
         // SAFETY: the parts come in order, and each writes all of the result.
         let onto = unsafe { onto.at_step(done) };
-        right.multiply(part, first + done, onto, result.block(0..rows, 0..cols), ahead);
+        let result = result.block(0..rows, 0..cols);
+        match trimmed {
+            Some(trimmed) if right.are_full() => {
+                trimmed.multiply(left.values, steps, (right, first), onto, result, ahead)
+            }
+            _ => right.multiply(
+                Gathered { steps: &left.steps[steps], ..left },
+                first + done,
+                onto,
+                result,
+                ahead,
+            ),
+        }
     }
 }

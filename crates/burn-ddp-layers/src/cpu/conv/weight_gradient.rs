@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use super::padding::Trimmed;
 use super::source::{Region, Source};
 use super::window::{Patch, Phase, Windows};
 use super::winograd::{self, KERNEL, STRIP, Transposed, from_points, panels_to_points};
@@ -99,6 +100,7 @@ struct Sum<'a> {
     sizes: Sizes,
     windows: Windows,
     phase: Phase,
+    trimmed: Option<Trimmed>,
     patches: Vec<Patch>,
     /// A power of two, and no more than the patches.
     lots: usize,
@@ -115,7 +117,10 @@ impl<'a> Sum<'a> {
         let affordable = if is_cached { patches.len() } else { patches.len() / PATCHES_PER_LARGE_LOT };
         let useful = MOST_CHORES / sizes.outputs.div_ceil(WIDEST_PANEL);
         let lots = 1 << affordable.min(useful).max(1).ilog2();
-        Self { isa, sizes, windows, phase, patches, lots, x, dy }
+        let trimmed = windows
+            .tables(&phase, sizes.outputs)
+            .and_then(|[pixels, steps]| Trimmed::new(&windows, steps, pixels));
+        Self { isa, sizes, windows, phase, trimmed, patches, lots, x, dy }
     }
 
     /// The sums of a subtree's `lots`.
@@ -154,7 +159,7 @@ impl<'a> Sum<'a> {
                         let sums = MatMut::new(sums, [depth, cols], cols);
                         // SAFETY: scratch memory can always be read.
                         let onto = unsafe { Onto::Zero.at_step(done) };
-                        multiply(left, right, point * count, onto, sums, &mut ahead);
+                        multiply(left, self.trimmed.as_ref(), right, point * count, onto, sums, &mut ahead);
                     }
                 }
             }

@@ -6,11 +6,13 @@
 
 use std::ops::Range;
 
+use super::padding::Table;
 use super::source::{Region, Source};
 use super::winograd::{self, POINTS, STRIP, mix_rows};
 use crate::cpu::buffer::{LINE, Scratch, spread_stride};
 use crate::cpu::float::Float;
 use crate::cpu::matrix::{Mat, even_size, ranges};
+use crate::cpu::product::WIDEST_PANEL;
 use crate::cpu::simd::{self, Isa, Vector, vectorized};
 
 /// The target pixels in a patch: enough to repay reading the weights, and few enough to stay in cache.
@@ -189,6 +191,29 @@ impl Windows {
             }
         }
         phases
+    }
+
+    /// A phase's pixels and its steps, if a product of so many columns can leave out their [padding](super::padding).
+    ///
+    /// That needs full panels, and whole images, whose padding is the same in every patch. In strips it would save only
+    /// columns, which does not pay.
+    pub(super) fn tables<'a>(&self, phase: &'a Phase, cols: usize) -> Option<[Table<'a>; 2]> {
+        let pixels = Table { offsets: &phase.pixels, period: phase.pixels.len() / self.images };
+        let steps = Table { offsets: &phase.steps, period: phase.taps.len() };
+        (cols >= WIDEST_PANEL && self.rows >= self.down.target && !self.in_strips).then_some([pixels, steps])
+    }
+
+    /// For each offset in the plane of a whole image, whether it is padding.
+    pub(super) fn padding(&self) -> Vec<bool> {
+        let rows = self.down.inside(0, self.height);
+        let cols = self.across.inside(0, self.width);
+        let mut is_padding = vec![true; self.height * self.width];
+        is_padding
+            .chunks_mut(self.width)
+            .take(rows.end)
+            .skip(rows.start)
+            .for_each(|row| row[cols.clone()].fill(false));
+        is_padding
     }
 
     /// All of a batch's patches.

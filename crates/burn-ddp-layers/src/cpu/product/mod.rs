@@ -14,7 +14,8 @@ mod tile;
 use std::ops::Range;
 
 pub(super) use self::ahead::Ahead;
-use super::buffer::{Scratch, fill};
+pub(super) use self::tile::WIDE_TILE_ROWS;
+use super::buffer::{Scratch, Slot, fill};
 use super::matrix::{self, Mat, MatMut, ranges};
 use super::simd::dot::Dot;
 use super::simd::{self, Isa, Vector, vectorized};
@@ -29,6 +30,15 @@ pub(super) struct Gathered<'a> {
     pub(super) values: &'a [f32],
     pub(super) rows: &'a [usize],
     pub(super) steps: &'a [usize],
+}
+
+/// Where a part of a product lies in the whole.
+#[derive(Clone, Copy)]
+pub(super) struct Picks<'a> {
+    /// The result's row for each row of the left factor.
+    pub(super) rows: &'a [usize],
+    /// The right factor's row for each step.
+    pub(super) terms: &'a [usize],
 }
 
 /// What the product is added to.
@@ -123,9 +133,42 @@ impl Panels {
     /// Sets `c` to `onto` plus `a` times these panels' rows from `first` on.
     pub(super) fn multiply(&self, a: Gathered, first: usize, onto: Onto, c: MatMut, ahead: &mut Ahead) {
         assert!([a.rows.len(), self.cols] == c.shape() && first + a.steps.len() <= self.depth);
+        self.dispatch(a, None, first, onto, c, ahead);
+    }
+
+    /// The same for the rows of `c` and of these panels that `picks` names. The panels must be full.
+    pub(super) fn multiply_picked(
+        &self,
+        a: Gathered,
+        picks: Picks,
+        first: usize,
+        onto: Onto,
+        c: MatMut,
+        ahead: &mut Ahead,
+    ) {
+        assert!(self.are_full() && self.cols == c.shape()[1]);
+        assert!([a.rows.len(), a.steps.len()] == [picks.rows.len(), picks.terms.len()]);
+        self.dispatch(a, Some(picks), first, onto, c, ahead);
+    }
+
+    pub(super) fn are_full(&self) -> bool {
+        self.cols.is_multiple_of(WIDEST_PANEL)
+    }
+
+    fn dispatch(
+        &self,
+        a: Gathered,
+        picks: Option<Picks>,
+        first: usize,
+        onto: Onto,
+        c: MatMut,
+        ahead: &mut Ahead,
+    ) {
         match self.isa.dot() {
-            None => vectorized!(self.isa, multiply::<FLOATS>(a, self, first, onto, c, ahead)),
-            Some(Dot::Software) => vectorized!(self.isa, multiply::<PAIRS>(a, self, first, onto, c, ahead)),
+            None => vectorized!(self.isa, multiply::<FLOATS>(a, picks, self, first, onto, c, ahead)),
+            Some(Dot::Software) => {
+                vectorized!(self.isa, multiply::<PAIRS>(a, picks, self, first, onto, c, ahead))
+            }
             #[cfg(target_arch = "x86_64")]
             Some(Dot::Native) => {
                 #[derive(Clone, Copy)]
@@ -137,7 +180,7 @@ impl Panels {
                 type V = simd::x86::Avx512<Proof>;
                 V::enable(
                     #[inline(always)]
-                    || multiply::<V, PAIRS>(a, self, first, onto, c, ahead),
+                    || multiply::<V, PAIRS>(a, picks, self, first, onto, c, ahead),
                 );
             }
         }
@@ -171,6 +214,7 @@ fn put<V: Vector>(panels: &mut Panels, first: usize, from: Mat) {
 #[inline(always)]
 fn multiply<V: Vector, const IS_PAIRED: bool>(
     a: Gathered,
+    picks: Option<Picks>,
     b: &Panels,
     first: usize,
     onto: Onto,
@@ -178,16 +222,26 @@ fn multiply<V: Vector, const IS_PAIRED: bool>(
     ahead: &mut Ahead,
 ) {
     if a.rows.is_empty() || a.steps.is_empty() {
-        return write_onto::<V>(onto, c);
+        for row in 0..a.rows.len() {
+            write_onto::<V>(onto, c.row(picks.map_or(row, |picks| picks.rows[row])));
+        }
+        return;
     }
     assert!(largest(a.rows) + largest(a.steps) < a.values.len());
+    let height = c.shape()[0];
+    assert!(picks.is_none_or(|picks| largest(picks.rows) < height && first + largest(picks.terms) < b.depth));
     for cols in ranges(b.cols, panel_width::<V>()) {
         let (start, width) = b.locate::<V>(&cols, first);
-        let panel = &b.values[start..][..a.steps.len() * width];
+        let panel = &b.values[start..][..(b.depth - first) * width];
         let onto = onto.columns(cols.clone());
-        let c = c.block(0..a.rows.len(), cols);
-        // SAFETY: every offset into `a` was checked above.
-        unsafe { tile::multiply::<V, IS_PAIRED>(a, panel, onto, c, ahead) };
+        let c = c.block(0..height, cols);
+        // SAFETY: every offset into `a` and every pick was checked above.
+        unsafe {
+            match picks {
+                Some(picks) => tile::multiply_picked::<V, IS_PAIRED>(a, picks, panel, onto, c, ahead),
+                None => tile::multiply::<V, IS_PAIRED>(a, &panel[..a.steps.len() * width], onto, c, ahead),
+            }
+        }
     }
 }
 
@@ -199,12 +253,10 @@ fn largest(offsets: &[usize]) -> usize {
 
 /// The result of a sum with no terms.
 #[inline(always)]
-fn write_onto<V: Vector>(onto: Onto, mut c: MatMut) {
-    for row in 0..c.shape()[0] {
-        match onto {
-            Onto::Zero => _ = fill(c.row(row), 0.0),
-            Onto::Bias(bias) => simd::copy::<V>(bias, c.row(row)),
-            Onto::Result(_) => {}
-        }
+fn write_onto<V: Vector>(onto: Onto, row: &mut [Slot]) {
+    match onto {
+        Onto::Zero => _ = fill(row, 0.0),
+        Onto::Bias(bias) => simd::copy::<V>(bias, row),
+        Onto::Result(_) => {}
     }
 }
