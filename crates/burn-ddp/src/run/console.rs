@@ -47,7 +47,7 @@ impl Console {
         let left = self.bar.length().and_then(|planned| {
             let (done, planned) =
                 self.work.as_mut().map_or((step, planned), |work| (work.done_after(step), work.total));
-            self.pace.time_left(done, planned, Instant::now())
+            self.pace.time_left(done, planned, metrics.time)
         });
         let parts = [
             epoch.map(|epoch| format!("epoch {epoch}")),
@@ -77,16 +77,18 @@ impl Console {
 
 /// The mean time of a step since this start's first one, which pays for the warm-up. The bar's own estimate
 /// remembers only some seconds, so every evaluation or save would double it.
+///
+/// It goes by the times at which steps ended, since all but the first are shown two steps later.
 #[derive(Default)]
 struct Pace {
-    first: Option<(u64, Instant)>,
+    first: Option<(u64, f64)>,
 }
 
 impl Pace {
-    fn time_left(&mut self, step: u64, planned: u64, now: Instant) -> Option<Duration> {
-        let (first, since) = *self.first.get_or_insert((step, now));
+    fn time_left(&mut self, step: u64, planned: u64, ended: f64) -> Option<Duration> {
+        let (first, since) = *self.first.get_or_insert((step, ended));
         let timed = step.checked_sub(first).filter(|steps| *steps > 0)?;
-        let each = (now - since).as_secs_f64() / timed as f64;
+        let each = (ended - since) / timed as f64;
         Duration::try_from_secs_f64(each * planned.saturating_sub(step) as f64).ok()
     }
 }
@@ -104,9 +106,7 @@ mod tests {
     /// The seconds left of 2,000 steps, after steps that ended at these seconds.
     fn seconds_left(ends: &[(u64, u64)]) -> Vec<Option<u64>> {
         let mut pace = Pace::default();
-        let start = Instant::now();
-        let left =
-            ends.iter().map(|(step, at)| pace.time_left(*step, 2000, start + Duration::from_secs(*at)));
+        let left = ends.iter().map(|(step, at)| pace.time_left(*step, 2000, *at as f64));
         left.map(|left| Some(left?.as_secs())).collect()
     }
 
