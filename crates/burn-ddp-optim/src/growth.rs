@@ -3,7 +3,7 @@
 //! It is always a whole multiple of the loader's own global batch, so its micro-batches never change. A *base step* is a
 //! step of that first size, and a step of a larger batch stands for several of them.
 
-use burn_ddp_common::{require, require_not_negative};
+use burn_ddp_common::require_not_negative;
 use serde::{Deserialize, Serialize};
 
 use crate::BatchPlan;
@@ -33,15 +33,18 @@ impl Multiples {
     pub(crate) fn new(growth: &BatchGrowth, plan: BatchPlan) -> Result<Self, String> {
         let first = plan.global_batch;
         let multiple = |size: usize| {
-            let need = format!("a multiple of the loader's global batch, {first}");
-            require(size > 0 && size.is_multiple_of(first), "a batch's size", size, &need)
-                .map(|()| size / first)
+            (size > 0 && size.is_multiple_of(first)).then_some(size / first).ok_or_else(|| {
+                format!("a batch cannot grow to {size}: that must be a multiple of the global batch, {first}")
+            })
         };
         let mut stages = Vec::new();
         match growth {
             BatchGrowth::UpTo(most) => {
-                let need = format!("at least twice the loader's global batch, {first}");
-                require(most / first >= 2, "the largest batch", most, &need)?;
+                if most / first < 2 {
+                    return Err(format!(
+                        "a batch cannot grow up to {most}: that must be at least twice the global batch, {first}"
+                    ));
+                }
                 return Ok(Self::UpTo(most / first));
             }
             BatchGrowth::ByStep(sizes) => {

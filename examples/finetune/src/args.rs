@@ -94,6 +94,9 @@ pub struct Args {
     /// Gradient accumulation: each rank's micro-batches in a step.
     #[arg(long, default_value = "1", conflicts_with = "global_batch")]
     pub accumulate: NonZeroUsize,
+    /// Estimates the critical batch size. Needs two micro-batches in a step, over all ranks.
+    #[arg(long)]
+    noise_scale: bool,
 
     /// The dtype of the exported model's weights.
     #[arg(long, default_value = "f32")]
@@ -151,7 +154,7 @@ impl Args {
     }
 
     pub fn ddp(&self) -> DdpConfig {
-        self.job.ddp().with_max_grad_norm(1.0)
+        self.job.ddp().with_max_grad_norm(1.0).with_noise_scale(self.noise_scale)
     }
 
     pub fn run(&self) -> RunConfig {

@@ -77,7 +77,7 @@ pub struct Args {
     #[arg(long)]
     pub no_lr_scaling: bool,
     /// Multiplies the global batch where the learning rate would drop, up to this many samples.
-    #[arg(long, value_name = "MAX", requires = "global_batch")]
+    #[arg(long, value_name = "MAX")]
     pub grow_batch: Option<usize>,
     /// On a GPU, launches each forward and backward pass as one CUDA graph.
     #[arg(long)]
@@ -107,9 +107,12 @@ impl Args {
             ensure!(!is_given || self.recipe == RecipeName::Resnet, "--recipe fast takes no {flag}");
         }
         let has_global_batch = self.job.global_batch.is_some() || self.recipe == RecipeName::Fast;
-        for (flag, is_given) in
-            [("--batch-size auto", self.fits_batch_size()), ("--balance", self.job.balance)]
-        {
+        let need_global_batch = [
+            ("--batch-size auto", self.fits_batch_size()),
+            ("--balance", self.job.balance),
+            ("--grow-batch", self.grow_batch.is_some()),
+        ];
+        for (flag, is_given) in need_global_batch {
             ensure!(!is_given || has_global_batch, "{flag} needs --global-batch");
         }
         Ok(())

@@ -49,12 +49,11 @@ impl Gauge {
         self.held().saturating_sub(self.start)
     }
 
-    /// Runs `trial`. On the host it calls `warn` as soon as that has added so many `bytes`, since the system may then
-    /// kill the process without a word.
-    pub(super) fn warn_past<T>(
+    /// Runs `trial`. On the host, another thread calls `alarm` as soon as the trial has added so many `bytes`.
+    pub(super) fn with_alarm<T>(
         &self,
         bytes: usize,
-        warn: impl FnOnce() + Send,
+        alarm: impl FnOnce() + Send,
         trial: impl FnOnce() -> T,
     ) -> T {
         if !self.is_of_host() {
@@ -66,7 +65,7 @@ impl Gauge {
             scope.spawn(move || {
                 while done.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
                     if resident_bytes().is_some_and(|held| held > most) {
-                        return warn();
+                        return alarm();
                     }
                 }
             });
@@ -106,14 +105,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_trial_that_passes_its_room_is_warned_of_while_it_still_runs() {
+    fn a_trial_that_passes_its_room_raises_the_alarm_while_it_still_runs() {
         let gauge = Gauge::start(Device::flex());
-        gauge.warn_past(usize::MAX, || panic!("it fits"), || std::thread::sleep(10 * LOOK_EVERY));
-        let (warn, warned) = mpsc::channel();
+        gauge.with_alarm(usize::MAX, || panic!("it fits"), || std::thread::sleep(10 * LOOK_EVERY));
+        let (alarm, heard) = mpsc::channel();
         let trial = || {
             let _memory = std::hint::black_box(vec![1u8; 256 << 20]);
-            warned.recv_timeout(Duration::from_secs(60))
+            heard.recv_timeout(Duration::from_secs(60))
         };
-        gauge.warn_past(16 << 20, || warn.send(()).unwrap(), trial).unwrap();
+        gauge.with_alarm(16 << 20, || alarm.send(()).unwrap(), trial).unwrap();
     }
 }

@@ -20,6 +20,8 @@ use crate::{MicroBatch, Precision, Replica, ShardedLoader, Sharding, StreamLoade
 const CHOSEN_SHARE: f64 = 0.85;
 /// The share up to which a resume keeps an earlier choice.
 const KEPT_SHARE: f64 = 0.93;
+/// With fewer for each rank, a faster rank could hardly take more than a slower one.
+const MICRO_BATCHES_TO_BALANCE: usize = 4;
 /// What a GPU's driver and NVIDIA's libraries take, besides Burn's pool.
 const GPU_OVERHEAD: usize = 2 << 30;
 
@@ -32,6 +34,9 @@ macro_rules! fit_batch_size {
             /// `limit` is the most bytes that this rank may hold, if that is less than its share of the machine, the
             /// container or the GPU. `loss` is that of the training loop. Measuring changes no weight, buffer or random draw.
             /// A checkpoint keeps the choice.
+            ///
+            /// On the CPU, a single sample that exhausts the machine's or the container's memory ends the process, with the
+            /// same advice as the error has.
             pub fn fit_batch_size<M: Module, L: Into<MicroBatch>>(
                 &mut self,
                 replica: &mut Replica<M>,
@@ -57,15 +62,32 @@ fn fit<M: Module, L: Resizable>(
     let group = replica.group().clone();
     let job = Job::of(&group);
     let gauge = Gauge::start(group.device());
-    let room = room_of(&group, &gauge, limit)?.saturating_sub(replica.bytes_to_come()?);
+    let [free, allowed] = room_of(&group, &gauge, limit)?;
+    let to_come = replica.bytes_to_come()?;
+    let rank = group.rank();
+    let room = allowed.checked_sub(to_come).filter(|room| *room > 0).ok_or_else(|| {
+        format!(
+            "the optimizer's state and a checkpoint need {} MiB more on rank {rank}, where {} MiB are left: {}",
+            to_come >> 20,
+            allowed >> 20,
+            cure_for_state(replica)
+        )
+    });
+    let room = agree::on_success(&group, "room for the state", room, DdpError::Config)?;
+    let ranks = group.world_size();
+    let each = if ranks > 1 && loader.is_balanced() { MICRO_BATCHES_TO_BALANCE } else { 1 };
     // The noise meter compares a micro-batch with the step.
-    let fewest = group.world_size().max(if replica.config().noise_scale { 2 } else { 1 });
+    let fewest = (each * ranks).max(if replica.config().noise_scale { 2 } else { 1 });
     let largest_useful = evenly(global_batch, usize::MAX, fewest);
 
     let cure = cure(replica);
-    let (rank, left) = (group.rank(), room >> 20);
-    let warn = || {
-        say::warn(format!("one sample is about to fill the {left} MiB that are left on rank {rank}: {cure}"))
+    // A pass cannot be interrupted, and the system would soon kill this process or another one without a word.
+    let give_up = || {
+        say::error(format!(
+            "one sample needs more than the {} MiB that are free for rank {rank}: {cure}",
+            free >> 20
+        ));
+        std::process::exit(1)
     };
 
     let mut line = Line::default();
@@ -73,7 +95,7 @@ fn fit<M: Module, L: Resizable>(
     let [chosen, kept] = loop {
         let mut trial = || measure(loader, replica, &gauge, size, &loss);
         let [bytes, of_forward] = match size {
-            1 => gauge.warn_past((KEPT_SHARE * room as f64) as usize, warn, trial)?,
+            1 => gauge.with_alarm((KEPT_SHARE * free as f64) as usize, give_up, trial)?,
             _ => trial()?,
         };
         line = line.through(size, bytes, of_forward);
@@ -84,7 +106,7 @@ fn fit<M: Module, L: Resizable>(
         let [chosen, kept] = [0, 1].map(|kind| all.iter().map(|(own, ..)| own[kind]).min().unwrap_or(0));
         if kept == 0 {
             return Err(DdpError::Config(format!(
-                "one sample needs {} MiB on rank {rank}, where {} MiB are left beside the model's state: {cure}",
+                "one sample needs {} MiB on rank {rank}, where {} MiB are left beside the model's state and a checkpoint's copy of it: {cure}",
                 needed >> 20,
                 room >> 20,
             )));
@@ -142,21 +164,24 @@ fn evenly(global_batch: usize, most: usize, ranks: usize) -> usize {
     if global_batch.div_ceil(size) < ranks { (size - 1).max(1) } else { size }
 }
 
-/// The settings that would make room.
+/// The settings that would make room for a sample.
 fn cure<M: Module>(replica: &Replica<M>) -> String {
-    let config = replica.config();
-    let has_peers = replica.group().world_size() > 1;
-    let cures = [
-        (has_peers && config.sharding != Sharding::Parameters, "shard the state with `Sharding::Parameters`"),
-        (!has_peers || config.sharding == Sharding::Parameters, "shard the state over more machines or GPUs"),
-        (config.precision == Precision::Full, "halve the activations with `Precision::Bf16`"),
-        (true, "keep fewer of them with `recompute`"),
-    ];
-    Vec::from_iter(cures.into_iter().filter_map(|(helps, cure)| helps.then_some(cure))).join(", or ")
+    let in_bf16 =
+        if replica.config().precision == Precision::Full { ", compute with `Precision::Bf16`" } else { "" };
+    format!("`recompute` the activations{in_bf16}, shorten the samples, or {}", cure_for_state(replica))
 }
 
-/// The bytes that this rank may add to what it holds. Ranks share a machine's or a GPU's evenly. Collective.
-fn room_of(group: &Group, gauge: &Gauge, limit: Option<usize>) -> Result<usize> {
+fn cure_for_state<M: Module>(replica: &Replica<M>) -> &'static str {
+    if replica.group().world_size() > 1 && replica.config().sharding != Sharding::Parameters {
+        "shard the state with `Sharding::Parameters`, which is `--sharding parameters` in the examples"
+    } else {
+        "shard the state over more machines or GPUs"
+    }
+}
+
+/// The bytes that this rank can add to what it holds, and those that the `limit` also allows. Ranks share a machine's or a
+/// GPU's evenly. Collective.
+fn room_of(group: &Group, gauge: &Gauge, limit: Option<usize>) -> Result<[usize; 2]> {
     let equipment = group.equipment();
     let place = (group.machine(), equipment.gpu.map(|(_, id)| id));
     let all =
@@ -167,12 +192,10 @@ fn room_of(group: &Group, gauge: &Gauge, limit: Option<usize>) -> Result<usize> 
         0 => None,
         total => Some(total.saturating_sub(held.iter().map(|held| held + GPU_OVERHEAD).sum())),
     };
-    let own = [free.map(|free| free / held.len()), limit.map(|limit| limit.saturating_sub(gauge.start))];
-    let own = own
-        .into_iter()
-        .flatten()
-        .min()
-        .ok_or("this device does not say how much memory it has: give a limit".into());
+    let free = free.map(|free| free / held.len());
+    let allowed = free.into_iter().chain(limit.map(|limit| limit.saturating_sub(gauge.start))).min();
+    let own = allowed.map(|allowed| [free.unwrap_or(allowed), allowed]);
+    let own = own.ok_or("this device does not say how much memory it has: give a limit".into());
     agree::on_success(group, "the free memory", own, DdpError::Config)
 }
 

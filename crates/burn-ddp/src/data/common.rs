@@ -83,6 +83,11 @@ impl<I, O> LoaderCore<I, O> {
                 "the largest batch must have at most {MOST_MICRO_BATCHES} micro-batches"
             )));
         }
+        if schedule.largest_multiple() == 1 {
+            say::warn_for_job(
+                "`grow_batch` has no effect: an epoch has only one step, or no size is larger than the first",
+            );
+        }
         Ok(self.growth.insert(schedule).clone())
     }
 
@@ -108,7 +113,7 @@ impl<I, O> LoaderCore<I, O> {
         };
         if (1..=most).contains(&before) {
             if before != self.settings.get().batch_size && self.job.group.rank() == 0 {
-                say::info(format!("the run resumes with its batch size of {before}"));
+                say::info(format!("the run keeps its checkpoint's batch size of {before} instead"));
             }
             return self.set_batch_size(before);
         }

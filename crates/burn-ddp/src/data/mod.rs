@@ -78,6 +78,8 @@ pub(crate) trait Resizable {
 
     fn global_batch(&self) -> Result<usize>;
 
+    fn is_balanced(&self) -> bool;
+
     /// How many batches it holds besides the one in use.
     fn batches_ahead(&self) -> usize;
 
@@ -140,6 +142,10 @@ macro_rules! loader_methods {
             fn global_batch(&self) -> Result<usize> {
                 let lacking = "only a global batch's micro-batches can be fitted: set `with_global_batch`";
                 self.core.settings.get().global_batch.ok_or(DdpError::Config(lacking.into()))
+            }
+
+            fn is_balanced(&self) -> bool {
+                self.core.settings.get().balance
             }
 
             fn batches_ahead(&self) -> usize {

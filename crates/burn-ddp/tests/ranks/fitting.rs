@@ -79,6 +79,11 @@ fn with_room_to_spare_each_rank_gets_one_micro_batch_and_training_keeps_its_bits
             StreamLoaderConfig::new(1).with_global_batch(20).init(&group, Ranges(1), Keep).unwrap();
         stream.fit_batch_size(&mut replica, Some(usize::MAX), Wide::loss).unwrap();
         assert_eq!(stream.batch_size(), 7);
+
+        let balanced = StreamLoaderConfig::new(1).with_global_batch(24).with_balance(true);
+        let mut balanced = balanced.init(&group, Ranges(1), Keep).unwrap();
+        balanced.fit_batch_size(&mut replica, Some(usize::MAX), Wide::loss).unwrap();
+        assert_eq!(balanced.batch_size(), 2);
     });
 }
 
@@ -117,10 +122,17 @@ fn the_tightest_rank_sets_the_size_and_a_resume_keeps_it_while_it_fits() {
     let roomier = outputs(2, || assert_eq!(step_within(300).unwrap(), first_size()));
     let tighter = outputs(2, || assert!(step_within(50).unwrap() < first_size()));
     ranks(2, || {
-        assert_mentions(
-            step_within(0).unwrap_err(),
-            &["one sample", "rank 1", "Sharding::Parameters", "Bf16"],
-        )
+        let (group, device) = join();
+        let mut replica = DdpConfig::new().init(&group, Wide::new(1 << 17, &device), fused()).unwrap();
+        let mut refusal = |limit: usize| {
+            let limit = (group.rank() == 1).then_some(limit);
+            loader(&group, 1, 200).fit_batch_size(&mut replica, limit, Wide::loss).unwrap_err()
+        };
+        let for_state = refusal(0);
+        assert_mentions(&for_state, &["optimizer's state", "rank 1", "Sharding::Parameters"]);
+        assert!(!for_state.to_string().contains("Bf16"));
+        let for_sample = refusal(peak_bytes(&device).unwrap() + (4 << 20));
+        assert_mentions(for_sample, &["one sample", "rank 1", "Sharding::Parameters", "Bf16"]);
     });
     let Some((roomier, tighter)) = roomier.zip(tighter) else { return };
     assert!(!roomier.contains("no longer fits"));

@@ -150,5 +150,5 @@ fn a_fitted_batch_grows_as_the_learning_rate_decays_and_resumes_on_other_ranks()
     assert!((rates[10].1 - 0.01 * 0.5 * 2f64.sqrt()).abs() < 1e-9, "{rates:?}");
 
     std::fs::remove_dir_all(scratch().join("out/checkpoints/step-00000014")).unwrap();
-    assert_mentions(run(flags).succeeded(), &["resumes with its batch size of 2", "finished at step 14"]);
+    assert_mentions(run(flags).succeeded(), &["checkpoint's batch size of 2", "finished at step 14"]);
 }
