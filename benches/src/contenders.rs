@@ -32,7 +32,7 @@ pub const KEEP_FREED_MEMORY: [Variable; 2] =
     [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "2147483647")];
 
 pub struct Contenders {
-    pub hardware: Hardware,
+    hardware: Hardware,
     /// Whether all contenders are on CUDA.
     pub on_gpus: bool,
     pub gpus: Vec<String>,

@@ -1,7 +1,7 @@
 //! Whole steps on the CPU, against PyTorch DDP at its best.
 
 use anyhow::Result;
-use resnet_cifar::airbench::{self, GLOBAL_BATCH, WHITENING_SHARE};
+use resnet_cifar::airbench::{GLOBAL_BATCH, MICRO_BATCH, WHITENING_SHARE};
 
 use super::{Bench, CPU_MODELS};
 use crate::contenders::{KEEP_FREED_MEMORY, NO_TORCH, Variable};
@@ -40,8 +40,8 @@ impl Bench {
     /// A run's mean step, of which some train the whitening layer and others do not. Each side takes turns in both
     /// precisions, and on the CPU PyTorch also with a micro-batch that suits the cache. A side's fastest counts.
     pub(super) fn fast_recipe(&mut self) -> Result<()> {
-        let batch = airbench::batch_size(GLOBAL_BATCH, self.ranks, self.contenders.hardware);
-        let small = if self.contenders.on_gpus { batch } else { batch.min(125) };
+        let [batch, small] =
+            if self.contenders.on_gpus { [GLOBAL_BATCH.div_ceil(self.ranks); 2] } else { [MICRO_BATCH, 125] };
         let mut jobs = [Some(self.contenders.ours(self.ranks, None)?), self.contenders.torch(self.ranks)?];
         let turns =
             [(0, batch, false), (0, batch, true), (1, small, false), (1, small, true), (1, batch, true)];

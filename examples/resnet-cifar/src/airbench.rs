@@ -9,13 +9,17 @@ use burn::tensor::DType;
 use burn_ddp::nn::conv::{Conv2d, Conv2dConfig};
 use burn_ddp::nn::pool::MaxPool2dConfig;
 use burn_ddp::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
-use burn_ddp::{FusedMuonConfig, FusedOptimizer, FusedSgdConfig, Hardware, layers};
+use burn_ddp::{FusedMuonConfig, FusedOptimizer, FusedSgdConfig, layers};
 use smartcore::linalg::basic::arrays::Array;
 use smartcore::linalg::basic::matrix::DenseMatrix;
 use smartcore::linalg::traits::evd::EVDDecomposable;
 
 /// The samples in a step.
 pub const GLOBAL_BATCH: usize = 2000;
+/// The samples in a micro-batch, except where a GPU takes its whole share at once.
+///
+/// A smaller one gives work to more ranks, but makes batch norm's running statistics noisy, which costs accuracy.
+pub const MICRO_BATCH: usize = 250;
 /// Muon's learning rate at the first step. It falls linearly to zero.
 pub const MUON_LR: f64 = 0.24;
 /// The share of the run in which the whitening layer's bias trains.
@@ -131,15 +135,6 @@ fn whitening_filters(images: Tensor<4>, device: &Device) -> Result<Tensor<4>> {
     let filters = TensorData::new((0..PATCH * PATCH).map(value).collect(), [PATCH, 3, 2, 2]);
     let filters = Tensor::<4>::from_data(filters, device);
     Ok(Tensor::cat(vec![filters.clone(), -filters], 0))
-}
-
-/// The micro-batch on so many ranks: a rank's whole share, but on the CPU no more than runs at full speed.
-///
-/// Batch norm's running statistics follow the last few steps' first micro-batch, so a small one costs accuracy.
-pub fn batch_size(global_batch: usize, ranks: usize, hardware: Hardware) -> usize {
-    const MOST_ON_CPU: usize = 500;
-    let micro_batches = if hardware == Hardware::Cpu { global_batch.div_ceil(MOST_ON_CPU) } else { 1 };
-    global_batch.div_ceil(micro_batches.next_multiple_of(ranks))
 }
 
 /// The one parameter of the whitening layer that trains.

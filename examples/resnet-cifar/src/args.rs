@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
     /// Samples in a micro-batch, or under a global batch `auto` for the most that fit in memory.
-    /// [default: 128 for CIFAR, 32 for the digits; in the fast recipe a rank's whole share, but at most 500 on the CPU]
+    /// [default: 128 for CIFAR, 32 for the digits; in the fast recipe 250, or on GPUs without --exact and --balance a rank's whole share]
     #[arg(long)]
     pub batch_size: Option<BatchSize>,
     /// Gradient accumulation: each rank's micro-batches in a step.

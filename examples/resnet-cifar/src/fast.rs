@@ -9,7 +9,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::ops::PadMode;
 use burn_ddp::{
-    BatchSize, Decay, Extra, Group, LrScalingConfig, Remainder, Replica, Run, ShardedLoader,
+    BatchSize, Decay, Extra, Group, Hardware, LrScalingConfig, Remainder, Replica, Run, ShardedLoader,
     ShardedLoaderConfig,
 };
 use resnet_cifar::airbench::{self, Airbench};
@@ -27,7 +27,10 @@ pub fn train(args: &Args, group: &Group, train: Images, test: Images) -> Result<
     ensure!(train.shape == [3, 32, 32], "--recipe fast needs CIFAR: give --data or --download");
     let epochs = args.epochs.unwrap_or(EPOCHS);
     let global_batch = args.job.global_batch.map_or(airbench::GLOBAL_BATCH, usize::from);
-    let usual = airbench::batch_size(global_batch, group.world_size(), args.job.device);
+    // Exact sums need the same micro-batches on any number of ranks, and balancing needs several for each rank.
+    let takes_whole_share = args.job.device != Hardware::Cpu && !args.job.exact && !args.job.balance;
+    let whole_share = global_batch.div_ceil(group.world_size());
+    let usual = if takes_whole_share { whole_share } else { airbench::MICRO_BATCH.min(global_batch) };
     let batch_size = args.batch_size.map_or(usual, BatchSize::initial);
 
     let config = args.ddp();
