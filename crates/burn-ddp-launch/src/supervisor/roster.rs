@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use signal_hook::consts::SIGTERM;
 
-use super::report::{Activity, Launcher, Next, REPORT_EVERY, Reply, Report, Start, Status};
+use super::report::{Activity, Launcher, Next, Reply, Report, Start, Status};
 use super::{Launch, START_WAIT};
 use crate::notices::News;
 
@@ -23,13 +23,15 @@ struct Place {
     /// The last attempt that it has started ranks for.
     attempt: Option<usize>,
     heard_at: Duration,
-    /// When each other launcher first asked for this place.
-    claims: HashMap<String, Duration>,
+    /// How many of its reports have arrived.
+    reports: usize,
+    /// When each other launcher first asked for this place, and how many reports had arrived by then.
+    claims: HashMap<String, (Duration, usize)>,
 }
 
 impl Place {
     fn new(launcher: Launcher, activity: Activity, now: Duration) -> Self {
-        Self { launcher, activity, attempt: None, heard_at: now, claims: HashMap::new() }
+        Self { launcher, activity, attempt: None, heard_at: now, reports: 0, claims: HashMap::new() }
     }
 
     fn is_alive(&self, now: Duration) -> bool {
@@ -113,9 +115,12 @@ impl Roster {
         if let Some(place) = self.places.get_mut(&node) {
             // The holder may have died just now, or be about to come back over a cable that was out. So only what
             // it does after the claim counts.
-            let claimed_at = *place.claims.entry(launcher.id.clone()).or_insert(now);
+            let (claimed_at, earlier) =
+                *place.claims.entry(launcher.id.clone()).or_insert((now, place.reports));
+            // One report proves nothing: TCP delivers a dead launcher's last one once its cable is back.
+            let has_answered = place.reports - earlier >= 2;
             let reason = format!("its --node-rank {node} is {}", place.launcher.process);
-            if node == 0 || (place.is_alive(now) && place.heard_at > claimed_at + REPORT_EVERY) {
+            if node == 0 || (place.is_alive(now) && has_answered) {
                 return Err(Reply::Refused(reason));
             }
             let may_report = place.activity != Activity::Leaving && now - claimed_at < LEASE;
@@ -153,6 +158,7 @@ impl Roster {
         let Report { launcher, activity, .. } = report;
         if let Some(place) = self.places.get_mut(&launcher.node) {
             (place.activity, place.attempt, place.heard_at) = (*activity, report.attempt, now);
+            place.reports += 1;
         }
         if let Some(attempt) = report.attempt.and_then(|number| self.attempts.get_mut(number)) {
             attempt.news = attempt.news.clone().or(report.news.clone());

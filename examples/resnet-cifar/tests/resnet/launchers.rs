@@ -136,7 +136,8 @@ fn three_machines_lose_one_resume_on_two_and_take_it_back() {
     wait_for_steps(&first, 1);
 
     network.mend(1);
-    let back = start(1);
+    let mut back = start(1);
+    back.wait_for("machine 1 has come back");
     wait_for_steps(&first, 2);
     signal(first.pid(), Signal::TERM);
     // Either survivor may have saved after the fault.

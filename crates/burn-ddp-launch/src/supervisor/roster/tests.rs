@@ -97,6 +97,7 @@ fn a_place_changes_hands_only_once_its_holder_is_silent_and_its_attempt_is_over(
     assert_eq!(job.ask(&twin), "undecided");
     job.pass(1);
     job.next(1);
+    job.next(1);
     assert_eq!(job.ask(&twin), "refused");
     for _ in 0..2 {
         job.pass(100);
@@ -118,7 +119,22 @@ fn a_launcher_that_was_cut_off_keeps_its_place_though_a_second_one_reaches_machi
     job.pass(2);
     job.next(0);
     assert_eq!(nodes(job.set(1, Activity::Waiting, 1)), [0, 1]);
+    job.next(1);
     assert_eq!(job.ask(&twin), "refused");
+}
+
+#[test]
+fn a_dead_launchers_late_report_does_not_turn_its_successor_away() {
+    let mut job = Job::running(|_| {});
+    job.set(0, Activity::Waiting, 1);
+    job.pass(10);
+    let successor = report(&job.launch, 1, "bin/train --device cpu");
+    assert_eq!(job.ask(&successor), "undecided");
+    job.pass(1);
+    job.next(1);
+    assert_eq!(job.ask(&successor), "undecided");
+    job.pass(3);
+    assert_eq!(job.ask(&successor), "admitted");
 }
 
 #[test]
